@@ -1,0 +1,69 @@
+"""The work that both trainers are timed on."""
+
+import json
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+LEARNING_RATE = 1e-6
+SYSTEM = (
+    "Read the comment and decide which emotion it shows: anger, disgust, fear, joy, neutral, sadness or "
+    "surprise. First explain your reasoning, then give the emotion between <answer> and </answer>."
+)
+FILLER = (
+    "the river town market winter people built after before small old road school music because they found "
+    "several years later between north garden family history water through during many which were about"
+)
+
+Chat = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts_per_step: int
+    max_tokens: int
+    beta: float
+    trl_micro_batch: int  # TRL's fastest on the machine in docs/benchmarks.md
+    generated_characters: int  # length of a prompt when there is no data folder
+
+
+WORKLOADS = {
+    "short": Workload(4, 64, 0.04, trl_micro_batch=8, generated_characters=70),
+    "context": Workload(2, 16, 0.04, trl_micro_batch=2, generated_characters=1700),
+    "long": Workload(2, 256, 0.0, trl_micro_batch=4, generated_characters=240),
+}
+
+
+def random_reward(completions: list[object], **_: object) -> list[float]:
+    """No group ties, so neither trainer may skip any work."""
+    return [random.random() for _ in completions]
+
+
+def prompts(name: str, steps: int) -> list[Chat]:
+    """The prompts of `steps` steps, in the order in which both trainers take them."""
+    workload = WORKLOADS[name]
+    count = steps * workload.prompts_per_step
+    if folder := os.environ.get("GROUPTUNE_TEST_DATA"):
+        texts = _real_texts(name, Path(folder))[:count]
+    else:
+        texts = [_generated_text(seed, workload.generated_characters) for seed in range(count)]
+    system = [{"role": "system", "content": SYSTEM}] if name == "short" else []
+    return [[*system, {"role": "user", "content": text}] for text in texts]
+
+
+def _real_texts(name: str, folder: Path) -> list[str]:
+    source = {"short": "emotion", "context": "chat", "long": "gsm8k"}[name]
+    with (folder / source / "train.jsonl").open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    if name == "context":
+        questions = (row["messages"][0]["content"] for row in rows)
+        return [question for question in questions if 1400 <= len(question) <= 1700]
+    return [row["text" if name == "short" else "question"] for row in rows]
+
+
+def _generated_text(seed: int, characters: int) -> str:
+    words = random.Random(seed).choices(FILLER.split(), k=characters)
+    return ("Write a story with these words: " + " ".join(words))[:characters]

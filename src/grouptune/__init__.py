@@ -1,0 +1,21 @@
+"""Post-train Hugging Face models with GRPO and SFT, computing each distinct token once.
+
+The names in `__all__` are the public interface. All modules below this one are private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from grouptune.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from grouptune.training.api import evaluate, train
+
+__all__ = ["InputError", "TrainingError", "evaluate", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'grouptune' has no attribute {name!r}")
+    from grouptune.training import api  # torch takes seconds to import, and --help should not
+
+    return getattr(api, name)

@@ -1,0 +1,3 @@
+from grouptune.cli import app
+
+app(prog_name="grouptune")

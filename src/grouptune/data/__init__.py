@@ -1,0 +1,1 @@
+"""Files or hub sets -> rows -> token ids."""

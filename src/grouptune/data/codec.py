@@ -1,0 +1,131 @@
+"""Text and chats <-> token ids."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer, normalizers
+from transformers import PreTrainedTokenizerBase
+
+from grouptune.episodes import Chat
+from grouptune.errors import InputError, first_line
+
+# A Unicode noncharacter. Put inside the text of a control token, it stops the tokenizer from matching
+# that token. It is removed before the text is split into ordinary tokens.
+BREAK = "\ufdd0"
+
+
+class Codec:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: frozenset[int],
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.has_chat_template = bool(tokenizer.chat_template)
+        self._template_kwargs = dict(template_kwargs or {})
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        special |= set(tokenizer.all_special_tokens)
+
+        exchange = self._sample_exchange()
+        closing = exchange.rpartition("Answer.")[2]
+        self.stop_ids = stop_ids
+        # A base model that was given a chat template does not declare the token that ends a turn.
+        if turn_end := _pattern(special).match(closing.lstrip()):
+            self.stop_ids |= {tokenizer.convert_tokens_to_ids(turn_end[0])}
+
+        self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
+        self._control = _pattern(special)
+        # An answer may use special tokens as tags, as the sampler can; only those that frame turns are text.
+        framing = {token for token in special if token in exchange and f"</{token.strip('</>')}>" not in special}
+        framing |= {token for token in special if tokenizer.convert_tokens_to_ids(token) in self._hidden_ids}
+        self._control_in_answers = _pattern(framing | special & {tokenizer.bos_token})
+        marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+        self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
+
+    def escape(self, text: str, in_answer: bool = False) -> str:
+        """Make the text of control tokens stay text."""
+        control = self._control_in_answers if in_answer else self._control
+        return control.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+
+    def render(self, chat: Chat, as_prompt: bool) -> str:
+        """As a prompt, it opens an assistant turn, or leaves open the one that it ends in."""
+        escaped = [self._escape_all(message, message["role"] == "assistant") for message in chat]
+        continued = as_prompt and chat[-1]["role"] == "assistant"
+        try:
+            return self._apply_template(escaped, as_prompt and not continued, continued)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template refuses these messages: {first_line(error)}") from None
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """The start of a sequence: with exactly one BOS if the model wants one."""
+        ids = self._ids(text)
+        if self._wants_bos and ids[:1] != (self.tokenizer.bos_token_id,):
+            return (self.tokenizer.bos_token_id, *ids)
+        return ids
+
+    def encode_after(self, prompt: str, completion: str) -> tuple[int, ...]:
+        """The completion's ids, to follow the prompt's own even if a token would span their border."""
+        # Encoded alone, a completion can gain the space that SentencePiece puts at the start of a text.
+        for before in (prompt, "\n"):
+            head, whole = self._ids(before), self._ids(before + completion)
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._ids(completion)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without end and pad tokens. Other special tokens stay, for rewards that look for them."""
+        kept = [token for token in ids if token not in self._hidden_ids]
+        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        if BREAK in text and self.tokenizer.is_fast:
+            return tuple(self._break_remover.encode(text, add_special_tokens=False).ids)
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _break_remover(self) -> Tokenizer:
+        """A twin of the tokenizer that matches special tokens first, and then deletes the breaks."""
+        definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        for token in definition["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        twin = Tokenizer.from_str(json.dumps(definition))
+        remove = normalizers.Replace(BREAK, "")
+        twin.normalizer = normalizers.Sequence([remove, twin.normalizer]) if twin.normalizer else remove
+        return twin
+
+    def _escape_all(self, value: Any, in_answer: bool) -> Any:
+        if isinstance(value, Mapping):
+            # Arrow fills in None for the keys that only other messages have.
+            return {key: self._escape_all(item, in_answer) for key, item in value.items() if item is not None}
+        if isinstance(value, list):
+            return [self._escape_all(item, in_answer) for item in value]
+        return self.escape(value, in_answer) if isinstance(value, str) else value
+
+    def _apply_template(self, chat: Chat, open_turn: bool, continued: bool) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                chat,
+                tokenize=False,
+                add_generation_prompt=open_turn,
+                continue_final_message=continued,
+                **self._template_kwargs,
+            )
+        )
+
+    def _sample_exchange(self) -> str:
+        if not self.has_chat_template:
+            return ""
+        chat = [{"role": "user", "content": "Question?"}, {"role": "assistant", "content": "Answer."}]
+        try:
+            return self._apply_template(chat, open_turn=False, continued=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template fails on a simple exchange: {first_line(error)}") from None
+
+
+def _pattern(tokens: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

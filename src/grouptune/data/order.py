@@ -1,0 +1,47 @@
+"""Which rows a step takes. It follows from the seed and the step alone, so resuming needs no state."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class RowOrder:
+    """An epoch draws as many rows as there are, and its last step may be short.
+
+    With `classes`, indexed by row, the classes take turns: rare ones repeat within an epoch, and
+    common ones go on in the next.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[int],
+        per_step: int,
+        seed: int,
+        shuffle: bool = True,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        self._size, self._per_step, self._seed, self._shuffle = len(rows), per_step, seed, shuffle
+        self.steps_per_epoch = math.ceil(len(rows) / per_step)
+        members: dict[str, list[int]] = {}
+        for row in rows:
+            members.setdefault(classes[row] if classes else "", []).append(row)
+        self._members = [np.array(group) for group in members.values()]
+        self._current: dict[int, tuple[int, NDArray[np.int64]]] = {}  # class -> (lap, its rows in that lap)
+
+    def rows(self, step: int) -> list[int]:
+        """Steps count from 1."""
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        first = epoch * self._size + place * self._per_step
+        return [self._row(draw) for draw in range(first, min(first + self._per_step, (epoch + 1) * self._size))]
+
+    def _row(self, draw: int) -> int:
+        turn, which = divmod(draw, len(self._members))
+        members = self._members[which]
+        lap, place = divmod(turn, len(members))
+        if not self._shuffle:
+            return int(members[place])
+        if which not in self._current or self._current[which][0] != lap:
+            self._current[which] = lap, np.random.default_rng([self._seed, which, lap]).permutation(members)
+        return int(self._current[which][1][place])

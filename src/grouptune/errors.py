@@ -1,0 +1,25 @@
+"""The two ways in which grouptune gives up."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A recipe, data file, model or reward that the user must correct. Exit status 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run that started but cannot usefully go on. Exit status 1."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of the known words, or else lists them."""
+    by_folded = {name.casefold(): name for name in known}
+    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    return f"Found: {', '.join(repr(name[:80]) for name in list(by_folded.values())[:20])}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for use inside a message of our own."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""A Hugging Face model, made to compute on prefix trees."""

@@ -1,0 +1,64 @@
+"""What depends on the machine: device, precision and memory."""
+
+import ctypes
+import platform
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+# Past these sizes a larger micro-batch is no faster.
+CPU_TOKEN_BUDGET = 1024
+GPU_TOKEN_BUDGET = 16384
+MIN_TOKEN_BUDGET = 256
+TAPE_BUDGETS = 4  # the tape holds this many micro-batches; a token on it takes a third of its activations
+
+
+def choose_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        # Ask for the instructions: oneDNN also claims bf16 where it only emulates it, four times slower.
+        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def choose_token_budget(model: PreTrainedModel, longest_episode: int) -> int:
+    """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, enough = torch.cuda.mem_get_info(model.device)[0], GPU_TOKEN_BUDGET
+    else:
+        free, enough = psutil.virtual_memory().available // 2, CPU_TOKEN_BUDGET
+    free -= 12 * model.num_parameters(only_trainable=True)  # gradients and Adam's moments, yet to come
+    config = model.config.get_text_config()
+    # A gated transformer layer keeps about 32 values for each hidden unit.
+    bytes_per_token = 32 * config.hidden_size * config.num_hidden_layers * model.dtype.itemsize
+    # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
+    return int(max(MIN_TOKEN_BUDGET, min(free // 2 // bytes_per_token, max(enough, 2 * longest_episode))))
+
+
+def tape_capacity(device: torch.device, token_budget: int) -> int:
+    """A CPU is short of arithmetic, and a GPU of memory."""
+    return TAPE_BUDGETS * token_budget if device.type == "cpu" else 0
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

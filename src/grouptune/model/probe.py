@@ -1,0 +1,86 @@
+"""Find the fastest path on which a model gives its own numbers.
+
+Recurrent layers, ALiBi and unusual heads give wrong numbers on a tree and raise nothing, so no
+model is trusted: each is compared with itself on a small forked tree.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from grouptune.episodes import Episode
+from grouptune.errors import first_line
+from grouptune.model.attention import using_attention
+from grouptune.model.head import Head
+from grouptune.model.policy import Policy
+
+log = logging.getLogger(__name__)
+
+PROBE_WINDOW = 5
+TOLERANCE = 1e-3  # of the logits' spread, in fp32
+
+
+def choose_policy(model: PreTrainedModel, vocabulary: int | None = None) -> Policy:
+    """Call this while the model is in fp32: lower precision would hide small faults."""
+    config = model.config.get_text_config()
+    episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
+    model.eval()
+    with torch.no_grad(), using_attention(config, "eager"), _short_window(config):
+        inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
+        expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
+
+        stock = Policy(model, Head.of(model, vocabulary), shares=False)
+        if type(stock.head.projection) is not nn.Linear or _disagreement(stock, episodes, expected):
+            stock = replace(stock, head=Head(None, vocabulary))
+            obstacle: str | None = "its output head is not a plain projection"
+        else:
+            shared = replace(stock, shares=True)
+            obstacle = _obstacle_in(config) or _disagreement(shared, episodes, expected)
+            if obstacle is None:
+                return shared
+    log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower stock path.")
+    return stock
+
+
+def _obstacle_in(config: PreTrainedConfig) -> str | None:
+    """What shows only on texts longer than the probe's."""
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(others)} layers"
+    if getattr(config, "attention_chunk_size", None):
+        return "it attends in chunks"
+    return None
+
+
+def _disagreement(policy: Policy, episodes: list[Episode], expected: Tensor) -> str | None:
+    layout = policy.lay_out(episodes)
+    try:
+        logits = policy.head.logits(policy.features(layout)[layout.predicting[layout.rows]])
+        error = (logits - expected).abs().max()
+    except Exception as failure:  # model code that was not written for this call may raise anything
+        return first_line(failure)
+    return None if error <= TOLERANCE * expected.std() else f"its logits on a tree are off by {error:.2g}"
+
+
+def _forked_episodes(vocabulary: int) -> list[Episode]:
+    ids = torch.randint(vocabulary // 4, vocabulary // 2, (32,), generator=torch.Generator().manual_seed(0))
+    trunk, branch, other = ids[:14].tolist(), ids[14:24].tolist(), ids[24:].tolist()
+    return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:3] + branch, other)]
+
+
+@contextmanager
+def _short_window(config: PreTrainedConfig) -> Iterator[None]:
+    """A real window is longer than the probe, which could then not tell whether it is honoured."""
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        yield
+        return
+    config.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

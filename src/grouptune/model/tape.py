@@ -1,0 +1,100 @@
+"""Keeps the sampler's matrix products for the update, so that the policy computes a token once per step.
+
+The update needs a forward pass to build its autograd graph, but on the weights that sampled, that pass
+would repeat the sampler's products. Here each linear layer hands back what it gave the sampler, and only
+its backward pass does arithmetic.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from grouptune.model.layers import linear_layers, replaced_forwards
+from grouptune.model.layout import Layout
+
+
+class Tape:
+    """Holds the first `capacity` tokens that the sampler computes. It is void once the weights change."""
+
+    def __init__(self, model: nn.Module, capacity: int) -> None:
+        self._capacity = capacity
+        self._layers = linear_layers(model)
+        self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity, width] each
+        self._written = dict.fromkeys(self._layers, 0)
+        self._pass = range(0)  # the rows of the current forward pass
+        self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hooks.enter_context(layer.register_forward_hook(self._record))
+            yield
+
+    def begin_pass(self, tokens: int) -> range:
+        """The rows that the next forward pass will fill."""
+        self._pass = range(self._pass.stop, self._pass.stop + tokens)
+        return self._pass
+
+    def remember(self, tokens: Sequence[int], rows: NDArray[np.int64]) -> None:
+        if rows.max() < self._end:
+            self._rows[tuple(tokens)] = rows
+
+    @contextmanager
+    def replaying(self, layout: Layout) -> Iterator[None]:
+        """Around a forward pass over `layout`, which runs as usual if a token of it is not on the tape."""
+        forwards = {}
+        if layout.sequences and all(tokens in self._rows for tokens, _ in layout.sequences):
+            rows = torch.from_numpy(np.concatenate([self._rows[tokens][new:] for tokens, new in layout.sequences]))
+            whole = (layer for layer in self._layers if self._written[layer] == self._end)
+            forwards = {layer: partial(self._replay, layer, rows) for layer in whole}
+        with replaced_forwards(forwards):
+            yield
+
+    @property
+    def _end(self) -> int:
+        return min(self._pass.stop, self._capacity)
+
+    def _record(self, layer: nn.Linear, _: object, output: Tensor) -> None:
+        start, end = self._pass.start, self._end
+        if start >= end:
+            return
+        # A layer that runs twice in a pass, or on chosen tokens as an expert does, cannot be replayed.
+        if self._written[layer] != start or output.shape[:-1] != (1, len(self._pass)):
+            self._written[layer] = -1
+            return
+        if layer not in self._outputs:
+            self._outputs[layer] = output.new_empty((self._capacity, output.shape[-1]))
+        self._outputs[layer][start:end] = output[0, : end - start]
+        self._written[layer] = end
+
+    def _replay(self, layer: nn.Linear, rows: Tensor, inputs: Tensor) -> Tensor:
+        output: Tensor = _KnownLinear.apply(inputs, layer.weight, layer.bias, self._outputs[layer], rows)
+        return output
+
+
+class _KnownLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        output = known.new_empty((1, len(rows), known.shape[1]))
+        torch.index_select(known, 0, rows, out=output[0])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        return (
+            upstream @ weight if needs_inputs else None,
+            upstream[0].T @ inputs[0] if needs_weight else None,
+            upstream[0].sum(0) if needs_bias else None,
+            None,
+            None,
+        )

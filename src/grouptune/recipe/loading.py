@@ -1,0 +1,107 @@
+"""A TOML file or a mapping, with overrides -> a Recipe, or one message that says what is wrong."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from grouptune.errors import InputError, suggestion
+from grouptune.recipe.settings import Recipe, Section
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
+    if isinstance(source, Mapping):
+        name, folder, values = "recipe", Path(), _editable(source)
+    else:
+        name, folder, values = str(source), Path(source).parent, _read(Path(source))
+    for override in overrides:
+        _apply(override, values)
+    try:
+        return Recipe.model_validate(values, context={"folder": folder})
+    except ValidationError as error:
+        raise InputError(f"{name}: {_explain(error)}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+
+
+def _editable(value: Any) -> Any:
+    """A copy that overrides may change. Rows and functions inside it are not copied."""
+    if isinstance(value, Mapping):
+        return {key: _editable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [dict(item) if isinstance(item, Mapping) else item for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"override {override!r} is not of the form key=value")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+
+    *parents, last = key.strip().split(".")
+    table: Any = values
+    try:
+        for part in parents:
+            table = table[int(part)] if isinstance(table, list) else table.setdefault(part, {})
+        table[int(last) if isinstance(table, list) else last] = value
+    except (ValueError, IndexError, TypeError, AttributeError):
+        raise InputError(
+            f"override {override!r} names nothing in the recipe. Items of a list count from 0, as in rewards.0.weight"
+        ) from None
+    if parents == ["run"] and last in ("steps", "epochs"):  # either one replaces the other
+        table.pop("epochs" if last == "steps" else "steps", None)
+
+
+def _known_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _known_keys(kind, f"{prefix}{name}.")
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also makes the right one look missing, so unknown keys go first. Of a union's
+    # alternatives, the one that got deepest is the one that the user meant.
+    problem = min(error.errors(), key=lambda item: (item["type"] != "extra_forbidden", -len(item["loc"])))
+    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "constrained-str"]
+    key = ".".join(parts)
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key!r}. {_nearest_key([part for part in parts if not part.isdigit()])}"
+    if problem["type"] == "missing":
+        return f"the key {key!r} is missing"
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        message = f"{message}, not {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message
+
+
+def _nearest_key(parts: list[str]) -> str:
+    if parts[:2] == ["data", "prompt"]:
+        return "A message has the keys 'role' and 'content'."
+    known = [key.rpartition(".") for key in _known_keys(Recipe)]
+    siblings = {name: f"{table}{dot}{name}" for table, dot, name in known if table == ".".join(parts[:-1])}
+    anywhere = {name: f"{table}{dot}{name}" for table, dot, name in known} | siblings
+    for candidates, cutoff in ((anywhere, 0.85), (siblings, 0.6)):
+        if nearest := difflib.get_close_matches(parts[-1].lower(), candidates, n=1, cutoff=cutoff):
+            return f"Did you mean {candidates[nearest[0]]!r}?"
+    return suggestion(parts[-1], siblings).replace("Found", "The keys here are")

@@ -1,0 +1,77 @@
+"""Progress and evaluations in the terminal, or as plain lines when the output is a file."""
+
+import re
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+MAX_RECALLS_SHOWN = 12
+SMOOTHING = 0.8
+
+
+def printable(text: str) -> str:
+    """Text from users and models must not drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def describe_evaluation(metrics: Mapping[str, float]) -> str:
+    lines = []
+    for key, value in metrics.items():
+        if (error := metrics.get(f"{key.removesuffix('/mean')}/stderr", metrics.get(f"{key}_stderr"))) is not None:
+            name = key.removeprefix("eval_").removeprefix("rewards/").removesuffix("/mean")
+            lines.append(f"{name} {value:.3f} ± {error:.3f}")
+        elif key.endswith("/mean_recall"):
+            prefix = key.removesuffix("mean_recall") + "recall/"
+            recalls = [f"{k.removeprefix(prefix)} {v:.2f}" for k, v in metrics.items() if k.startswith(prefix)]
+            detail = f" ({', '.join(recalls)})" if len(recalls) <= MAX_RECALLS_SHOWN else ""
+            lines.append(f"mean recall {value:.3f}{detail}")
+    return printable(", ".join(lines))
+
+
+class ProgressView:
+    """Writes to standard error, which leaves standard output to results."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._first, self._total = done, total
+        self._started: float | None = None
+        self._average: float | None = None
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def step(self, row: Mapping[str, float]) -> None:
+        step, name = int(row["step"]), "reward" if "reward" in row else "loss"
+        if (value := row[name]) == value:
+            self._average = value if self._average is None else SMOOTHING * self._average + (1 - SMOOTHING) * value
+        if self._started is None:  # after the opening evaluation, which would spoil the estimate
+            self._started = time.monotonic() - row["step_time"]
+        pace = (time.monotonic() - self._started) / (step - self._first)
+        rest = f"{row['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(pace * (self._total - step)))} left"
+        if self._console.is_terminal:
+            shown = value if self._average is None else self._average
+            self._bar.update(self._task, completed=step, description=f"{name} {shown:.3f}  {rest}")
+        else:
+            self.say(f"step {step}/{self._total}  {name} {value:.3f}  {rest}")

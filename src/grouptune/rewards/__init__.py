@@ -1,0 +1,1 @@
+"""Score sampled answers."""

@@ -1,0 +1,122 @@
+"""Run a recipe's rewards on a batch of answers, and contain their failures."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.episodes import Answer, Row
+from grouptune.errors import InputError, TrainingError, suggestion
+from grouptune.recipe.settings import BUILT_IN_REWARD_KEYS, RewardSettings, callable_name
+from grouptune.rewards.format import FormatReward
+from grouptune.rewards.functions import FunctionReward, import_function
+from grouptune.rewards.label import LabelReward
+from grouptune.rewards.protocol import Context, Reward
+
+log = logging.getLogger(__name__)
+
+MAX_FAILED_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: Tensor  # [answers, rewards], float64; NaN where a reward did not apply or failed
+    failed: Tensor  # the same shape: where it raised
+    context: Context
+
+
+class RewardRunner:
+    def __init__(self, settings: Sequence[RewardSettings], tables: Sequence[Iterable[Row]], columns: Sequence[str]):
+        self.weights = torch.tensor([reward.weight for reward in settings], dtype=torch.float64)
+        self.rewards: dict[str, Reward] = {}
+        self._reported: set[str] = set()
+        self._failed_batches: Counter[str] = Counter()  # in a row
+        modules: dict[str, ModuleType] = {}
+        for reward in settings:
+            name = base = reward.name or (
+                reward.use.rpartition(":")[2] if isinstance(reward.use, str) else callable_name(reward.use)
+            )
+            copy = 1
+            while name in self.rewards:
+                copy += 1
+                name = f"{base}_{copy}"
+            if reward.use == "format":
+                self.rewards[name] = FormatReward(reward.tags)
+            elif reward.use == "label":
+                labels = (row.get(reward.column) for table in tables for row in table)
+                self.rewards[name] = LabelReward(reward.column, labels, reward.tag, reward.exact)
+            elif not isinstance(reward.use, str):
+                self.rewards[name] = FunctionReward(reward.use, name, columns)
+            elif ".py:" in reward.use:
+                self.rewards[name] = FunctionReward(import_function(reward.use, modules), name, columns)
+            else:
+                raise InputError(
+                    f"{reward.use!r} is not a built-in reward. {suggestion(reward.use, BUILT_IN_REWARD_KEYS)} "
+                    'Name a function of your own as "file.py:function".'
+                )
+
+    def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
+        context = Context(trainer_state)
+        results = [self._run(name, answers, context) for name in self.rewards]
+        for name, result in zip(self.rewards, results, strict=True):
+            self._watch(name, answers, result)
+        failed = torch.tensor([[isinstance(item, Exception) for item in result] for result in results])
+        values = [[math.nan if isinstance(item, Exception) else item for item in result] for result in results]
+        return Scores(torch.tensor(values, dtype=torch.float64).T, failed.T, context)
+
+    def _run(self, name: str, answers: Sequence[Answer], context: Context) -> Sequence[float | Exception]:
+        try:
+            result = self.rewards[name](answers, context)
+        except Exception as error:
+            if len(answers) == 1:
+                return [error]
+        else:
+            return _numbers(name, result, answers)
+        # Narrow it down: to groups first, because a reward may compare the answers to one prompt.
+        groups = [list(group) for _, group in groupby(answers, key=lambda answer: id(answer.prompt))]
+        parts = groups if len(groups) > 1 else [[answer] for answer in answers]
+        return [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
+
+    def _watch(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
+        errors = [(a, item) for a, item in zip(answers, result, strict=True) if isinstance(item, Exception)]
+        if errors and name not in self._reported:
+            self._reported.add(name)
+            answer, error = errors[0]
+            log.warning(
+                f"Reward {name!r} raised on an answer to {answer.prompt.place}. Such answers are left "
+                f"unscored and counted in rewards/{name}/errors. The first traceback:",
+                exc_info=error,
+            )
+        self._failed_batches[name] = self._failed_batches[name] + 1 if len(errors) == len(answers) else 0
+        if self._failed_batches[name] >= MAX_FAILED_BATCHES:
+            raise TrainingError(
+                f"Reward {name!r} raised on every answer of {MAX_FAILED_BATCHES} batches in a row: {errors[0][1]!r}"
+            )
+
+
+def _numbers(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
+    is_list = isinstance(result, Iterable) and not isinstance(result, str | Mapping) and getattr(result, "ndim", None) != 0
+    values = list(result) if is_list else None
+    if values is None or len(values) != len(answers):
+        got = f"{result!r:.60}" if values is None else f"{len(values)} values"
+        raise InputError(
+            f"reward {name!r} returned {got} for {len(answers)} answers, starting at {answers[0].prompt.place}. "
+            "It must return a list with one number, or None, for each completion."
+        )
+    return [_number(name, value, answer) for value, answer in zip(values, answers, strict=True)]
+
+
+def _number(name: str, value: Any, answer: Answer) -> float:
+    try:
+        if not isinstance(value, str) and not math.isinf(number := math.nan if value is None else float(value)):
+            return number
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InputError(f"reward {name!r} gave {value!r:.60} for {answer.prompt.place}, not a finite number or None")

@@ -1,0 +1,1 @@
+"""What a run writes about itself. Nothing here imports torch."""

@@ -1,0 +1,40 @@
+"""The sampled answers: one file of JSON lines for each step and each evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from grouptune.runlog.files import to_json, write_file
+
+SAMPLES_FOLDER = "samples"
+
+
+@dataclass(frozen=True)
+class SavedAnswer:
+    text: str
+    length: int  # in tokens
+    stop: str
+    reward: float  # the weighted total; NaN if unscored
+    rewards: dict[str, float]
+    extra: dict[str, Any]  # what rewards passed to log_extra
+
+
+@dataclass(frozen=True)
+class SavedGroup:
+    row: int  # counts from 0 among the rows in use
+    prompt: str | list[dict[str, Any]]
+    answers: list[SavedAnswer]
+
+
+def write_samples(run: Path, kind: Literal["train", "eval"], step: int, groups: Sequence[SavedGroup]) -> None:
+    if groups:
+        lines = (to_json({**vars(group), "answers": list(map(vars, group.answers))}) + "\n" for group in groups)
+        write_file(run / SAMPLES_FOLDER / f"{kind}-{step:06d}.jsonl", "".join(lines))
+
+
+def drop_samples_after(run: Path, step: int) -> None:
+    for file in (run / SAMPLES_FOLDER).glob("*-*.jsonl"):
+        number = file.stem.rpartition("-")[2]
+        if number.isdigit() and int(number) > step:
+            file.unlink()

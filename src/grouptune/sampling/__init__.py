@@ -1,0 +1,1 @@
+"""Sample answers in the training process, from the weights being trained."""

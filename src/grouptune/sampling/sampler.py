@@ -1,0 +1,35 @@
+"""Requests -> episodes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+
+from grouptune.episodes import Episode
+from grouptune.model.layers import packed_weights
+from grouptune.model.policy import Policy
+from grouptune.model.tape import Tape
+from grouptune.sampling.draft import Draft, Request, StopRules
+from grouptune.sampling.draw import Distribution
+from grouptune.sampling.shared import SharedDecoder
+from grouptune.sampling.stock import decode_stock
+
+
+@torch.no_grad()
+def sample(
+    policy: Policy,
+    requests: Sequence[Request],
+    how: Distribution,
+    rules: StopRules,
+    batch_size: int,
+    tape: Tape | None = None,
+) -> list[Episode]:
+    """One episode for each request, in order. At most `batch_size` answers are written at a time."""
+    drafts = [Draft(request) for request in requests]
+    policy.model.eval()
+    if policy.shares:
+        with packed_weights(policy.model), tape.recording() if tape else nullcontext():
+            SharedDecoder(policy, drafts, batch_size, tape).run(how, rules)
+    else:
+        decode_stock(policy, drafts, batch_size, how, rules)
+    return [draft.episode() for draft in drafts]

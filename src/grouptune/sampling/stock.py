@@ -1,0 +1,55 @@
+"""Sampling for models that cannot share: their own `generate` keeps the cache, and we draw the tokens."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from grouptune.model.policy import Policy
+from grouptune.sampling.draft import Draft, StopRules, advance
+from grouptune.sampling.draw import Distribution
+
+
+class _Chooser(LogitsProcessor):
+    """Leaves greedy search one choice in each row: the token that we drew."""
+
+    def __init__(self, drafts: Sequence[Draft], vocabulary: int | None, how: Distribution, rules: StopRules):
+        self._drafts, self._vocabulary, self._how, self._rules = drafts, vocabulary, how, rules
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if rows := [row for row, draft in enumerate(self._drafts) if not draft.stop]:
+            live = [self._drafts[row] for row in rows]
+            advance(live, scores[:, : self._vocabulary].float(), rows, self._how, self._rules)
+        tokens = torch.tensor([draft.answer[-1:] for draft in self._drafts], device=scores.device)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+    def finished(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:
+        return torch.tensor([bool(draft.stop) for draft in self._drafts], device=input_ids.device)
+
+
+def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: Distribution, rules: StopRules) -> None:
+    def prompt_length(draft: Draft) -> int:
+        return len(draft.request.prompt)
+
+    model = policy.model
+    # `generate` fills unset options, such as a repetition penalty, from the model's own config.
+    own_config, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        # Batches of one prompt length need no left padding, which recurrent layers can mishandle.
+        for _, members in groupby(sorted(drafts, key=prompt_length), key=prompt_length):
+            same_length = list(members)
+            for start in range(0, len(same_length), batch_size):
+                batch = same_length[start : start + batch_size]
+                chooser = _Chooser(batch, policy.head.vocabulary, how, rules)
+                input_ids = torch.tensor([draft.request.prompt for draft in batch], device=policy.device)
+                model.generate(
+                    input_ids=input_ids,
+                    attention_mask=torch.ones_like(input_ids),
+                    max_new_tokens=max(draft.request.max_tokens for draft in batch),
+                    logits_processor=LogitsProcessorList([chooser]),
+                    stopping_criteria=[chooser.finished],
+                )
+    finally:
+        model.generation_config = own_config

@@ -1,0 +1,56 @@
+"""What the model computed for each node of the prefix tree, in tensors that are allocated once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grouptune.model.plan import plan_leaves, plan_runs
+from grouptune.model.policy import Policy
+from grouptune.model.tape import Tape
+from grouptune.model.tree import Run
+
+
+class NodeStore:
+    """Row n of every tensor belongs to node n: each layer's keys and values, and the head's features.
+
+    Keeping the features lets an answer that reaches a known node draw from it with no forward pass.
+    """
+
+    def __init__(self, policy: Policy, capacity: int, tape: Tape | None) -> None:
+        self._policy = policy
+        self._capacity = capacity
+        self._tape = tape
+        self._tape_rows = np.empty(capacity, dtype=np.int64)  # nodes are reused, and rows of the tape are not
+        self._tensors: list[Tensor] = []  # in the order in which a forward pass makes them
+        self._written = 0  # how many of them this pass has reached
+        self._nodes = torch.empty(0)  # the nodes of this pass
+
+    def compute(self, runs: Sequence[Run], tokens: Sequence[int]) -> None:
+        """One forward pass over the new nodes of `runs`, whose tokens are `tokens`."""
+        device = self._policy.device
+        plan = (plan_leaves if len(tokens) == len(runs) else plan_runs)(runs, device)
+        nodes = np.concatenate([run.path[run.start :] for run in runs])
+        if self._tape:
+            self._tape_rows[nodes] = self._tape.begin_pass(len(nodes))
+        self._nodes, self._written = torch.from_numpy(nodes).to(device), 0
+        self._write(self._policy.tree_features(torch.tensor([tokens], device=device), plan, self))
+
+    def finish(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
+        """Call this before a finished answer's nodes are released."""
+        if self._tape:
+            self._tape.remember(tokens, self._tape_rows[path])
+
+    def logits(self, nodes: Sequence[int]) -> Tensor:
+        return self._policy.head.logits(self._tensors[-1][torch.tensor(nodes, device=self._policy.device)])
+
+    def exchange(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self._write(keys), self._write(values)
+
+    def _write(self, new: Tensor) -> Tensor:
+        if self._written == len(self._tensors):  # the first pass reveals the shapes
+            self._tensors.append(new.new_empty((self._capacity, *new.shape[1:])))
+        self._written += 1
+        return self._tensors[self._written - 1].index_copy_(0, self._nodes, new)

@@ -1,0 +1,66 @@
+"""What the loop asks of a training method. It knows nothing else about the task."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from grouptune.episodes import Episode
+from grouptune.model.hardware import synchronize
+from grouptune.model.policy import Policy
+from grouptune.model.tape import Tape
+from grouptune.runlog.samples import SavedGroup
+from grouptune.runlog.state import Metrics, TrainerState
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's episodes, and what each of their chosen tokens counts for."""
+
+    episodes: Sequence[Episode]
+    weights: Tensor  # [episodes]
+    advantages: Tensor | None  # [episodes]; None for supervised episodes
+    metrics: Metrics
+    samples: Sequence[SavedGroup] = ()
+    tape: Tape | None = None  # what the sampler computed for these episodes
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics  # named as in the log, with "eval_" in front
+    samples: Sequence[SavedGroup] = ()
+
+
+class Stopwatch:
+    """Adds up the seconds spent in each stage of a step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.metrics: Metrics = defaultdict(float)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        synchronize(self._device)
+        self.metrics[f"time/{name}"] += time.perf_counter() - start
+
+
+class Method(Protocol):
+    rows: Sequence[int]  # the training rows that can be used
+    longest_episode: int  # in tokens
+    vocabulary: int | None  # how many ids the policy may choose from, if not all of its head's
+    temperature: float
+    beta: float
+
+    def collect(
+        self, policy: Policy, rows: Sequence[int], state: TrainerState, token_budget: int, watch: Stopwatch
+    ) -> Batch:
+        """The batch of the step after `state.global_step`."""
+
+    def evaluate(self, policy: Policy, state: TrainerState, token_budget: int) -> Evaluation: ...

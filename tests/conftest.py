@@ -1,0 +1,56 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    """A folder as a user would have it. Returns the path of its GRPO recipe; sft.toml is beside it."""
+    rows = [{"text": f"comment {number}", "label": "xyz"[number % 3]} for number in range(10)]
+    for name, part in (("train", rows[:7]), ("validation", rows[7:])):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    (tmp_path / "my_rewards.py").write_text(
+        "def letters(completions, **_):\n"
+        "    return [sum(c.isascii() and c.isalpha() for c in m[0]['content']) / 6 for m in completions]\n"
+    )
+    common = f"""
+        [model]
+        name = {json.dumps(model_folder)}
+        dtype = "float32"
+        [optimizer]
+        learning_rate = 1e-3
+        [run]
+        steps = 2
+        prompts_per_step = 3
+        [data]
+        train = "train.jsonl"
+        eval = "validation.jsonl"
+        prompt = "Name it: {{text}}"
+    """
+    (tmp_path / "sft.toml").write_text(f'method = "sft"\noutput_dir = "sft"\n{common}completion = "{{label}}"\n')
+    (tmp_path / "grpo.toml").write_text(f"""output_dir = "run"\n{common}
+        [sampling]
+        group_size = 4
+        max_tokens = 6
+        [[rewards]]
+        use = "my_rewards.py:letters"
+        [[rewards]]
+        use = "label"
+        weight = 0.5
+    """)
+    return tmp_path / "grpo.toml"
+
+
+@pytest.fixture
+def real_data():
+    if not (folder := os.environ.get("GROUPTUNE_TEST_DATA")):
+        pytest.skip("GROUPTUNE_TEST_DATA is not set")
+    return Path(folder)

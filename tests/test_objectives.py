@@ -1,0 +1,102 @@
+import math
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from grouptune.model.probe import choose_policy
+from grouptune.objectives.advantages import group_advantages, tied, weighted_total
+from grouptune.objectives.losses import kl_penalty, token_weights
+from grouptune.training.gradients import Scorer
+from grouptune.training.method import Batch, Stopwatch
+
+EPISODES = [tiny.episode([5, 6, 7 + n // 4], range(20 + n, 21 + 2 * n)) for n in range(8)]
+LENGTHS = torch.tensor([len(item.chosen) for item in EPISODES])
+
+
+def gradients(scorer, *batches):
+    loss = sum(scorer.backward(batch, Stopwatch(tiny.DEVICE))["loss"] for batch in batches)
+    return loss, tiny.take_gradients(scorer.policy.model)
+
+
+def test_advantages_use_the_sample_standard_deviation():
+    assert group_advantages(torch.tensor([[1, 0, 0, 0]]))[0].tolist() == pytest.approx(
+        [1.5, -0.5, -0.5, -0.5], abs=1e-3
+    )
+
+
+def test_equal_rewards_give_advantages_of_exactly_zero():
+    rewards = torch.tensor(
+        [[2] * 3, [-8] * 3, [0.1] * 3, [1e9 + 0.1] * 3, [1, math.nan, math.nan], [math.nan] * 3], dtype=torch.float64
+    )
+    assert group_advantages(rewards).count_nonzero() == 0
+    assert tied(rewards).all()
+
+
+def test_an_unscored_answer_is_left_out_of_its_group():
+    advantages = group_advantages(weighted_total(torch.tensor([[1], [math.nan], [0], [1]]), torch.ones(1))[None])
+    assert (advantages[0] * (3**-0.5 + 1e-4)).tolist() == pytest.approx([1 / 3, 0, -2 / 3, 1 / 3])
+
+
+def test_a_reward_that_does_not_apply_adds_nothing():
+    assert weighted_total(torch.tensor([[1, math.nan], [1, 2]]), torch.tensor([3, 0.5])).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(("gap", "value"), [(0.1, 0.005171), (-0.1, 0.004837), (100, None), (-100, 99)])
+def test_the_kl_penalty_is_finite_and_its_gradient_exact(gap, value):
+    logprobs = torch.tensor([-101.0 if gap > 1 else -0.5], requires_grad=True)
+    penalty = kl_penalty(logprobs, logprobs.detach(), logprobs.detach() + gap)
+    penalty.backward()
+    assert penalty.isfinite()
+    assert value is None or penalty.item() == pytest.approx(value, rel=1e-3)
+    assert logprobs.grad.item() == pytest.approx(-gap, rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo"])
+def test_micro_batches_do_not_change_the_gradient(loss):
+    policy, reference = (choose_policy(tiny.make_model(seed=seed)) for seed in (0, 1))
+    weights, advantages = token_weights(loss, LENGTHS, 16), torch.linspace(-1, 2, 8)
+
+    def split(*sizes, budget=1000):
+        parts = [part.tolist() for part in torch.arange(8).split(sizes)]
+        batches = [Batch([EPISODES[n] for n in part], weights[part], advantages[part], {}) for part in parts]
+        return gradients(Scorer(policy, budget, 1.0, 0.1, reference), *batches)
+
+    for other in (split(4, 4), split(*[1] * 8), split(3, 5), split(8, budget=1), split(8, budget=15)):
+        assert_close(other, split(8), atol=1e-5, rtol=0)
+
+
+def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
+    model = tiny.make_model()
+    policy, advantages = choose_policy(model), torch.tensor([0, 0, 0, 0, 1, -1, 2, -2.0])
+    seen = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda module, inputs, output: seen.extend(inputs[0][0].tolist())
+    )
+    batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
+    _, found = gradients(Scorer(policy, 1000), batch)
+    assert 7 not in seen  # the tied group's prompt
+    gradients(Scorer(policy, 1000, beta=0.1, reference=choose_policy(tiny.make_model(seed=1))), batch)
+    assert 7 in seen  # it has a KL term
+
+    by_token = advantages.repeat_interleave(LENGTHS).to(tiny.DEVICE)
+    (-(tiny.stock_logprobs(model, EPISODES) * by_token).sum() / LENGTHS.sum()).backward()
+    assert_close(found, tiny.take_gradients(model), atol=1e-5, rtol=0)
+
+
+def test_sft_weighs_tokens_and_not_micro_batches():
+    model = tiny.make_model()
+    episodes = [tiny.episode([5], [9]), tiny.episode([6], [10, 11, 12])]
+    batch = Batch(episodes, token_weights("dapo", torch.tensor([1, 3]), 0), None, {})
+    assert (batch.weights @ torch.tensor([4.0, 0.0]).double()).item() == 1.0
+    loss, _ = gradients(Scorer(choose_policy(model), token_budget=1), batch)
+    assert loss == pytest.approx(-tiny.stock_logprobs(model, episodes).mean().item(), abs=1e-5)
+
+
+def test_dropout_is_off_in_grpo_and_on_in_sft():
+    scorer = Scorer(choose_policy(tiny.make_model(attention_dropout=0.5)), 1000)
+    for advantages, repeatable in ((torch.linspace(-1, 2, 8), True), (None, False)):
+        batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
+        first, second = (gradients(scorer, batch)[1]["lm_head.weight"] for _ in range(2))
+        assert torch.allclose(first, second, atol=1e-6) == repeatable

@@ -1,0 +1,96 @@
+import copy
+import math
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from grouptune.errors import TrainingError
+from grouptune.model.weights import MasterWeights
+from grouptune.recipe.settings import OptimizerSettings
+from grouptune.training.optimizer import Optimizer
+
+
+def build(dtype=torch.float32, steps=10, **settings):
+    model = tiny.make_model(num_hidden_layers=1)
+    weights = MasterWeights(model, dtype)
+    optimizer = Optimizer(weights, OptimizerSettings(**settings), steps, scale_loss=dtype == torch.float16)
+    return model, weights, optimizer
+
+
+def push(model, optimizer, gradient):
+    """Give each of the final norm's 32 weights this gradient."""
+    optimizer.scale(model.model.norm.weight.float().sum() * gradient).backward()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0, 0.5, 1, 1, 1, 1]),
+        ("linear", [0, 0.5, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0, 0.5, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_schedules_with_warm_up(schedule, rates):
+    _, _, optimizer = build(steps=6, learning_rate=1.0, schedule=schedule, warmup_steps=2)
+    assert [optimizer.step(step)["learning_rate"] for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+
+
+def test_steps_equal_plain_adamw_and_a_step_without_loss_still_moves():
+    model, _, optimizer = build(learning_rate=0.01, weight_decay=0.1, max_grad_norm=0.0)
+    twin = copy.deepcopy(model)
+    groups = [{"params": [p], "weight_decay": 0.0 if "norm" in n else 0.1} for n, p in twin.named_parameters()]
+    plain = torch.optim.AdamW(groups, lr=0.01)
+    for step in (1, 2):
+        if step == 1:
+            for network in (model, twin):
+                tiny.stock_logprobs(network, tiny.random_episodes(0)).sum().backward()
+        assert optimizer.step(step)["weight_change"] > 0
+        plain.step()
+        plain.zero_grad(set_to_none=False)
+        assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(("dtype", "norm"), [(torch.float32, 1200), (torch.float16, 12)])
+def test_the_log_holds_the_norm_before_clipping_and_without_the_loss_scale(dtype, norm):
+    model, weights, optimizer = build(dtype, max_grad_norm=0.5)
+    push(model, optimizer, norm / math.sqrt(32))
+    assert optimizer.step(1)["grad_norm"] == pytest.approx(norm, rel=1e-3)
+    momentum = optimizer._adam.state[weights.tensors["model.norm.weight"]]["exp_avg"]
+    assert momentum.norm().item() / 0.1 == pytest.approx(0.5, rel=1e-4)
+
+
+def test_a_nan_gradient_changes_nothing_and_a_run_of_them_stops(caplog):
+    model, _, optimizer = build(learning_rate=0.01)
+    for step in (1, 2):
+        push(model, optimizer, 1.0)
+        assert optimizer.step(step)["skipped_step"] == 0
+    before = copy.deepcopy((model.state_dict(), optimizer._adam.state_dict()["state"]))
+    for step in range(3, 7):
+        push(model, optimizer, math.nan)
+        assert optimizer.step(step)["skipped_step"] == 1
+    assert_close((model.state_dict(), optimizer._adam.state_dict()["state"]), before, atol=0, rtol=0)
+    assert "Step 3" in caplog.text
+    push(model, optimizer, math.nan)
+    with pytest.raises(TrainingError, match="learning_rate"):
+        optimizer.step(7)
+
+
+def test_an_fp16_overflow_lowers_the_scale_until_steps_succeed():
+    model, _, optimizer = build(torch.float16)
+    skipped = []
+    for step in range(1, 10):
+        push(model, optimizer, 1200.0)
+        skipped.append(optimizer.step(step)["skipped_step"])
+    assert skipped == [1] * 7 + [0] * 2
+
+
+def test_small_steps_move_a_bf16_weight():
+    model, weights, optimizer = build(torch.bfloat16, learning_rate=1e-6)
+    weights.tensors["model.norm.weight"].data.fill_(0.02)
+    for step in range(1, 1001):
+        push(model, optimizer, 0.01)
+        optimizer.step(step)
+    assert model.model.norm.weight.dtype == torch.bfloat16
+    assert model.model.norm.weight[0].item() == pytest.approx(0.019, abs=1e-4)

@@ -1,0 +1,169 @@
+import asyncio
+import functools
+import math
+import time
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from grouptune.episodes import Answer, Prompt
+from grouptune.errors import InputError, TrainingError
+from grouptune.recipe.settings import RewardSettings
+from grouptune.rewards.runner import RewardRunner
+
+LABELS = ["joy", "anger", "very good", "good", "Sci/Tech", "喜び"]
+
+
+def answers(*texts, lead_in="", line=1, content="Q", **row):
+    prompt = Prompt(row, f"rows.jsonl, line {line}", content, (5,), lead_in)
+    return [Answer(prompt, tiny.episode([5], [6, 7]), text) for text in texts]
+
+
+def runner(*uses, labels=LABELS, **keys):
+    return RewardRunner([RewardSettings(use=use, **keys) for use in uses], [[{"label": x} for x in labels]], ["label"])
+
+
+def scores(rewards, batch):
+    return [None if math.isnan(value) else value for value in rewards.score(batch).values[:, 0].tolist()]
+
+
+@pytest.mark.parametrize(
+    ("lead_in", "text", "expected"),
+    [
+        ("", "<think>a</think><answer>b</answer>", 1),
+        ("", "<think>\na\nb\n</think>\n\n<answer>b</answer>\n", 1),
+        ("<think>\n", "a</think><answer>b</answer>", 1),
+        ("<think>Let me", " see</think><answer>b</answer>", 1),
+        ("<assistant>", "<think>a</think><answer>b</answer>", 1),
+        ("<think>\n", "<think>a</think><answer>b</answer>", 0),
+        ("", "a</think><answer>b</answer>", 0),
+        ("", "<think>a</think><answer>b</answer><answer>c</answer>", 0),
+        ("", "<answer>b</answer><think>a</think>", 0),
+        ("", "<think>a<answer>b</answer></think>", 0),
+        ("", "<think>a</think><answer> </answer>", 0),
+        ("", "<think>a</think><answer>b</answer> and more", 0),
+        ("", "", 0),
+    ],
+)
+def test_format(lead_in, text, expected):
+    assert scores(runner("format"), answers(text, lead_in=lead_in)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("gold", "text", "named", "exact"),
+    [
+        ("joy", "joy", 1, 1),
+        ("Joy ", " **JOY**.", 1, 1),
+        ("joy", "It is joy.", 1, 0),
+        ("joy", "<think>anger? no</think><answer>joy</answer>", 1, 1),
+        ("joy", "anger, at first. <answer>joy</answer>", 1, 1),
+        ("joy", "<think>joy</think><answer>anger</answer>", 0, 0),
+        ("joy", "<think><answer>joy</answer></think>", 0, 0),
+        ("joy", "<think>it is joy", 0, 0),
+        ("joy", "<answer>joy anger good</answer>", 0, 0),
+        ("joy", "<answer>joy</answer><answer>anger</answer>", 0, 0),
+        ("joy", "I enjoy joyful things", 0, 0),
+        ("very good", "very  good", 1, 1),
+        ("good", "very good", 0, 0),
+        ("Sci/Tech", "sci/tech", 1, 1),
+        ("喜び", "答えは喜びです", 1, 0),
+        ("", "joy", None, None),
+        (None, "joy", None, None),
+    ],
+)
+def test_label(gold, text, named, exact):
+    assert scores(runner("label"), answers(text, label=gold)) == [named]
+    assert scores(runner("label", exact=True), answers(text, label=gold)) == [exact]
+
+
+@pytest.mark.parametrize("gold", [6, 6.0, "6"])
+def test_numbers_as_labels(gold):
+    batch = answers("7", "6", "It is 6.", "-6", "6.5", "0.6", "16", "6 or 99", label=gold)
+    assert scores(runner("label", labels=[gold, 7]), batch) == [0, 1, 1, 0, 0, 0, 0, 0]
+
+
+def test_label_ignores_reasoning_that_the_prompt_opened():
+    assert scores(runner("label"), answers("joy", "anger</think>joy", lead_in="<think>\n", label="joy")) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[True, False], [1, 0], np.array([1, 0], np.float16), torch.tensor([1, 0]).bfloat16(), [np.True_, torch.tensor(0)]],
+)
+def test_any_kind_of_number_becomes_float64(values):
+    result = runner(lambda **_: values).score(answers("a", "b")).values
+    assert (result.dtype, result.tolist()) == (torch.float64, [[1.0], [0.0]])
+
+
+@pytest.mark.parametrize("values", [[1.0], [1, 2, 3], 1.0, None, "ab", ["1", 0], [math.inf, 0], [[1, 2], 0]])
+def test_a_result_of_the_wrong_shape_or_kind_is_refused(values):
+    with pytest.raises(InputError, match=r"reward 'mine'.*rows\.jsonl, line 1"):
+        runner(lambda **_: values, name="mine").score(answers("a", "b"))
+
+
+def test_functions_get_trls_arguments():
+    seen = {}
+
+    def spy(**arguments):
+        seen.update(arguments)
+        arguments["log_metric"]("calls", 1)
+        arguments["log_extra"]("note", ["n"])
+        return [0]
+
+    chat = [{"role": "user", "content": "Q"}]
+    result = runner(spy).score(answers("a", content=chat, label="joy"), trainer_state="state")
+    assert seen["prompts"] == [chat]
+    assert seen["completions"] == [[{"role": "assistant", "content": "a"}]]
+    assert (seen["completion_ids"], seen["label"], seen["trainer_state"]) == ([[6, 7]], ["joy"], "state")
+    assert (result.context.metrics, result.context.columns) == ({"calls": [1.0]}, {"note": ["n"]})
+
+
+def test_a_function_that_wants_a_missing_column_is_refused_at_once():
+    with pytest.raises(InputError, match=r"takes 'labels'.*Did you mean 'label'"):
+        runner(lambda completions, labels, **_: [])
+
+
+def test_partials_objects_and_namesakes_each_have_a_metric():
+    def constant(completions, value):
+        return [value] * len(completions)
+
+    class Judge:
+        def __call__(self, completions):
+            return [3] * len(completions)
+
+    rewards = runner(functools.partial(constant, value=1), functools.partial(constant, value=2), Judge())
+    assert list(rewards.rewards) == ["constant", "constant_2", "Judge"]
+    assert rewards.score(answers("a")).values.tolist() == [[1, 2, 3]]
+
+
+def test_a_reward_that_raises_costs_only_its_answer_and_is_shown_once(caplog):
+    def inverse(completions):
+        return [1 / int(text) for text in completions]
+
+    rewards, batch = runner(inverse), answers("1", "2") + answers("0", "4", line=8)
+    assert scores(rewards, batch) == [1, 0.5, None, 0.25]
+    assert rewards.score(batch).failed[:, 0].tolist() == [False, False, True, False]
+    assert caplog.text.count("ZeroDivisionError") == 1
+    assert "'inverse' raised on an answer to rows.jsonl, line 8" in caplog.text
+
+
+def test_a_reward_that_always_raises_stops_the_run():
+    rewards = runner(lambda **_: 1 / 0)
+    for _ in range(2):
+        rewards.score(answers("a"))
+    with pytest.raises(TrainingError, match="ZeroDivisionError"):
+        rewards.score(answers("a"))
+
+
+def test_an_async_reward_runs_inside_a_running_event_loop():
+    async def slow(completions):
+        return await asyncio.gather(*(asyncio.sleep(0.2, int(text)) for text in completions))
+
+    async def notebook():
+        return scores(runner(slow), answers(*map(str, range(32))))
+
+    start = time.monotonic()
+    assert asyncio.run(notebook()) == list(range(32))
+    assert time.monotonic() - start < 3

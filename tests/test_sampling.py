@@ -1,0 +1,152 @@
+import math
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from scipy.stats import chisquare
+from torch.testing import assert_close
+
+from grouptune.episodes import Stop
+from grouptune.errors import TrainingError
+from grouptune.model.head import Head
+from grouptune.model.probe import choose_policy
+from grouptune.sampling.draft import Request, StopRules
+from grouptune.sampling.draw import Distribution, draw, random_key
+from grouptune.sampling.sampler import sample
+
+NEVER = StopRules(frozenset())
+OFTEN = StopRules(frozenset(range(2, 60)))
+
+
+def group(prompt, size, max_tokens=10):
+    return [Request(tuple(prompt), max_tokens, random_key(*prompt, number)) for number in range(size)]
+
+
+def draw_many(logits, how, count=20000, one_answer=False):
+    zeros = torch.zeros(count, dtype=torch.long)
+    if one_answer:
+        return draw(logits[None], zeros, zeros + random_key(0), torch.arange(count), how)
+    return draw(logits[None], zeros, torch.tensor([random_key(n) for n in range(count)]), zeros, how)
+
+
+def count_passes(model):
+    sizes = []
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+@pytest.mark.parametrize("one_answer", [False, True])
+def test_draws_follow_the_distribution_over_keys_and_over_positions(one_answer):
+    logits = torch.randn(600, generator=torch.Generator().manual_seed(0)) * 0.4  # three buckets, the last short
+    counts = draw_many(logits, Distribution(0.8), one_answer=one_answer).tokens.bincount(minlength=600)
+    assert chisquare(counts, (logits.double() / 0.8).softmax(0) * counts.sum()).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("how", "kept"),
+    [(Distribution(top_k=2), 2), (Distribution(top_p=0.8), 3), (Distribution(min_p=0.15), 4), (Distribution(0), 1)],
+)
+def test_filters_cut_the_tail_but_not_the_recorded_logprobs(how, kept):
+    probs = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05])
+    draws = draw_many(probs.log(), how)
+    assert_close(draws.tokens.bincount() / 20000, probs[:kept] / probs[:kept].sum(), atol=0.015, rtol=0)
+    assert_close(draws.logprobs, probs.log()[draws.tokens])
+
+
+def test_temperature_is_applied_alike_by_sampler_and_scorer():
+    draws = draw_many(torch.tensor([2.0, 0.0]), Distribution(0.5), count=10)
+    projection = torch.nn.Linear(1, 2, bias=False)
+    projection.weight.data = torch.tensor([[2.0], [0.0]])
+    scored = Head(projection).logprobs(torch.ones(1, 1), torch.tensor([0]), torch.tensor([0]), 0.5)
+    assert draws.logprobs.max().item() == pytest.approx(-0.01815, abs=1e-5)
+    assert scored.item() == pytest.approx(-0.01815, abs=1e-5)
+
+
+@pytest.mark.parametrize("how", [Distribution(top_k=3), Distribution(0.6, top_p=0.5), Distribution(3.0)])
+def test_spare_ids_are_never_sampled_and_the_ratio_is_one(how):
+    policy = choose_policy(tiny.make_model(), vocabulary=100)
+    episodes = sample(policy, group([5, 6, 7], 16), how, NEVER, 8)
+    assert max(token for item in episodes for token in item.tokens) < 100
+    recorded = torch.tensor([logprob for item in episodes for logprob in item.logprobs], device=tiny.DEVICE)
+    assert_close(policy.logprobs(policy.lay_out(episodes), how.temperature), recorded, atol=1e-5, rtol=1e-5)
+
+
+def test_samples_do_not_depend_on_the_batch_or_the_path():
+    policy = choose_policy(tiny.make_model())
+    requests = group(range(70, 110), 5) + group([70, 71, 9], 5) + group([70, 71], 3)
+
+    def tokens(policy, requests, batch_size):
+        return [item.tokens for item in sample(policy, requests, Distribution(), OFTEN, batch_size)]
+
+    expected = tokens(policy, requests, 100)
+    assert len(set(expected)) > 10
+    assert tokens(policy, requests, 1) == expected
+    assert tokens(policy, requests[::-1], 3) == expected[::-1]
+    assert tokens(replace(policy, shares=False), requests, 4) == expected
+
+
+def test_greedy_answers_equal_those_of_generate():
+    model, prompt = tiny.make_model("mistral"), list(range(10, 30))
+    [item] = sample(choose_policy(model), group(prompt, 1, 20), Distribution(0), StopRules(frozenset([2])), 1)
+    expected = model.generate(torch.tensor([prompt], device=tiny.DEVICE), do_sample=False, max_new_tokens=20)
+    assert list(item.tokens) == expected[0].tolist()
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 100])
+def test_each_distinct_prefix_is_prefilled_once(batch_size):
+    policy = choose_policy(tiny.make_model())
+    sizes = count_passes(policy.model)
+    requests = [request for row in (9, 7, 8, 7) for request in group([*range(10, 30), row, row], 4, max_tokens=1)]
+    sample(policy, requests, Distribution(), NEVER, batch_size)
+    assert sum(sizes) == 20 + 3 * 2
+
+
+def test_answers_that_begin_alike_are_decoded_once():
+    policy = choose_policy(tiny.make_model())
+    sizes = count_passes(policy.model)
+    episodes = sample(policy, group([5, 6, 7], 16), Distribution(top_k=2), NEVER, 16)
+    assert sum(sizes) == len({item.tokens[:end] for item in episodes for end in range(1, len(item.tokens))})
+
+
+def test_a_waiting_answer_takes_a_finished_ones_place():
+    policy = choose_policy(tiny.make_model())
+    sizes = count_passes(policy.model)
+    requests = group([5], 1, max_tokens=12) + [group([row], 1, max_tokens=3)[0] for row in range(6, 10)]
+    sample(policy, requests, Distribution(), NEVER, 2)
+    assert sizes == [2] * 12
+
+
+def test_every_stop_id_ends_an_answer_and_is_trained():
+    episodes = sample(choose_policy(tiny.make_model()), group([70], 40, 4), Distribution(), OFTEN, 16)
+    assert len({item.tokens[-1] for item in episodes if item.stop is Stop.TOKEN}) > 3
+    assert any(item.stop is Stop.TOKEN and len(item.chosen) == 4 for item in episodes)
+    for item in episodes:
+        assert not OFTEN.ids & set(item.tokens[:-1])
+        assert item.chosen[-1] == len(item.tokens) - 1
+        assert item.stop is (Stop.TOKEN if item.tokens[-1] in OFTEN.ids else Stop.LENGTH)
+
+
+@pytest.mark.parametrize("stop", ["</answer>", "é€", "a"])
+def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(stop):
+    tokenizer = tiny.make_tokenizer()
+    rules = StopRules(frozenset(), [stop], tokenizer.decode)
+    ids = tokenizer.encode(f"xyz {stop}b")
+    first = next(end for end in range(1, len(ids) + 1) if rules.check(ids[:end]) is Stop.STRING)
+    assert stop in tokenizer.decode(ids[:first])
+    assert stop not in tokenizer.decode(ids[: first - 1])
+
+
+def test_the_next_samples_come_from_the_changed_weights():
+    policy = choose_policy(tiny.make_model())
+    sample(policy, group([5, 6], 2), Distribution(), NEVER, 2)
+    policy.model.load_state_dict(tiny.make_model(seed=1).state_dict())
+    [item] = sample(policy, group([5, 6], 1), Distribution(), NEVER, 2)
+    assert list(item.logprobs) == pytest.approx(tiny.stock_logprobs(policy.model, [item]).tolist(), abs=1e-4)
+
+
+def test_logits_that_are_not_finite_stop_the_run():
+    policy = choose_policy(tiny.make_model())
+    policy.model.model.norm.weight.data.fill_(math.nan)
+    with pytest.raises(TrainingError, match="not finite"):
+        sample(policy, group([5], 2), Distribution(), NEVER, 2)

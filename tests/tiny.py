@@ -1,0 +1,152 @@
+"""Tiny random models, a tokenizer for them, and the stock model as an oracle. Nothing is downloaded."""
+
+import os
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grouptune.episodes import Episode
+
+# `make gpu-check` runs the equivalence tests with this set to "cuda".
+DEVICE = torch.device(os.environ.get("GROUPTUNE_TEST_DEVICE", "cpu"))
+VOCABULARY = 300
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+)
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+GATED = {**SHAPE, "intermediate_size": 48, "num_key_value_heads": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARING = {
+    "llama": GATED,
+    "qwen2": GATED,
+    "qwen3": {**GATED, "head_dim": 16},
+    "gpt2": {**SHAPE, "n_positions": 512},
+    "mistral": {**GATED, "sliding_window": 6},
+    "gemma2": {
+        **GATED,
+        "head_dim": 8,
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 8,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "granite": {**GATED, "logits_scaling": 4.0},
+    "cohere": {**GATED, "logit_scale": 0.25},
+    "phi": GATED,  # its head has a bias
+    "gpt_oss": {**GATED, "head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": {
+        **GATED,
+        **EXPERTS,
+        "shared_expert_intermediate_size": 16,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "max_window_layers": 2,
+    },
+}
+NOT_SHARING = {
+    "bloom": SHAPE,
+    "lfm2": {**GATED, "layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "llama4_text": {**GATED, "head_dim": 8, "intermediate_size_mlp": 48, "attention_chunk_size": 16},
+    "qwen3_5_text": {
+        **GATED,
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+
+
+def make_model(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "initializer_range": 0.15,  # large enough for a wrong mask or position to show
+        "bos_token_id": None,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+        **(SHARING | NOT_SHARING)[family],
+        **changes,
+    }
+    config = AutoConfig.for_model(family, **settings)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval()
+
+
+def make_tokenizer(chat_template=CHAT_TEMPLATE, bos=False):
+    """Bytes, and the merges ": " and "ab". <|endoftext|> is 0, <|im_start|> 1, <|im_end|> 2 and <s> 3."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>"]
+    merges = [(":", "Ġ"), ("a", "b")]
+    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 3)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=chat_template,
+    )
+
+
+def save_model(folder, family="llama", tokenizer=None, **changes):
+    make_model(family, **changes).save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def episode(prompt, answer):
+    tokens = (*prompt, *answer)
+    return Episode(tokens, tuple(range(len(prompt), len(tokens))), logprobs=(0.0,) * len(answer))
+
+
+def random_episodes(seed, longest=30):
+    """Groups under one system message, with repeats, one-token answers, forks and groups of one."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.choice([5, 6, rng.randrange(4, 260)]) for _ in range(count)]
+
+    system, episodes = tokens(rng.choice([0, 3, longest])), []
+    for _ in range(rng.randint(1, 4)):
+        prompt, answers = system + tokens(rng.randint(1, longest)), []
+        for _ in range(rng.choice([1, 3, 6])):
+            earlier = rng.choice(answers or [tokens(2)])
+            fork = earlier[: rng.randint(0, len(earlier))] + tokens(rng.randint(1, longest))
+            answers.append(rng.choice([earlier, earlier[:1], tokens(1), fork, fork]))
+        episodes += [episode(prompt, answer) for answer in answers]
+    rng.shuffle(episodes)
+    return episodes
+
+
+def stock_logits(model, item, vocabulary=None):
+    """The model's own forward pass on one episode: [chosen tokens, vocabulary]."""
+    logits = model(input_ids=torch.tensor([item.tokens], device=model.device), use_cache=False).logits
+    return logits[0, [position - 1 for position in item.chosen], :vocabulary].float()
+
+
+def stock_logprobs(model, episodes, temperature=1.0, vocabulary=None):
+    logprobs = [(stock_logits(model, item, vocabulary) / temperature).log_softmax(-1) for item in episodes]
+    return torch.cat(
+        [rows[range(len(rows)), item.chosen_tokens] for rows, item in zip(logprobs, episodes, strict=True)]
+    )
+
+
+def take_gradients(model):
+    gradients = {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in model.named_parameters()
+    }
+    model.zero_grad()
+    return gradients
