@@ -86,6 +86,13 @@ def test_samples_do_not_depend_on_the_batch_or_the_path():
     assert tokens(replace(policy, shares=False), requests, 4) == expected
 
 
+def test_answers_to_long_shared_prompts_are_decoded_correctly():
+    policy = choose_policy(tiny.make_model("gemma2"))
+    episodes = sample(policy, group(range(4, 260), 9, 4) + group(range(5, 250), 9, 4), Distribution(), NEVER, 18)
+    recorded = [logprob for item in episodes for logprob in item.logprobs]
+    assert recorded == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
+
+
 def test_greedy_answers_equal_those_of_generate():
     model, prompt = tiny.make_model("mistral"), list(range(10, 30))
     [item] = sample(choose_policy(model), group(prompt, 1, 20), Distribution(0), StopRules(frozenset([2])), 1)

@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel
 
 # Past these sizes a larger micro-batch is no faster.
-CPU_TOKEN_BUDGET = 1024
+CPU_TOKEN_BUDGET = 640
 GPU_TOKEN_BUDGET = 16384
 MIN_TOKEN_BUDGET = 256
-TAPE_BUDGETS = 4  # the tape holds this many micro-batches; a token on it takes a third of its activations
+TAPE_BUDGETS = 6  # the tape holds this many micro-batches; a token on it takes a third of its activations
 
 
 def choose_device() -> torch.device:

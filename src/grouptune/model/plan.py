@@ -15,6 +15,8 @@ from torch import Tensor
 from grouptune.model.tree import Run
 
 BLOCK_QUERIES = 128
+DECODE_BLOCK_QUERIES = 8
+LONG_PATH = 192  # below this, a call for each block costs more than the keys it spares
 
 
 class KeyValueStore(Protocol):
@@ -53,10 +55,10 @@ class Plan:
     positions: Tensor  # [1, tokens]
 
 
-def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
+def plan_runs(runs: Sequence[Run], device: torch.device, block_queries: int = BLOCK_QUERIES) -> Plan:
     """For the new nodes of `runs`, packed in order. Sorted sequences give the smallest blocks."""
     blocks, key_nodes = [], []
-    for pieces in _merge(piece for run in runs for piece in _cut(run)):
+    for pieces in _merge((piece for run in runs for piece in _cut(run)), block_queries):
         if len(pieces) == 1 and pieces[0].start == 0:
             nodes = pieces[0].path
             blocks.append(Block(1, len(nodes), len(nodes), None))
@@ -81,6 +83,9 @@ def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
 
 def plan_leaves(runs: Sequence[Run], device: torch.device) -> Plan:
     """For a decode step, where each run has one new node: a single block, given by a table of paths."""
+    nodes = np.concatenate([run.path for run in runs])
+    if len(nodes) > max(LONG_PATH * len(runs), 3 * np.count_nonzero(np.bincount(nodes))):
+        return plan_runs(runs, device, DECODE_BLOCK_QUERIES)  # long shared prompts: read each one once
     table = np.empty((len(runs), max(len(run.path) for run in runs)), dtype=np.int64)
     for row, run in zip(table, runs, strict=True):
         row[: len(run.path)] = run.path
@@ -104,11 +109,11 @@ def _cut(run: Run) -> Iterator[Run]:
         start = end
 
 
-def _merge(pieces: Iterator[Run]) -> Iterator[list[Run]]:
+def _merge(pieces: Iterator[Run], block_queries: int) -> Iterator[list[Run]]:
     block: list[Run] = []
     queries = 0
     for piece in pieces:
-        if block and queries + _new_nodes(piece) > BLOCK_QUERIES:
+        if block and queries + _new_nodes(piece) > block_queries:
             yield block
             block, queries = [], 0
         block.append(piece)

@@ -20,18 +20,23 @@ from grouptune.model.layout import Layout
 
 
 class Tape:
-    """Holds the first `capacity` tokens that the sampler computes. It is void once the weights change."""
+    """Holds the first `capacity` tokens that the sampler computes. It is void once the weights change.
+
+    One tape serves a whole run: allocated anew for each step, its buffers would scatter the heap.
+    """
 
     def __init__(self, model: nn.Module, capacity: int) -> None:
         self._capacity = capacity
         self._layers = linear_layers(model)
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity, width] each
-        self._written = dict.fromkeys(self._layers, 0)
+        self._written: dict[nn.Linear, int] = {}
         self._pass = range(0)  # the rows of the current forward pass
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Around a round of sampling. What the tape held before is erased."""
+        self._written, self._pass, self._rows = dict.fromkeys(self._layers, 0), range(0), {}
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(self._record))

@@ -12,7 +12,6 @@ from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
 from grouptune.episodes import Answer, Episode, Prompt, Stop, label_text
 from grouptune.errors import InputError
-from grouptune.model.hardware import tape_capacity
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.objectives.advantages import group_advantages, tied, weighted_total
@@ -59,12 +58,10 @@ class Grpo:
         self.beta = recipe.objective.beta
 
     def collect(
-        self, policy: Policy, rows: Sequence[int], state: TrainerState, token_budget: int, watch: Stopwatch
+        self, policy: Policy, rows: Sequence[int], state: TrainerState, watch: Stopwatch, tape: Tape | None
     ) -> Batch:
         assert self._train is not None
         sampling = self._recipe.sampling
-        capacity = tape_capacity(policy.device, token_budget)
-        tape = Tape(policy.model.base_model, capacity) if capacity and policy.shares else None
         with watch.stage("sample"):
             step = state.global_step + 1
             answers = self._sample(policy, self._train, rows, sampling.group_size, self._distribution, step, tape)

@@ -9,7 +9,8 @@ from transformers import set_seed
 
 from grouptune.data.order import RowOrder
 from grouptune.errors import InputError
-from grouptune.model.hardware import choose_dtype, choose_token_budget
+from grouptune.model.hardware import choose_dtype, choose_token_budget, tape_capacity
+from grouptune.model.tape import Tape
 from grouptune.report.terminal import ProgressView, describe_evaluation
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.samples import drop_samples_after, write_samples
@@ -44,6 +45,8 @@ class Loop:
             resume.token_budget if resume else choose_token_budget(self._policy.model, method.longest_episode)
         )
         self._scorer = Scorer(self._policy, budget, method.temperature, method.beta, reference)
+        capacity = tape_capacity(self._policy.device, budget) if self._policy.shares else 0
+        self._tape = Tape(self._policy.model.base_model, capacity) if capacity else None
         self.state = TrainerState(
             max_steps=steps,
             num_train_epochs=math.ceil(steps / order.steps_per_epoch),
@@ -91,7 +94,7 @@ class Loop:
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed(random_key(self._job.recipe.seed, step) % 2**32)
         watch = Stopwatch(self._policy.device)
-        batch = self._job.method.collect(self._policy, self._order.rows(step), state, self._scorer.token_budget, watch)
+        batch = self._job.method.collect(self._policy, self._order.rows(step), state, watch, self._tape)
         metrics = self._scorer.backward(batch, watch, self._optimizer.scale)
         with watch.stage("optimizer"):
             metrics |= self._optimizer.step(step)

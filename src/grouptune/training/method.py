@@ -59,7 +59,7 @@ class Method(Protocol):
     beta: float
 
     def collect(
-        self, policy: Policy, rows: Sequence[int], state: TrainerState, token_budget: int, watch: Stopwatch
+        self, policy: Policy, rows: Sequence[int], state: TrainerState, watch: Stopwatch, tape: Tape | None
     ) -> Batch:
         """The batch of the step after `state.global_step`."""
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -25,11 +26,12 @@ class Optimizer:
     def __init__(self, weights: MasterWeights, settings: OptimizerSettings, total_steps: int, scale_loss: bool):
         self._weights, self._settings = weights, settings
         self._tensors = list(weights.tensors.values())
+        groups: list[dict[str, Any]] = [
+            {"params": [tensor for tensor in self._tensors if tensor.ndim > 1]},
+            {"params": [tensor for tensor in self._tensors if tensor.ndim <= 1], "weight_decay": 0.0},  # norms, biases
+        ]
         self._adam = torch.optim.AdamW(
-            [
-                {"params": [tensor for tensor in self._tensors if tensor.ndim > 1]},
-                {"params": [tensor for tensor in self._tensors if tensor.ndim <= 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=settings.learning_rate,
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_epsilon,

@@ -10,6 +10,7 @@ from grouptune.data.examples import Examples
 from grouptune.episodes import Episode
 from grouptune.errors import InputError
 from grouptune.model.policy import Policy
+from grouptune.model.tape import Tape
 from grouptune.objectives.losses import token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
@@ -35,7 +36,7 @@ class Sft:
         self._held_out_rows = self._usable_rows(held_out) if held_out else []
 
     def collect(
-        self, policy: Policy, rows: Sequence[int], state: TrainerState, token_budget: int, watch: Stopwatch
+        self, policy: Policy, rows: Sequence[int], state: TrainerState, watch: Stopwatch, tape: Tape | None
     ) -> Batch:
         with watch.stage("data"):
             episodes = self._episodes(self._train, rows)
