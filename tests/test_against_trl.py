@@ -45,7 +45,13 @@ def test_loss_gradient_and_metrics_equal_trls(loss, beta, tmp_path, monkeypatch)
     job = Job.prepare(load_recipe(recipe), folder)
     policy, _ = job.load_policy(folder)
     watch = Stopwatch(policy.device)
-    batch = job.method.collect(policy, [0, 1, 2], TrainerState(1, 1, 1, 1, 1), watch, Tape(policy.model.base_model, 100) if policy.device.type == "cpu" else None)
+    batch = job.method.collect(
+        policy,
+        [0, 1, 2],
+        TrainerState(1, 1, 1, 1, 1),
+        watch,
+        Tape(policy.model.base_model, 100) if policy.device.type == "cpu" else None,
+    )
     scorer = Scorer(policy, 40, TEMPERATURE, beta, choose_policy(reference.to(policy.device)) if beta else None)
     ours = batch.metrics | scorer.backward(batch, watch)
     assert len({len(item.chosen) for item in batch.episodes}) > 2

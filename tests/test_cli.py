@@ -45,6 +45,7 @@ def test_a_terminal_gets_a_bar(project):
         ("model.name=./nowhere", "no such folder"),
         ("model.name=.", "no config.json"),
         ("model.chat_template=missing.jinja", "missing.jinja"),
+        ("model.chat_template={{ x }}" + "語" * 300, "not a template's text"),
         ("rewards.1.column=emotion", "no column 'emotion'"),
         ("rewards.0.use=lable", "Did you mean 'label'?"),
         ("rewards.0.use=my_rewards.py:leters", "Did you mean 'letters'?"),
@@ -82,6 +83,10 @@ def test_a_run_that_cannot_go_on_exits_with_1(project):
 def test_labels_cannot_drive_the_terminal():
     text = describe_evaluation({"eval_rewards/a/mean_recall": 1.0, "eval_rewards/a/recall/\x1b[2J": 1.0})
     assert text == r"mean recall 1.000 (\x1b[2J 1.00)"
+
+
+def test_an_evaluation_says_how_much_it_left_out():
+    assert "75.0% of the answers are unscored" in describe_evaluation({"eval_frac_unscored": 0.75})
 
 
 def test_help_does_not_import_torch():

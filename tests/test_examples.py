@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.data.table import load_table
+from grouptune.data.files import load_table
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings
 
@@ -142,6 +142,8 @@ def test_the_templates_end_of_turn_stops_a_base_model():
         ({"prompt": ""}, {}, "'prompt' is empty"),
         ({"prompt": 3}, {}, "list of messages"),
         ({"prompt": [{"from": "human", "value": "Q"}]}, {}, "message 1 .* 'role'"),
+        ({"prompt": "cut \ud83d"}, {}, "half of a character"),
+        ({"text": float("nan")}, {"prompt": "{text}"}, "no value for 'text'"),
         ({"text": None}, {"prompt": "{text}"}, "no value for 'text'"),
         ({"prompt": [user("Q")]}, {"tokenizer": tiny.make_tokenizer(None)}, "model.chat_template"),
     ],
@@ -155,3 +157,15 @@ def test_a_bad_row_is_named(bad, settings, message):
 def test_stray_braces_in_a_template_are_explained(template):
     with pytest.raises(InputError, match="literal braces"):
         examples({"text": "Q"}, prompt=template)
+
+
+def test_a_turn_that_ends_in_plain_text_is_followed_by_the_end_token():
+    tokenizer = tiny.make_tokenizer(tiny.CHAT_TEMPLATE.replace("<|im_end|>", "[END]"))
+    assert Codec(tokenizer, frozenset([END])).stop_strings == ["[END]"]
+    for row in ({"prompt": [user("Q")], "completion": "A"}, {"messages": [user("Q"), assistant("A")]}):
+        assert trained_text(examples(row, tokenizer=tokenizer).supervised(0, None)).endswith("A[END]\n<|im_end|>")
+
+
+def test_a_template_argument_that_is_not_used_is_reported(caplog):
+    examples({"prompt": "Q"}, chat_template_kwargs={"enable_thinkng": False})
+    assert "'enable_thinkng', which the chat template does not use" in caplog.text

@@ -21,6 +21,11 @@ def test_relative_paths_start_at_the_recipe_and_hub_ids_stay(project):
     assert (recipe.model.name, recipe.data.eval) == (str(project.parent / "models" / "mine"), "openai/gsm8k")
 
 
+def test_a_link_keeps_its_name(project):
+    (project.parent / "link.jsonl").symlink_to("blob")
+    assert load_recipe(project, ["data.train=link.jsonl"]).data.train == str(project.parent / "link.jsonl")
+
+
 def test_a_recipe_saved_on_windows_is_the_same(project):
     expected = load_recipe(project)
     project.write_bytes(project.read_text().replace("\n", "\r\n").encode("utf-8-sig"))

@@ -150,11 +150,12 @@ def test_a_reward_that_raises_costs_only_its_answer_and_is_shown_once(caplog):
 
 
 def test_a_reward_that_always_raises_stops_the_run():
-    rewards = runner(lambda **_: 1 / 0)
-    for _ in range(2):
-        rewards.score(answers("a"))
-    with pytest.raises(TrainingError, match="ZeroDivisionError"):
-        rewards.score(answers("a"))
+    new, proven = (runner(lambda completions: [1 / int(completions[0])]) for _ in range(2))
+    for text in "100":
+        proven.score(answers(text))
+    for rewards in (new, proven):
+        with pytest.raises(TrainingError, match="ZeroDivisionError"):
+            rewards.score(answers("0"))
 
 
 def test_an_async_reward_runs_inside_a_running_event_loop():
@@ -167,3 +168,27 @@ def test_an_async_reward_runs_inside_a_running_event_loop():
     start = time.monotonic()
     assert asyncio.run(notebook()) == list(range(32))
     assert time.monotonic() - start < 3
+
+
+@pytest.mark.parametrize(
+    ("labels", "text", "expected"),
+    [
+        ("ABCD", "I need a moment", 0),
+        ("BACD", "B is a good choice", 1),
+        ("BACD", "b", 1),
+        (["toxic", "safe"], "non-toxic", 0),
+        (["non-toxic", "toxic"], "It is non-toxic", 1),
+        (["5"], ".5", 0),
+        (["1.0", "0.0"], "It is 1", 1),
+        (["1234"], "1,234.", 1),
+        (["007", "7"], "7", 0),
+    ],
+)
+def test_labels_that_are_easily_misread(labels, text, expected):
+    assert scores(runner("label", labels=labels), answers(text, label=labels[0])) == [expected]
+
+
+def test_a_reward_that_fails_only_on_batches_is_reported(caplog):
+    rewards = runner(lambda completions: [1 / (len(completions) == 1)])
+    assert scores(rewards, answers("a", "b")) == [1, 1]
+    assert "ZeroDivisionError" in caplog.text

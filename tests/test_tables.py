@@ -1,11 +1,12 @@
 import json
+import os
 from collections import Counter
 
 import datasets
 import pytest
 
+from grouptune.data.files import load_table
 from grouptune.data.order import RowOrder
-from grouptune.data.table import load_table
 from grouptune.errors import InputError
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]
@@ -63,8 +64,10 @@ def test_a_hub_id_goes_to_datasets_with_its_subset_and_split(monkeypatch):
 
 
 def test_an_edited_file_is_read_again(tmp_path):
-    assert list(table(tmp_path, "a.csv", "x\n1\n")) == [{"x": "1"}]
-    assert list(table(tmp_path, "a.csv", "x\n2\n")) == [{"x": "2"}]
+    for value in "12":
+        (tmp_path / "a.csv").write_text(f"x\n{value}\n")
+        os.utime(tmp_path / "a.csv", (0, 0))
+        assert list(load_table(str(tmp_path / "a.csv"))) == [{"x": value}]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,9 @@ def test_an_edited_file_is_read_again(tmp_path):
         ("a.csv", "text,label\na,b\nc,d,e\n", "line 3"),
         ("a.csv", "text,label\na,b,c\nc,d,e\n", "line 2"),
         ("a.csv", "My data\ntext,label\na,b\n", "first row must be the header"),
-        ("a.csv", 'text,label\n"a,b\nc,d\n', "EOF inside string"),
+        ("a.csv", 'text,label\n"a,b\nc,d\n', "line 2: unexpected end"),
+        ("a.csv", 'text,label\n"a,b\nc "d" e,f\n', "line 2: .*quoted"),
+        ("a.csv", "text,label\na,b\nc\n", "line 3: 1 cells"),
         ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
         ("a.csv", "text;label\na;b\n", "data.delimiter"),
         ("a.csv", "Text,label\na,b\n", "Did you mean 'Text'"),
@@ -116,3 +121,9 @@ def test_balanced_rows_come_equally_from_each_class_and_all_get_a_turn():
     for step in range(1, 11):
         assert set(Counter(classes[row] for row in order.rows(step)).values()) == {2}
     assert {row for step in range(1, 11) for row in order.rows(step)} == set(range(30))
+
+
+def test_a_tsv_file_without_quoting_keeps_its_quotes(tmp_path):
+    texts = ['"I love it', "awful", 'he said "no" to me', '"Wow" he said']
+    rows = table(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))
+    assert [row["text"] for row in rows] == texts

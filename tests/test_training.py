@@ -53,10 +53,11 @@ def interrupt(monkeypatch, after, *arguments):
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_grpo_raises_the_reward(project, family):
     folder = tiny.save_model(project.parent / "start", family)
-    settings = ["run.steps=25", "optimizer.learning_rate=1e-2", "sampling.group_size=8"]
+    settings = ["run.steps=26", "optimizer.learning_rate=1e-2", "sampling.group_size=8"]
     rows = steps(grouptune.train(project, f"model.name={folder}", *settings))
     assert sum(row["reward"] for row in rows[-5:]) / 5 > sum(row["reward"] for row in rows[:5]) / 5 + 0.3
-    assert max(row.get("sampling/sampling_logp_difference/max", 0) for row in rows) < 1e-4
+    gap = "sampling/sampling_logp_difference/max"
+    assert max(row[gap] for row in rows if gap in row) < 1e-4
 
 
 def test_the_run_folder(project, model_folder):
@@ -259,3 +260,25 @@ def test_from_python_with_rows_and_a_reward_that_fails(tmp_path, model_folder):
     assert 0 < row["rewards/fragile/errors"] == row["frac_unscored"] * 16 < 16
     assert row["reward"] == 2  # the failures did not count as 0
     assert math.isfinite(row["loss"])
+
+
+def test_a_changed_reference_model_is_refused_on_resume(project):
+    arguments = [project, "model.name=start", "objective.beta=0.1"]
+    tiny.save_model(project.parent / "start")
+    grouptune.train(*arguments)
+    tiny.save_model(project.parent / "start", seed=1)
+    with pytest.raises(grouptune.InputError, match="KL reference"):
+        grouptune.train(*arguments, "run.steps=3")
+
+
+def test_a_lost_final_model_is_made_again_but_a_finished_run_is_not_restarted(project):
+    final = grouptune.train(project).model_dir
+    before = contents(final.parent)
+    (final / "README.md").write_text("My model")
+    (final / "model.safetensors").unlink()
+    grouptune.train(project)
+    assert (contents(final.parent), (final / "README.md").read_text()) == (before, "My model")
+    for folder in (final, final.with_name("checkpoint-2")):
+        shutil.rmtree(folder)
+    with pytest.raises(grouptune.InputError, match="has finished"):
+        grouptune.train(project)

@@ -1,10 +1,10 @@
 """The command line. Heavy imports wait until a command needs them."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,7 +52,7 @@ def evaluate(
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    overrides = [text for text in arguments if re.match(r"[\w.\s-]+=", text) and not Path(text[:255]).is_file()]
+    overrides = [text for text in arguments if re.match(r"[\w.\s-]+=", text) and not os.path.isfile(text)]
     recipes = [text for text in arguments if text not in overrides]
     if not recipes:
         raise InputError("name a recipe file")

@@ -1,5 +1,6 @@
 """The types that the stages of a step pass to each other."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,9 +10,13 @@ Row = Mapping[str, Any]
 Chat = list[dict[str, Any]]
 
 
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def label_text(value: Any) -> str:
     """The form in which labels are compared. It is empty for a row without a label."""
-    if value is None or value != value:
+    if is_missing(value):
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)

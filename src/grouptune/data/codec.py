@@ -1,6 +1,7 @@
 """Text and chats <-> token ids."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -13,6 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from grouptune.episodes import Chat
 from grouptune.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 # A Unicode noncharacter. Put inside the text of a control token, it stops the tokenizer from matching
 # that token. It is removed before the text is split into ordinary tokens.
 BREAK = "\ufdd0"
@@ -24,10 +27,15 @@ class Codec:
         tokenizer: PreTrainedTokenizerBase,
         stop_ids: frozenset[int],
         template_kwargs: Mapping[str, Any] | None = None,
+        embedded: int | None = None,  # how many ids the model knows
     ) -> None:
         self.tokenizer = tokenizer
         self.has_chat_template = bool(tokenizer.chat_template)
         self._template_kwargs = dict(template_kwargs or {})
+        self._embedded = embedded
+        for name in self._template_kwargs:
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
+                log.warning(f"data.chat_template_kwargs has {name!r}, which the chat template does not use.")
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         special |= set(tokenizer.all_special_tokens)
 
@@ -35,8 +43,11 @@ class Codec:
         closing = exchange.rpartition("Answer.")[2]
         self.stop_ids = stop_ids
         # A base model that was given a chat template does not declare the token that ends a turn.
-        if turn_end := _pattern(special).match(closing.lstrip()):
+        if turn_end := _pattern(special).search(closing):
             self.stop_ids |= {tokenizer.convert_tokens_to_ids(turn_end[0])}
+        # Or it has no such token, and spells the end of a turn out in ordinary ones.
+        self.turn_ends_in_token = bool(turn_end)
+        self.stop_strings = [] if turn_end or not closing.strip() else [closing.strip()]
 
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
         self._control = _pattern(special)
@@ -83,9 +94,15 @@ class Codec:
         return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
 
     def _ids(self, text: str) -> tuple[int, ...]:
+        if half := re.search("[\\ud800-\\udfff]", text):
+            raise InputError(f"the text holds {half[0]!a}, which is half of a character, such as a cut emoji")
         if BREAK in text and self.tokenizer.is_fast:
-            return tuple(self._break_remover.encode(text, add_special_tokens=False).ids)
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+            ids = self._break_remover.encode(text, add_special_tokens=False).ids
+        else:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if self._embedded and max(ids, default=0) >= self._embedded:
+            raise InputError(f"the model has no embedding for the token {self.tokenizer.decode([max(ids)])!r}")
+        return tuple(ids)
 
     @cached_property
     def _break_remover(self) -> Tokenizer:

@@ -57,6 +57,8 @@ class Examples:
             self.table.require("messages", "SFT without data.prompt and data.completion")
 
         with self._at(index):
+            if row.get("tools"):
+                raise InputError("rows with 'tools' are not supported; render them into a 'text' column")
             if paired:
                 prompt, completion = self._pair(row)
             else:
@@ -87,7 +89,7 @@ class Examples:
         completion = self._completion.fill(row) if self._completion else row.get("completion")
         if not isinstance(content, str):
             text = self._chat_completion(content, prompt, completion)
-            return self._codec.encode(prompt), self._codec.encode_after(prompt, text)
+            return self._codec.encode(prompt), self._chat_ended(self._codec.encode_after(prompt, text))
         if self._completion:
             completion = self._completion.fill(row, lambda value: self._codec.escape(value, in_answer=True))
         text = _filled(completion, "the completion of a plain prompt")
@@ -115,7 +117,11 @@ class Examples:
     def _whole_text(self, row: Row, column: str) -> tuple[int, ...]:
         if column == "text":
             return self._ended(self._codec.encode(_filled(row.get("text"), "'text'")))
-        return self._codec.encode(self._codec.render(self._chat(row.get(column), column), as_prompt=False))
+        text = self._codec.render(self._chat(row.get(column), column), as_prompt=False)
+        return self._chat_ended(self._codec.encode(text))
+
+    def _chat_ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return ids if self._codec.turn_ends_in_token else self._ended(ids)
 
     def _ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         end = self._codec.tokenizer.eos_token_id

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
-from grouptune.episodes import Row
+from grouptune.episodes import Row, is_missing
 from grouptune.errors import InputError
 
 BRACES = "Write {{ and }} for literal braces."
@@ -32,6 +32,6 @@ class Template:
         self.columns = [column for _, column in self._parts if column]
 
     def fill(self, row: Row, escape: Callable[[str], str] = str) -> str:
-        if empty := [column for column in self.columns if row.get(column) is None]:
+        if empty := [column for column in self.columns if is_missing(row.get(column))]:
             raise InputError(f"there is no value for {empty[0]!r}, which {self.key} needs")
         return "".join(literal + (escape(as_text(row[column])) if column else "") for literal, column in self._parts)

@@ -1,5 +1,6 @@
 """Load a model and its tokenizer, with errors that name the cause."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -26,6 +28,7 @@ class ModelInfo:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context_length: int | None
+    embedded: int | None  # how many ids the model knows
 
 
 def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
@@ -47,12 +50,22 @@ def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
         generation = GenerationConfig.from_model_config(config)
     declared = generation.eos_token_id
     stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    context_length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text_config = config.get_text_config()
     return ModelInfo(
         tokenizer,
         frozenset(token for token in stop_ids if token is not None),
-        context_length if context_length and context_length > 0 else None,
+        _context_length(text_config),
+        getattr(text_config, "vocab_size", None),
     )
+
+
+def _context_length(config: PreTrainedConfig) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.
+        return rope["original_max_position_embeddings"]
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
 
 
 def load_model(name: str, device: torch.device) -> PreTrainedModel:
@@ -61,12 +74,17 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         # SDPA cannot cap attention scores. This matters on the stock path only.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.float32,
             attn_implementation="eager" if capped else None,
             trust_remote_code=False,
             use_safetensors=True,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise InputError(
+            f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
         )
     for parameter in model.parameters():
         # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
@@ -75,8 +93,10 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
 
 
 def _read_chat_template(source: str) -> str | dict[str, str]:
+    if "{%" in source or "{{" in source:
+        raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
     with _loading(f"model.chat_template {source}"):
-        if source.endswith(".jinja") or Path(source).is_file():
+        if source.endswith(".jinja") or os.path.isfile(source):
             return Path(source).read_text(encoding="utf-8-sig")
         template: str | dict[str, str] | None = AutoTokenizer.from_pretrained(
             source, trust_remote_code=False
@@ -90,5 +110,5 @@ def _read_chat_template(source: str) -> str | dict[str, str]:
 def _loading(what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{what}: cannot be loaded: {first_line(error)}") from error

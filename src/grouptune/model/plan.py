@@ -84,7 +84,7 @@ def plan_runs(runs: Sequence[Run], device: torch.device, block_queries: int = BL
 def plan_leaves(runs: Sequence[Run], device: torch.device) -> Plan:
     """For a decode step, where each run has one new node: a single block, given by a table of paths."""
     nodes = np.concatenate([run.path for run in runs])
-    if len(nodes) > max(LONG_PATH * len(runs), 3 * np.count_nonzero(np.bincount(nodes))):
+    if len(nodes) > max(LONG_PATH * len(runs), 3 * int(np.count_nonzero(np.bincount(nodes)))):
         return plan_runs(runs, device, DECODE_BLOCK_QUERIES)  # long shared prompts: read each one once
     table = np.empty((len(runs), max(len(run.path) for run in runs)), dtype=np.int64)
     for row, run in zip(table, runs, strict=True):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from grouptune.episodes import Episode
-from grouptune.errors import first_line
+from grouptune.errors import InputError, first_line
 from grouptune.model.attention import using_attention
 from grouptune.model.head import Head
 from grouptune.model.policy import Policy
@@ -22,6 +22,7 @@ from grouptune.model.policy import Policy
 log = logging.getLogger(__name__)
 
 PROBE_WINDOW = 5
+FORK = 3  # the second episode leaves the first after this many tokens
 TOLERANCE = 1e-3  # of the logits' spread, in fp32
 
 
@@ -33,6 +34,9 @@ def choose_policy(model: PreTrainedModel, vocabulary: int | None = None) -> Poli
     with torch.no_grad(), using_attention(config, "eager"), _short_window(config):
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
         expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
+
+        if (expected[:FORK] - expected[len(episodes[0].chosen) :][:FORK]).abs().max() > TOLERANCE * expected.std():
+            raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
         stock = Policy(model, Head.of(model, vocabulary), shares=False)
         if type(stock.head.projection) is not nn.Linear or _disagreement(stock, episodes, expected):
@@ -69,7 +73,7 @@ def _disagreement(policy: Policy, episodes: list[Episode], expected: Tensor) -> 
 def _forked_episodes(vocabulary: int) -> list[Episode]:
     ids = torch.randint(vocabulary // 4, vocabulary // 2, (32,), generator=torch.Generator().manual_seed(0))
     trunk, branch, other = ids[:14].tolist(), ids[14:24].tolist(), ids[24:].tolist()
-    return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:3] + branch, other)]
+    return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:FORK] + branch, other)]
 
 
 @contextmanager

@@ -52,15 +52,18 @@ class Tape:
             self._rows[tuple(tokens)] = rows
 
     @contextmanager
-    def replaying(self, layout: Layout) -> Iterator[None]:
-        """Around a forward pass over `layout`, which runs as usual if a token of it is not on the tape."""
+    def replaying(self, layout: Layout) -> Iterator[bool]:
+        """Around a forward pass over `layout`, which runs as usual if a token of it is not on the tape.
+
+        Yields whether the tape is in use.
+        """
         forwards = {}
         if layout.sequences and all(tokens in self._rows for tokens, _ in layout.sequences):
             rows = torch.from_numpy(np.concatenate([self._rows[tokens][new:] for tokens, new in layout.sequences]))
             whole = (layer for layer in self._layers if self._written[layer] == self._end)
             forwards = {layer: partial(self._replay, layer, rows) for layer in whole}
         with replaced_forwards(forwards):
-            yield
+            yield bool(forwards)
 
     @property
     def _end(self) -> int:

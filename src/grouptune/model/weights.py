@@ -1,10 +1,13 @@
 """Full-precision master weights behind a model that computes in any dtype."""
 
+import hashlib
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+SAMPLED_PER_TENSOR = 256
 
 
 class MasterWeights:
@@ -34,6 +37,14 @@ class MasterWeights:
     def refresh_model(self) -> None:
         for parameter, master in self._copies.items():
             parameter.copy_(master)
+
+    def sample(self) -> Tensor:
+        """An even sample of the masters, to notice change by: a whole copy would cost as much as a step."""
+        flat = (tensor.detach().reshape(-1) for tensor in self.tensors.values())
+        return torch.cat([values[:: len(values) // SAMPLED_PER_TENSOR | 1] for values in flat])
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.sample().cpu().numpy().tobytes()).hexdigest()
 
     def state_dict(self) -> dict[str, Tensor]:
         """The model's state with the masters in place of their copies. Tied weights stay tied."""

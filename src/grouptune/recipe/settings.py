@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type, range and default. docs/recipes.md explains them."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +21,9 @@ BUILT_IN_REWARD_KEYS = {"format": {"tags"}, "label": {"column", "tag", "exact"}}
 
 def _path(value: str, info: ValidationInfo) -> str:
     folder = info.context["folder"] if info.context else Path()
-    return str((folder / Path(value).expanduser()).resolve())
+    path = folder / os.path.expanduser(value)
+    # A link keeps its own name, which says what kind of file it is.
+    return os.path.normpath(os.path.join(os.path.realpath(path.parent), path.name))
 
 
 def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
@@ -32,7 +35,7 @@ def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
         and not value.lower().endswith((*DATA_SUFFIXES, ".jinja"))
     )
     path = _path(value, info)
-    return value if could_be_hub_id and not Path(path).exists() else path
+    return value if could_be_hub_id and not os.path.exists(path) else path
 
 
 def _reward_source(value: Any, info: ValidationInfo) -> Any:

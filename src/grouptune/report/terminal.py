@@ -31,6 +31,8 @@ def describe_evaluation(metrics: Mapping[str, float]) -> str:
             recalls = [f"{k.removeprefix(prefix)} {v:.2f}" for k, v in metrics.items() if k.startswith(prefix)]
             detail = f" ({', '.join(recalls)})" if len(recalls) <= MAX_RECALLS_SHOWN else ""
             lines.append(f"mean recall {value:.3f}{detail}")
+    if unscored := metrics.get("eval_frac_unscored"):
+        lines.append(f"{unscored:.1%} of the answers are unscored and left out")
     return printable(", ".join(lines))
 
 

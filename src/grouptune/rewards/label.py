@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from grouptune.episodes import Answer, label_text
@@ -9,7 +10,11 @@ from grouptune.rewards.protocol import Context
 
 REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
 REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
-DECORATION = " .,:;!?'\"`*"
+DECORATION = " ,:;!?'\"`*"
+# Scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words.
+LETTER = r"[^\W\u0e00-\U0010ffff]"
+NUMBER = re.compile(r"-?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|0)(?:\.[0-9]+)?|\.[0-9]+)")
+ANY_DIGITS = r"-?\.?[0-9]+(?:[.,][0-9]+)*"
 
 
 class LabelReward:
@@ -18,23 +23,24 @@ class LabelReward:
     def __init__(self, column: str, labels: Iterable[Any], tag: str = "answer", exact: bool = False) -> None:
         self.column = column
         self._tag, self._exact = tag, exact
-        # Longest first, so that "very good" is not also read as "good". Any number counts as a mention,
-        # so that "7" is not found in "-7" or "7.5", and "7 or 99" is two guesses.
-        known = sorted(filter(None, set(map(label_text, labels))), key=len, reverse=True)
-        numbers = [r"-?\d+(?:[.,]\d+)*"] if any(label.lstrip("-")[:1].isdigit() for label in known) else []
-        choices = "|".join([*map(_whole_word, known), *numbers])
-        self._mention = re.compile(choices or "(?!)")
+        known = set(map(label_text, labels)) - {""}
+        numbers = {label for label in known if re.fullmatch(ANY_DIGITS, label)}
+        # Longest first, so that "very good" is not also read as "good".
+        choices = [_word(label) for label in sorted(known - numbers, key=len, reverse=True)]
+        if numbers:  # then any number is a guess: "7 or 99" is two
+            choices.append(ANY_DIGITS)
+        self._mention = re.compile(f"(?<!{LETTER})(?:{'|'.join(choices) or '(?!)'})(?!{LETTER})")
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
         return [self._score(answer) for answer in answers]
 
     def _score(self, answer: Answer) -> float | None:
-        if not (gold := label_text(answer.prompt.row.get(self.column))):
+        if not (label := label_text(answer.prompt.row.get(self.column))):
             return None
-        final = label_text(self._final_answer(answer))
-        if self._exact:
-            return float(gold in (final, final.lstrip(DECORATION.replace(".", "")).rstrip(DECORATION)))
-        return float(set(self._mention.findall(final)) == {gold})
+        gold, final = _value(label), " ".join(self._final_answer(answer).split())
+        if gold in (_value(final), _value(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
+            return 1.0
+        return float(not self._exact and set(map(_value, self._mention.findall(final))) == {gold})
 
     def _final_answer(self, answer: Answer) -> str:
         lead_in = answer.prompt.lead_in
@@ -47,7 +53,12 @@ class LabelReward:
         return blocks[0].partition(f"</{self._tag}>")[0] if blocks else text
 
 
-def _whole_word(label: str) -> str:
-    # Scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words.
-    letter = r"[^\W\u0e00-\U0010ffff]"
-    return rf"(?<!{letter}){re.escape(label)}(?!{letter}|(?<=\d)[.,]\d)"
+def _value(text: str) -> str | Decimal:
+    """1,234 is 1234 and 1.0 is 1, but a code such as 007 is not 7."""
+    return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else label_text(text)
+
+
+def _word(label: str) -> str:
+    # In a sentence, "a" is not the choice A, and "non-toxic" is not "toxic".
+    spelling = re.escape(label.upper()) if len(label) == 1 else f"(?i:{re.escape(label)})"
+    return f"(?<!{LETTER}-){spelling}(?!-{LETTER})"

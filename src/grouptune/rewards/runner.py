@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -37,7 +36,7 @@ class RewardRunner:
         self.weights = torch.tensor([reward.weight for reward in settings], dtype=torch.float64)
         self.rewards: dict[str, Reward] = {}
         self._reported: set[str] = set()
-        self._failed_batches: Counter[str] = Counter()  # in a row
+        self._failed_batches: dict[str, int] = {}  # in a row
         modules: dict[str, ModuleType] = {}
         for reward in settings:
             name = base = reward.name or (
@@ -77,12 +76,17 @@ class RewardRunner:
         except Exception as error:
             if len(answers) == 1:
                 return [error]
+            failure = error
         else:
             return _numbers(name, result, answers)
         # Narrow it down: to groups first, because a reward may compare the answers to one prompt.
         groups = [list(group) for _, group in groupby(answers, key=lambda answer: id(answer.prompt))]
         parts = groups if len(groups) > 1 else [[answer] for answer in answers]
-        return [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
+        items = [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
+        if not any(isinstance(item, Exception) for item in items) and f"{name} retried" not in self._reported:
+            self._reported.add(f"{name} retried")
+            log.warning(f"Reward {name!r} raised on a batch, and worked when called on its parts:", exc_info=failure)
+        return items
 
     def _watch(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
         errors = [(a, item) for a, item in zip(answers, result, strict=True) if isinstance(item, Exception)]
@@ -94,15 +98,17 @@ class RewardRunner:
                 f"unscored and counted in rewards/{name}/errors. The first traceback:",
                 exc_info=error,
             )
-        self._failed_batches[name] = self._failed_batches[name] + 1 if len(errors) == len(answers) else 0
-        if self._failed_batches[name] >= MAX_FAILED_BATCHES:
-            raise TrainingError(
-                f"Reward {name!r} raised on every answer of {MAX_FAILED_BATCHES} batches in a row: {errors[0][1]!r}"
-            )
+        # A reward that has never worked gets no second chance.
+        failed = self._failed_batches.get(name, MAX_FAILED_BATCHES) + 1 if len(errors) == len(answers) else 0
+        self._failed_batches[name] = failed
+        if failed >= MAX_FAILED_BATCHES:
+            raise TrainingError(f"Reward {name!r} raised on every answer, so nothing can be learned: {errors[0][1]!r}")
 
 
 def _numbers(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
-    is_list = isinstance(result, Iterable) and not isinstance(result, str | Mapping) and getattr(result, "ndim", None) != 0
+    is_list = (
+        isinstance(result, Iterable) and not isinstance(result, str | Mapping) and getattr(result, "ndim", None) != 0
+    )
     values = list(result) if is_list else None
     if values is None or len(values) != len(answers):
         got = f"{result!r:.60}" if values is None else f"{len(values)} values"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from grouptune.errors import InputError, first_line
 from grouptune.runlog.files import to_json, write_file
 
 STATE_FILE = "trainer_state.json"
@@ -29,7 +30,10 @@ class TrainerState:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / STATE_FILE).read_text(encoding="utf-8")))
+        try:
+            return cls(**json.loads((folder / STATE_FILE).read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{folder / STATE_FILE} is damaged: {first_line(error)}") from None
 
     def write(self, folder: Path) -> None:
         write_file(folder / STATE_FILE, to_json(vars(self), indent=1) + "\n")

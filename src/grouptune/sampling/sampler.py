@@ -15,7 +15,7 @@ from grouptune.sampling.shared import SharedDecoder
 from grouptune.sampling.stock import decode_stock
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def sample(
     policy: Policy,
     requests: Sequence[Request],

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
+import torch
 import transformers
 
-from grouptune.errors import InputError
+from grouptune.errors import InputError, TrainingError
 from grouptune.model.hardware import choose_token_budget
 from grouptune.recipe.loading import RecipeSource, load_recipe
-from grouptune.runlog.state import STATE_FILE, TrainerState
-from grouptune.training.checkpoints import latest_checkpoint
+from grouptune.runlog.state import TrainerState
+from grouptune.training.checkpoints import final_model, latest_checkpoint
 from grouptune.training.folder import RunFolder, is_run, model_source
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
@@ -33,7 +34,7 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
     settings = load_recipe(recipe, overrides)
     folder = RunFolder(settings)
     folder.check_settings()
-    with _without_library_bars():
+    with _without_library_bars(), _explaining_memory():
         job = Job.prepare(settings, model_source(settings.model.name))
         order = job.row_order()
         steps = settings.run.steps or math.ceil(round((settings.run.epochs or 1) * order.steps_per_epoch, 9))
@@ -41,19 +42,21 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
         digests = {key: examples.table.digest() for key, examples in sources.items() if examples}
         folder.check_data(digests)
 
-        finished = TrainerState.read(folder.final) if (folder.final / STATE_FILE).is_file() else None
-        if finished and finished.global_step == steps:
+        final = final_model(folder.final)
+        if final and final.step == steps:
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
-            return Result(folder.final, finished.log_history)
-        with folder.locked():
-            resume = latest_checkpoint(folder.path)
-            if (done := max(finished.global_step if finished else 0, resume.step if resume else 0)) > steps:
-                raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
-            if finished and resume is None:
-                raise InputError(f"{folder.path} has no checkpoint to go on from; name it as model.name in a new run")
-            loop = Loop(job, order, steps, folder, resume)
-            folder.record(digests)
-            loop.run()
+        else:
+            with folder.locked():
+                resume = latest_checkpoint(folder.path)
+                if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
+                    raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
+                if resume is None and (final or folder.has_finished()):
+                    raise InputError(
+                        f"{folder.path} has finished, and has no checkpoint to go on from; set another output_dir"
+                    )
+                loop = Loop(job, order, steps, folder, resume)
+                folder.record(digests)
+                loop.run()
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
@@ -67,15 +70,11 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
         raise InputError("there are no held-out rows to evaluate on; set data.eval")
     folder, name = RunFolder(settings), None
     if is_run(folder.path) and not any(override.partition("=")[0].strip() == "model.name" for override in overrides):
-        checkpoint = latest_checkpoint(folder.path)
-        finished = TrainerState.read(folder.final).global_step if folder.final.is_dir() else -1
-        if checkpoint and checkpoint.step > finished:
-            name = str(checkpoint.path)
-        elif finished >= 0:
-            name = str(folder.final)
+        if saved := [model for model in (final_model(folder.final), latest_checkpoint(folder.path)) if model]:
+            name = str(max(saved, key=lambda model: model.step).path)
     name = name or model_source(settings.model.name)
 
-    with _without_library_bars():
+    with _without_library_bars(), _explaining_memory():
         job = Job.prepare(settings, name, for_training=False)
         log.info(f"Evaluating {name}")
         policy = job.load_policy(name)[0]
@@ -95,3 +94,13 @@ def _without_library_bars() -> Iterator[None]:
     finally:
         for library in libraries:
             library.enable_progress_bar()
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            "The device ran out of memory. Run the same command with a lower run.token_budget or sampling.batch_size."
+        ) from error

@@ -98,6 +98,11 @@ class RunFolder:
         finally:
             lock.release()
 
+    def has_finished(self) -> bool:
+        """By its log, which remains when the models have been moved away."""
+        state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
+        return state is not None and state.global_step == state.max_steps
+
     def _has_progress(self) -> bool:
         """A run that failed before its first step has nothing to lose, and may be given a corrected recipe."""
         if self.final.exists() or any(self.path.glob("checkpoint-*")):

@@ -40,15 +40,16 @@ class Scorer:
                 with watch.stage("reference"), torch.no_grad():
                     reference_logprobs = self.reference.logprobs(layout, self.temperature)
             with watch.stage("update"):
-                with batch.tape.replaying(layout) if batch.tape else nullcontext():
+                with batch.tape.replaying(layout) if batch.tape else nullcontext(False) as replayed:
                     logprobs = policy.logprobs(layout, self.temperature)  # [tokens]
                 if advantages is None:
                     token_losses = -logprobs
                 else:
                     old_logprobs = logprobs.detach()
                     token_losses = policy_loss(logprobs, old_logprobs, self._by_token(advantages[members], episodes))
-                    sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
-                    mismatches.append((old_logprobs.cpu() - sampled).abs())
+                    if not replayed:  # or the sampler would be compared with itself
+                        sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
+                        mismatches.append((old_logprobs.cpu() - sampled).abs())
                 if self.reference:
                     penalty = kl_penalty(logprobs, old_logprobs, reference_logprobs)
                     token_losses = token_losses + self.beta * penalty

@@ -43,7 +43,7 @@ class Grpo:
         self._train, self._held_out = train, held_out
         sampling = recipe.sampling
         self._distribution = Distribution(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-        self._stop_rules = StopRules(codec.stop_ids, sampling.stop, codec.decode)
+        self._stop_rules = StopRules(codec.stop_ids, [*sampling.stop, *codec.stop_strings], codec.decode)
 
         sources = [examples for examples in (train, held_out) if examples]
         tables = [examples.table for examples in sources]
@@ -152,6 +152,8 @@ class Grpo:
         if episode.stop is Stop.STRING:  # the last token may run on past the string
             stops = [stop for stop in self._stop_rules.strings if stop in text]
             text = text[: min((text.index(stop) + len(stop) for stop in stops), default=None)]
+            for turn_end in self._codec.stop_strings:
+                text = text.removesuffix(turn_end)
         return Answer(prompt, episode, text)
 
     def _totals(self, scores: Scores) -> Tensor:

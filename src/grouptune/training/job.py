@@ -1,12 +1,12 @@
 """A recipe with its data read and checked. No weights are loaded yet, so bad input is refused early."""
 
+import logging
 from dataclasses import dataclass
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
+from grouptune.data.files import load_table
 from grouptune.data.order import RowOrder
-from grouptune.data.table import load_table
-from grouptune.errors import InputError
 from grouptune.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from grouptune.model.loading import load_info, load_model
 from grouptune.model.policy import Policy
@@ -16,6 +16,8 @@ from grouptune.recipe.settings import Recipe
 from grouptune.training.grpo import Grpo
 from grouptune.training.method import Method
 from grouptune.training.sft import Sft
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,14 @@ class Job:
             eval_table = load_table(data.eval, data.eval_split, data.subset, data.delimiter)
             eval_table = eval_table.sample(data.eval_rows, data.balance)
         info = load_info(model_name, recipe.model.chat_template)
-        codec = Codec(info.tokenizer, info.stop_ids, data.chat_template_kwargs)
+        codec = Codec(info.tokenizer, info.stop_ids, data.chat_template_kwargs, info.embedded)
         train, held_out = (Examples(table, data, codec) if table else None for table in (train_table, eval_table))
         method: Method
         if recipe.method == "grpo":
             method = Grpo(recipe, codec, info.context_length, train, held_out)
         else:
+            if unused := sorted({"sampling", "rewards", "objective"} & recipe.model_fields_set):
+                log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
             method = Sft(recipe, info.context_length, train, held_out)
         return cls(recipe, codec, method, train, held_out)
 
@@ -57,8 +61,5 @@ class Job:
         if device.type == "cpu":
             keep_freed_memory()
         model = load_model(model_name, device)
-        tokenizer = self.codec.tokenizer
-        if (embedded := model.get_input_embeddings().weight.shape[0]) <= max(self.codec.stop_ids, default=0):
-            raise InputError(f"model {model_name}: it embeds {embedded} tokens, but its tokenizer has {len(tokenizer)}")
         policy = choose_policy(model, self.method.vocabulary)
         return policy, MasterWeights(model, choose_dtype(self.recipe.model.dtype, device))

@@ -10,19 +10,21 @@ from transformers import set_seed
 from grouptune.data.order import RowOrder
 from grouptune.errors import InputError
 from grouptune.model.hardware import choose_dtype, choose_token_budget, tape_capacity
+from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.report.terminal import ProgressView, describe_evaluation
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.samples import drop_samples_after, write_samples
 from grouptune.runlog.state import Metrics, TrainerState
 from grouptune.sampling.draw import random_key
-from grouptune.training.checkpoints import Checkpoint, checkpoint_path, prune, save_model, seal
+from grouptune.training.checkpoints import Checkpoint, checkpoint_path, keep_added_files, prune, save_model, seal
 from grouptune.training.folder import RunFolder, model_source
 from grouptune.training.gradients import Scorer
 from grouptune.training.job import Job
 from grouptune.training.method import Stopwatch
 from grouptune.training.optimizer import Optimizer
 
+SAMPLER_CHECK_EVERY = 25  # steps; these do without the tape, so that the scorer checks the sampler
 LOG_WRITE_SHARE = 0.01  # of the run's time, at most: the log is written whole, and it grows
 
 
@@ -34,10 +36,8 @@ class Loop:
         self._policy, self._weights = job.load_policy(str(resume.path) if resume else model_source(recipe.model.name))
         if not self._weights.tensors:
             raise InputError(f"model {recipe.model.name}: it has no trainable parameters")
-        reference = None
-        if method.beta:  # the starting policy, in a resumed run too
-            start = job.load_policy(model_source(recipe.model.name))[0] if resume else self._policy
-            reference = start.frozen_copy()
+        self._start_digest = resume.start_digest if resume else self._weights.digest()
+        reference = self._reference(resumed=resume is not None) if method.beta else None
 
         self._dtype = choose_dtype(recipe.model.dtype, self._policy.device)
         self._optimizer = Optimizer(self._weights, recipe.optimizer, steps, scale_loss=self._dtype == torch.float16)
@@ -86,7 +86,19 @@ class Loop:
             with writing_folder(self._folder.final) as final:
                 save_model(final, self._policy, self._weights, self._job.codec)
                 state.write(final)
+                seal(final, self._scorer.token_budget, self._start_digest)
+                keep_added_files(self._folder.final, final)
             view.say(f"The model is in {self._folder.final}")
+
+    def _reference(self, resumed: bool) -> Policy:
+        """The starting policy, in a resumed run too."""
+        if not resumed:
+            return self._policy.frozen_copy()
+        name = self._job.recipe.model.name
+        start, weights = self._job.load_policy(model_source(name))
+        if weights.digest() != self._start_digest:
+            raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
+        return start.frozen_copy()
 
     def _step(self) -> Metrics:
         state, start = self.state, time.perf_counter()
@@ -94,7 +106,8 @@ class Loop:
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed(random_key(self._job.recipe.seed, step) % 2**32)
         watch = Stopwatch(self._policy.device)
-        batch = self._job.method.collect(self._policy, self._order.rows(step), state, watch, self._tape)
+        tape = None if step % SAMPLER_CHECK_EVERY == 1 else self._tape
+        batch = self._job.method.collect(self._policy, self._order.rows(step), state, watch, tape)
         metrics = self._scorer.backward(batch, watch, self._optimizer.scale)
         with watch.stage("optimizer"):
             metrics |= self._optimizer.step(step)
@@ -122,7 +135,7 @@ class Loop:
             save_model(folder, self._policy, self._weights, self._job.codec)
             self._optimizer.save(folder)
             self.state.write(folder)
-            seal(folder, self._scorer.token_budget)
+            seal(folder, self._scorer.token_budget, self._start_digest)
         prune(run, step, self._job.recipe.run.keep_checkpoints)
 
     def _write_log(self) -> None:

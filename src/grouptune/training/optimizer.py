@@ -18,7 +18,6 @@ from grouptune.runlog.state import Metrics
 log = logging.getLogger(__name__)
 
 MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
-WATCHED_PER_TENSOR = 256
 OPTIMIZER_FILE = "optimizer.safetensors"
 
 
@@ -60,7 +59,7 @@ class Optimizer:
 
         norm = torch.nn.utils.get_total_norm([tensor.grad for tensor in self._tensors if tensor.grad is not None])
         finite = math.isfinite(norm.item())
-        before = self._watched()
+        before = self._weights.sample()
         if finite:
             if 0 < self._settings.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
@@ -72,7 +71,7 @@ class Optimizer:
         return {
             "grad_norm": norm.item(),
             "learning_rate": rate,
-            "weight_change": (self._watched() - before).abs().mean().item(),
+            "weight_change": (self._weights.sample() - before).abs().mean().item(),
             "skipped_step": int(not finite),
         }
 
@@ -95,11 +94,6 @@ class Optimizer:
             name, _, key = entry.rpartition(":")
             tensor = self._weights.tensors[name]
             self._adam.state[tensor][key] = value.to(tensor.device, copy=True)
-
-    def _watched(self) -> Tensor:
-        """An even sample of the weights: a whole copy would cost as much as the step."""
-        flat = (tensor.detach().reshape(-1) for tensor in self._tensors)
-        return torch.cat([values[:: len(values) // WATCHED_PER_TENSOR | 1] for values in flat])
 
     def _count_skip(self, step: int, finite: bool) -> None:
         if finite:

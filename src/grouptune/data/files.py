@@ -1,0 +1,162 @@
+"""Data files and hub sets -> tables, with values as they were written."""
+
+import csv
+import glob
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import datasets
+
+from grouptune.data.table import Table
+from grouptune.episodes import Row
+from grouptune.errors import InputError, first_line
+from grouptune.recipe.settings import DATA_SUFFIXES
+
+ENCODING = "utf-8-sig"
+MAX_CELL_CHARACTERS = 2**31 - 1
+
+
+def load_table(source: Any, split: str = "train", subset: str | None = None, delimiter: str | None = None) -> Table:
+    if isinstance(source, datasets.Dataset):
+        table = _from_dataset("the data set", source)
+    elif isinstance(source, list):
+        table = Table("the list of rows", source, decode=lambda row: row, kept=range(len(source)))
+    elif not isinstance(source, str):
+        raise InputError(f"data must be a file, a hub id, a Dataset or a list of rows, not {source!r:.60}")
+    else:
+        with _reading(source):
+            if Path(source).is_absolute():
+                table = _from_file(Path(source), delimiter)
+            else:
+                table = _from_dataset(f"{source} ({split})", datasets.load_dataset(source, subset, split=split))
+    if not len(table):
+        raise InputError(f"{table.name}: there are no rows")
+    return table
+
+
+def _from_file(path: Path, delimiter: str | None) -> Table:
+    name, suffix = str(path), path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"{name}: {'this is a folder; name a file in it' if path.exists() else 'no such file'}")
+    if suffix not in DATA_SUFFIXES:
+        raise InputError(f"{name}: unknown kind of file. The name must end in {', '.join(DATA_SUFFIXES)}.")
+    if suffix == ".parquet":
+        return _from_dataset(name, datasets.Dataset.from_parquet(**_cached(path)))
+
+    with path.open(encoding=ENCODING) as file:
+        first = next((line.strip() for line in file if line.strip()), None)
+    if first is None:
+        return Table(name, [])
+    if "\0" in first:
+        raise InputError(f"{name}: the file is not UTF-8 text; save it as UTF-8")
+    if suffix in (".csv", ".tsv"):
+        return _from_csv(path, delimiter or ("\t" if suffix == ".tsv" else ","))
+    if suffix == ".json" and first.startswith("["):
+        rows = json.loads(path.read_text(encoding=ENCODING))
+        return Table(name, rows, decode=lambda row: row, unit="item", kept=range(len(rows)))
+
+    # JSON lines are parsed one at a time: Arrow's reader would turn "2024-05-01" into a timestamp
+    # and 1 into 1.0 beside a float, and would not say which line is broken.
+    lines = datasets.Dataset.from_text(**_cached(path), encoding=ENCODING)
+    decode = dict if suffix == ".txt" else lambda record: json.loads(record["text"])
+    return Table(name, lines, decode, unit="line", kept=_filled(lines))
+
+
+def _from_csv(path: Path, delimiter: str) -> Table:
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+    try:
+        skipped, names = _check_csv(path, delimiter, quoting)
+    except csv.Error as error:
+        if delimiter != "\t":
+            raise InputError(
+                f"{path}, {error}. A cell with a quote in it must be quoted, and its quotes doubled."
+            ) from None
+        quoting = csv.QUOTE_NONE  # by its standard, TSV has no quoting; only spreadsheets add it
+        skipped, names = _check_csv(path, delimiter, quoting)
+    if not names:
+        return Table(str(path), [])
+    records = datasets.Dataset.from_csv(
+        **_cached(path),
+        # Every cell is text, so that "NA" and "007" stay as typed.
+        features=datasets.Features({name: datasets.Value("string") for name in names}),
+        na_filter=False,
+        sep=delimiter,
+        quoting=quoting,
+        encoding=ENCODING,
+        header=None,
+        names=names,
+        skiprows=skipped,
+        skip_blank_lines=False,
+    )
+    return Table(str(path), records, first_number=skipped + 1, kept=_filled(records)[1:])
+
+
+def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3]) -> tuple[int, list[str]]:
+    """The number of blank rows above the header, and its names. pandas would merge, pad or shift bad rows."""
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    skipped, names, line = 0, list[str](), 1
+    with path.open(encoding=ENCODING, newline="") as file:
+        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
+        try:
+            for cells in reader:
+                if not "".join(cells).strip():
+                    skipped += not names
+                elif not names:
+                    names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+                elif len(cells) != len(names):
+                    raise InputError(
+                        f"{path}, line {line}: {len(cells)} cells, but the header has {len(names)}. The first row "
+                        f"must be the header, a cell that holds {delimiter!r} must be quoted, and another "
+                        "separator needs data.delimiter."
+                    )
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise csv.Error(f"line {line}: {error}") from None
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path}: the header has two columns named {repeated[0]!r}")
+    return skipped, names
+
+
+def _cached(path: Path) -> dict[str, str]:
+    """`datasets` would key its cache on the file's time, which archives and container images fix."""
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    cache = Path(datasets.config.HF_DATASETS_CACHE) / "grouptune" / content
+    return {"path_or_paths": glob.escape(str(path)), "cache_dir": str(cache)}
+
+
+def _filled(records: datasets.Dataset) -> list[int]:
+    """The records that are not blank."""
+    rows = (row for batch in records.iter(4096) for row in zip(*batch.values(), strict=True))
+    return [index for index, cells in enumerate(rows) if any(cell and cell.strip() for cell in cells)]
+
+
+def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:
+    classes = {column: kind for column, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
+
+    def with_class_names(record: dict[str, Any]) -> Row:
+        for column, kind in classes.items():
+            number = record[column]
+            record[column] = None if number is None or number < 0 else kind.int2str(number)
+        return record
+
+    return Table(name, dataset, with_class_names, kept=range(len(dataset)))
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` passes on the errors of Arrow, pandas and the hub's client
+        wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
+        cause = error.__cause__ if wrapped and error.__cause__ else error
+        if isinstance(cause, UnicodeError):
+            raise InputError(f"{source}: the file is not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{source}: cannot be read: {first_line(cause)}") from error
