@@ -24,6 +24,9 @@ class Timing:
     peak_gb: float
     stages: dict[str, float]
 
+    def cells(self) -> str:
+        return f"{self.seconds:.1f} | {self.answer_length:.0f} | {self.peak_gb:.1f}"
+
 
 def measure(script: str, arguments: list[str], environment: dict[str, str]) -> Timing:
     command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
@@ -60,17 +63,10 @@ def main() -> None:
         arguments = [name, f"--steps={options.steps}", f"--dtype={dtype}"]
         ours = measure("time_grouptune.py", arguments, TUNED_ALLOCATOR)
         stages = ", ".join(f"{stage.removeprefix('time/')} {seconds:.1f}" for stage, seconds in ours.stages.items())
-        print(
-            f"| `{name}` | grouptune | {ours.seconds:.1f} ({stages}) | {ours.answer_length:.0f} | {ours.peak_gb:.1f} | |",
-            flush=True,
-        )
+        print(f"| `{name}` | grouptune ({stages}) | {ours.cells()} | |", flush=True)
         for label, environment in (("TRL, same allocator settings", TUNED_ALLOCATOR), ("TRL, default allocator", {})):
             theirs = measure("time_trl.py", arguments, environment)
-            ratio = theirs.seconds / ours.seconds
-            print(
-                f"| | {label} | {theirs.seconds:.1f} | {theirs.answer_length:.0f} | {theirs.peak_gb:.1f} | {ratio:.1f}x |",
-                flush=True,
-            )
+            print(f"| | {label} | {theirs.cells()} | {theirs.seconds / ours.seconds:.1f}x |", flush=True)
 
 
 if __name__ == "__main__":

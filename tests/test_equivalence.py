@@ -79,13 +79,14 @@ def test_the_sampler_records_the_stock_models_logprobs(family):
 def test_an_update_from_the_tape_equals_the_stock_models(family, capacity):
     model = tiny.make_model(family)
     policy, tape = choose_policy(model), Tape(model.base_model, capacity)
-    episodes = sample(policy, requests(), Distribution(), RULES, 2, tape)
+    episodes = sample(policy, requests(), Distribution(0.8), RULES, 2, tape)
     logprobs = []
     for part in (episodes[:2], episodes[2:3], episodes[3:]):
         layout = policy.lay_out(part)
-        with tape.replaying(layout):
-            logprobs.append(policy.logprobs(layout))
-    assert_same_as_stock(model, episodes, torch.cat(logprobs))
+        sampled = torch.tensor([logprob for item in part for logprob in item.logprobs])
+        with tape.replaying(layout) as replayed:
+            logprobs.append(policy.logprobs(layout, 0.8, sampled if replayed else None))
+    assert_same_as_stock(model, episodes, torch.cat(logprobs), 0.8)
 
 
 @pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="only the CPU keeps a tape")
@@ -126,6 +127,15 @@ def test_capped_scaled_and_biased_heads_in_chunks(family, monkeypatch):
     logprobs = policy.logprobs(policy.lay_out(episodes), 1.3)
     assert_close(logprobs, tiny.stock_logprobs(model, episodes, 1.3), atol=1e-5, rtol=0)
     assert_same_as_stock(model, episodes, logprobs, 1.3)
+
+
+def test_spare_ids_get_no_gradient():
+    model, episodes = tiny.make_model(), tiny.random_episodes(0)
+    policy = choose_policy(model, vocabulary=270)
+    policy.logprobs(policy.lay_out(episodes)).mean().backward()
+    found = tiny.take_gradients(model)
+    tiny.stock_logprobs(model, episodes, vocabulary=270).mean().backward()
+    assert_close(found, tiny.take_gradients(model), atol=1e-5, rtol=0)
 
 
 def test_a_head_that_the_config_does_not_describe_is_caught():

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from grouptune.model.plan import Block, KeyValueStore, Plan
 
 TREE_ATTENTION = "grouptune_tree"
+MAX_FOLDED_QUERIES = 256  # folding repeats the mask, which is large beyond this
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,9 @@ def tree_attention(
 def _fused(block: Block, q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float, dropout: float) -> Tensor:
     batch, heads, queries, size = q.shape
     causal = block.distance is None and (window is None or window >= block.keys)
-    mask = None if causal else block.mask(window, q)
-    if queries == 1 and not causal:
+    folded = queries <= MAX_FOLDED_QUERIES and not causal
+    mask = None if causal else block.mask(window, q, heads // k.shape[1] if folded else 1)
+    if folded:
         # Heads that share a key head become that head's queries, so its keys are read once.
         q = q.reshape(batch, k.shape[1], -1, size)
     elif not q.is_cpu:

@@ -35,12 +35,17 @@ class Head:
         projected = features if self.projection is None else self.projection(features)
         return self.finish(projected[..., : self.vocabulary])
 
-    def logprobs(self, features: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """log p(tokens[i] | features[rows[i]]). A row where the tree forks serves several tokens."""
+    def logprobs(
+        self, features: Tensor, rows: Tensor, tokens: Tensor, temperature: float, known: Tensor | None = None
+    ) -> Tensor:
+        """log p(tokens[i] | features[rows[i]]). A row where the tree forks serves several tokens.
+
+        If the result is `known` from sampling on the same features, only the backward pass does any work.
+        """
         if self.projection is None:
             return (self.logits(features) / temperature).log_softmax(-1)[rows, tokens]
         weight, bias = self.projection.weight, self.projection.bias
-        result: Tensor = _ChunkedLogprobs.apply(features, weight, bias, rows, tokens, self, temperature)
+        result: Tensor = _ChunkedLogprobs.apply(features, weight, bias, rows, tokens, self, temperature, known)
         return result
 
     def finish(self, projected: Tensor) -> Tensor:
@@ -85,13 +90,21 @@ class _ChunkedLogprobs(torch.autograd.Function):
         tokens: Tensor,
         head: Head,
         temperature: float,
+        known: Tensor | None,
     ) -> Tensor:
-        partial_normalisers = []
-        picked = torch.full(tokens.shape, -torch.inf, device=features.device)
-        for chunk in _chunks(features, weight, bias, tokens, head, temperature):
-            partial_normalisers.append(chunk.logits.logsumexp(-1))
-            picked = torch.where(chunk.inside, chunk.logits[rows, chunk.columns], picked)
-        normaliser = torch.stack(partial_normalisers).logsumexp(0)
+        if known is not None and weight.dtype == torch.float32:  # in bf16, two ways to a logit can round far apart
+            projected = (features[rows] * weight[tokens]).sum(-1) + (0 if bias is None else bias[tokens])
+            picked = head.finish(projected) / temperature
+            normaliser = picked.new_zeros(len(features)).scatter_reduce_(
+                0, rows, picked - known, "amax", include_self=False
+            )
+        else:
+            partial_normalisers = []
+            picked = torch.full(tokens.shape, -torch.inf, device=features.device)
+            for chunk in _chunks(features, weight, bias, tokens, head, temperature):
+                partial_normalisers.append(chunk.logits.logsumexp(-1))
+                picked = torch.where(chunk.inside, chunk.logits[rows, chunk.columns], picked)
+            normaliser = torch.stack(partial_normalisers).logsumexp(0)
         ctx.save_for_backward(features, weight, bias, rows, tokens, normaliser)
         ctx.head, ctx.temperature = head, temperature
         return picked - normaliser[rows]
@@ -103,7 +116,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         upstream = upstream * (head.scale / temperature)
         by_row = torch.zeros_like(normaliser).index_add_(0, rows, upstream)[:, None]
         features_grad = torch.zeros_like(features, dtype=torch.float32)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
 
         for chunk in _chunks(features, weight, bias, tokens, head, temperature):
@@ -118,4 +131,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 torch.mm(grad.T, features, out=weight_grad[chunk.span])
             if bias_grad is not None:
                 bias_grad[chunk.span] = grad.sum(0)
-        return features_grad.to(features.dtype), weight_grad, bias_grad, None, None, None, None
+        if weight_grad is not None:
+            weight_grad[chunk.span.stop :] = 0  # the spare ids
+        return features_grad.to(features.dtype), weight_grad, bias_grad, None, None, None, None, None

@@ -10,13 +10,12 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.model.tree import Run
 
 BLOCK_QUERIES = 128
-DECODE_BLOCK_QUERIES = 8
-LONG_PATH = 192  # below this, a call for each block costs more than the keys it spares
 
 
 class KeyValueStore(Protocol):
@@ -34,18 +33,19 @@ class Block:
     # [batch, queries, keys]: how far up the query's path the key is, negative if it is not on it.
     # None for a plain chain from the root, which needs no mask.
     distance: Tensor | None
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
-    def mask(self, window: int | None, like: Tensor) -> Tensor:
-        """Additive, [batch, 1, queries, keys]. All layers get the same tensor, so autograd keeps one."""
-        if window not in self._masks:
+    def mask(self, window: int | None, like: Tensor, repeats: int = 1) -> Tensor:
+        """Additive, [batch, 1, repeats x queries, keys]. All layers get the same tensor, so autograd keeps one."""
+        if (window, repeats) not in self._masks:
             distance = self.distance
             if distance is None:
                 depth = torch.arange(self.keys, dtype=torch.int32, device=like.device)
                 distance = (depth[:, None] - depth)[None]
             unseen = distance < 0 if window is None else (distance < 0) | (distance >= window)
-            self._masks[window] = like.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[:, None]
-        return self._masks[window]
+            mask = like.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+            self._masks[window, repeats] = mask.repeat(1, repeats, 1)[:, None]
+        return self._masks[window, repeats]
 
 
 @dataclass(frozen=True)
@@ -55,45 +55,50 @@ class Plan:
     positions: Tensor  # [1, tokens]
 
 
-def plan_runs(runs: Sequence[Run], device: torch.device, block_queries: int = BLOCK_QUERIES) -> Plan:
+def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
     """For the new nodes of `runs`, packed in order. Sorted sequences give the smallest blocks."""
-    blocks, key_nodes = [], []
-    for pieces in _merge((piece for run in runs for piece in _cut(run)), block_queries):
-        if len(pieces) == 1 and pieces[0].start == 0:
-            nodes = pieces[0].path
-            blocks.append(Block(1, len(nodes), len(nodes), None))
-        else:
-            nodes = np.unique(np.concatenate([piece.path for piece in pieces]))
-            distance = np.full((sum(map(_new_nodes, pieces)), len(nodes)), -1, dtype=np.int32)
-            row = 0
-            for piece in pieces:
-                depth = np.arange(len(piece.path), dtype=np.int32)
-                columns = np.searchsorted(nodes, piece.path)
-                distance[row : row + _new_nodes(piece), columns] = depth[piece.start :, None] - depth
-                row += _new_nodes(piece)
-            blocks.append(Block(1, row, len(nodes), torch.from_numpy(distance)[None].to(device)))
-        key_nodes.append(nodes)
+    if all(_new_nodes(run) == 1 for run in runs):
+        parts = list(_decode_blocks(runs, device))
+    else:
+        parts = [_block([pieces], device) for pieces in _merge(piece for run in runs for piece in _cut(run))]
+    key_nodes = np.concatenate([nodes for _, nodes in parts])
     positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
     return Plan(
-        blocks,
-        torch.from_numpy(np.concatenate(key_nodes)).to(device),
+        [block for block, _ in parts],
+        torch.from_numpy(key_nodes).to(device),
         torch.from_numpy(positions)[None].to(device),
     )
 
 
-def plan_leaves(runs: Sequence[Run], device: torch.device) -> Plan:
-    """For a decode step, where each run has one new node: a single block, given by a table of paths."""
+def _decode_blocks(runs: Sequence[Run], device: torch.device) -> Iterator[tuple[Block, NDArray[np.int64]]]:
+    """One batched call for a decode step. Neighbours are bundled, so they read their prompt once."""
     nodes = np.concatenate([run.path for run in runs])
-    if len(nodes) > max(LONG_PATH * len(runs), 3 * int(np.count_nonzero(np.bincount(nodes)))):
-        return plan_runs(runs, device, DECODE_BLOCK_QUERIES)  # long shared prompts: read each one once
-    table = np.empty((len(runs), max(len(run.path) for run in runs)), dtype=np.int64)
-    for row, run in zip(table, runs, strict=True):
-        row[: len(run.path)] = run.path
-        row[len(run.path) :] = run.path[0]  # masked, but it must hold finite numbers
-    positions = torch.tensor([run.start for run in runs], device=device)
-    distance = positions[:, None, None] - torch.arange(table.shape[1], device=device)
-    block = Block(len(runs), 1, table.shape[1], distance)
-    return Plan([block], torch.from_numpy(table).flatten().to(device), positions[None])
+    width = 4 if len(nodes) > 2 * np.count_nonzero(np.bincount(nodes)) else 2
+    whole = len(runs) - len(runs) % width
+    if whole:
+        yield _block([runs[start : start + width] for start in range(0, whole, width)], device)
+    if whole < len(runs):
+        yield _block([runs[whole:]], device)
+
+
+def _block(bundles: Sequence[Sequence[Run]], device: torch.device) -> tuple[Block, NDArray[np.int64]]:
+    """A block and its keys. Every bundle has the same number of new nodes."""
+    first, queries = bundles[0][0], sum(map(_new_nodes, bundles[0]))
+    if len(bundles) == len(bundles[0]) == 1 and first.start == 0:
+        return Block(1, queries, queries, None), first.path
+
+    unions = [np.unique(np.concatenate([run.path for run in bundle])) for bundle in bundles]
+    keys = np.full((len(bundles), max(map(len, unions))), first.path[0])  # padding must hold finite numbers
+    distance = np.full((len(bundles), queries, keys.shape[1]), -1, dtype=np.int32)
+    for index, (bundle, nodes) in enumerate(zip(bundles, unions, strict=True)):
+        keys[index, : len(nodes)] = nodes
+        row = 0
+        for run in bundle:
+            depth = np.arange(len(run.path), dtype=np.int32)
+            rows = distance[index, row : row + _new_nodes(run)]
+            rows[:, np.searchsorted(nodes, run.path)] = depth[run.start :, None] - depth
+            row += _new_nodes(run)
+    return Block(len(bundles), queries, keys.shape[1], torch.from_numpy(distance).to(device)), keys.ravel()
 
 
 def _new_nodes(run: Run) -> int:
@@ -109,11 +114,11 @@ def _cut(run: Run) -> Iterator[Run]:
         start = end
 
 
-def _merge(pieces: Iterator[Run], block_queries: int) -> Iterator[list[Run]]:
+def _merge(pieces: Iterator[Run]) -> Iterator[list[Run]]:
     block: list[Run] = []
     queries = 0
     for piece in pieces:
-        if block and queries + _new_nodes(piece) > block_queries:
+        if block and queries + _new_nodes(piece) > BLOCK_QUERIES:
             yield block
             block, queries = [], 0
         block.append(piece)

@@ -31,10 +31,10 @@ class Policy:
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
         return (tree_layout if self.shares else padded_layout)(episodes, self.device)
 
-    def logprobs(self, layout: Layout, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, layout: Layout, temperature: float = 1.0, known: Tensor | None = None) -> Tensor:
         """The log-probs of the chosen tokens, one episode after another, in fp32."""
         features = self.features(layout).index_select(0, layout.predicting)
-        return self.head.logprobs(features, layout.rows, layout.targets, temperature)
+        return self.head.logprobs(features, layout.rows, layout.targets, temperature, known)
 
     def features(self, layout: Layout) -> Tensor:
         """What the head reads: [positions, width]."""

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grouptune.model.plan import plan_leaves, plan_runs
+from grouptune.model.plan import plan_runs
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.model.tree import Run
@@ -31,7 +31,7 @@ class NodeStore:
     def compute(self, runs: Sequence[Run], tokens: Sequence[int]) -> None:
         """One forward pass over the new nodes of `runs`, whose tokens are `tokens`."""
         device = self._policy.device
-        plan = (plan_leaves if len(tokens) == len(runs) else plan_runs)(runs, device)
+        plan = plan_runs(runs, device)
         nodes = np.concatenate([run.path[run.start :] for run in runs])
         if self._tape:
             self._tape_rows[nodes] = self._tape.begin_pass(len(nodes))

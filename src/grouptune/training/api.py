@@ -16,7 +16,7 @@ from grouptune.model.hardware import choose_token_budget
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.training.checkpoints import final_model, latest_checkpoint
-from grouptune.training.folder import RunFolder, is_run, model_source
+from grouptune.training.folder import RunFolder, model_source
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
 
@@ -69,9 +69,9 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     if settings.data.eval is None:
         raise InputError("there are no held-out rows to evaluate on; set data.eval")
     folder, name = RunFolder(settings), None
-    if is_run(folder.path) and not any(override.partition("=")[0].strip() == "model.name" for override in overrides):
-        if saved := [model for model in (final_model(folder.final), latest_checkpoint(folder.path)) if model]:
-            name = str(max(saved, key=lambda model: model.step).path)
+    if not any(override.partition("=")[0].strip() == "model.name" for override in overrides):
+        saved = [model for model in (final_model(folder.final), latest_checkpoint(folder.path)) if model]
+        name = str(max(saved, key=lambda model: model.step).path) if saved else None
     name = name or model_source(settings.model.name)
 
     with _without_library_bars(), _explaining_memory():

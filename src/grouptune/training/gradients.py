@@ -35,20 +35,20 @@ class Scorer:
             members = [needed[place] for place in places]
             episodes = [batch.episodes[index] for index in members]
             layout = policy.lay_out(episodes)
+            sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
             computed += layout.input_ids.numel()
             if self.reference:
                 with watch.stage("reference"), torch.no_grad():
                     reference_logprobs = self.reference.logprobs(layout, self.temperature)
             with watch.stage("update"):
                 with batch.tape.replaying(layout) if batch.tape else nullcontext(False) as replayed:
-                    logprobs = policy.logprobs(layout, self.temperature)  # [tokens]
+                    logprobs = policy.logprobs(layout, self.temperature, sampled if replayed else None)  # [tokens]
                 if advantages is None:
                     token_losses = -logprobs
                 else:
                     old_logprobs = logprobs.detach()
                     token_losses = policy_loss(logprobs, old_logprobs, self._by_token(advantages[members], episodes))
                     if not replayed:  # or the sampler would be compared with itself
-                        sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
                         mismatches.append((old_logprobs.cpu() - sampled).abs())
                 if self.reference:
                     penalty = kl_penalty(logprobs, old_logprobs, reference_logprobs)

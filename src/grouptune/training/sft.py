@@ -80,7 +80,8 @@ class Sft:
             raise InputError(f"{table.name}: no row has anything to train on {within}")
         if dropped:
             log.warning(
-                f"Dropped {len(dropped)} rows with nothing to train on {within}, the first at {table.place(dropped[0])}."
+                f"Dropped {len(dropped)} rows with nothing to train on {within}, "
+                f"the first at {table.place(dropped[0])}."
             )
         if cut:
             log.warning(f"{table.name}: {cut} of {len(table)} rows are cut at {self._max_length} tokens.")
