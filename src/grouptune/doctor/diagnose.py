@@ -1,0 +1,98 @@
+"""Run every diagnosis, and tell each cause once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grouptune.doctor import lengths, progress, signal, stability, updates
+from grouptune.doctor.findings import CODES, SEVERITIES, Finding
+from grouptune.runlog.names import Kind, Metric
+from grouptune.runlog.reading import RunLog
+
+DIAGNOSES: tuple[Callable[[RunLog], Finding | None], ...] = (
+    lengths.length_drift,
+    lengths.truncation,
+    progress.loss_flat,
+    progress.overfitting,
+    progress.proxy_wins,
+    progress.reward_flat,
+    progress.saturated,
+    progress.too_short,
+    signal.constant_answer,
+    signal.dead_reward,
+    signal.entropy_collapse,
+    signal.no_signal,
+    signal.reward_errors,
+    stability.divergence,
+    stability.nonfinite,
+    stability.spike,
+    updates.gradient_growth,
+    updates.gradient_scale,
+    updates.kl_dominates,
+    updates.reference_mismatch,
+    updates.sampler_mismatch,
+    updates.weights_frozen,
+)
+
+FLAT = ("reward_flat", "loss_flat")
+# A cause -> its effects, which go untold unless they are more severe.
+EFFECTS = {
+    "nonfinite": (*FLAT, "spike", "weights_frozen"),
+    "weights_frozen": (*FLAT, "kl_dominates"),
+    "divergence": (*FLAT, "spike", "gradient_growth", "kl_dominates", "saturated", "proxy_wins"),
+    "reference_mismatch": ("kl_dominates",),
+    "constant_answer": ("reward_flat", "no_signal", "entropy_collapse", "saturated"),
+    "saturated": ("no_signal", "entropy_collapse"),
+    "gradient_growth": ("spike",),
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: Kind
+    steps: int
+    findings: tuple[Finding, ...]  # the most important first
+    unjudged: dict[str, tuple[str, ...]]  # a metric that the log lacks -> the codes that need it
+
+
+def diagnose(log: RunLog) -> Diagnosis:
+    found = [finding for diagnosis in DIAGNOSES if (finding := diagnosis(log))]
+    told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
+    told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), list(CODES).index(finding.code)))
+    return Diagnosis(log.kind, log.steps, tuple(told), _unjudged(log, {finding.code for finding in found}))
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if cause.code == "nonfinite" and cause.severity != "error":  # the run survived it
+        return False
+    return effect.code in EFFECTS.get(cause.code, ()) and cause.is_at_least(effect.severity)
+
+
+def _unjudged(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:
+    needs: list[tuple[Metric | str, object, tuple[str, ...]]] = [
+        (Metric.GRADIENT_NORM, None, ("gradient_growth", "gradient_scale")),
+        (Metric.WEIGHT_CHANGE, None, ("weights_frozen",)),
+    ]
+    if log.kind == "rl":
+        has_no_penalty = log.settings.get("beta") == 0
+        needs += [
+            (Metric.REWARD, None, ("reward_flat", "saturated", "divergence")),
+            ("rewards/NAME/mean", log.rewards, ("dead_reward", "proxy_wins")),
+            (Metric.TIES, log.ties, ("no_signal",)),
+            (Metric.TRUNCATED, None, ("truncation",)),
+            (Metric.LENGTH, None, ("length_drift",)),
+            (Metric.KL, has_no_penalty, ("reference_mismatch", "kl_dominates")),
+            (Metric.ENTROPY, log.entropy, ("entropy_collapse",)),
+            (Metric.COMMONEST_ANSWER, None, ("constant_answer",)),
+            (Metric.SAMPLER_GAP, None, ("sampler_mismatch",)),
+            ("rewards/NAME/errors", any(log[f"rewards/{name}/errors"] for name in log.rewards), ("reward_errors",)),
+        ]
+    else:
+        needs += [
+            (Metric.LOSS, None, ("loss_flat", "divergence")),
+            ("eval_loss", any(log.held_out_losses), ("overfitting",)),
+        ]
+    return {
+        metric.value[0] if isinstance(metric, Metric) else metric: open_codes
+        for metric, substitute, codes in needs
+        if not (substitute or log[metric]) and (open_codes := tuple(code for code in codes if code not in found))
+    }

@@ -1,0 +1,84 @@
+"""Do the answers fit the cap, and keep their length?"""
+
+from grouptune.doctor.advice import finding
+from grouptune.doctor.findings import Finding, Severity, figure
+from grouptune.doctor.statistics import MIN_ROWS, change_point, level, rises, shift
+from grouptune.runlog.names import Metric
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.series import Series
+
+SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and have no reasoning to lose
+
+
+def truncation(log: RunLog) -> Finding | None:
+    truncated = log[Metric.TRUNCATED]
+    if not truncated:
+        return _mean_length_at_the_cap(log)
+    stretches = [truncated, truncated[change_point(truncated.values) :]] if len(truncated) > 5 else [truncated]
+    cut = next((part for part in stretches if _is_mostly_cut(part)), None)
+    if cut is None or log.steps < 2 or (cut is not truncated and len(cut) < 5):
+        return None
+    cap = _cap(log)
+    evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
+    return finding(log, "truncation", "warning", cut.span, evidence, truncated)
+
+
+def length_drift(log: RunLog) -> Finding | None:
+    length = log[Metric.LENGTH]
+    if len(length) < MIN_ROWS or length.values.min() <= 0:
+        return None
+    start, end = length.head(0.1, 4), length.tail(0.15, 4)
+    ratio = end.median / start.median
+    severity: Severity
+    if ratio <= 0.5 and shift(end, start).exceeds(0, 0.01):
+        case, detail = "length_drift/shorter", ""
+        # Learning a format often halves the length.
+        is_drastic = ratio <= 1 / 3 and start.median > 2 * SHORT_ANSWER
+        is_unpaid = start.median > SHORT_ANSWER and not rises(log[Metric.REWARD])
+        severity = "warning" if is_drastic or is_unpaid else "info"
+    elif ratio >= 1.5 and shift(start, end).exceeds(0, 0.01):
+        case, detail = "length_drift/longer", _nearness_to_the_cap(log, start, end)
+        if not detail and ratio < 2:
+            return None
+        severity = "warning" if detail else "info"
+    else:
+        return None
+    evidence = f"The mean length went from {figure(start.median)} to {figure(end.median)} tokens{detail}."
+    return finding(log, case, severity, length[change_point(length.values) :].span, evidence, length)
+
+
+def _is_mostly_cut(truncated: Series) -> bool:
+    if truncated.tail(0.25, 3).mean <= 0.5:  # the model has learned to stop
+        return False
+    return bool(truncated.values.min() >= 0.75) or (len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02))
+
+
+def _cap(log: RunLog) -> int | None:
+    """As set, or else the longest answer of a run in which some were cut off."""
+    longest = log[Metric.LONGEST]
+    shown = round(longest.values.max()) if longest and log[Metric.TRUNCATED].values.any() else None
+    return log.settings.get("max_tokens") or shown
+
+
+def _mean_length_at_the_cap(log: RunLog) -> Finding | None:
+    """Early TRL logs only the mean length. That repeats its maximum exactly when whole batches are cut off."""
+    length = log[Metric.LENGTH]
+    if len(length) < 3:
+        return None
+    cap, late = length.values.max(), length.tail(0.5, 3)
+    full = late[late.values == cap]
+    if cap < SHORT_ANSWER or cap % 1 or len(full) < max(3, len(late) / 3) or late.mean < 0.9 * cap:
+        return None
+    evidence = (
+        f"The mean length is exactly {cap:,.0f} tokens, which must be the cap, "
+        f"in {len(full):,} of the last {len(late):,} logged steps."
+    )
+    return finding(log, "truncation", "warning", length[length.values == cap].span, evidence, length)
+
+
+def _nearness_to_the_cap(log: RunLog, start: Series, end: Series) -> str:
+    truncated, cap = log[Metric.TRUNCATED], _cap(log)
+    before, after = truncated.between(*start.span), truncated.between(*end.span)
+    if before and after and after.mean >= before.mean + 0.15:
+        return f", and the share that is cut off from {before.mean:.0%} to {after.mean:.0%}"
+    return f", near the cap of {cap:,}" if cap and end.median >= 0.8 * cap else ""

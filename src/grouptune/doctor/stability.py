@@ -1,0 +1,160 @@
+"""Did training blow up?"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from grouptune.doctor.advice import finding
+from grouptune.doctor.findings import Finding, figure
+from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
+from grouptune.runlog.names import Metric, held_out_losses
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.series import Series
+
+A_WHILE = 5  # rows
+RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
+LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a loss scale
+
+
+def nonfinite(log: RunLog) -> Finding | None:
+    logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
+    logged += map(log.as_logged, held_out_losses(log.metrics))
+    findings = [_nonfinite(log, curve) for curve in logged if not np.isfinite(curve.values).all()]
+    return max(findings, key=lambda found: found.is_at_least("warning") + found.is_at_least("error"), default=None)
+
+
+def divergence(log: RunLog) -> Finding | None:
+    if log.kind != "rl":
+        return _loss_rose(log)
+    return _reward_fell(log) or _kl_exploded(log) or _entropy_exploded(log)
+
+
+def spike(log: RunLog) -> Finding | None:
+    # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
+    factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20} | ({} if log.kind == "rl" else {Metric.LOSS: 3})
+    spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric], factor))]
+    if not spikes:
+        return None
+    evidence = " ".join(
+        f"{peaks.name} jumps in {len(peaks):,} of its rows, up to {figure(peaks.values.max())} at step "
+        f"{peaks.steps[peaks.values.argmax()]:,}, against a usual {figure(log[peaks.name].median)}."
+        for peaks in spikes
+    )
+    span = min(peaks.span[0] for peaks in spikes), max(peaks.span[1] for peaks in spikes)
+    return finding(log, "spike", "info", span, evidence, *spikes)
+
+
+def _nonfinite(log: RunLog, curve: Series) -> Finding:
+    is_finite = np.isfinite(curve.values)
+    bad, ending = curve[~is_finite], curve[is_finite.nonzero()[0].max(initial=-1) + 1 :]
+    evidence = f"{curve.name} is NaN, infinite or null in {len(bad):,} of {len(curve):,} rows"
+    if curve.name.startswith("eval_"):
+        return finding(log, "nonfinite/held_out", "warning" if ending else "info", bad.span, f"{evidence}.", curve)
+    is_fatal = len(ending) >= 2
+    if curve.name in Metric.GRADIENT_NORM.value:
+        loss = log[Metric.LOSS].tail(0, 2)
+        # The Trainer logs a NaN loss as 0. With a real loss, a norm that is never there was just not measured.
+        is_loss_gone = log.kind != "rl" and not loss.values.any()
+        is_fatal &= is_loss_gone or (ending.duration >= LOSS_SCALE_STEPS and len(bad) < len(curve))
+    if is_fatal:
+        return finding(
+            log, "nonfinite", "error", ending.span, f"{evidence}, and in all from step {ending.span[0]:,}.", curve
+        )
+    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(A_WHILE, len(curve) / 10)
+    if is_frequent or (ending and curve.name in Metric.LOSS.value):
+        return finding(log, "nonfinite", "warning", bad.span, f"{evidence}.", curve)
+    return finding(log, "nonfinite/survived", "info", bad.span, f"{evidence}.", curve)
+
+
+def _loss_rose(log: RunLog) -> Finding | None:
+    loss = log[Metric.LOSS]
+    loss = loss[loss.values > 0]
+    if len(loss) < MIN_ROWS:
+        return None
+    start = loss[:3].median
+
+    def is_large(good: Series, bad: Series) -> bool:
+        """A loss that has almost reached 0 doubles easily, so the rise must also undo some of the gain."""
+        return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
+
+    return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
+
+
+def _reward_fell(log: RunLog) -> Finding | None:
+    reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
+    if len(reward) < MIN_ROWS:
+        return None
+
+    def is_large(good: Series, bad: Series) -> bool:
+        """Beside what had been gained, and beside the differences between answers."""
+        fall = min(good.median - bad.median, good.mean - bad.mean)
+        before = spread[spread.steps <= good.span[1]]
+        return fall >= max(0.4 * (good.mean - reward.head(0.05, 3).mean), 0.5 * before.mean if before else 0)
+
+    return _relapse(log, reward, reward.with_values(-reward.values), is_large)
+
+
+def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Series, Series], bool]) -> Finding | None:
+    """Compare the worst stretch with the best one before it. In `cost`, higher is worse and the noise is even."""
+    for width in sorted({max(A_WHILE, len(curve) // parts) for parts in (5, 15, 60)}):
+        means = rolling_mean(cost.values, width)
+        worsening = means[width:] - np.minimum.accumulate(means)[:-width]
+        worst = int(worsening.argmax()) + width
+        best = int(means[: worst - width + 1].argmin())
+        good, bad = slice(best, best + width), slice(worst, worst + width)
+        lasting = min(worsening.max(), 1.25 * (cost[bad].median - cost[good].median))  # a spike moves no median
+        scatter = noise(cost.values[best:])  # not the first rows, whose steep fall is no noise
+        if lasting <= RELAPSE_ERRORS * scatter * (2 / width) ** 0.5 or not is_large(curve[good], curve[bad]):
+            continue
+        is_bad = means > (means[best] + means[worst]) / 2
+        first = np.flatnonzero(~is_bad[:worst])[-1] + 1 + width // 2
+        recoveries = np.flatnonzero(means[worst:] < means[best] + worsening.max() / 4)
+        last = worst + recoveries[0] + width // 2 if len(recoveries) else len(curve) - 1
+        evidence = (
+            f"{curve.name} went from {figure(curve[good].median)} around step {curve.steps[best + width // 2]:,} "
+            f"to {figure(curve[bad].median)} around step {curve.steps[worst + width // 2]:,}, "
+            f"and ends at {figure(curve[-width:].median)}."
+        )
+        span = int(curve.steps[first]), int(curve.steps[last])
+        return finding(log, "divergence", "warning" if len(recoveries) else "error", span, evidence, curve)
+    return None
+
+
+def _kl_exploded(log: RunLog) -> Finding | None:
+    kl = log[Metric.KL]
+    if len(kl) <= A_WHILE:
+        return None
+    is_high = local_median(kl.values, A_WHILE) >= max(1, 10 * kl.values[0])
+    if not (onset := int(is_high.argmax())) or is_high.sum() < A_WHILE:
+        return None
+    before, high = kl[onset // 2 : onset].median, kl[is_high]
+    # A policy that learns short answers moves far from the reference, and its reward shows why.
+    is_earned = high.median < 5 and rises(log[Metric.REWARD].between(kl.steps[onset // 2], log.steps), 0.01)
+    if high.median < 10 * before or is_earned:
+        return None
+    evidence = f"KL went from {figure(before)} to {figure(high.median)} for each token."
+    return finding(log, "divergence", "error" if is_high[-1] else "warning", high.span, evidence, kl)
+
+
+def _entropy_exploded(log: RunLog) -> Finding | None:
+    entropy = log.entropy
+    if len(entropy) <= A_WHILE:
+        return None
+    start = entropy[: min(5, max(1, len(entropy) // 10))].median
+    limit = max(2 * start, start + 1)
+    if entropy.tail(0.05, A_WHILE).values.min() < limit or rises(log[Metric.REWARD], 0.01):
+        return None
+    high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
+    evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."
+    return finding(log, "divergence", "error", high.span, evidence, entropy)
+
+
+def _spikes(curve: Series, factor: float) -> Series:
+    curve = curve[curve.values > 0]
+    if len(curve) < MIN_ROWS:
+        return Series()
+    logs = np.log(curve.values)
+    excess = logs - np.maximum(local_median(logs, 9), np.median(logs))
+    is_spike = excess > max(np.log(factor), 5 * robust_deviation(np.diff(logs)) / 2**0.5)
+    is_spike[:3] = is_spike[-1:] = False  # runs start high, and the last row has had no time to recover
+    return curve[is_spike]

@@ -1,0 +1,134 @@
+"""Trends and level shifts, judged against a curve's own noise. No result depends on the curve's unit or origin.
+
+The distributions come from scipy.special, because importing scipy.stats takes longer than a whole diagnosis may.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import stdtr, stdtrit  # type: ignore[import-untyped, unused-ignore]
+
+from grouptune.runlog.series import Series, Values
+
+MIN_ROWS = 10  # fewer say too little about the noise
+MAD_TO_DEVIATION = 1.4826
+MAX_CORRELATION = 0.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float
+    freedom: float
+
+    def exceeds(self, bound: float, p: float) -> bool:
+        """By a one-sided t-test."""
+        if self.error == 0:
+            return self.value > bound
+        return bool(stdtr(self.freedom, (bound - self.value) / self.error) < p)
+
+    def at_most(self, p: float) -> float:
+        return float(self.value - stdtrit(self.freedom, p) * self.error)
+
+
+def noise(values: Values) -> float:
+    """The s for which a mean of n neighbouring rows has the error s / sqrt(n).
+
+    Differences remove the trend. For AR(1) noise, those two rows apart have 1 + r times the variance of those one
+    row apart, which gives the correlation r, and r the variance that neighbours do not average away.
+    """
+    if len(values) < 3:
+        return float(np.ptp(values))
+    near, far = np.diff(values), values[2:] - values[:-2]
+    ratio = (_usual_size(far) / size) ** 2 if (size := _usual_size(near)) else 1
+    # A correlation from few rows is mostly chance, and is shrunk towards 0.
+    correlation = float(np.clip(ratio - 1, 0, MAX_CORRELATION)) * len(values) / (len(values) + 2 * MIN_ROWS)
+    return math.sqrt(near.var(ddof=1) / 2 * (1 + correlation)) / (1 - correlation)
+
+
+def robust_deviation(values: Values) -> float:
+    return MAD_TO_DEVIATION * float(np.median(np.abs(values - np.median(values))))
+
+
+def level(series: Series) -> Estimate:
+    return Estimate(series.mean, noise(series.values) / math.sqrt(len(series)), max(1, len(series) - 1))
+
+
+def shift(before: Series, after: Series) -> Estimate:
+    """How much higher the second stretch is. As in Welch's test, each has its own noise."""
+    first, second = level(before), level(after)
+    return Estimate(
+        second.value - first.value, math.hypot(first.error, second.error), min(first.freedom, second.freedom)
+    )
+
+
+def trend(series: Series) -> Estimate:
+    """The rise of the least-squares line from the first row to the last."""
+    time = (series.steps - series.steps.mean()) / np.ptp(series.steps)
+    rise = time @ (series.values - series.mean) / (time @ time)
+    residuals = series.values - rise * time
+    return Estimate(float(rise), _scatter(residuals) / math.sqrt(time @ time), len(series) - 2)
+
+
+def rises(series: Series, p: float = 0.05) -> bool:
+    """Steadily, or at once in the first rows, or only in the last. `p` is shared among these tests."""
+    rows = len(series)
+    if rows < 4 or _is_constant(series.values):
+        return False
+    if trend(series).exceeds(0, p / 2):
+        return True
+    cuts = [*(3**power for power in range(int(math.log(rows / 2, 3)) + 1)), rows - max(2, rows // 8)]
+    return any(_step_up(series.values, cut).exceeds(0, p / 2 / len(cuts)) for cut in cuts)
+
+
+def falls(series: Series, p: float = 0.05) -> bool:
+    return rises(series.with_values(-series.values), p)
+
+
+def change_point(values: Values, margin: int = 1) -> int:
+    """The row that starts the second of the two levels that fit best, at least `margin` rows from either end."""
+    cuts = np.arange(margin, len(values) - margin + 1)
+    sums = np.cumsum(values - values.mean())[cuts - 1]
+    return int(cuts[np.argmax(sums**2 / (cuts * (len(values) - cuts)))])
+
+
+def rolling_mean(values: Values, width: int) -> Values:
+    """Entry i is of the rows from i to i + width."""
+    sums = np.cumsum(np.concatenate([[0], values - values[0]]))
+    return (sums[width:] - sums[:-width]) / width + values[0]
+
+
+def local_median(values: Values, width: int) -> Values:
+    """Of the odd number of rows centred on each row."""
+    return np.median(sliding_window_view(np.pad(values, width // 2, mode="reflect"), width), axis=1)
+
+
+def _usual_size(differences: Values) -> float:
+    """Without the largest tenth, where a change of level would pass for correlation."""
+    sizes = np.sort(np.abs(differences - differences.mean()))
+    return float(sizes[: math.ceil(0.9 * len(sizes))].mean())
+
+
+def _step_up(values: Values, cut: int) -> Estimate:
+    before, after = values[:cut], values[cut:]
+    residuals = np.concatenate([before - before.mean(), after - after.mean()])
+    # The first rows of a loss fall steeply, and that is not noise.
+    scatter = _scatter(residuals[cut:] if cut < len(after) else residuals)
+    error = scatter * math.sqrt(1 / len(before) + 1 / len(after))
+    return Estimate(float(after.mean() - before.mean()), error, max(len(before), len(after)) - 1)
+
+
+def _scatter(residuals: Values) -> float:
+    """Like `noise`, for rows whose trend has been fitted, which leaves a steadier estimate of the correlation."""
+    centred = residuals - residuals.mean()
+    if not (power := centred @ centred):
+        return 0.0
+    correlation = np.clip(centred[1:] @ centred[:-1] / power + 1 / len(centred), 0, MAX_CORRELATION)  # less its bias
+    return math.sqrt(power / (len(centred) - 1) * (1 + correlation) / (1 - correlation))
+
+
+def _is_constant(values: Values) -> bool:
+    """To the rounding of fp32, in which trainers compute their metrics."""
+    return bool(np.ptp(values) <= 2e-7 * np.abs(values).max())

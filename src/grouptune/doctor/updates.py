@@ -1,0 +1,128 @@
+"""Are the updates of the right size, and do they follow the reward?"""
+
+import numpy as np
+
+from grouptune.doctor.advice import finding
+from grouptune.doctor.findings import Finding, figure
+from grouptune.doctor.stability import LOSS_SCALE_STEPS
+from grouptune.doctor.statistics import MIN_ROWS, change_point, rises, robust_deviation, shift
+from grouptune.runlog.names import Metric
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.series import Series
+
+
+def weights_frozen(log: RunLog) -> Finding | None:
+    rate, change, norm = log[Metric.LEARNING_RATE], log[Metric.WEIGHT_CHANGE], log[Metric.GRADIENT_NORM]
+    # The Trainer's schedule waits at 0 while fp16 skips its first steps.
+    if rate and not rate.values.any() and rate.duration > (4 if change else LOSS_SCALE_STEPS):
+        evidence = f"The learning rate is 0 in all {len(rate):,} logged steps."
+        return finding(log, "weights_frozen", "error", rate.span, evidence, rate)
+    # Nothing need move without a gradient, or at the two ends of a schedule.
+    due = np.intersect1d(norm.steps[norm.values > 0], rate.steps[rate.values >= 0.1 * rate.values.max(initial=0)])
+    change = change[np.isin(change.steps, due)]
+    still = change[change.values.nonzero()[0].max(initial=-1) + 1 :]
+    if len(still) < 5:
+        return None
+    evidence = (
+        f"weight_change is 0 in {len(still):,} logged steps that had a gradient, "
+        f"at a learning rate of {figure(rate.between(*still.span).median)}."
+    )
+    return finding(log, "weights_frozen", "error", still.span, evidence, change)
+
+
+def reference_mismatch(log: RunLog) -> Finding | None:
+    kl = log[Metric.KL]
+    if not kl:
+        return None
+    step, first = kl.span[0], kl.values[0]
+    if step <= 1 and first >= 0.1:  # dropout and rounding give about 0.001
+        evidence = f"KL is {figure(first)} before any update, and should be 0."
+    elif step <= 25 and len(kl) >= 3 and first >= 0.5 and kl[:3].values.max() < 1.5 * first:
+        # The first row holds some updates. KL that they had caused would still be growing.
+        evidence = f"KL is {figure(first)} in the first logged row and does not grow, so it was there before training."
+    else:
+        return None
+    return finding(log, "reference_mismatch", "error", (step, step), evidence, kl)
+
+
+def sampler_mismatch(log: RunLog) -> Finding | None:
+    gap = log[Metric.SAMPLER_GAP]
+    if not gap or (recent := gap.tail(0.25, 3).median) < 0.1:
+        return None
+    evidence = f"Their log-probs differ by {figure(recent)} for each token; rounding in bf16 explains about 0.03."
+    return finding(log, "sampler_mismatch", "warning", gap[gap.values >= 0.1].span, evidence, gap)
+
+
+def kl_dominates(log: RunLog) -> Finding | None:
+    kl = log[Metric.KL]
+    late = kl.tail(0.5, MIN_ROWS)
+    if len(kl) < 2 * MIN_ROWS or late.median < 0.01 or rises(log[Metric.REWARD], 0.01):
+        return None
+    # Where all groups tie, the gradient is the penalty's alone.
+    penalty_only, both = _norms_by_signal(log)
+    if min(len(penalty_only), len(both)) >= MIN_ROWS and penalty_only.median >= 0.7 * both.median:
+        evidence = (
+            f"The gradient norm is {figure(penalty_only.median)} in steps where every group ties and only the "
+            f"penalty acts, and {figure(both.median)} in the others."
+        )
+        return finding(log, "kl_dominates", "warning", kl.span, evidence, kl)
+    if (beta := _beta(log)) * late.median >= 0.25:
+        evidence = (
+            f"The penalty is {figure(beta * late.median)} (beta {figure(beta)} x KL {figure(late.median)}), "
+            "beside advantages of about 1."
+        )
+        return finding(log, "kl_dominates", "warning", late.span, evidence, kl)
+    return None
+
+
+def gradient_growth(log: RunLog) -> Finding | None:
+    _, norm = _norms_by_signal(log)
+    if len(norm) < MIN_ROWS:
+        return None
+    logs = norm.with_values(np.log(norm.values))
+    # Norms move fast in the first steps of any run: down from the first loss, or up as an adapter leaves zero.
+    settled = len(norm) // 10
+    cut = settled + change_point(logs.values[settled:], margin=max(4, len(norm) // 12))
+    before, after = slice(settled, cut), slice(cut, None)
+    low, high = norm[before].median, norm[after].tail(0.5, 4).median
+    if (
+        high < 5 * low
+        or high < 2 * norm.head(0.1).median
+        or not shift(logs[before], logs[after]).exceeds(np.log(2), 0.02)
+    ):
+        return None
+    onset = np.flatnonzero(norm[:cut].values <= low * (high / low) ** 0.2)[-1] + 1
+    evidence = f"The gradient norm rose {high / low:,.0f}-fold, from {figure(low)} to {figure(high)}, and stayed there."
+    return finding(log, "gradient_growth", "warning", norm[onset:].span, evidence, norm)
+
+
+def gradient_scale(log: RunLog) -> Finding | None:
+    norm, loss = log[Metric.GRADIENT_NORM], log[Metric.LOSS]
+    norm = norm[norm.values > 0]
+    if len(norm) < 5 or not loss or abs(loss.median) > 20:
+        return None
+    if min(norm.head(0.25).median, norm.tail(0.25).median) < 5e3 or robust_deviation(np.log(norm.values)) > 1:
+        return None
+    evidence = f"The gradient norm stays near {figure(norm.median)} beside a normal loss of {figure(loss.median)}."
+    return finding(log, "gradient_scale", "warning", norm.span, evidence, norm)
+
+
+def _norms_by_signal(log: RunLog) -> tuple[Series, Series]:
+    """The gradient norms of the steps in which every group tied, and of the others."""
+    norm = log[Metric.GRADIENT_NORM]
+    norm = norm[norm.values > 0]
+    is_tied = np.isin(norm.steps, log.ties.steps[log.ties.values == 1])
+    return norm[is_tied], norm[~is_tied]
+
+
+def _beta(log: RunLog) -> float:
+    """As set, or from a loss that equals beta x KL, as it does when each group's advantages cancel. Otherwise 0."""
+    if "beta" in log.settings:
+        return float(log.settings["beta"])
+    loss, kl = log[Metric.LOSS], log[Metric.KL]
+    kl = kl[(kl.values > 0) & np.isin(kl.steps, loss.steps)]
+    if not kl:
+        return 0.0
+    ratios = loss.values[np.isin(loss.steps, kl.steps)] / kl.values
+    beta = float(np.median(ratios))
+    return beta if robust_deviation(ratios) < 0.2 * beta else 0.0

@@ -1,0 +1,33 @@
+"""The few settings that a log lacks, from a run's `recipe.json`. The recipe package would import pydantic."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+RECIPE_FILE = "recipe.json"
+
+
+def recipe_facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """`RunLog.settings` for a recipe as it is saved, with its defaults filled in."""
+    weights: dict[str, float] = {}
+    for reward in recipe["rewards"]:  # named as in rewards/registry.py
+        name = base = reward["name"] or reward["use"].rpartition(":")[2].removeprefix("<function ").removesuffix(">")
+        copy = 1
+        while name in weights:
+            copy += 1
+            name = f"{base}_{copy}"
+        weights[name] = float(reward["weight"])
+    return {
+        "max_tokens": int(recipe["sampling"]["max_tokens"]),
+        "beta": float(recipe["objective"]["beta"]),
+        "reward_weights": weights,
+    }
+
+
+def read_recipe_facts(run: Path) -> dict[str, Any] | None:
+    """None unless grouptune wrote a recipe here. The log can be judged without one."""
+    try:
+        return recipe_facts(json.loads((run / RECIPE_FILE).read_bytes())["recipe"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        return None
