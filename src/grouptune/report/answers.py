@@ -1,0 +1,114 @@
+"""A selection of a run's saved answers that is small enough for a page."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from grouptune.doctor.findings import figure
+from grouptune.runlog.samples import SAMPLES_FOLDER
+
+MAX_KINDS = 3
+MAX_STEPS = 4  # of each kind, evenly spaced from the first to the last
+MAX_GROUPS = 6
+MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
+MAX_CHARACTERS = 1200
+
+
+@dataclass(frozen=True)
+class ShownAnswer:
+    text: str
+    copies: int
+    reward: str
+    parts: dict[str, str]
+    length: int
+    is_cut_off: bool
+    standing: str  # beside the group's mean: "above", "below" or "level"
+
+
+@dataclass(frozen=True)
+class ShownGroup:
+    prompt: str
+    answers: list[ShownAnswer]
+    left_out: int
+    is_tied: bool
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    kind: str
+    step: int
+    groups: list[ShownGroup]
+
+
+def sampled_answers(run: Path) -> list[ShownStep]:
+    """Training steps first, and the newest first. A file that cannot be read is left out."""
+    files: dict[str, dict[int, Path]] = defaultdict(dict)
+    for file in (run / SAMPLES_FOLDER).glob("*.jsonl"):
+        if match := re.fullmatch(r"(.+)-(\d+)", file.stem):
+            files[unquote(match[1])][int(match[2])] = file
+    return [
+        ShownStep(kind, step, groups)
+        for kind in sorted(files, key=lambda kind: (kind != "train", kind))[:MAX_KINDS]
+        for step in _spaced(sorted(files[kind], reverse=True), MAX_STEPS)
+        if (groups := _read(files[kind][step]))
+    ]
+
+
+def _read(file: Path) -> list[ShownGroup]:
+    try:
+        with file.open("rb") as lines:
+            return [_group(json.loads(line)) for line in islice(lines, MAX_GROUPS)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        return []
+
+
+def _group(saved: dict[str, Any]) -> ShownGroup:
+    rewards = [answer["reward"] for answer in saved["answers"] if answer["reward"] is not None]
+    is_tied = len(set(rewards)) == 1
+    mean = sum(rewards) / max(1, len(rewards))
+    alike: dict[tuple[str, float | None], list[dict[str, Any]]] = defaultdict(list)
+    for answer in saved["answers"]:
+        alike[answer["text"], answer["reward"]].append(answer)
+    answers = [
+        ShownAnswer(
+            _shortened(text),
+            len(alike[text, reward]),
+            _score(reward),
+            {name: _score(value) for name, value in alike[text, reward][0]["rewards"].items()},
+            alike[text, reward][0]["length"],
+            alike[text, reward][0]["stop"] == "length",
+            "level" if is_tied or reward in (None, mean) else "above" if reward > mean else "below",
+        )
+        for text, reward in _spaced(sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS)
+    ]
+    left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
+    return ShownGroup(_shortened(_prompt_text(saved["prompt"])), answers, left_out, is_tied and len(rewards) > 1)
+
+
+def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+
+
+def _score(reward: float | None) -> str:
+    return "unscored" if reward is None else figure(reward)
+
+
+def _shortened(text: str) -> str:
+    """The end stays, because that is where the question or the final answer is."""
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    half = MAX_CHARACTERS // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
+
+
+def _spaced(items: list[Any], most: int) -> list[Any]:
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]

@@ -1,0 +1,56 @@
+"""`grouptune doctor`."""
+
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from grouptune.doctor.diagnose import Diagnosis, diagnose
+from grouptune.doctor.findings import SEVERITIES
+from grouptune.errors import InputError
+from grouptune.report.summary import print_summary
+from grouptune.report.wording import one_line
+from grouptune.runlog.files import to_json
+from grouptune.runlog.reading import RunLog, read_log
+
+
+def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str | None) -> int:
+    """Returns the exit status. A log that cannot be read does not keep the others from being diagnosed."""
+    if html and html.suffix.lower() == ".json":  # `--html *.json` would write over the first log
+        raise InputError(f"--html {html}: name the HTML file to write, such as report.html")
+    runs = []
+    for path in paths:
+        try:
+            log = read_log(path)
+        except InputError as error:
+            print(f"error: {one_line(str(error))}", file=sys.stderr)
+            continue
+        diagnosis = diagnose(log)
+        runs.append((log, diagnosis))
+        if as_json:
+            print(_json_line(log, diagnosis))
+        else:
+            print_summary(Console(), log, diagnosis)
+    if html and runs:
+        from grouptune.report.page import write_report  # Jinja2 takes a tenth of the time that a diagnosis may
+
+        write_report(runs, html)
+        print(f"Wrote {one_line(str(html))}", file=sys.stderr)
+    if len(runs) < len(paths):
+        return 2
+    failing = SEVERITIES[SEVERITIES.index(fail_on) :] if fail_on else ()
+    return int(any(finding.severity in failing for _, diagnosis in runs for finding in diagnosis.findings))
+
+
+def _json_line(log: RunLog, diagnosis: Diagnosis) -> str:
+    findings = [
+        {
+            "code": finding.code,
+            "severity": finding.severity,
+            "steps": finding.steps,
+            "evidence": finding.evidence,
+            "advice": f"{finding.cause} {finding.advice}",
+        }
+        for finding in diagnosis.findings
+    ]
+    return to_json({"path": log.path, "kind": diagnosis.kind, "steps": diagnosis.steps, "findings": findings})
