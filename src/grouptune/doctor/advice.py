@@ -70,6 +70,10 @@ ADVICE = {
         "The task needs more tokens than the cap allows, or the model never writes its stop token.",
         "Raise {cap}, or ask for shorter answers. If they are complete and run on, check the chat template.",
     ),
+    "truncation/deliberate": (
+        "A cap this small is probably meant to end the answer after a word or a number, and rewards still differ.",
+        "Nothing, if so. The model is not learning to stop by itself; for that, raise {cap}.",
+    ),
     "dead_reward": (
         "Its pattern does not match what the model writes, or the model cannot yet do what it asks.",
         "Read {answers} and run the function on one. Mend the pattern or the prompt, give partial credit, "
@@ -86,6 +90,10 @@ ADVICE = {
     "entropy_collapse": (
         "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
         "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",
+    ),
+    "entropy_collapse/learned": (
+        "The policy grew certain as it learned, and now seldom tries anything new.",
+        "Nothing, while the reward still rises. If it stalls too low, raise {temperature} or {beta}, or lower {rate}.",
     ),
     "no_signal": (
         "Answers with equal rewards all have an advantage of 0. The prompts are too easy or too hard, "

@@ -38,7 +38,7 @@ FLAT = ("reward_flat", "loss_flat")
 EFFECTS = {
     "nonfinite": (*FLAT, "spike", "weights_frozen"),
     "weights_frozen": (*FLAT, "kl_dominates"),
-    "divergence": (*FLAT, "spike", "gradient_growth", "kl_dominates", "saturated", "proxy_wins"),
+    "divergence": (*FLAT, "spike", "gradient_growth", "kl_dominates", "saturated", "proxy_wins", "entropy_collapse"),
     "reference_mismatch": ("kl_dominates",),
     "constant_answer": ("reward_flat", "no_signal", "entropy_collapse", "saturated"),
     "saturated": ("no_signal", "entropy_collapse"),

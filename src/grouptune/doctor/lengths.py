@@ -7,6 +7,7 @@ from grouptune.runlog.names import Metric
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
+ONE_WORD = 6  # tokens; such a cap ends the answer on purpose, provided that the rewards can tell answers apart
 SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and have no reasoning to lose
 
 
@@ -20,6 +21,8 @@ def truncation(log: RunLog) -> Finding | None:
         return None
     cap = _cap(log)
     evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
+    if cap and cap <= ONE_WORD and log.ties and log.ties[:3].mean < 0.8:
+        return finding(log, "truncation/deliberate", "info", cut.span, evidence, truncated)
     return finding(log, "truncation", "warning", cut.span, evidence, truncated)
 
 
@@ -50,7 +53,9 @@ def length_drift(log: RunLog) -> Finding | None:
 def _is_mostly_cut(truncated: Series) -> bool:
     if truncated.tail(0.25, 3).mean <= 0.5:  # the model has learned to stop
         return False
-    return bool(truncated.values.min() >= 0.75) or (len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02))
+    if truncated.values.min() > 0.5 and truncated.mean >= (0.65 if len(truncated) >= 3 else 0.85):
+        return True
+    return len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02)
 
 
 def _cap(log: RunLog) -> int | None:

@@ -76,7 +76,8 @@ def saturated(log: RunLog) -> Finding | None:
         return None
     evidence = (
         f"The reward went from {figure(start)} to about {figure(after[: max(width, 10)].mean)} "
-        f"by step {reward.steps[learned]:,}. After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(final)}."
+        f"by step {reward.steps[learned]:,}. "
+        f"After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(final)}."
     )
     severity: Severity = "warning" if exhausted and after.duration >= AMPLE_STEPS else "info"
     return finding(log, "saturated", severity, (int(reward.steps[learned]), after.span[1]), evidence, reward)
@@ -118,7 +119,7 @@ def _flat(log: RunLog, code: str, curve: Series, rules_out_a_gain: bool) -> Find
         f"The {code.removesuffix('_flat')} is {_start_and_end(curve)} of {curve.duration:,} steps, "
         f"and varies by {figure(curve.values.std())} from row to row."
     )
-    is_sure = _is_ample(curve) or (rules_out_a_gain and len(curve) >= AMPLE_ROWS)
+    is_sure = _is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
     return finding(log, code, "warning" if is_sure else "info", curve.span, evidence, curve)
 
 

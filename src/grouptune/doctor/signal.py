@@ -45,13 +45,19 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     start = entropy[: min(5, max(1, len(entropy) // 10))].median
     if start <= 0 or entropy.tail(0.1, 5).median > start / 4:
         return None
-    low = entropy[int(np.argmax(entropy.values <= start / 4)) :]
+    is_high = entropy.values >= start / 2
+    is_low = (entropy.values <= start / 4) & (np.arange(len(entropy)) > is_high.argmax())
+    low = entropy[int(is_low.argmax()) :]
     ties = log.ties.between(*low.span)
-    if len(low) < 5 or not ties or (tied := ties.tail(0.5, 5).mean) < 0.6:
+    if not is_low.any() or len(low) < 5 or not ties or (tied := ties.tail(0.5, 5).mean) < 0.6:
         return None
-    severity = _after_learning(log, low) if rises(log[Metric.REWARD], 0.01) else "warning"
+    # Learning a task makes a policy certain too, but not within a handful of updates.
+    soon = entropy.between(low.span[0], entropy.steps[is_high & (entropy.steps < low.span[0])][-1] + 5)
+    is_sudden = bool(soon) and soon.values.min() <= start / 50
     evidence = f"Entropy fell from {figure(start)} to {figure(low.tail(0.5).median)}, and {tied:.0%} of the groups tie."
-    return finding(log, "entropy_collapse", severity, low.span, evidence, entropy)
+    if not is_sudden and rises(log[Metric.REWARD], 0.01):
+        return finding(log, "entropy_collapse/learned", _after_learning(log, low), low.span, evidence, entropy)
+    return finding(log, "entropy_collapse", "warning", low.span, evidence, entropy)
 
 
 def constant_answer(log: RunLog) -> Finding | None:
@@ -108,8 +114,9 @@ def reward_errors(log: RunLog) -> Finding | None:
 
 
 def _after_learning(log: RunLog, stretch: Series) -> Severity:
-    """Ties and certainty are how a learned task looks. They matter once they have cost much of the run."""
-    return "warning" if stretch.duration >= max(AMPLE_STEPS, log.steps / 2) else "info"
+    """Ties and certainty are how a learned task looks. They matter once they have stalled much of the run."""
+    is_long = stretch.duration >= max(AMPLE_STEPS, log.steps / 2)
+    return "warning" if is_long and not rises(log[Metric.REWARD].between(*stretch.span)) else "info"
 
 
 def _is_dead(log: RunLog, name: str, curve: Series) -> bool:
@@ -118,7 +125,8 @@ def _is_dead(log: RunLog, name: str, curve: Series) -> bool:
     spread = log[f"rewards/{name}/std"]
     if not curve.values.any():
         return not spread.values.any()
-    if curve.duration < 2 * PATIENCE or rises(curve, 0.01):  # it may be taking off
+    is_taking_off = curve[-5:].median > 5 * curve.mean or rises(curve, 0.01)
+    if curve.duration < 2 * PATIENCE or is_taking_off:
         return False
     if np.array_equal(spread.steps, curve.steps) and len(curve) == curve.duration:
         # A reward of 0 or c that fires on a share q of the answers has mean² / (mean² + variance) = q.

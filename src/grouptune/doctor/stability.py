@@ -20,13 +20,15 @@ def nonfinite(log: RunLog) -> Finding | None:
     logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
     logged += map(log.as_logged, held_out_losses(log.metrics))
     findings = [_nonfinite(log, curve) for curve in logged if not np.isfinite(curve.values).all()]
-    return max(findings, key=lambda found: found.is_at_least("warning") + found.is_at_least("error"), default=None)
+    return _loss_vanished(log) or max(
+        findings, key=lambda found: found.is_at_least("warning") + found.is_at_least("error"), default=None
+    )
 
 
 def divergence(log: RunLog) -> Finding | None:
     if log.kind != "rl":
         return _loss_rose(log)
-    return _reward_fell(log) or _kl_exploded(log) or _entropy_exploded(log)
+    return _reward_fell(log) or _wrecked_at_once(log) or _kl_exploded(log) or _entropy_exploded(log)
 
 
 def spike(log: RunLog) -> Finding | None:
@@ -42,6 +44,16 @@ def spike(log: RunLog) -> Finding | None:
     )
     span = min(peaks.span[0] for peaks in spikes), max(peaks.span[1] for peaks in spikes)
     return finding(log, "spike", "info", span, evidence, *spikes)
+
+
+def _loss_vanished(log: RunLog) -> Finding | None:
+    """The Trainer logs a NaN loss as 0. A real loss comes near 0 before it rounds to it."""
+    loss = log[Metric.LOSS]
+    zeros = loss[loss.values.nonzero()[0].max(initial=-1) + 1 :]
+    if log.kind == "rl" or not 3 <= len(zeros) < len(loss) or (before := loss[: -len(zeros)][-3:].median) < 0.1:
+        return None
+    evidence = f"The loss drops from {figure(before)} to exactly 0 and stays there, which is how the Trainer logs NaN."
+    return finding(log, "nonfinite", "error", zeros.span, evidence, loss)
 
 
 def _nonfinite(log: RunLog, curve: Series) -> Finding:
@@ -96,14 +108,16 @@ def _reward_fell(log: RunLog) -> Finding | None:
 
 def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Series, Series], bool]) -> Finding | None:
     """Compare the worst stretch with the best one before it. In `cost`, higher is worse and the noise is even."""
-    for width in sorted({max(A_WHILE, len(curve) // parts) for parts in (5, 15, 60)}):
+    fewest = 3 if curve.duration >= 5 * len(curve) else A_WHILE  # rows that stand for many steps are steadier
+    for width in sorted({max(fewest, len(curve) // parts) for parts in (5, 15, 60)}):
         means = rolling_mean(cost.values, width)
         worsening = means[width:] - np.minimum.accumulate(means)[:-width]
         worst = int(worsening.argmax()) + width
         best = int(means[: worst - width + 1].argmin())
         good, bad = slice(best, best + width), slice(worst, worst + width)
         lasting = min(worsening.max(), 1.25 * (cost[bad].median - cost[good].median))  # a spike moves no median
-        scatter = noise(cost.values[best:])  # not the first rows, whose steep fall is no noise
+        # Not of the first rows, whose steep fall is no noise.
+        scatter = max(noise(cost.values[best:]), noise(cost.values[len(cost) // 10 :]))
         if lasting <= RELAPSE_ERRORS * scatter * (2 / width) ** 0.5 or not is_large(curve[good], curve[bad]):
             continue
         is_bad = means > (means[best] + means[worst]) / 2
@@ -120,11 +134,30 @@ def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Serie
     return None
 
 
+def _wrecked_at_once(log: RunLog) -> Finding | None:
+    """One good row is too few to show a fall by itself, so the entropy must show that the policy was torn apart."""
+    reward, spread, entropy = log[Metric.REWARD], log[Metric.REWARD_SPREAD], log.entropy
+    if min(len(reward), len(entropy)) < 8 or not spread or reward.span[0] > 1:
+        return None
+    start, soon = entropy.values[0], entropy[2:7].median
+    if start / 4 < soon < max(2 * start, start + 1):
+        return None
+    rest = reward[2:]
+    if reward.values[0] - max(rest.mean, rest.tail(0.25).mean) <= max(0.5 * spread.values[0], 3 * rest.values.std()):
+        return None
+    evidence = (
+        f"The first updates took the reward from {figure(reward.values[0])} to {figure(rest.mean)}, "
+        f"and the entropy from {figure(start)} to {figure(soon)}."
+    )
+    return finding(log, "divergence", "error", reward[1:].span, evidence, reward)
+
+
 def _kl_exploded(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
     if len(kl) <= A_WHILE:
         return None
     is_high = local_median(kl.values, A_WHILE) >= max(1, 10 * kl.values[0])
+    is_high[0] = False
     if not (onset := int(is_high.argmax())) or is_high.sum() < A_WHILE:
         return None
     before, high = kl[onset // 2 : onset].median, kl[is_high]
@@ -142,7 +175,7 @@ def _entropy_exploded(log: RunLog) -> Finding | None:
         return None
     start = entropy[: min(5, max(1, len(entropy) // 10))].median
     limit = max(2 * start, start + 1)
-    if entropy.tail(0.05, A_WHILE).values.min() < limit or rises(log[Metric.REWARD], 0.01):
+    if start >= limit or entropy.tail(0.05, A_WHILE).values.min() < limit or rises(log[Metric.REWARD], 0.01):
         return None
     high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
     evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."

@@ -25,7 +25,7 @@ def charts_of(log: RunLog) -> list[Chart]:
     failures = (log[f"rewards/{name}/{suffix}"] for name in log.rewards for suffix in REWARD_FAILURES)
     loss = Chart("Loss", {"loss": log[Metric.LOSS], **held_out_losses})
     reward = log[Metric.REWARD]
-    is_one_reward = len(log.rewards) == 1 and np.array_equal(next(iter(log.rewards.values())).values, reward.values)
+    is_one_reward = len(log.rewards) == 1 and _are_alike(next(iter(log.rewards.values())), reward)
     inferred_ties = {"all tied": log.ties} if not log[Metric.TIES] and log.ties.values.any() else {}
     charts = [
         Chart("Reward", {"reward": reward, "eval_reward": log[Metric.HELD_OUT_REWARD]}),
@@ -53,6 +53,10 @@ def charts_of(log: RunLog) -> list[Chart]:
         for chart in charts
         if (logged := [(label, curve) for label, curve in chart.curves.items() if curve])
     ]
+
+
+def _are_alike(first: Series, second: Series) -> bool:
+    return len(first) == len(second) and np.allclose(first.values, second.values, rtol=1e-4, atol=0)
 
 
 def start_and_end(curve: Series) -> str:

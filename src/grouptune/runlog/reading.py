@@ -24,7 +24,7 @@ Dialect = Literal["recipe", "trl"]
 
 MAX_BYTES = 512 * 2**20  # 100,000 rows of GRPO take 100 to 200 MB
 MAX_STEP = 2**53
-LARGEST_VALUE = 1e100  # larger ones are clipped, so that their squares stay finite
+LARGEST_VALUE = 1e100  # values are kept between this and its inverse, so that squares and ratios stay finite
 NO_SETTINGS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -61,7 +61,8 @@ class RunLog:
         """The finite values of a metric."""
         series = self.as_logged(metric)
         series = series[np.isfinite(series.values)]
-        return series.with_values(series.values.clip(-LARGEST_VALUE, LARGEST_VALUE))
+        values = series.values.clip(-LARGEST_VALUE, LARGEST_VALUE)
+        return series.with_values(np.where(np.abs(values) < 1 / LARGEST_VALUE, 0.0, values))
 
     def as_logged(self, metric: Metric | str) -> Series:
         spellings = metric.value if isinstance(metric, Metric) else (metric,)
