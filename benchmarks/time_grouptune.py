@@ -32,7 +32,7 @@ def main() -> None:
             "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "linear"},
             "run": {"steps": options.steps, "prompts_per_step": workload.prompts_per_step},
         }
-        history = grouptune.train(recipe, *options.set).log_history
+        history = grouptune.train(recipe, *options.set).log_history[:-1]  # without the summary
     stages = [{key: round(value, 2) for key, value in row.items() if key.startswith("time/")} for row in history]
     timings = {
         "step_times": [row["step_time"] for row in history],

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from grouptune.cli import app
+from grouptune.recipe.starter import STARTERS
 from grouptune.report.terminal import describe_evaluation
 
 
@@ -20,7 +21,7 @@ def test_recipes_run_in_order_and_eval_prints_json(project):
     assert "step 3/3  reward" in trained.stderr
     assert "\x1b" not in trained.stderr
     history = json.loads((project.parent / "run" / "trainer_state.json").read_text())["log_history"]
-    for overrides, row in (([], history[-1]), (["model.name=sft"], history[0])):
+    for overrides, row in (([], history[-2]), (["model.name=sft"], history[0])):
         metrics = json.loads(run("eval", project, *overrides, "--json").stdout)
         assert metrics["eval_entropy"] == pytest.approx(row["eval_entropy"], rel=1e-6)
     assert "letters" in run("eval", project).stdout
@@ -95,3 +96,20 @@ def test_help_does_not_import_torch():
     )
     assert "train" in result.stdout
     assert " torch" not in result.stderr
+
+
+@pytest.mark.parametrize("task", STARTERS)
+def test_a_starter_trains_as_it_is_written_and_exports(task, tmp_path, model_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "T", "question": "Q", "answer": 1, "messages": chat}))
+    (tmp_path / "train.csv").write_text("text,label\nT,positive\n")
+    assert run("init", task).exit_code == 0
+    assert "exists already" in run("init", task).stderr
+    assert (
+        run("train", f"{task}.toml", f"model.name={model_folder}", "run.steps=1", "sampling.max_tokens=3").exit_code
+        == 0
+    )
+    assert run("export", f"runs/{task}", "plain").exit_code == 0
+    assert (tmp_path / "plain" / "model.safetensors").is_file()
+    assert run("export", "runs/none", "other").exit_code == 2

@@ -13,7 +13,8 @@ MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 def test_every_key_is_in_the_manual():
     keys = list(_known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key}`" not in MANUAL] == []
+    tables = MANUAL + (ROOT / "docs" / "objectives.md").read_text(encoding="utf-8")
+    assert [key for key in leaves if f"`{key}`" not in tables] == []
 
 
 def test_the_manuals_recipe_and_program_run(project, model_folder, monkeypatch, capsys):

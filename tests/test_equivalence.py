@@ -85,7 +85,8 @@ def test_an_update_from_the_tape_equals_the_stock_models(family, capacity):
         layout = policy.lay_out(part)
         sampled = torch.tensor([logprob for item in part for logprob in item.logprobs])
         with tape.replaying(layout) as replayed:
-            logprobs.append(policy.logprobs(layout, 0.8, sampled if replayed else None))
+            features = policy.predicting_features(layout)
+        logprobs.append(policy.head.logprobs(features, layout.rows, layout.targets, 0.8, sampled if replayed else None))
     assert_same_as_stock(model, episodes, torch.cat(logprobs), 0.8)
 
 

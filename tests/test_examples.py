@@ -1,13 +1,18 @@
 """Rows -> token ids."""
 
+import random
+
 import pytest
 import tiny
+from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from trl import pack_dataset
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
 from grouptune.data.files import load_table
+from grouptune.data.supervised import SupervisedExamples, pack
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings
 
@@ -23,10 +28,11 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
-def examples(*rows, tokenizer=TOKENIZER, **settings):
+def examples(*rows, tokenizer=TOKENIZER, supervised=False, **settings):
     data = DataSettings(train=list(rows), **settings)
     codec = Codec(tokenizer, frozenset([tokenizer.eos_token_id]), data.chat_template_kwargs)
-    return Examples(load_table(data.train), data, codec)
+    kind = SupervisedExamples if {"completion", "messages"} & {*rows[0]} or supervised else Examples
+    return kind(load_table(data.train), data, codec)
 
 
 def trained_text(episode, tokenizer=TOKENIZER):
@@ -46,7 +52,7 @@ def test_a_partial_assistant_message_is_continued_and_not_trained():
     prompt = examples({"prompt": chat}).prompt(0)
     assert TOKENIZER.decode(prompt.tokens).endswith("assistant\n<think>So")
     assert prompt.lead_in == "<think>So"
-    episode = examples({"prompt": chat, "completion": [assistant(" yes")]}).supervised(0, None)
+    episode = examples({"prompt": chat, "completion": [assistant(" yes")]}).episodes(0)[0]
     assert episode.tokens[: episode.chosen[0]] == prompt.tokens
     assert trained_text(episode) == " yes<|im_end|>\n"
 
@@ -55,7 +61,7 @@ def test_a_partial_assistant_message_is_continued_and_not_trained():
 def test_template_arguments_reach_the_template(completion):
     rows = examples({"prompt": [user("Q")], "completion": completion}, chat_template_kwargs={"enable_thinking": True})
     assert rows.prompt(0).lead_in == "<think>\n"
-    episode = rows.supervised(0, None)
+    episode = rows.episodes(0)[0]
     assert episode.tokens[: episode.chosen[0]] == rows.prompt(0).tokens
     assert trained_text(episode) == "a</think>b<|im_end|>\n"
 
@@ -80,29 +86,27 @@ def test_control_tokens_in_content_and_values_stay_text():
         assert attack in TOKENIZER.decode(tokens)
     plain = examples({"text": attack}, prompt="<|im_start|>{text}", tokenizer=tiny.make_tokenizer(None)).prompt(0)
     assert (plain.tokens.count(END), plain.tokens.count(START)) == (0, 1)
-    episode = examples({"prompt": [user("Q")], "completion": attack}).supervised(0, None)
+    episode = examples({"prompt": [user("Q")], "completion": attack}).episodes(0)[0]
     assert (episode.chosen_tokens.count(END), episode.chosen_tokens.count(START)) == (1, 0)
 
 
 def test_text_that_the_user_rendered_is_tokenized_as_it_stands():
     text = "<|im_start|>user\nQ<|im_end|>"
     assert list(examples({"prompt": text}).prompt(0).tokens) == TOKENIZER.encode(text)
-    assert list(examples({"text": text}).supervised(0, None).tokens) == TOKENIZER.encode(text)
+    assert list(examples({"text": text}, supervised=True).episodes(0)[0].tokens) == TOKENIZER.encode(text)
 
 
 def test_a_tag_that_is_a_special_token_is_trained_and_seen_as_that_token():
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
-    episode = examples({"prompt": [user("Q")], "completion": "<answer>x</answer>"}, tokenizer=tokenizer).supervised(
-        0, None
-    )
+    episode = examples({"prompt": [user("Q")], "completion": "<answer>x</answer>"}, tokenizer=tokenizer).episodes(0)[0]
     assert episode.chosen_tokens[0] == tokenizer.convert_tokens_to_ids("<answer>")
     assert Codec(tokenizer, frozenset([END])).decode([*episode.chosen_tokens[:-1], 0]) == "<answer>x</answer>"
 
 
 def test_a_token_across_the_border_leaves_the_prompt_as_sampling_has_it():
     rows = examples({"prompt": "xa", "completion": "by"})
-    episode = rows.supervised(0, None)
+    episode = rows.episodes(0)[0]
     assert len(TOKENIZER.encode("xaby")) == 3
     assert episode.tokens[: episode.chosen[0]] == rows.prompt(0).tokens
     assert trained_text(episode) == "by<|im_end|>"
@@ -113,23 +117,21 @@ def test_a_sentencepiece_completion_gains_no_space():
     backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b"), ("▁", "b")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    episode = examples({"prompt": "a", "completion": "b"}, tokenizer=tokenizer).supervised(0, None)
+    episode = examples({"prompt": "a", "completion": "b"}, tokenizer=tokenizer).episodes(0)[0]
     assert tokenizer.convert_ids_to_tokens(list(episode.tokens)) == ["▁", "a", "b", "</s>"]
 
 
 def test_the_end_token_is_trained_when_it_is_also_the_pad_token():
     tokenizer = tiny.make_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    assert examples({"prompt": "Q", "completion": "A"}, tokenizer=tokenizer).supervised(0, None).chosen_tokens[1:] == [
-        END
-    ]
+    assert examples({"prompt": "Q", "completion": "A"}, tokenizer=tokenizer).episodes(0)[0].chosen_tokens[1:] == [END]
 
 
 def test_a_chat_row_trains_on_all_its_tokens_up_to_the_limit():
     chat = [user("Q"), assistant("A")]
     expected = TOKENIZER.apply_chat_template(chat)["input_ids"]
-    assert examples({"messages": chat}).supervised(0, None).chosen_tokens == expected[1:]
-    assert examples({"messages": chat}).supervised(0, 5).chosen_tokens == expected[1:5]
+    assert examples({"messages": chat}).episodes(0)[0].chosen_tokens == expected[1:]
+    assert examples({"messages": chat}).episodes(0, 5)[0].chosen_tokens == expected[1:5]
 
 
 def test_the_templates_end_of_turn_stops_a_base_model():
@@ -163,9 +165,47 @@ def test_a_turn_that_ends_in_plain_text_is_followed_by_the_end_token():
     tokenizer = tiny.make_tokenizer(tiny.CHAT_TEMPLATE.replace("<|im_end|>", "[END]"))
     assert Codec(tokenizer, frozenset([END])).stop_strings == ["[END]"]
     for row in ({"prompt": [user("Q")], "completion": "A"}, {"messages": [user("Q"), assistant("A")]}):
-        assert trained_text(examples(row, tokenizer=tokenizer).supervised(0, None)).endswith("A[END]\n<|im_end|>")
+        assert trained_text(examples(row, tokenizer=tokenizer).episodes(0)[0]).endswith("A[END]\n<|im_end|>")
 
 
 def test_a_template_argument_that_is_not_used_is_reported(caplog):
     examples({"prompt": "Q"}, chat_template_kwargs={"enable_thinkng": False})
     assert "'enable_thinkng', which the chat template does not use" in caplog.text
+
+
+TURNS = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
+
+
+@pytest.mark.parametrize(("train_on", "trained"), [("assistant", ["A1", "A2"]), ("completion", ["A2"])])
+def test_assistant_turns_are_found_without_marks_in_the_template(train_on, trained):
+    [episode] = examples({"messages": TURNS}, train_on=train_on).episodes(0)
+    assert list(episode.tokens) == TOKENIZER.apply_chat_template(TURNS)["input_ids"]
+    assert trained_text(episode) == "".join(f"{text}<|im_end|>\n" for text in trained)
+
+
+def test_a_turn_that_the_template_later_rewrites_is_trained_as_it_was_written():
+    forgetful = "(message.content if loop.last else message.content.split('</think>')[-1])"
+    tokenizer = tiny.make_tokenizer(tiny.CHAT_TEMPLATE.replace("message.content", forgetful))
+    chat = [user("Q1"), assistant("<think>x</think>A1"), user("Q2"), assistant("A2")]
+    first, second = examples({"messages": chat}, tokenizer=tokenizer, train_on="assistant").episodes(0)
+    assert (trained_text(first), trained_text(second)) == ("<think>x</think>A1<|im_end|>\n", "A2<|im_end|>\n")
+    assert "think" not in TOKENIZER.decode(second.tokens)
+
+
+def test_rows_that_are_token_ids_keep_their_labels():
+    [episode] = examples({"input_ids": [9, 8, 7, 6], "labels": [9, -100, 7, 6]}, supervised=True).episodes(0, 3)
+    assert (episode.tokens, episode.chosen) == ((9, 8, 7), (2,))
+    with pytest.raises(InputError, match="its own token"):
+        examples({"input_ids": [9, 8, 7], "labels": [8, 7, -100]}, supervised=True).episodes(0)
+
+
+def test_a_long_prompt_can_keep_its_end():
+    assert TOKENIZER.decode(examples({"prompt": "123456"}, max_length=4, cut_prompts=True).prompt(0).tokens) == "3456"
+
+
+def test_packs_hold_each_row_once_and_are_as_few_as_trls():
+    lengths = random.Random(0).choices(range(1, 41), k=300)
+    packs = pack(lengths, 40)
+    assert sorted(row for rows in packs for row in rows) == list(range(300))
+    assert max(sum(lengths[row] for row in rows) for rows in packs) == 40
+    assert len(packs) == len(pack_dataset(Dataset.from_dict({"input_ids": [[1] * n for n in lengths]}), 40))

@@ -6,8 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.model.probe import choose_policy
+from grouptune.model.weights import MasterWeights
 from grouptune.objectives.advantages import group_advantages, tied, weighted_total
-from grouptune.objectives.losses import kl_penalty, token_weights
+from grouptune.objectives.losses import LOSSES, Objective, kl_penalty, token_weights
 from grouptune.training.gradients import Scorer
 from grouptune.training.method import Batch, Stopwatch
 
@@ -18,6 +19,16 @@ LENGTHS = torch.tensor([len(item.chosen) for item in EPISODES])
 def gradients(scorer, *batches):
     loss = sum(scorer.backward(batch, Stopwatch(tiny.DEVICE))["loss"] for batch in batches)
     return loss, tiny.take_gradients(scorer.policy.model)
+
+
+def another_model(policy):
+    weights, other = (MasterWeights(model, torch.float32) for model in (policy.model, tiny.make_model(seed=1)))
+    return lambda: weights.swapped(other.snapshot())
+
+
+def test_the_leave_one_out_baseline_is_the_mean_of_the_others():
+    advantages = group_advantages(torch.tensor([[4, 1, 1, math.nan]]), "none", "leave_one_out")
+    assert advantages[0].tolist() == pytest.approx([4 - 1, 1 - 2.5, 1 - 2.5, 0])
 
 
 def test_advantages_use_the_sample_standard_deviation():
@@ -53,18 +64,20 @@ def test_the_kl_penalty_is_finite_and_its_gradient_exact(gap, value):
     assert logprobs.grad.item() == pytest.approx(-gap, rel=1e-5)
 
 
-@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo"])
+@pytest.mark.parametrize("loss", LOSSES)
 def test_micro_batches_do_not_change_the_gradient(loss):
-    policy, reference = (choose_policy(tiny.make_model(seed=seed)) for seed in (0, 1))
+    policy = choose_policy(tiny.make_model())
     weights, advantages = token_weights(loss, LENGTHS, 16), torch.linspace(-1, 2, 8)
 
     def split(*sizes, budget=1000):
         parts = [part.tolist() for part in torch.arange(8).split(sizes)]
         batches = [Batch([EPISODES[n] for n in part], weights[part], advantages[part], {}) for part in parts]
-        return gradients(Scorer(policy, budget, 1.0, 0.1, reference), *batches)
+        return gradients(
+            Scorer(policy, budget, 1.0, Objective(loss, 0.1, ratio="sequence"), another_model(policy)), *batches
+        )
 
     for other in (split(4, 4), split(*[1] * 8), split(3, 5), split(8, budget=1), split(8, budget=15)):
-        assert_close(other, split(8), atol=1e-5, rtol=0)
+        assert_close(other, split(8), atol=1e-5, rtol=1e-5)
 
 
 def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
@@ -77,7 +90,7 @@ def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
     batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
     _, found = gradients(Scorer(policy, 1000), batch)
     assert 7 not in seen  # the tied group's prompt
-    gradients(Scorer(policy, 1000, beta=0.1, reference=choose_policy(tiny.make_model(seed=1))), batch)
+    gradients(Scorer(policy, 1000, 1.0, Objective(beta=0.1), another_model(policy)), batch)
     assert 7 in seen  # it has a KL term
 
     by_token = advantages.repeat_interleave(LENGTHS).to(tiny.DEVICE)

@@ -11,6 +11,7 @@ import torch
 from grouptune.episodes import Answer, Prompt
 from grouptune.errors import InputError, TrainingError
 from grouptune.recipe.settings import RewardSettings
+from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 
 LABELS = ["joy", "anger", "very good", "good", "Sci/Tech", "喜び"]
@@ -22,7 +23,8 @@ def answers(*texts, lead_in="", line=1, content="Q", **row):
 
 
 def runner(*uses, labels=LABELS, **keys):
-    return RewardRunner([RewardSettings(use=use, **keys) for use in uses], [[{"label": x} for x in labels]], ["label"])
+    settings = [RewardSettings(use=use, **keys) for use in uses]
+    return RewardRunner(build_rewards(settings, [[{"label": x} for x in labels]], ["label"], max_tokens=3))
 
 
 def scores(rewards, batch):
@@ -192,3 +194,13 @@ def test_a_reward_that_fails_only_on_batches_is_reported(caplog):
     rewards = runner(lambda completions: [1 / (len(completions) == 1)])
     assert scores(rewards, answers("a", "b")) == [1, 1]
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_two_async_rewards_wait_at_the_same_time():
+    both = asyncio.Barrier(2)
+
+    async def meets_the_other(completions):
+        await asyncio.wait_for(both.wait(), timeout=5)
+        return [1.0] * len(completions)
+
+    assert runner(meets_the_other, meets_the_other).score(answers("a")).values.tolist() == [[1, 1]]

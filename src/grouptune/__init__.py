@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from grouptune.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from grouptune.training.api import evaluate, train
+    from grouptune.training.api import evaluate, export, train
 
-__all__ = ["InputError", "TrainingError", "evaluate", "train"]
+__all__ = ["InputError", "TrainingError", "evaluate", "export", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import grouptune
 from grouptune.errors import InputError, TrainingError
-from grouptune.recipe.loading import load_recipe
+from grouptune.recipe.starter import write_starter
 from grouptune.report.terminal import describe_evaluation, printable
 from grouptune.runlog.files import to_json
 
@@ -27,6 +29,8 @@ app = typer.Typer(
 @app.command()
 def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml... [key=value ...]")]) -> None:
     """Run recipes in order. The same command resumes a run that was stopped."""
+    from grouptune.recipe.loading import load_recipe
+
     with _reporting():
         recipes, overrides = _split(arguments)
         folders = [load_recipe(recipe, overrides).output_dir for recipe in recipes]  # find typos before any work
@@ -36,19 +40,70 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml...
             grouptune.train(recipe, *overrides)
 
 
+@app.command()
+def check(
+    arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml [key=value ...]")],
+    answers: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Score the column 'completion' of this file, with no model.")
+    ] = None,
+) -> None:
+    """Sample a few groups, diagnose them, and estimate time and memory. Nothing is trained or written."""
+    from grouptune.recipe.loading import load_recipe
+
+    with _reporting():
+        recipe = load_recipe(*_one_recipe(arguments))
+        from grouptune.training.check import check_recipe, score_answers
+
+        typer.echo(score_answers(recipe, answers) if answers else check_recipe(recipe))
+
+
 @app.command("eval")
 def evaluate(
     arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml [key=value ...]")],
     as_json: Annotated[bool, typer.Option("--json", help="Print all metrics as one JSON object.")] = False,
 ) -> None:
     """Score a run's newest model on held-out rows. Override model.name to score another model."""
+    from grouptune.recipe.loading import load_recipe
+
     with _reporting():
-        recipes, overrides = _split(arguments)
-        if len(recipes) > 1:
-            raise InputError(f"eval takes one recipe, and {recipes[1]!r} is not of the form key=value")
-        load_recipe(recipes[0], overrides)
-        metrics = grouptune.evaluate(recipes[0], *overrides)
+        recipe, overrides = _one_recipe(arguments)
+        load_recipe(recipe, overrides)
+        metrics = grouptune.evaluate(recipe, *overrides)
         typer.echo(to_json(metrics) if as_json else describe_evaluation(metrics))
+
+
+@app.command()
+def export(run: Path, folder: Path) -> None:
+    """Write the newest model of RUN, or a checkpoint, to FOLDER for plain transformers. Adapters are merged."""
+    with _reporting():
+        grouptune.export(run, folder)
+
+
+class Severity(StrEnum):
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@app.command()
+def doctor(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each run.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report that works offline.")] = None,
+    fail_on: Annotated[Severity | None, typer.Option(help="Exit with status 1 on a finding this severe.")] = None,
+) -> None:
+    """Say why a run is not learning. PATH is any trainer's trainer_state.json, a checkpoint or a run folder."""
+    from grouptune.report.command import run_doctor
+
+    with _reporting():
+        raise typer.Exit(run_doctor(paths, as_json, html, fail_on and fail_on.value))
+
+
+@app.command()
+def init(task: Annotated[str, typer.Argument(help="label, math, custom or sft")]) -> None:
+    """Write a commented starter recipe, TASK.toml, in this folder."""
+    with _reporting():
+        written = write_starter(task, Path())
+        typer.echo(f"Wrote {' and '.join(map(str, written))}. Edit the data lines, then: grouptune train {written[0]}")
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -57,6 +112,13 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     if not recipes:
         raise InputError("name a recipe file")
     return recipes, overrides
+
+
+def _one_recipe(arguments: list[str]) -> tuple[str, list[str]]:
+    recipes, overrides = _split(arguments)
+    if len(recipes) > 1:
+        raise InputError(f"this command takes one recipe, and {recipes[1]!r} is not of the form key=value")
+    return recipes[0], overrides
 
 
 class _Notices(logging.Handler):

@@ -63,10 +63,10 @@ class Codec:
         control = self._control_in_answers if in_answer else self._control
         return control.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
-    def render(self, chat: Chat, as_prompt: bool) -> str:
+    def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True) -> str:
         """As a prompt, it opens an assistant turn, or leaves open the one that it ends in."""
         escaped = [self._escape_all(message, message["role"] == "assistant") for message in chat]
-        continued = as_prompt and chat[-1]["role"] == "assistant"
+        continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
         try:
             return self._apply_template(escaped, as_prompt and not continued, continued)
         except (TemplateError, TypeError, ValueError) as error:

@@ -22,7 +22,9 @@ MAX_CELL_CHARACTERS = 2**31 - 1
 
 
 def load_table(source: Any, split: str = "train", subset: str | None = None, delimiter: str | None = None) -> Table:
-    if isinstance(source, datasets.Dataset):
+    if isinstance(source, Table):
+        table = source
+    elif isinstance(source, datasets.Dataset):
         table = _from_dataset("the data set", source)
     elif isinstance(source, list):
         table = Table("the list of rows", source, decode=lambda row: row, kept=range(len(source)))

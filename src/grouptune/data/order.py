@@ -1,7 +1,7 @@
 """Which rows a step takes. It follows from the seed and the step alone, so resuming needs no state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,10 @@ class RowOrder:
         seed: int,
         shuffle: bool = True,
         classes: Sequence[str] | None = None,
+        drop_last: bool = False,
     ) -> None:
         self._size, self._per_step, self._seed, self._shuffle = len(rows), per_step, seed, shuffle
-        self.steps_per_epoch = math.ceil(len(rows) / per_step)
+        self.steps_per_epoch = len(rows) // per_step if drop_last else math.ceil(len(rows) / per_step)
         members: dict[str, list[int]] = {}
         for row in rows:
             members.setdefault(classes[row] if classes else "", []).append(row)
@@ -35,6 +36,14 @@ class RowOrder:
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         first = epoch * self._size + place * self._per_step
         return [self._row(draw) for draw in range(first, min(first + self._per_step, (epoch + 1) * self._size))]
+
+    def draws(self, step: int) -> Iterator[list[int]]:
+        """The step's rows, and then as many random spares as are asked for, which leave later steps as they are."""
+        yield self.rows(step)
+        rng = np.random.default_rng([self._seed, step])
+        while True:
+            classes = rng.integers(len(self._members), size=self._per_step)
+            yield [int(rng.choice(self._members[which])) for which in classes]
 
     def _row(self, draw: int) -> int:
         turn, which = divmod(draw, len(self._members))

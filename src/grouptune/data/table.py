@@ -75,6 +75,10 @@ class Table:
             picks.sort(key=lambda pick: next(turns[classes[pick]]))
         return replace(self, kept=[self.kept[pick] for pick in sorted(picks[:count])])
 
+    def with_rows(self, rows: Sequence[Row]) -> "Table":
+        """Other content in the same places."""
+        return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict)
+
     def digest(self) -> str:
         content = hashlib.sha256()
         for row in self:

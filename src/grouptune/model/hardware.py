@@ -50,6 +50,11 @@ def tape_capacity(device: torch.device, token_budget: int) -> int:
     return TAPE_BUDGETS * token_budget if device.type == "cpu" else 0
 
 
+def memory_in_use(device: torch.device) -> int:
+    """Both allocators keep what they have been given, so this is near the peak so far."""
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

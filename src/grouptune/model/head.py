@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 CPU_CHUNK_ELEMENTS = 2**20  # 4 MB of logits, which stay in the cache between passes over them
 GPU_CHUNK_ELEMENTS = 2**25
 MIN_CHUNK_COLUMNS = 256
+DESCRIBED_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Head:
         weight, bias = self.projection.weight, self.projection.bias
         result: Tensor = _ChunkedLogprobs.apply(features, weight, bias, rows, tokens, self, temperature, known)
         return result
+
+    @torch.no_grad()
+    def describe(self, features: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each row's entropy and likeliest token, which cost a pass of their own."""
+        parts = ((self.logits(part) / temperature).log_softmax(-1) for part in features.split(DESCRIBED_ROWS))
+        entropies, likeliest = zip(*((-(part.exp() * part).nansum(-1), part.argmax(-1)) for part in parts), strict=True)
+        return torch.cat(entropies), torch.cat(likeliest)
 
     def finish(self, projected: Tensor) -> Tensor:
         logits = projected.float() if self.scale == 1 else projected.float() * self.scale

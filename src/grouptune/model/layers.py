@@ -1,13 +1,17 @@
-"""Run a model's linear layers another way for a while, without changing the model."""
+"""Run a model's layers another way for a while, without changing the model."""
 
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from grouptune.model.attention import using_attention
 from grouptune.model.hardware import choose_dtype
 
 PACKED_FOR_ROWS = 16
@@ -19,7 +23,8 @@ def linear_layers(model: nn.Module) -> list[nn.Linear]:
 
 
 @contextmanager
-def replaced_forwards(forwards: Mapping[nn.Linear, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+def replaced_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    patches = {layer: vars(layer)["forward"] for layer in forwards if "forward" in vars(layer)}  # other libraries'
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward
     try:
@@ -27,6 +32,26 @@ def replaced_forwards(forwards: Mapping[nn.Linear, Callable[[Tensor], Tensor]]) 
     finally:
         for layer in forwards:
             del vars(layer)["forward"]
+        for layer, forward in patches.items():
+            vars(layer)["forward"] = forward
+
+
+def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Activation checkpointing: keep each block's input only, and run the block again for its backward pass.
+
+    transformers' own switch needs training mode, in which GRPO's scorer would apply dropout.
+    """
+    config = model.config.get_text_config()
+    implementation = config._attn_implementation
+
+    def again(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with using_attention(config, implementation):  # the backward pass comes after the caller has put it back
+            return forward(*args, **kwargs)
+
+    blocks = [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
+    return replaced_forwards(
+        {block: partial(checkpoint, again, block.forward, use_reentrant=False) for block in blocks}
+    )
 
 
 def packed_weights(model: nn.Module) -> AbstractContextManager[None]:

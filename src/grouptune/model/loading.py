@@ -1,12 +1,16 @@
 """Load a model and its tokenizer, with errors that name the cause."""
 
+import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -17,8 +21,23 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import find_adapter_config_file
 
 from grouptune.errors import InputError, first_line
+from grouptune.model.adapters import (
+    ADAPTER_CONFIG,
+    Model,
+    add_adapter,
+    four_bit,
+    is_quantised,
+    merged,
+    require_bitsandbytes,
+    saved_quantization,
+)
+from grouptune.model.hardware import choose_dtype
+from grouptune.recipe.settings import ModelSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,25 +51,31 @@ class ModelInfo:
 
 
 def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
-    if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
-        if (Path(name) / "adapter_config.json").is_file():
-            raise InputError(f"model {name}: this is an adapter; merge it into its base model first")
+    if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
-    with _loading(f"model {name}"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    base = base_of(name) or name
+    with _loading(f"model {base}"):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
         raise InputError(f"model {name}: it has no tokenizer files")
     if chat_template:
-        tokenizer.chat_template = _read_chat_template(chat_template)
-
+        tokenizer.chat_template = read_chat_template(chat_template)
     try:
-        generation = GenerationConfig.from_pretrained(name)
+        generation = GenerationConfig.from_pretrained(
+            name if (Path(name) / "generation_config.json").is_file() else base
+        )
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(config)
-    declared = generation.eos_token_id
+    return describe_model(config, generation, tokenizer)
+
+
+def describe_model(
+    config: PreTrainedConfig, generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase
+) -> ModelInfo:
+    declared, text_config = generation.eos_token_id, config.get_text_config()
     stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    text_config = config.get_text_config()
     return ModelInfo(
         tokenizer,
         frozenset(token for token in stop_ids if token is not None),
@@ -68,31 +93,72 @@ def _context_length(config: PreTrainedConfig) -> int | None:
     return length if length and length > 0 else None
 
 
-def load_model(name: str, device: torch.device) -> PreTrainedModel:
-    """In fp32: `MasterWeights` lowers the precision."""
+def load_model(
+    name: str, settings: ModelSettings, device: torch.device, adapter: PeftConfig | None = None, **options: Any
+) -> Model:
+    """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on."""
+    dtype, base = choose_dtype(settings.dtype, device), base_of(name)
+    defaults = {
+        "dtype": dtype if base or adapter else torch.float32,
+        "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
+    }
+    network = load_network(base or name, device, **defaults | options)
+    if base:
+        if adapter:
+            log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
+        with _loading(f"adapter {name}"):
+            return PeftModel.from_pretrained(network, name, is_trainable=True)
+    return add_adapter(network, adapter) if adapter else network
+
+
+def load_plain_model(name: str) -> PreTrainedModel:
+    """In fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
+    base, cpu = base_of(name), torch.device("cpu")
+    network = load_network(
+        base or name, cpu, dtype=torch.float32, quantization_config=saved_quantization(name, torch.float32)
+    )
+    if is_quantised(network):
+        network = network.dequantize(torch.float32)
+    return merged(PeftModel.from_pretrained(network, name, torch_device="cpu")) if base else network
+
+
+def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedModel:
+    """`options` go to `from_pretrained`."""
+    options = {"trust_remote_code": False, "use_safetensors": True} | {
+        k: v for k, v in options.items() if v is not None
+    }
     with _loading(f"model {name}"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        # SDPA cannot cap attention scores. This matters on the stock path only.
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            attn_implementation="eager" if capped else None,
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
+        hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
+        config = AutoConfig.from_pretrained(name, **hub)
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # for the stock path: SDPA cannot cap attention scores
+        if own := getattr(config, "quantization_config", None):
+            options.pop("quantization_config", None)
+            if own.get("quant_method") == "bitsandbytes":
+                require_bitsandbytes(f"the quantised model {name}")
+        if own or "quantization_config" in options:
+            options["device_map"] = {"": device}
+        model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise InputError(
             f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
         )
+    if is_quantised(model):
+        return model
     for parameter in model.parameters():
         # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
         parameter.data = parameter.data.to(device, copy=True)
     return model.to(device)
 
 
-def _read_chat_template(source: str) -> str | dict[str, str]:
+def base_of(name: str) -> str | None:
+    """The model under an adapter, if `name` is one."""
+    with _loading(f"model {name}"):
+        file = find_adapter_config_file(name)
+        return json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
+
+
+def read_chat_template(source: str) -> str | dict[str, str]:
     if "{%" in source or "{{" in source:
         raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
     with _loading(f"model.chat_template {source}"):

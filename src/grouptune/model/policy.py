@@ -1,7 +1,7 @@
 """A causal language model that scores episodes: on their prefix tree if it can, else the stock way."""
 
-import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from grouptune.episodes import Episode
 from grouptune.model.attention import TREE_ATTENTION, TreePass, layer_windows, using_attention
 from grouptune.model.head import Head
+from grouptune.model.layers import recomputing
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
 from grouptune.model.plan import KeyValueStore, Plan
 
@@ -20,6 +21,7 @@ class Policy:
     model: PreTrainedModel
     head: Head
     shares: bool
+    recomputes: bool = False  # activation checkpointing
 
     @property
     def device(self) -> torch.device:
@@ -31,10 +33,12 @@ class Policy:
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
         return (tree_layout if self.shares else padded_layout)(episodes, self.device)
 
-    def logprobs(self, layout: Layout, temperature: float = 1.0, known: Tensor | None = None) -> Tensor:
+    def logprobs(self, layout: Layout, temperature: float = 1.0) -> Tensor:
         """The log-probs of the chosen tokens, one episode after another, in fp32."""
-        features = self.features(layout).index_select(0, layout.predicting)
-        return self.head.logprobs(features, layout.rows, layout.targets, temperature, known)
+        return self.head.logprobs(self.predicting_features(layout), layout.rows, layout.targets, temperature)
+
+    def predicting_features(self, layout: Layout) -> Tensor:
+        return self.features(layout).index_select(0, layout.predicting)
 
     def features(self, layout: Layout) -> Tensor:
         """What the head reads: [positions, width]."""
@@ -48,16 +52,9 @@ class Policy:
         with using_attention(config, TREE_ATTENTION):
             return self._forward(input_ids=input_ids, position_ids=plan.positions, tree_pass=tree_pass)
 
-    def frozen_copy(self) -> "Policy":
-        twin = copy.deepcopy(self)
-        twin.model.requires_grad_(False).eval()
-        return twin
-
     def _forward(self, **inputs: object) -> Tensor:
-        features: Tensor
-        if self.head.projection is None:
-            features = self.model(**inputs, use_cache=False).logits
-        else:
+        with recomputing(self.model) if self.recomputes and torch.is_grad_enabled() else nullcontext():
+            if self.head.projection is None:
+                return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             features = self.model.base_model(**inputs, use_cache=False).last_hidden_state
-            features = features.to(self.head.projection.weight.dtype)
-        return features.flatten(0, 1)
+        return features.to(self.head.projection.weight.dtype).flatten(0, 1)

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, first_line
+from grouptune.model.adapters import is_quantised
 from grouptune.model.attention import using_attention
 from grouptune.model.head import Head
 from grouptune.model.policy import Policy
@@ -23,11 +24,13 @@ log = logging.getLogger(__name__)
 
 PROBE_WINDOW = 5
 FORK = 3  # the second episode leaves the first after this many tokens
-TOLERANCE = 1e-3  # of the logits' spread, in fp32
+# As shares of the logits' spread: for the largest error in fp32, and else for the mean one.
+TOLERANCE = 1e-3
+LOW_PRECISION_TOLERANCE = 0.05
 
 
-def choose_policy(model: PreTrainedModel, vocabulary: int | None = None) -> Policy:
-    """Call this while the model is in fp32: lower precision would hide small faults."""
+def choose_policy(model: PreTrainedModel, vocabulary: int | None = None, recomputes: bool = False) -> Policy:
+    """Call this before lowering the model's precision, which would hide small faults."""
     config = model.config.get_text_config()
     episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
     model.eval()
@@ -35,10 +38,10 @@ def choose_policy(model: PreTrainedModel, vocabulary: int | None = None) -> Poli
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
         expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
 
-        if (expected[:FORK] - expected[len(episodes[0].chosen) :][:FORK]).abs().max() > TOLERANCE * expected.std():
+        if _differ(model, expected[:FORK], expected[len(episodes[0].chosen) :][:FORK]):
             raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
-        stock = Policy(model, Head.of(model, vocabulary), shares=False)
+        stock = Policy(model, Head.of(model, vocabulary), shares=False, recomputes=recomputes)
         if type(stock.head.projection) is not nn.Linear or _disagreement(stock, episodes, expected):
             stock = replace(stock, head=Head(None, vocabulary))
             obstacle: str | None = "its output head is not a plain projection"
@@ -64,10 +67,18 @@ def _disagreement(policy: Policy, episodes: list[Episode], expected: Tensor) -> 
     layout = policy.lay_out(episodes)
     try:
         logits = policy.head.logits(policy.features(layout)[layout.predicting[layout.rows]])
-        error = (logits - expected).abs().max()
     except Exception as failure:  # model code that was not written for this call may raise anything
         return first_line(failure)
-    return None if error <= TOLERANCE * expected.std() else f"its logits on a tree are off by {error:.2g}"
+    if _differ(policy.model, logits, expected):
+        return f"its logits on a tree are off by {(logits - expected).abs().max():.2g}"
+    return None
+
+
+def _differ(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:
+    error, spread = (logits.float() - expected.float()).abs(), expected.float().std()
+    if model.dtype == torch.float32 and not is_quantised(model):
+        return not error.max() <= TOLERANCE * spread
+    return not error.mean() <= LOW_PRECISION_TOLERANCE * spread
 
 
 def _forked_episodes(vocabulary: int) -> list[Episode]:

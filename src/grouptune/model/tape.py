@@ -29,14 +29,15 @@ class Tape:
         self._capacity = capacity
         self._layers = linear_layers(model)
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity, width] each
-        self._written: dict[nn.Linear, int] = {}
+        self._written = dict.fromkeys(self._layers, 0)
         self._pass = range(0)  # the rows of the current forward pass
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
 
+    def clear(self) -> None:
+        self._written, self._pass, self._rows = dict.fromkeys(self._layers, 0), range(0), {}
+
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around a round of sampling. What the tape held before is erased."""
-        self._written, self._pass, self._rows = dict.fromkeys(self._layers, 0), range(0), {}
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(self._record))

@@ -1,42 +1,76 @@
 """Full-precision master weights behind a model that computes in any dtype."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 SAMPLED_PER_TENSOR = 256
 
 
 class MasterWeights:
-    """Takes an fp32 model, casts it to `dtype` and keeps the fp32 values for the optimizer.
+    """Casts a model to `dtype`, and keeps its trainable values in fp32 for the optimizer.
 
     In bf16 a step of 1e-6 on a weight of 0.02 rounds to nothing. In fp32 the masters are the model's
     own parameters and cost no memory.
     """
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        self._model = model
-        self._copies: dict[Tensor, Tensor] = {}  # compute parameter -> its master
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}  # the masters
+        self._parameters: dict[str, Tensor] = {}  # the model's own, under the same names
+        self._own_dtypes: dict[Tensor, torch.dtype] = {}
+        self._hooks = []
+        # Parameters only: buffers such as rotary frequencies must keep their precision.
         for name, parameter in model.named_parameters():
-            master: Tensor = parameter
-            if parameter.dtype != dtype and not _stays_fp32(model, name, dtype):
-                master = parameter.detach().requires_grad_()
-                # Parameters only: buffers such as rotary frequencies must keep their precision.
-                parameter.data = parameter.data.to(dtype)
-                if parameter.requires_grad:
-                    self._copies[parameter] = master
-                    parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            if type(parameter) is not nn.Parameter or not parameter.is_floating_point():  # quantised
+                continue
+            compute_dtype = torch.float32 if _stays_fp32(model, name, dtype) else dtype
+            self._own_dtypes[parameter] = parameter.dtype
             if parameter.requires_grad:
-                self.tensors[name] = master
+                self._parameters[name] = self.tensors[name] = parameter
+                if compute_dtype != torch.float32:
+                    master = self.tensors[name] = parameter.detach().float().requires_grad_()
+                    self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
+            parameter.data = parameter.data.to(compute_dtype)
 
     @torch.no_grad()
     def refresh_model(self) -> None:
-        for parameter, master in self._copies.items():
-            parameter.copy_(master)
+        for name, parameter in self._parameters.items():
+            if parameter is not self.tensors[name]:
+                parameter.copy_(self.tensors[name])
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """The trainable values as the model computes with them. Under LoRA that is the adapter alone."""
+        return {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+
+    @contextmanager
+    def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Run the model on other trainable values, with no copying."""
+        own = {name: parameter.data for name, parameter in self._parameters.items()}
+        for name, parameter in self._parameters.items():
+            parameter.data = values[name].data
+        try:
+            yield
+        finally:
+            for name, parameter in self._parameters.items():
+                parameter.data = own[name]
+
+    def in_full_precision(self) -> AbstractContextManager[None]:
+        """For saving and loading: the model's parameters are the masters."""
+        return self.swapped(self.tensors)
+
+    def release(self) -> None:
+        """Give the model back in the dtypes that it came in, with the trained values."""
+        for hook in self._hooks:
+            hook.remove()
+        masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
+        for parameter, dtype in self._own_dtypes.items():
+            parameter.grad = None
+            parameter.data = masters.get(parameter, parameter).data.to(dtype)
 
     def sample(self) -> Tensor:
         """An even sample of the masters, to notice change by: a whole copy would cost as much as a step."""
@@ -45,11 +79,6 @@ class MasterWeights:
 
     def digest(self) -> str:
         return hashlib.sha256(self.sample().cpu().numpy().tobytes()).hexdigest()
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The model's state with the masters in place of their copies. Tied weights stay tied."""
-        state = self._model.state_dict(keep_vars=True)
-        return {name: self._copies.get(tensor, tensor).detach() for name, tensor in state.items()}
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Rewards -> advantages. NaN marks an answer without a score. All statistics are float64."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -7,22 +9,48 @@ STD_FLOOR = 1e-4  # as in TRL
 
 
 def weighted_total(rewards: Tensor, weights: Tensor) -> Tensor:
-    """[answers, functions] -> [answers]. An answer is unscored only if no function scored it."""
+    """[..., functions] -> [...]. An answer is unscored only if no function scored it."""
     total = (rewards.double() * weights.double()).nansum(-1)
     return total.masked_fill(rewards.isnan().all(-1), torch.nan)
+
+
+def standardised_total(rewards: Tensor, weights: Tensor) -> Tensor:
+    """[groups, answers, functions] -> [groups, answers], with each function standardised in its group first.
+
+    No reward can then drown another by its scale (GDPO: Liu et al., 2026, arXiv:2601.05242).
+    """
+    by_function = torch.stack([group_advantages(values) for values in rewards.unbind(-1)], dim=-1)
+    return weighted_total(by_function.masked_fill(rewards.isnan(), torch.nan), weights)
 
 
 def tied(rewards: Tensor) -> Tensor:
     """[groups, answers] -> [groups]: whether all scored answers have the same reward."""
     unscored = rewards.isnan()
-    return rewards.masked_fill(unscored, -torch.inf).amax(-1) <= rewards.masked_fill(unscored, torch.inf).amin(-1)
+    highest = rewards.masked_fill(unscored, -torch.inf).amax(-1)
+    return highest <= rewards.masked_fill(unscored, torch.inf).amin(-1)
 
 
-def group_advantages(rewards: Tensor) -> Tensor:
-    """Standardise each row of [groups, answers] (Shao et al., 2024, arXiv:2402.03300)."""
-    rewards = rewards.double()
+def spread(rewards: Tensor) -> Tensor:
+    """The sample standard deviation of the scored answers along the last axis, which is kept."""
     centred = rewards - rewards.nanmean(-1, keepdim=True)
-    scored = (~rewards.isnan()).sum(-1, keepdim=True)
-    std = (centred.square().nansum(-1, keepdim=True) / (scored - 1)).sqrt()
+    return (centred.square().nansum(-1, keepdim=True) / (_scored(rewards) - 1)).sqrt()
+
+
+def group_advantages(
+    rewards: Tensor,
+    scale: Literal["group", "batch", "none"] = "group",
+    baseline: Literal["mean", "leave_one_out"] = "mean",
+) -> Tensor:
+    """[groups, answers] -> the same shape (GRPO: Shao et al., 2024, arXiv:2402.03300)."""
+    rewards = rewards.double()
+    advantages = rewards - rewards.nanmean(-1, keepdim=True)
+    if baseline == "leave_one_out":  # the mean of the others (RLOO: Ahmadian et al., 2024, arXiv:2402.14740)
+        advantages = advantages * _scored(rewards) / (_scored(rewards) - 1)
+    if scale != "none":
+        advantages = advantages / (spread(rewards if scale == "group" else rewards.flatten()) + STD_FLOOR)
     # The mean of equal numbers can round away from them, so ties are zeroed outright.
-    return (centred / (std + STD_FLOOR)).masked_fill(rewards.isnan() | tied(rewards)[:, None], 0.0)
+    return advantages.masked_fill(rewards.isnan() | tied(rewards)[:, None], 0.0)
+
+
+def _scored(rewards: Tensor) -> Tensor:
+    return (~rewards.isnan()).sum(-1, keepdim=True)

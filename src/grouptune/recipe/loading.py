@@ -83,7 +83,7 @@ def _explain(error: ValidationError) -> str:
     # A misspelt key also makes the right one look missing, so unknown keys go first. Of a union's
     # alternatives, the one that got deepest is the one that the user meant.
     problem = min(error.errors(), key=lambda item: (item["type"] != "extra_forbidden", -len(item["loc"])))
-    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "constrained-str"]
+    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
     key = ".".join(parts)
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key!r}. {_nearest_key([part for part in parts if not part.isdigit()])}"

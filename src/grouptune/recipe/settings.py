@@ -15,8 +15,16 @@ from pydantic import (
     model_validator,
 )
 
+from grouptune.doctor.findings import CODES
+from grouptune.errors import suggestion
+
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-BUILT_IN_REWARD_KEYS = {"format": {"tags"}, "label": {"column", "tag", "exact"}}
+BUILT_IN_REWARD_KEYS = {
+    "format": {"tags"},
+    "label": {"column", "tag", "exact"},
+    "math": {"column", "tag", "timeout"},
+    "length": {"free_tokens"},
+}
 
 
 def _path(value: str, info: ValidationInfo) -> str:
@@ -45,6 +53,12 @@ def _reward_source(value: Any, info: ValidationInfo) -> Any:
     return value
 
 
+def _finding_code(code: str) -> str:
+    if code not in CODES:
+        raise ValueError(f"there is no finding {code!r}. {suggestion(code, CODES)}")
+    return code
+
+
 def callable_name(function: Callable[..., Any]) -> str:
     inner = getattr(function, "func", function)  # a functools.partial has no name of its own
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
@@ -62,6 +76,7 @@ Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Pair = Annotated[tuple[Positive, Positive], Field(strict=False)]  # TOML has lists only
 Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_storable)]
@@ -75,6 +90,15 @@ class ModelSettings(Section):
     name: Location
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     chat_template: Location | None = None
+    quantization: Literal["4bit"] | None = None
+
+
+class AdapterSettings(Section):
+    rank: Count = 16
+    alpha: Count = 32
+    dropout: Fraction = 0.0
+    target_modules: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+    modules_to_save: list[Text] = []
 
 
 class MessageTemplate(Section):
@@ -95,8 +119,20 @@ class DataSettings(Section):
     completion: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
     max_length: Count | None = None
+    cut_prompts: bool = False
     balance: Text | None = None
     shuffle: bool = True
+    seed: Annotated[int, Field(ge=0)] | None = None
+    drop_last: bool = False
+    text_column: Text = "text"
+    train_on: Literal["auto", "all", "completion", "assistant"] = "auto"
+    packing: bool = False
+
+    @model_validator(mode="after")
+    def _can_pack(self) -> Self:
+        if self.packing and (self.balance or not self.max_length):
+            raise ValueError("packing needs max_length, and cannot be combined with balance")
+        return self
 
 
 class SamplingSettings(Section):
@@ -108,6 +144,7 @@ class SamplingSettings(Section):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     stop: list[Text] = []
     eval_temperature: NonNegative = 0.0
+    eval_group_size: Count = 1
     batch_size: Count = 128
 
 
@@ -116,27 +153,57 @@ class RewardSettings(Section):
     name: Text | None = None
     weight: float = 1.0
     tags: Annotated[list[Tag], Field(min_length=1)] = ["think", "answer"]
-    column: Text = "label"
+    column: Text | None = None
     tag: Tag = "answer"
     exact: bool = False
+    timeout: Positive = 5.0
+    free_tokens: Annotated[int, Field(ge=0)] = 0
 
     @model_validator(mode="after")
     def _has_only_its_own_keys(self) -> Self:
-        for owner, keys in BUILT_IN_REWARD_KEYS.items():
-            if self.use != owner and (stray := keys & self.model_fields_set):
-                raise ValueError(f"{min(stray)!r} is a key of the built-in reward {owner!r} only")
+        for key in sorted(self.model_fields_set):
+            owners = [owner for owner, keys in BUILT_IN_REWARD_KEYS.items() if key in keys]
+            if owners and self.use not in owners:
+                raise ValueError(f"{key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
         return self
 
 
 class ObjectiveSettings(Section):
-    loss: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    loss: Literal["grpo", "dapo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
     beta: NonNegative = 0.0
+    kl_times_ratio: bool = True
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    standardise_each_reward: bool = False
+    mask_truncated: bool = False
+    resample_tries: Annotated[int, Field(ge=0)] = 0
+    passes: Count = 1
+    minibatches: Count = 1
+    ratio: Literal["token", "sequence"] = "token"
+    epsilon: NonNegative = 0.2
+    epsilon_high: NonNegative | None = None
+    delta: Positive | None = None
+    off_policy_threshold: float | None = None
+    sapo_temperatures: Pair = (1.0, 1.05)
+    vespo_k: Pair = (2.0, 3.0)
+    vespo_lambda: Pair = (3.0, 2.0)
 
 
 class OptimizerSettings(Section):
+    name: Literal["adamw", "adamw_8bit"] = "adamw"
     learning_rate: NonNegative = 1e-5
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    schedule: Literal[
+        "constant",
+        "linear",
+        "cosine",
+        "cosine_with_min_lr",
+        "cosine_with_restarts",
+        "polynomial",
+        "inverse_sqrt",
+        "warmup_stable_decay",
+    ] = "constant"
+    schedule_kwargs: dict[str, Any] = {}
+    warmup_steps: NonNegative = 0
     weight_decay: NonNegative = 0.0
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.999
@@ -148,9 +215,15 @@ class RunSettings(Section):
     steps: Count | None = None
     epochs: Positive | None = None
     prompts_per_step: Count = 8
-    save_every: Count = 50
+    save_every: Count | Literal["epoch"] = 50
     keep_checkpoints: Count = 2
-    eval_every: Count | None = None
+    eval_every: Count | Literal["epoch"] | None = None
+    log_every: Count = 1
+    keep_best: Text | None = None
+    print_samples: Annotated[int, Field(ge=0)] = 0
+    stop_on: list[Annotated[str, AfterValidator(_finding_code)]] = []
+    diagnostics: bool = False
+    activation_checkpointing: bool = False
     token_budget: Count | None = None
 
     @model_validator(mode="after")
@@ -165,6 +238,7 @@ class Recipe(Section):
     output_dir: Annotated[Text, AfterValidator(_path)]
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
+    adapter: AdapterSettings | None = None
     data: DataSettings
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
@@ -176,6 +250,9 @@ class Recipe(Section):
     def _suits_the_method(self) -> Self:
         if self.method == "grpo" and not self.rewards:
             raise ValueError("GRPO needs at least one [[rewards]] table")
-        if self.method == "grpo" and self.data.completion:
-            raise ValueError('data.completion is for method = "sft"; GRPO samples its completions')
+        supervised = {"completion", "text_column", "train_on", "packing"} & self.data.model_fields_set
+        if self.method == "grpo" and supervised:
+            raise ValueError(f'data.{min(supervised)} is for method = "sft"')
+        if self.run.keep_best and self.data.eval is None:
+            raise ValueError("run.keep_best needs held-out rows; set data.eval")
         return self

@@ -1,14 +1,17 @@
 """Progress and evaluations in the terminal, or as plain lines when the output is a file."""
 
+import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from grouptune.runlog.samples import SavedAnswer, SavedGroup
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 MAX_RECALLS_SHOWN = 12
@@ -36,6 +39,30 @@ def describe_evaluation(metrics: Mapping[str, float]) -> str:
     return printable(", ".join(lines))
 
 
+def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
+    """The first `count` answers, each under its prompt. Their lines are indented, so that none can pose as ours."""
+    lines = []
+    for group in groups:
+        if not (shown := group.answers[:count]):
+            break
+        count -= len(shown)
+        prompt = group.prompt
+        if not isinstance(prompt, str):
+            prompt = "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+        lines += [f"row {group.row}:", quoted(prompt), *map(describe_answer, shown)]
+    return printable("\n".join(lines))
+
+
+def describe_answer(answer: SavedAnswer) -> str:
+    rewards = ", ".join(f"{name} {value:.3g}" for name, value in answer.rewards.items())
+    cut = ", cut off" if answer.stop == "length" else ""
+    return f"  reward {answer.reward:.3g} ({rewards}){cut}:\n{quoted(answer.text)}"
+
+
+def quoted(text: str) -> str:
+    return "\n".join(f"    | {line}" for line in text.split("\n"))
+
+
 class ProgressView:
     """Writes to standard error, which leaves standard output to results."""
 
@@ -50,6 +77,7 @@ class ProgressView:
         self._task = self._bar.add_task("", total=total, completed=done)
         self._first, self._total = done, total
         self._started: float | None = None
+        self._name, self._latest = "loss", math.nan
         self._average: float | None = None
 
     def __enter__(self) -> Self:
@@ -64,9 +92,11 @@ class ProgressView:
     def say(self, text: str) -> None:
         self._console.print(printable(text))
 
-    def step(self, row: Mapping[str, float]) -> None:
-        step, name = int(row["step"]), "reward" if "reward" in row else "loss"
-        if (value := row[name]) == value:
+    def step(self, step: int, row: Mapping[str, float]) -> None:
+        name = self._name = "reward" if "reward" in row else self._name
+        # A step that uses its batch again has no reward of its own.
+        value = self._latest = row.get(name, self._latest)
+        if not math.isnan(value):
             self._average = value if self._average is None else SMOOTHING * self._average + (1 - SMOOTHING) * value
         if self._started is None:  # after the opening evaluation, which would spoil the estimate
             self._started = time.monotonic() - row["step_time"]

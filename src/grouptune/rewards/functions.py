@@ -25,7 +25,9 @@ class FunctionReward:
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._takes = None if takes_all else {parameter.name for parameter in named}
-        available = [*PASSED, *(column for column in columns if column != "prompt")]
+        self._wants_lead_ins = "lead_ins" in {parameter.name for parameter in named}  # TRL has no such argument
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        available = [*PASSED, "lead_ins", *(column for column in columns if column != "prompt")]
         for parameter in named:
             if parameter.default is parameter.empty and parameter.name not in available:
                 raise InputError(
@@ -44,6 +46,8 @@ class FunctionReward:
             "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: context.columns.setdefault(column, []).extend(values),
         }
+        if self._wants_lead_ins:
+            arguments["lead_ins"] = [answer.prompt.lead_in for answer in answers]
         if self._takes is not None:
             arguments = {name: value for name, value in arguments.items() if name in self._takes}
         result = self._function(**arguments)

@@ -6,10 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from grouptune.episodes import Answer, label_text
+from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context
 
-REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
-REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
 DECORATION = " ,:;!?'\"`*"
 # Scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words.
 LETTER = r"[^\W\u0e00-\U0010ffff]"
@@ -37,20 +36,10 @@ class LabelReward:
     def _score(self, answer: Answer) -> float | None:
         if not (label := label_text(answer.prompt.row.get(self.column))):
             return None
-        gold, final = _value(label), " ".join(self._final_answer(answer).split())
+        gold, final = _value(label), " ".join(final_answer(answer, self._tag).split())
         if gold in (_value(final), _value(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
             return 1.0
         return float(not self._exact and set(map(_value, self._mention.findall(final))) == {gold})
-
-    def _final_answer(self, answer: Answer) -> str:
-        lead_in = answer.prompt.lead_in
-        tagged = REASONING_START.search(lead_in) or f"<{self._tag}>" in lead_in
-        text = REASONING_END.split(lead_in + answer.text if tagged else answer.text)[-1]
-        text = REASONING_START.split(text)[0]  # reasoning that was cut off is not an answer
-        _, *blocks = text.split(f"<{self._tag}>")
-        if len(blocks) > 1:
-            return ""
-        return blocks[0].partition(f"</{self._tag}>")[0] if blocks else text
 
 
 def _value(text: str) -> str | Decimal:

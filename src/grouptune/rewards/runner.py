@@ -3,20 +3,16 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grouptune.episodes import Answer, Row
-from grouptune.errors import InputError, TrainingError, suggestion
-from grouptune.recipe.settings import BUILT_IN_REWARD_KEYS, RewardSettings, callable_name
-from grouptune.rewards.format import FormatReward
-from grouptune.rewards.functions import FunctionReward, import_function
-from grouptune.rewards.label import LabelReward
+from grouptune.episodes import Answer
+from grouptune.errors import InputError, TrainingError
 from grouptune.rewards.protocol import Context, Reward
 
 log = logging.getLogger(__name__)
@@ -30,40 +26,25 @@ class Scores:
     failed: Tensor  # the same shape: where it raised
     context: Context
 
+    @property
+    def usable(self) -> Tensor:
+        """Without the answers on which a reward raised: leaving it out of their sum would count it as 0."""
+        return self.values.masked_fill(self.failed.any(-1, keepdim=True), torch.nan)
+
 
 class RewardRunner:
-    def __init__(self, settings: Sequence[RewardSettings], tables: Sequence[Iterable[Row]], columns: Sequence[str]):
-        self.weights = torch.tensor([reward.weight for reward in settings], dtype=torch.float64)
-        self.rewards: dict[str, Reward] = {}
+    def __init__(self, rewards: Mapping[str, Reward]) -> None:
+        self.rewards = rewards
         self._reported: set[str] = set()
         self._failed_batches: dict[str, int] = {}  # in a row
-        modules: dict[str, ModuleType] = {}
-        for reward in settings:
-            name = base = reward.name or (
-                reward.use.rpartition(":")[2] if isinstance(reward.use, str) else callable_name(reward.use)
-            )
-            copy = 1
-            while name in self.rewards:
-                copy += 1
-                name = f"{base}_{copy}"
-            if reward.use == "format":
-                self.rewards[name] = FormatReward(reward.tags)
-            elif reward.use == "label":
-                labels = (row.get(reward.column) for table in tables for row in table)
-                self.rewards[name] = LabelReward(reward.column, labels, reward.tag, reward.exact)
-            elif not isinstance(reward.use, str):
-                self.rewards[name] = FunctionReward(reward.use, name, columns)
-            elif ".py:" in reward.use:
-                self.rewards[name] = FunctionReward(import_function(reward.use, modules), name, columns)
-            else:
-                raise InputError(
-                    f"{reward.use!r} is not a built-in reward. {suggestion(reward.use, BUILT_IN_REWARD_KEYS)} "
-                    'Name a function of your own as "file.py:function".'
-                )
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
         context = Context(trainer_state)
-        results = [self._run(name, answers, context) for name in self.rewards]
+        waiting = [name for name, reward in self.rewards.items() if getattr(reward, "is_async", False)]
+        with ThreadPoolExecutor(len(waiting) or 1) as pool:  # async rewards wait at the same time
+            started = {name: pool.submit(self._run, name, answers, context) for name in waiting}
+            done = {name: self._run(name, answers, context) for name in self.rewards if name not in started}
+            results = [started[name].result() if name in started else done[name] for name in self.rewards]
         for name, result in zip(self.rewards, results, strict=True):
             self._watch(name, answers, result)
         failed = torch.tensor([[isinstance(item, Exception) for item in result] for result in results])

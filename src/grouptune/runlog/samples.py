@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
+from urllib.parse import quote
 
 from grouptune.runlog.files import to_json, write_file
 
@@ -27,10 +28,10 @@ class SavedGroup:
     answers: list[SavedAnswer]
 
 
-def write_samples(run: Path, kind: Literal["train", "eval"], step: int, groups: Sequence[SavedGroup]) -> None:
+def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:
     if groups:
         lines = (to_json({**vars(group), "answers": list(map(vars, group.answers))}) + "\n" for group in groups)
-        write_file(run / SAMPLES_FOLDER / f"{kind}-{step:06d}.jsonl", "".join(lines))
+        write_file(run / SAMPLES_FOLDER / f"{quote(kind, safe='')}-{step:06d}.jsonl", "".join(lines))
 
 
 def drop_samples_after(run: Path, step: int) -> None:

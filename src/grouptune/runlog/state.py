@@ -1,7 +1,9 @@
 """`trainer_state.json`, in the form that `transformers.TrainerState` loads."""
 
 import json
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,22 +12,40 @@ from grouptune.runlog.files import to_json, write_file
 
 STATE_FILE = "trainer_state.json"
 
+PLAN = ("max_steps", "num_train_epochs", "train_batch_size", "save_steps", "eval_steps", "logging_steps")
+LATEST_VALUE = ("learning_rate", "grad_norm", "num_tokens")  # as in transformers
+
 Metrics = dict[str, float]
+
+
+def merge_rows(rows: Sequence[Metrics]) -> Metrics:
+    """One row for several steps: the mean of each metric over the steps that have it."""
+    if len(rows) == 1:
+        return rows[0]
+    merged = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row[name] for row in rows if name in row and not math.isnan(row[name])] or [math.nan]
+        merged[name] = rows[-1][name] if name in LATEST_VALUE else sum(values) / len(values)
+    return merged
 
 
 @dataclass
 class TrainerState:
     """transformers rejects a top-level key that it does not know, so these are all its own."""
 
-    max_steps: int
-    num_train_epochs: int
-    train_batch_size: int
-    save_steps: int
-    eval_steps: int
+    max_steps: int = 0
+    num_train_epochs: int = 0
+    train_batch_size: int = 0
+    save_steps: int = 0
+    eval_steps: int = 0
     logging_steps: int = 1
     global_step: int = 0
     epoch: float = 0.0
     num_input_tokens_seen: int = 0
+    total_flos: float = 0.0
+    best_metric: float | None = None
+    best_global_step: int | None = None
+    best_model_checkpoint: str | None = None
     log_history: list[Metrics] = field(default_factory=list)
 
     @classmethod
@@ -34,6 +54,10 @@ class TrainerState:
             return cls(**json.loads((folder / STATE_FILE).read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{folder / STATE_FILE} is damaged: {first_line(error)}") from None
+
+    def continuing(self, saved: Self) -> Self:
+        """The saved progress, under this state's plan."""
+        return replace(saved, **{name: getattr(self, name) for name in PLAN})
 
     def write(self, folder: Path) -> None:
         write_file(folder / STATE_FILE, to_json(vars(self), indent=1) + "\n")

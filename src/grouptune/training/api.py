@@ -1,24 +1,29 @@
-"""`train` and `evaluate`: the public functions, which the command line also calls."""
+"""`train`, `evaluate` and `export`: the public functions, which the command line also calls."""
 
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import datasets
-import torch
-import transformers
+from transformers import set_seed
 
-from grouptune.errors import InputError, TrainingError
-from grouptune.model.hardware import choose_token_budget
+from grouptune.errors import InputError
+from grouptune.model.adapters import Model, lora_config
+from grouptune.model.hardware import choose_device
+from grouptune.model.loading import load_info, load_model, load_plain_model
+from grouptune.model.saving import save_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
+from grouptune.recipe.settings import Recipe
+from grouptune.runlog.files import writing_folder
 from grouptune.runlog.state import TrainerState
-from grouptune.training.checkpoints import final_model, latest_checkpoint
-from grouptune.training.folder import RunFolder, model_source
+from grouptune.training.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint, seal
+from grouptune.training.folder import FINAL_FOLDER, RunFolder, locked, model_source
+from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
+from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
+from grouptune.training.quiet import running
+from grouptune.training.reporter import REPORT_FILE
 
 log = logging.getLogger(__name__)
 
@@ -29,37 +34,52 @@ class Result:
     log_history: list[dict[str, float]]  # as in trainer_state.json
 
 
+@running()
 def train(recipe: RecipeSource, *overrides: str) -> Result:
     """Run a recipe, given as a TOML file or a dict, to its end. A run that was stopped goes on."""
     settings = load_recipe(recipe, overrides)
     folder = RunFolder(settings)
     folder.check_settings()
-    with _without_library_bars(), _explaining_memory():
-        job = Job.prepare(settings, model_source(settings.model.name))
-        order = job.row_order()
-        steps = settings.run.steps or math.ceil(round((settings.run.epochs or 1) * order.steps_per_epoch, 9))
-        sources = {"data.train": job.train, "data.eval": job.held_out}
-        digests = {key: examples.table.digest() for key, examples in sources.items() if examples}
-        folder.check_data(digests)
+    job = Job(settings, load_info(model_source(settings.model.name), settings.model.chat_template))
+    steps, digests = job.steps, {key: table.digest() for key, table in job.tables.items()}
+    folder.check_data(digests)
 
-        final = final_model(folder.final)
-        if final and final.step == steps:
-            log.info(f"{folder.path} has finished already. The model is in {folder.final}")
-        else:
-            with folder.locked():
-                resume = latest_checkpoint(folder.path)
-                if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
-                    raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
-                if resume is None and (final or folder.has_finished()):
-                    raise InputError(
-                        f"{folder.path} has finished, and has no checkpoint to go on from; set another output_dir"
-                    )
-                loop = Loop(job, order, steps, folder, resume)
-                folder.record(digests)
-                loop.run()
+    final = final_model(folder.final)
+    if final and (final.step == steps or final.stopped_by in settings.run.stop_on):
+        log.info(f"{folder.path} has finished already. The model is in {folder.final}")
+    else:
+        with locked(folder.path):
+            resume = latest_checkpoint(folder.path)
+            if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
+                raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
+            if resume is None and (final or folder.has_finished()):
+                raise InputError(
+                    f"{folder.path} has finished, and has no checkpoint to go on from; set another output_dir"
+                )
+            _run(job, folder, resume, digests)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
+def starting_model(recipe: Recipe) -> Model:
+    set_seed(recipe.seed % 2**32)  # for a new adapter's weights
+    adapter = lora_config(recipe.adapter) if recipe.adapter else None
+    return load_model(model_source(recipe.model.name), recipe.model, choose_device(), adapter)
+
+
+def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
+    learner = Learner(job, starting_model(job.recipe), resume.token_budget if resume else None)
+    loop = Loop(job, learner, RecipeHost(job), resume)
+    folder.record(digests)
+    loop.run()
+    with writing_folder(folder.final) as final:
+        learner.save(final)
+        loop.state.write(final)
+        seal(final, learner.token_budget, loop.start_digest, loop.stopped_by)
+        keep_added_files(folder.final, final)
+    log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
+
+
+@running()
 def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     """Score the recipe's held-out rows, and return the metrics under their names in the log.
 
@@ -68,39 +88,29 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     settings = load_recipe(recipe, overrides)
     if settings.data.eval is None:
         raise InputError("there are no held-out rows to evaluate on; set data.eval")
-    folder, name = RunFolder(settings), None
-    if not any(override.partition("=")[0].strip() == "model.name" for override in overrides):
-        saved = [model for model in (final_model(folder.final), latest_checkpoint(folder.path)) if model]
-        name = str(max(saved, key=lambda model: model.step).path) if saved else None
-    name = name or model_source(settings.model.name)
-
-    with _without_library_bars(), _explaining_memory():
-        job = Job.prepare(settings, name, for_training=False)
-        log.info(f"Evaluating {name}")
-        policy = job.load_policy(name)[0]
-        budget = settings.run.token_budget or choose_token_budget(policy.model, job.method.longest_episode)
-        state = TrainerState(max_steps=1, num_train_epochs=0, train_batch_size=0, save_steps=0, eval_steps=0)
-        return job.method.evaluate(policy, state, budget).metrics
+    overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
+    name = (not overridden and _newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
+    job = Job(settings, load_info(name, settings.model.chat_template), for_training=False)
+    log.info(f"Evaluating {name}")
+    learner = Learner(job, load_model(name, settings.model, choose_device()))
+    return learner.evaluate(job.method, TrainerState()).metrics
 
 
-@contextmanager
-def _without_library_bars() -> Iterator[None]:
-    """Their bars for reading rows and writing weights would break up ours."""
-    libraries = [module for module in (datasets.logging, transformers.logging) if module.is_progress_bar_enabled()]
-    for library in libraries:
-        library.disable_progress_bar()
-    try:
-        yield
-    finally:
-        for library in libraries:
-            library.enable_progress_bar()
+@running()
+def export(run: str | os.PathLike[str], folder: str | os.PathLike[str]) -> None:
+    """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged."""
+    source, target = Path(run).resolve(), Path(folder).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{folder} exists already; export writes a new folder")
+    is_model = any(source.glob("*config.json"))  # a script's save_model writes beside its checkpoints
+    name = str(source) if is_model else _newest_model(source) or str(source)
+    info = load_info(name)
+    model = load_plain_model(name)
+    with writing_folder(target) as partial:
+        save_model(partial, model, info.tokenizer, info.stop_ids)
+    log.info(f"Exported {name} to {target}")
 
 
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(
-            "The device ran out of memory. Run the same command with a lower run.token_budget or sampling.batch_size."
-        ) from error
+def _newest_model(run: Path) -> str | None:
+    saved = [model for model in (final_model(run / FINAL_FOLDER), latest_checkpoint(run)) if model]
+    return str(max(saved, key=lambda model: model.step).path) if saved else None

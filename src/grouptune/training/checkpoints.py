@@ -4,22 +4,22 @@ import fnmatch
 import json
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
-from transformers import GenerationConfig
 
-from grouptune.data.codec import Codec
+from grouptune.episodes import Episode, Stop
 from grouptune.errors import InputError
-from grouptune.model.policy import Policy
-from grouptune.model.weights import MasterWeights
 from grouptune.runlog.files import to_json
-from grouptune.runlog.state import STATE_FILE, TrainerState
+from grouptune.runlog.state import STATE_FILE, Metrics, TrainerState
+from grouptune.training.method import Batch
 
 log = logging.getLogger(__name__)
 
 ENGINE_FILE = "engine.json"
+PROGRESS_FILE = "progress.json"
 
 
 @dataclass(frozen=True)
@@ -28,34 +28,55 @@ class Checkpoint:
     step: int
     token_budget: int
     start_digest: str  # of the weights that the run began with
+    stopped_by: str | None  # the finding that ended the run here
 
 
-def save_model(folder: Path, policy: Policy, weights: MasterWeights, codec: Codec) -> None:
-    model = policy.model
-    own_config = model.generation_config
-    # Many published configs fail the validation that saving does, and only their stop ids were used.
-    model.generation_config = GenerationConfig(
-        bos_token_id=own_config.bos_token_id,
-        pad_token_id=codec.tokenizer.pad_token_id,
-        eos_token_id=sorted(codec.stop_ids) or None,
-    )
-    try:
-        model.save_pretrained(folder, state_dict=weights.state_dict())
-    finally:
-        model.generation_config = own_config
-    model.config.dtype = torch.float32  # saving noted the compute dtype, and loading would round to it
-    model.config.save_pretrained(folder)
-    codec.tokenizer.save_pretrained(folder)
+@dataclass
+class Progress:
+    """What the loop carries from one step to the next."""
+
+    batches: list[Batch] = field(default_factory=list)  # sampled, and still to be used for updates
+    unlogged: list[Metrics] = field(default_factory=list)
+    loss_sum: float = 0.0
+
+    def write(self, folder: Path) -> None:
+        batches = [
+            {
+                "episodes": [vars(episode) for episode in batch.episodes],
+                "weights": batch.weights.tolist(),
+                "advantages": batch.advantages.tolist(),
+            }
+            for batch in self.batches
+            if batch.advantages is not None  # only sampled batches are used more than once
+        ]
+        (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches}))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        saved = json.loads((folder / PROGRESS_FILE).read_text())
+        batches = [
+            Batch(
+                [
+                    Episode(tuple(e["tokens"]), tuple(e["chosen"]), Stop(e["stop"]), tuple(e["logprobs"]))
+                    for e in batch["episodes"]
+                ],
+                torch.tensor(batch["weights"], dtype=torch.float64),
+                torch.tensor(batch["advantages"], dtype=torch.float64),
+                fresh=False,
+            )
+            for batch in saved["batches"]
+        ]
+        return cls(batches, saved["unlogged"], saved["loss_sum"])
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / f"checkpoint-{step}"
 
 
-def seal(folder: Path, token_budget: int, start_digest: str) -> None:
+def seal(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
     """Record the engine's own state and the size of each file, by which damage is known later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-    engine = {"token_budget": token_budget, "start_digest": start_digest, "files": sizes}
+    engine = {"token_budget": token_budget, "start_digest": start_digest, "stopped_by": stopped_by, "files": sizes}
     (folder / ENGINE_FILE).write_text(to_json(engine, indent=1))
 
 
@@ -68,7 +89,7 @@ def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
             wrong := [name for name in fnmatch.filter(sizes, watched) if (folder / name).stat().st_size != sizes[name]]
         ):
             step = TrainerState.read(folder).global_step
-            return Checkpoint(folder, step, engine["token_budget"], engine["start_digest"])
+            return Checkpoint(folder, step, engine["token_budget"], engine["start_digest"], engine["stopped_by"])
         problem = f"{wrong[0]} has the wrong size"
     except FileNotFoundError as error:
         problem = f"{Path(error.filename).name} is missing"
@@ -96,9 +117,10 @@ def keep_added_files(old: Path, new: Path) -> None:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, new / path.name)
 
 
-def prune(run: Path, newest: int, keep: int) -> None:
+def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
     for step in [step for step in _steps(run) if step <= newest][:-keep]:
-        shutil.rmtree(checkpoint_path(run, step))
+        if step != spared:
+            shutil.rmtree(checkpoint_path(run, step))
 
 
 def _steps(run: Path) -> list[int]:

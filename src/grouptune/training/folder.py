@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from grouptune.errors import InputError
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.files import PARTIAL, to_json, write_file
+from grouptune.runlog.recipe_facts import RECIPE_FILE
 from grouptune.runlog.state import STATE_FILE, TrainerState
 
 FORMAT_VERSION = 1
-RECIPE_FILE = "recipe.json"
 LOCK_FILE = ".lock"
 FINAL_FOLDER = "final"
 
@@ -27,6 +27,11 @@ FREE_KEYS = {
     "run.save_every",
     "run.keep_checkpoints",
     "run.eval_every",
+    "run.log_every",
+    "run.print_samples",
+    "run.stop_on",
+    "run.diagnostics",
+    "run.activation_checkpointing",
     "run.token_budget",
     "sampling.batch_size",
     "data.train",  # the rows are compared instead, so the files may move
@@ -45,6 +50,22 @@ def model_source(name: str) -> str:
     if not (Path(name) / FINAL_FOLDER).is_dir():
         raise InputError(f"model {name}: this run has not finished. Finish it, or name one of its checkpoints.")
     return str(Path(name) / FINAL_FOLDER)
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    lock = FileLock(run / LOCK_FILE)
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"output_dir {run} is in use by a run that is still going") from None
+    except OSError as error:
+        raise InputError(f"output_dir {run}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class RunFolder:
@@ -83,21 +104,6 @@ class RunFolder:
         content = {"format_version": FORMAT_VERSION, "recipe": self._settings, "data_digests": digests}
         write_file(self.path / RECIPE_FILE, to_json(content, indent=2) + "\n")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / LOCK_FILE)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"output_dir {self.path} is in use by a run that is still going") from None
-        except OSError as error:
-            raise InputError(f"output_dir {self.path}: {error.strerror}") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
     def has_finished(self) -> bool:
         """By its log, which remains when the models have been moved away."""
         state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
@@ -105,7 +111,7 @@ class RunFolder:
 
     def _has_progress(self) -> bool:
         """A run that failed before its first step has nothing to lose, and may be given a corrected recipe."""
-        if self.final.exists() or any(self.path.glob("checkpoint-*")):
+        if self.final.exists() or any(path.name != "checkpoint-0" for path in self.path.glob("checkpoint-*")):
             return True
         return (self.path / STATE_FILE).is_file() and TrainerState.read(self.path).global_step > 0
 

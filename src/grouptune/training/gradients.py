@@ -1,17 +1,18 @@
 """A batch -> gradients on the model's parameters, one micro-batch at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from grouptune.episodes import Episode
 from grouptune.model.policy import Policy
-from grouptune.objectives.losses import kl_penalty, policy_loss
+from grouptune.objectives.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
 from grouptune.runlog.state import Metrics
 from grouptune.training.method import Batch, Stopwatch
+from grouptune.training.metrics import diagnostic_metrics, token_metrics
 
 
 @dataclass(frozen=True)
@@ -19,55 +20,65 @@ class Scorer:
     policy: Policy
     token_budget: int
     temperature: float = 1.0
-    beta: float = 0.0
-    reference: Policy | None = None  # present when beta > 0
+    objective: Objective = field(default_factory=Objective)
+    # Inside this context the policy is the starting one. It is present when beta > 0.
+    as_reference: Callable[[], AbstractContextManager[None]] | None = None
+    diagnostics: bool = False
 
     def backward(self, batch: Batch, watch: Stopwatch, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Metrics:
         """Add the gradient of `scale(loss)` to the parameters."""
-        policy, advantages = self.policy, batch.advantages
-        policy.model.train(advantages is None)  # dropout would make the scorer disagree with the sampler
-        # With no KL term, an advantage of 0 leaves no loss. Its tokens still count in the weights.
-        skip = advantages == 0 if advantages is not None and not self.beta else torch.zeros_like(batch.weights)
-        needed = [index for index, skipped in enumerate(skip.tolist()) if not skipped]
+        self.policy.model.train(batch.advantages is None)  # dropout would make the scorer disagree with the sampler
+        has_loss = batch.weights > 0
+        if batch.advantages is not None and not self.as_reference and not self.diagnostics:
+            has_loss &= batch.advantages != 0  # such an episode's tokens still count in the weights
+        needed = has_loss.nonzero().flatten().tolist()
 
-        losses, penalties, mismatches, computed = [torch.zeros(1)], [], [], 0
-        for places in policy.micro_batches([batch.episodes[index] for index in needed], self.token_budget):
-            members = [needed[place] for place in places]
-            episodes = [batch.episodes[index] for index in members]
-            layout = policy.lay_out(episodes)
-            sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
-            computed += layout.input_ids.numel()
-            if self.reference:
-                with watch.stage("reference"), torch.no_grad():
-                    reference_logprobs = self.reference.logprobs(layout, self.temperature)
-            with watch.stage("update"):
-                with batch.tape.replaying(layout) if batch.tape else nullcontext(False) as replayed:
-                    logprobs = policy.logprobs(layout, self.temperature, sampled if replayed else None)  # [tokens]
-                if advantages is None:
-                    token_losses = -logprobs
-                else:
-                    old_logprobs = logprobs.detach()
-                    token_losses = policy_loss(logprobs, old_logprobs, self._by_token(advantages[members], episodes))
-                    if not replayed:  # or the sampler would be compared with itself
-                        mismatches.append((old_logprobs.cpu() - sampled).abs())
-                if self.reference:
-                    penalty = kl_penalty(logprobs, old_logprobs, reference_logprobs)
-                    token_losses = token_losses + self.beta * penalty
-                    penalties.append(penalty.detach().cpu())
-                loss = (token_losses * self._by_token(batch.weights[members], episodes)).sum()
-                scale(loss).backward()
-                losses.append(loss.detach().cpu()[None])
+        records: dict[str, list[Tensor]] = defaultdict(list)
+        for places in self.policy.micro_batches([batch.episodes[index] for index in needed], self.token_budget):
+            for name, values in self._micro_batch(batch, [needed[place] for place in places], watch, scale).items():
+                records[name].append(values.detach().cpu())
+        by_token = {name: torch.cat(parts) for name, parts in records.items()}
+        metrics = token_metrics(by_token, batch, needed, self.objective)
+        return metrics | diagnostic_metrics(by_token, metrics, batch) if self.diagnostics and needed else metrics
 
-        metrics = {"loss": torch.cat(losses).sum().item()}
-        if penalties:
-            metrics["kl"] = torch.cat(penalties).mean().item()
-        if mismatches:
-            metrics["sampling/sampling_logp_difference/mean"] = torch.cat(mismatches).mean().item()
-            metrics["sampling/sampling_logp_difference/max"] = torch.cat(mismatches).max().item()
-        if needed:
-            metrics["frac_tokens_shared"] = max(0.0, 1 - computed / sum(batch.episodes[i].chosen[-1] for i in needed))
-        return metrics
-
-    def _by_token(self, by_episode: Tensor, episodes: Sequence[Episode]) -> Tensor:
+    def _micro_batch(
+        self, batch: Batch, members: Sequence[int], watch: Stopwatch, scale: Callable[[Tensor], Tensor]
+    ) -> dict[str, Tensor]:
+        """Returns what the metrics are made of: mostly one value for each chosen token."""
+        policy, objective, device = self.policy, self.objective, self.policy.device
+        episodes = [batch.episodes[index] for index in members]
+        layout = policy.lay_out(episodes)
         lengths = torch.tensor([len(episode.chosen) for episode in episodes])
-        return by_episode.float().repeat_interleave(lengths).to(self.policy.device)
+        owner = torch.repeat_interleave(lengths)
+        sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=device)
+        record = {"lengths": lengths, "computed": torch.tensor([layout.input_ids.numel()])}
+
+        if self.as_reference:
+            with watch.stage("reference"), torch.no_grad(), self.as_reference():
+                features = policy.predicting_features(layout)
+                record["reference"] = policy.head.logprobs(features, layout.rows, layout.targets, self.temperature)
+                if self.diagnostics:
+                    record["reference_entropy"] = policy.head.describe(features, self.temperature)[0][layout.rows]
+        with watch.stage("update"):
+            with batch.tape.replaying(layout) if batch.tape else nullcontext(False) as replayed:
+                features = policy.predicting_features(layout)
+            known = sampled if replayed else None
+            logprobs = policy.head.logprobs(features, layout.rows, layout.targets, self.temperature, known)
+            if batch.advantages is None:
+                losses = -logprobs
+            else:
+                old = logprobs.detach() if batch.fresh else sampled
+                tokens = Tokens(logprobs, old, batch.advantages[members][owner].float().to(device), owner.to(device))
+                losses = policy_loss(tokens, objective)
+                record |= {"ratio": importance_ratio(tokens, objective), "advantages": tokens.advantages}
+                if batch.fresh and not replayed:  # or the sampler would be compared with itself
+                    record["mismatch"] = (old - sampled).abs()
+                if self.as_reference:
+                    record["kl"] = kl_penalty(logprobs, old, record["reference"], objective.kl_times_ratio)
+                    losses = losses + objective.beta * record["kl"]
+            record["loss"] = losses * batch.weights[members][owner].float().to(device)
+            scale(record["loss"].sum()).backward()
+            if self.diagnostics:
+                entropies, likeliest = policy.head.describe(features, self.temperature)
+                record |= {"entropy": entropies[layout.rows], "hit": likeliest[layout.rows] == layout.targets}
+        return record | {"logprobs": logprobs}

@@ -1,144 +1,181 @@
-"""rows -> episodes -> gradients -> optimizer step -> run log, for every method."""
+"""rows -> episodes -> gradients -> optimizer step -> run log, for every method and every front door."""
 
 import math
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from transformers import set_seed
 
-from grouptune.data.order import RowOrder
-from grouptune.errors import InputError
-from grouptune.model.hardware import choose_dtype, choose_token_budget, tape_capacity
-from grouptune.model.policy import Policy
-from grouptune.model.tape import Tape
-from grouptune.report.terminal import ProgressView, describe_evaluation
+from grouptune.errors import InputError, suggestion
+from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
-from grouptune.runlog.samples import drop_samples_after, write_samples
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runlog.samples import SavedGroup, write_samples
+from grouptune.runlog.state import Metrics, TrainerState, merge_rows
 from grouptune.sampling.draw import random_key
-from grouptune.training.checkpoints import Checkpoint, checkpoint_path, keep_added_files, prune, save_model, seal
-from grouptune.training.folder import RunFolder, model_source
-from grouptune.training.gradients import Scorer
+from grouptune.training.checkpoints import Checkpoint, Progress, checkpoint_path, prune, seal
+from grouptune.training.host import Host
 from grouptune.training.job import Job
+from grouptune.training.learner import Learner
 from grouptune.training.method import Stopwatch
 from grouptune.training.optimizer import Optimizer
+from grouptune.training.reporter import Reporter
 
-SAMPLER_CHECK_EVERY = 25  # steps; these do without the tape, so that the scorer checks the sampler
-LOG_WRITE_SHARE = 0.01  # of the run's time, at most: the log is written whole, and it grows
+SAMPLER_CHECK_EVERY = 25  # batches; these do without the tape, so that the scorer checks the sampler
 
 
 class Loop:
-    def __init__(self, job: Job, order: RowOrder, steps: int, folder: RunFolder, resume: Checkpoint | None) -> None:
-        self._job, self._order, self._folder = job, order, folder
-        recipe, method = job.recipe, job.method
-        set_seed(recipe.seed % 2**32)
-        self._policy, self._weights = job.load_policy(str(resume.path) if resume else model_source(recipe.model.name))
-        if not self._weights.tensors:
-            raise InputError(f"model {recipe.model.name}: it has no trainable parameters")
-        self._start_digest = resume.start_digest if resume else self._weights.digest()
-        reference = self._reference(resumed=resume is not None) if method.beta else None
-
-        self._dtype = choose_dtype(recipe.model.dtype, self._policy.device)
-        self._optimizer = Optimizer(self._weights, recipe.optimizer, steps, scale_loss=self._dtype == torch.float16)
-        budget = recipe.run.token_budget or (
-            resume.token_budget if resume else choose_token_budget(self._policy.model, method.longest_episode)
-        )
-        self._scorer = Scorer(self._policy, budget, method.temperature, method.beta, reference)
-        capacity = tape_capacity(self._policy.device, budget) if self._policy.shares else 0
-        self._tape = Tape(self._policy.model.base_model, capacity) if capacity else None
-        self.state = TrainerState(
-            max_steps=steps,
-            num_train_epochs=math.ceil(steps / order.steps_per_epoch),
-            train_batch_size=recipe.run.prompts_per_step,
-            save_steps=recipe.run.save_every,
-            eval_steps=recipe.run.eval_every or steps,
-        )
+    def __init__(self, job: Job, learner: Learner, host: Host, resume: Checkpoint | None) -> None:
+        self._job, self._learner, self._host = job, learner, host
+        self._run = Path(job.recipe.output_dir)
+        self._scorer = learner.scorer()
+        self.start_digest = learner.weights.digest()
+        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, learner.dtype == torch.float16)
+        self.state, self._progress = job.fresh_state(), Progress()
         if resume:
-            self._optimizer.load(resume.path)
-            saved = TrainerState.read(resume.path)
-            progress = ("global_step", "epoch", "num_input_tokens_seen", "log_history")
-            self.state = replace(self.state, **{name: getattr(saved, name) for name in progress})
-        self._next_log_write = 0.0
+            if job.method.objective.beta and self.start_digest != resume.start_digest:
+                name = job.recipe.model.name
+                raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
+            learner.load(resume.path)
+            self.optimizer.load(resume.path)
+            self.state = self.state.continuing(TrainerState.read(resume.path))
+            self._progress = Progress.read(resume.path)
+        self._flos_per_token = 6 * learner.policy.model.num_parameters(exclude_embeddings=True)  # as in transformers
+        self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
+        self._reporter = Reporter(job, self.state, host.dialect)
+        self.stopped_by: str | None = None  # the code of a finding
 
-    def run(self) -> None:
-        state, run = self.state, self._folder.path
-        drop_samples_after(run, state.global_step)
-        with ProgressView(state.global_step, state.max_steps) as view:
+    def run(self) -> Metrics:
+        """Returns the closing summary."""
+        state, host, learner = self.state, self._host, self._learner
+        first_step, start = state.global_step, time.perf_counter()
+        view = self._reporter.view
+        with self._reporter.open():
             view.say(
-                f"{self._job.recipe.method.upper()} on {len(self._job.method.rows):,} rows, from step "
-                f"{state.global_step} to {state.max_steps}: {self._policy.device.type}, "
-                f"{str(self._dtype).removeprefix('torch.')}, micro-batches of {self._scorer.token_budget:,} tokens"
+                f"{self._job.recipe.method.upper()} on {len(self._job.method.rows):,} rows, from step {first_step} "
+                f"to {state.max_steps}: {learner.policy.device.type}, {str(learner.dtype).removeprefix('torch.')}, "
+                f"micro-batches of {learner.token_budget:,} tokens"
             )
-            try:
-                if state.global_step == 0:
-                    self._evaluate(view)
-                while state.global_step < state.max_steps:
-                    view.step(state.log(self._step()))
-                    last = state.global_step == state.max_steps
-                    if last or state.global_step % state.eval_steps == 0:
-                        self._evaluate(view)
-                    if last or state.global_step % state.save_steps == 0:
-                        self._save_checkpoint()
-                    self._write_log()
-            finally:
-                state.write(run)
-            with writing_folder(self._folder.final) as final:
-                save_model(final, self._policy, self._weights, self._job.codec)
-                state.write(final)
-                seal(final, self._scorer.token_budget, self._start_digest)
-                keep_added_files(self._folder.final, final)
-            view.say(f"The model is in {self._folder.final}")
-
-    def _reference(self, resumed: bool) -> Policy:
-        """The starting policy, in a resumed run too."""
-        if not resumed:
-            return self._policy.frozen_copy()
-        name = self._job.recipe.model.name
-        start, weights = self._job.load_policy(model_source(name))
-        if weights.digest() != self._start_digest:
-            raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
-        return start.frozen_copy()
+            self._announce("train_begin")
+            while state.global_step < state.max_steps and not host.control.should_training_stop:
+                if state.global_step == first_step or state.epoch.is_integer():
+                    host.on("epoch_begin", state)
+                host.on("step_begin", state)
+                metrics = self._step()
+                view.step(state.global_step, metrics)
+                self._announce("step_end")
+                if state.epoch.is_integer() or host.control.should_training_stop:
+                    self._announce("epoch_end")
+            if host.best and host.best.restore and state.best_model_checkpoint:
+                learner.load(checkpoint_path(self._run, state.best_global_step or 0))
+                view.say(f"Step {state.best_global_step} had the best {host.best.metric}, so its model is kept")
+            summary = self._summary(state.global_step - first_step, time.perf_counter() - start)
+            self._log(summary)
+            host.on("train_end", state)
+        return summary
 
     def _step(self) -> Metrics:
-        state, start = self.state, time.perf_counter()
-        step = state.global_step + 1
+        job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()
+        step, policy = state.global_step + 1, self._learner.policy
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
-        set_seed(random_key(self._job.recipe.seed, step) % 2**32)
-        watch = Stopwatch(self._policy.device)
-        tape = None if step % SAMPLER_CHECK_EVERY == 1 else self._tape
-        batch = self._job.method.collect(self._policy, self._order.rows(step), state, watch, tape)
-        metrics = self._scorer.backward(batch, watch, self._optimizer.scale)
+        set_seed(random_key(job.recipe.seed, step) % 2**32)
+        watch = Stopwatch(policy.device)
+        if not progress.batches:
+            number = state.global_step // job.method.updates + 1
+            if tape := None if number % SAMPLER_CHECK_EVERY == 1 else self._learner.tape:
+                tape.clear()
+            progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, tape)
+        batch = progress.batches.pop(0)
+        metrics = self._scorer.backward(batch, watch, self.optimizer.scale)
+        self._host.on("pre_optimizer_step", state)
         with watch.stage("optimizer"):
-            metrics |= self._optimizer.step(step)
-        write_samples(self._folder.path, "train", step, batch.samples)
+            metrics |= self.optimizer.step(step)
+        self._host.on("optimizer_step", state)
+        write_samples(self._run, "train", step, batch.samples)
+        self._samples = batch.samples or self._samples
 
         tokens = sum(len(episode.tokens) for episode in batch.episodes)
-        state.global_step, state.epoch = step, step / self._order.steps_per_epoch
+        state.global_step, state.epoch = step, step / job.steps_per_epoch
         state.num_input_tokens_seen += tokens
+        state.total_flos += tokens * self._flos_per_token
+        progress.loss_sum += metrics["loss"] if math.isfinite(metrics["loss"]) else 0.0
         seconds = time.perf_counter() - start
         speed = {"num_tokens": state.num_input_tokens_seen, "step_time": seconds, "tokens_per_second": tokens / seconds}
-        return batch.metrics | metrics | speed | watch.metrics
+        progress.unlogged.append(batch.metrics | metrics | speed | watch.metrics)
+        return progress.unlogged[-1]
 
-    def _evaluate(self, view: ProgressView) -> None:
-        if self._job.held_out is None:
+    def _announce(self, event: str) -> None:
+        """Tell the host, and do what it then asks for."""
+        self._host.on(event, self.state)
+        control = self._host.control
+        if control.should_log and self._progress.unlogged:
+            self._log(merge_rows(self._progress.unlogged))
+            self._progress.unlogged = []
+            self._show_samples()
+        if control.should_evaluate and self._host.evaluators:
+            self._evaluate()
+        if self._host.control.should_save:
+            self._save_checkpoint()
+        control = self._host.control
+        control.should_log = control.should_evaluate = control.should_save = False
+
+    def _log(self, metrics: Metrics) -> None:
+        self._host.on("log", self.state, logs=self.state.log(metrics))
+        code = self._reporter.logged(self._host.stop_on)
+        if code and not self.stopped_by and self.state.global_step < self.state.max_steps:
+            self._reporter.view.say(f"Stopping at step {self.state.global_step}, as was asked for {code}")
+            self.stopped_by, control = code, self._host.control
+            control.should_training_stop = control.should_save = control.should_evaluate = True
+
+    def _show_samples(self) -> None:
+        if self._samples:
+            self._reporter.show(self._samples)
+            self._host.on("samples", self.state, groups=self._samples)
+        self._samples = ()
+
+    def _evaluate(self) -> None:
+        state, rule, metrics = self.state, self._host.best, Metrics()
+        for prefix, method in self._host.evaluators.items():
+            evaluation = self._learner.evaluate(method, state, prefix)
+            row = evaluation.metrics
+            write_samples(self._run, prefix, state.global_step, evaluation.samples)
+            self._reporter.view.say(f"held out, step {state.global_step}: {describe_evaluation(row)}")
+            self._log(row)
+            metrics |= row
+        self._host.on("evaluate", state, metrics=metrics)
+        if rule is None:
             return
-        start = time.perf_counter()
-        evaluation = self._job.method.evaluate(self._policy, self.state, self._scorer.token_budget)
-        self.state.log(evaluation.metrics | {"eval_runtime": time.perf_counter() - start})
-        write_samples(self._folder.path, "eval", self.state.global_step, evaluation.samples)
-        view.say(f"held out, step {self.state.global_step}: {describe_evaluation(evaluation.metrics)}")
+        if rule.metric not in metrics:
+            raise InputError(
+                f"evaluation has no metric {rule.metric!r} to pick the best by. {suggestion(rule.metric, metrics)}"
+            )
+        value, sign = metrics[rule.metric], 1 if rule.higher_is_better else -1
+        if math.isfinite(value) and (state.best_metric is None or sign * value > sign * state.best_metric):
+            state.best_metric, state.best_global_step = value, state.global_step
+            self._host.control.should_save |= rule.keep
 
     def _save_checkpoint(self) -> None:
-        run, step = self._folder.path, self.state.global_step
-        with writing_folder(checkpoint_path(run, step)) as folder:
-            save_model(folder, self._policy, self._weights, self._job.codec)
-            self._optimizer.save(folder)
-            self.state.write(folder)
-            seal(folder, self._scorer.token_budget, self._start_digest)
-        prune(run, step, self._job.recipe.run.keep_checkpoints)
+        state = self.state
+        path = checkpoint_path(self._run, state.global_step)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
+        with writing_folder(path) as folder:
+            self._learner.save(folder)
+            if self._host.saves_optimizer:
+                self.optimizer.save(folder)
+            self._progress.write(folder)
+            state.write(folder)
+            seal(folder, self._learner.token_budget, self.start_digest)
+        prune(self._run, state.global_step, self._job.recipe.run.keep_checkpoints, spared=state.best_global_step)
+        self._reporter.write_report()
+        self._host.on("save", state)
 
-    def _write_log(self) -> None:
-        if (start := time.monotonic()) >= self._next_log_write:
-            self.state.write(self._folder.path)
-            self._next_log_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
+    def _summary(self, steps: int, seconds: float) -> Metrics:
+        return {
+            "train_runtime": seconds,
+            "train_samples_per_second": steps * self.state.train_batch_size / self._job.method.updates / seconds,
+            "train_steps_per_second": steps / seconds,
+            "total_flos": self.state.total_flos,
+            "train_loss": self._progress.loss_sum / max(self.state.global_step, 1),
+        }

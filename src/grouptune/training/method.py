@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -14,6 +14,7 @@ from grouptune.episodes import Episode
 from grouptune.model.hardware import synchronize
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
+from grouptune.objectives.losses import Objective
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState
 
@@ -25,14 +26,16 @@ class Batch:
     episodes: Sequence[Episode]
     weights: Tensor  # [episodes]
     advantages: Tensor | None  # [episodes]; None for supervised episodes
-    metrics: Metrics
+    metrics: Metrics = field(default_factory=dict)
     samples: Sequence[SavedGroup] = ()
+    fresh: bool = True  # whether the weights are still those that sampled it
     tape: Tape | None = None  # what the sampler computed for these episodes
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: Metrics  # named as in the log, with "eval_" in front
+    metrics: Metrics
+    rows: int
     samples: Sequence[SavedGroup] = ()
 
 
@@ -56,11 +59,13 @@ class Method(Protocol):
     longest_episode: int  # in tokens
     vocabulary: int | None  # how many ids the policy may choose from, if not all of its head's
     temperature: float
-    beta: float
+    objective: Objective
+    updates: int  # optimizer steps for each call of `collect`
 
     def collect(
-        self, policy: Policy, rows: Sequence[int], state: TrainerState, watch: Stopwatch, tape: Tape | None
-    ) -> Batch:
-        """The batch of the step after `state.global_step`."""
+        self, policy: Policy, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch, tape: Tape | None
+    ) -> list[Batch]:
+        """The batches of the next `updates` steps. `draws` gives their rows first, and spare ones after."""
 
-    def evaluate(self, policy: Policy, state: TrainerState, token_budget: int) -> Evaluation: ...
+    def evaluate(self, policy: Policy, state: TrainerState, token_budget: int, most: int | None = None) -> Evaluation:
+        """On the held-out rows, or on the first `most` of them."""

@@ -1,19 +1,24 @@
-"""Statistics of answers and rewards, under TRL's names where it has one."""
+"""Statistics of answers, rewards and updates, under TRL's names where it has one."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
-from grouptune.episodes import Episode, Stop
+from grouptune.episodes import Answer, Stop
+from grouptune.objectives.losses import Objective, kl_penalty
 from grouptune.rewards.runner import Scores
 from grouptune.runlog.state import Metrics
+from grouptune.training.method import Batch
 
 MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 
 
-def answer_metrics(episodes: Sequence[Episode]) -> Metrics:
+def answer_metrics(answers: Sequence[Answer]) -> Metrics:
+    episodes = [answer.episode for answer in answers]
     lengths = [len(episode.chosen) for episode in episodes]
     ended = [len(episode.chosen) for episode in episodes if episode.stop is not Stop.LENGTH]
     metrics = {"completions/clipped_ratio": 1 - len(ended) / len(lengths)}
@@ -24,11 +29,15 @@ def answer_metrics(episodes: Sequence[Episode]) -> Metrics:
             f"completions/max_{kind}": max(values),
         }
     metrics["entropy"] = fmean(entropy for episode in episodes for entropy in episode.entropies)
+    if len({answer.prompt.tokens for answer in answers}) > 1:
+        metrics["frac_commonest_answer"] = max(Counter(answer.text.strip() for answer in answers).values()) / len(
+            answers
+        )
     return metrics
 
 
 def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_errors: bool = False) -> Metrics:
-    """`with_errors` adds standard errors, which hold only if no two answers share a prompt."""
+    """`totals` is [groups, answers]."""
     metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
     series = [("reward", "reward_", totals)]
     series += [(f"rewards/{n}/mean", f"rewards/{n}/", v) for n, v in zip(names, scores.values.T, strict=True)]
@@ -37,7 +46,9 @@ def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_er
         std = scored.std().item() if len(scored) > 1 else math.nan
         metrics |= {mean_name: scored.mean().item(), f"{prefix}std": std}
         if with_errors:
-            metrics[f"{prefix}stderr"] = std / math.sqrt(max(len(scored), 1))
+            means = values.reshape(totals.shape).nanmean(-1)  # the answers to one prompt are not independent
+            means = means[~means.isnan()]
+            metrics[f"{prefix}stderr"] = means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
     for name, failed in zip(names, scores.failed.T, strict=True):
         metrics[f"rewards/{name}/errors"] = int(failed.sum())
     metrics["frac_unscored"] = totals.isnan().double().mean().item()
@@ -53,3 +64,53 @@ def recall_metrics(name: str, labels: Sequence[str], hits: Tensor) -> Metrics:
         return {}
     recalls = {f"rewards/{name}/recall/{label}": fmean(by_label[label]) for label in sorted(by_label)}
     return {f"rewards/{name}/mean_recall": fmean(recalls.values()), **recalls}
+
+
+def token_metrics(by_token: Mapping[str, Tensor], batch: Batch, needed: Sequence[int], objective: Objective) -> Metrics:
+    """Of an update that computed the episodes `needed`."""
+    if not needed:
+        return {"loss": 0.0}
+    unshared = sum(batch.episodes[index].chosen[-1] for index in needed)
+    metrics = {
+        "loss": by_token["loss"].sum().item(),
+        "frac_tokens_shared": max(0.0, 1 - by_token["computed"].sum().item() / unshared),
+    }
+    if "kl" in by_token:
+        metrics["kl"] = by_token["kl"].mean().item()
+    if "mismatch" in by_token:
+        metrics["sampling/sampling_logp_difference/mean"] = by_token["mismatch"].mean().item()
+        metrics["sampling/sampling_logp_difference/max"] = by_token["mismatch"].max().item()
+    if "ratio" in by_token and objective.loss not in ("sapo", "vespo"):  # these two do not clip
+        ratio, advantages, (lowest, highest) = by_token["ratio"], by_token["advantages"], objective.bounds
+        counted = [len(item.chosen) for item, weight in zip(batch.episodes, batch.weights, strict=True) if weight]
+        lengths = by_token["lengths"].repeat_interleave(by_token["lengths"])
+        # A share of the tokens or, where an answer has one ratio, of the answers.
+        shares = 1 / (lengths * len(counted)) if objective.ratio == "sequence" else 1 / sum(counted)
+        low = (((ratio < lowest) & (advantages < 0)) * shares).sum().item()
+        high = (((ratio > highest) & (advantages > 0)) * shares).sum().item()
+        metrics |= {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low + high}
+    return metrics
+
+
+def diagnostic_metrics(by_token: Mapping[str, Tensor], metrics: Metrics, batch: Batch) -> Metrics:
+    if batch.advantages is None:
+        return {
+            "entropy": by_token["entropy"].mean().item(),
+            "mean_token_accuracy": by_token["hit"].double().mean().item(),
+        }
+    logprobs = by_token["logprobs"]
+    series = {"ppl": -logprobs, "entropy_loss": -by_token["entropy"]}
+    if "reference" in by_token:
+        gap = logprobs - by_token["reference"]
+        series |= {
+            "k1_kl": gap,
+            "kimi_kl": gap.square() / 2,
+            "k3_kl": kl_penalty(logprobs, logprobs, by_token["reference"]),
+            "delta_ref_ppl": -gap,
+            "delta_ref_entropy_loss": by_token["reference_entropy"] - by_token["entropy"],
+        }
+    lengths = by_token["lengths"]
+    weights = (1 / (lengths * len(lengths))).repeat_interleave(lengths)  # each answer first, and then over answers
+    return {name: torch.dot(values, weights).item() for name, values in series.items()} | {
+        "clip_ratio": metrics.get("clip_ratio/region_mean", 0.0)
+    }

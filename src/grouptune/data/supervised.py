@@ -1,0 +1,162 @@
+"""A table's rows -> supervised episodes."""
+
+import bisect
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from grouptune.data.codec import Codec
+from grouptune.data.examples import OPEN_TAG, Examples, require_text
+from grouptune.data.table import Table
+from grouptune.data.template import Template
+from grouptune.episodes import Chat, Episode, Row
+from grouptune.errors import InputError
+from grouptune.recipe.settings import DataSettings
+
+IGNORED_LABEL = -100
+
+
+class SupervisedExamples(Examples):
+    def __init__(self, table: Table, settings: DataSettings, codec: Codec) -> None:
+        super().__init__(table, settings, codec)
+        self._completion = Template(settings.completion, "data.completion") if settings.completion else None
+        self._text_column, self._train_on = settings.text_column, settings.train_on
+        columns = table.columns
+        if settings.prompt or self._completion or ("completion" in columns and "input_ids" not in columns):
+            self._read = self._pair
+            self._require_prompt()
+            for column in self._completion.columns if self._completion else ["completion"]:
+                table.require(column, "data.completion" if self._completion else "a recipe without data.completion")
+        elif "input_ids" in columns:
+            self._read = self._tokenized
+        elif "messages" in columns or self._text_column not in columns:
+            table.require("messages", f"SFT without data.completion or a {self._text_column!r} column")
+            self._read = self._conversation
+        else:
+            self._read = self._plain_text
+
+    def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
+        """Usually one. None is left if the length limit cuts off all the trained tokens."""
+        row = self.table[index]
+        with self._at(index):
+            for column in ("tools", "chat_template_kwargs"):
+                if row.get(column):
+                    raise InputError(f"rows with {column!r} are not supported; render them into a 'text' column")
+            whole = self._read(row)
+        if self._train_on == "all":
+            whole = [_trained_from(1, episode.tokens) for episode in whole]
+        kept = [
+            (e.tokens[:max_length], e.chosen[: bisect.bisect_left(e.chosen, max_length or len(e.tokens))])
+            for e in whole
+        ]
+        return [Episode(tokens, chosen) for tokens, chosen in kept if chosen]
+
+    def _plain_text(self, row: Row) -> list[Episode]:
+        if self._train_on in ("completion", "assistant"):
+            raise InputError(f"plain text has no {self._train_on} part to train on alone")
+        text = require_text(row.get(self._text_column), repr(self._text_column))
+        return [_trained_from(1, self._ended(self._codec.encode(text)))]
+
+    def _conversation(self, row: Row) -> list[Episode]:
+        chat = self._chat(row.get("messages"), "messages")
+        if self._train_on == "assistant":
+            return self._assistant_turns(chat, first=1)
+        if self._train_on == "completion":
+            return self._assistant_turns(chat, first=len(chat) - 1)
+        return [_trained_from(1, self._chat_ended(self._codec.encode(self._codec.render(chat, as_prompt=False))))]
+
+    def _tokenized(self, row: Row) -> list[Episode]:
+        tokens = tuple(row.get("input_ids") or ())
+        masks = [[label != IGNORED_LABEL for label in row["labels"]]] if row.get("labels") else []
+        masks += [row[column] for column in ("completion_mask", "assistant_masks") if row.get(column)]
+        if not all(isinstance(token, int) and token >= 0 for token in tokens) or {*map(len, masks)} - {len(tokens)}:
+            raise InputError("'input_ids' must be token ids, and their labels and masks as many")
+        if any(
+            label not in (IGNORED_LABEL, token) for label, token in zip(row.get("labels") or (), tokens, strict=False)
+        ):
+            raise InputError(f"each of the 'labels' must be its own token or {IGNORED_LABEL}")
+        trained = map(all, zip(range(len(tokens)), *masks, strict=True))  # position 0 is falsy: nothing predicts it
+        return [Episode(tokens, tuple(compress(range(len(tokens)), trained)))]
+
+    def _pair(self, row: Row) -> list[Episode]:
+        content, prompt = self._prompt(row)
+        completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
+        if isinstance(content, str):
+            if self._completion:
+                completion = self._completion.fill(row, lambda value: self._codec.escape(value, in_answer=True))
+            text = require_text(completion, "the completion of a plain prompt")
+            ids = self._codec.encode(prompt)
+            return [_trained_from(len(ids), ids + self._ended(self._codec.encode_after(prompt, text)))]
+        if not isinstance(completion, list):
+            completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
+        completion = self._chat(completion, "completion")
+        if self._train_on == "assistant" and len(completion) > 1:
+            return self._assistant_turns([*content, *completion], first=len(content))
+        return [self._exchange(content, completion)]
+
+    def _assistant_turns(self, chat: Chat, first: int) -> list[Episode]:
+        """Each turn after the very prompt that sampling would give it, so the template needs no marks.
+
+        Turns join into one episode unless the template rewrites earlier ones, as Qwen3's drops their
+        reasoning. Then they stay apart, and the prefix tree shares what they still have in common.
+        """
+        episodes: list[Episode] = []
+        for turn in range(max(first, 1), len(chat)):
+            if chat[turn]["role"] == "assistant":
+                episode = self._exchange(chat[:turn], [chat[turn]], continued=False)
+                if episodes and episode.tokens[: len(episodes[-1].tokens)] == episodes[-1].tokens:
+                    episode = Episode(episode.tokens, episodes.pop().chosen + episode.chosen)
+                episodes.append(episode)
+        if not episodes:
+            raise InputError("there is no assistant message to train on")
+        return episodes
+
+    def _exchange(self, chat: Chat, completion: Chat, continued: bool = True) -> Episode:
+        prompt = self._codec.render(chat, as_prompt=True, may_continue=continued)
+        first, *rest = completion
+        opening = first
+        if continued and chat[-1]["role"] == "assistant":
+            chat, opening = chat[:-1], {**first, "content": chat[-1]["content"] + first["content"]}
+        whole = self._codec.render([*chat, opening, *rest], as_prompt=False)
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:  # some templates open a turn to be sampled differently from a finished one, such as with "<think>"
+            written = self._codec.escape(first["content"], in_answer=True).strip()
+            if rest or (start := whole.rfind(written)) < 0:
+                raise InputError("the chat template rewrites the prompt or the completion when it joins them")
+            lead_in = OPEN_TAG.search(prompt[-100:])
+            text = whole[start:].removeprefix(lead_in[0].strip()).lstrip() if lead_in else whole[start:]
+        ids = self._codec.encode(prompt)
+        return _trained_from(len(ids), ids + self._chat_ended(self._codec.encode_after(prompt, text)))
+
+    def _chat_ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return ids if self._codec.turn_ends_in_token else self._ended(ids)
+
+    def _ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        end = self._codec.tokenizer.eos_token_id
+        return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
+
+
+def _trained_from(start: int, tokens: tuple[int, ...]) -> Episode:
+    return Episode(tokens, tuple(range(start, len(tokens))))
+
+
+def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Indices of rows in packs of at most `capacity` tokens, by best-fit decreasing."""
+    packs: list[list[int]] = []
+    rooms: list[int] = []  # the distinct amounts of room that packs have left, in order
+    by_room: dict[int, list[list[int]]] = {}
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if (place := bisect.bisect_left(rooms, lengths[index])) < len(rooms):
+            room = rooms[place]
+            chosen = by_room[room].pop()
+            if not by_room[room]:
+                del by_room[room], rooms[place]
+        else:
+            room, chosen = capacity, []
+            packs.append(chosen)
+        chosen.append(index)
+        if (room := room - lengths[index]) not in by_room:
+            bisect.insort(rooms, room)
+        by_room.setdefault(room, []).append(chosen)
+    return packs

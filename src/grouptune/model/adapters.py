@@ -1,0 +1,92 @@
+"""LoRA through peft, and quantised base models through bitsandbytes."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from grouptune.errors import InputError, first_line
+from grouptune.recipe.settings import AdapterSettings
+
+ADAPTER_CONFIG = "adapter_config.json"
+# An adapter fits the rounded weights that it was trained on, so its folder says how they were rounded.
+QUANTIZATION_FILE = "base_quantization.json"
+
+Model: TypeAlias = PreTrainedModel | PeftModel
+
+
+def require_bitsandbytes(purpose: str) -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(f"{purpose} needs bitsandbytes: install grouptune with the extra 'quantization'")
+
+
+def four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """QLoRA's settings (Dettmers et al., 2023, arXiv:2305.14314)."""
+    require_bitsandbytes("model.quantization")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def saved_quantization(folder: str, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+    if not (file := Path(folder) / QUANTIZATION_FILE).is_file():
+        return None
+    require_bitsandbytes(f"the adapter {folder}")
+    return BitsAndBytesConfig.from_dict(json.loads(file.read_text()) | {"bnb_4bit_compute_dtype": dtype})
+
+
+def lora_config(settings: AdapterSettings) -> LoraConfig:
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=settings.target_modules,
+        modules_to_save=settings.modules_to_save or None,
+    )
+
+
+def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
+    try:
+        adapted: Any = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"the adapter does not fit the model: {first_line(error)}") from error
+    return adapted
+
+
+def network_of(model: Model) -> PreTrainedModel:
+    """The transformers model, with any adapter's layers in it, made safe to sample from and then train."""
+    network = model.get_base_model() if isinstance(model, PeftModel) else model
+    if isinstance(model, PeftModel):
+        config = model.active_peft_config
+        # These others act in peft's own `forward`, which the tree does not go through.
+        if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+            raise InputError(f"only LoRA adapters are supported, and not this {type(config).__name__}")
+        if model.active_adapters != ["default"]:
+            raise InputError(f"the active adapter must be 'default' alone, and is {model.active_adapters}")
+    for module in network.modules():
+        # With AVX512-BF16, bitsandbytes would repack its weights during sampling, for a kernel with no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return network
+
+
+def is_quantised(network: PreTrainedModel) -> bool:
+    return getattr(network, "hf_quantizer", None) is not None
+
+
+def merged(model: PeftModel) -> PreTrainedModel:
+    network = model.get_base_model()
+    head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
+    adapted = type(head) is not nn.Linear or type(embedding).__module__.startswith("peft")
+    if adapted and network.config.tie_word_embeddings:
+        # What is merged into one of two tied tables would otherwise change the other too.
+        own = getattr(head, "original_module", None) or getattr(head, "base_layer", head)
+        own.weight = nn.Parameter(own.weight.detach().clone())
+        network.config.tie_word_embeddings = False
+    return model.merge_and_unload()

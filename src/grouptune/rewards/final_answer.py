@@ -1,0 +1,20 @@
+"""The part of an answer that counts: what is left without its reasoning."""
+
+import re
+
+from grouptune.episodes import Answer
+
+REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
+REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
+
+
+def final_answer(answer: Answer, tag: str) -> str:
+    """The content of its one `tag` block or, with no such block, all that follows the reasoning."""
+    lead_in = answer.prompt.lead_in
+    opened = REASONING_START.search(lead_in) or f"<{tag}>" in lead_in or "\\boxed" in lead_in
+    text = REASONING_END.split(lead_in + answer.text if opened else answer.text)[-1]
+    text = REASONING_START.split(text)[0]  # reasoning that was cut off is not an answer
+    _, *blocks = text.split(f"<{tag}>")
+    if len(blocks) > 1:
+        return ""
+    return blocks[0].partition(f"</{tag}>")[0] if blocks else text

@@ -1,0 +1,58 @@
+"""Grades maths in a process of its own, which can be killed: no signal stops a huge integer power.
+
+Reads a line of JSON, [gold, answer, as_trl], and writes one: [verdict, parsed gold, parsed answer].
+"""
+
+import json
+import logging
+import re
+import sys
+from functools import lru_cache
+from typing import Any
+
+from latex2sympy2_extended import NormalizationConfig
+from math_verify import LatexExtractionConfig, parse, verify
+
+MARKED_ANSWER = re.compile(r"(?:^A:|####|\b[Aa]nswer:)[ \t*]*(\S.*)", re.MULTILINE)
+
+
+@lru_cache(maxsize=4096)
+def read(text: str) -> list[Any]:
+    """A boxed answer, else what follows the last answer mark, else what math-verify finds."""
+    if "\\boxed" in text:
+        return parse(text, [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+    if marked := MARKED_ANSWER.findall(text):
+        text = marked[-1]
+    text = re.sub(r"(?<!\\)\$(?=\d[\d,.]*(?:\s+[A-Za-z]{2}|\W*$))", "", text.strip())  # money, and not maths
+    prose = re.search(r"(?<![\\{A-Za-z])[A-Za-z]{2,}(?![A-Za-z}])", text)
+    if not prose and "$" not in text and "\\(" not in text and "\\[" not in text:
+        text = f"\\boxed{{{text.rstrip('.')}}}"  # a bare expression, which math-verify reads only as LaTeX
+    return parse(text, parsing_timeout=None)
+
+
+def read_as_trl(text: str) -> list[Any]:
+    config = LatexExtractionConfig(
+        try_extract_without_anchor=False, boxed_match_priority=0, normalization_config=NormalizationConfig(units=True)
+    )
+    return parse(text, [config], extraction_mode="first_match", parsing_timeout=None)
+
+
+def grade(gold_text: str, answer_text: str, as_trl: bool) -> tuple[float | None, str, str]:
+    gold = parse(gold_text, parsing_timeout=None) if as_trl else read(gold_text)
+    if not gold:
+        return None, "", ""
+    answer = read_as_trl(answer_text) if as_trl else read(answer_text)
+    # The last item is the matched text. Printing the expression could itself take for ever.
+    return float(verify(gold, answer, timeout_seconds=None)), str(gold[-1]), str(answer[-1]) if answer else ""
+
+
+def main() -> None:
+    logging.disable(logging.WARNING)  # math-verify warns that its own time limits are off
+    replies, sys.stdout = sys.stdout, sys.stderr
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        print(json.dumps(grade(*json.loads(line))), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

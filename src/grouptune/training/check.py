@@ -1,0 +1,130 @@
+"""`grouptune check`: what a recipe would do, told before it does it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from grouptune.data.codec import Codec
+from grouptune.data.examples import Examples, require_text
+from grouptune.data.files import load_table
+from grouptune.doctor.preflight import count_ties, preflight, tally
+from grouptune.episodes import Answer, Episode, Stop
+from grouptune.errors import InputError
+from grouptune.model.loading import load_info
+from grouptune.objectives.advantages import weighted_total
+from grouptune.recipe.settings import Recipe
+from grouptune.report.terminal import describe_answer, printable, quoted
+from grouptune.report.wording import describe_finding
+from grouptune.rewards.registry import build_rewards
+from grouptune.rewards.runner import RewardRunner
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.recipe_facts import recipe_facts
+from grouptune.runlog.samples import SavedAnswer, SavedGroup
+from grouptune.runlog.state import TrainerState, merge_rows
+from grouptune.training.api import starting_model
+from grouptune.training.folder import model_source
+from grouptune.training.job import Job
+from grouptune.training.learner import Learner
+from grouptune.training.quiet import running
+from grouptune.training.trial import Trial, run_trial
+
+log = logging.getLogger(__name__)
+
+SHOWN_ANSWERS = 4
+
+
+@running()
+def check_recipe(recipe: Recipe) -> str:
+    job = Job(recipe, load_info(model_source(recipe.model.name), recipe.model.chat_template))
+    trial = run_trial(job, Learner(job, starting_model(recipe)))
+    state = {"log_history": trial.log_history}
+    findings = preflight(
+        RunLog.from_state(state, "the trial", "recipe", recipe_facts(recipe.model_dump())), trial.groups
+    )
+    parts = [_example(trial), _statistics(trial), _estimate(trial)]
+    return printable("\n\n".join([*parts, *(map(describe_finding, findings) if findings else ["No problem found."])]))
+
+
+@running()
+def score_answers(recipe: Recipe, file: Path) -> str:
+    """Needs the model's tokenizer, and not its weights."""
+    if not recipe.rewards:
+        raise InputError("this recipe has no rewards to score answers with")
+    data, info = recipe.data, load_info(model_source(recipe.model.name), recipe.model.chat_template)
+    codec = Codec(info.tokenizer, info.stop_ids, data.chat_template_kwargs)
+    train = load_table(data.train, data.train_split, data.subset, data.delimiter)
+    written = load_table(str(file.absolute()), delimiter=data.delimiter)
+    column = "text" if file.suffix.lower() == ".txt" else "completion"
+    written.require(column, "--answers")
+    if borrowed := [name for name in train.columns if name not in written.columns or name == column]:
+        log.info(f"{', '.join(borrowed)}: taken from {train.place(0)}")
+    rows = [{**row, **{name: train[0].get(name) for name in borrowed}} for row in written]
+    table = written.with_rows(rows)
+    examples, answers = Examples(table, data, codec), []
+    for index, row in enumerate(written):
+        text = row.get(column) and require_text(row[column], f"{table.place(index)}: {column!r}")
+        prompt = examples.prompt(index)
+        ids = (*codec.tokenizer.encode(text or "", add_special_tokens=False), *sorted(codec.stop_ids)[:1])
+        chosen = tuple(range(len(prompt.tokens), len(prompt.tokens) + len(ids)))
+        answers.append(Answer(prompt, Episode(prompt.tokens + ids, chosen, Stop.TOKEN), text or ""))
+
+    rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens)
+    scores = RewardRunner(rewards).score(answers, TrainerState())
+    totals = weighted_total(
+        scores.usable, torch.tensor([reward.weight for reward in recipe.rewards], dtype=torch.float64)
+    )
+    saved = [
+        SavedAnswer(
+            answer.text, len(answer.episode.chosen), Stop.TOKEN, total, dict(zip(rewards, values, strict=True)), {}
+        )
+        for answer, total, values in zip(answers, totals.tolist(), scores.values.tolist(), strict=True)
+    ]
+    shown = [f"{table.place(index)}\n{describe_answer(answer)}" for index, answer in enumerate(saved)]
+    return printable("\n".join([*shown, "", *_reward_lines([SavedGroup(0, "", saved)])]))
+
+
+def _example(trial: Trial) -> str:
+    prompt = f"A prompt, as the model reads it:\n{quoted(trial.context)}"
+    if not trial.groups:
+        return f"{prompt}\nThe tokens that are trained after it:\n{quoted(trial.trained)}"
+    distinct = list({answer.text: answer for answer in trial.groups[0].answers}.values())
+    distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
+    half = SHOWN_ANSWERS // 2
+    shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
+    return "\n".join([prompt, "Its best and worst answers:", *map(describe_answer, shown)])
+
+
+def _statistics(trial: Trial) -> str:
+    row = merge_rows(trial.log_history)
+    if not trial.groups:
+        return f"Loss at the start: {row['loss']:.3f}"
+    return "\n".join(
+        [
+            *_reward_lines(trial.groups),
+            f"Ties: {count_ties(trial.groups)} of {len(trial.groups)} groups",
+            f"Cut off: {row['completions/clipped_ratio']:.0%} of the answers. "
+            f"Mean length: {row['completions/mean_length']:.1f} tokens",
+            "KL at the start: " + (f"{abs(row['kl']):.4f}" if "kl" in row else "not used, because objective.beta is 0"),
+        ]
+    )
+
+
+def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
+    return [
+        f"Reward {reward.name}: fired on {reward.fired:,} of {reward.answers:,} answers, mean {reward.mean:.3g}"
+        + (f", {unscored:,} unscored" if (unscored := reward.answers - len(reward.scored)) else "")
+        for reward in tally(groups)
+    ]
+
+
+def _estimate(trial: Trial) -> str:
+    total = trial.steps * trial.step_seconds + trial.evaluations * trial.evaluation_seconds
+    parts = f"{trial.steps:,} steps of {trial.step_seconds:.1f} s"
+    if trial.evaluations:
+        parts += f" and {trial.evaluations} evaluations of {trial.evaluation_seconds:.0f} s"
+    memory = f"Memory: about {trial.memory / 1e9:.1f} GB ({trial.device})"
+    return f"Time: about {timedelta(seconds=round(total))}, for {parts}\n{memory}"

@@ -1,0 +1,61 @@
+"""Who tells the loop when to log, evaluate, save and stop: a recipe, or a TRL script's callbacks."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from transformers import TrainerControl
+
+from grouptune.recipe.settings import RunSettings
+from grouptune.runlog.reading import Dialect
+from grouptune.runlog.state import TrainerState
+from grouptune.training.job import Job
+from grouptune.training.method import Method
+
+
+@dataclass(frozen=True)
+class BestRule:
+    metric: str
+    higher_is_better: bool
+    keep: bool  # save a checkpoint at each improvement
+    restore: bool  # and end with that model
+
+
+class Host(Protocol):
+    control: TrainerControl  # the loop does what its flags ask, and clears them
+    evaluators: Mapping[str, Method]  # by the prefix of their metrics
+    dialect: Dialect  # whose option names the doctor's advice uses
+
+    @property
+    def stop_on(self) -> Collection[str]: ...
+
+    @property
+    def best(self) -> BestRule | None: ...
+
+    @property
+    def saves_optimizer(self) -> bool: ...
+
+    def on(self, event: str, state: TrainerState, **details: Any) -> None:
+        """The events are those of `transformers.TrainerCallback`, without "on_", and "samples"."""
+
+
+class RecipeHost:
+    saves_optimizer = True
+    dialect: Dialect = "recipe"
+
+    def __init__(self, job: Job) -> None:
+        self._settings: RunSettings = job.recipe.run
+        self.control, self.stop_on = TrainerControl(), self._settings.stop_on
+        self.evaluators: Mapping[str, Method] = {"eval": job.method} if job.has_held_out else {}
+        metric = self._settings.keep_best
+        self.best = BestRule(metric, not metric.endswith("loss"), keep=True, restore=True) if metric else None
+
+    def on(self, event: str, state: TrainerState, **details: Any) -> None:
+        step, control = state.global_step, self.control
+        if event == "train_begin":
+            control.should_evaluate = step == 0
+        elif event == "step_end":
+            last = step == state.max_steps
+            control.should_log = last or step % state.logging_steps == 0
+            control.should_evaluate = last or step % state.eval_steps == 0
+            control.should_save = last or step % state.save_steps == 0

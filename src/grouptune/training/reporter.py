@@ -1,0 +1,61 @@
+"""What a run tells its user: progress, answers, the doctor's findings, the log on disk and the report."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from grouptune.doctor.diagnose import diagnose
+from grouptune.doctor.live import Watch
+from grouptune.report.page import write_report
+from grouptune.report.terminal import ProgressView, describe_samples
+from grouptune.report.wording import describe_finding
+from grouptune.runlog.reading import Dialect, RunLog
+from grouptune.runlog.recipe_facts import recipe_facts
+from grouptune.runlog.samples import SavedGroup, drop_samples_after
+from grouptune.runlog.state import TrainerState
+from grouptune.training.job import Job
+
+REPORT_FILE = "report.html"
+LOG_WRITE_SHARE = 0.01  # of the run's time, at most: the log is written whole, and it grows
+
+
+class Reporter:
+    def __init__(self, job: Job, state: TrainerState, dialect: Dialect) -> None:
+        self._state, self._run, self._printed = state, Path(job.recipe.output_dir), job.recipe.run.print_samples
+        self._dialect, self._facts = dialect, recipe_facts(job.recipe.model_dump())
+        self._watch = Watch(dialect, self._facts)
+        self._next_write = 0.0
+        self.view = ProgressView(state.global_step, job.steps)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """However the run ends, its log and report are written."""
+        drop_samples_after(self._run, self._state.global_step)
+        with self.view:
+            try:
+                yield
+            finally:
+                self._state.write(self._run)
+                self.write_report()
+
+    def logged(self, stop_on: Collection[str]) -> str | None:
+        """Call after each new row. Returns the code of a finding that should stop the run."""
+        if (start := time.monotonic()) >= self._next_write:
+            self._state.write(self._run)
+            self._next_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
+        findings = self._watch.new_findings(vars(self._state))
+        for finding in findings:
+            self.view.say(describe_finding(finding))
+        return next((finding.code for finding in findings if finding.code in stop_on), None)
+
+    def show(self, groups: Sequence[SavedGroup]) -> None:
+        if self._printed:
+            self.view.say(describe_samples(groups, self._printed))
+
+    def write_report(self) -> None:
+        log = replace(
+            RunLog.from_state(vars(self._state), str(self._run), self._dialect, self._facts), folder=self._run
+        )
+        write_report([(log, diagnose(log))], self._run / REPORT_FILE)

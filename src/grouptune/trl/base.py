@@ -1,0 +1,220 @@
+"""What the two trainers have in common: the methods that scripts call."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+import transformers
+from peft import PeftConfig
+from transformers import TrainerCallback, trainer_pt_utils
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.trainer_utils import TrainOutput
+
+from grouptune.data.codec import Codec
+from grouptune.data.table import Table
+from grouptune.errors import InputError
+from grouptune.model.adapters import Model
+from grouptune.model.loading import ModelInfo, describe_model
+from grouptune.model.saving import save_model
+from grouptune.recipe.settings import Recipe
+from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.training.folder import locked
+from grouptune.training.job import Job
+from grouptune.training.learner import Learner
+from grouptune.training.loop import Loop
+from grouptune.training.quiet import running
+from grouptune.trl.configs import Config
+from grouptune.trl.data import table_of
+from grouptune.trl.host import CallbackHost
+from grouptune.trl.hub import Hub, write_model_card
+from grouptune.trl.models import load_tokenizer, prepare_model
+from grouptune.trl.output import starting_point
+
+TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
+OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card")
+
+
+class Trainer(ABC):
+    _method: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("grouptune."):
+            return
+        for name, value in vars(cls).items():
+            inherited = hasattr(transformers.Trainer, name) or name.startswith(TRL_INTERNALS)
+            if callable(value) and inherited and name not in OVERRIDABLE:
+                raise InputError(f"{cls.__name__} overrides {name}, which grouptune's loop would never call")
+
+    def __init__(
+        self,
+        model: str | Model,
+        args: Config,
+        train_dataset: Any,
+        eval_dataset: Any,
+        processing_class: Any,
+        callbacks: list[TrainerCallback] | None,
+        quantization_config: Any,
+        peft_config: PeftConfig | None,
+    ) -> None:
+        if args.world_size > 1:
+            raise InputError("training in several processes is not supported; start the script with python")
+        if eval_dataset is None and args.eval_strategy != "no":
+            raise InputError(f"eval_strategy={args.eval_strategy.value!r} needs an eval_dataset")
+        self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
+        (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+        with running():
+            self.model, self._dtype = prepare_model(model, args, peft_config, quantization_config)
+        self.processing_class = processing_class or load_tokenizer(model, args)
+        self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self._learner: Learner | None = None  # while the loop has the model
+        self._hub = Hub(args)
+        standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
+        everyone = [*standard, *(callbacks or ()), *[self._hub] * args.push_to_hub]
+        self.callback_handler = CallbackHandler(everyone, self.model, self.processing_class, None, None)
+        self._host = CallbackHost(args, self.callback_handler)
+        self._host.on("init_end", TrainerState())
+
+    @abstractmethod
+    def _describe(self, table: Table) -> tuple[Recipe, Table]:
+        """The recipe for these rows, still without them, and the rows as it reads them."""
+
+    @property
+    def state(self) -> transformers.TrainerState:
+        return self._host.state
+
+    @property
+    def control(self) -> transformers.TrainerControl:
+        return self._host.control
+
+    @running()
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
+        self.args.review(announce=False)  # scripts change their config after making it
+        job = self._job(train=self._training_table())
+        held_out = self._held_out_jobs(self.eval_dataset, "eval") if self.eval_dataset is not None else {}
+        self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
+        run = Path(job.recipe.output_dir)
+        with locked(run):
+            resume = starting_point(run, resume_from_checkpoint or self.args.resume_from_checkpoint)
+            with self._learning(job, resume.token_budget if resume else None) as learner:
+                loop = Loop(job, learner, self._host, resume)
+                self.callback_handler.optimizer = loop.optimizer.adam
+                try:
+                    summary = loop.run()
+                finally:
+                    self.callback_handler.optimizer = None
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
+
+    @running()
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> Metrics:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
+            raise InputError("there is no eval_dataset to evaluate on")
+        state = TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
+        metrics: Metrics = {}
+        for prefix, job in self._held_out_jobs(dataset, metric_key_prefix).items():
+            with self._learning(job) as learner:
+                row = learner.evaluate(job.method, state, prefix).metrics | {"epoch": state.epoch}
+            self._host.on("log", state, logs=state.log(row))
+            metrics |= row
+        self._host.on("evaluate", state, metrics=metrics)
+        return metrics
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        self._save(Path(output_dir or self.args.output_dir))
+        if self.args.push_to_hub:
+            self.push_to_hub("Model save")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        folder = Path(self.args.output_dir)
+        self._save(folder)
+        self.create_model_card(**card)
+        options = {"commit_message": commit_message, "revision": revision or self.args.hub_revision}
+        return self._hub.upload(folder, token, private, run_as_future=not blocking, **options)
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        folder = Path(self.args.output_dir)
+        name = model_name or Path(self.args.hub_model_id or folder.absolute()).name
+        write_model_card(folder, name, self.model.config.name_or_path, self._method, dataset_name, tags)
+
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return True
+
+    log_metrics = trainer_pt_utils.log_metrics
+    save_metrics = trainer_pt_utils.save_metrics
+    save_state = trainer_pt_utils.save_state
+
+    @running()
+    def _save(self, folder: Path) -> None:
+        if self._learner:
+            self._learner.save(folder)
+        else:
+            save_model(folder, self.model, self._tokenizer, Codec(self._tokenizer, self._info.stop_ids).stop_ids)
+
+    @property
+    def _info(self) -> ModelInfo:
+        return describe_model(self.model.config, self.model.generation_config, self._tokenizer)
+
+    @property
+    def _model_settings(self) -> Mapping[str, str]:
+        return {"name": self.model.config.name_or_path or "in memory", "dtype": self._dtype}
+
+    def _training_table(self) -> Table:
+        dataset, args = self.train_dataset, self.args
+        if dataset is None:
+            raise InputError("train_dataset is missing")
+        if hasattr(dataset, "__len__"):
+            return table_of(dataset, "train_dataset")
+        if args.max_steps <= 0 or getattr(args, "packing", False):
+            raise InputError("a streamed train_dataset needs max_steps, and cannot be packed")
+        per_step = self._describe(table_of(dataset, "train_dataset", 1))[0].run.prompts_per_step
+        return table_of(dataset, "train_dataset", args.max_steps * per_step)
+
+    def _held_out_jobs(self, dataset: Any, prefix: str) -> dict[str, Job]:
+        named = (
+            {f"{prefix}_{name}": rows for name, rows in dataset.items()}
+            if isinstance(dataset, dict)
+            else {prefix: dataset}
+        )
+        return {name: self._job(eval=table_of(rows, f"{name}_dataset")) for name, rows in named.items()}
+
+    def _job(self, **tables: Table) -> Job:
+        [(key, table)] = tables.items()
+        recipe, table = self._describe(table)
+        data = recipe.data.model_copy(update={key: table})
+        return Job(recipe.model_copy(update={"data": data}), self._info, for_training=key == "train")
+
+    @contextmanager
+    def _learning(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:
+        if self._learner:  # a callback has called us
+            yield self._learner
+            return
+        learner = self._learner = Learner(job, self.model, token_budget)
+        try:
+            yield learner
+        finally:
+            learner.weights.release()
+            self._learner = None

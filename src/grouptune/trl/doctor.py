@@ -1,0 +1,52 @@
+"""The doctor inside any trainer that is built on transformers' `Trainer`."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from grouptune.doctor.diagnose import diagnose
+from grouptune.doctor.findings import CODES
+from grouptune.doctor.live import Watch
+from grouptune.errors import InputError, suggestion
+from grouptune.report.page import write_report
+from grouptune.report.wording import describe_finding
+from grouptune.runlog.reading import RunLog
+from grouptune.training.reporter import REPORT_FILE
+from grouptune.trl.configs import Config
+
+
+class DoctorCallback(TrainerCallback):
+    """Prints each finding once and writes report.html. On a code in `stop_on` it saves a checkpoint and stops."""
+
+    def __init__(self, stop_on: Iterable[str] = ()) -> None:
+        self.stop_on = frozenset([stop_on] if isinstance(stop_on, str) else stop_on)
+        if unknown := sorted(self.stop_on - CODES.keys()):
+            raise InputError(f"stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
+        self._watch: Watch | None = None
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        # grouptune's own trainers have the doctor built in, and take only `stop_on` from here.
+        self._watch = None if isinstance(args, Config) else Watch("trl", _facts(args))
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Every process looks, so that all of them stop at the same step.
+        for finding in self._watch.new_findings(vars(state)) if self._watch else ():
+            if state.is_world_process_zero:
+                print(describe_finding(finding), file=sys.stderr)
+            if finding.code in self.stop_on:
+                control.should_save = control.should_training_stop = True
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self._watch and state.is_world_process_zero:
+            log = RunLog.from_state(vars(state), args.output_dir, "trl", _facts(args))
+            write_report([(log, diagnose(log))], Path(args.output_dir) / REPORT_FILE)
+
+    on_train_end = on_save
+
+
+def _facts(args: TrainingArguments) -> dict[str, Any]:
+    facts = {"max_tokens": getattr(args, "max_completion_length", None), "beta": getattr(args, "beta", None)}
+    return {name: value for name, value in facts.items() if value is not None}

@@ -1,0 +1,95 @@
+"""Lets transformers' callbacks steer the loop."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import transformers
+from transformers.integrations import TensorBoardCallback
+from transformers.trainer_callback import CallbackHandler
+
+from grouptune.errors import InputError
+from grouptune.report.terminal import describe_samples
+from grouptune.runlog.files import to_json
+from grouptune.runlog.reading import Dialect
+from grouptune.runlog.samples import SavedGroup
+from grouptune.runlog.state import TrainerState
+from grouptune.training.host import BestRule
+from grouptune.training.method import Method
+from grouptune.trl.configs import Config
+from grouptune.trl.doctor import DoctorCallback
+
+INTERVALS = ("logging_steps", "eval_steps", "save_steps")
+
+
+class CallbackHost:
+    dialect: Dialect = "trl"
+
+    def __init__(self, args: Config, handler: CallbackHandler) -> None:
+        self._args, self._handler = args, handler
+        self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
+        self.evaluators: Mapping[str, Method] = {}
+
+    @property
+    def stop_on(self) -> set[str]:
+        return {code for item in self._handler.callbacks if isinstance(item, DoctorCallback) for code in item.stop_on}
+
+    @property
+    def saves_optimizer(self) -> bool:
+        return not self._args.save_only_model
+
+    @property
+    def best(self) -> BestRule | None:
+        args = self._args
+        if args.metric_for_best_model is None:
+            return None
+        metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+        restore = args.load_best_model_at_end
+        return BestRule(metric, args.greater_is_better, keep=restore or args.save_strategy == "best", restore=restore)
+
+    def on(self, event: str, state: TrainerState, **details: Any) -> None:
+        if event == "train_begin":
+            self.state.compute_steps(self._args, state.max_steps)
+            vars(state).update({name: getattr(self.state, name) for name in INTERVALS})
+        vars(self.state).update(vars(state))
+        if event == "samples":
+            self._track(details["groups"])
+            return
+        if "logs" in details:
+            details["logs"] = {name: value for name, value in details["logs"].items() if name != "step"}
+        self.control = getattr(self._handler, f"on_{event}")(self._args, self.state, self.control, **details)
+        if event == "train_begin" and self._args.eval_on_start:
+            self.control.should_evaluate = True
+        if self.control.should_epoch_stop:
+            raise InputError("a callback set should_epoch_stop, which is not supported; should_training_stop is")
+
+    def _track(self, groups: Sequence[SavedGroup]) -> None:
+        """Send the answers to the trackers that transformers' callbacks have started."""
+        if not getattr(self._args, "log_completions", False):
+            return
+        step, each = self.state.global_step, 1 if self._args.log_unique_prompts else None
+        rows = [
+            {
+                "step": step,
+                "prompt": group.prompt if isinstance(group.prompt, str) else to_json(group.prompt),
+                "completion": answer.text,
+                **answer.rewards,
+                **answer.extra,
+                "reward": answer.reward,
+            }
+            for group in groups
+            for answer in group.answers[:each]
+        ]
+        columns = list(rows[0])
+        for name in {"wandb", "trackio"} & set(self._args.report_to):
+            table = sys.modules[name].Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])
+            sys.modules[name].log({"completions": table})
+        if "mlflow" in self._args.report_to:
+            sys.modules["mlflow"].log_table(
+                {key: [row.get(key) for row in rows] for key in columns}, "completions.json"
+            )
+        for callback in self._handler.callbacks:
+            if isinstance(callback, TensorBoardCallback) and callback.tb_writer:
+                # Indented, because TensorBoard reads Markdown.
+                text = "\n".join(f"    {line}" for line in describe_samples(groups, len(rows)).split("\n"))
+                callback.tb_writer.add_text("completions", text, step)

@@ -1,0 +1,114 @@
+"""A script's model and tokenizer, made ready for the loop."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from grouptune.errors import InputError
+from grouptune.model.adapters import Model, add_adapter, is_quantised, network_of
+from grouptune.model.hardware import choose_device
+from grouptune.model.loading import base_of, load_model, read_chat_template
+from grouptune.recipe.settings import ModelSettings
+from grouptune.trl.configs import Config, SFTConfig
+
+log = logging.getLogger(__name__)
+
+OWN_CHOICES = ("attn_implementation", "device_map", "use_cache", "use_kernels")
+
+
+def device_for(args: Config) -> torch.device:
+    return torch.device("cpu") if args.use_cpu else choose_device()
+
+
+def loading_options(args: Config) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    given = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    options = {"dtype" if key == "torch_dtype" else key: value for key, value in given.items() if value is not None}
+    return {"trust_remote_code": args.trust_remote_code} | {k: v for k, v in options.items() if k not in OWN_CHOICES}
+
+
+def prepare_model(
+    model: str | os.PathLike[str] | Model, args: Config, adapter: PeftConfig | None, quantization: Any
+) -> tuple[Model, str]:
+    """With the name of the dtype to compute in."""
+    dtype = "float16" if args.fp16 else "bfloat16" if args.bf16 else "auto" if args.bf16 is None else None
+    if isinstance(model, str | os.PathLike):
+        options = loading_options(args) | ({"quantization_config": quantization} if quantization else {})
+        settings = ModelSettings.model_construct(dtype=dtype or "float32")
+        if idle := sorted(set(args.model_init_kwargs or ()) & set(OWN_CHOICES)):
+            log.warning(f"grouptune has no use for {', '.join(idle)} in model_init_kwargs.")
+        model = load_model(os.fspath(model), settings, device_for(args), adapter, **options)
+    else:
+        model = _adopt(model, args, adapter, quantization)
+
+    network = network_of(model)
+    dtype = dtype or str(network.dtype).removeprefix("torch.")
+    if not isinstance(model, PeftModel) and not is_quantised(network):
+        network.float()  # it is handed back with the master weights: bf16 would round most of the training away
+    if network.is_gradient_checkpointing:  # its own would run the backward pass without the tree
+        network.gradient_checkpointing_disable()
+        args.gradient_checkpointing = True
+    balancing = getattr(network.config.get_text_config(), "router_aux_loss_coef", 0)
+    if balancing and args.router_aux_loss_coef is None:
+        log.warning("Unlike TRL, grouptune adds no load-balancing loss. Set router_aux_loss_coef=0 to confirm that.")
+    return model, dtype
+
+
+def _adopt(model: Model, args: Config, adapter: PeftConfig | None, quantization: Any) -> Model:
+    if quantization is not None:
+        raise InputError("quantization_config needs a model's name: this model is loaded already")
+    if args.model_init_kwargs:
+        log.warning("The model is loaded already, so model_init_kwargs does not apply to it.")
+    if isinstance(model, PeftModel) and adapter is not None:
+        raise InputError("the model has an adapter already. Leave out peft_config to train that one, or merge it first")
+    if isinstance(model, PreTrainedModel) and model._hf_peft_config_loaded:
+        raise InputError("the adapter was loaded by transformers. Pass its folder's name, or a peft.PeftModel")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise InputError("the model is spread over several devices; load it without device_map")
+    if not is_quantised(model):
+        model.to(device_for(args))
+    return model if adapter is None else add_adapter(model, adapter)
+
+
+def load_tokenizer(model: str | os.PathLike[str] | Model, args: Config) -> PreTrainedTokenizerBase:
+    if not isinstance(model, str | os.PathLike):
+        name, options = model.config.name_or_path, {"trust_remote_code": args.trust_remote_code}
+    else:
+        name, options = os.fspath(model), loading_options(args)
+        if not (Path(name) / "tokenizer_config.json").is_file():
+            name = base_of(name) or name
+    if not name:
+        raise InputError("the model does not say where its tokenizer is; pass processing_class")
+    hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
+    return AutoTokenizer.from_pretrained(name, **hub)
+
+
+def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTConfig) -> None:
+    source = args.chat_template_path
+    if source and os.path.isfile(source):
+        tokenizer.chat_template = read_chat_template(source)
+    elif source:
+        _clone_template(model, tokenizer, source)
+    for option in ("eos_token", "pad_token"):
+        if (token := getattr(args, option)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise InputError(f"{option}={token!r} is not in the tokenizer's vocabulary")
+            setattr(tokenizer, option, token)
+
+
+def _clone_template(model: Model, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+    """Another model's template comes with its added tokens and its end token."""
+    tokenizer.chat_template = read_chat_template(name)
+    source, known = AutoTokenizer.from_pretrained(name), tokenizer.get_vocab()
+    if new := [token for token in source.added_tokens_decoder.values() if token.content not in known]:
+        if isinstance(model, PeftModel):
+            raise InputError(f"chat_template_path={name!r} adds tokens, whose embeddings an adapter would not train")
+        tokenizer.add_tokens(new)
+        if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64)
+    tokenizer.eos_token = source.eos_token

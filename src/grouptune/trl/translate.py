@@ -1,0 +1,181 @@
+"""A TRL config -> the recipe that means the same."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from grouptune.errors import InputError
+from grouptune.recipe.loading import load_recipe
+from grouptune.recipe.settings import Recipe
+from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
+
+T = TypeVar("T")
+
+EVERYTHING = 2**31
+OPTIMIZERS = {
+    **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw"),
+    **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw_8bit"),
+}
+SCHEDULES = {
+    "constant_with_warmup": "constant",
+    **{
+        name: name
+        for name in [
+            "constant",
+            "linear",
+            "cosine",
+            "cosine_with_min_lr",
+            "cosine_with_restarts",
+            "polynomial",
+            "inverse_sqrt",
+            "warmup_stable_decay",
+        ]
+    },
+}
+SHUFFLES = {"random": True, "group_by_length": True, "sequential": False}
+GENERATION_KEYS = {
+    "max_new_tokens": "max_tokens",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "stop": "stop",
+    "stop_strings": "stop",
+}
+
+
+def grpo_recipe(
+    args: GRPOConfig, model: Mapping[str, str], rewards: Sequence[Callable[..., Any]], context_length: int | None
+) -> Recipe:
+    weights = [1.0] * len(rewards) if args.reward_weights is None else args.reward_weights
+    if not rewards or len(weights) != len(rewards):
+        raise InputError(f"there are {len(rewards)} reward_funcs and {len(weights)} reward_weights")
+    answers, minibatches = _generation_batch(args)
+    aggregations = {"sum_then_normalize": False, "normalize_then_sum": True}
+    return _recipe(
+        args,
+        model=model,
+        data={
+            "shuffle": bool(args.shuffle_dataset),
+            "drop_last": True,
+            "max_length": args.max_prompt_length,
+            "cut_prompts": True,
+            "chat_template_kwargs": args.chat_template_kwargs or {},
+        },
+        sampling=_sampling(args, context_length),
+        rewards=[{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
+        objective={
+            "loss": args.loss_type,
+            "beta": args.beta,
+            "kl_times_ratio": args.use_bias_correction_kl,
+            "scale_rewards": args.scale_rewards,
+            "standardise_each_reward": _choice(args, "multi_objective_aggregation", aggregations),
+            "mask_truncated": args.mask_truncated_completions,
+            "passes": args.num_iterations,
+            "minibatches": minibatches,
+            "ratio": args.importance_sampling_level,
+            "epsilon": args.epsilon,
+            "epsilon_high": args.epsilon_high,
+            "delta": args.delta,
+            "off_policy_threshold": args.off_policy_mask_threshold,
+            "sapo_temperatures": (args.sapo_temperature_pos, args.sapo_temperature_neg),
+            "vespo_k": (args.vespo_k_pos, args.vespo_k_neg),
+            "vespo_lambda": (args.vespo_lambda_pos, args.vespo_lambda_neg),
+        },
+        run={
+            "prompts_per_step": answers // args.num_generations,
+            "print_samples": _printed(args),
+        },
+    )
+
+
+def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Recipe:
+    _choice(args, "loss_type", dict.fromkeys(["nll", "chunked_nll"]))
+    _choice(args, "truncation_mode", {"keep_start": None})
+    if args.packing:
+        _choice(args, "packing_strategy", dict.fromkeys(["bfd", "ffd"]))
+    return _recipe(
+        args,
+        method="sft",
+        model=model,
+        data={
+            "shuffle": _choice(args, "train_sampling_strategy", SHUFFLES) or args.shuffle_dataset,
+            "drop_last": args.dataloader_drop_last,
+            "max_length": args.max_length,
+            "train_on": train_on,
+            "packing": args.packing,
+        },
+        run={
+            "prompts_per_step": args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            "diagnostics": True,  # TRL logs entropy and mean_token_accuracy
+        },
+    )
+
+
+def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections: Any) -> Recipe:
+    """When to log, evaluate and save is left to transformers' own callback."""
+    optimizer = {
+        "name": _choice(args, "optim", OPTIMIZERS),
+        "learning_rate": args.learning_rate,
+        "schedule": _choice(args, "lr_scheduler_type", SCHEDULES),
+        "schedule_kwargs": args.lr_scheduler_kwargs or {},
+        "warmup_steps": 0 if args.lr_scheduler_type == "constant" else args.warmup_steps,
+        "max_grad_norm": max(args.max_grad_norm or 0, 0),
+        **{name: getattr(args, name) for name in ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")},
+    }
+    run |= {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
+    run |= {
+        "keep_checkpoints": max(args.save_total_limit or 0, 0) or EVERYTHING,
+        "activation_checkpointing": bool(args.gradient_checkpointing),
+    }
+    data |= {"train": None, "seed": args.data_seed}
+    return load_recipe(
+        {"output_dir": args.output_dir, "seed": args.seed, "data": data, "optimizer": optimizer, "run": run, **sections}
+    )
+
+
+def _generation_batch(args: GRPOConfig) -> tuple[int, int]:
+    """The answers that are sampled together, and the optimizer steps that one pass over them takes."""
+    sampled, accumulated = (
+        args.steps_per_generation or args.gradient_accumulation_steps,
+        args.gradient_accumulation_steps,
+    )
+    if sampled % accumulated == 0:
+        return args.per_device_train_batch_size * sampled, sampled // accumulated
+    if accumulated % sampled == 0 and args.num_iterations == 1:  # several batches from the same weights are one
+        return args.per_device_train_batch_size * accumulated, 1
+    raise InputError(
+        f"steps_per_generation={sampled} is not supported with gradient_accumulation_steps={accumulated}: "
+        "an update would mix old and new answers. Make it a multiple."
+    )
+
+
+def _sampling(args: GRPOConfig, context_length: int | None) -> dict[str, Any]:
+    sampling: dict[str, Any] = {
+        "group_size": args.num_generations,
+        "eval_group_size": args.num_generations_eval or args.num_generations,
+        "max_tokens": args.max_completion_length or context_length,
+        "temperature": args.temperature,
+        "eval_temperature": args.temperature,
+        "top_k": max(args.top_k or 0, 0),
+        "top_p": args.top_p,
+        "min_p": args.min_p or 0.0,
+    }
+    for key, value in (args.generation_kwargs or {}).items():
+        if key in GENERATION_KEYS:
+            sampling[GENERATION_KEYS[key]] = [value] if isinstance(value, str) else value
+        elif (key, value) not in (("do_sample", True), ("temperature", args.temperature)):
+            raise InputError(f"generation_kwargs[{key!r}] is not supported. These are: {', '.join(GENERATION_KEYS)}")
+    return sampling
+
+
+def _printed(args: GRPOConfig) -> int:
+    if not args.log_completions:
+        return 0
+    return EVERYTHING if args.num_completions_to_print is None else args.num_completions_to_print
+
+
+def _choice(args: Config, option: str, meanings: Mapping[str, T]) -> T:
+    value = getattr(args, option)
+    value = getattr(value, "value", value)  # transformers turns some into enums
+    if value not in meanings:
+        raise InputError(f"{option}={value!r} is not supported. These are: {', '.join(meanings)}")
+    return meanings[value]

@@ -1,0 +1,115 @@
+"""No option of the installed TRL is ignored in silence."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+import trl
+import trl.rewards
+
+import grouptune.trl
+import grouptune.trl.rewards
+from grouptune import InputError
+from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from grouptune.trl.options import HONOURED, NOTICED, REFUSED
+
+MANUAL = (Path(__file__).parent.parent / "docs" / "trl-options.md").read_text(encoding="utf-8")
+
+
+def defaults(thing):
+    if dataclasses.is_dataclass(thing):
+        return {field.name: field.default for field in dataclasses.fields(thing) if field.init}
+    return {name: parameter.default for name, parameter in inspect.signature(thing).parameters.items()}
+
+
+@pytest.mark.parametrize("name", ["GRPOConfig", "SFTConfig", "GRPOTrainer", "SFTTrainer"])
+def test_every_option_exists_with_trls_default_and_has_one_fate(name):
+    ours, theirs = (defaults(getattr(module, name)) for module in (grouptune.trl, trl))
+    assert {option: ours.get(option, "missing") for option in theirs} == theirs
+    assert [option for option in ours if sum(option in fate for fate in (HONOURED, NOTICED, REFUSED)) != 1] == []
+    if name.endswith("Trainer"):
+        assert list(ours)[: len(theirs)] == list(theirs)
+
+
+def test_every_ready_made_reward_exists():
+    for name in trl.rewards.__all__:
+        ours, theirs = getattr(grouptune.trl.rewards, name), getattr(trl.rewards, name)
+        if not inspect.ismodule(theirs):
+            assert defaults(theirs).items() <= defaults(ours).items()
+            assert f"`{name}`" in MANUAL
+
+
+def test_the_manual_gives_each_options_fate():
+    sections = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", MANUAL, re.MULTILINE | re.DOTALL))
+    known = HONOURED | NOTICED | REFUSED.keys()
+    for title, fate in (("Honoured", HONOURED), ("Accepted with a notice", NOTICED), ("Refused", REFUSED.keys())):
+        first_cells = " ".join(re.findall(r"^\|(.*?)\|", sections[title], re.MULTILINE))
+        assert set(re.findall(r"`(\w+)`", first_cells)) & known == set(fate)
+
+
+def test_every_honoured_option_is_read():
+    """By our code, or by the parts of transformers that we hand the config to."""
+    ours = [path for path in Path(grouptune.trl.__file__).parent.glob("*.py") if path.name != "options.py"]
+    readers = [transformers.trainer_callback, transformers.integrations.integration_utils]
+    code = "".join([*(path.read_text() for path in ours), *map(inspect.getsource, readers)])
+    arguments = {*defaults(GRPOTrainer), *defaults(SFTTrainer)}
+    unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self)\.{name}\b|"{name}"', code)]
+    # Dropout is always off, the flags are for scripts to read, and TrainingArguments itself acts on the rest.
+    assert set(unread) <= {"disable_dropout", "do_train", "do_eval", "do_predict", "activation_checkpointing", "tf32"}
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED))
+def test_a_refused_option_is_named(name):
+    owner = next(kind for kind in (GRPOConfig, SFTConfig, GRPOTrainer, SFTTrainer) if name in defaults(kind))
+    with pytest.raises(InputError, match=f"^{name}=.* is not supported"):
+        owner("nowhere", **{name: (0.5, 0.5) if name == "optimizers" else 0.5})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optim": "sgd"}, "optim='sgd' is not supported"),
+        ({"lr_scheduler_type": "cosine_warmup_with_min_lr"}, "lr_scheduler_type="),
+        ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
+        ({"generation_kwargs": {"temperature": 0.5}}, "temperature"),
+        ({"gradient_accumulation_steps": 3, "steps_per_generation": 2}, "steps_per_generation=2"),
+        ({"num_generations": 3}, "must divide the 8 answers"),
+        ({"reward_weights": [1, 2]}, "2 reward_weights"),
+        ({"loss_type": "ppo"}, "'ppo'"),
+        ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"load_best_model_at_end": True, "save_strategy": "best"}, "metric_for_best_model='reward'"),
+    ],
+)
+def test_an_unsupported_value_is_refused_before_the_model_loads(options, message):
+    with pytest.raises(InputError, match=message):
+        GRPOTrainer("no/model", lambda **_: [], GRPOConfig("nowhere", **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{"loss_type": "dft"}, {"truncation_mode": "keep_end"}, {"packing_strategy": "wrapped"}], ids=str
+)
+def test_an_unsupported_sft_value_is_refused(options):
+    with pytest.raises(InputError, match=f"{next(iter(options))}="):
+        SFTTrainer("no/model", SFTConfig("nowhere", packing=True, **options))
+
+
+def test_speed_options_get_one_notice_and_defaults_none(caplog):
+    GRPOConfig("nowhere", use_cpu=True, router_aux_loss_coef=0, use_vllm=False)
+    assert not caplog.records
+    GRPOConfig("nowhere", use_vllm=True, vllm_device="auto", dataloader_num_workers=2)
+    [notice] = caplog.records
+    assert "dataloader_num_workers, use_vllm, vllm_device" in notice.message
+
+
+def test_older_names_keep_their_meaning():
+    config = SFTConfig("nowhere", max_seq_length=77, evaluation_strategy="epoch", warmup_ratio=0.03, no_cuda=True)
+    assert (config.max_length, config.eval_strategy, config.use_cpu) == (77, "epoch", True)
+    assert config.get_warmup_steps(1000) == 30
+
+
+def test_an_override_that_would_never_run_is_refused():
+    with pytest.raises(InputError, match="overrides compute_loss"):
+        type("Mine", (SFTTrainer,), {"compute_loss": lambda self: 0})
