@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, prompts, random_reward
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
 
 import grouptune
 
@@ -22,21 +22,21 @@ def main() -> None:
         recipe = {
             "output_dir": folder,
             "model": {"name": MODEL, "dtype": options.dtype},
-            "data": {
-                "train": [{"prompt": chat} for chat in prompts(options.workload, options.steps)],
-                "shuffle": False,
-            },
-            "sampling": {"group_size": GROUP_SIZE, "max_tokens": workload.max_tokens},
-            "rewards": [{"use": random_reward}],
-            "objective": {"loss": "dapo", "beta": workload.beta},
+            "data": {"train": rows(options.workload, options.steps), "shuffle": False},
             "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "linear"},
             "run": {"steps": options.steps, "prompts_per_step": workload.prompts_per_step},
         }
+        if workload.max_tokens:
+            recipe["sampling"] = {"group_size": GROUP_SIZE, "max_tokens": workload.max_tokens}
+            recipe["rewards"] = [{"use": random_reward}]
+            recipe["objective"] = {"loss": "dapo", "beta": workload.beta}
+        else:
+            recipe["method"], recipe["data"]["max_length"] = "sft", SFT_LENGTH
         history = grouptune.train(recipe, *options.set).log_history[:-1]  # without the summary
     stages = [{key: round(value, 2) for key, value in row.items() if key.startswith("time/")} for row in history]
     timings = {
         "step_times": [row["step_time"] for row in history],
-        "answer_lengths": [row["completions/mean_length"] for row in history],
+        "answer_lengths": lengths(history, workload),
         "stages": stages,
     }
     print(json.dumps(timings))

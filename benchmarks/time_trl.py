@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, prompts, random_reward
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
 
 
 class Stopwatch(TrainerCallback):
@@ -31,38 +31,48 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], required=True)
     parser.add_argument("--micro-batch", type=int)
     parser.add_argument("--continuous-batching", action="store_true")
+    parser.add_argument("--padding-free", action="store_true")
     options = parser.parse_args()
 
     workload = WORKLOADS[options.workload]
     micro_batch = options.micro_batch or workload.trl_micro_batch
     stopwatch = Stopwatch()
+    dataset = Dataset.from_list(rows(options.workload, options.steps))
+    per_step = workload.prompts_per_step * (GROUP_SIZE if workload.max_tokens else 1)
     with tempfile.TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            output_dir=folder,
-            model_init_kwargs={"dtype": "float32"},
-            bf16=options.dtype == "bfloat16",
-            use_cpu=not torch.cuda.is_available(),
-            gradient_checkpointing=False,
-            use_transformers_continuous_batching=options.continuous_batching,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // micro_batch,
-            num_generations=GROUP_SIZE,
-            max_completion_length=workload.max_tokens,
-            loss_type="dapo",
-            beta=workload.beta,
-            learning_rate=LEARNING_RATE,
-            max_steps=options.steps,
-            shuffle_dataset=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        rows = Dataset.from_dict({"prompt": prompts(options.workload, options.steps)})
-        trainer = GRPOTrainer(MODEL, random_reward, config, train_dataset=rows, callbacks=[stopwatch])
+        common = {
+            "output_dir": folder,
+            "model_init_kwargs": {"dtype": "float32"},
+            "bf16": options.dtype == "bfloat16",
+            "use_cpu": not torch.cuda.is_available(),
+            "activation_checkpointing": False,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": per_step // micro_batch,
+            "learning_rate": LEARNING_RATE,
+            "max_steps": options.steps,
+            "shuffle_dataset": False,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        if workload.max_tokens:
+            config = GRPOConfig(
+                **common,
+                use_transformers_continuous_batching=options.continuous_batching,
+                num_generations=GROUP_SIZE,
+                max_completion_length=workload.max_tokens,
+                loss_type="dapo",
+                beta=workload.beta,
+            )
+            trainer = GRPOTrainer(MODEL, random_reward, config, train_dataset=dataset, callbacks=[stopwatch])
+        else:
+            config = SFTConfig(
+                **common, max_length=SFT_LENGTH, train_sampling_strategy="sequential", padding_free=options.padding_free
+            )
+            trainer = SFTTrainer(MODEL, config, train_dataset=dataset, callbacks=[stopwatch])
         trainer.train()
-    lengths = [row["completions/mean_length"] for row in trainer.state.log_history[: options.steps]]
-    print(json.dumps({"step_times": stopwatch.step_times, "answer_lengths": lengths}))
+    history = trainer.state.log_history[: options.steps]
+    print(json.dumps({"step_times": stopwatch.step_times, "answer_lengths": lengths(history, workload)}))
 
 
 if __name__ == "__main__":

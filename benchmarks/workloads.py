@@ -4,11 +4,14 @@ import json
 import os
 import random
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
+SFT_LENGTH = 512
 SYSTEM = (
     "Read the comment and decide which emotion it shows: anger, disgust, fear, joy, neutral, sadness or "
     "surprise. First explain your reasoning, then give the emotion between <answer> and </answer>."
@@ -24,7 +27,7 @@ Chat = list[dict[str, str]]
 @dataclass(frozen=True)
 class Workload:
     prompts_per_step: int
-    max_tokens: int
+    max_tokens: int  # 0 for SFT
     beta: float
     trl_micro_batch: int  # TRL's fastest on the machine in docs/benchmarks.md
     generated_characters: int  # length of a prompt when there is no data folder
@@ -34,6 +37,7 @@ WORKLOADS = {
     "short": Workload(4, 64, 0.04, trl_micro_batch=8, generated_characters=70),
     "context": Workload(2, 16, 0.04, trl_micro_batch=2, generated_characters=1700),
     "long": Workload(2, 256, 0.0, trl_micro_batch=4, generated_characters=240),
+    "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400),
 }
 
 
@@ -42,26 +46,47 @@ def random_reward(completions: list[object], **_: object) -> list[float]:
     return [random.random() for _ in completions]
 
 
-def prompts(name: str, steps: int) -> list[Chat]:
-    """The prompts of `steps` steps, in the order in which both trainers take them."""
+def rows(name: str, steps: int) -> list[dict[str, Chat]]:
+    """The rows of `steps` steps, in the order in which both trainers take them."""
     workload = WORKLOADS[name]
     count = steps * workload.prompts_per_step
-    if folder := os.environ.get("GROUPTUNE_TEST_DATA"):
+    folder = os.environ.get("GROUPTUNE_TEST_DATA")
+    if name == "sft" and folder:
+        return _read(Path(folder) / "chat")[:count]
+    if name == "sft":  # real chats differ widely in length
+        sizes = [round(workload.generated_characters * random.Random(n).uniform(0.1, 1.9)) for n in range(count)]
+        roles = list(enumerate(["user", "assistant"]))
+        return [
+            {"messages": [{"role": role, "content": _generated_text(2 * n + turn, size)} for turn, role in roles]}
+            for n, size in enumerate(sizes)
+        ]
+    if folder:
         texts = _real_texts(name, Path(folder))[:count]
     else:
         texts = [_generated_text(seed, workload.generated_characters) for seed in range(count)]
     system = [{"role": "system", "content": SYSTEM}] if name == "short" else []
-    return [[*system, {"role": "user", "content": text}] for text in texts]
+    return [{"prompt": [*system, {"role": "user", "content": text}]} for text in texts]
+
+
+def lengths(history: list[dict[str, float]], workload: Workload) -> list[float]:
+    """Each step's mean tokens in an answer or, for SFT, in a row."""
+    if workload.max_tokens:
+        return [row["completions/mean_length"] for row in history]
+    totals = [0, *(row["num_tokens"] for row in history)]
+    return [(after - before) / workload.prompts_per_step for before, after in pairwise(totals)]
+
+
+def _read(folder: Path) -> list[dict[str, Any]]:
+    with (folder / "train.jsonl").open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
 
 
 def _real_texts(name: str, folder: Path) -> list[str]:
-    source = {"short": "emotion", "context": "chat", "long": "gsm8k"}[name]
-    with (folder / source / "train.jsonl").open(encoding="utf-8") as lines:
-        rows = [json.loads(line) for line in lines]
+    records = _read(folder / {"short": "emotion", "context": "chat", "long": "gsm8k"}[name])
     if name == "context":
-        questions = (row["messages"][0]["content"] for row in rows)
+        questions = (row["messages"][0]["content"] for row in records)
         return [question for question in questions if 1400 <= len(question) <= 1700]
-    return [row["text" if name == "short" else "question"] for row in rows]
+    return [row["text" if name == "short" else "question"] for row in records]
 
 
 def _generated_text(seed: int, characters: int) -> str:

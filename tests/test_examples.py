@@ -209,3 +209,19 @@ def test_packs_hold_each_row_once_and_are_as_few_as_trls():
     assert sorted(row for rows in packs for row in rows) == list(range(300))
     assert max(sum(lengths[row] for row in rows) for rows in packs) == 40
     assert len(packs) == len(pack_dataset(Dataset.from_dict({"input_ids": [[1] * n for n in lengths]}), 40))
+
+
+@pytest.mark.parametrize(
+    ("content", "trained"), [("<think>\nR\n</think>A", "R\n</think>A"), ("d", "d"), ("e", "e")], ids=["think", "d", "e"]
+)
+def test_a_completion_is_trained_as_written_whatever_the_template_makes_of_it(content, trained):
+    tokenizer = tiny.make_tokenizer(
+        tiny.CHAT_TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]")
+    )
+    settings = {"train_on": "assistant", "chat_template_kwargs": {"enable_thinking": True}}
+    [episode] = examples({"messages": [user("Q"), assistant(content)]}, tokenizer=tokenizer, **settings).episodes(0)
+    assert trained_text(episode) == f"{trained}<|im_end|>\n"
+
+
+def test_a_blank_text_has_nothing_to_train_on():
+    assert examples({"text": ""}, supervised=True).episodes(0) == []

@@ -31,6 +31,15 @@ def test_the_leave_one_out_baseline_is_the_mean_of_the_others():
     assert advantages[0].tolist() == pytest.approx([4 - 1, 1 - 2.5, 1 - 2.5, 0])
 
 
+@pytest.mark.parametrize("right", [1, 4, 15])
+def test_scaling_by_the_mean_gives_the_gradient_of_the_log_of_the_success_rate(right):
+    logits = torch.tensor([right, 16.0 - right]).log().requires_grad_()  # the group below is an exact sample
+    answers = torch.tensor([0] * right + [1] * (16 - right))
+    advantages = group_advantages((answers == 0)[None], "mean")[0]
+    [found] = torch.autograd.grad((advantages * logits.log_softmax(-1)[answers]).mean(), logits)
+    assert_close(found, torch.autograd.grad(logits.log_softmax(-1)[0], logits)[0], rtol=2e-3, atol=0)
+
+
 def test_advantages_use_the_sample_standard_deviation():
     assert group_advantages(torch.tensor([[1, 0, 0, 0]]))[0].tolist() == pytest.approx(
         [1.5, -0.5, -0.5, -0.5], abs=1e-3

@@ -127,3 +127,9 @@ def test_a_tsv_file_without_quoting_keeps_its_quotes(tmp_path):
     texts = ['"I love it', "awful", 'he said "no" to me', '"Wow" he said']
     rows = table(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))
     assert [row["text"] for row in rows] == texts
+
+
+@pytest.mark.parametrize(("text", "label"), [('text, label\na, "b, c"\n', "b, c"), ("text,label\na, b\n", " b")])
+def test_a_space_belongs_to_the_separator_if_the_header_has_it(tmp_path, text, label):
+    (tmp_path / "rows.csv").write_text(text)
+    assert list(load_table(str(tmp_path / "rows.csv"))) == [{"text": "a", "label": label}]

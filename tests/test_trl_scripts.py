@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -14,11 +15,12 @@ import transformers
 from datasets import Dataset
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
-from peft import LoraConfig, prepare_model_for_kbit_training
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
-from grouptune import InputError
+from grouptune import InputError, export
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.rewards import think_format_reward
 
@@ -287,3 +289,88 @@ def test_the_saved_log_is_the_one_in_memory(grpo, tmp_path):
     saved = json.loads((tmp_path / "run" / "trainer_state.json").read_text())
     assert (saved["logging_steps"], saved["log_history"]) == (2, trainer.state.log_history)
     assert [row["step"] for row in saved["log_history"] if "eval_reward" in row] == [3, 4]
+
+
+def test_resuming_keeps_the_reference_of_an_unseeded_adapter_and_of_the_same_trainer(model_folder, tmp_path, grpo):
+    def adapted(folder, seed, rank=2, callbacks=None):
+        torch.manual_seed(seed)
+        adapter = LoraConfig(r=rank, init_lora_weights=False)
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), adapter)
+        args = GRPOConfig(str(tmp_path / folder), **PLAIN, max_completion_length=4, max_steps=np.int64(4), beta=0.1)
+        return GRPOTrainer(model, odd, args, PROMPTS, callbacks=callbacks)
+
+    expected = adapted("whole", seed=0).train().training_loss
+    adapted("parts", seed=0, callbacks=[StopAt(2)]).train()
+    with pytest.raises(InputError, match="another model or adapter"):
+        adapted("parts", seed=0, rank=3).train(resume_from_checkpoint=True)
+    assert adapted("parts", seed=1).train(resume_from_checkpoint=True).training_loss == expected
+
+    trainer = grpo(beta=0.1, callbacks=[StopAt(2)])
+    trainer.train()
+    assert trainer.train(resume_from_checkpoint=True).training_loss == grpo(beta=0.1).train().training_loss
+
+
+def test_export_takes_what_a_folder_was_last_given(sft, grpo, tmp_path):
+    def exported(name):
+        export(tmp_path / "run", tmp_path / name)
+        return AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict()
+
+    adapted = grpo(peft_config=LoraConfig(r=2))
+    adapted.train()
+    adapted.save_model()
+    (tmp_path / "run" / "samples" / "shard-01.jsonl").touch()
+    for steps, saves in ((2, True), (3, False)):
+        trainer = sft(max_steps=steps)
+        trainer.train()
+        if saves:
+            trainer.save_model()
+        assert_close(exported(f"plain-{steps}"), trainer.model.state_dict())
+    assert list(tmp_path.rglob("shard-01.jsonl"))
+
+
+def test_an_adapter_never_points_to_the_wrong_base(sft, tmp_path):
+    def adapt(model, folder):
+        args = SFTConfig(str(tmp_path / folder), **PLAIN, max_steps=1)
+        SFTTrainer(model, args, None, TEXTS, peft_config=LoraConfig(r=2)).train()
+
+    first = sft()
+    first.train()
+    adapt(first.model, "second")
+    with pytest.raises(InputError, match="base model was never saved"):
+        export(tmp_path / "second", tmp_path / "plain")
+    with pytest.raises(InputError, match="in the way"):
+        adapt(str(tmp_path / "run" / "checkpoint-4"), "run")
+
+
+def test_added_tokens_in_bf16_are_saved_unrounded_and_exported(model_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16)
+    model.resize_token_embeddings(320, mean_resizing=False)
+    adapter = LoraConfig(r=2, modules_to_save=["embed_tokens", "lm_head"])
+    args = SFTConfig(str(tmp_path / "run"), use_cpu=True, max_steps=1, learning_rate=1e-6, bf16=False)
+    trainer = SFTTrainer(model, args, None, TEXTS, peft_config=adapter)
+    trainer.train()
+    trainer.evaluate(TEXTS)
+    trainer.save_model()
+    assert_close(
+        *(load_file(tmp_path / "run" / n / "adapter_model.safetensors") for n in ("", "checkpoint-1")), atol=0, rtol=0
+    )
+    export(tmp_path / "run", tmp_path / "plain")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "plain").lm_head.out_features == 320
+
+
+def test_the_best_model_is_found_after_resuming_into_another_folder(model_folder, tmp_path):
+    def train(folder, resume=None):
+        options = {"eval_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True, "greater_is_better": True}
+        trainer = SFTTrainer(
+            model_folder, SFTConfig(str(tmp_path / folder), **PLAIN, max_steps=3, **options), None, TEXTS, TEXTS
+        )
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    assert_close(train("first"), train("second", tmp_path / "first" / "checkpoint-2"))
+
+
+def test_an_evaluate_that_training_would_not_call_is_refused(model_folder, tmp_path):
+    mine = type("Mine", (SFTTrainer,), {"evaluate": lambda self: {}})
+    with pytest.raises(InputError, match="overrides evaluate"):
+        mine(model_folder, SFTConfig(str(tmp_path), eval_strategy="epoch"), None, TEXTS, TEXTS).train()

@@ -40,7 +40,7 @@ class Codec:
         special |= set(tokenizer.all_special_tokens)
 
         exchange = self._sample_exchange()
-        closing = exchange.rpartition("Answer.")[2]
+        closing = self.closing = exchange.rpartition("Answer.")[2]  # of an assistant's turn
         self.stop_ids = stop_ids
         # A base model that was given a chat template does not declare the token that ends a turn.
         if turn_end := _pattern(special).search(closing):

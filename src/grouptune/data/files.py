@@ -57,7 +57,7 @@ def _from_file(path: Path, delimiter: str | None) -> Table:
     if "\0" in first:
         raise InputError(f"{name}: the file is not UTF-8 text; save it as UTF-8")
     if suffix in (".csv", ".tsv"):
-        return _from_csv(path, delimiter or ("\t" if suffix == ".tsv" else ","))
+        return _from_csv(path, delimiter or ("\t" if suffix == ".tsv" else ","), first)
     if suffix == ".json" and first.startswith("["):
         rows = json.loads(path.read_text(encoding=ENCODING))
         return Table(name, rows, decode=lambda row: row, unit="item", kept=range(len(rows)))
@@ -69,17 +69,18 @@ def _from_file(path: Path, delimiter: str | None) -> Table:
     return Table(name, lines, decode, unit="line", kept=_filled(lines))
 
 
-def _from_csv(path: Path, delimiter: str) -> Table:
+def _from_csv(path: Path, delimiter: str, header: str) -> Table:
+    spaced = header.count(delimiter) == header.count(f"{delimiter} ") > 0  # then the space is part of the separator
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
     try:
-        skipped, names = _check_csv(path, delimiter, quoting)
+        skipped, names = _check_csv(path, delimiter, quoting, spaced)
     except csv.Error as error:
         if delimiter != "\t":
             raise InputError(
                 f"{path}, {error}. A cell with a quote in it must be quoted, and its quotes doubled."
             ) from None
         quoting = csv.QUOTE_NONE  # by its standard, TSV has no quoting; only spreadsheets add it
-        skipped, names = _check_csv(path, delimiter, quoting)
+        skipped, names = _check_csv(path, delimiter, quoting, spaced)
     if not names:
         return Table(str(path), [])
     records = datasets.Dataset.from_csv(
@@ -89,6 +90,7 @@ def _from_csv(path: Path, delimiter: str) -> Table:
         na_filter=False,
         sep=delimiter,
         quoting=quoting,
+        skipinitialspace=spaced,
         encoding=ENCODING,
         header=None,
         names=names,
@@ -98,12 +100,12 @@ def _from_csv(path: Path, delimiter: str) -> Table:
     return Table(str(path), records, first_number=skipped + 1, kept=_filled(records)[1:])
 
 
-def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3]) -> tuple[int, list[str]]:
+def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3], spaced: bool) -> tuple[int, list[str]]:
     """The number of blank rows above the header, and its names. pandas would merge, pad or shift bad rows."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     skipped, names, line = 0, list[str](), 1
     with path.open(encoding=ENCODING, newline="") as file:
-        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
                 if not "".join(cells).strip():

@@ -54,6 +54,8 @@ class SupervisedExamples(Examples):
     def _plain_text(self, row: Row) -> list[Episode]:
         if self._train_on in ("completion", "assistant"):
             raise InputError(f"plain text has no {self._train_on} part to train on alone")
+        if row.get(self._text_column) == "":  # corpora have blank lines
+            return []
         text = require_text(row.get(self._text_column), repr(self._text_column))
         return [_trained_from(1, self._ended(self._codec.encode(text)))]
 
@@ -118,14 +120,15 @@ class SupervisedExamples(Examples):
         if continued and chat[-1]["role"] == "assistant":
             chat, opening = chat[:-1], {**first, "content": chat[-1]["content"] + first["content"]}
         whole = self._codec.render([*chat, opening, *rest], as_prompt=False)
-        if whole.startswith(prompt):
+        written = self._codec.escape(first["content"], in_answer=True).strip()
+        reasoning = written.rpartition("</think>")[0].removeprefix("<think>").strip()
+        if whole.startswith(prompt) and (rest or reasoning in whole[len(prompt) :]):
             text = whole[len(prompt) :]
-        else:  # some templates open a turn to be sampled differently from a finished one, such as with "<think>"
-            written = self._codec.escape(first["content"], in_answer=True).strip()
-            if rest or (start := whole.rfind(written)) < 0:
-                raise InputError("the chat template rewrites the prompt or the completion when it joins them")
+        elif rest:
+            raise InputError("the chat template rewrites the prompt or the completion when it joins them")
+        else:  # some templates open a turn to be sampled differently from a finished one, or drop its reasoning
             lead_in = OPEN_TAG.search(prompt[-100:])
-            text = whole[start:].removeprefix(lead_in[0].strip()).lstrip() if lead_in else whole[start:]
+            text = (written.removeprefix(lead_in[0].strip()).lstrip() if lead_in else written) + self._codec.closing
         ids = self._codec.encode(prompt)
         return _trained_from(len(ids), ids + self._chat_ended(self._codec.encode_after(prompt, text)))
 

@@ -42,7 +42,7 @@ def choose_token_budget(model: PreTrainedModel, longest_episode: int) -> int:
     # A gated transformer layer keeps about 32 values for each hidden unit.
     bytes_per_token = 32 * config.hidden_size * config.num_hidden_layers * model.dtype.itemsize
     # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
-    return int(max(MIN_TOKEN_BUDGET, min(free // 2 // bytes_per_token, max(enough, 3 * longest_episode))))
+    return int(max(MIN_TOKEN_BUDGET, min(free // 2 // bytes_per_token, max(enough, 2 * longest_episode))))
 
 
 def tape_capacity(device: torch.device, token_budget: int) -> int:

@@ -5,12 +5,12 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -68,7 +68,8 @@ def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
         )
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(config)
-    return describe_model(config, generation, tokenizer)
+    info = describe_model(config, generation, tokenizer)
+    return info if base == name else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
 
 
 def describe_model(
@@ -106,8 +107,7 @@ def load_model(
     if base:
         if adapter:
             log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
-        with _loading(f"adapter {name}"):
-            return PeftModel.from_pretrained(network, name, is_trainable=True)
+        return _with_adapter(network, name, is_trainable=True)
     return add_adapter(network, adapter) if adapter else network
 
 
@@ -119,7 +119,7 @@ def load_plain_model(name: str) -> PreTrainedModel:
     )
     if is_quantised(network):
         network = network.dequantize(torch.float32)
-    return merged(PeftModel.from_pretrained(network, name, torch_device="cpu")) if base else network
+    return merged(_with_adapter(network, name, torch_device="cpu")) if base else network
 
 
 def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedModel:
@@ -151,11 +151,25 @@ def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedM
     return model.to(device)
 
 
+def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftModel:
+    with _loading(f"adapter {name}"):
+        # An adapter that was trained with added tokens holds the whole, larger tables.
+        table = network.get_input_embeddings()
+        place = next(path for path, module in network.named_modules() if module is table)
+        for key, values in load_peft_weights(name, device="cpu").items():
+            if key.endswith((f"{place}.weight", f"{place}.base_layer.weight")) and len(values) != len(table.weight):
+                network.resize_token_embeddings(len(values), mean_resizing=False)
+        return PeftModel.from_pretrained(network, name, **options)
+
+
 def base_of(name: str) -> str | None:
     """The model under an adapter, if `name` is one."""
     with _loading(f"model {name}"):
         file = find_adapter_config_file(name)
-        return json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
+        base = json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
+    if file and not base:
+        raise InputError(f"adapter {name}: its base model was never saved. Save that, and name it in {ADAPTER_CONFIG}")
+    return base
 
 
 def read_chat_template(source: str) -> str | dict[str, str]:

@@ -1,12 +1,14 @@
 """Write a model or its adapter to a folder, and read it back into the model in use."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase
 
-from grouptune.model.adapters import QUANTIZATION_FILE, Model
+from grouptune.errors import InputError
+from grouptune.model.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
 
 
 def save_model(folder: Path, model: Model, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]) -> None:
@@ -35,10 +37,21 @@ def save_model(folder: Path, model: Model, tokenizer: PreTrainedTokenizerBase, s
 @torch.no_grad()
 def load_into(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel):
-        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+        saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
+        _require_fit(folder, saved, get_peft_model_state_dict(model))
+        set_peft_model_state_dict(model, saved)
         return
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} holds an adapter, and this model has none")
     # Through the model's class, because saving may rename and split tensors.
     saved = type(model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).state_dict()
+    _require_fit(folder, saved, model.state_dict())
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.copy_(saved[name])
+
+
+def _require_fit(folder: Path, saved: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
+    theirs, ours = ({(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (saved, own))
+    if theirs != ours:
+        raise InputError(f"{folder} is of another model or adapter: they differ in {min(theirs ^ ours)[0]}")

@@ -69,8 +69,17 @@ class MasterWeights:
             hook.remove()
         masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
         for parameter, dtype in self._own_dtypes.items():
-            parameter.grad = None
+            parameter.grad = masters.get(parameter, parameter).grad = None
             parameter.data = masters.get(parameter, parameter).data.to(dtype)
+
+    def unrounded(self) -> AbstractContextManager[None]:
+        """After `release`: the model with the masters again, for each parameter that nobody has changed since."""
+        values = {}
+        for name, parameter in self._parameters.items():
+            master = self.tensors[name]
+            is_rounded = parameter.device == master.device and torch.equal(parameter, master.to(parameter.dtype))
+            values[name] = master if is_rounded else parameter
+        return self.swapped(values)
 
     def sample(self) -> Tensor:
         """An even sample of the masters, to notice change by: a whole copy would cost as much as a step."""

@@ -38,7 +38,7 @@ def spread(rewards: Tensor) -> Tensor:
 
 def group_advantages(
     rewards: Tensor,
-    scale: Literal["group", "batch", "none"] = "group",
+    scale: Literal["group", "batch", "mean", "none"] = "group",
     baseline: Literal["mean", "leave_one_out"] = "mean",
 ) -> Tensor:
     """[groups, answers] -> the same shape (GRPO: Shao et al., 2024, arXiv:2402.03300)."""
@@ -46,7 +46,10 @@ def group_advantages(
     advantages = rewards - rewards.nanmean(-1, keepdim=True)
     if baseline == "leave_one_out":  # the mean of the others (RLOO: Ahmadian et al., 2024, arXiv:2402.14740)
         advantages = advantages * _scored(rewards) / (_scored(rewards) - 1)
-    if scale != "none":
+    if scale == "mean":
+        # For a reward of 0 or 1 this follows log p(right), and so presses hardest where right answers are rare.
+        advantages = advantages / (rewards.abs().nanmean(-1, keepdim=True) + STD_FLOOR)
+    elif scale != "none":
         advantages = advantages / (spread(rewards if scale == "group" else rewards.flatten()) + STD_FLOOR)
     # The mean of equal numbers can round away from them, so ties are zeroed outright.
     return advantages.masked_fill(rewards.isnan() | tied(rewards)[:, None], 0.0)

@@ -173,7 +173,7 @@ class ObjectiveSettings(Section):
     beta: NonNegative = 0.0
     kl_times_ratio: bool = True
     baseline: Literal["mean", "leave_one_out"] = "mean"
-    scale_rewards: Literal["group", "batch", "none"] = "group"
+    scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
     standardise_each_reward: bool = False
     mask_truncated: bool = False
     resample_tries: Annotated[int, Field(ge=0)] = 0

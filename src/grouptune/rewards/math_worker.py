@@ -13,21 +13,37 @@ from typing import Any
 from latex2sympy2_extended import NormalizationConfig
 from math_verify import LatexExtractionConfig, parse, verify
 
-MARKED_ANSWER = re.compile(r"(?:^A:|####|\b[Aa]nswer:)[ \t*]*(\S.*)", re.MULTILINE)
+BOLD = re.compile(r"(?<![\w)])\*\*([^*]+)\*\*")
+ANSWER_MARK = re.compile(r"(?:^A:|####|\b[Aa]nswer:)\s*(\S.*)", re.MULTILINE)
+WORD = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,}(?![A-Za-z}])")
+MONEY = re.compile(r"(?<!\\)\$(?=\d[\d,.]*(?:\s+[A-Za-z]{2}|\W*$))")
+OPERATION = re.compile(r"[\d)]\s*(?:[-+*\u00d7\u00f7^]|\\times|\\cdot|\\div)\s*(?:\\left)?[-({]*\d")
+DIVISION = re.compile(r"\d\s*/\s*\d|\\[dt]?frac")
 
 
 @lru_cache(maxsize=4096)
 def read(text: str) -> list[Any]:
-    """A boxed answer, else what follows the last answer mark, else what math-verify finds."""
+    """A boxed answer, else the last marked one, else what math-verify finds."""
     if "\\boxed" in text:
         return parse(text, [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
-    if marked := MARKED_ANSWER.findall(text):
-        text = marked[-1]
-    text = re.sub(r"(?<!\\)\$(?=\d[\d,.]*(?:\s+[A-Za-z]{2}|\W*$))", "", text.strip())  # money, and not maths
-    prose = re.search(r"(?<![\\{A-Za-z])[A-Za-z]{2,}(?![A-Za-z}])", text)
-    if not prose and "$" not in text and "\\(" not in text and "\\[" not in text:
+    text = BOLD.sub(r"\1", text).strip()
+    # A mark before words, with more lines to come, is a Markdown heading or the start of the reasoning.
+    if marked := [
+        mark[1] for mark in ANSWER_MARK.finditer(text) if mark.end() == len(text) or not WORD.search(mark[1])
+    ]:
+        text = marked[-1].strip()
+    text = MONEY.sub("", text)
+    if not WORD.search(text) and "$" not in text and "\\(" not in text and "\\[" not in text:
         text = f"\\boxed{{{text.rstrip('.')}}}"  # a bare expression, which math-verify reads only as LaTeX
     return parse(text, parsing_timeout=None)
+
+
+def is_left_undone(gold: str, answer: str) -> bool:
+    """Or a model could earn the reward for 47 + 38 by repeating the question."""
+    if not re.fullmatch(r"-?[\d,]*\.?\d+", gold):
+        return False
+    result = answer.rpartition("=")[2]
+    return bool(OPERATION.search(result) or ("." not in gold and DIVISION.search(result)))
 
 
 def read_as_trl(text: str) -> list[Any]:
@@ -43,7 +59,8 @@ def grade(gold_text: str, answer_text: str, as_trl: bool) -> tuple[float | None,
         return None, "", ""
     answer = read_as_trl(answer_text) if as_trl else read(answer_text)
     # The last item is the matched text. Printing the expression could itself take for ever.
-    return float(verify(gold, answer, timeout_seconds=None)), str(gold[-1]), str(answer[-1]) if answer else ""
+    texts = str(gold[-1]), str(answer[-1]) if answer else ""
+    return float((as_trl or not is_left_undone(*texts)) and verify(gold, answer, timeout_seconds=None)), *texts
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The sampled answers: one file of JSON lines for each step and each evaluation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +36,6 @@ def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup])
 
 
 def drop_samples_after(run: Path, step: int) -> None:
-    for file in (run / SAMPLES_FOLDER).glob("*-*.jsonl"):
-        number = file.stem.rpartition("-")[2]
-        if number.isdigit() and int(number) > step:
+    for file in (run / SAMPLES_FOLDER).glob("*.jsonl"):
+        if (ours := re.fullmatch(r"(?:train|eval.*)-(\d{6,})", file.stem)) and int(ours[1]) > step:
             file.unlink()

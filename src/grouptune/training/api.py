@@ -74,7 +74,7 @@ def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[s
     with writing_folder(folder.final) as final:
         learner.save(final)
         loop.state.write(final)
-        seal(final, learner.token_budget, loop.start_digest, loop.stopped_by)
+        seal(final, learner.token_budget, learner.start.digest, loop.stopped_by)
         keep_added_files(folder.final, final)
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 
@@ -102,8 +102,11 @@ def export(run: str | os.PathLike[str], folder: str | os.PathLike[str]) -> None:
     source, target = Path(run).resolve(), Path(folder).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{folder} exists already; export writes a new folder")
-    is_model = any(source.glob("*config.json"))  # a script's save_model writes beside its checkpoints
-    name = str(source) if is_model else _newest_model(source) or str(source)
+    name = _newest_model(source) or str(source)
+    # A script's save_model writes beside its checkpoints, which may be from a later run.
+    saved_at = [path.stat().st_mtime_ns for path in source.glob("*model*.safetensors")]
+    if saved_at and max(saved_at) >= Path(name).stat().st_mtime_ns:
+        name = str(source)
     info = load_info(name)
     model = load_plain_model(name)
     with writing_folder(target) as partial:

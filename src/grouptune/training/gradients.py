@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -25,8 +25,13 @@ class Scorer:
     as_reference: Callable[[], AbstractContextManager[None]] | None = None
     diagnostics: bool = False
 
-    def backward(self, batch: Batch, watch: Stopwatch, scale: Callable[[Tensor], Tensor] = lambda x: x) -> Metrics:
-        """Add the gradient of `scale(loss)` to the parameters."""
+    def backward(
+        self, batch: Batch, watch: Stopwatch, scale: Callable[[Tensor], Tensor] = lambda x: x, check: bool = False
+    ) -> Metrics:
+        """Add the gradient of `scale(loss)` to the parameters.
+
+        With `check`, the first micro-batch does without the tape, so that the scorer checks the sampler.
+        """
         self.policy.model.train(batch.advantages is None)  # dropout would make the scorer disagree with the sampler
         has_loss = batch.weights > 0
         if batch.advantages is not None and not self.as_reference and not self.diagnostics:
@@ -35,7 +40,8 @@ class Scorer:
 
         records: dict[str, list[Tensor]] = defaultdict(list)
         for places in self.policy.micro_batches([batch.episodes[index] for index in needed], self.token_budget):
-            for name, values in self._micro_batch(batch, [needed[place] for place in places], watch, scale).items():
+            source = replace(batch, tape=None) if check and not records else batch
+            for name, values in self._micro_batch(source, [needed[place] for place in places], watch, scale).items():
                 records[name].append(values.detach().cpu())
         by_token = {name: torch.cat(parts) for name, parts in records.items()}
         metrics = token_metrics(by_token, batch, needed, self.objective)

@@ -46,6 +46,8 @@ class Grpo:
     ) -> list[Batch]:
         assert self._train is not None
         settings, step = self._recipe.objective, state.global_step + 1
+        if tape:
+            tape.clear()
         run = partial(
             self._rollouts.run, size=self._recipe.sampling.group_size, temperature=self.temperature, tape=tape
         )

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model, is_quantised, network_of
@@ -17,9 +19,20 @@ from grouptune.model.saving import load_into, save_model
 from grouptune.model.tape import Tape
 from grouptune.model.weights import MasterWeights
 from grouptune.runlog.state import TrainerState
+from grouptune.training.checkpoints import Checkpoint
 from grouptune.training.gradients import Scorer
 from grouptune.training.job import Job
 from grouptune.training.method import Evaluation, Method
+
+REFERENCE_FILE = "reference.safetensors"
+
+
+@dataclass(frozen=True)
+class Start:
+    """The trainable weights that a run began with."""
+
+    digest: str
+    reference: dict[str, Tensor] | None  # the values themselves, if there is a KL penalty
 
 
 class Learner:
@@ -39,6 +52,10 @@ class Learner:
         capacity = tape_capacity(network.device, self.token_budget) if self.policy.shares and not recompute else 0
         self.tape = Tape(network.base_model, capacity) if capacity else None
 
+    @cached_property
+    def start(self) -> Start:
+        return Start(self.weights.digest(), self.weights.snapshot() if self._job.method.objective.beta else None)
+
     def scorer(self) -> Scorer:
         """Call this before the first update, and before loading a checkpoint."""
         recipe, method = self._job.recipe, self._job.method
@@ -47,8 +64,8 @@ class Learner:
         if not self.weights.tensors:
             raise InputError(f"model {recipe.model.name}: it has no trainable parameters")
         as_reference: Callable[[], AbstractContextManager[None]] | None = None
-        if method.objective.beta:
-            as_reference = partial(self.weights.swapped, self.weights.snapshot())
+        if self.start.reference is not None:
+            as_reference = partial(self.weights.swapped, self.start.reference)
         return Scorer(
             self.policy, self.token_budget, method.temperature, method.objective, as_reference, recipe.run.diagnostics
         )
@@ -69,6 +86,20 @@ class Learner:
     def save(self, folder: Path) -> None:
         with self.weights.in_full_precision():
             save_model(folder, self.model, self._job.codec.tokenizer, self._job.codec.stop_ids)
+
+    def save_reference(self, folder: Path) -> None:
+        """A new adapter is random and small. A whole model is loaded again by its name."""
+        if self.start.reference and isinstance(self.model, PeftModel):
+            save_file(self.start.reference, folder / REFERENCE_FILE)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.load(checkpoint.path)
+        if self.start.reference and (checkpoint.path / REFERENCE_FILE).is_file():
+            for name, values in load_file(checkpoint.path / REFERENCE_FILE).items():
+                self.start.reference[name].copy_(values)
+        elif self.start.reference and self.start.digest != checkpoint.start_digest:
+            name = self._job.recipe.model.name
+            raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
 
     def load(self, folder: Path) -> None:
         with self.weights.in_full_precision():

@@ -22,7 +22,7 @@ from grouptune.training.method import Stopwatch
 from grouptune.training.optimizer import Optimizer
 from grouptune.training.reporter import Reporter
 
-SAMPLER_CHECK_EVERY = 25  # batches; these do without the tape, so that the scorer checks the sampler
+SAMPLER_CHECK_EVERY = 25  # batches
 
 
 class Loop:
@@ -30,14 +30,10 @@ class Loop:
         self._job, self._learner, self._host = job, learner, host
         self._run = Path(job.recipe.output_dir)
         self._scorer = learner.scorer()
-        self.start_digest = learner.weights.digest()
         self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, learner.dtype == torch.float16)
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
-            if job.method.objective.beta and self.start_digest != resume.start_digest:
-                name = job.recipe.model.name
-                raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
-            learner.load(resume.path)
+            learner.resume(resume)
             self.optimizer.load(resume.path)
             self.state = self.state.continuing(TrainerState.read(resume.path))
             self._progress = Progress.read(resume.path)
@@ -68,8 +64,7 @@ class Loop:
                 if state.epoch.is_integer() or host.control.should_training_stop:
                     self._announce("epoch_end")
             if host.best and host.best.restore and state.best_model_checkpoint:
-                learner.load(checkpoint_path(self._run, state.best_global_step or 0))
-                view.say(f"Step {state.best_global_step} had the best {host.best.metric}, so its model is kept")
+                self._restore_best(host.best.metric, Path(state.best_model_checkpoint))
             summary = self._summary(state.global_step - first_step, time.perf_counter() - start)
             self._log(summary)
             host.on("train_end", state)
@@ -81,13 +76,11 @@ class Loop:
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed(random_key(job.recipe.seed, step) % 2**32)
         watch = Stopwatch(policy.device)
+        number = state.global_step // job.method.updates + 1
         if not progress.batches:
-            number = state.global_step // job.method.updates + 1
-            if tape := None if number % SAMPLER_CHECK_EVERY == 1 else self._learner.tape:
-                tape.clear()
-            progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, tape)
+            progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, self._learner.tape)
         batch = progress.batches.pop(0)
-        metrics = self._scorer.backward(batch, watch, self.optimizer.scale)
+        metrics = self._scorer.backward(batch, watch, self.optimizer.scale, number % SAMPLER_CHECK_EVERY == 1)
         self._host.on("pre_optimizer_step", state)
         with watch.stage("optimizer"):
             metrics |= self.optimizer.step(step)
@@ -164,12 +157,21 @@ class Loop:
             self._learner.save(folder)
             if self._host.saves_optimizer:
                 self.optimizer.save(folder)
+                self._learner.save_reference(folder)
             self._progress.write(folder)
             state.write(folder)
-            seal(folder, self._learner.token_budget, self.start_digest)
+            seal(folder, self._learner.token_budget, self._learner.start.digest)
         prune(self._run, state.global_step, self._job.recipe.run.keep_checkpoints, spared=state.best_global_step)
         self._reporter.write_report()
         self._host.on("save", state)
+
+    def _restore_best(self, metric: str, recorded: Path) -> None:
+        step = self.state.best_global_step
+        # The run's folder may have moved, or this run may have resumed from another folder.
+        if folder := next(filter(Path.is_dir, (self._run / recorded.name, recorded)), None):
+            self._learner.load(folder)
+        outcome = "so its model is kept" if folder else f"but {recorded} is gone, so the last model is kept"
+        self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")
 
     def _summary(self, steps: int, seconds: float) -> Metrics:
         return {

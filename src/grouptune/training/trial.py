@@ -47,11 +47,11 @@ def run_trial(job: Job, learner: Learner) -> Trial:
     memory = 0
     for number in (1, 2):  # the first checks the sampler against the scorer, and warms up for the second
         rows, start = [], time.perf_counter()
-        watch, tape = Stopwatch(learner.policy.device), learner.tape if number == 2 else None
+        watch = Stopwatch(learner.policy.device)
         draws = (draw[:most] for draw in job.order.draws(number if job.order.steps_per_epoch > 2 else 1))
-        batches = method.collect(learner.policy, draws, state, watch, tape)
+        batches = method.collect(learner.policy, draws, state, watch, learner.tape)
         for batch in batches:
-            rows.append(batch.metrics | scorer.backward(batch, watch, optimizer.scale))
+            rows.append(batch.metrics | scorer.backward(batch, watch, optimizer.scale, check=number == 1))
             memory = max(memory, memory_in_use(learner.policy.device))
             with watch.stage("optimizer"):
                 rows[-1]["grad_norm"] = optimizer.step(1)["grad_norm"]

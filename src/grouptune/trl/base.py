@@ -3,13 +3,13 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from transformers import TrainerCallback, trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
@@ -33,7 +33,7 @@ from grouptune.trl.data import table_of
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
 from grouptune.trl.models import load_tokenizer, prepare_model
-from grouptune.trl.output import starting_point
+from grouptune.trl.output import make_room, starting_point
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card")
@@ -72,6 +72,7 @@ class Trainer(ABC):
         self.processing_class = processing_class or load_tokenizer(model, args)
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model
+        self._trained: Learner | None = None  # of the last run: its fp32 masters and its KL reference
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
         everyone = [*standard, *(callbacks or ()), *[self._hub] * args.push_to_hub]
@@ -94,13 +95,23 @@ class Trainer(ABC):
     @running()
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         self.args.review(announce=False)  # scripts change their config after making it
+        for name, strategy in (("evaluate", self.args.eval_strategy), ("save_model", self.args.save_strategy)):
+            if strategy != "no" and getattr(type(self), name) is not getattr(Trainer, name):
+                raise InputError(
+                    f"{type(self).__name__} overrides {name}, which training would not call; use a callback"
+                )
         job = self._job(train=self._training_table())
         held_out = self._held_out_jobs(self.eval_dataset, "eval") if self.eval_dataset is not None else {}
         self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
         run = Path(job.recipe.output_dir)
         with locked(run):
-            resume = starting_point(run, resume_from_checkpoint or self.args.resume_from_checkpoint)
+            resume = starting_point(run, resume_from_checkpoint or self.args.resume_from_checkpoint, self._adapted_base)
             with self._learning(job, resume.token_budget if resume else None) as learner:
+                if resume and self._trained:
+                    learner.start = self._trained.start
+                self._trained = learner
+                if self._adapted_base is None:
+                    self.model.name_or_path = ""  # or an adapter on it would later be merged into the untrained model
                 loop = Loop(job, learner, self._host, resume)
                 self.callback_handler.optimizer = loop.optimizer.adam
                 try:
@@ -169,10 +180,21 @@ class Trainer(ABC):
 
     @running()
     def _save(self, folder: Path) -> None:
+        make_room(folder, self._adapted_base)
         if self._learner:
             self._learner.save(folder)
-        else:
+            return
+        with self._trained.weights.unrounded() if self._trained else nullcontext():
             save_model(folder, self.model, self._tokenizer, Codec(self._tokenizer, self._info.stop_ids).stop_ids)
+        if self._adapted_base is None:
+            self.model.name_or_path = str(folder.absolute())
+
+    @property
+    def _adapted_base(self) -> str | None:
+        """Where the model under the adapter is, if there is an adapter."""
+        return (
+            (self.model.active_peft_config.base_model_name_or_path or "") if isinstance(self.model, PeftModel) else None
+        )
 
     @property
     def _info(self) -> ModelInfo:
@@ -217,4 +239,4 @@ class Trainer(ABC):
             yield learner
         finally:
             learner.weights.release()
-            self._learner = None
+            self._learner = learner.tape = None

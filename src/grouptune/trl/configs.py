@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from transformers import TrainingArguments
 
 from grouptune.errors import InputError, suggestion
@@ -47,6 +48,10 @@ class Config(TrainingArguments):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        # A sweep may hand over NumPy's numbers.
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):
+                setattr(self, name, value.item())
         self.review(announce=True)
         for old, new in RENAMED.items():
             if getattr(self, old, None) is not None:

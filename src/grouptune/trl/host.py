@@ -1,5 +1,6 @@
 """Lets transformers' callbacks steer the loop."""
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -84,10 +85,8 @@ class CallbackHost:
         for name in {"wandb", "trackio"} & set(self._args.report_to):
             table = sys.modules[name].Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])
             sys.modules[name].log({"completions": table})
-        if "mlflow" in self._args.report_to:
-            sys.modules["mlflow"].log_table(
-                {key: [row.get(key) for row in rows] for key in columns}, "completions.json"
-            )
+        if "mlflow" in self._args.report_to:  # its log_table reads the run, which races with the metrics' writer
+            sys.modules["mlflow"].log_dict(json.loads(to_json(rows)), f"completions/{step:06d}.json")
         for callback in self._handler.callbacks:
             if isinstance(callback, TensorBoardCallback) and callback.tb_writer:
                 # Indented, because TensorBoard reads Markdown.

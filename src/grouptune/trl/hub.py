@@ -1,4 +1,4 @@
-"""Uploads to the Hugging Face Hub. Sampled answers stay on the machine."""
+"""Uploads to the Hugging Face Hub."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,13 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback, TrainerState
 
 from grouptune.training.checkpoints import ENGINE_FILE, PROGRESS_FILE, checkpoint_path
+from grouptune.training.learner import REFERENCE_FILE
 from grouptune.training.optimizer import OPTIMIZER_FILE
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 
 LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE]
+FOR_RESUMING = [OPTIMIZER_FILE, PROGRESS_FILE, ENGINE_FILE, REFERENCE_FILE]
 
 
 class Hub(TrainerCallback):
@@ -30,7 +32,8 @@ class Hub(TrainerCallback):
 
     def upload(self, folder: Path, token: str | None = None, private: bool | None = None, **options: Any) -> Any:
         api, repository = self.repository(token, private)
-        defaults = {"revision": self._args.hub_revision, "ignore_patterns": LOCAL_ONLY}
+        with_answers = ["*.tfevents.*"] if getattr(self._args, "log_completions", False) else []
+        defaults = {"revision": self._args.hub_revision, "ignore_patterns": LOCAL_ONLY + with_answers}
         return api.upload_folder(repo_id=repository, folder_path=folder, **defaults | options)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -40,7 +43,7 @@ class Hub(TrainerCallback):
         folder = checkpoint_path(Path(args.output_dir), state.global_step)
         message = f"Training in progress, step {state.global_step}"
         if args.hub_strategy != "end":
-            self.upload(folder, commit_message=message, ignore_patterns=[OPTIMIZER_FILE, PROGRESS_FILE, ENGINE_FILE])
+            self.upload(folder, commit_message=message, ignore_patterns=FOR_RESUMING)
         if args.hub_strategy in ("checkpoint", "all_checkpoints"):
             name = "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name
             self.upload(folder, commit_message=f"{message}, checkpoint", path_in_repo=name)

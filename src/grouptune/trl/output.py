@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from grouptune.errors import InputError
+from grouptune.model.adapters import ADAPTER_CONFIG
 from grouptune.runlog.samples import SAMPLES_FOLDER
 from grouptune.runlog.state import STATE_FILE
 from grouptune.training.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_sealed
@@ -14,11 +15,15 @@ from grouptune.training.folder import is_run
 log = logging.getLogger(__name__)
 
 
-def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None) -> Checkpoint | None:
+def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None, base: str | None) -> Checkpoint | None:
+    """`base` is the model under the adapter that will be trained."""
     if is_run(run):
         raise InputError(f"output_dir {run} holds a recipe's run; choose another")
     if not resume:
-        _set_aside(run)
+        if checkpoints := list(run.glob("checkpoint-*")):
+            if base and Path(base).resolve() in map(Path.resolve, checkpoints):
+                raise InputError(f"the adapter's base model {base} is in the way of its checkpoints; change output_dir")
+            _set_aside(run, [*checkpoints, run / SAMPLES_FOLDER, run / STATE_FILE])
         return None
     candidates = list(run.glob("checkpoint-*")) if resume is True else [Path(resume)]
     foreign = [path for path in candidates if (path / "optimizer.pt").exists() and not (path / ENGINE_FILE).exists()]
@@ -32,11 +37,15 @@ def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None) -> C
     raise InputError(f"there is no whole checkpoint to resume from in {run if resume is True else resume}")
 
 
-def _set_aside(run: Path) -> None:
-    """TRL would write over them."""
-    if checkpoints := list(run.glob("checkpoint-*")):
-        aside = next(path for number in itertools.count(1) if not (path := run / f"_earlier-{number}").exists())
-        aside.mkdir()
-        for path in filter(Path.exists, [*checkpoints, run / SAMPLES_FOLDER, run / STATE_FILE]):
-            path.rename(aside / path.name)
-        log.warning(f"{run} held the checkpoints of an earlier run. They are now in {aside}.")
+def make_room(folder: Path, base: str | None) -> None:
+    """An old adapter beside a new whole model would be loaded in its place."""
+    if base is None and (folder / ADAPTER_CONFIG).exists():
+        _set_aside(folder, list(folder.glob("adapter_*")))
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> None:
+    aside = next(path for number in itertools.count(1) if not (path := folder / f"_earlier-{number}").exists())
+    aside.mkdir()
+    for path in filter(Path.exists, paths):
+        path.rename(aside / path.name)
+    log.warning(f"{folder} held files of an earlier run, such as {paths[0].name}. They are now in {aside}.")

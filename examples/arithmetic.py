@@ -1,0 +1,41 @@
+"""Teach SmolLM2-135M-Instruct arithmetic with GRPO and the `math` reward. docs/examples.md gives the results.
+
+Arguments are recipe overrides, such as seed=1.
+"""
+
+import itertools
+import random
+import sys
+
+import grouptune
+
+HELD_OUT_ROWS = 300
+
+
+def make_rows() -> list[dict[str, str]]:
+    """Each problem comes once, so the held-out ones are new."""
+    rows = [{"problem": f"{a} - {b}", "answer": str(a - b)} for a, b in itertools.permutations(range(10, 100), 2)]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def main() -> None:
+    rows = make_rows()
+    recipe = {
+        "output_dir": "runs/arithmetic",
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "data": {"train": rows[HELD_OUT_ROWS:], "eval": rows[:HELD_OUT_ROWS], "prompt": "What is {problem}?"},
+        "sampling": {"group_size": 16, "max_tokens": 16},
+        "rewards": [{"use": "math"}],
+        "optimizer": {"learning_rate": 2e-5, "schedule": "linear"},
+        "run": {"steps": 60, "prompts_per_step": 8, "save_every": 1000},
+    }
+    history = grouptune.train(recipe, *sys.argv[1:]).log_history
+    before, *_, after = (
+        f"{r['eval_reward']:.1%} ± {r['eval_reward_stderr']:.1%}" for r in history if "eval_reward" in r
+    )
+    print(f"Accuracy on {HELD_OUT_ROWS} held-out problems: {before} before, {after} after")
+
+
+if __name__ == "__main__":
+    main()
