@@ -31,9 +31,8 @@ def main() -> None:
         "run": {"steps": 60, "prompts_per_step": 8, "save_every": 1000},
     }
     history = grouptune.train(recipe, *sys.argv[1:]).log_history
-    before, *_, after = (
-        f"{r['eval_reward']:.1%} ± {r['eval_reward_stderr']:.1%}" for r in history if "eval_reward" in r
-    )
+    evaluations = [row for row in history if "eval_reward" in row]
+    before, *_, after = (f"{row['eval_reward']:.1%} ± {row['eval_reward_stderr']:.1%}" for row in evaluations)
     print(f"Accuracy on {HELD_OUT_ROWS} held-out problems: {before} before, {after} after")
 
 

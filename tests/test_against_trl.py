@@ -90,8 +90,9 @@ def compare_grpo(folder, tmp_path, monkeypatch, options, rewards=(spread, someti
     differing = []
     if "batch" in options.values() or "normalize_then_sum" in options.values():
         differing.append("frac_reward_zero_std")  # TRL then asks whether the whole batch ties
-    if "gradient_accumulation_steps" in options:
-        differing += [f"clip_ratio/{name}_mean" for name in ("low", "high", "region")]  # it averages micro-batches
+    # It averages these over micro-batches, and counts a tied group whose advantages have rounded to 2e-8.
+    if "gradient_accumulation_steps" in options or "normalize_then_sum" in options.values():
+        differing += [f"clip_ratio/{name}_mean" for name in ("low", "high", "region")]
     (our_gradients, ours), (their_gradients, theirs) = results
     assert len(ours) == len(theirs) == config["max_steps"] + 1
     for found, expected in zip(our_gradients, their_gradients, strict=True):

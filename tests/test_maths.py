@@ -81,7 +81,7 @@ def test_a_tower_of_powers_is_stopped_and_counted():
     reward, context = MathReward("math", "answer", "answer", seconds=2.0), Context()
     assert reward([answer("6", "6")], context) == [1]
     start = time.monotonic()
-    assert reward([answer("6", r"\boxed{9^{9^{9^{9}}}}")], context) == [0]
+    assert reward([answer(r"\frac{1}{2}", r"\boxed{9^{9^{9^{9}}}}")], context) == [0]
     assert 2 <= time.monotonic() - start < 4
     assert context.metrics["rewards/math/timeouts"] == [1]
     assert reward([answer("6", "6"), answer("6", "7")], context) == [1, 0]

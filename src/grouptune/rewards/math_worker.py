@@ -32,7 +32,7 @@ def read(text: str) -> list[Any]:
         mark[1] for mark in ANSWER_MARK.finditer(text) if mark.end() == len(text) or not WORD.search(mark[1])
     ]:
         text = marked[-1].strip()
-    text = MONEY.sub("", text)
+    text = MONEY.sub("", text).replace("nswer:", "nswer")  # math-verify would prefer such a mark to a later answer
     if not WORD.search(text) and "$" not in text and "\\(" not in text and "\\[" not in text:
         text = f"\\boxed{{{text.rstrip('.')}}}"  # a bare expression, which math-verify reads only as LaTeX
     return parse(text, parsing_timeout=None)
