@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
 
 import grouptune
 
@@ -21,8 +21,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         recipe = {
             "output_dir": folder,
-            "model": {"name": MODEL, "dtype": options.dtype},
+            "model": {"name": workload.model, "dtype": options.dtype},
             "data": {"train": rows(options.workload, options.steps), "shuffle": False},
+            "images": {"tower": "trained", "processor": {"do_image_splitting": False}},
             "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "linear"},
             "run": {"steps": options.steps, "prompts_per_step": workload.prompts_per_step},
         }

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from workloads import GROUP_SIZE, LEARNING_RATE, MODEL, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
+from workloads import GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, VISION_MODEL, WORKLOADS, lengths, random_reward, rows
 
 
 class Stopwatch(TrainerCallback):
@@ -64,12 +64,17 @@ def main() -> None:
                 loss_type="dapo",
                 beta=workload.beta,
             )
-            trainer = GRPOTrainer(MODEL, random_reward, config, train_dataset=dataset, callbacks=[stopwatch])
+            processor = None
+            if workload.model == VISION_MODEL:
+                processor = AutoProcessor.from_pretrained(VISION_MODEL, do_image_splitting=False, padding_side="left")
+            trainer = GRPOTrainer(
+                workload.model, random_reward, config, dataset, processing_class=processor, callbacks=[stopwatch]
+            )
         else:
             config = SFTConfig(
                 **common, max_length=SFT_LENGTH, train_sampling_strategy="sequential", padding_free=options.padding_free
             )
-            trainer = SFTTrainer(MODEL, config, train_dataset=dataset, callbacks=[stopwatch])
+            trainer = SFTTrainer(workload.model, config, train_dataset=dataset, callbacks=[stopwatch])
         trainer.train()
     history = trainer.state.log_history[: options.steps]
     print(json.dumps({"step_times": stopwatch.step_times, "answer_lengths": lengths(history, workload)}))

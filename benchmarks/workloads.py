@@ -8,7 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SFT_LENGTH = 512
@@ -31,12 +34,14 @@ class Workload:
     beta: float
     trl_micro_batch: int  # TRL's fastest on the machine in docs/benchmarks.md
     generated_characters: int  # length of a prompt when there is no data folder
+    model: str = MODEL
 
 
 WORKLOADS = {
     "short": Workload(4, 64, 0.04, trl_micro_batch=8, generated_characters=70),
     "context": Workload(2, 16, 0.04, trl_micro_batch=2, generated_characters=1700),
     "long": Workload(2, 256, 0.0, trl_micro_batch=4, generated_characters=240),
+    "vision": Workload(2, 24, 0.04, trl_micro_batch=2, generated_characters=0, model=VISION_MODEL),
     "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400),
 }
 
@@ -46,11 +51,16 @@ def random_reward(completions: list[object], **_: object) -> list[float]:
     return [random.random() for _ in completions]
 
 
-def rows(name: str, steps: int) -> list[dict[str, Chat]]:
+def rows(name: str, steps: int) -> list[dict[str, Any]]:
     """The rows of `steps` steps, in the order in which both trainers take them."""
     workload = WORKLOADS[name]
     count = steps * workload.prompts_per_step
     folder = os.environ.get("GROUPTUNE_TEST_DATA")
+    if name == "vision":
+        return [
+            {"prompt": [{"role": "user", "content": f"Find the {label}. Reply with its box."}], "image": photo}
+            for label, photo in _photos(folder, count)
+        ]
     if name == "sft" and folder:
         return _read(Path(folder) / "chat")[:count]
     if name == "sft":  # real chats differ widely in length
@@ -79,6 +89,15 @@ def lengths(history: list[dict[str, float]], workload: Workload) -> list[float]:
 def _read(folder: Path) -> list[dict[str, Any]]:
     with (folder / "train.jsonl").open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def _photos(folder: str | None, count: int) -> list[tuple[str, Image.Image]]:
+    if not folder:
+        return [
+            ("cat", Image.frombytes("RGB", (384, 288), random.Random(n).randbytes(384 * 288 * 3))) for n in range(count)
+        ]
+    root = Path(folder) / "detection"
+    return [(row["label"], Image.open(root / row["image"])) for row in _read(root)[:count]]
 
 
 def _real_texts(name: str, folder: Path) -> list[str]:

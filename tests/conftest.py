@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_vision
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +55,38 @@ def real_data():
     if not (folder := os.environ.get("GROUPTUNE_TEST_DATA")):
         pytest.skip("GROUPTUNE_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def own_feature_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("grouptune.model.feature_cache.FOLDER", tmp_path.with_name(f"{tmp_path.name}-tower"))
+
+
+@pytest.fixture
+def photo_project(tmp_path):
+    """Like `project`, with three photographs of 40 x 24 pixels."""
+    tiny_vision.save_model(tmp_path / "model")
+    (tmp_path / "photos").mkdir()
+    rows = []
+    for number in range(3):
+        tiny_vision.photo(number).save(tmp_path / "photos" / f"{number}.png")
+        rows.append({"image": f"photos/{number}.png", "bbox": [4, 6, 20, 18]})
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "my_rewards.py").write_text(
+        "def spread(completion_ids, **_):\n    return [sum(ids) % 11 for ids in completion_ids]\n"
+    )
+    common = """
+        model = { name = "model", dtype = "float32" }
+        optimizer = { learning_rate = 1e-3 }
+        run = { steps = 2, prompts_per_step = 3 }
+        images = { boxes = "bbox", box_format = "xyxy" }
+        [data]
+        train = "train.jsonl"
+        prompt = "Find it."
+    """
+    (tmp_path / "sft.toml").write_text(f'method = "sft"\noutput_dir = "sft"\n{common}completion = "{{bbox}}"\n')
+    (tmp_path / "grpo.toml").write_text(f"""output_dir = "run"
+        sampling = {{ group_size = 4, max_tokens = 6 }}
+        rewards = [{{ use = "my_rewards.py:spread" }}, {{ use = "iou" }}]
+        {common}""")
+    return tmp_path / "grpo.toml"

@@ -157,11 +157,9 @@ def test_a_ready_quantised_checkpoint_trains_an_adapter_and_nothing_else(project
         grouptune.train(project, "model.name=small")
     result = grouptune.train(project, "model.name=small", *LORA)
     assert steps(result)[0]["weight_change"] > 0
-    assert (
-        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), result.model_dir)(IDS)
-        .logits.isfinite()
-        .all()
-    )
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), result.model_dir)
+    loaded.train()  # with AVX512-BF16, bitsandbytes' kernel for inference fails on a model this narrow
+    assert loaded(IDS).logits.isfinite().all()
 
 
 def test_8_bit_adamw_follows_adamw_with_smaller_moments(project):

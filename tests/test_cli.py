@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny_vision
 from typer.testing import CliRunner
 
 from grouptune.cli import app
@@ -104,6 +105,10 @@ def test_a_starter_trains_as_it_is_written_and_exports(task, tmp_path, model_fol
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "T", "question": "Q", "answer": 1, "messages": chat}))
     (tmp_path / "train.csv").write_text("text,label\nT,positive\n")
+    if task == "boxes":
+        model_folder = tiny_vision.save_model(tmp_path / "model")
+        tiny_vision.photo(0).save("1.png")
+        (tmp_path / "train.jsonl").write_text(json.dumps({"image": "1.png", "label": "cat", "bbox": [1, 2, 9, 9]}))
     assert run("init", task).exit_code == 0
     assert "exists already" in run("init", task).stderr
     assert (

@@ -13,7 +13,9 @@ MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 def test_every_key_is_in_the_manual():
     keys = list(_known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    tables = MANUAL + (ROOT / "docs" / "objectives.md").read_text(encoding="utf-8")
+    tables = MANUAL + "".join(
+        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("objectives.md", "images.md")
+    )
     assert [key for key in leaves if f"`{key}`" not in tables] == []
 
 

@@ -8,6 +8,7 @@ import shutil
 import pytest
 from simulated import simulate
 
+import grouptune
 from grouptune.doctor.diagnose import diagnose
 from grouptune.report.page import write_report
 from grouptune.runlog.reading import RunLog, read_log
@@ -150,3 +151,26 @@ def test_a_huge_run_gives_a_small_page_that_keeps_its_spike(show, tmp_path):
 )
 def test_a_log_with_next_to_nothing_still_gives_a_page(show, rows):
     assert show(RunLog.from_state({"log_history": rows}, "run")).inner_text("h1") == "Too short to judge"
+
+
+def test_boxes_are_drawn_on_their_images_at_the_start_and_the_end(show, photo_project, monkeypatch):
+    monkeypatch.setattr("grouptune.data.codec.Codec.decode", lambda *_: "[500, 0, 1200, 250]")
+    run = grouptune.train(photo_project, "data.eval=train.jsonl").model_dir.parent
+    page = show(read_log(run))
+    for title in ("eval, step 0", "eval, step 2"):
+        page.click(f"summary:text-is('{title}')")
+        figure = page.locator(f"details:has(summary:text-is('{title}')) .photo").first
+        assert figure.locator("img").evaluate("image => [image.naturalWidth, image.naturalHeight]") == [40, 24]
+        place = figure.locator("img").bounding_box()
+        for kind, expected in (("gold", [4, 6, 16, 12]), ("predicted", [20, 0, 20, 6])):
+            drawn = figure.locator(f"rect.{kind}").evaluate("box => box.getBoundingClientRect().toJSON()")
+            found = [drawn["x"] - place["x"], drawn["y"] - place["y"], drawn["width"], drawn["height"]]
+            assert found == pytest.approx(expected, abs=0.1)
+
+
+def test_markup_in_place_of_an_image_stays_text(tmp_path):
+    group = SavedGroup(0, "Q", [SavedAnswer("A", 1, "length", 0, {}, {})], [f'">{MARKUP}'])
+    file = tmp_path / "page.html"
+    log = run_with_samples(tmp_path, [group])
+    write_report([(log, diagnose(log))], file)
+    assert "<img src=x" not in file.read_text(encoding="utf-8")

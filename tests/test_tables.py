@@ -8,6 +8,9 @@ import pytest
 from grouptune.data.files import load_table
 from grouptune.data.order import RowOrder
 from grouptune.errors import InputError
+from grouptune.recipe.loading import load_recipe
+from grouptune.training.api import model_info
+from grouptune.training.job import Job
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -133,3 +136,16 @@ def test_a_tsv_file_without_quoting_keeps_its_quotes(tmp_path):
 def test_a_space_belongs_to_the_separator_if_the_header_has_it(tmp_path, text, label):
     (tmp_path / "rows.csv").write_text(text)
     assert list(load_table(str(tmp_path / "rows.csv"))) == [{"text": "a", "label": label}]
+
+
+def test_held_out_rows_are_never_trained_on(project):
+    def texts(*overrides):
+        recipe = load_recipe(project, ["data.hold_out=2", *overrides])
+        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"eval": None})})
+        return [{row["text"] for row in table} for table in Job(recipe, model_info(recipe)).tables.values()]
+
+    train, held_out = texts()
+    assert (len(train), len(held_out), len(train | held_out)) == (5, 2, 7)
+    assert texts("seed=5") == [train, held_out]
+    with pytest.raises(InputError, match="leaves none of its 7 rows"):
+        texts("data.hold_out=7")

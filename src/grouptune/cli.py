@@ -99,7 +99,7 @@ def doctor(
 
 
 @app.command()
-def init(task: Annotated[str, typer.Argument(help="label, math, custom or sft")]) -> None:
+def init(task: Annotated[str, typer.Argument(help="label, math, boxes, custom or sft")]) -> None:
     """Write a commented starter recipe, TASK.toml, in this folder."""
     with _reporting():
         written = write_starter(task, Path())

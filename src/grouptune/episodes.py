@@ -1,10 +1,14 @@
 """The types that the stages of a step pass to each other."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+import PIL.Image
+
+from grouptune.boxes import Box, Size
 
 Row = Mapping[str, Any]
 Chat = list[dict[str, Any]]
@@ -33,6 +37,25 @@ class Stop(StrEnum):
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture in a prompt. It holds no pixels, so that memory does not grow with the number of images."""
+
+    digest: str  # of the upright pixels
+    size: Size
+    frame: Size  # the extent of the coordinates in which the model writes boxes on it
+    text: str  # its placeholders, with the tokens around them
+    length: int  # the number of placeholders
+    patches: tuple[int, ...] | None  # in time, height and width, for models that give them positions
+    row: int = field(compare=False)
+    load: Callable[[], PIL.Image.Image] = field(compare=False)
+
+    @property
+    def token(self) -> int:
+        """Takes the place of the placeholder's id, so that a prefix tree tells images apart. It is negative."""
+        return -1 - int(self.digest[:15], 16)
+
+
+@dataclass(frozen=True)
 class Episode:
     """A token sequence to learn from: a sampled answer with its prompt, or a supervised example."""
 
@@ -41,6 +64,7 @@ class Episode:
     stop: Stop = Stop.DATA
     logprobs: tuple[float, ...] = ()  # the sampler's, one for each chosen token
     entropies: tuple[float, ...] = ()
+    images: tuple[Image, ...] = ()
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -61,6 +85,8 @@ class Prompt:
     content: str | Chat
     tokens: tuple[int, ...]
     lead_in: str = ""  # the part of the answer that the prompt already wrote, such as "<think>"
+    images: tuple[Image, ...] = ()
+    boxes: tuple[Box, ...] | None = None  # the gold ones, in the pixels of its one image
 
 
 @dataclass(frozen=True)

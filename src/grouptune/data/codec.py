@@ -5,13 +5,16 @@ import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from grouptune.episodes import Chat
+from grouptune.data.chats import images_in, without_images
+from grouptune.data.images import ImageCodec
+from grouptune.episodes import Chat, Image
 from grouptune.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -28,16 +31,20 @@ class Codec:
         stop_ids: frozenset[int],
         template_kwargs: Mapping[str, Any] | None = None,
         embedded: int | None = None,  # how many ids the model knows
+        images: ImageCodec | str = "the model takes no images",  # or why there is none
     ) -> None:
         self.tokenizer = tokenizer
+        self._images = images if isinstance(images, ImageCodec) else None
+        self._why_no_images = images
         self.has_chat_template = bool(tokenizer.chat_template)
+        self._takes_parts = bool(re.search(r"""['"]image['"]""", str(tokenizer.chat_template)))
         self._template_kwargs = dict(template_kwargs or {})
         self._embedded = embedded
         for name in self._template_kwargs:
             if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
                 log.warning(f"data.chat_template_kwargs has {name!r}, which the chat template does not use.")
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        special |= set(tokenizer.all_special_tokens)
+        special |= set(tokenizer.all_special_tokens) | ({self._images.mark} if self._images else set())
 
         exchange = self._sample_exchange()
         closing = self.closing = exchange.rpartition("Answer.")[2]  # of an assistant's turn
@@ -53,10 +60,16 @@ class Codec:
         self._control = _pattern(special)
         # An answer may use special tokens as tags, as the sampler can; only those that frame turns are text.
         framing = {token for token in special if token in exchange and f"</{token.strip('</>')}>" not in special}
+        framing |= {self._images.mark} if self._images else set()
         framing |= {token for token in special if tokenizer.convert_tokens_to_ids(token) in self._hidden_ids}
         self._control_in_answers = _pattern(framing | special & {tokenizer.bos_token})
         marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
         self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
+
+    def require_images(self) -> ImageCodec:
+        if self._images is None:
+            raise InputError(f'there is an image, but {self._why_no_images}. images.column = "" leaves a column out.')
+        return self._images
 
     def escape(self, text: str, in_answer: bool = False) -> str:
         """Make the text of control tokens stay text."""
@@ -65,16 +78,17 @@ class Codec:
 
     def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True) -> str:
         """As a prompt, it opens an assistant turn, or leaves open the one that it ends in."""
-        escaped = [self._escape_all(message, message["role"] == "assistant") for message in chat]
+        escaped = [self._escape_all(message, message["role"] == "assistant") for message in without_images(chat)]
         continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
         try:
-            return self._apply_template(escaped, as_prompt and not continued, continued)
+            text = self._apply_template(escaped, as_prompt and not continued, continued)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses these messages: {first_line(error)}") from None
+        return self._images.expand(text, images_in(chat)) if self._images else text
 
-    def encode(self, text: str) -> tuple[int, ...]:
+    def encode(self, text: str, images: Sequence[Image] = ()) -> tuple[int, ...]:
         """The start of a sequence: with exactly one BOS if the model wants one."""
-        ids = self._ids(text)
+        ids = self._images.tag(self._ids(text), images) if self._images else self._ids(text)
         if self._wants_bos and ids[:1] != (self.tokenizer.bos_token_id,):
             return (self.tokenizer.bos_token_id, *ids)
         return ids
@@ -92,6 +106,13 @@ class Codec:
         """Without end and pad tokens. Other special tokens stay, for rewards that look for them."""
         kept = [token for token in ids if token not in self._hidden_ids]
         return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
+
+    def show(self, tokens: Sequence[int]) -> str:
+        """With all special tokens, and an image's placeholders counted."""
+        runs = ((is_image, list(run)) for is_image, run in groupby(tokens, key=lambda token: token < 0))
+        return "".join(
+            f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
+        )
 
     def _ids(self, text: str) -> tuple[int, ...]:
         if half := re.search("[\\ud800-\\udfff]", text):
@@ -124,6 +145,11 @@ class Codec:
         return self.escape(value, in_answer) if isinstance(value, str) else value
 
     def _apply_template(self, chat: Chat, open_turn: bool, continued: bool) -> str:
+        if self._takes_parts:  # some of these templates would silently drop plain text
+            chat = [
+                {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
+                for m in chat
+            ]
         return str(
             self.tokenizer.apply_chat_template(
                 chat,

@@ -1,26 +1,47 @@
 """A table's rows -> prompts to sample from."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from grouptune.boxes import Box
+from grouptune.data.chats import images_in, read_chat, without_images
 from grouptune.data.codec import Codec
+from grouptune.data.gold_boxes import read_boxes, write_boxes
 from grouptune.data.table import Table
 from grouptune.data.template import Template
-from grouptune.episodes import Chat, Prompt, Row
+from grouptune.episodes import Chat, Image, Prompt, Row, is_missing
 from grouptune.errors import InputError
-from grouptune.recipe.settings import DataSettings
+from grouptune.recipe.settings import DataSettings, ImageSettings
 
 OPEN_TAG = re.compile(r"<[\w-]+>\s*\Z")
+IMAGE_COLUMNS = ("images", "image")
+NO_IMAGE_SETTINGS = ImageSettings()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A row with its images and boxes read."""
+
+    index: int
+    row: Row
+    fields: Row  # for templates: the gold boxes are in the model's coordinates here
+    images: tuple[Image, ...]
+    boxes: tuple[Box, ...] | None
 
 
 class Examples:
     """Rows are tokenized when asked for, so memory does not grow with the table."""
 
-    def __init__(self, table: Table, settings: DataSettings, codec: Codec) -> None:
+    def __init__(
+        self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
+    ) -> None:
         self.table = table
-        self._codec = codec
+        self.has_images = False  # among the rows that have been read
+        self._codec, self._image_settings = codec, images
         self._kept = settings.max_length if settings.cut_prompts else None
         prompt = settings.prompt
         self._text = Template(prompt, "data.prompt") if isinstance(prompt, str) else None
@@ -31,55 +52,84 @@ class Examples:
         for template in filter(None, (self._text, *(template for _, template in self._messages))):
             for column in template.columns:
                 table.require(column, template.key)
+        for key, name in (("images.column", images.column), ("images.boxes", images.boxes)):
+            if name:
+                table.require(name, key)
+        found = next((column for column in IMAGE_COLUMNS if column in table.columns), None)
+        self._image_column = found if images.column is None else images.column
 
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()
-        # JSON rows need not all have the same fields, but a reward expects every column.
-        row = {**dict.fromkeys(self.table.columns), **self.table[index]}
-        with self._at(index):
-            content, text = self._prompt(row)
+        with self._reading(index) as source:
+            content, text = self._prompt(source)
             if isinstance(content, list) and content[-1]["role"] == "assistant":
                 lead_in = content[-1]["content"]
             else:
                 lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
-            tokens = self._codec.encode(text)
-            return Prompt(row, self.table.place(index), content, tokens[-(self._kept or len(tokens)) :], lead_in)
+            images = images_in(content)
+            tokens = self._codec.encode(text, images)
+            start = max(0, len(tokens) - (self._kept or len(tokens)))
+            if min(tokens[:start], default=0) < 0:
+                raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept} would cut an image")
+            shown = content if isinstance(content, str) else without_images(content)
+            return Prompt(source.row, self.table.place(index), shown, tokens[start:], lead_in, images, source.boxes)
 
     def _require_prompt(self) -> None:
         if not self._text and not self._messages:
             self.table.require("prompt", "a recipe without data.prompt")
 
-    def _prompt(self, row: Row) -> tuple[str | Chat, str]:
-        """What a reward is shown, and the text to tokenize."""
-        content: str | Chat
+    def _prompt(self, source: Source) -> tuple[str | Chat, str]:
+        """With the text to tokenize."""
+        content: Any
+        fields = source.fields
         if self._messages:
-            content = [{"role": role, "content": template.fill(row)} for role, template in self._messages]
-        elif self._text and self._codec.has_chat_template:
-            content = [{"role": "user", "content": self._text.fill(row)}]
+            content = [{"role": role, "content": template.fill(fields)} for role, template in self._messages]
+        elif self._text and (self._codec.has_chat_template or source.images):
+            content = [{"role": "user", "content": self._text.fill(fields)}]
         elif self._text:
-            return self._text.fill(row), require_text(self._text.fill(row, self._codec.escape), "the prompt")
-        elif isinstance(content := row.get("prompt") or "", str):
-            return content, require_text(content, "'prompt'")
-        return content, self._codec.render(self._chat(content, "prompt"), as_prompt=True)
+            return self._text.fill(fields), require_text(self._text.fill(fields, self._codec.escape), "the prompt")
+        elif isinstance(content := fields.get("prompt") or "", str):
+            if not source.images:
+                return content, require_text(content, "'prompt'")
+            content = [{"role": "user", "content": content}]
+        chat = self._chat(content, "prompt", source.index, source.images)
+        return chat, self._codec.render(chat, as_prompt=True)
 
-    def _chat(self, messages: Any, column: str) -> Chat:
-        if not isinstance(messages, list) or not messages:
-            raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
-        for number, message in enumerate(messages, 1):
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError(f"message {number} of {column!r} needs a 'role' and a 'content', both text")
+    def _chat(self, messages: Any, column: str, index: int, images: Sequence[Image] = ()) -> Chat:
+        chat = read_chat(messages, column, images, partial(self._image, index))
         if not self._codec.has_chat_template:
             raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
-        return messages
+        return chat
+
+    def _image(self, index: int, cell: Any) -> Image:
+        self.has_images = True
+        return self._codec.require_images().read(cell, self.table.folder, index)
 
     @contextmanager
-    def _at(self, index: int) -> Iterator[None]:
+    def _reading(self, index: int) -> Iterator[Source]:
+        """Errors in the block are given the row's place."""
+        # JSON rows need not all have the same fields, but a reward expects every column.
+        row = {**dict.fromkeys(self.table.columns), **self.table[index]}
         try:
-            yield
+            yield self._source(index, row)
         except InputError as error:
             raise InputError(f"{self.table.place(index)}: {error}") from None
+
+    def _source(self, index: int, row: Row) -> Source:
+        cell = row[self._image_column] if self._image_column else None
+        cells = cell if isinstance(cell, list) else [] if _is_blank(cell) else [cell]
+        images = tuple(self._image(index, item) for item in cells)
+        column, box_format = self._image_settings.boxes, self._image_settings.box_format
+        if not column or not box_format or _is_blank(row[column]):
+            return Source(index, row, row, images, None)
+        if len(images) != 1:
+            raise InputError(f"gold boxes need exactly one image, and the row has {len(images)}")
+        boxes = read_boxes(row[column], box_format, images[0].size)
+        return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes)
+
+
+def _is_blank(cell: Any) -> bool:
+    return is_missing(cell) or (isinstance(cell, str) and not cell.strip())
 
 
 def require_text(value: Any, what: str) -> str:

@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,7 +34,7 @@ def load_table(source: Any, split: str = "train", subset: str | None = None, del
     else:
         with _reading(source):
             if Path(source).is_absolute():
-                table = _from_file(Path(source), delimiter)
+                table = replace(_from_file(Path(source), delimiter), folder=Path(source).parent)
             else:
                 table = _from_dataset(f"{source} ({split})", datasets.load_dataset(source, subset, split=split))
     if not len(table):

@@ -2,23 +2,27 @@
 
 import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
+from grouptune.data.chats import images_in
 from grouptune.data.codec import Codec
-from grouptune.data.examples import OPEN_TAG, Examples, require_text
+from grouptune.data.examples import NO_IMAGE_SETTINGS, OPEN_TAG, Examples, Source, require_text
 from grouptune.data.table import Table
 from grouptune.data.template import Template
-from grouptune.episodes import Chat, Episode, Row
+from grouptune.episodes import Chat, Episode, Image
 from grouptune.errors import InputError
-from grouptune.recipe.settings import DataSettings
+from grouptune.recipe.settings import DataSettings, ImageSettings
 
 IGNORED_LABEL = -100
 
 
 class SupervisedExamples(Examples):
-    def __init__(self, table: Table, settings: DataSettings, codec: Codec) -> None:
-        super().__init__(table, settings, codec)
+    def __init__(
+        self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
+    ) -> None:
+        super().__init__(table, settings, codec, images)
         self._completion = Template(settings.completion, "data.completion") if settings.completion else None
         self._text_column, self._train_on = settings.text_column, settings.train_on
         columns = table.columns
@@ -37,21 +41,20 @@ class SupervisedExamples(Examples):
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """Usually one. None is left if the length limit cuts off all the trained tokens."""
-        row = self.table[index]
-        with self._at(index):
+        with self._reading(index) as source:
             for column in ("tools", "chat_template_kwargs"):
-                if row.get(column):
+                if source.row.get(column):
                     raise InputError(f"rows with {column!r} are not supported; render them into a 'text' column")
-            whole = self._read(row)
-        if self._train_on == "all":
-            whole = [_trained_from(1, episode.tokens) for episode in whole]
-        kept = [
-            (e.tokens[:max_length], e.chosen[: bisect.bisect_left(e.chosen, max_length or len(e.tokens))])
-            for e in whole
-        ]
-        return [Episode(tokens, chosen) for tokens, chosen in kept if chosen]
+            if source.images and self._read not in (self._pair, self._conversation):
+                raise InputError("an image needs messages, or a prompt and a completion")
+            whole = self._read(source)
+            if self._train_on == "all":
+                whole = [_trained_from(1, episode.tokens, episode.images) for episode in whole]
+            cut = [_cut(episode, max_length or len(episode.tokens)) for episode in whole]
+        return [episode for episode in cut if episode.chosen]
 
-    def _plain_text(self, row: Row) -> list[Episode]:
+    def _plain_text(self, source: Source) -> list[Episode]:
+        row = source.row
         if self._train_on in ("completion", "assistant"):
             raise InputError(f"plain text has no {self._train_on} part to train on alone")
         if row.get(self._text_column) == "":  # corpora have blank lines
@@ -59,15 +62,17 @@ class SupervisedExamples(Examples):
         text = require_text(row.get(self._text_column), repr(self._text_column))
         return [_trained_from(1, self._ended(self._codec.encode(text)))]
 
-    def _conversation(self, row: Row) -> list[Episode]:
-        chat = self._chat(row.get("messages"), "messages")
+    def _conversation(self, source: Source) -> list[Episode]:
+        chat = self._chat(source.row.get("messages"), "messages", source.index, source.images)
         if self._train_on == "assistant":
             return self._assistant_turns(chat, first=1)
         if self._train_on == "completion":
             return self._assistant_turns(chat, first=len(chat) - 1)
-        return [_trained_from(1, self._chat_ended(self._codec.encode(self._codec.render(chat, as_prompt=False))))]
+        ids = self._codec.encode(self._codec.render(chat, as_prompt=False), images_in(chat))
+        return [_trained_from(1, self._chat_ended(ids), images_in(chat))]
 
-    def _tokenized(self, row: Row) -> list[Episode]:
+    def _tokenized(self, source: Source) -> list[Episode]:
+        row = source.row
         tokens = tuple(row.get("input_ids") or ())
         masks = [[label != IGNORED_LABEL for label in row["labels"]]] if row.get("labels") else []
         masks += [row[column] for column in ("completion_mask", "assistant_masks") if row.get(column)]
@@ -80,8 +85,8 @@ class SupervisedExamples(Examples):
         trained = map(all, zip(range(len(tokens)), *masks, strict=True))  # position 0 is falsy: nothing predicts it
         return [Episode(tokens, tuple(compress(range(len(tokens)), trained)))]
 
-    def _pair(self, row: Row) -> list[Episode]:
-        content, prompt = self._prompt(row)
+    def _pair(self, source: Source) -> list[Episode]:
+        (content, prompt), row = self._prompt(source), source.fields
         completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
         if isinstance(content, str):
             if self._completion:
@@ -91,7 +96,9 @@ class SupervisedExamples(Examples):
             return [_trained_from(len(ids), ids + self._ended(self._codec.encode_after(prompt, text)))]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
-        completion = self._chat(completion, "completion")
+        completion = self._chat(completion, "completion", source.index)
+        if images_in(completion):
+            raise InputError("a completion cannot hold an image; give the whole chat as 'messages'")
         if self._train_on == "assistant" and len(completion) > 1:
             return self._assistant_turns([*content, *completion], first=len(content))
         return [self._exchange(content, completion)]
@@ -107,7 +114,7 @@ class SupervisedExamples(Examples):
             if chat[turn]["role"] == "assistant":
                 episode = self._exchange(chat[:turn], [chat[turn]], continued=False)
                 if episodes and episode.tokens[: len(episodes[-1].tokens)] == episodes[-1].tokens:
-                    episode = Episode(episode.tokens, episodes.pop().chosen + episode.chosen)
+                    episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
                 episodes.append(episode)
         if not episodes:
             raise InputError("there is no assistant message to train on")
@@ -129,8 +136,8 @@ class SupervisedExamples(Examples):
         else:  # some templates open a turn to be sampled differently from a finished one, or drop its reasoning
             lead_in = OPEN_TAG.search(prompt[-100:])
             text = (written.removeprefix(lead_in[0].strip()).lstrip() if lead_in else written) + self._codec.closing
-        ids = self._codec.encode(prompt)
-        return _trained_from(len(ids), ids + self._chat_ended(self._codec.encode_after(prompt, text)))
+        ids = self._codec.encode(prompt, images := images_in(chat))
+        return _trained_from(len(ids), ids + self._chat_ended(self._codec.encode_after(prompt, text)), images)
 
     def _chat_ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         return ids if self._codec.turn_ends_in_token else self._ended(ids)
@@ -140,8 +147,17 @@ class SupervisedExamples(Examples):
         return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
 
 
-def _trained_from(start: int, tokens: tuple[int, ...]) -> Episode:
-    return Episode(tokens, tuple(range(start, len(tokens))))
+def _trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
+    """An image's tokens are given to the model, and so not trained."""
+    return Episode(tokens, tuple(place for place in range(start, len(tokens)) if tokens[place] >= 0), images=images)
+
+
+def _cut(episode: Episode, length: int) -> Episode:
+    if min(episode.tokens[length:], default=0) < 0:
+        raise InputError(f"the row has {len(episode.tokens)} tokens, and keeping {length} would cut an image")
+    return replace(
+        episode, tokens=episode.tokens[:length], chosen=episode.chosen[: bisect.bisect_left(episode.chosen, length)]
+    )
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:

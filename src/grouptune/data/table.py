@@ -7,12 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
+from grouptune.data.photos import UNREADABLE
 from grouptune.episodes import Row, label_text
-from grouptune.errors import InputError, suggestion
+from grouptune.errors import InputError, first_line, suggestion
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Table:
     unit: str = "row"
     first_number: int = 1  # of record 0, as the user's editor counts
     kept: Sequence[int] = ()
+    folder: Path = Path()  # where the relative paths in its rows start
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -35,6 +39,8 @@ class Table:
                 f"{self.place(index)}: not valid JSON ({error.msg}, at character {error.colno}). "
                 "The file must hold one object on each line or, as .json, one array of objects."
             ) from None
+        except UNREADABLE as error:  # `datasets` decodes an image when its row is read
+            raise InputError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
         if not isinstance(row, Mapping):
             raise InputError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
         return row
@@ -75,6 +81,13 @@ class Table:
             picks.sort(key=lambda pick: next(turns[classes[pick]]))
         return replace(self, kept=[self.kept[pick] for pick in sorted(picks[:count])])
 
+    def split(self, count: int) -> tuple["Table", "Table"]:
+        """The other rows, and `count` random ones. Like a sample, they do not depend on the seed."""
+        if count >= len(self):
+            raise InputError(f"{self.name}: data.hold_out is {count}, which leaves none of its {len(self)} rows")
+        picked = self.sample(count)
+        return replace(self, kept=sorted({*self.kept} - {*picked.kept})), picked
+
     def with_rows(self, rows: Sequence[Row]) -> "Table":
         """Other content in the same places."""
         return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict)
@@ -87,5 +100,7 @@ class Table:
 
 
 def _stable_text(value: Any) -> str:
+    if isinstance(value, PIL.Image.Image):
+        return hashlib.sha256(value.tobytes()).hexdigest()
     text = str(value)
     return type(value).__name__ if " at 0x" in text else text

@@ -62,6 +62,9 @@ def tree_attention(
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if tree_pass.store is not None:
         key, value = tree_pass.store.exchange(key, value)
+    dtype = query.dtype
+    if query.is_cpu and tree_pass.store is None:  # in fp32 the kernel is as fast, and its backward pass faster
+        query, key, value = query.float(), key.float(), value.float()
 
     # One gather for all blocks: each gather's backward pass allocates a gradient for the whole tree.
     key_counts = [block.batch * block.keys for block in plan.blocks]
@@ -77,7 +80,7 @@ def tree_attention(
         else:
             output = _explicit(q, k, v, block.mask(window, q), scale, dropout, softcap, s_aux)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)[None], None  # [1, tokens, heads, size]
+    return torch.cat(outputs)[None].to(dtype), None  # [1, tokens, heads, size]
 
 
 def _fused(block: Block, q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float, dropout: float) -> Tensor:

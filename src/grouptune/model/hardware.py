@@ -30,14 +30,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def choose_token_budget(model: PreTrainedModel, longest_episode: int) -> int:
-    """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
+def spare_memory(model: PreTrainedModel) -> int:
+    """In bytes, after the gradients and Adam's moments, which are yet to come."""
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
-        free, enough = torch.cuda.mem_get_info(model.device)[0], GPU_TOKEN_BUDGET
+        free = torch.cuda.mem_get_info(model.device)[0]
     else:
-        free, enough = psutil.virtual_memory().available // 2, CPU_TOKEN_BUDGET
-    free -= 12 * model.num_parameters(only_trainable=True)  # gradients and Adam's moments, yet to come
+        free = psutil.virtual_memory().available // 2
+    return int(free - 12 * model.num_parameters(only_trainable=True))
+
+
+def choose_token_budget(model: PreTrainedModel, longest_episode: int) -> int:
+    """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
+    free, enough = spare_memory(model), GPU_TOKEN_BUDGET if model.device.type == "cuda" else CPU_TOKEN_BUDGET
     config = model.config.get_text_config()
     # A gated transformer layer keeps about 32 values for each hidden unit.
     bytes_per_token = 32 * config.hidden_size * config.num_hidden_layers * model.dtype.itemsize

@@ -100,9 +100,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         temperature: float,
         known: Tensor | None,
     ) -> Tensor:
-        if known is not None and weight.dtype == torch.float32:  # in bf16, two ways to a logit can round far apart
-            projected = (features[rows] * weight[tokens]).sum(-1) + (0 if bias is None else bias[tokens])
-            picked = head.finish(projected) / temperature
+        if known is not None:
+            # Summed in fp32 and then rounded, as the sampler's matrix product was.
+            projected = (features[rows].float() * weight[tokens]).sum(-1) + (0 if bias is None else bias[tokens])
+            picked = head.finish(projected.to(weight.dtype)) / temperature
             normaliser = picked.new_zeros(len(features)).scatter_reduce_(
                 0, rows, picked - known, "amax", include_self=False
             )

@@ -1,13 +1,14 @@
 """Episodes -> micro-batches, each laid out for one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from grouptune.episodes import Episode
+from grouptune.episodes import Episode, Image
 from grouptune.model.plan import Plan, plan_runs
 from grouptune.model.tree import ROOT, PrefixTree, Run
 
@@ -22,20 +23,26 @@ class Layout:
     targets: Tensor  # the same shape: the chosen tokens
     # For a tree: its sequences in packed order, each with the depth at which its own nodes start.
     sequences: Sequence[tuple[tuple[int, ...], int]] = ()
+    images: Sequence[Image] = ()  # on the stock path, those of each sequence
 
 
-def tree_layout(episodes: Sequence[Episode], device: torch.device) -> Layout:
+Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
+
+
+def tree_layout(episodes: Sequence[Episode], device: torch.device, positions: Positions) -> Layout:
     tree = PrefixTree()
     paths, runs, tokens = {}, [], list[int]()
-    for context in sorted({episode.context for episode in episodes}):  # depth first
+    images = {episode.context: episode.images for episode in episodes}
+    for context in sorted(images):  # depth first
         nodes, new = tree.extend(ROOT, context)
         paths[context] = np.array(nodes)
-        runs.append(Run(paths[context], len(nodes) - new))
+        runs.append(Run(paths[context], len(nodes) - new, positions(context, images[context], len(context))))
         tokens += context[len(nodes) - new :]
     sources = [paths[episode.context][np.array(episode.chosen) - 1] for episode in episodes]
     input_ids = torch.tensor([tokens], device=device)
     sequences = [(context, run.start) for context, run in zip(paths, runs, strict=True)]
-    return Layout(input_ids, plan_runs(runs, device), None, *_targets(episodes, sources, device), sequences)
+    shown = [image for own in images.values() for image in own]
+    return Layout(input_ids, plan_runs(runs, device), None, *_targets(episodes, sources, device), sequences, shown)
 
 
 def padded_layout(episodes: Sequence[Episode], device: torch.device) -> Layout:
@@ -45,7 +52,8 @@ def padded_layout(episodes: Sequence[Episode], device: torch.device) -> Layout:
     input_ids = torch.tensor([context + context[-1:] * (width - len(context)) for context in lines])
     mask = torch.arange(width) < torch.tensor([len(context) for context in lines])[:, None]
     sources = [lines[episode.context] * width + np.array(episode.chosen) - 1 for episode in episodes]
-    return Layout(input_ids.to(device), None, mask.long().to(device), *_targets(episodes, sources, device))
+    targets = _targets(episodes, sources, device)
+    return Layout(input_ids.to(device), None, mask.long().to(device), *targets, images=episodes[0].images)
 
 
 def _targets(
@@ -90,10 +98,15 @@ def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
 
 
 def cut_padded(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-    """The same for the stock path, where each sequence costs as much as the longest beside it."""
+    """The same for the stock path, where each sequence costs as much as the longest beside it.
+
+    The sequences of a micro-batch have the same images.
+    """
     batches: list[list[int]] = []
-    for index in sorted(range(len(episodes)), key=lambda index: -episodes[index].chosen[-1]):
-        if batches and (len(batches[-1]) + 1) * episodes[batches[-1][0]].chosen[-1] <= budget:
+    images = [[image.token for image in episode.images] for episode in episodes]
+    for index in sorted(range(len(episodes)), key=lambda index: (images[index], -episodes[index].chosen[-1])):
+        first = batches[-1][0] if batches else index
+        if batches and images[index] == images[first] and (len(batches[-1]) + 1) * episodes[first].chosen[-1] <= budget:
             batches[-1].append(index)
         else:
             batches.append([index])

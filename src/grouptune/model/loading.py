@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +15,13 @@ from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.utils import find_adapter_config_file
 
@@ -34,10 +36,13 @@ from grouptune.model.adapters import (
     require_bitsandbytes,
     saved_quantization,
 )
+from grouptune.model.families import load_processor, placeholders, takes_images, tower_parameters, tower_pattern
 from grouptune.model.hardware import choose_dtype
 from grouptune.recipe.settings import ModelSettings
 
 log = logging.getLogger(__name__)
+
+NO_VISION = "the model takes no images"
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,15 @@ class ModelInfo:
     stop_ids: frozenset[int]
     context_length: int | None
     embedded: int | None  # how many ids the model knows
+    family: str
+    placeholders: tuple[int, ...]  # the first stands for an image
+    processor: ProcessorMixin | None
+    why_no_processor: str
 
 
-def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
+def load_info(
+    name: str, chat_template: str | None = None, processor_options: Mapping[str, Any] | None = None
+) -> ModelInfo:
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
     base = base_of(name) or name
@@ -60,21 +71,33 @@ def load_info(name: str, chat_template: str | None = None) -> ModelInfo:
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
         raise InputError(f"model {name}: it has no tokenizer files")
+    processor: ProcessorMixin | str = NO_VISION
+    if takes_images(config):
+        processor = load_processor(name if has_processor(name) else base, processor_options or {})
+    if not isinstance(processor, str):
+        tokenizer = processor.tokenizer
     if chat_template:
         tokenizer.chat_template = read_chat_template(chat_template)
+        if not isinstance(processor, str):
+            processor.chat_template = tokenizer.chat_template
     try:
         generation = GenerationConfig.from_pretrained(
             name if (Path(name) / "generation_config.json").is_file() else base
         )
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(config)
-    info = describe_model(config, generation, tokenizer)
+    info = describe_model(config, generation, tokenizer, processor)
     return info if base == name else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
 
 
 def describe_model(
-    config: PreTrainedConfig, generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase
+    config: PreTrainedConfig,
+    generation: GenerationConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    processor: ProcessorMixin | str,
 ) -> ModelInfo:
+    if not isinstance(processor, str) and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template  # the tokenizer's own may know nothing of images
     declared, text_config = generation.eos_token_id, config.get_text_config()
     stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     return ModelInfo(
@@ -82,7 +105,15 @@ def describe_model(
         frozenset(token for token in stop_ids if token is not None),
         _context_length(text_config),
         getattr(text_config, "vocab_size", None),
+        config.model_type,
+        placeholders(config),
+        None if isinstance(processor, str) else processor,
+        processor if isinstance(processor, str) else "",
     )
+
+
+def has_processor(folder: str) -> bool:
+    return any(Path(folder).glob("*processor_config.json"))
 
 
 def _context_length(config: PreTrainedConfig) -> int | None:
@@ -95,7 +126,12 @@ def _context_length(config: PreTrainedConfig) -> int | None:
 
 
 def load_model(
-    name: str, settings: ModelSettings, device: torch.device, adapter: PeftConfig | None = None, **options: Any
+    name: str,
+    settings: ModelSettings,
+    device: torch.device,
+    adapter: PeftConfig | None = None,
+    freeze_tower: bool = False,
+    **options: Any,
 ) -> Model:
     """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on."""
     dtype, base = choose_dtype(settings.dtype, device), base_of(name)
@@ -108,6 +144,11 @@ def load_model(
         if adapter:
             log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
         return _with_adapter(network, name, is_trainable=True)
+    if freeze_tower:
+        for parameter in tower_parameters(network):
+            parameter.requires_grad_(False)
+        if adapter:
+            adapter = replace(adapter, exclude_modules=tower_pattern(network))
     return add_adapter(network, adapter) if adapter else network
 
 
@@ -138,7 +179,8 @@ def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedM
                 require_bitsandbytes(f"the quantised model {name}")
         if own or "quantization_config" in options:
             options["device_map"] = {"": device}
-        model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
+        kind = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise InputError(
             f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"

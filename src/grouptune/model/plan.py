@@ -33,26 +33,26 @@ class Block:
     # [batch, queries, keys]: how far up the query's path the key is, negative if it is not on it.
     # None for a plain chain from the root, which needs no mask.
     distance: Tensor | None
-    _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, int, torch.dtype], Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, like: Tensor, repeats: int = 1) -> Tensor:
         """Additive, [batch, 1, repeats x queries, keys]. All layers get the same tensor, so autograd keeps one."""
-        if (window, repeats) not in self._masks:
+        if (key := (window, repeats, like.dtype)) not in self._masks:
             distance = self.distance
             if distance is None:
                 depth = torch.arange(self.keys, dtype=torch.int32, device=like.device)
                 distance = (depth[:, None] - depth)[None]
             unseen = distance < 0 if window is None else (distance < 0) | (distance >= window)
             mask = like.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-            self._masks[window, repeats] = mask.repeat(1, repeats, 1)[:, None]
-        return self._masks[window, repeats]
+            self._masks[key] = mask.repeat(1, repeats, 1)[:, None]
+        return self._masks[key]
 
 
 @dataclass(frozen=True)
 class Plan:
     blocks: Sequence[Block]
     key_nodes: Tensor  # the keys of all blocks, one block after another
-    positions: Tensor  # [1, tokens]
+    positions: Tensor  # [1, tokens], or [axes, 1, tokens]
 
 
 def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
@@ -62,11 +62,11 @@ def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
     else:
         parts = [_block([pieces], device) for pieces in _merge(piece for run in runs for piece in _cut(run))]
     key_nodes = np.concatenate([nodes for _, nodes in parts])
-    positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
+    positions = np.concatenate([_positions(run) for run in runs], axis=-1)
     return Plan(
         [block for block, _ in parts],
         torch.from_numpy(key_nodes).to(device),
-        torch.from_numpy(positions)[None].to(device),
+        torch.from_numpy(positions).unsqueeze(-2).to(device),
     )
 
 
@@ -99,6 +99,10 @@ def _block(bundles: Sequence[Sequence[Run]], device: torch.device) -> tuple[Bloc
             rows[:, np.searchsorted(nodes, run.path)] = depth[run.start :, None] - depth
             row += _new_nodes(run)
     return Block(len(bundles), queries, keys.shape[1], torch.from_numpy(distance).to(device)), keys.ravel()
+
+
+def _positions(run: Run) -> NDArray[np.int64]:
+    return np.arange(run.start, len(run.path)) if run.positions is None else run.positions[:, run.start : len(run.path)]
 
 
 def _new_nodes(run: Run) -> int:

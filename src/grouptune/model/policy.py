@@ -1,19 +1,23 @@
 """A causal language model that scores episodes: on their prefix tree if it can, else the stock way."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from grouptune.episodes import Episode
+from grouptune.episodes import Episode, Image
 from grouptune.model.attention import TREE_ATTENTION, TreePass, layer_windows, using_attention
 from grouptune.model.head import Head
 from grouptune.model.layers import recomputing
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
 from grouptune.model.plan import KeyValueStore, Plan
+from grouptune.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -22,16 +26,30 @@ class Policy:
     head: Head
     shares: bool
     recomputes: bool = False  # activation checkpointing
+    vision: Vision | None = None
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
+    @property
+    def trunk(self) -> nn.Module:
+        """The layers that every token passes on its way to the head."""
+        return self.model.get_decoder() if self.vision and self.shares else self.model.base_model
+
+    def one_step(self) -> AbstractContextManager[None]:
+        return self.vision.tower.one_step() if self.vision else nullcontext()
+
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return (cut_tree if self.shares else cut_padded)(episodes, budget)
 
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
-        return (tree_layout if self.shares else padded_layout)(episodes, self.device)
+        if self.shares:
+            return tree_layout(episodes, self.device, self.positions)
+        return padded_layout(episodes, self.device)
+
+    def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
+        return self.vision.positions(tokens, images, length) if self.vision else None
 
     def logprobs(self, layout: Layout, temperature: float = 1.0) -> Tensor:
         """The log-probs of the chosen tokens, one episode after another, in fp32."""
@@ -43,18 +61,24 @@ class Policy:
     def features(self, layout: Layout) -> Tensor:
         """What the head reads: [positions, width]."""
         if layout.plan is not None:
-            return self.tree_features(layout.input_ids, layout.plan)
-        return self._forward(input_ids=layout.input_ids, attention_mask=layout.attention_mask)
+            return self.tree_features(layout.input_ids, layout.plan, layout.images)
+        return self._forward(**self.stock_inputs(layout.input_ids, layout.images), attention_mask=layout.attention_mask)
 
-    def tree_features(self, input_ids: Tensor, plan: Plan, store: KeyValueStore | None = None) -> Tensor:
+    def stock_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
+        return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
+
+    def tree_features(
+        self, input_ids: Tensor, plan: Plan, images: Sequence[Image], store: KeyValueStore | None = None
+    ) -> Tensor:
         config = self.model.config.get_text_config()
         tree_pass = TreePass(plan, layer_windows(config), store)
+        inputs = self.vision.embed(input_ids, images) if self.vision else {"input_ids": input_ids}
         with using_attention(config, TREE_ATTENTION):
-            return self._forward(input_ids=input_ids, position_ids=plan.positions, tree_pass=tree_pass)
+            return self._forward(**inputs, position_ids=plan.positions, tree_pass=tree_pass)
 
-    def _forward(self, **inputs: object) -> Tensor:
+    def _forward(self, **inputs: Any) -> Tensor:
         with recomputing(self.model) if self.recomputes and torch.is_grad_enabled() else nullcontext():
             if self.head.projection is None:
                 return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-            features = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+            features = self.trunk(**inputs, use_cache=False).last_hidden_state
         return features.to(self.head.projection.weight.dtype).flatten(0, 1)

@@ -19,6 +19,7 @@ from grouptune.model.adapters import is_quantised
 from grouptune.model.attention import using_attention
 from grouptune.model.head import Head
 from grouptune.model.policy import Policy
+from grouptune.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ TOLERANCE = 1e-3
 LOW_PRECISION_TOLERANCE = 0.05
 
 
-def choose_policy(model: PreTrainedModel, vocabulary: int | None = None, recomputes: bool = False) -> Policy:
+def choose_policy(
+    model: PreTrainedModel, vocabulary: int | None = None, recomputes: bool = False, vision: Vision | None = None
+) -> Policy:
     """Call this before lowering the model's precision, which would hide small faults."""
     config = model.config.get_text_config()
     episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
@@ -41,10 +44,12 @@ def choose_policy(model: PreTrainedModel, vocabulary: int | None = None, recompu
         if _differ(model, expected[:FORK], expected[len(episodes[0].chosen) :][:FORK]):
             raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
-        stock = Policy(model, Head.of(model, vocabulary), shares=False, recomputes=recomputes)
+        stock = Policy(model, Head.of(model, vocabulary), shares=False, recomputes=recomputes, vision=vision)
         if type(stock.head.projection) is not nn.Linear or _disagreement(stock, episodes, expected):
             stock = replace(stock, head=Head(None, vocabulary))
             obstacle: str | None = "its output head is not a plain projection"
+        elif vision and not vision.shares:
+            obstacle = "the way in which it reads images is not known"
         else:
             shared = replace(stock, shares=True)
             obstacle = _obstacle_in(config) or _disagreement(shared, episodes, expected)

@@ -5,13 +5,19 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
 
 
-def save_model(folder: Path, model: Model, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]) -> None:
+def save_model(
+    folder: Path,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: frozenset[int],
+    processor: ProcessorMixin | None,
+) -> None:
     own_config = model.generation_config
     # Many published configs fail the validation that saving does, and only their stop ids were used.
     generation = GenerationConfig(
@@ -31,7 +37,7 @@ def save_model(folder: Path, model: Model, tokenizer: PreTrainedTokenizerBase, s
         if any(parameter.dtype == torch.float32 for parameter in model.parameters()):
             model.config.dtype = torch.float32  # saving notes the first parameter's, and loading would round to it
             model.config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    (processor or tokenizer).save_pretrained(folder)
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ class Run:
 
     path: NDArray[np.int64]
     start: int
+    positions: NDArray[np.int64] | None = None  # [axes, depth], for a model whose positions are not the depths
 
 
 class PrefixTree:

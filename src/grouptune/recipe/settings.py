@@ -24,6 +24,8 @@ BUILT_IN_REWARD_KEYS = {
     "label": {"column", "tag", "exact"},
     "math": {"column", "tag", "timeout"},
     "length": {"free_tokens"},
+    "iou": {"tag"},
+    "detection": {"tag", "threshold", "count_cost"},
 }
 
 
@@ -113,6 +115,7 @@ class DataSettings(Section):
     train_split: Text = "train"
     eval_split: Text = "test"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    hold_out: Count | None = None
     train_rows: Count | None = None
     eval_rows: Count | None = None
     prompt: Text | Annotated[list[MessageTemplate], Field(min_length=1)] | None = None
@@ -128,10 +131,30 @@ class DataSettings(Section):
     train_on: Literal["auto", "all", "completion", "assistant"] = "auto"
     packing: bool = False
 
+    @property
+    def has_held_out(self) -> bool:
+        return self.eval is not None or self.hold_out is not None
+
     @model_validator(mode="after")
     def _can_pack(self) -> Self:
         if self.packing and (self.balance or not self.max_length):
             raise ValueError("packing needs max_length, and cannot be combined with balance")
+        return self
+
+
+class ImageSettings(Section):
+    column: str | None = None
+    boxes: Text | None = None
+    box_format: Literal["xyxy", "xywh"] | None = None
+    grid: Count | None = None
+    tower: Literal["frozen", "trained"] = "frozen"
+    processor: dict[str, Any] = {}
+    cache_gb: NonNegative = 4.0
+
+    @model_validator(mode="after")
+    def _states_the_box_format(self) -> Self:
+        if self.boxes and not self.box_format:  # many boxes are valid either way, so a default could be misread
+            raise ValueError('boxes needs box_format: "xyxy" for two corners, or "xywh" for a corner and a size')
         return self
 
 
@@ -158,6 +181,8 @@ class RewardSettings(Section):
     exact: bool = False
     timeout: Positive = 5.0
     free_tokens: Annotated[int, Field(ge=0)] = 0
+    threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
+    count_cost: NonNegative = 0.5
 
     @model_validator(mode="after")
     def _has_only_its_own_keys(self) -> Self:
@@ -240,6 +265,7 @@ class Recipe(Section):
     model: ModelSettings
     adapter: AdapterSettings | None = None
     data: DataSettings
+    images: ImageSettings = ImageSettings()
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
     objective: ObjectiveSettings = ObjectiveSettings()
@@ -253,6 +279,8 @@ class Recipe(Section):
         supervised = {"completion", "text_column", "train_on", "packing"} & self.data.model_fields_set
         if self.method == "grpo" and supervised:
             raise ValueError(f'data.{min(supervised)} is for method = "sft"')
-        if self.run.keep_best and self.data.eval is None:
-            raise ValueError("run.keep_best needs held-out rows; set data.eval")
+        if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
+            raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")
+        if self.run.keep_best and not self.data.has_held_out:
+            raise ValueError("run.keep_best needs held-out rows; set data.eval or data.hold_out")
         return self

@@ -8,6 +8,7 @@ from grouptune.errors import InputError, suggestion
 STARTERS = {
     "label": ["label.toml"],
     "math": ["math.toml"],
+    "boxes": ["boxes.toml"],
     "custom": ["custom.toml", "my_rewards.py"],
     "sft": ["sft.toml"],
 }

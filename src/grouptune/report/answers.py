@@ -12,13 +12,16 @@ from urllib.parse import unquote
 import numpy as np
 
 from grouptune.doctor.findings import figure
-from grouptune.runlog.samples import SAMPLES_FOLDER
+from grouptune.runlog.samples import SAMPLES_FOLDER, SHOWN_GROUPS, content_text
 
 MAX_KINDS = 3
 MAX_STEPS = 4  # of each kind, evenly spaced from the first to the last
-MAX_GROUPS = 6
 MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
 MAX_CHARACTERS = 1200
+MAX_IMAGES = 4
+MAX_BOXES = 50
+
+Rectangle = tuple[float, float, float, float]  # left, top, width and height, in percent of the image
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ShownAnswer:
     length: int
     is_cut_off: bool
     standing: str  # beside the group's mean: "above", "below" or "level"
+    boxes: list[Rectangle]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class ShownGroup:
     answers: list[ShownAnswer]
     left_out: int
     is_tied: bool
+    images: list[str]  # JPEGs in base64
+    gold: list[Rectangle]
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ def sampled_answers(run: Path) -> list[ShownStep]:
 def _read(file: Path) -> list[ShownGroup]:
     try:
         with file.open("rb") as lines:
-            return [_group(json.loads(line)) for line in islice(lines, MAX_GROUPS)]
+            return [_group(json.loads(line)) for line in islice(lines, SHOWN_GROUPS)]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return []
 
@@ -85,17 +91,28 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
             alike[text, reward][0]["length"],
             alike[text, reward][0]["stop"] == "length",
             "level" if is_tied or reward in (None, mean) else "above" if reward > mean else "below",
+            _rectangles(alike[text, reward][0]),
         )
         for text, reward in _spaced(sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS)
     ]
     left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
-    return ShownGroup(_shortened(_prompt_text(saved["prompt"])), answers, left_out, is_tied and len(rewards) > 1)
+    prompt, images = _shortened(_prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
+    return ShownGroup(prompt, answers, left_out, is_tied and len(rewards) > 1, images, _rectangles(saved))
+
+
+def _rectangles(saved: dict[str, Any]) -> list[Rectangle]:
+    boxes = np.array(saved.get("boxes", [])[:MAX_BOXES], dtype=float).reshape(-1, 4).clip(0, 1) * 100
+    return [
+        (x1, y1, round(x2 - x1, 2), round(y2 - y1, 2))
+        for x1, y1, x2, y2 in boxes.round(2).tolist()
+        if x2 > x1 and y2 > y1
+    ]
 
 
 def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+    return "\n".join(f"{message.get('role')}: {content_text(message.get('content'))}" for message in prompt)
 
 
 def _score(reward: float | None) -> str:

@@ -12,6 +12,7 @@ def final_answer(answer: Answer, tag: str) -> str:
     """The content of its one `tag` block or, with no such block, all that follows the reasoning."""
     lead_in = answer.prompt.lead_in
     opened = REASONING_START.search(lead_in) or f"<{tag}>" in lead_in or "\\boxed" in lead_in
+    opened = opened or lead_in.rstrip().endswith(("[", "("))  # the start of a bounding box
     text = REASONING_END.split(lead_in + answer.text if opened else answer.text)[-1]
     text = REASONING_START.split(text)[0]  # reasoning that was cut off is not an answer
     _, *blocks = text.split(f"<{tag}>")

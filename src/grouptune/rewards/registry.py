@@ -6,6 +6,7 @@ from types import ModuleType
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.settings import BUILT_IN_REWARD_KEYS, RewardSettings, callable_name
+from grouptune.rewards.boxes import DetectionReward, IouReward
 from grouptune.rewards.format import FormatReward
 from grouptune.rewards.functions import FunctionReward, import_function
 from grouptune.rewards.label import LabelReward
@@ -39,6 +40,10 @@ def build_rewards(
             rewards[name] = LabelReward(column, labels, reward.tag, reward.exact)
         elif use == "math":
             rewards[name] = MathReward(name, reward.column or "answer", reward.tag, reward.timeout)
+        elif use == "iou":
+            rewards[name] = IouReward(reward.tag)
+        elif use == "detection":
+            rewards[name] = DetectionReward(reward.tag, reward.threshold, reward.count_cost)
         elif use == "length":
             rewards[name] = LengthReward(reward.free_tokens, max_tokens)
         else:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -10,6 +10,7 @@ from urllib.parse import quote
 from grouptune.runlog.files import to_json, write_file
 
 SAMPLES_FOLDER = "samples"
+SHOWN_GROUPS = 6  # of each file, in the report
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class SavedAnswer:
     reward: float  # the weighted total; NaN if unscored
     rewards: dict[str, float]
     extra: dict[str, Any]  # what rewards passed to log_extra
+    boxes: list[list[float]] = field(default_factory=list)  # in fractions of the image
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class SavedGroup:
     row: int  # counts from 0 among the rows in use
     prompt: str | list[dict[str, Any]]
     answers: list[SavedAnswer]
+    images: list[str] = field(default_factory=list)  # small JPEGs in base64, if the report shows this group
+    boxes: list[list[float]] = field(default_factory=list)  # the gold ones
+
+
+def content_text(content: Any, image: str = "[image] ") -> str:
+    """A message's content, which is a list of parts if it has images."""
+    return "".join(part.get("text", image) for part in content) if isinstance(content, list) else str(content)
 
 
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grouptune.episodes import Episode, Stop
+from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import TrainingError
 from grouptune.sampling.draw import Distribution, draw
 
@@ -17,6 +17,7 @@ class Request:
     prompt: tuple[int, ...]
     max_tokens: int
     key: int  # of its random draws
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Draft:
         assert self.stop is not None
         tokens = (*self.request.prompt, *self.answer)
         chosen = tuple(range(len(self.request.prompt), len(tokens)))
-        return Episode(tokens, chosen, self.stop, tuple(self._logprobs), tuple(self._entropies))
+        return Episode(tokens, chosen, self.stop, tuple(self._logprobs), tuple(self._entropies), self.request.images)
 
 
 def advance(drafts: Sequence[Draft], logits: Tensor, rows: Sequence[int], how: Distribution, rules: StopRules) -> None:

@@ -17,6 +17,7 @@ class Distribution:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    banned: tuple[int, ...] = ()  # like the filters, this leaves the recorded log-probs as they are
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ def draw(logits: Tensor, rows: Tensor, keys: Tensor, positions: Tensor, how: Dis
     logprobs = (logits if how.temperature in (0, 1) else logits / how.temperature).log_softmax(-1)
     probs = logprobs.exp()
     entropies = -(probs * logprobs).nansum(-1)
+    allowed = logprobs
+    if banned := [token for token in how.banned if token < logprobs.shape[1]]:
+        allowed = logprobs.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf).log_softmax(-1)
     if how.temperature == 0:
-        tokens = logprobs.argmax(-1)[rows]
+        tokens = allowed.argmax(-1)[rows]
     else:
-        filtered = _filter(logprobs, how)
+        filtered = _filter(allowed, how)
         tokens = _race(probs if filtered is logprobs else filtered.exp(), rows, keys, positions)
     return Draws(tokens, logprobs[rows, tokens], entropies[rows])
 

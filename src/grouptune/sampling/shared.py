@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from grouptune.episodes import Image
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.model.tree import ROOT, PrefixTree, Run, count_nodes
@@ -22,9 +23,10 @@ PREFILL_TOKENS = 2048  # a pass takes no more prompts once it has this many new 
 class _Path:
     """A draft's nodes in the tree."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
-        self._nodes = np.empty(len(draft.request.prompt) + draft.request.max_tokens, dtype=np.int64)
+    def __init__(self, draft: Draft, policy: Policy) -> None:
+        self.draft, request = draft, draft.request
+        self._nodes = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
+        self._positions = policy.positions(request.prompt, request.images, len(self._nodes))
         self._length = 0
 
     @property
@@ -35,7 +37,7 @@ class _Path:
         nodes, new = tree.extend(self.leaf, tokens)
         self._nodes[self._length : self._length + len(nodes)] = nodes
         self._length += len(nodes)
-        return Run(self._nodes[: self._length], self._length - new)
+        return Run(self._nodes[: self._length], self._length - new, self._positions)
 
     def finish(self, tree: PrefixTree, store: NodeStore) -> None:
         store.finish((*self.draft.request.prompt, *self.draft.answer[:-1]), self._nodes[: self._length])
@@ -44,7 +46,7 @@ class _Path:
 
 class SharedDecoder:
     def __init__(self, policy: Policy, drafts: Sequence[Draft], batch_size: int, tape: Tape | None) -> None:
-        self._batch_size = batch_size
+        self._policy, self._batch_size = policy, batch_size
         # In sorted order, a prompt shares most with the one just before it.
         self._waiting = deque(sorted(drafts, key=lambda draft: draft.request.prompt))
         self._live: list[_Path] = []
@@ -53,6 +55,7 @@ class SharedDecoder:
         self._last_prompt: list[int] = []  # held, so that it outlives its answers until the next is in
         self._runs: list[Run] = []  # nodes that await a forward pass
         self._tokens: list[int] = []
+        self._images: list[Image] = []
 
     def run(self, how: Distribution, rules: StopRules) -> None:
         while self._live or self._waiting:
@@ -71,9 +74,10 @@ class SharedDecoder:
     def _admit(self) -> None:
         """Fill the free places, and compute all new nodes: a prompt rides along with the decode step."""
         while self._waiting and len(self._live) < self._batch_size:
-            path = _Path(self._waiting.popleft())
+            path = _Path(self._waiting.popleft(), self._policy)
             prompt = path.draft.request.prompt
             self._extend(path, prompt)
+            self._images += path.draft.request.images
             self._live.append(path)
             held, _ = self._tree.extend(ROOT, prompt)
             self._tree.release(self._last_prompt)
@@ -90,8 +94,8 @@ class SharedDecoder:
 
     def _compute(self) -> None:
         if self._runs:
-            self._store.compute(self._runs, self._tokens)
-            self._runs, self._tokens = [], []
+            self._store.compute(self._runs, self._tokens, self._images)
+        self._runs, self._tokens, self._images = [], [], []
 
 
 def _capacity(drafts: Sequence[Draft], batch_size: int) -> int:

@@ -30,22 +30,22 @@ class _Chooser(LogitsProcessor):
 
 
 def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: Distribution, rules: StopRules) -> None:
-    def prompt_length(draft: Draft) -> int:
-        return len(draft.request.prompt)
+    def kind(draft: Draft) -> tuple[int, list[int]]:
+        return len(draft.request.prompt), [image.token for image in draft.request.images]
 
     model = policy.model
     # `generate` fills unset options, such as a repetition penalty, from the model's own config.
     own_config, model.generation_config = model.generation_config, GenerationConfig()
     try:
         # Batches of one prompt length need no left padding, which recurrent layers can mishandle.
-        for _, members in groupby(sorted(drafts, key=prompt_length), key=prompt_length):
+        for _, members in groupby(sorted(drafts, key=kind), key=kind):
             same_length = list(members)
             for start in range(0, len(same_length), batch_size):
                 batch = same_length[start : start + batch_size]
                 chooser = _Chooser(batch, policy.head.vocabulary, how, rules)
                 input_ids = torch.tensor([draft.request.prompt for draft in batch], device=policy.device)
                 model.generate(
-                    input_ids=input_ids,
+                    **policy.stock_inputs(input_ids, batch[0].request.images),
                     attention_mask=torch.ones_like(input_ids),
                     max_new_tokens=max(draft.request.max_tokens for draft in batch),
                     logits_processor=LogitsProcessorList([chooser]),

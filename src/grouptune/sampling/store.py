@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grouptune.episodes import Image
 from grouptune.model.plan import plan_runs
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
@@ -28,7 +29,7 @@ class NodeStore:
         self._written = 0  # how many of them this pass has reached
         self._nodes = torch.empty(0)  # the nodes of this pass
 
-    def compute(self, runs: Sequence[Run], tokens: Sequence[int]) -> None:
+    def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
         """One forward pass over the new nodes of `runs`, whose tokens are `tokens`."""
         device = self._policy.device
         plan = plan_runs(runs, device)
@@ -36,7 +37,7 @@ class NodeStore:
         if self._tape:
             self._tape_rows[nodes] = self._tape.begin_pass(len(nodes))
         self._nodes, self._written = torch.from_numpy(nodes).to(device), 0
-        self._write(self._policy.tree_features(torch.tensor([tokens], device=device), plan, self))
+        self._write(self._policy.tree_features(torch.tensor([tokens], device=device), plan, images, self))
 
     def finish(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
         """Call this before a finished answer's nodes are released."""

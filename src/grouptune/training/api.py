@@ -10,7 +10,7 @@ from transformers import set_seed
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model, lora_config
 from grouptune.model.hardware import choose_device
-from grouptune.model.loading import load_info, load_model, load_plain_model
+from grouptune.model.loading import ModelInfo, load_info, load_model, load_plain_model
 from grouptune.model.saving import save_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
@@ -40,7 +40,7 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
     settings = load_recipe(recipe, overrides)
     folder = RunFolder(settings)
     folder.check_settings()
-    job = Job(settings, load_info(model_source(settings.model.name), settings.model.chat_template))
+    job = Job(settings, model_info(settings))
     steps, digests = job.steps, {key: table.digest() for key, table in job.tables.items()}
     folder.check_data(digests)
 
@@ -60,10 +60,16 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
+def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
+    return load_info(name or model_source(recipe.model.name), recipe.model.chat_template, recipe.images.processor)
+
+
 def starting_model(recipe: Recipe) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
     adapter = lora_config(recipe.adapter) if recipe.adapter else None
-    return load_model(model_source(recipe.model.name), recipe.model, choose_device(), adapter)
+    return load_model(
+        model_source(recipe.model.name), recipe.model, choose_device(), adapter, recipe.images.tower == "frozen"
+    )
 
 
 def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
@@ -86,13 +92,13 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     The model is the newest of the recipe's run, or `model.name` if that is overridden or there is no run.
     """
     settings = load_recipe(recipe, overrides)
-    if settings.data.eval is None:
-        raise InputError("there are no held-out rows to evaluate on; set data.eval")
+    if not settings.data.has_held_out:
+        raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     name = (not overridden and _newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
-    job = Job(settings, load_info(name, settings.model.chat_template), for_training=False)
+    job = Job(settings, model_info(settings, name), for_training=False)
     log.info(f"Evaluating {name}")
-    learner = Learner(job, load_model(name, settings.model, choose_device()))
+    learner = Learner(job, load_model(name, settings.model, choose_device(), freeze_tower=True))
     return learner.evaluate(job.method, TrainerState()).metrics
 
 
@@ -110,7 +116,7 @@ def export(run: str | os.PathLike[str], folder: str | os.PathLike[str]) -> None:
     info = load_info(name)
     model = load_plain_model(name)
     with writing_folder(target) as partial:
-        save_model(partial, model, info.tokenizer, info.stop_ids)
+        save_model(partial, model, info.tokenizer, info.stop_ids, info.processor)
     log.info(f"Exported {name} to {target}")
 
 

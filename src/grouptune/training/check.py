@@ -3,18 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 
-from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples, require_text
+from grouptune.data.examples import IMAGE_COLUMNS, Examples, require_text
 from grouptune.data.files import load_table
 from grouptune.doctor.preflight import count_ties, preflight, tally
 from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
-from grouptune.model.loading import load_info
 from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable, quoted
@@ -25,9 +24,8 @@ from grouptune.runlog.reading import RunLog
 from grouptune.runlog.recipe_facts import recipe_facts
 from grouptune.runlog.samples import SavedAnswer, SavedGroup
 from grouptune.runlog.state import TrainerState, merge_rows
-from grouptune.training.api import starting_model
-from grouptune.training.folder import model_source
-from grouptune.training.job import Job
+from grouptune.training.api import model_info, starting_model
+from grouptune.training.job import Job, make_codec
 from grouptune.training.learner import Learner
 from grouptune.training.quiet import running
 from grouptune.training.trial import Trial, run_trial
@@ -39,7 +37,7 @@ SHOWN_ANSWERS = 4
 
 @running()
 def check_recipe(recipe: Recipe) -> str:
-    job = Job(recipe, load_info(model_source(recipe.model.name), recipe.model.chat_template))
+    job = Job(recipe, model_info(recipe))
     trial = run_trial(job, Learner(job, starting_model(recipe)))
     state = {"log_history": trial.log_history}
     findings = preflight(
@@ -54,8 +52,7 @@ def score_answers(recipe: Recipe, file: Path) -> str:
     """Needs the model's tokenizer, and not its weights."""
     if not recipe.rewards:
         raise InputError("this recipe has no rewards to score answers with")
-    data, info = recipe.data, load_info(model_source(recipe.model.name), recipe.model.chat_template)
-    codec = Codec(info.tokenizer, info.stop_ids, data.chat_template_kwargs)
+    data, codec = recipe.data, make_codec(recipe, model_info(recipe))
     train = load_table(data.train, data.train_split, data.subset, data.delimiter)
     written = load_table(str(file.absolute()), delimiter=data.delimiter)
     column = "text" if file.suffix.lower() == ".txt" else "completion"
@@ -63,8 +60,9 @@ def score_answers(recipe: Recipe, file: Path) -> str:
     if borrowed := [name for name in train.columns if name not in written.columns or name == column]:
         log.info(f"{', '.join(borrowed)}: taken from {train.place(0)}")
     rows = [{**row, **{name: train[0].get(name) for name in borrowed}} for row in written]
-    table = written.with_rows(rows)
-    examples, answers = Examples(table, data, codec), []
+    borrows_image = {recipe.images.column, *IMAGE_COLUMNS} & set(borrowed)
+    table = replace(written.with_rows(rows), folder=(train if borrows_image else written).folder)
+    examples, answers = Examples(table, data, codec, recipe.images), []
     for index, row in enumerate(written):
         text = row.get(column) and require_text(row[column], f"{table.place(index)}: {column!r}")
         prompt = examples.prompt(index)
@@ -122,8 +120,11 @@ def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
 
 
 def _estimate(trial: Trial) -> str:
-    total = trial.steps * trial.step_seconds + trial.evaluations * trial.evaluation_seconds
-    parts = f"{trial.steps:,} steps of {trial.step_seconds:.1f} s"
+    seconds = (trial.step_seconds + trial.later_step_seconds) / 2
+    total = trial.steps * seconds + trial.evaluations * trial.evaluation_seconds
+    parts = f"{trial.steps:,} steps of {seconds:.1f} s"
+    if trial.groups:
+        parts += f" ({trial.step_seconds:.1f} s at first, {trial.later_step_seconds:.1f} s with surer answers)"
     if trial.evaluations:
         parts += f" and {trial.evaluations} evaluations of {trial.evaluation_seconds:.0f} s"
     memory = f"Memory: about {trial.memory / 1e9:.1f} GB ({trial.device})"

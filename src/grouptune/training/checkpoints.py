@@ -4,13 +4,15 @@ import fnmatch
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from grouptune.episodes import Episode, Stop
+from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import InputError
 from grouptune.runlog.files import to_json
 from grouptune.runlog.state import STATE_FILE, Metrics, TrainerState
@@ -42,7 +44,7 @@ class Progress:
     def write(self, folder: Path) -> None:
         batches = [
             {
-                "episodes": [vars(episode) for episode in batch.episodes],
+                "episodes": [{**vars(e), "images": e.images[0].row if e.images else None} for e in batch.episodes],
                 "weights": batch.weights.tolist(),
                 "advantages": batch.advantages.tolist(),
             }
@@ -52,12 +54,21 @@ class Progress:
         (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches}))
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
+        """An episode's images are read again from its row."""
+        images = cache(lambda row: () if row is None else images_of(row))
         saved = json.loads((folder / PROGRESS_FILE).read_text())
         batches = [
             Batch(
                 [
-                    Episode(tuple(e["tokens"]), tuple(e["chosen"]), Stop(e["stop"]), tuple(e["logprobs"]))
+                    Episode(
+                        tuple(e["tokens"]),
+                        tuple(e["chosen"]),
+                        Stop(e["stop"]),
+                        tuple(e["logprobs"]),
+                        (),
+                        images(e["images"]),
+                    )
                     for e in batch["episodes"]
                 ],
                 torch.tensor(batch["weights"], dtype=torch.float64),

@@ -34,6 +34,7 @@ FREE_KEYS = {
     "run.activation_checkpointing",
     "run.token_budget",
     "sampling.batch_size",
+    "images.cache_gb",
     "data.train",  # the rows are compared instead, so the files may move
     "data.eval",
 }

@@ -39,10 +39,16 @@ class Scorer:
         needed = has_loss.nonzero().flatten().tolist()
 
         records: dict[str, list[Tensor]] = defaultdict(list)
-        for places in self.policy.micro_batches([batch.episodes[index] for index in needed], self.token_budget):
+        episodes = [batch.episodes[index] for index in needed]
+        micro_batches = self.policy.micro_batches(episodes, self.token_budget)
+        last_use = {image: places for places in micro_batches for place in places for image in episodes[place].images}
+        for places in micro_batches:
             source = replace(batch, tape=None) if check and not records else batch
             for name, values in self._micro_batch(source, [needed[place] for place in places], watch, scale).items():
                 records[name].append(values.detach().cpu())
+            if self.policy.vision:
+                with watch.stage("update"):
+                    self.policy.vision.tower.finish(image for image, last in last_use.items() if last is places)
         by_token = {name: torch.cat(parts) for name, parts in records.items()}
         metrics = token_metrics(by_token, batch, needed, self.objective)
         return metrics | diagnostic_metrics(by_token, metrics, batch) if self.diagnostics and needed else metrics
@@ -60,7 +66,8 @@ class Scorer:
         record = {"lengths": lengths, "computed": torch.tensor([layout.input_ids.numel()])}
 
         if self.as_reference:
-            with watch.stage("reference"), torch.no_grad(), self.as_reference():
+            tower = policy.vision.tower.as_reference() if policy.vision else nullcontext()
+            with watch.stage("reference"), torch.no_grad(), self.as_reference(), tower:
                 features = policy.predicting_features(layout)
                 record["reference"] = policy.head.logprobs(features, layout.rows, layout.targets, self.temperature)
                 if self.diagnostics:

@@ -7,12 +7,14 @@ from functools import cached_property
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
 from grouptune.data.files import load_table
+from grouptune.data.images import ImageCodec
 from grouptune.data.order import RowOrder
 from grouptune.data.supervised import SupervisedExamples
 from grouptune.data.table import Table
+from grouptune.episodes import Image
 from grouptune.errors import InputError
 from grouptune.model.loading import ModelInfo
-from grouptune.recipe.settings import Recipe
+from grouptune.recipe.settings import DataSettings, Recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.training.grpo import Grpo
 from grouptune.training.method import Method
@@ -21,29 +23,50 @@ from grouptune.training.sft import Sft
 log = logging.getLogger(__name__)
 
 
+def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
+    images: ImageCodec | str = info.why_no_processor or f"the way in which {info.family} marks an image is not known"
+    if info.processor and info.placeholders and getattr(info.processor, "image_token", None):
+        images = ImageCodec(info.processor, info.placeholders[0], info.family, recipe.images.grid)
+    return Codec(info.tokenizer, info.stop_ids, recipe.data.chat_template_kwargs, info.embedded, images)
+
+
+def _load_tables(data: DataSettings, for_training: bool) -> dict[str, Table]:
+    train = held_out = None
+    if for_training or data.eval is None:
+        train = load_table(data.train, data.train_split, data.subset, data.delimiter)
+        if data.hold_out:
+            train, held_out = train.split(data.hold_out)
+    if data.eval is not None:
+        held_out = load_table(data.eval, data.eval_split, data.subset, data.delimiter)
+    tables = {"data.train": train.sample(data.train_rows, data.balance)} if train and for_training else {}
+    return tables | ({"data.eval": held_out.sample(data.eval_rows, data.balance)} if held_out else {})
+
+
 class Job:
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True) -> None:
-        self.recipe, data = recipe, recipe.data
-        self.tables: dict[str, Table] = {}
-        if for_training:
-            table = load_table(data.train, data.train_split, data.subset, data.delimiter)
-            self.tables["data.train"] = table.sample(data.train_rows, data.balance)
-        if data.eval is not None:
-            table = load_table(data.eval, data.eval_split, data.subset, data.delimiter)
-            self.tables["data.eval"] = table.sample(data.eval_rows, data.balance)
-        self.has_held_out = data.eval is not None
-        self.codec = Codec(info.tokenizer, info.stop_ids, data.chat_template_kwargs, info.embedded)
+        self.recipe, self.processor, data = recipe, info.processor, recipe.data
+        self.tables = _load_tables(data, for_training)
+        self.has_held_out = data.has_held_out
+        self.codec = make_codec(recipe, info)
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
         self.method: Method
         if recipe.method == "grpo":
-            prompts = [Examples(table, data, self.codec) if table else None for table in tables]
-            self.method = Grpo(recipe, self.codec, info.context_length, prompts[0], prompts[1])
+            self._examples = [Examples(table, data, self.codec, recipe.images) if table else None for table in tables]
+            self.method = Grpo(recipe, self.codec, info.context_length, self._examples[0], self._examples[1])
         else:
             if unused := sorted({"sampling", "rewards", "objective"} & recipe.model_fields_set):
                 log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
-            examples = [SupervisedExamples(table, data, self.codec) if table else None for table in tables]
+            examples = [
+                SupervisedExamples(table, data, self.codec, recipe.images) if table else None for table in tables
+            ]
             self.method = Sft(recipe, info.context_length, examples[0], examples[1])
+            self._examples = list(examples)
+        self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
+
+    def images_of(self, row: int) -> tuple[Image, ...]:
+        assert self._examples[0] is not None
+        return self._examples[0].prompt(row).images
 
     @cached_property
     def order(self) -> RowOrder:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model, is_quantised, network_of
-from grouptune.model.hardware import choose_dtype, choose_token_budget, keep_freed_memory, tape_capacity
+from grouptune.model.families import SHARING_FAMILIES
+from grouptune.model.hardware import choose_dtype, choose_token_budget, keep_freed_memory, spare_memory, tape_capacity
 from grouptune.model.probe import choose_policy
 from grouptune.model.saving import load_into, save_model
 from grouptune.model.tape import Tape
+from grouptune.model.vision import Vision
 from grouptune.model.weights import MasterWeights
 from grouptune.runlog.state import TrainerState
 from grouptune.training.checkpoints import Checkpoint
@@ -43,14 +45,18 @@ class Learner:
         if network.device.type == "cpu":
             keep_freed_memory()
         recompute = recipe.run.activation_checkpointing
-        self.policy = choose_policy(network, job.method.vocabulary, recompute)
+        vision = None
+        if job.processor and (job.has_images or network.config.model_type in SHARING_FAMILIES):
+            graph_bytes = 0 if recompute else spare_memory(network) // 3
+            vision = Vision(network, job.processor, recipe.images.cache_gb * 1e9, graph_bytes)
+        self.policy = choose_policy(network, job.method.vocabulary, recompute, vision)
         self.dtype = choose_dtype(recipe.model.dtype, network.device)
         self.weights = MasterWeights(network, self.dtype)
         self.token_budget = (
             recipe.run.token_budget or token_budget or choose_token_budget(network, job.method.longest_episode)
         )
         capacity = tape_capacity(network.device, self.token_budget) if self.policy.shares and not recompute else 0
-        self.tape = Tape(network.base_model, capacity) if capacity else None
+        self.tape = Tape(self.policy.trunk, capacity) if capacity else None
 
     @cached_property
     def start(self) -> Start:
@@ -85,7 +91,7 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         with self.weights.in_full_precision():
-            save_model(folder, self.model, self._job.codec.tokenizer, self._job.codec.stop_ids)
+            save_model(folder, self.model, self._job.codec.tokenizer, self._job.codec.stop_ids, self._job.processor)
 
     def save_reference(self, folder: Path) -> None:
         """A new adapter is random and small. A whole model is loaded again by its name."""

@@ -36,7 +36,7 @@ class Loop:
             learner.resume(resume)
             self.optimizer.load(resume.path)
             self.state = self.state.continuing(TrainerState.read(resume.path))
-            self._progress = Progress.read(resume.path)
+            self._progress = Progress.read(resume.path, job.images_of)
         self._flos_per_token = 6 * learner.policy.model.num_parameters(exclude_embeddings=True)  # as in transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
         self._reporter = Reporter(job, self.state, host.dialect)
@@ -77,10 +77,11 @@ class Loop:
         set_seed(random_key(job.recipe.seed, step) % 2**32)
         watch = Stopwatch(policy.device)
         number = state.global_step // job.method.updates + 1
-        if not progress.batches:
-            progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, self._learner.tape)
-        batch = progress.batches.pop(0)
-        metrics = self._scorer.backward(batch, watch, self.optimizer.scale, number % SAMPLER_CHECK_EVERY == 1)
+        with policy.one_step():
+            if not progress.batches:
+                progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, self._learner.tape)
+            batch = progress.batches.pop(0)
+            metrics = self._scorer.backward(batch, watch, self.optimizer.scale, number % SAMPLER_CHECK_EVERY == 1)
         self._host.on("pre_optimizer_step", state)
         with watch.stage("optimizer"):
             metrics |= self.optimizer.step(step)

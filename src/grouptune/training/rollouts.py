@@ -16,16 +16,18 @@ from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
+from grouptune.rewards.boxes import BoxReward, IouReward
 from grouptune.rewards.label import LabelReward
 from grouptune.rewards.maths import MathReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner, Scores
-from grouptune.runlog.samples import SavedAnswer, SavedGroup
+from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup
 from grouptune.runlog.state import TrainerState
 from grouptune.sampling.draft import Request, StopRules
 from grouptune.sampling.draw import Distribution, random_key
 from grouptune.sampling.sampler import sample
 from grouptune.training.method import Stopwatch
+from grouptune.training.previews import fractions, thumbnail
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ class Rollouts:
                 for number in range(drawn[row], drawn[row] + size):
                     own_key = random_key(self._recipe.seed, key, row, number)
                     prompts.append(prompt)
-                    requests.append(Request(prompt.tokens, min(sampling.max_tokens, room), own_key))
+                    requests.append(Request(prompt.tokens, min(sampling.max_tokens, room), own_key, prompt.images))
                 drawn[row] += size
             how = Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
             episodes = sample(policy, requests, how, self._stop_rules, sampling.batch_size, tape)
@@ -92,8 +94,8 @@ class Rollouts:
         saved = self._saved(answers, scores, totals)
         spans = [slice(start, start + size) for start in range(0, len(answers), size)]
         groups = [
-            Group(episodes[span], rewards[span], SavedGroup(row, prompts[span.start].content, saved[span]))
-            for row, span in zip(rows, spans, strict=True)
+            Group(episodes[span], rewards[span], _saved_group(row, prompts[span.start], saved[span], number))
+            for number, (row, span) in enumerate(zip(rows, spans, strict=True))
         ]
         return Rollout(groups, answers, scores, totals.view(len(rows), size))
 
@@ -116,9 +118,12 @@ class Rollouts:
                 )
         limits = {"data.max_length": self._recipe.data.max_length}
         limits["the model's context"] = self._context_length and self._context_length - 1
-        longest = 0
+        longest, wants_one_box = 0, any(isinstance(reward, IouReward) for reward in self.rewards.values())
         for index in range(len(table)):
-            length = len(examples.prompt(index).tokens)
+            prompt = examples.prompt(index)
+            if wants_one_box and prompt.boxes is not None and len(prompt.boxes) != 1:
+                raise InputError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
+            length = len(prompt.tokens)
             longest = max(longest, length)
             for name, limit in limits.items():
                 if limit and length > limit:
@@ -144,6 +149,22 @@ class Rollouts:
                 totals[index].item(),
                 dict(zip(self.rewards, scores.values[index].tolist(), strict=True)),
                 {name: values[index] for name, values in extra.items()},
+                self._boxes(answer),
             )
             for index, answer in enumerate(answers)
         ]
+
+    def _boxes(self, answer: Answer) -> list[list[float]]:
+        if answer.prompt.boxes is None:
+            return []
+        reader = next(
+            (reward for reward in self.rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer")
+        )
+        return fractions(reader.predicted(answer), answer.prompt.images[0])
+
+
+def _saved_group(row: int, prompt: Prompt, answers: list[SavedAnswer], number: int) -> SavedGroup:
+    images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
+    return SavedGroup(
+        row, prompt.content, answers, images, fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
+    )

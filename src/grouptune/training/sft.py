@@ -98,7 +98,9 @@ class Sft:
         table, limit = examples.table, self._max_length or math.inf
         usable, dropped, cut = {}, [], 0
         for row in range(len(table)):
-            lengths = [len(episode.tokens) for episode in examples.episodes(row) if episode.chosen[0] < limit]
+            lengths = [len(episode.tokens) for episode in examples.episodes(row)]
+            if max(lengths, default=0) > limit and not examples.episodes(row, self._max_length):
+                lengths = []
             if lengths:
                 usable[row] = int(min(max(lengths), limit))
                 cut += max(lengths) > limit

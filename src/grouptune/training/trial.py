@@ -1,5 +1,6 @@
-"""Try a recipe without training it: two small steps at a learning rate of 0, and nothing is written."""
+"""Try a recipe without training it: a few small steps at a learning rate of 0, and nothing is written."""
 
+import copy
 import math
 import time
 from collections.abc import Sequence
@@ -9,15 +10,16 @@ import torch
 
 from grouptune.model.hardware import memory_in_use
 from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import Metrics, merge_rows
+from grouptune.runlog.state import Metrics, TrainerState, merge_rows
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
-from grouptune.training.method import Stopwatch
+from grouptune.training.method import Batch, Method, Stopwatch
 from grouptune.training.optimizer import Optimizer
 
 MIN_ROWS = 4
 SFT_ROWS = 32
-EVAL_ROWS = 32
+EVAL_ROWS = 64
+SURER = 0.5  # of the temperature
 
 
 @dataclass(frozen=True)
@@ -28,40 +30,58 @@ class Trial:
     log_history: list[Metrics]
     steps: int
     step_seconds: float
+    later_step_seconds: float
     evaluations: int
     evaluation_seconds: float
     memory: int  # in bytes
     device: str
 
 
-def run_trial(job: Job, learner: Learner) -> Trial:
-    recipe, method, state = job.recipe, job.method, job.fresh_state()
-    scorer = learner.scorer()
-    frozen = recipe.optimizer.model_copy(update={"learning_rate": 0.0, "schedule": "constant", "schedule_kwargs": {}})
-    optimizer = Optimizer(learner.weights, frozen, job.steps, learner.dtype == torch.float16)
-    # One full batch of the sampler: the time of a larger step is in proportion.
-    most = max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size) if recipe.rewards else SFT_ROWS
-    whole = len(job.order.rows(1))
+class _Stepper:
+    def __init__(self, job: Job, learner: Learner) -> None:
+        self._job, self._learner, self._scorer = job, learner, learner.scorer()
+        recipe = job.recipe
+        frozen = recipe.optimizer.model_copy(
+            update={"learning_rate": 0.0, "schedule": "constant", "schedule_kwargs": {}}
+        )
+        self._optimizer = Optimizer(learner.weights, frozen, job.steps, learner.dtype == torch.float16)
+        # One full batch of the sampler: the time of a larger step is in proportion.
+        self._most = (
+            max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size) if recipe.rewards else SFT_ROWS
+        )
+        self.memory = 0
 
-    groups: list[SavedGroup] = []
-    memory = 0
+    def step(self, method: Method, number: int, state: TrainerState) -> tuple[Batch, Metrics, float]:
+        """With the seconds that a whole step would take."""
+        order, policy = self._job.order, self._learner.policy
+        rows, start, watch = [], time.perf_counter(), Stopwatch(policy.device)
+        draws = (draw[: self._most] for draw in order.draws(number if order.steps_per_epoch > number else 1))
+        with policy.one_step():
+            batches = method.collect(policy, draws, state, watch, self._learner.tape)
+            for batch in batches:
+                rows.append(batch.metrics | self._scorer.backward(batch, watch, self._optimizer.scale, number == 1))
+                self.memory = max(self.memory, memory_in_use(policy.device))
+                with watch.stage("optimizer"):
+                    rows[-1]["grad_norm"] = self._optimizer.step(1)["grad_norm"]
+        fixed, scale = watch.metrics["time/optimizer"], max(1, len(order.rows(1)) / self._most)
+        return batches[0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(batches)
+
+
+def run_trial(job: Job, learner: Learner) -> Trial:
+    method, state, stepper = job.method, job.fresh_state(), _Stepper(job, learner)
+    batches = []
     for number in (1, 2):  # the first checks the sampler against the scorer, and warms up for the second
-        rows, start = [], time.perf_counter()
-        watch = Stopwatch(learner.policy.device)
-        draws = (draw[:most] for draw in job.order.draws(number if job.order.steps_per_epoch > 2 else 1))
-        batches = method.collect(learner.policy, draws, state, watch, learner.tape)
-        for batch in batches:
-            rows.append(batch.metrics | scorer.backward(batch, watch, optimizer.scale, check=number == 1))
-            memory = max(memory, memory_in_use(learner.policy.device))
-            with watch.stage("optimizer"):
-                rows[-1]["grad_norm"] = optimizer.step(1)["grad_norm"]
-        fixed = watch.metrics["time/optimizer"]
-        seconds = (fixed + (time.perf_counter() - start - fixed) * whole / min(whole, most)) / len(batches)
+        batch, metrics, seconds = stepper.step(method, number, state)
         state.global_step = number
-        state.log(merge_rows(rows))
-        groups += batches[0].samples
-        if number == 1:
-            episode = batches[0].episodes[0]
+        state.log(metrics)
+        batches.append(batch)
+    later_seconds = seconds
+    if job.recipe.method == "grpo":
+        # A policy that has learned is surer, and answers that are alike cost less. Cooler sampling acts that out.
+        surer = copy.copy(method)
+        surer.temperature *= SURER
+        later_seconds = stepper.step(surer, 3, state)[2]
+    episode = batches[0].episodes[0]
 
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
@@ -69,16 +89,16 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         tried = method.evaluate(learner.policy, replace(state, global_step=0), learner.token_budget, EVAL_ROWS).rows
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
-    decode = job.codec.tokenizer.decode
     return Trial(
-        decode(episode.tokens[: episode.chosen[0]]),
-        decode(episode.chosen_tokens),
-        groups,
+        job.codec.show(episode.tokens[: episode.chosen[0]]),
+        job.codec.show(episode.chosen_tokens),
+        [group for batch in batches for group in batch.samples],
         state.log_history,
         job.steps,
         seconds,
+        later_seconds,
         evaluations,
         evaluation_seconds,
-        memory,
+        stepper.memory,
         f"{learner.policy.device.type}, {str(learner.dtype).removeprefix('torch.')}",
     )

@@ -19,7 +19,8 @@ from grouptune.data.codec import Codec
 from grouptune.data.table import Table
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model
-from grouptune.model.loading import ModelInfo, describe_model
+from grouptune.model.families import takes_images
+from grouptune.model.loading import NO_VISION, ModelInfo, describe_model
 from grouptune.model.saving import save_model
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import Metrics, TrainerState
@@ -32,7 +33,7 @@ from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
-from grouptune.trl.models import load_tokenizer, prepare_model
+from grouptune.trl.models import load_processing_class, prepare_model
 from grouptune.trl.output import make_room, starting_point
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
@@ -69,7 +70,7 @@ class Trainer(ABC):
         (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
         with running():
             self.model, self._dtype = prepare_model(model, args, peft_config, quantization_config)
-        self.processing_class = processing_class or load_tokenizer(model, args)
+        self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model
         self._trained: Learner | None = None  # of the last run: its fp32 masters and its KL reference
@@ -103,6 +104,7 @@ class Trainer(ABC):
         job = self._job(train=self._training_table())
         held_out = self._held_out_jobs(self.eval_dataset, "eval") if self.eval_dataset is not None else {}
         self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
+        job.has_images |= any(other.has_images for other in held_out.values())
         run = Path(job.recipe.output_dir)
         with locked(run):
             resume = starting_point(run, resume_from_checkpoint or self.args.resume_from_checkpoint, self._adapted_base)
@@ -185,7 +187,10 @@ class Trainer(ABC):
             self._learner.save(folder)
             return
         with self._trained.weights.unrounded() if self._trained else nullcontext():
-            save_model(folder, self.model, self._tokenizer, Codec(self._tokenizer, self._info.stop_ids).stop_ids)
+            info = self._info
+            save_model(
+                folder, self.model, self._tokenizer, Codec(self._tokenizer, info.stop_ids).stop_ids, info.processor
+            )
         if self._adapted_base is None:
             self.model.name_or_path = str(folder.absolute())
 
@@ -198,7 +203,12 @@ class Trainer(ABC):
 
     @property
     def _info(self) -> ModelInfo:
-        return describe_model(self.model.config, self.model.generation_config, self._tokenizer)
+        processor = self.processing_class
+        if not takes_images(self.model.config):
+            processor = NO_VISION
+        elif processor is self._tokenizer:
+            processor = "processing_class is a tokenizer, and images need the model's processor"
+        return describe_model(self.model.config, self.model.generation_config, self._tokenizer, processor)
 
     @property
     def _model_settings(self) -> Mapping[str, str]:

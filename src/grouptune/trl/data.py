@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 
+from grouptune.data.examples import IMAGE_COLUMNS
 from grouptune.data.table import Table
 from grouptune.episodes import Row
 from grouptune.errors import InputError
@@ -25,10 +26,7 @@ def table_of(dataset: Any, name: str, most: int | None = None) -> Table:
         raise InputError(
             f"{name} must be a Dataset, an IterableDataset or a list of rows, not {type(dataset).__name__}"
         )
-    table = Table(name, dataset, decode=lambda row: row, first_number=0, kept=range(len(dataset)))
-    if len(table) and {"image", "images"} & table[0].keys():
-        raise InputError(f"{name} has images, which are not supported")
-    return table
+    return Table(name, dataset, decode=lambda row: row, first_number=0, kept=range(len(dataset)))
 
 
 def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter | None) -> tuple[Table, str]:
@@ -54,7 +52,7 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     else:
         table.require(args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
         read = lambda row: {"text": row.get(args.dataset_text_field)}  # noqa: E731
-    return replace(table, decode=read), train_on
+    return replace(table, decode=lambda row: {**_picking(*IMAGE_COLUMNS)(row), **read(row)}), train_on
 
 
 def _picking(*columns: str) -> Callable[[Row], Row]:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model, add_adapter, is_quantised, network_of
+from grouptune.model.families import load_processor
 from grouptune.model.hardware import choose_device
 from grouptune.model.loading import base_of, load_model, read_chat_template
 from grouptune.recipe.settings import ModelSettings
@@ -75,7 +76,9 @@ def _adopt(model: Model, args: Config, adapter: PeftConfig | None, quantization:
     return model if adapter is None else add_adapter(model, adapter)
 
 
-def load_tokenizer(model: str | os.PathLike[str] | Model, args: Config) -> PreTrainedTokenizerBase:
+def load_processing_class(
+    model: str | os.PathLike[str] | Model, args: Config, with_images: bool
+) -> PreTrainedTokenizerBase | ProcessorMixin:
     if not isinstance(model, str | os.PathLike):
         name, options = model.config.name_or_path, {"trust_remote_code": args.trust_remote_code}
     else:
@@ -85,6 +88,10 @@ def load_tokenizer(model: str | os.PathLike[str] | Model, args: Config) -> PreTr
     if not name:
         raise InputError("the model does not say where its tokenizer is; pass processing_class")
     hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
+    if with_images and isinstance(processor := load_processor(name, {}, **hub), ProcessorMixin):
+        return processor
+    if with_images:
+        log.warning(f"Only text can be trained: {processor}.")
     return AutoTokenizer.from_pretrained(name, **hub)
 
 

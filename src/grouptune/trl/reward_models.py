@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from grouptune.episodes import Chat
 from grouptune.errors import InputError
+from grouptune.runlog.samples import content_text
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.models import device_for, loading_options
 
@@ -54,4 +55,5 @@ class RewardModel:
     def _render(self, exchange: str | Chat) -> str:
         if isinstance(exchange, str):
             return exchange
+        exchange = [{**message, "content": content_text(message["content"], image="")} for message in exchange]
         return str(self._tokenizer.apply_chat_template(exchange, tokenize=False, **self._template_kwargs))

@@ -117,6 +117,8 @@ class SFTTrainer(Trainer):
             peft_config,
         )
         set_up_tokens(self.model, self._tokenizer, args)
+        if args.chat_template_path:
+            self.processing_class.chat_template = self._tokenizer.chat_template  # a processor has its own
 
     def _describe(self, table: Table) -> tuple[Recipe, Table]:
         table, train_on = supervised_table(table, self.args, self._formatting_func)

@@ -1,0 +1,67 @@
+"""Messages as rows have them -> messages whose content is text or, with images, a list of parts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from grouptune.episodes import Chat, Image
+from grouptune.errors import InputError
+
+IMAGE_KEYS = ("image", "path", "url")  # under which transformers' chats hold an image
+
+
+def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
+    """The row's `images` fill the empty image parts or, if there are none, open the first user message."""
+    if not isinstance(messages, list) or not messages:
+        raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
+    contents = [_parts(message, f"message {number} of {column!r}") for number, message in enumerate(messages, 1)]
+    slots = [part for parts in contents for part in parts if part["type"] == "image" and part["image"] is None]
+    if images and not slots:
+        first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            raise InputError(f"{column!r} has no user message to show the image in")
+        slots = [{"type": "image", "image": None} for _ in images]
+        contents[first][:0] = slots
+    if len(slots) != len(images):
+        raise InputError(f"{column!r} has places for {len(slots)} images, and the row has {len(images)}")
+
+    waiting = iter(images)
+    chat = []
+    for message, parts in zip(messages, contents, strict=True):
+        shown = [part for part in parts if part["type"] == "image"]
+        for part in shown:
+            part["image"] = next(waiting) if part["image"] is None else read_image(part["image"])
+        if shown and message["role"] == "assistant":
+            raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
+        chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})
+    return chat
+
+
+def images_in(chat: str | Chat) -> tuple[Image, ...]:
+    contents = [] if isinstance(chat, str) else [message["content"] for message in chat]
+    return tuple(part["image"] for parts in contents if isinstance(parts, list) for part in parts if "image" in part)
+
+
+def without_images(chat: Chat) -> Chat:
+    """Their places stay."""
+
+    def bare(content: Any) -> Any:
+        return content if isinstance(content, str) else [{"type": "image"} if "image" in p else p for p in content]
+
+    return [{**message, "content": bare(message["content"])} for message in chat]
+
+
+def _parts(message: Any, name: str) -> list[dict[str, Any]]:
+    is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    if not is_message or not isinstance(content := message.get("content"), str | list):
+        raise InputError(f"{name} needs a 'role' and a 'content', both text")
+    parts: list[dict[str, Any]] = []
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        elif kind == "image":
+            source = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
+            parts.append({"type": "image", "image": source})
+        else:
+            raise InputError(f"{name} has a part that is neither text nor an image: {part!r:.60}")
+    return parts

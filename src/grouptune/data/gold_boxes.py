@@ -1,0 +1,59 @@
+"""A cell of a row -> its gold boxes, checked against the image."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grouptune.boxes import Box, Size, rescale
+from grouptune.episodes import Image
+from grouptune.errors import InputError
+
+OVERHANG = 1.0  # pixels; published boxes are rounded
+
+
+def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
+    return tuple(_box(values, box_format, size) for values in _listed(cell)[0])
+
+
+def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
+    """As the model should write them: a list of boxes, unless the cell holds a bare one."""
+    written = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
+    return json.dumps(written[0] if _listed(cell)[1] else written)
+
+
+def _listed(cell: Any) -> tuple[list[Any], bool]:
+    """With whether it was one bare box."""
+    if isinstance(cell, str):  # as a CSV file has it
+        try:
+            cell = json.loads(cell.replace("(", "[").replace(")", "]"))
+        except ValueError:
+            raise InputError(
+                f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}"
+            ) from None
+    if isinstance(cell, Mapping):  # the "objects" column of detection sets on the hub
+        cell = cell.get("bbox", cell)
+    if not isinstance(cell, list | tuple):
+        raise InputError(f"gold boxes must be a list, not {cell!r:.60}")
+    if cell and not isinstance(cell[0], list | tuple | Mapping):
+        return [cell], True
+    return [item.get("bbox", item) if isinstance(item, Mapping) else item for item in cell], False
+
+
+def _box(values: Any, box_format: str, size: Size) -> Box:
+    is_list = isinstance(values, list | tuple) and len(values) == 4
+    if not is_list or not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        raise InputError(f"a gold box must be four numbers, not {values!r:.60}")
+    (width, height), (x1, y1, x2, y2) = size, values
+    if box_format == "xywh":
+        x2, y2 = x1 + x2, y1 + y2
+    box = f"the gold box {list(values)}, read as {box_format},"
+    if max(values) <= 1:
+        raise InputError(f"{box} seems to be in fractions of the image; give it in pixels")
+    if x2 <= x1 or y2 <= y1:
+        raise InputError(f"{box} has no area; check images.box_format")
+    if min(x1, y1, width - x2, height - y2) < -OVERHANG:
+        raise InputError(
+            f"{box} lies outside its image, which is {width} x {height} when upright; check images.box_format"
+        )
+    return max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
