@@ -10,13 +10,15 @@ import sys
 import grouptune
 
 HELD_OUT_ROWS = 300
+PROMPT = "Calculate {problem}. Give only the result."
 
 
 def make_rows() -> list[dict[str, str]]:
-    """Each problem comes once, so the held-out ones are new."""
-    rows = [{"problem": f"{a} - {b}", "answer": str(a - b)} for a, b in itertools.permutations(range(10, 100), 2)]
-    random.Random(0).shuffle(rows)
-    return rows
+    """Each pair of numbers comes once, in one order, so the held-out problems are new."""
+    rng = random.Random(0)
+    pairs = [rng.sample(pair, 2) for pair in itertools.combinations(range(10, 100), 2)]
+    rng.shuffle(pairs)
+    return [{"problem": f"{a} + {b}", "answer": str(a + b)} for a, b in pairs]
 
 
 def main() -> None:
@@ -24,11 +26,11 @@ def main() -> None:
     recipe = {
         "output_dir": "runs/arithmetic",
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-        "data": {"train": rows[HELD_OUT_ROWS:], "eval": rows[:HELD_OUT_ROWS], "prompt": "What is {problem}?"},
+        "data": {"train": rows[HELD_OUT_ROWS:], "eval": rows[:HELD_OUT_ROWS], "prompt": PROMPT},
         "sampling": {"group_size": 16, "max_tokens": 16},
         "rewards": [{"use": "math"}],
-        "optimizer": {"learning_rate": 2e-5, "schedule": "linear"},
-        "run": {"steps": 60, "prompts_per_step": 8, "save_every": 1000},
+        "optimizer": {"learning_rate": 1e-5, "schedule": "linear"},
+        "run": {"steps": 40, "prompts_per_step": 8, "save_every": 1000},
     }
     history = grouptune.train(recipe, *sys.argv[1:]).log_history
     evaluations = [row for row in history if "eval_reward" in row]

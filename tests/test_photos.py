@@ -2,16 +2,19 @@
 
 import io
 import json
+import weakref
 
 import datasets
 import numpy as np
 import PIL.Image
 import pytest
+import tiny
 import tiny_vision
 from PIL import ImageCms
 from transformers import Qwen2VLImageProcessorPil
 
 import grouptune
+from grouptune.data.codec import Codec
 from grouptune.data.photos import open_photo
 from grouptune.episodes import Answer, Episode
 from grouptune.model.loading import describe_model
@@ -19,6 +22,7 @@ from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.boxes import DetectionReward, IouReward
 from grouptune.rewards.protocol import Context
 from grouptune.training.api import model_info
+from grouptune.training.check import check_recipe, score_answers
 from grouptune.training.job import Job
 
 CLEAN = tiny_vision.photo(0, (120, 72))
@@ -231,3 +235,75 @@ def test_detection_matches_one_to_one_and_spraying_does_not_pay(photo_project):
     everywhere = str([[x, 0, x + width, 50] for x in range(0, 30, 5) for width in (10, 20, 25)])
     assert scores(reward, prompt, everywhere) == [pytest.approx(4 / 20 - 0.5 * 16 / 18)]
     assert scores(reward, prompt_with(photo_project, []), "[]", "[0, 0, 5, 5]") == [1, -0.5]
+
+
+def examples_of(project, rows, **recipe):
+    own = load_recipe(project.with_stem("sft")).model_dump(exclude_unset=True)
+    settings = load_recipe(own | {"data": {"train": rows}, "images": {}} | recipe)
+    return Job(settings, model_info(settings))._examples[0]
+
+
+def test_no_image_is_doubled_or_lost(photo_project):
+    other = tiny_vision.photo(1)
+    chat = [{"role": "user", "content": [{"type": "image", "image": CLEAN}]}, {"role": "assistant", "content": "A"}]
+    assert len(examples_of(photo_project, [{"messages": chat, "images": [CLEAN]}]).episodes(0)[0].images) == 1
+    with pytest.raises(grouptune.InputError, match="empty places for 0 images, and the row has 1"):
+        examples_of(photo_project, [{"messages": chat, "images": [other]}])
+
+    pair = {"prompt": "Q", "completion": "A"}
+    examples = examples_of(photo_project, [pair | {"image": CLEAN}, pair | {"images": [CLEAN, other]}, pair])
+    assert [len(examples.prompt(row).images) for row in range(3)] == [1, 2, 0]
+    assert examples.prompt(2).content == [{"role": "user", "content": "Q"}]
+    with pytest.raises(grouptune.InputError, match="both 'image' and 'images'"):
+        examples_of(photo_project, [pair | {"image": CLEAN, "images": [other]}])
+
+
+def test_a_template_that_reads_plain_text_is_given_it():
+    parts = tiny_vision.template("<image>").replace(
+        "{% for p", "{% if message.role != 'system' and message.content is not string %}{% for p"
+    )
+    template = parts.replace(
+        "{% endfor %}<|im_end|>", "{% endfor %}{% else %}{{ message.content }}{% endif %}<|im_end|>"
+    )
+    codec = Codec(tiny.make_tokenizer(template), frozenset({2}))
+    assert "system\nBe brief.<|im_end|>" in codec.render([{"role": "system", "content": "Be brief."}], as_prompt=False)
+
+
+@pytest.mark.parametrize("option", ["max_image_size=16", "size={longest=5}", 'do_image_splitting="false"'])
+def test_a_bad_processor_option_is_refused(photo_project, option):
+    with pytest.raises(grouptune.InputError, match=r"images\.processor"):
+        job(photo_project, [GOOD], f"images.processor.{option}")
+
+
+@pytest.mark.parametrize("method", ["grpo", "sft"])
+def test_evaluation_holds_few_pictures_and_scores_them_all(photo_project, method, monkeypatch):
+    rows = [{"image": tiny_vision.photo(seed), "bbox": GOOD["bbox"]} for seed in range(30)]
+    datasets.Dataset.from_list(rows).to_parquet(photo_project.parent / "many.parquet")
+    settings = [photo_project.with_stem(method), "data.eval=many.parquet", "sampling.eval_temperature=1"]
+    monkeypatch.setattr(f"grouptune.training.{method}.IMAGE_ROWS_AT_ONCE", 30)
+    whole = grouptune.evaluate(*settings)
+
+    seen, alive = [], []
+
+    def watching(cell, folder):
+        if not any(cell is known() for known in seen):
+            seen.append(weakref.ref(cell))
+        alive.append(sum(known() is not None for known in seen))
+        return open_photo(cell, folder)
+
+    monkeypatch.setattr("grouptune.data.images.open_photo", watching)
+    monkeypatch.setattr(f"grouptune.training.{method}.IMAGE_ROWS_AT_ONCE", 4)
+    in_parts = grouptune.evaluate(*settings)
+    assert 4 <= max(alive) <= 9
+    names = [name for name in whole if "second" not in name and "runtime" not in name]
+    assert [in_parts[name] for name in names] == pytest.approx([whole[name] for name in names], abs=1e-5)
+
+
+def test_check_shows_a_prompt_with_an_image_and_scores_written_boxes(photo_project):
+    recipe = load_recipe(photo_project, ['rewards=[{use="iou"}]'])
+    assert "[4 image tokens]" in check_recipe(recipe)
+    (answers := photo_project.parent / "photos" / "mine.txt").write_text("[100, 250, 500, 500]\n")
+    assert "iou 0.5" in score_answers(recipe, answers)
+    answers.with_suffix(".csv").write_text("completion,bbox\nnone,[]\n")
+    with pytest.raises(grouptune.InputError, match="0 gold boxes"):
+        score_answers(recipe, answers.with_suffix(".csv"))

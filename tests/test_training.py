@@ -282,3 +282,15 @@ def test_a_lost_final_model_is_made_again_but_a_finished_run_is_not_restarted(pr
         shutil.rmtree(folder)
     with pytest.raises(grouptune.InputError, match="has finished"):
         grouptune.train(project)
+
+
+def test_a_run_that_is_older_than_a_key_resumes_with_its_default_only(project):
+    grouptune.train(project, "run.steps=1")
+    file = project.parent / "run" / "recipe.json"
+    saved = json.loads(file.read_text())
+    del saved["recipe"]["images"], saved["recipe"]["rewards"][0]["threshold"]
+    file.write_text(json.dumps(saved))
+    for change in ("images.tower=trained", "adapter={}"):
+        with pytest.raises(grouptune.InputError, match="holds a different run"):
+            grouptune.train(project, change)
+    assert grouptune.train(project).log_history[-1]["step"] == 2

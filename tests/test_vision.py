@@ -6,10 +6,17 @@ import pytest
 import tiny
 import tiny_vision
 import torch
-from peft import load_peft_weights
-from safetensors.torch import load_file
+from peft import LoraConfig, get_peft_model, load_peft_weights
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModelForImageTextToText, AutoProcessor, is_torchvision_available
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    is_torchvision_available,
+)
 
 import grouptune
 from grouptune.data.examples import Examples
@@ -231,3 +238,38 @@ def test_qwen_trains_with_torchvision_and_names_the_extra_without(photo_project,
     (folder / "preprocessor_config.json").write_text(json.dumps(published))
     with pytest.raises(grouptune.InputError, match=r"line 1: .* needs torchvision: .* extra 'vision'"):
         grouptune.train(photo_project, f"model.name={family}")
+    grouptune.export(folder, photo_project.parent / "exported")
+    assert json.loads((photo_project.parent / "exported" / "preprocessor_config.json").read_text()) == published
+
+
+def test_the_tower_setting_holds_for_an_adapter_that_is_trained_further(photo_project):
+    def tower(result):
+        return [values for name, values in load_peft_weights(str(result.model_dir)).items() if "vision" in name]
+
+    whole = grouptune.train(photo_project, "adapter.rank=2", "images.tower=trained", "output_dir=whole")
+    assert_close(tower(grouptune.train(photo_project, "model.name=whole")), tower(whole), atol=0, rtol=0)
+    grouptune.train(photo_project, "adapter.rank=2", "output_dir=language")
+    with pytest.raises(grouptune.InputError, match="no layer in the tower"):
+        grouptune.train(photo_project, "model.name=language", "images.tower=trained", "output_dir=other")
+
+
+def test_an_adapter_made_without_the_tower_keeps_its_weights_and_its_template(tmp_path):
+    text = tiny.make_model("qwen3_5_text").config.to_dict()
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=tiny_vision.LATER_QWEN)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    tiny_vision.make_processor("idefics3").save_pretrained(tmp_path / "base")
+    lora = LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "adapter")
+    grouptune.export(tmp_path / "adapter", tmp_path / "plain")
+    ids = torch.tensor([[5, 6, 7]])
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "plain")(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0
+    )
+    assert AutoTokenizer.from_pretrained(tmp_path / "plain").chat_template == tiny.CHAT_TEMPLATE
+
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file({name.replace("mlp", "other"): values for name, values in load_file(file).items()}, file)
+    with pytest.raises(grouptune.InputError, match="missing adapter keys"):
+        grouptune.export(tmp_path / "adapter", tmp_path / "refused")

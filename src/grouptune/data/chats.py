@@ -14,22 +14,26 @@ def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: C
     if not isinstance(messages, list) or not messages:
         raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
     contents = [_parts(message, f"message {number} of {column!r}") for number, message in enumerate(messages, 1)]
-    slots = [part for parts in contents for part in parts if part["type"] == "image" and part["image"] is None]
-    if images and not slots:
+    places = [part for parts in contents for part in parts if part["type"] == "image"]
+    slots = [part for part in places if part["image"] is None]
+    for part in places:
+        part["image"] = None if part["image"] is None else read_image(part["image"])
+    if places and [part["image"] for part in places] == list(images):  # the column repeats the messages' own
+        images = ()
+    if images and not places:
         first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
             raise InputError(f"{column!r} has no user message to show the image in")
         slots = [{"type": "image", "image": None} for _ in images]
         contents[first][:0] = slots
     if len(slots) != len(images):
-        raise InputError(f"{column!r} has places for {len(slots)} images, and the row has {len(images)}")
+        raise InputError(f"{column!r} has empty places for {len(slots)} images, and the row has {len(images)}")
 
-    waiting = iter(images)
+    for slot, image in zip(slots, images, strict=True):
+        slot["image"] = image
     chat = []
     for message, parts in zip(messages, contents, strict=True):
-        shown = [part for part in parts if part["type"] == "image"]
-        for part in shown:
-            part["image"] = next(waiting) if part["image"] is None else read_image(part["image"])
+        shown = any(part["type"] == "image" for part in parts)
         if shown and message["role"] == "assistant":
             raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
         chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -37,7 +38,7 @@ class Codec:
         self._images = images if isinstance(images, ImageCodec) else None
         self._why_no_images = images
         self.has_chat_template = bool(tokenizer.chat_template)
-        self._takes_parts = bool(re.search(r"""['"]image['"]""", str(tokenizer.chat_template)))
+        self._needs_parts = False
         self._template_kwargs = dict(template_kwargs or {})
         self._embedded = embedded
         for name in self._template_kwargs:
@@ -145,7 +146,7 @@ class Codec:
         return self.escape(value, in_answer) if isinstance(value, str) else value
 
     def _apply_template(self, chat: Chat, open_turn: bool, continued: bool) -> str:
-        if self._takes_parts:  # some of these templates would silently drop plain text
+        if self._needs_parts:
             chat = [
                 {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
                 for m in chat
@@ -164,6 +165,12 @@ class Codec:
         if not self.has_chat_template:
             return ""
         chat = [{"role": "user", "content": "Question?"}, {"role": "assistant", "content": "Answer."}]
+        with suppress(TemplateError, TypeError, ValueError):
+            exchange = self._apply_template(chat, open_turn=False, continued=False)
+            if "Question?" in exchange and "Answer." in exchange:
+                return exchange
+        # Some vision models' templates read only lists of parts, and silently drop plain text.
+        self._needs_parts = "image" in str(self.tokenizer.chat_template)
         try:
             return self._apply_template(chat, open_turn=False, continued=False)
         except (TemplateError, TypeError, ValueError) as error:

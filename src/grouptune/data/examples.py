@@ -55,8 +55,8 @@ class Examples:
         for key, name in (("images.column", images.column), ("images.boxes", images.boxes)):
             if name:
                 table.require(name, key)
-        found = next((column for column in IMAGE_COLUMNS if column in table.columns), None)
-        self._image_column = found if images.column is None else images.column
+        wanted = IMAGE_COLUMNS if images.column is None else (images.column,)
+        self._image_columns = [column for column in wanted if column in table.columns]
 
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()
@@ -89,9 +89,9 @@ class Examples:
         elif self._text:
             return self._text.fill(fields), require_text(self._text.fill(fields, self._codec.escape), "the prompt")
         elif isinstance(content := fields.get("prompt") or "", str):
-            if not source.images:
+            if not self._image_columns:  # an image needs a message, and the rows without one must match
                 return content, require_text(content, "'prompt'")
-            content = [{"role": "user", "content": content}]
+            content = [{"role": "user", "content": content if source.images else require_text(content, "'prompt'")}]
         chat = self._chat(content, "prompt", source.index, source.images)
         return chat, self._codec.render(chat, as_prompt=True)
 
@@ -116,9 +116,12 @@ class Examples:
             raise InputError(f"{self.table.place(index)}: {error}") from None
 
     def _source(self, index: int, row: Row) -> Source:
-        cell = row[self._image_column] if self._image_column else None
-        cells = cell if isinstance(cell, list) else [] if _is_blank(cell) else [cell]
-        images = tuple(self._image(index, item) for item in cells)
+        cells = [row[column] for column in self._image_columns if not _is_blank(row[column]) and row[column] != []]
+        if len(cells) > 1:
+            raise InputError("both 'image' and 'images' are filled; choose one with images.column")
+        images = tuple(
+            self._image(index, item) for cell in cells for item in (cell if isinstance(cell, list) else [cell])
+        )
         column, box_format = self._image_settings.boxes, self._image_settings.box_format
         if not column or not box_format or _is_blank(row[column]):
             return Source(index, row, row, images, None)

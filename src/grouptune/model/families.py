@@ -1,9 +1,13 @@
 """The parts of a vision-language model, and how its processor is loaded."""
 
 import re
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import PIL.Image
 from torch import nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -12,11 +16,13 @@ from transformers import (
     PreTrainedModel,
     ProcessorMixin,
 )
+from transformers.utils import cached_file
 
 from grouptune.errors import InputError, first_line, suggestion
 
 # These put the tower's output in the placeholders' places, and are plain causal models from there on.
 SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
@@ -68,5 +74,19 @@ def load_processor(name: str, options: Mapping[str, Any], **hub: Any) -> Process
         known = own.valid_kwargs.__annotations__
         if unknown := sorted(options.keys() - known.keys()):
             raise InputError(f"images.processor has no option {unknown[0]!r}. {suggestion(unknown[0], known)}")
-        processor.image_processor = type(own).from_dict(own.to_dict() | dict(options))
+        for key, value in options.items():
+            if isinstance(getattr(own, key, None), bool) and not isinstance(value, bool):
+                raise InputError(f"images.processor.{key} must be true or false, without quotes")
+        try:
+            processor.image_processor = type(own).from_dict(own.to_dict() | dict(options))
+            processor.image_processor([[PIL.Image.new("RGB", (64, 48))]])
+        except Exception as error:  # processors do not check their options, and fail in any way
+            raise InputError(f"images.processor: the processor fails with these options: {first_line(error)}") from None
     return processor
+
+
+def copy_processor_files(name: str, folder: Path) -> None:
+    """For a processor that cannot be loaded here, so that the saved model still takes images elsewhere."""
+    for file in PROCESSOR_FILES:
+        with suppress(OSError, ValueError):  # each is optional
+            shutil.copyfile(cached_file(name, file, local_files_only=True), folder / file)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -74,7 +76,9 @@ def load_info(
     processor: ProcessorMixin | str = NO_VISION
     if takes_images(config):
         processor = load_processor(name if has_processor(name) else base, processor_options or {})
-    if not isinstance(processor, str):
+    if not isinstance(processor, str) and own_tokenizer and not has_processor(name):  # an adapter trained on text
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template or processor.chat_template
+    elif not isinstance(processor, str):
         tokenizer = processor.tokenizer
     if chat_template:
         tokenizer.chat_template = read_chat_template(chat_template)
@@ -139,31 +143,38 @@ def load_model(
         "dtype": dtype if base or adapter else torch.float32,
         "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
     }
-    network = load_network(base or name, device, **defaults | options)
+    network = load_network(base or name, device, bool(base) and _adapts_text_alone(name), **defaults | options)
     if base:
         if adapter:
             log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
-        return _with_adapter(network, name, is_trainable=True)
-    if freeze_tower:
-        for parameter in tower_parameters(network):
-            parameter.requires_grad_(False)
-        if adapter:
-            adapter = replace(adapter, exclude_modules=tower_pattern(network))
-    return add_adapter(network, adapter) if adapter else network
+        model = _with_adapter(network, name, is_trainable=True)
+    elif adapter:
+        model = add_adapter(
+            network, replace(adapter, exclude_modules=tower_pattern(network)) if freeze_tower else adapter
+        )
+    else:
+        model = network
+    for parameter in tower_parameters(network) if freeze_tower else ():
+        parameter.requires_grad_(False)
+    return model
 
 
 def load_plain_model(name: str) -> PreTrainedModel:
     """In fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
     base, cpu = base_of(name), torch.device("cpu")
     network = load_network(
-        base or name, cpu, dtype=torch.float32, quantization_config=saved_quantization(name, torch.float32)
+        base or name,
+        cpu,
+        bool(base) and _adapts_text_alone(name),
+        dtype=torch.float32,
+        quantization_config=saved_quantization(name, torch.float32),
     )
     if is_quantised(network):
         network = network.dequantize(torch.float32)
     return merged(_with_adapter(network, name, torch_device="cpu")) if base else network
 
 
-def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedModel:
+def load_network(name: str, device: torch.device, text_alone: bool = False, **options: Any) -> PreTrainedModel:
     """`options` go to `from_pretrained`."""
     options = {"trust_remote_code": False, "use_safetensors": True} | {
         k: v for k, v in options.items() if v is not None
@@ -179,7 +190,8 @@ def load_network(name: str, device: torch.device, **options: Any) -> PreTrainedM
                 require_bitsandbytes(f"the quantised model {name}")
         if own or "quantization_config" in options:
             options["device_map"] = {"": device}
-        kind = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+        is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+        kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
         model, report = kind.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise InputError(
@@ -201,7 +213,15 @@ def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftMo
         for key, values in load_peft_weights(name, device="cpu").items():
             if key.endswith((f"{place}.weight", f"{place}.base_layer.weight")) and len(values) != len(table.weight):
                 network.resize_token_embeddings(len(values), mean_resizing=False)
-        return PeftModel.from_pretrained(network, name, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones
+            return PeftModel.from_pretrained(network, name, **options)
+
+
+def _adapts_text_alone(name: str) -> bool:
+    """Some models load with or without their tower, and an adapter fits only the form that it was trained on."""
+    with _loading(f"adapter {name}"):
+        return not any("language_model" in key for key in load_peft_weights(name, device="cpu"))
 
 
 def base_of(name: str) -> str | None:
@@ -232,5 +252,5 @@ def read_chat_template(source: str) -> str | dict[str, str]:
 def _loading(what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
         raise InputError(f"{what}: cannot be loaded: {first_line(error)}") from error

@@ -9,6 +9,7 @@ from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokeniz
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
+from grouptune.model.families import copy_processor_files, takes_images
 
 
 def save_model(
@@ -38,6 +39,8 @@ def save_model(
             model.config.dtype = torch.float32  # saving notes the first parameter's, and loading would round to it
             model.config.save_pretrained(folder)
     (processor or tokenizer).save_pretrained(folder)
+    if processor is None and takes_images(model.config):
+        copy_processor_files(model.config.name_or_path, folder)
 
 
 @torch.no_grad()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from scipy.optimize import linear_sum_assignment
 
 from grouptune.boxes import Box, find_boxes, overlaps, rescale
-from grouptune.episodes import Answer
+from grouptune.episodes import Answer, Prompt
+from grouptune.errors import InputError
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context
 
@@ -22,6 +23,9 @@ class BoxReward:
             for answer in answers
         ]
 
+    def check(self, prompt: Prompt) -> None:
+        """Refuse a row that cannot be scored."""
+
     def predicted(self, answer: Answer) -> list[Box]:
         """In pixels, like the gold boxes."""
         [image] = answer.prompt.images
@@ -32,6 +36,10 @@ class BoxReward:
 
 
 class IouReward(BoxReward):
+    def check(self, prompt: Prompt) -> None:
+        if prompt.boxes is not None and len(prompt.boxes) != 1:
+            raise InputError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
+
     def _score(self, predicted: Sequence[Box], gold: Sequence[Box]) -> float:
         return float(overlaps(predicted, gold)[0, 0]) if len(predicted) == 1 else 0.0
 

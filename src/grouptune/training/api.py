@@ -8,7 +8,8 @@ from pathlib import Path
 from transformers import set_seed
 
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model, lora_config
+from grouptune.model.adapters import Model, lora_config, network_of
+from grouptune.model.families import tower_parameters
 from grouptune.model.hardware import choose_device
 from grouptune.model.loading import ModelInfo, load_info, load_model, load_plain_model
 from grouptune.model.saving import save_model
@@ -67,9 +68,11 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
 def starting_model(recipe: Recipe) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
     adapter = lora_config(recipe.adapter) if recipe.adapter else None
-    return load_model(
-        model_source(recipe.model.name), recipe.model, choose_device(), adapter, recipe.images.tower == "frozen"
-    )
+    frozen = recipe.images.tower == "frozen"
+    model = load_model(model_source(recipe.model.name), recipe.model, choose_device(), adapter, frozen)
+    if not frozen and (tower := tower_parameters(network_of(model))) and not any(p.requires_grad for p in tower):
+        raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
+    return model
 
 
 def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable, quoted
 from grouptune.report.wording import describe_finding
+from grouptune.rewards.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.runlog.reading import RunLog
@@ -71,6 +73,9 @@ def score_answers(recipe: Recipe, file: Path) -> str:
         answers.append(Answer(prompt, Episode(prompt.tokens + ids, chosen, Stop.TOKEN), text or ""))
 
     rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens)
+    for reward, answer in product(rewards.values(), answers):
+        if isinstance(reward, BoxReward):
+            reward.check(answer.prompt)
     scores = RewardRunner(rewards).score(answers, TrainerState())
     totals = weighted_total(
         scores.usable, torch.tensor([reward.weight for reward in recipe.rewards], dtype=torch.float64)

@@ -74,6 +74,7 @@ class RunFolder:
         self.path = Path(recipe.output_dir)
         self.final = self.path / FINAL_FOLDER
         self._settings = json.loads(to_json(recipe.model_dump()))
+        self._chosen = dict(_flatten(json.loads(to_json(recipe.model_dump(exclude_defaults=True)))))
 
     def check_settings(self) -> None:
         """Refuse a folder that holds anything but a run of this recipe."""
@@ -87,6 +88,8 @@ class RunFolder:
         if not self._has_progress():
             return
         old, new = dict(_flatten(saved)), dict(_flatten(self._settings))
+        # A run that is older than a key was trained as that key's default says.
+        old |= {key: new[key] for key in new.keys() - old.keys() - self._chosen.keys() if key.split(".")[0] not in old}
         changes = [
             f"{key} was {old.get(key)!r:.80} and is now {new.get(key)!r:.80}"
             for key in sorted((old.keys() | new.keys()) - FREE_KEYS)

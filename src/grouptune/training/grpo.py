@@ -18,9 +18,9 @@ from grouptune.objectives.losses import Objective, token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.label import LabelReward
 from grouptune.runlog.state import Metrics, TrainerState
-from grouptune.training.method import Batch, Evaluation, Stopwatch
+from grouptune.training.method import IMAGE_ROWS_AT_ONCE, Batch, Evaluation, Stopwatch
 from grouptune.training.metrics import answer_metrics, recall_metrics, reward_metrics
-from grouptune.training.rollouts import Group, Rollout, Rollouts
+from grouptune.training.rollouts import Group, Rollout, Rollouts, joined
 
 
 class Grpo:
@@ -79,16 +79,14 @@ class Grpo:
         """Every evaluation uses the same random draws, so that they compare."""
         assert self._held_out is not None
         sampling, rows = self._recipe.sampling, range(len(self._held_out.table))[:most]
-        rollout = self._rollouts.run(
-            policy,
-            self._held_out,
-            rows,
-            state,
-            Stopwatch(policy.device),
-            size=sampling.eval_group_size,
-            temperature=sampling.eval_temperature,
-            key="eval",
+        run = partial(
+            self._rollouts.run, size=sampling.eval_group_size, temperature=sampling.eval_temperature, key="eval"
         )
+        parts = (rows[start : start + IMAGE_ROWS_AT_ONCE] for start in rows[::IMAGE_ROWS_AT_ONCE])
+        if self._held_out.has_images:
+            rollout = joined(run(policy, self._held_out, part, state, Stopwatch(policy.device)) for part in parts)
+        else:
+            rollout = run(policy, self._held_out, rows, state, Stopwatch(policy.device))
         metrics = self._metrics(rollout, with_errors=True)
         for values, (name, reward) in zip(rollout.scores.values.T, self._rollouts.rewards.items(), strict=True):
             if isinstance(reward, LabelReward):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model, is_quantised, network_of
-from grouptune.model.families import SHARING_FAMILIES
+from grouptune.model.families import SHARING_FAMILIES, takes_images
 from grouptune.model.hardware import choose_dtype, choose_token_budget, keep_freed_memory, spare_memory, tape_capacity
 from grouptune.model.probe import choose_policy
 from grouptune.model.saving import load_into, save_model
@@ -45,6 +45,8 @@ class Learner:
         if network.device.type == "cpu":
             keep_freed_memory()
         recompute = recipe.run.activation_checkpointing
+        if job.has_images and not takes_images(network.config):
+            raise InputError(f"adapter {recipe.model.name}: it was made for the model without its vision tower")
         vision = None
         if job.processor and (job.has_images or network.config.model_type in SHARING_FAMILIES):
             graph_bytes = 0 if recompute else spare_memory(network) // 3

@@ -18,6 +18,8 @@ from grouptune.objectives.losses import Objective
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState
 
+IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
+
 
 @dataclass(frozen=True)
 class Batch:

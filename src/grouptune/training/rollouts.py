@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.boxes import BoxReward, IouReward
+from grouptune.rewards.boxes import BoxReward
 from grouptune.rewards.label import LabelReward
 from grouptune.rewards.maths import MathReward
+from grouptune.rewards.protocol import Context
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner, Scores
 from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup
@@ -47,6 +48,27 @@ class Rollout:
     totals: Tensor  # [groups, answers]
 
 
+def joined(parts: Iterable[Rollout]) -> Rollout:
+    """For evaluation. It lets go of each part's episodes and pictures before it asks for the next."""
+    groups: list[Group] = []
+    answers, scores, totals, context = [], [], [], Context()
+    for part in parts:
+        for group in part.groups:
+            saved = group.saved if len(groups) < SHOWN_GROUPS else replace(group.saved, images=[])
+            groups.append(Group((), group.rewards, saved))
+        for answer in part.answers:
+            row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
+            answers.append(
+                Answer(replace(answer.prompt, row=row, images=()), replace(answer.episode, images=()), answer.text)
+            )
+        for name, values in part.scores.context.metrics.items():
+            context.metrics.setdefault(name, []).extend(values)
+        scores.append(part.scores)
+        totals.append(part.totals)
+    merged = Scores(torch.cat([own.values for own in scores]), torch.cat([own.failed for own in scores]), context)
+    return Rollout(groups, answers, merged, torch.cat(totals))
+
+
 class Rollouts:
     def __init__(self, recipe: Recipe, codec: Codec, context_length: int | None, sources: Sequence[Examples]) -> None:
         self._recipe, self._codec, self._context_length = recipe, codec, context_length
@@ -55,6 +77,7 @@ class Rollouts:
         common_columns = [column for column in tables[0].columns if column in tables[-1].columns]
         self.rewards = build_rewards(recipe.rewards, tables, common_columns, recipe.sampling.max_tokens)
         self.reward_weights = torch.tensor([reward.weight for reward in recipe.rewards], dtype=torch.float64)
+        self._box_rewards = [reward for reward in self.rewards.values() if isinstance(reward, BoxReward)]
         self._runner = RewardRunner(self.rewards)
         self.longest_prompt = max(map(self._check_rows, sources))
 
@@ -118,11 +141,11 @@ class Rollouts:
                 )
         limits = {"data.max_length": self._recipe.data.max_length}
         limits["the model's context"] = self._context_length and self._context_length - 1
-        longest, wants_one_box = 0, any(isinstance(reward, IouReward) for reward in self.rewards.values())
+        longest = 0
         for index in range(len(table)):
             prompt = examples.prompt(index)
-            if wants_one_box and prompt.boxes is not None and len(prompt.boxes) != 1:
-                raise InputError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
+            for box_reward in self._box_rewards:
+                box_reward.check(prompt)
             length = len(prompt.tokens)
             longest = max(longest, length)
             for name, limit in limits.items():
@@ -157,9 +180,7 @@ class Rollouts:
     def _boxes(self, answer: Answer) -> list[list[float]]:
         if answer.prompt.boxes is None:
             return []
-        reader = next(
-            (reward for reward in self.rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer")
-        )
+        reader = self._box_rewards[0] if self._box_rewards else BoxReward("answer")
         return fractions(reader.predicted(answer), answer.prompt.images[0])
 
 

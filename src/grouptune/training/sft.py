@@ -14,7 +14,7 @@ from grouptune.model.tape import Tape
 from grouptune.objectives.losses import Objective, token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
-from grouptune.training.method import Batch, Evaluation, Stopwatch
+from grouptune.training.method import IMAGE_ROWS_AT_ONCE, Batch, Evaluation, Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,11 @@ class Sft:
         held_out = self._held_out_rows[:most]
         sums, counts = dict.fromkeys(held_out, 0.0), dict.fromkeys(held_out, 0)
         entropy = hits = 0.0
-        for start in range(0, len(held_out), EVAL_ROWS_AT_ONCE):
+        at_once = IMAGE_ROWS_AT_ONCE if self._held_out.has_images else EVAL_ROWS_AT_ONCE
+        for start in range(0, len(held_out), at_once):
             owned: list[tuple[int, Episode]] = [
                 (row, episode)
-                for row in held_out[start : start + EVAL_ROWS_AT_ONCE]
+                for row in held_out[start : start + at_once]
                 for episode in self._held_out.episodes(row, self._max_length)
             ]
             for members in policy.micro_batches([episode for _, episode in owned], token_budget):
