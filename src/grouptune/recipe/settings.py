@@ -80,6 +80,16 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Pair = Annotated[tuple[Positive, Positive], Field(strict=False)]  # TOML has lists only
 Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Schedule = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_storable)]
 
@@ -217,16 +227,7 @@ class ObjectiveSettings(Section):
 class OptimizerSettings(Section):
     name: Literal["adamw", "adamw_8bit"] = "adamw"
     learning_rate: NonNegative = 1e-5
-    schedule: Literal[
-        "constant",
-        "linear",
-        "cosine",
-        "cosine_with_min_lr",
-        "cosine_with_restarts",
-        "polynomial",
-        "inverse_sqrt",
-        "warmup_stable_decay",
-    ] = "constant"
+    schedule: Schedule = "constant"
     schedule_kwargs: dict[str, Any] = {}
     warmup_steps: NonNegative = 0
     weight_decay: NonNegative = 0.0

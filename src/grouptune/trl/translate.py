@@ -1,11 +1,11 @@
 """A TRL config -> the recipe that means the same."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
-from grouptune.recipe.settings import Recipe
+from grouptune.recipe.settings import Recipe, Schedule
 from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
 
 T = TypeVar("T")
@@ -15,22 +15,7 @@ OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw"),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw_8bit"),
 }
-SCHEDULES = {
-    "constant_with_warmup": "constant",
-    **{
-        name: name
-        for name in [
-            "constant",
-            "linear",
-            "cosine",
-            "cosine_with_min_lr",
-            "cosine_with_restarts",
-            "polynomial",
-            "inverse_sqrt",
-            "warmup_stable_decay",
-        ]
-    },
-}
+SCHEDULES = {"constant_with_warmup": "constant", **{name: name for name in get_args(Schedule)}}
 SHUFFLES = {"random": True, "group_by_length": True, "sequential": False}
 GENERATION_KEYS = {
     "max_new_tokens": "max_tokens",
