@@ -32,7 +32,7 @@ class Workload:
     prompts_per_step: int
     max_tokens: int  # 0 for SFT
     beta: float
-    trl_micro_batch: int  # TRL's fastest on the machine in docs/benchmarks.md
+    trl_micro_batch: int  # docs/benchmarks.md says how it was chosen
     generated_characters: int  # length of a prompt when there is no data folder
     model: str = MODEL
 
