@@ -307,3 +307,11 @@ def test_check_shows_a_prompt_with_an_image_and_scores_written_boxes(photo_proje
     answers.with_suffix(".csv").write_text("completion,bbox\nnone,[]\n")
     with pytest.raises(grouptune.InputError, match="0 gold boxes"):
         score_answers(recipe, answers.with_suffix(".csv"))
+
+
+def test_an_image_column_is_found_in_any_case_and_its_absence_is_told(photo_project, caplog):
+    pair = {"prompt": "Q", "completion": "A"}
+    assert examples_of(photo_project, [pair | {"Image": CLEAN}]).has_images
+    assert "No row has an image" not in caplog.text
+    assert not examples_of(photo_project, [pair | {"photo": CLEAN}]).has_images
+    assert "No row has an image" in caplog.text

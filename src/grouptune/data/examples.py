@@ -55,8 +55,8 @@ class Examples:
         for key, name in (("images.column", images.column), ("images.boxes", images.boxes)):
             if name:
                 table.require(name, key)
-        wanted = IMAGE_COLUMNS if images.column is None else (images.column,)
-        self._image_columns = [column for column in wanted if column in table.columns]
+        usual = [column for column in table.columns if str(column).lower() in IMAGE_COLUMNS]
+        self._image_columns = usual if images.column is None else [images.column] if images.column else []
 
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()

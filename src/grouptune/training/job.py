@@ -63,6 +63,8 @@ class Job:
             self.method = Sft(recipe, info.context_length, examples[0], examples[1])
             self._examples = list(examples)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
+        if info.placeholders and not self.has_images and recipe.images.column is None:
+            log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
     def images_of(self, row: int) -> tuple[Image, ...]:
         assert self._examples[0] is not None
