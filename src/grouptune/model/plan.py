@@ -33,11 +33,11 @@ class Block:
     # [batch, queries, keys]: how far up the query's path the key is, negative if it is not on it.
     # None for a plain chain from the root, which needs no mask.
     distance: Tensor | None
-    _masks: dict[tuple[int | None, int, torch.dtype], Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, like: Tensor, repeats: int = 1) -> Tensor:
         """Additive, [batch, 1, repeats x queries, keys]. All layers get the same tensor, so autograd keeps one."""
-        if (key := (window, repeats, like.dtype)) not in self._masks:
+        if (key := (window, repeats)) not in self._masks:
             distance = self.distance
             if distance is None:
                 depth = torch.arange(self.keys, dtype=torch.int32, device=like.device)

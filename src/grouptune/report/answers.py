@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from grouptune.doctor.findings import figure
-from grouptune.runlog.samples import SAMPLES_FOLDER, SHOWN_GROUPS, content_text
+from grouptune.runlog.samples import SAMPLES_FOLDER, SHOWN_GROUPS, prompt_text
 
 MAX_KINDS = 3
 MAX_STEPS = 4  # of each kind, evenly spaced from the first to the last
@@ -96,7 +96,7 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
         for text, reward in _spaced(sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS)
     ]
     left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
-    prompt, images = _shortened(_prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
+    prompt, images = _shortened(prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
     return ShownGroup(prompt, answers, left_out, is_tied and len(rewards) > 1, images, _rectangles(saved))
 
 
@@ -107,12 +107,6 @@ def _rectangles(saved: dict[str, Any]) -> list[Rectangle]:
         for x1, y1, x2, y2 in boxes.round(2).tolist()
         if x2 > x1 and y2 > y1
     ]
-
-
-def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(f"{message.get('role')}: {content_text(message.get('content'))}" for message in prompt)
 
 
 def _score(reward: float | None) -> str:

@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from grouptune.runlog.samples import SavedAnswer, SavedGroup, content_text
+from grouptune.runlog.samples import SavedAnswer, SavedGroup, prompt_text
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 MAX_RECALLS_SHOWN = 12
@@ -46,10 +46,7 @@ def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
         if not (shown := group.answers[:count]):
             break
         count -= len(shown)
-        prompt = group.prompt
-        if not isinstance(prompt, str):
-            prompt = "\n".join(f"{message['role']}: {content_text(message['content'])}" for message in prompt)
-        lines += [f"row {group.row}:", quoted(prompt), *map(describe_answer, shown)]
+        lines += [f"row {group.row}:", quoted(prompt_text(group.prompt)), *map(describe_answer, shown)]
     return printable("\n".join(lines))
 
 

@@ -38,6 +38,12 @@ def content_text(content: Any, image: str = "[image] ") -> str:
     return "".join(part.get("text", image) for part in content) if isinstance(content, list) else str(content)
 
 
+def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message.get('role')}: {content_text(message.get('content'))}" for message in prompt)
+
+
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:
     if groups:
         lines = (to_json({**vars(group), "answers": list(map(vars, group.answers))}) + "\n" for group in groups)
