@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 
-from workloads import GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, WORKLOADS, lengths, random_reward, rows
+from workloads import AGENT_TURNS, GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, WORKLOADS, Agent, lengths, random_reward, rows
 
 import grouptune
 
@@ -27,6 +27,8 @@ def main() -> None:
             "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "linear"},
             "run": {"steps": options.steps, "prompts_per_step": workload.prompts_per_step},
         }
+        if options.workload == "agent":
+            recipe["environment"] = {"use": Agent, "max_turns": AGENT_TURNS}
         if workload.max_tokens:
             recipe["sampling"] = {"group_size": GROUP_SIZE, "max_tokens": workload.max_tokens}
             recipe["rewards"] = [{"use": random_reward}]

@@ -10,7 +10,18 @@ import torch
 from datasets import Dataset
 from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from workloads import GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, VISION_MODEL, WORKLOADS, lengths, random_reward, rows
+from workloads import (
+    AGENT_TURNS,
+    GROUP_SIZE,
+    LEARNING_RATE,
+    SFT_LENGTH,
+    VISION_MODEL,
+    WORKLOADS,
+    Agent,
+    lengths,
+    random_reward,
+    rows,
+)
 
 
 class Stopwatch(TrainerCallback):
@@ -22,6 +33,27 @@ class Stopwatch(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.step_times.append(time.perf_counter() - self._start)
+
+
+@torch.no_grad()
+def play(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+    """A `rollout_func` that calls the stock `generate` on the whole history at each turn."""
+    tokenizer, model = trainer.processing_class, trainer.model
+    openings = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in prompts]
+    later, chosen = [[] for _ in prompts], [[] for _ in prompts]
+    for turn in range(AGENT_TURNS):
+        histories = [opening + tokens for opening, tokens in zip(openings, later, strict=True)]
+        inputs = tokenizer.pad({"input_ids": histories}, padding_side="left", return_tensors="pt").to(model.device)
+        with trainer.accelerator.autocast():
+            outputs = model.generate(**inputs, generation_config=trainer.generation_config)
+        for tokens, mask, row in zip(later, chosen, outputs[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+            has_ended = tokenizer.eos_token_id in row
+            action = row[: row.index(tokenizer.eos_token_id) + 1] if has_ended else row
+            joint = f"\n<|im_start|>user\n{Agent().step('')[0]}<|im_end|>\n<|im_start|>assistant\n"
+            seen = tokenizer.encode(joint if has_ended else f"<|im_end|>{joint}") if turn < AGENT_TURNS - 1 else []
+            tokens += action + seen
+            mask += [1] * len(action) + [0] * len(seen)
+    return {"prompt_ids": openings, "completion_ids": later, "logprobs": None, "env_mask": chosen}
 
 
 def main() -> None:
@@ -68,7 +100,13 @@ def main() -> None:
             if workload.model == VISION_MODEL:
                 processor = AutoProcessor.from_pretrained(VISION_MODEL, do_image_splitting=False, padding_side="left")
             trainer = GRPOTrainer(
-                workload.model, random_reward, config, dataset, processing_class=processor, callbacks=[stopwatch]
+                workload.model,
+                random_reward,
+                config,
+                dataset,
+                processing_class=processor,
+                callbacks=[stopwatch],
+                rollout_func=play if options.workload == "agent" else None,
             )
         else:
             config = SFTConfig(

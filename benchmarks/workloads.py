@@ -15,6 +15,8 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SFT_LENGTH = 512
+AGENT_TURNS = 4
+OBSERVATION_WORDS = 40  # each of the filler's words is one token
 SYSTEM = (
     "Read the comment and decide which emotion it shows: anger, disgust, fear, joy, neutral, sadness or "
     "surprise. First explain your reasoning, then give the emotion between <answer> and </answer>."
@@ -42,6 +44,7 @@ WORKLOADS = {
     "context": Workload(2, 16, 0.04, trl_micro_batch=2, generated_characters=1700),
     "long": Workload(2, 256, 0.0, trl_micro_batch=4, generated_characters=240),
     "vision": Workload(2, 24, 0.04, trl_micro_batch=2, generated_characters=0, model=VISION_MODEL),
+    "agent": Workload(2, 12, 0.04, trl_micro_batch=2, generated_characters=2950),
     "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400),
 }
 
@@ -49,6 +52,16 @@ WORKLOADS = {
 def random_reward(completions: list[object], **_: object) -> list[float]:
     """No group ties, so neither trainer may skip any work."""
     return [random.random() for _ in completions]
+
+
+class Agent:
+    """Every episode gets other observations, so only the brief can be shared."""
+
+    def reset(self, seed: int, row: dict[str, Any]) -> Chat:
+        return row["prompt"]
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        return " ".join(random.choices(FILLER.split(), k=OBSERVATION_WORDS)), random.random(), False
 
 
 def rows(name: str, steps: int) -> list[dict[str, Any]]:
@@ -70,7 +83,7 @@ def rows(name: str, steps: int) -> list[dict[str, Any]]:
             {"messages": [{"role": role, "content": _generated_text(2 * n + turn, size)} for turn, role in roles]}
             for n, size in enumerate(sizes)
         ]
-    if folder:
+    if folder and name != "agent":
         texts = _real_texts(name, Path(folder))[:count]
     else:
         texts = [_generated_text(seed, workload.generated_characters) for seed in range(count)]

@@ -34,6 +34,10 @@ class Stop(StrEnum):
     STRING = "stop_string"
     LENGTH = "length"
     DATA = "data"  # read from a data set, not sampled
+    DONE = "done"  # the environment said so
+    TURNS = "max_turns"
+    TIMEOUT = "timeout"
+    ERROR = "error"
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,11 @@ class Episode:
     logprobs: tuple[float, ...] = ()  # the sampler's, one for each chosen token
     entropies: tuple[float, ...] = ()
     images: tuple[Image, ...] = ()
+    cut_turns: int = 0  # of a conversation: those that reached the length cap
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.stop is Stop.LENGTH or self.cut_turns > 0
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -90,9 +99,29 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """What followed the prompt in an episode of many turns."""
+
+    messages: Chat
+    turns: int
+    rewards: Mapping[int, float]  # by the place in `messages` of the action that earned each
+    parts: Mapping[str, float]  # the same, summed by name
+    has_tools: bool
+    tool_calls: int
+    failed_calls: int
+    error: BaseException | None  # of the environment; the episode is then empty
+    environment: Any
+
+
+@dataclass(frozen=True)
 class Answer:
     """A sampled episode as the rewards see it."""
 
     prompt: Prompt
     episode: Episode
-    text: str
+    text: str  # of the last turn
+    conversation: Conversation | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.conversation is not None and self.conversation.error is not None

@@ -12,6 +12,10 @@ class TrainingError(RuntimeError):
     """A run that started but cannot usefully go on. Exit status 1."""
 
 
+class Outage(TrainingError):
+    """The environment is gone. The weights are sound, so the loop saves them before it stops."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of the known words, or else lists them."""
     by_folded = {name.casefold(): name for name in known}

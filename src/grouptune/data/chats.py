@@ -1,5 +1,6 @@
 """Messages as rows have them -> messages whose content is text or, with images, a list of parts."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,32 @@ def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: C
         if shown and message["role"] == "assistant":
             raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
         chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})
+        if message.get("tool_calls"):
+            chat[-1]["tool_calls"] = [_with_arguments_read(call) for call in read_objects(message, "tool_calls")]
     return chat
+
+
+def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    """Tools or their calls. Data sets often hold them as JSON text, because Arrow wants one schema for all."""
+    items = _from_json(owner.get(key) or [], key)
+    items = [_from_json(item, key) for item in items] if isinstance(items, list) else [None]
+    if not all(isinstance(item, Mapping) and isinstance(item.get("function", item), Mapping) for item in items):
+        raise InputError(f"{key!r} must be a list of objects, not {owner[key]!r:.60}")
+    return items
+
+
+def _with_arguments_read(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates want an object, and would put OpenAI's text in quotes."""
+    if "function" in call:
+        return {**call, "function": _with_arguments_read(call["function"])}
+    return {**call, "arguments": _from_json(call.get("arguments") or {}, "arguments")}
+
+
+def _from_json(value: Any, key: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise InputError(f"{key!r} is text that is not valid JSON: {value!r:.60}") from None
 
 
 def images_in(chat: str | Chat) -> tuple[Image, ...]:
@@ -56,7 +82,10 @@ def without_images(chat: Chat) -> Chat:
 
 def _parts(message: Any, name: str) -> list[dict[str, Any]]:
     is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-    if not is_message or not isinstance(content := message.get("content"), str | list):
+    content = message.get("content") if is_message else None
+    if is_message and content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str | list):
         raise InputError(f"{name} needs a 'role' and a 'content', both text")
     parts: list[dict[str, Any]] = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:

@@ -77,14 +77,25 @@ class Codec:
         control = self._control_in_answers if in_answer else self._control
         return control.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
-    def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True) -> str:
-        """As a prompt, it opens an assistant turn, or leaves open the one that it ends in."""
+    def render(
+        self, chat: Chat, as_prompt: bool, may_continue: bool = True, tools: Sequence[Any] = (), strict: bool = True
+    ) -> str:
+        """As a prompt, it opens an assistant turn, or leaves open the one that it ends in.
+
+        `tools` are JSON schemas. With `strict`, a template that leaves out tools or their calls is refused.
+        """
         escaped = [self._escape_all(message, message["role"] == "assistant") for message in without_images(chat)]
         continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
         try:
-            text = self._apply_template(escaped, as_prompt and not continued, continued)
+            text = self._apply_template(
+                escaped, as_prompt and not continued, continued, self._escape_all(list(tools), False)
+            )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses these messages: {first_line(error)}") from None
+        calls = [call for message in chat for call in message.get("tool_calls") or ()]
+        for item in [*tools, *calls] if strict else ():
+            if self.escape(str(item.get("function", item).get("name", ""))) not in text:
+                raise InputError("the chat template leaves out tools or their calls; set model.chat_template")
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def encode(self, text: str, images: Sequence[Image] = ()) -> tuple[int, ...]:
@@ -145,7 +156,7 @@ class Codec:
             return [self._escape_all(item, in_answer) for item in value]
         return self.escape(value, in_answer) if isinstance(value, str) else value
 
-    def _apply_template(self, chat: Chat, open_turn: bool, continued: bool) -> str:
+    def _apply_template(self, chat: Chat, open_turn: bool, continued: bool, tools: Sequence[Any] = ()) -> str:
         if self._needs_parts:
             chat = [
                 {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
@@ -154,6 +165,7 @@ class Codec:
         return str(
             self.tokenizer.apply_chat_template(
                 chat,
+                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=open_turn,
                 continue_final_message=continued,

@@ -11,6 +11,7 @@ from grouptune.boxes import Box
 from grouptune.data.chats import images_in, read_chat, without_images
 from grouptune.data.codec import Codec
 from grouptune.data.gold_boxes import read_boxes, write_boxes
+from grouptune.data.joints import plain_text
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.episodes import Chat, Image, Prompt, Row, is_missing
@@ -61,18 +62,51 @@ class Examples:
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()
         with self._reading(index) as source:
-            content, text = self._prompt(source)
-            if isinstance(content, list) and content[-1]["role"] == "assistant":
-                lead_in = content[-1]["content"]
-            else:
-                lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
-            images = images_in(content)
-            tokens = self._codec.encode(text, images)
-            start = max(0, len(tokens) - (self._kept or len(tokens)))
-            if min(tokens[:start], default=0) < 0:
-                raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept} would cut an image")
-            shown = content if isinstance(content, str) else without_images(content)
-            return Prompt(source.row, self.table.place(index), shown, tokens[start:], lead_in, images, source.boxes)
+            return self._tokenized_prompt(source, *self._prompt(source))
+
+    def opening(self, index: int, observation: Chat, tools: Sequence[Any], continues: bool = False) -> Prompt:
+        """The prompt of a conversation: the recipe's, or without an observation the row's, and then the observation.
+
+        With `continues`, as in TRL, the row's prompt always counts, and the observation goes on with its last message.
+        """
+        own: str | Chat = []
+        if has_own := bool(self._text or self._messages or continues or not observation):
+            self._require_prompt()
+        with self._reading(index) as source:
+            if has_own:
+                own = self._prompt(source)[0]
+            chat = [{"role": "user", "content": own}] if isinstance(own, str) else own
+            if chat and observation and (continues or chat[-1]["role"] == observation[0]["role"]):
+                first, *observation = observation
+                chat[-1] = _extended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
+            chat = [*chat, *observation]
+            if not self._codec.has_chat_template and not tools and not source.images:
+                return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
+            chat = chat if images_in(chat) else self._chat(chat, "prompt", index, source.images)
+            return self._tokenized_prompt(source, chat, self._codec.render(chat, as_prompt=True, tools=tools))
+
+    def row(self, index: int) -> Row:
+        # JSON rows need not all have the same fields, but a reward expects every column.
+        return {**dict.fromkeys(self.table.columns), **self.table[index]}
+
+    def check(self, index: int) -> None:
+        """For a row whose prompt is known only once its environment has been reset."""
+        with self._reading(index) as source:
+            if self._text or self._messages:
+                self._prompt(source)
+
+    def _tokenized_prompt(self, source: Source, content: str | Chat, text: str) -> Prompt:
+        if isinstance(content, list) and content[-1]["role"] == "assistant":
+            lead_in = content[-1]["content"]
+        else:
+            lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
+        images = images_in(content)
+        tokens = self._codec.encode(text, images)
+        start = max(0, len(tokens) - (self._kept or len(tokens)))
+        if min(tokens[:start], default=0) < 0:
+            raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept} would cut an image")
+        shown = content if isinstance(content, str) else without_images(content)
+        return Prompt(source.row, self.table.place(source.index), shown, tokens[start:], lead_in, images, source.boxes)
 
     def _require_prompt(self) -> None:
         if not self._text and not self._messages:
@@ -108,8 +142,7 @@ class Examples:
     @contextmanager
     def _reading(self, index: int) -> Iterator[Source]:
         """Errors in the block are given the row's place."""
-        # JSON rows need not all have the same fields, but a reward expects every column.
-        row = {**dict.fromkeys(self.table.columns), **self.table[index]}
+        row = self.row(index)
         try:
             yield self._source(index, row)
         except InputError as error:
@@ -129,6 +162,11 @@ class Examples:
             raise InputError(f"gold boxes need exactly one image, and the row has {len(images)}")
         boxes = read_boxes(row[column], box_format, images[0].size)
         return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes)
+
+
+def _extended(message: dict[str, Any], text: str) -> dict[str, Any]:
+    content = message["content"]
+    return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
 
 
 def _is_blank(cell: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-from grouptune.data.chats import images_in
+from grouptune.data.chats import images_in, read_objects
 from grouptune.data.codec import Codec
 from grouptune.data.examples import NO_IMAGE_SETTINGS, OPEN_TAG, Examples, Source, require_text
 from grouptune.data.table import Table
@@ -42,9 +42,8 @@ class SupervisedExamples(Examples):
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """Usually one. None is left if the length limit cuts off all the trained tokens."""
         with self._reading(index) as source:
-            for column in ("tools", "chat_template_kwargs"):
-                if source.row.get(column):
-                    raise InputError(f"rows with {column!r} are not supported; render them into a 'text' column")
+            if source.row.get("chat_template_kwargs"):
+                raise InputError("rows with 'chat_template_kwargs' are not supported; render them into a 'text' column")
             if source.images and self._read not in (self._pair, self._conversation):
                 raise InputError("an image needs messages, or a prompt and a completion")
             whole = self._read(source)
@@ -64,11 +63,12 @@ class SupervisedExamples(Examples):
 
     def _conversation(self, source: Source) -> list[Episode]:
         chat = self._chat(source.row.get("messages"), "messages", source.index, source.images)
+        tools = read_objects(source.row, "tools")
         if self._train_on == "assistant":
-            return self._assistant_turns(chat, first=1)
+            return self._assistant_turns(chat, tools, first=1)
         if self._train_on == "completion":
-            return self._assistant_turns(chat, first=len(chat) - 1)
-        ids = self._codec.encode(self._codec.render(chat, as_prompt=False), images_in(chat))
+            return self._assistant_turns(chat, tools, first=len(chat) - 1)
+        ids = self._codec.encode(self._codec.render(chat, as_prompt=False, tools=tools), images_in(chat))
         return [_trained_from(1, self._chat_ended(ids), images_in(chat))]
 
     def _tokenized(self, source: Source) -> list[Episode]:
@@ -89,6 +89,8 @@ class SupervisedExamples(Examples):
         (content, prompt), row = self._prompt(source), source.fields
         completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
         if isinstance(content, str):
+            if source.row.get("tools"):
+                raise InputError("'tools' needs a prompt that is a list of messages")
             if self._completion:
                 completion = self._completion.fill(row, lambda value: self._codec.escape(value, in_answer=True))
             text = require_text(completion, "the completion of a plain prompt")
@@ -99,11 +101,12 @@ class SupervisedExamples(Examples):
         completion = self._chat(completion, "completion", source.index)
         if images_in(completion):
             raise InputError("a completion cannot hold an image; give the whole chat as 'messages'")
+        tools = read_objects(source.row, "tools")
         if self._train_on == "assistant" and len(completion) > 1:
-            return self._assistant_turns([*content, *completion], first=len(content))
-        return [self._exchange(content, completion)]
+            return self._assistant_turns([*content, *completion], tools, first=len(content))
+        return [self._exchange(content, completion, tools)]
 
-    def _assistant_turns(self, chat: Chat, first: int) -> list[Episode]:
+    def _assistant_turns(self, chat: Chat, tools: Sequence[Any], first: int) -> list[Episode]:
         """Each turn after the very prompt that sampling would give it, so the template needs no marks.
 
         Turns join into one episode unless the template rewrites earlier ones, as Qwen3's drops their
@@ -112,7 +115,7 @@ class SupervisedExamples(Examples):
         episodes: list[Episode] = []
         for turn in range(max(first, 1), len(chat)):
             if chat[turn]["role"] == "assistant":
-                episode = self._exchange(chat[:turn], [chat[turn]], continued=False)
+                episode = self._exchange(chat[:turn], [chat[turn]], tools, continued=False)
                 if episodes and episode.tokens[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                     episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
                 episodes.append(episode)
@@ -120,18 +123,18 @@ class SupervisedExamples(Examples):
             raise InputError("there is no assistant message to train on")
         return episodes
 
-    def _exchange(self, chat: Chat, completion: Chat, continued: bool = True) -> Episode:
-        prompt = self._codec.render(chat, as_prompt=True, may_continue=continued)
+    def _exchange(self, chat: Chat, completion: Chat, tools: Sequence[Any], continued: bool = True) -> Episode:
+        prompt = self._codec.render(chat, as_prompt=True, may_continue=continued, tools=tools)
         first, *rest = completion
         opening = first
         if continued and chat[-1]["role"] == "assistant":
             chat, opening = chat[:-1], {**first, "content": chat[-1]["content"] + first["content"]}
-        whole = self._codec.render([*chat, opening, *rest], as_prompt=False)
+        whole = self._codec.render([*chat, opening, *rest], as_prompt=False, tools=tools)
         written = self._codec.escape(first["content"], in_answer=True).strip()
         reasoning = written.rpartition("</think>")[0].removeprefix("<think>").strip()
         if whole.startswith(prompt) and (rest or reasoning in whole[len(prompt) :]):
             text = whole[len(prompt) :]
-        elif rest:
+        elif rest or first.get("tool_calls"):
             raise InputError("the chat template rewrites the prompt or the completion when it joins them")
         else:  # some templates open a turn to be sampled differently from a finished one, or drop its reasoning
             lead_in = OPEN_TAG.search(prompt[-100:])

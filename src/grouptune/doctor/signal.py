@@ -98,6 +98,8 @@ def reward_errors(log: RunLog) -> Finding | None:
         for suffix, verb in REWARD_FAILURES.items()
         if (counts := log[f"rewards/{name}/{suffix}"]).values.any()
     }
+    if (lost := log["environment/errors"]).values.any():
+        failures["The environment failed on"] = lost
     if not failures:
         return None
     evidence = " ".join(

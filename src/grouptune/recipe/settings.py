@@ -18,6 +18,7 @@ from pydantic import (
 from grouptune.doctor.findings import CODES
 from grouptune.errors import suggestion
 
+LONGEST_WAIT = 1e6  # seconds
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 BUILT_IN_REWARD_KEYS = {
     "format": {"tags"},
@@ -48,8 +49,12 @@ def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
     return value if could_be_hub_id and not os.path.exists(path) else path
 
 
-def _reward_source(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, str) and ".py:" in value:
+def is_address(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
+
+
+def _code_source(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and ".py:" in value and not is_address(value):
         file, _, function = value.rpartition(":")
         return f"{_path(file, info)}:{function}"
     return value
@@ -92,6 +97,7 @@ Schedule = Literal[
 ]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_storable)]
+Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_storable)]
 
 
 class Section(BaseModel):
@@ -119,7 +125,7 @@ class MessageTemplate(Section):
 
 
 class DataSettings(Section):
-    train: DataSource
+    train: DataSource = None
     eval: DataSource = None
     subset: Text | None = None
     train_split: Text = "train"
@@ -140,10 +146,6 @@ class DataSettings(Section):
     text_column: Text = "text"
     train_on: Literal["auto", "all", "completion", "assistant"] = "auto"
     packing: bool = False
-
-    @property
-    def has_held_out(self) -> bool:
-        return self.eval is not None or self.hold_out is not None
 
     @model_validator(mode="after")
     def _can_pack(self) -> Self:
@@ -182,7 +184,7 @@ class SamplingSettings(Section):
 
 
 class RewardSettings(Section):
-    use: Annotated[Text | Callable[..., Any], AfterValidator(_reward_source), PlainSerializer(_storable)]
+    use: Code
     name: Text | None = None
     weight: float = 1.0
     tags: Annotated[list[Tag], Field(min_length=1)] = ["think", "answer"]
@@ -200,6 +202,31 @@ class RewardSettings(Section):
             owners = [owner for owner, keys in BUILT_IN_REWARD_KEYS.items() if key in keys]
             if owners and self.use not in owners:
                 raise ValueError(f"{key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
+        return self
+
+
+class EnvironmentSettings(Section):
+    use: Code | None = None
+    tools: list[Code] = []
+    response_template: dict[str, Any] | None = None
+    max_turns: Count = 8
+    max_tokens: Count | None = None
+    timeout: Annotated[float, Field(gt=0, le=LONGEST_WAIT)] = 60.0
+    max_outage: NonNegative = 300.0
+    threads: bool = True
+    eval_episodes: Annotated[int, Field(gt=0, le=100_000)] | None = None
+    eval_seed: Annotated[int, Field(ge=0, le=500_000)] = 0
+    action_field: Text | None = None
+    observation: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_something_to_talk_to(self) -> Self:
+        if self.use is None and not self.tools:
+            raise ValueError("name an environment with 'use', or give 'tools'")
+        if (self.action_field or self.observation) and not is_address(self.use):
+            raise ValueError("action_field and observation are for an OpenEnv server, which 'use' names by its address")
+        if bare := [tool for tool in self.tools if isinstance(tool, str) and ".py:" not in tool]:
+            raise ValueError(f'name a tool as "file.py:function", not {bare[0]!r}')
         return self
 
 
@@ -265,7 +292,8 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
     adapter: AdapterSettings | None = None
-    data: DataSettings
+    data: DataSettings = DataSettings()
+    environment: EnvironmentSettings | None = None
     images: ImageSettings = ImageSettings()
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
@@ -273,15 +301,42 @@ class Recipe(Section):
     optimizer: OptimizerSettings = OptimizerSettings()
     run: RunSettings = RunSettings()
 
+    @property
+    def has_held_out(self) -> bool:
+        generated = self.environment and self.environment.eval_episodes
+        return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
+
+    @property
+    def most_tokens(self) -> int:
+        """That the policy may write in one episode."""
+        environment, in_a_turn = self.environment, self.sampling.max_tokens
+        return min(environment.max_tokens or 2**63, environment.max_turns * in_a_turn) if environment else in_a_turn
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        environment = self.environment
+        if "train" in self.data.model_fields_set:
+            if environment and environment.eval_episodes:
+                raise ValueError(
+                    "environment.eval_episodes is for a recipe without rows; set data.eval or data.hold_out"
+                )
+        elif not environment or environment.use is None:
+            raise ValueError("the key 'data.train' is missing")
+        elif not self.run.steps or self.data.hold_out:
+            raise ValueError("without data.train there are no rows to count epochs in or to hold out; set run.steps")
+        return self
+
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
-        if self.method == "grpo" and not self.rewards:
-            raise ValueError("GRPO needs at least one [[rewards]] table")
+        if self.method == "sft" and self.environment:
+            raise ValueError('[environment] is for method = "grpo"')
+        if self.method == "grpo" and not self.rewards and not (self.environment and self.environment.use):
+            raise ValueError("GRPO needs at least one [[rewards]] table, or an environment")
         supervised = {"completion", "text_column", "train_on", "packing"} & self.data.model_fields_set
         if self.method == "grpo" and supervised:
             raise ValueError(f'data.{min(supervised)} is for method = "sft"')
         if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
             raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")
-        if self.run.keep_best and not self.data.has_held_out:
+        if self.run.keep_best and not self.has_held_out:
             raise ValueError("run.keep_best needs held-out rows; set data.eval or data.hold_out")
         return self

@@ -18,6 +18,7 @@ MAX_KINDS = 3
 MAX_STEPS = 4  # of each kind, evenly spaced from the first to the last
 MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
 MAX_CHARACTERS = 1200
+MAX_MESSAGES = 100
 MAX_IMAGES = 4
 MAX_BOXES = 50
 
@@ -25,8 +26,17 @@ Rectangle = tuple[float, float, float, float]  # left, top, width and height, in
 
 
 @dataclass(frozen=True)
+class ShownMessage:
+    role: str
+    text: str
+    reward: str
+
+
+@dataclass(frozen=True)
 class ShownAnswer:
     text: str
+    messages: list[ShownMessage]
+    stop: str
     copies: int
     reward: str
     parts: dict[str, str]
@@ -81,13 +91,15 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
     mean = sum(rewards) / max(1, len(rewards))
     alike: dict[tuple[str, float | None], list[dict[str, Any]]] = defaultdict(list)
     for answer in saved["answers"]:
-        alike[answer["text"], answer["reward"]].append(answer)
+        alike[prompt_text(answer.get("messages") or answer["text"]), answer["reward"]].append(answer)
     answers = [
         ShownAnswer(
             _shortened(text),
+            _conversation(alike[text, reward][0].get("messages", [])),
+            alike[text, reward][0]["stop"],
             len(alike[text, reward]),
             _score(reward),
-            {name: _score(value) for name, value in alike[text, reward][0]["rewards"].items()},
+            _parts(alike[text, reward][0]),
             alike[text, reward][0]["length"],
             alike[text, reward][0]["stop"] == "length",
             "level" if is_tied or reward in (None, mean) else "above" if reward > mean else "below",
@@ -98,6 +110,20 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
     left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
     prompt, images = _shortened(prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
     return ShownGroup(prompt, answers, left_out, is_tied and len(rewards) > 1, images, _rectangles(saved))
+
+
+def _parts(answer: dict[str, Any]) -> dict[str, str]:
+    return {name: _score(value) for name, value in (answer["rewards"] | answer.get("parts", {})).items()}
+
+
+def _conversation(messages: list[dict[str, Any]]) -> list[ShownMessage]:
+    shown = [
+        ShownMessage(m["role"], _shortened(m["content"]), "" if m["reward"] is None else figure(m["reward"]))
+        for m in messages
+    ]
+    if (extra := len(shown) - MAX_MESSAGES) > 0:
+        shown[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [ShownMessage("", f"[… {extra:,} messages …]", "")]
+    return shown
 
 
 def _rectangles(saved: dict[str, Any]) -> list[Rectangle]:

@@ -51,9 +51,9 @@ def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
 
 
 def describe_answer(answer: SavedAnswer) -> str:
-    rewards = ", ".join(f"{name} {value:.3g}" for name, value in answer.rewards.items())
+    rewards = ", ".join(f"{name} {value:.3g}" for name, value in (answer.rewards | answer.parts).items())
     cut = ", cut off" if answer.stop == "length" else ""
-    return f"  reward {answer.reward:.3g} ({rewards}){cut}:\n{quoted(answer.text)}"
+    return f"  reward {answer.reward:.3g} ({rewards}){cut}:\n{quoted(answer.transcript)}"
 
 
 def quoted(text: str) -> str:

@@ -1,25 +1,29 @@
 """A recipe's [[rewards]] -> named rewards."""
 
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.settings import BUILT_IN_REWARD_KEYS, RewardSettings, callable_name
 from grouptune.rewards.boxes import DetectionReward, IouReward
 from grouptune.rewards.format import FormatReward
-from grouptune.rewards.functions import FunctionReward, import_function
+from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.label import LabelReward
 from grouptune.rewards.length import LengthReward
 from grouptune.rewards.maths import MathReward
 from grouptune.rewards.protocol import Reward
+from grouptune.usercode import Importer
 
 
 def build_rewards(
-    settings: Sequence[RewardSettings], tables: Sequence[Iterable[Row]], columns: Sequence[str], max_tokens: int
+    settings: Sequence[RewardSettings],
+    tables: Sequence[Iterable[Row]],
+    columns: Sequence[str],
+    max_tokens: int,
+    importer: Importer | None = None,
 ) -> dict[str, Reward]:
     rewards: dict[str, Reward] = {}
-    modules: dict[str, ModuleType] = {}
+    importer = importer or Importer()
     for reward in settings:
         use = reward.use
         name = base = reward.name or (use.rpartition(":")[2] if isinstance(use, str) else callable_name(use))
@@ -31,7 +35,7 @@ def build_rewards(
         if not isinstance(use, str):
             rewards[name] = FunctionReward(use, name, columns)
         elif ".py:" in use:
-            rewards[name] = FunctionReward(import_function(use, modules), name, columns)
+            rewards[name] = FunctionReward(importer.find(use), name, columns)
         elif use == "format":
             rewards[name] = FormatReward(reward.tags)
         elif use == "label":

@@ -39,7 +39,19 @@ class RewardRunner:
         self._failed_batches: dict[str, int] = {}  # in a row
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
-        context = Context(trainer_state)
+        """An episode that its environment lost is shown to no reward."""
+        context, shape = Context(trainer_state), (len(answers), len(self.rewards))
+        values, failed = torch.full(shape, math.nan, dtype=torch.float64), torch.zeros(shape, dtype=torch.bool)
+        whole = [index for index, answer in enumerate(answers) if not answer.has_failed]
+        if whole and self.rewards:
+            values[whole], failed[whole] = self._score([answers[index] for index in whole], context)
+        for name, column in list(context.columns.items()):
+            if len(column) == len(whole):
+                logged = iter(column)
+                context.columns[name] = [None if answer.has_failed else next(logged) for answer in answers]
+        return Scores(values, failed, context)
+
+    def _score(self, answers: Sequence[Answer], context: Context) -> tuple[Tensor, Tensor]:
         waiting = [name for name, reward in self.rewards.items() if getattr(reward, "is_async", False)]
         with ThreadPoolExecutor(len(waiting) or 1) as pool:  # async rewards wait at the same time
             started = {name: pool.submit(self._run, name, answers, context) for name in waiting}
@@ -49,7 +61,7 @@ class RewardRunner:
             self._watch(name, answers, result)
         failed = torch.tensor([[isinstance(item, Exception) for item in result] for result in results])
         values = [[math.nan if isinstance(item, Exception) else item for item in result] for result in results]
-        return Scores(torch.tensor(values, dtype=torch.float64).T, failed.T, context)
+        return torch.tensor(values, dtype=torch.float64).T, failed.T
 
     def _run(self, name: str, answers: Sequence[Answer], context: Context) -> Sequence[float | Exception]:
         try:

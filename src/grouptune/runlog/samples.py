@@ -22,6 +22,12 @@ class SavedAnswer:
     rewards: dict[str, float]
     extra: dict[str, Any]  # what rewards passed to log_extra
     boxes: list[list[float]] = field(default_factory=list)  # in fractions of the image
+    messages: list[dict[str, Any]] = field(default_factory=list)  # of a conversation: role, content and reward
+    parts: dict[str, float] = field(default_factory=dict)  # of the environment's reward
+
+    @property
+    def transcript(self) -> str:
+        return prompt_text(self.messages) if self.messages else self.text
 
 
 @dataclass(frozen=True)

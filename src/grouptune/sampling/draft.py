@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -62,6 +63,20 @@ class Draft:
         tokens = (*self.request.prompt, *self.answer)
         chosen = tuple(range(len(self.request.prompt), len(tokens)))
         return Episode(tokens, chosen, self.stop, tuple(self._logprobs), tuple(self._entropies), self.request.images)
+
+
+class Feed(Protocol):
+    """Drafts that arrive while others are being written: the turns of conversations."""
+
+    def take(self, patience: float) -> tuple[list[Draft], list[Draft]]:
+        """New drafts, and the given ones that no later draft will continue.
+
+        With nothing being written it blocks, and so returns no new draft only at the end. Otherwise it waits
+        for `patience` seconds at most.
+        """
+
+    def give(self, draft: Draft) -> None:
+        """Hand back a finished draft."""
 
 
 def advance(drafts: Sequence[Draft], logits: Tensor, rows: Sequence[int], how: Distribution, rules: StopRules) -> None:

@@ -1,7 +1,7 @@
 """Requests -> episodes."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -12,13 +12,12 @@ from grouptune.model.families import placeholders
 from grouptune.model.layers import packed_weights
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
-from grouptune.sampling.draft import Draft, Request, StopRules
+from grouptune.sampling.draft import Draft, Feed, Request, StopRules
 from grouptune.sampling.draw import Distribution
-from grouptune.sampling.shared import SharedDecoder
+from grouptune.sampling.shared import FIRST_PATIENCE, SharedDecoder
 from grouptune.sampling.stock import decode_stock
 
 
-@torch.inference_mode()
 def sample(
     policy: Policy,
     requests: Sequence[Request],
@@ -29,14 +28,31 @@ def sample(
 ) -> list[Episode]:
     """One episode for each request, in order. At most `batch_size` answers are written at a time."""
     drafts = [Draft(request) for request in requests]
-    policy.model.eval()
-    how = replace(how, banned=placeholders(policy.model.config))
-    if policy.shares:
-        with (
-            packed_weights(nn.ModuleList([policy.trunk, *filter(None, [policy.head.projection])])),
-            tape.recording() if tape else nullcontext(),
-        ):
+    with _sampling(policy, how, tape) as how:
+        if policy.shares:
             SharedDecoder(policy, drafts, batch_size, tape).run(how, rules)
-    else:
-        decode_stock(policy, drafts, batch_size, how, rules)
+        else:
+            decode_stock(policy, drafts, batch_size, how, rules)
     return [draft.episode() for draft in drafts]
+
+
+def sample_turns(
+    policy: Policy, feed: Feed, how: Distribution, rules: StopRules, batch_size: int, tape: Tape | None = None
+) -> None:
+    """Write the drafts of `feed` until it has no more. It must keep no more than `batch_size` open."""
+    with _sampling(policy, how, tape) as how:
+        if policy.shares:
+            SharedDecoder(policy, [], batch_size, tape, feed).run(how, rules)
+            return
+        while drafts := feed.take(FIRST_PATIENCE)[0]:
+            decode_stock(policy, drafts, batch_size, how, rules)
+            for draft in drafts:
+                feed.give(draft)
+
+
+@contextmanager
+def _sampling(policy: Policy, how: Distribution, tape: Tape | None) -> Iterator[Distribution]:
+    policy.model.eval()
+    layers = nn.ModuleList([policy.trunk, *filter(None, [policy.head.projection])] if policy.shares else [])
+    with torch.inference_mode(), packed_weights(layers), tape.recording() if tape and layers else nullcontext():
+        yield replace(how, banned=placeholders(policy.model.config))

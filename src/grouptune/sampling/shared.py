@@ -1,9 +1,11 @@
 """The decode loop on the prefix tree.
 
 Prompts and answers are paths in one tree, and a node is computed when a path first reaches it. So a
-common prefix is prefilled once, and answers that begin alike are decoded once.
+common prefix is prefilled once, and answers that begin alike are decoded once. A conversation's path is held
+between its turns, so the next turn computes only the observation.
 """
 
+import time
 from collections import deque
 from collections.abc import Sequence
 
@@ -13,11 +15,13 @@ from grouptune.episodes import Image
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.model.tree import ROOT, PrefixTree, Run, count_nodes
-from grouptune.sampling.draft import Draft, StopRules, advance
+from grouptune.sampling.draft import Draft, Feed, StopRules, advance
 from grouptune.sampling.draw import Distribution
 from grouptune.sampling.store import NodeStore
 
 PREFILL_TOKENS = 2048  # a pass takes no more prompts once it has this many new tokens
+FIRST_PATIENCE = 0.05  # seconds to wait for the other environments of a batch, before a pass has been timed
+PATIENCE = 0.1  # and afterwards, as a share of a pass
 
 
 class _Path:
@@ -39,14 +43,19 @@ class _Path:
         self._length += len(nodes)
         return Run(self._nodes[: self._length], self._length - new, self._positions)
 
-    def finish(self, tree: PrefixTree, store: NodeStore) -> None:
+    def finish(self, store: NodeStore) -> list[int]:
+        """Returns the nodes, which are still held."""
         store.finish((*self.draft.request.prompt, *self.draft.answer[:-1]), self._nodes[: self._length])
-        tree.release(self._nodes[: self._length].tolist())
+        nodes: list[int] = self._nodes[: self._length].tolist()
+        return nodes
 
 
 class SharedDecoder:
-    def __init__(self, policy: Policy, drafts: Sequence[Draft], batch_size: int, tape: Tape | None) -> None:
-        self._policy, self._batch_size = policy, batch_size
+    def __init__(
+        self, policy: Policy, drafts: Sequence[Draft], batch_size: int, tape: Tape | None, feed: Feed | None = None
+    ) -> None:
+        self._policy, self._batch_size, self._feed = policy, batch_size, feed
+        self._between_turns: dict[Draft, list[int]] = {}
         # In sorted order, a prompt shares most with the one just before it.
         self._waiting = deque(sorted(drafts, key=lambda draft: draft.request.prompt))
         self._live: list[_Path] = []
@@ -58,15 +67,29 @@ class SharedDecoder:
         self._images: list[Image] = []
 
     def run(self, how: Distribution, rules: StopRules) -> None:
-        while self._live or self._waiting:
+        patience = FIRST_PATIENCE
+        while True:
+            new, spent = self._feed.take(patience) if self._feed else ([], [])
+            self._waiting += sorted(new, key=lambda draft: draft.request.prompt)
+            if not self._live and not self._waiting:
+                return
+            start = time.perf_counter()
             self._admit()
+            for draft in spent:  # only now, when the turns that continue them hold their nodes
+                self._tree.release(self._between_turns.pop(draft))
+            if new:  # neighbours are decoded together, and should have much in common
+                self._live.sort(key=lambda path: path.draft.request.prompt)
             rows: dict[int, int] = {}
             row_of_path = [rows.setdefault(path.leaf, len(rows)) for path in self._live]
             advance([path.draft for path in self._live], self._store.logits(list(rows)), row_of_path, how, rules)
+            patience = min(FIRST_PATIENCE, PATIENCE * (time.perf_counter() - start))
 
             for path in self._live:
-                if path.draft.stop:
-                    path.finish(self._tree, self._store)
+                if path.draft.stop and self._feed:
+                    self._between_turns[path.draft] = path.finish(self._store)
+                    self._feed.give(path.draft)
+                elif path.draft.stop:
+                    self._tree.release(path.finish(self._store))
             self._live = [path for path in self._live if not path.draft.stop]
             for path in self._live:
                 self._extend(path, path.draft.answer[-1:])

@@ -1,4 +1,4 @@
-"""What the model computed for each node of the prefix tree, in tensors that are allocated once."""
+"""What the model computed for each node of the prefix tree, in tensors that are allocated ahead."""
 
 from collections.abc import Sequence
 
@@ -34,6 +34,8 @@ class NodeStore:
         device = self._policy.device
         plan = plan_runs(runs, device)
         nodes = np.concatenate([run.path[run.start :] for run in runs])
+        if (needed := int(nodes.max()) + 1) > self._capacity:
+            self._grow(needed)
         if self._tape:
             self._tape_rows[nodes] = self._tape.begin_pass(len(nodes))
         self._nodes, self._written = torch.from_numpy(nodes).to(device), 0
@@ -49,6 +51,14 @@ class NodeStore:
 
     def exchange(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self._write(keys), self._write(values)
+
+    def _grow(self, needed: int) -> None:
+        """Only for conversations, whose lengths are not known ahead."""
+        self._capacity = needed * 3 // 2
+        self._tape_rows = np.resize(self._tape_rows, self._capacity)
+        for index, old in enumerate(self._tensors):
+            self._tensors[index] = old.new_empty((self._capacity, *old.shape[1:]))
+            self._tensors[index][: len(old)] = old
 
     def _write(self, new: Tensor) -> Tensor:
         if self._written == len(self._tensors):  # the first pass reveals the shapes

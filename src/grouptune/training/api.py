@@ -95,7 +95,7 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     The model is the newest of the recipe's run, or `model.name` if that is overridden or there is no run.
     """
     settings = load_recipe(recipe, overrides)
-    if not settings.data.has_held_out:
+    if not settings.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     name = (not overridden and _newest_model(Path(settings.output_dir))) or model_source(settings.model.name)

@@ -25,7 +25,7 @@ from grouptune.rewards.runner import RewardRunner
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.recipe_facts import recipe_facts
 from grouptune.runlog.samples import SavedAnswer, SavedGroup
-from grouptune.runlog.state import TrainerState, merge_rows
+from grouptune.runlog.state import Metrics, TrainerState, merge_rows
 from grouptune.training.api import model_info, starting_model
 from grouptune.training.job import Job, make_codec
 from grouptune.training.learner import Learner
@@ -52,8 +52,8 @@ def check_recipe(recipe: Recipe) -> str:
 @running()
 def score_answers(recipe: Recipe, file: Path) -> str:
     """Needs the model's tokenizer, and not its weights."""
-    if not recipe.rewards:
-        raise InputError("this recipe has no rewards to score answers with")
+    if not recipe.rewards or recipe.environment:
+        raise InputError("--answers needs a recipe with rewards, and without an environment")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))
     train = load_table(data.train, data.train_split, data.subset, data.delimiter)
     written = load_table(str(file.absolute()), delimiter=data.delimiter)
@@ -94,7 +94,7 @@ def _example(trial: Trial) -> str:
     prompt = f"A prompt, as the model reads it:\n{quoted(trial.context)}"
     if not trial.groups:
         return f"{prompt}\nThe tokens that are trained after it:\n{quoted(trial.trained)}"
-    distinct = list({answer.text: answer for answer in trial.groups[0].answers}.values())
+    distinct = list({answer.transcript: answer for answer in trial.groups[0].answers}.values())
     distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
     half = SHOWN_ANSWERS // 2
     shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
@@ -111,9 +111,20 @@ def _statistics(trial: Trial) -> str:
             f"Ties: {count_ties(trial.groups)} of {len(trial.groups)} groups",
             f"Cut off: {row['completions/clipped_ratio']:.0%} of the answers. "
             f"Mean length: {row['completions/mean_length']:.1f} tokens",
+            *(_conversation_lines(row) if "turns/mean" in row else ()),
             "KL at the start: " + (f"{abs(row['kl']):.4f}" if "kl" in row else "not used, because objective.beta is 0"),
         ]
     )
+
+
+def _conversation_lines(row: Metrics) -> list[str]:
+    stops = [f"{key.removeprefix('stops/')} {share:.0%}" for key, share in row.items() if "stops/" in key and share]
+    lines = [f"Turns: {row['turns/mean']:.1f} on average. Ended by: {', '.join(stops)}"]
+    if "tools/call_frequency" in row:
+        lines += [
+            f"Tool calls: {row['tools/call_frequency']:.2f} an episode, {row['tools/failure_frequency']:.0%} failed"
+        ]
+    return lines
 
 
 def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:

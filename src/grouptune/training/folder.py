@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from grouptune.errors import InputError
-from grouptune.recipe.settings import Recipe
+from grouptune.recipe.settings import Recipe, is_address
 from grouptune.runlog.files import PARTIAL, to_json, write_file
 from grouptune.runlog.recipe_facts import RECIPE_FILE
 from grouptune.runlog.state import STATE_FILE, TrainerState
@@ -35,6 +35,9 @@ FREE_KEYS = {
     "run.token_budget",
     "sampling.batch_size",
     "images.cache_gb",
+    "environment.timeout",
+    "environment.max_outage",
+    "environment.threads",
     "data.train",  # the rows are compared instead, so the files may move
     "data.eval",
 }
@@ -90,6 +93,8 @@ class RunFolder:
         old, new = dict(_flatten(saved)), dict(_flatten(self._settings))
         # A run that is older than a key was trained as that key's default says.
         old |= {key: new[key] for key in new.keys() - old.keys() - self._chosen.keys() if key.split(".")[0] not in old}
+        if is_address(old.get("environment.use")) and is_address(new.get("environment.use")):  # a server may move
+            old["environment.use"] = new["environment.use"]
         changes = [
             f"{key} was {old.get(key)!r:.80} and is now {new.get(key)!r:.80}"
             for key in sorted((old.keys() | new.keys()) - FREE_KEYS)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.episodes import Stop, label_text
+from grouptune.episodes import label_text
+from grouptune.model.loading import ModelInfo
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.objectives.advantages import group_advantages, spread, standardised_total, tied, weighted_total
@@ -19,8 +20,10 @@ from grouptune.recipe.settings import Recipe
 from grouptune.rewards.label import LabelReward
 from grouptune.runlog.state import Metrics, TrainerState
 from grouptune.training.method import IMAGE_ROWS_AT_ONCE, Batch, Evaluation, Stopwatch
-from grouptune.training.metrics import answer_metrics, recall_metrics, reward_metrics
+from grouptune.training.metrics import answer_metrics, conversation_metrics, recall_metrics, reward_metrics
 from grouptune.training.rollouts import Group, Rollout, Rollouts, joined
+
+USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
 
 
 class Grpo:
@@ -28,14 +31,17 @@ class Grpo:
         self,
         recipe: Recipe,
         codec: Codec,
-        context_length: int | None,
+        info: ModelInfo,
         train: Examples | None,
         held_out: Examples | None,
     ) -> None:
         self._recipe, self._train, self._held_out = recipe, train, held_out
-        self._rollouts = Rollouts(recipe, codec, context_length, [source for source in (train, held_out) if source])
+        self._rollouts = Rollouts(recipe, codec, info, [source for source in (train, held_out) if source])
         self.rows: Sequence[int] = range(len(train.table) if train else 0)
-        self.longest_episode = self._rollouts.longest_prompt + recipe.sampling.max_tokens
+        after_prompt = recipe.sampling.max_tokens
+        if recipe.environment:
+            after_prompt = max(after_prompt, USUAL_CONVERSATION)
+        self.longest_episode = self._rollouts.longest_prompt + after_prompt
         self.vocabulary: int | None = max(codec.tokenizer.get_vocab().values()) + 1
         self.temperature = recipe.sampling.temperature
         self.objective = Objective(**{field.name: getattr(recipe.objective, field.name) for field in fields(Objective)})
@@ -82,8 +88,11 @@ class Grpo:
         run = partial(
             self._rollouts.run, size=sampling.eval_group_size, temperature=sampling.eval_temperature, key="eval"
         )
-        parts = (rows[start : start + IMAGE_ROWS_AT_ONCE] for start in rows[::IMAGE_ROWS_AT_ONCE])
-        if self._held_out.has_images:
+        at_once = (
+            IMAGE_ROWS_AT_ONCE if self._held_out.has_images else max(1, sampling.batch_size // sampling.eval_group_size)
+        )
+        parts = (rows[start : start + at_once] for start in rows[::at_once])
+        if self._held_out.has_images or self._recipe.environment:  # whose pictures and instances take memory
             rollout = joined(run(policy, self._held_out, part, state, Stopwatch(policy.device)) for part in parts)
         else:
             rollout = run(policy, self._held_out, rows, state, Stopwatch(policy.device))
@@ -96,7 +105,8 @@ class Grpo:
 
     def _metrics(self, rollout: Rollout, with_errors: bool = False) -> Metrics:
         metrics = reward_metrics(list(self._rollouts.rewards), rollout.scores, rollout.totals, with_errors)
-        return metrics | answer_metrics(rollout.answers)
+        metrics |= answer_metrics([answer for answer in rollout.answers if not answer.has_failed])
+        return conversation_metrics(rollout.answers) | metrics if self._recipe.environment else metrics
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         settings, weights = self._recipe.objective, self._rollouts.reward_weights
@@ -109,20 +119,20 @@ class Grpo:
         """One for each update that these groups serve."""
         settings = self._recipe.objective
         episodes = [episode for group in groups for episode in group.episodes]
-        masked = [settings.mask_truncated and episode.stop is Stop.LENGTH for episode in episodes]
+        masked = [settings.mask_truncated and episode.is_truncated for episode in episodes]
         lengths = torch.tensor([len(episode.chosen) for episode in episodes]).masked_fill(torch.tensor(masked), 0)
-        weights = token_weights(settings.loss, lengths, self._recipe.sampling.max_tokens) * settings.minibatches
+        weights = token_weights(settings.loss, lengths, self._recipe.most_tokens) * settings.minibatches
         # Rows are in a random order already, and cutting between groups keeps their prompts shared.
         batches = []
         for part in np.array_split(np.arange(len(episodes)), settings.minibatches):
             if settings.loss == "bnpo":
-                weights[part] = token_weights("bnpo", lengths[part], self._recipe.sampling.max_tokens)
+                weights[part] = token_weights("bnpo", lengths[part], self._recipe.most_tokens)
             batches.append(Batch([episodes[index] for index in part], weights[part], advantages[part], fresh=False))
         return batches * settings.passes
 
     def _diagnostics(self, rollout: Rollout, metrics: Metrics, advantages: Tensor) -> Metrics:
         return {
-            "completion_length": metrics["completions/mean_length"],
+            "completion_length": metrics.get("completions/mean_length", 0.0),
             **{f"rewards/{name}": metrics[f"rewards/{name}/mean"] for name in self._rollouts.rewards},
             "group_reward_std": spread(rollout.totals).nanmean().item(),
             "advantages": advantages.mean().item(),

@@ -14,7 +14,7 @@ from grouptune.data.table import Table
 from grouptune.episodes import Image
 from grouptune.errors import InputError
 from grouptune.model.loading import ModelInfo
-from grouptune.recipe.settings import DataSettings, Recipe
+from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.training.grpo import Grpo
 from grouptune.training.method import Method
@@ -30,9 +30,18 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
     return Codec(info.tokenizer, info.stop_ids, recipe.data.chat_template_kwargs, info.embedded, images)
 
 
-def _load_tables(data: DataSettings, for_training: bool) -> dict[str, Table]:
-    train = held_out = None
-    if for_training or data.eval is None:
+def _empty_rows(name: str, count: int) -> Table:
+    """For an environment that makes its tasks from seeds alone."""
+    return Table(name, [{}] * count, unit="episode", kept=range(count))
+
+
+def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
+    data, train, held_out = recipe.data, None, None
+    if recipe.environment and recipe.environment.eval_episodes:
+        held_out = _empty_rows("evaluation", recipe.environment.eval_episodes)
+    if recipe.environment and data.train is None:
+        train = _empty_rows("training", recipe.run.prompts_per_step)
+    elif for_training or data.eval is None:
         train = load_table(data.train, data.train_split, data.subset, data.delimiter)
         if data.hold_out:
             train, held_out = train.split(data.hold_out)
@@ -45,15 +54,15 @@ def _load_tables(data: DataSettings, for_training: bool) -> dict[str, Table]:
 class Job:
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True) -> None:
         self.recipe, self.processor, data = recipe, info.processor, recipe.data
-        self.tables = _load_tables(data, for_training)
-        self.has_held_out = data.has_held_out
+        self.tables = _load_tables(recipe, for_training)
+        self.has_held_out = recipe.has_held_out
         self.codec = make_codec(recipe, info)
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
         self.method: Method
         if recipe.method == "grpo":
             self._examples = [Examples(table, data, self.codec, recipe.images) if table else None for table in tables]
-            self.method = Grpo(recipe, self.codec, info.context_length, self._examples[0], self._examples[1])
+            self.method = Grpo(recipe, self.codec, info, self._examples[0], self._examples[1])
         else:
             if unused := sorted({"sampling", "rewards", "objective"} & recipe.model_fields_set):
                 log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
@@ -68,6 +77,8 @@ class Job:
 
     def images_of(self, row: int) -> tuple[Image, ...]:
         assert self._examples[0] is not None
+        if self.recipe.environment:
+            return self._examples[0].opening(row, [{"role": "user", "content": ""}], ()).images
         return self._examples[0].prompt(row).images
 
     @cached_property

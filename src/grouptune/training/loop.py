@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from transformers import set_seed
 
-from grouptune.errors import InputError, suggestion
+from grouptune.errors import InputError, Outage, suggestion
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.samples import SavedGroup, write_samples
@@ -47,7 +48,7 @@ class Loop:
         state, host, learner = self.state, self._host, self._learner
         first_step, start = state.global_step, time.perf_counter()
         view = self._reporter.view
-        with self._reporter.open():
+        with self._reporter.open(), self._saving_at_an_outage():
             view.say(
                 f"{self._job.recipe.method.upper()} on {len(self._job.method.rows):,} rows, from step {first_step} "
                 f"to {state.max_steps}: {learner.policy.device.type}, {str(learner.dtype).removeprefix('torch.')}, "
@@ -69,6 +70,16 @@ class Loop:
             self._log(summary)
             host.on("train_end", state)
         return summary
+
+    @contextmanager
+    def _saving_at_an_outage(self) -> Iterator[None]:
+        try:
+            yield
+        except Outage as outage:
+            if not self.state.global_step:
+                raise
+            self._save_checkpoint()
+            raise Outage(f"{outage}\nStep {self.state.global_step} is saved, and the run can resume.") from outage
 
     def _step(self) -> Metrics:
         job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()

@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
 
+from grouptune.envs.protocol import WHOLE
 from grouptune.episodes import Answer, Stop
 from grouptune.objectives.losses import Objective, kl_penalty
 from grouptune.rewards.runner import Scores
@@ -18,9 +19,10 @@ MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 
 
 def answer_metrics(answers: Sequence[Answer]) -> Metrics:
-    episodes = [answer.episode for answer in answers]
+    if not (episodes := [answer.episode for answer in answers]):
+        return {}
     lengths = [len(episode.chosen) for episode in episodes]
-    ended = [len(episode.chosen) for episode in episodes if episode.stop is not Stop.LENGTH]
+    ended = [len(episode.chosen) for episode in episodes if not episode.is_truncated]
     metrics = {"completions/clipped_ratio": 1 - len(ended) / len(lengths)}
     for kind, values in (("length", lengths), ("terminated_length", ended or [0])):
         metrics |= {
@@ -30,9 +32,26 @@ def answer_metrics(answers: Sequence[Answer]) -> Metrics:
         }
     metrics["entropy"] = fmean(entropy for episode in episodes for entropy in episode.entropies)
     if len({answer.prompt.tokens for answer in answers}) > 1:
-        metrics["frac_commonest_answer"] = max(Counter(answer.text.strip() for answer in answers).values()) / len(
-            answers
-        )
+        texts = (tuple(a.episode.chosen_tokens) if a.conversation else a.text.strip() for a in answers)
+        metrics["frac_commonest_answer"] = max(Counter(texts).values()) / len(answers)
+    return metrics
+
+
+def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
+    stops = Counter(answer.episode.stop for answer in answers)
+    metrics: Metrics = {f"stops/{stop}": stops[stop] / len(answers) for stop in Stop if stop is not Stop.DATA}
+    metrics["environment/errors"] = sum(answer.has_failed for answer in answers)
+    if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
+        return metrics
+    metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
+    for part in sorted({part for conversation in whole for part in conversation.parts} - {WHOLE}):
+        values = [conversation.parts.get(part, 0.0) for conversation in whole]
+        metrics[f"rewards/{part}/mean"] = fmean(values)
+        metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan
+    calls = sum(conversation.tool_calls for conversation in whole)
+    if any(conversation.has_tools for conversation in whole):
+        metrics["tools/call_frequency"] = calls / len(whole)
+        metrics["tools/failure_frequency"] = sum(conversation.failed_calls for conversation in whole) / max(1, calls)
     return metrics
 
 

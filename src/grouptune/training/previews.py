@@ -1,13 +1,64 @@
-"""What is saved of a group's images, for the report."""
+"""What is saved of sampled groups, for the report."""
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
 
 from grouptune.boxes import Box, rescale
-from grouptune.episodes import Image
+from grouptune.episodes import Answer, Conversation, Image
+from grouptune.errors import first_line
+from grouptune.rewards.boxes import BoxReward
+from grouptune.rewards.protocol import Reward
+from grouptune.rewards.runner import Scores
+from grouptune.runlog.files import to_json
+from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup
 
 LONGEST_SIDE = 256
+
+
+def saved_groups(
+    rows: Sequence[int], answers: Sequence[Answer], rewards: Mapping[str, Reward], scores: Scores, totals: Tensor
+) -> list[SavedGroup]:
+    """`answers` holds one group for each row, and `totals` their weighted rewards."""
+    extra = {name: values for name, values in scores.context.columns.items() if len(values) == len(answers)}
+    reader = next((reward for reward in rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer"))
+    saved = [
+        SavedAnswer(
+            answer.text,
+            len(answer.episode.chosen),
+            answer.episode.stop.value,
+            totals[index].item(),
+            dict(zip(rewards, scores.values[index].tolist(), strict=True)),
+            {name: values[index] for name, values in extra.items()},
+            [] if answer.prompt.boxes is None else fractions(reader.predicted(answer), answer.prompt.images[0]),
+            _messages(answer.conversation) if answer.conversation else [],
+            {k: v for k, v in answer.conversation.parts.items() if k not in rewards} if answer.conversation else {},
+        )
+        for index, answer in enumerate(answers)
+    ]
+    groups, size = [], len(answers) // len(rows)
+    for number, row in enumerate(rows):
+        span = slice(number * size, (number + 1) * size)
+        prompt = max((answer.prompt for answer in answers[span]), key=lambda prompt: bool(prompt.tokens))
+        images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
+        gold = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
+        groups.append(SavedGroup(row, prompt.content, saved[span], images, gold))
+    return groups
+
+
+def _messages(conversation: Conversation) -> list[dict[str, Any]]:
+    saved = []
+    for place, message in enumerate(conversation.messages):
+        parts = [message.get("reasoning_content"), message.get("thinking"), message["content"]]
+        parts += [to_json(message["tool_calls"])] if message.get("tool_calls") else []
+        content = "\n".join(str(part) for part in parts if part)
+        saved.append({"role": message["role"], "content": content, "reward": conversation.rewards.get(place)})
+    if error := conversation.error:
+        saved.append({"role": "error", "content": f"{type(error).__name__}: {first_line(error)}", "reward": None})
+    return saved
 
 
 def thumbnail(image: Image) -> str:

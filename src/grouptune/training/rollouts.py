@@ -1,6 +1,6 @@
 """Rows -> groups of sampled answers with their rewards."""
 
-import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,27 +10,29 @@ from torch import Tensor
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.episodes import Answer, Episode, Prompt, Stop, label_text
+from grouptune.envs.arena import Arena
+from grouptune.envs.pool import Pool
+from grouptune.envs.protocol import FIRST_TRAINING_SEED, WHOLE
+from grouptune.envs.turns import Start
+from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
+from grouptune.model.loading import ModelInfo
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.boxes import BoxReward
-from grouptune.rewards.label import LabelReward
-from grouptune.rewards.maths import MathReward
 from grouptune.rewards.protocol import Context
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner, Scores
-from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup
+from grouptune.runlog.samples import SHOWN_GROUPS, SavedGroup
 from grouptune.runlog.state import TrainerState
 from grouptune.sampling.draft import Request, StopRules
 from grouptune.sampling.draw import Distribution, random_key
-from grouptune.sampling.sampler import sample
+from grouptune.sampling.sampler import sample, sample_turns
 from grouptune.training.method import Stopwatch
-from grouptune.training.previews import fractions, thumbnail
-
-log = logging.getLogger(__name__)
+from grouptune.training.previews import saved_groups
+from grouptune.training.row_checks import longest_prompt
+from grouptune.usercode import Importer
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Rollout:
 
 
 def joined(parts: Iterable[Rollout]) -> Rollout:
-    """For evaluation. It lets go of each part's episodes and pictures before it asks for the next."""
+    """For evaluation. It lets go of each part's pictures and environments before it asks for the next."""
     groups: list[Group] = []
     answers, scores, totals, context = [], [], [], Context()
     for part in parts:
@@ -58,9 +60,9 @@ def joined(parts: Iterable[Rollout]) -> Rollout:
             groups.append(Group((), group.rewards, saved))
         for answer in part.answers:
             row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
-            answers.append(
-                Answer(replace(answer.prompt, row=row, images=()), replace(answer.episode, images=()), answer.text)
-            )
+            prompt, episode = replace(answer.prompt, row=row, images=()), replace(answer.episode, images=())
+            conversation = answer.conversation and replace(answer.conversation, environment=None)
+            answers.append(Answer(prompt, episode, answer.text, conversation))
         for name, values in part.scores.context.metrics.items():
             context.metrics.setdefault(name, []).extend(values)
         scores.append(part.scores)
@@ -70,16 +72,22 @@ def joined(parts: Iterable[Rollout]) -> Rollout:
 
 
 class Rollouts:
-    def __init__(self, recipe: Recipe, codec: Codec, context_length: int | None, sources: Sequence[Examples]) -> None:
-        self._recipe, self._codec, self._context_length = recipe, codec, context_length
+    def __init__(self, recipe: Recipe, codec: Codec, info: ModelInfo, sources: Sequence[Examples]) -> None:
+        self._recipe, self._codec, self._context_length = recipe, codec, info.context_length
         self._stop_rules = StopRules(codec.stop_ids, [*recipe.sampling.stop, *codec.stop_strings], codec.decode)
-        tables = [examples.table for examples in sources]
-        common_columns = [column for column in tables[0].columns if column in tables[-1].columns]
-        self.rewards = build_rewards(recipe.rewards, tables, common_columns, recipe.sampling.max_tokens)
-        self.reward_weights = torch.tensor([reward.weight for reward in recipe.rewards], dtype=torch.float64)
-        self._box_rewards = [reward for reward in self.rewards.values() if isinstance(reward, BoxReward)]
+        tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
+        columns = [column for column in tables[0].columns if column in tables[-1].columns]
+        columns += ["environments"] * bool(environment and environment.use)
+        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.most_tokens, importer)
+        weights = [reward.weight for reward in recipe.rewards]
+        if environment and environment.use and not isinstance(environment.use, Pool):
+            if WHOLE in self.rewards:
+                raise InputError(f"a reward is named {WHOLE!r}, as the environment's own is; give it another name")
+            self.rewards[WHOLE], weights = _earned, [*weights, 1.0]
+        self.reward_weights = torch.tensor(weights, dtype=torch.float64)
+        self._arena = environment and Arena(environment, recipe.sampling, info, codec, self._text, importer)
         self._runner = RewardRunner(self.rewards)
-        self.longest_prompt = max(map(self._check_rows, sources))
+        self.longest_prompt = max(longest_prompt(rows, recipe, self.rewards, info.context_length) for rows in sources)
 
     def run(
         self,
@@ -95,97 +103,61 @@ class Rollouts:
         tape: Tape | None = None,
     ) -> Rollout:
         sampling = self._recipe.sampling
-        prompts, requests = [], []
+        how = Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         drawn: Counter[int] = Counter()  # a row that comes twice gets new answers
+        groups = []
+        for row in rows:
+            seed = self._seed(key, row, drawn[row])
+            numbers = range(drawn[row], drawn[row] + size)
+            groups.append([Start(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers])
+            drawn[row] += size
         with watch.stage("sample"):
-            for row in rows:
-                prompt = examples.prompt(row)
-                room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
-                for number in range(drawn[row], drawn[row] + size):
-                    own_key = random_key(self._recipe.seed, key, row, number)
-                    prompts.append(prompt)
-                    requests.append(Request(prompt.tokens, min(sampling.max_tokens, room), own_key, prompt.images))
-                drawn[row] += size
-            how = Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
-            episodes = sample(policy, requests, how, self._stop_rules, sampling.batch_size, tape)
-            answers = [self._answer(prompt, episode) for prompt, episode in zip(prompts, episodes, strict=True)]
+            if self._arena:
+                options = how, self._stop_rules, sampling.batch_size, tape
+                answers = self._arena.play(groups, lambda feed: sample_turns(policy, feed, *options))
+            else:
+                answers = self._one_turn(policy, groups, how, tape)
         with watch.stage("reward"):
             scores = self._runner.score(answers, state)
 
-        rewards = scores.usable
-        totals = weighted_total(rewards, self.reward_weights)
-        saved = self._saved(answers, scores, totals)
-        spans = [slice(start, start + size) for start in range(0, len(answers), size)]
-        groups = [
-            Group(episodes[span], rewards[span], _saved_group(row, prompts[span.start], saved[span], number))
-            for number, (row, span) in enumerate(zip(rows, spans, strict=True))
+        totals = weighted_total(scores.usable, self.reward_weights)
+        saved = saved_groups(rows, answers, self.rewards, scores, totals)
+        episodes = [
+            [answer.episode for answer in answers[start : start + size]] for start in range(0, len(answers), size)
         ]
-        return Rollout(groups, answers, scores, totals.view(len(rows), size))
+        parts = zip(episodes, scores.usable.split(size), saved, strict=True)
+        return Rollout([Group(*part) for part in parts], answers, scores, totals.view(len(rows), size))
 
-    def _check_rows(self, examples: Examples) -> int:
-        """Find bad rows before the model is loaded. Returns the length of the longest prompt."""
-        table = examples.table
-        for name, reward in self.rewards.items():
-            if not isinstance(reward, LabelReward | MathReward):
-                continue
-            table.require(reward.column, f"the reward {name!r}")
-            labels = [row.get(reward.column) for row in table]
-            if several := [index for index, label in enumerate(labels) if isinstance(label, list | dict)]:
-                raise InputError(f"{table.place(several[0])}: {reward.column!r} must be a single value")
-            if empty := [index for index, label in enumerate(labels) if not label_text(label)]:
-                if len(empty) == len(table):
-                    raise InputError(f"{table.name}: the column {reward.column!r} is empty in every row")
-                log.warning(
-                    f"The reward {name!r} will not score {len(empty)} rows with an empty {reward.column!r}, "
-                    f"the first at {table.place(empty[0])}."
-                )
-        limits = {"data.max_length": self._recipe.data.max_length}
-        limits["the model's context"] = self._context_length and self._context_length - 1
-        longest = 0
-        for index in range(len(table)):
-            prompt = examples.prompt(index)
-            for box_reward in self._box_rewards:
-                box_reward.check(prompt)
-            length = len(prompt.tokens)
-            longest = max(longest, length)
-            for name, limit in limits.items():
-                if limit and length > limit:
-                    raise InputError(f"{table.place(index)}: the prompt has {length} tokens; {name} allows {limit}")
-        return longest
+    def _seed(self, key: int | str, row: int, earlier: int) -> int:
+        """For a group's environments. Evaluation has seeds of its own, whatever the recipe's is."""
+        if key == "eval" and self._recipe.environment:
+            return self._recipe.environment.eval_seed + row
+        return FIRST_TRAINING_SEED + random_key(self._recipe.seed, key, row, earlier, "seed") % (
+            2**31 - FIRST_TRAINING_SEED
+        )
 
-    def _answer(self, prompt: Prompt, episode: Episode) -> Answer:
-        text = self._codec.decode(episode.chosen_tokens)
-        if episode.stop is Stop.STRING:  # the last token may run on past the string
+    def _one_turn(
+        self, policy: Policy, groups: Sequence[Sequence[Start]], how: Distribution, tape: Tape | None
+    ) -> list[Answer]:
+        sampling, prompts, requests = self._recipe.sampling, [], []
+        for group in groups:
+            prompt = group[0].examples.prompt(group[0].row)
+            room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
+            prompts += [prompt] * len(group)
+            requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]
+        episodes = sample(policy, requests, how, self._stop_rules, sampling.batch_size, tape)
+        return [Answer(prompt, episode, self._text(episode)) for prompt, episode in zip(prompts, episodes, strict=True)]
+
+    def _text(self, turn: Episode) -> str:
+        text = self._codec.decode(turn.chosen_tokens)
+        if turn.stop is Stop.STRING:  # the last token may run on past the string
             stops = [stop for stop in self._stop_rules.strings if stop in text]
             text = text[: min((text.index(stop) + len(stop) for stop in stops), default=None)]
             for turn_end in self._codec.stop_strings:
                 text = text.removesuffix(turn_end)
-        return Answer(prompt, episode, text)
-
-    def _saved(self, answers: Sequence[Answer], scores: Scores, totals: Tensor) -> list[SavedAnswer]:
-        extra = {name: values for name, values in scores.context.columns.items() if len(values) == len(answers)}
-        return [
-            SavedAnswer(
-                answer.text,
-                len(answer.episode.chosen),
-                answer.episode.stop.value,
-                totals[index].item(),
-                dict(zip(self.rewards, scores.values[index].tolist(), strict=True)),
-                {name: values[index] for name, values in extra.items()},
-                self._boxes(answer),
-            )
-            for index, answer in enumerate(answers)
-        ]
-
-    def _boxes(self, answer: Answer) -> list[list[float]]:
-        if answer.prompt.boxes is None:
-            return []
-        reader = self._box_rewards[0] if self._box_rewards else BoxReward("answer")
-        return fractions(reader.predicted(answer), answer.prompt.images[0])
+        return text
 
 
-def _saved_group(row: int, prompt: Prompt, answers: list[SavedAnswer], number: int) -> SavedGroup:
-    images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
-    return SavedGroup(
-        row, prompt.content, answers, images, fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
-    )
+def _earned(answers: Sequence[Answer], context: Context) -> list[float]:
+    """The reward that an environment gave."""
+    return [math.fsum(answer.conversation.parts.values()) for answer in answers if answer.conversation]

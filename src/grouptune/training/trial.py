@@ -47,7 +47,9 @@ class _Stepper:
         self._optimizer = Optimizer(learner.weights, frozen, job.steps, learner.dtype == torch.float16)
         # One full batch of the sampler: the time of a larger step is in proportion.
         self._most = (
-            max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size) if recipe.rewards else SFT_ROWS
+            max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size)
+            if recipe.method == "grpo"
+            else SFT_ROWS
         )
         self.memory = 0
 
@@ -81,7 +83,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         surer = copy.copy(method)
         surer.temperature *= SURER
         later_seconds = stepper.step(surer, 3, state)[2]
-    episode = batches[0].episodes[0]
+    episode = next(episode for episode in batches[0].episodes if episode.chosen)
 
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:

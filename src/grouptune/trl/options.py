@@ -43,7 +43,7 @@ HONOURED = _names("""
     packing packing_strategy chat_template_path eos_token pad_token
 
     model args train_dataset eval_dataset processing_class tokenizer callbacks peft_config quantization_config
-    reward_funcs reward_processing_classes formatting_func
+    reward_funcs reward_processing_classes formatting_func tools environment_factory max_tool_calling_iterations
 """)
 
 # These tune TRL's speed, memory or console, or belong to a feature that is not on. The model comes out the same.
@@ -69,7 +69,7 @@ NOTICED = _names("""
     log_level log_level_replica disable_tqdm debug skip_memory_metrics logging_nan_inf_filter
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
     ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
-    max_tool_calling_iterations preprocess_logits_for_metrics
+    preprocess_logits_for_metrics
 """)
 
 _BY_REASON = {
@@ -78,7 +78,6 @@ _BY_REASON = {
     "the optimizer is AdamW, set by the config": "optim_args optim_target_modules optimizers optimizer_cls_and_kwargs",
     "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "
     "vllm_guided_decoding_regex rollout_func",
-    "answers have one turn": "tools environment_factory",
     "the reference is the starting policy": "sync_ref_model",
     "training runs in one process": "fsdp deepspeed parallelism_config accelerator_config",
     "there are no padded batches or whole logits": "data_collator compute_metrics",

@@ -1,5 +1,6 @@
 """`GRPOTrainer` and `SFTTrainer`, with TRL's arguments."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainingArguments
 
 from grouptune.data.table import Table
+from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
 from grouptune.model.adapters import Model
 from grouptune.recipe.settings import Recipe
@@ -44,7 +46,7 @@ class GRPOTrainer(Trainer):
         environment_factory: Any = None,
         tokenizer: Any = None,
     ) -> None:
-        _review(optimizers, tools=tools, rollout_func=rollout_func, environment_factory=environment_factory)
+        _review(optimizers, rollout_func=rollout_func)
         args = GRPOConfig.of(args) if args else GRPOConfig(_default_folder(model, "GRPO"))
         if args.metric_for_best_model in ("loss", "eval_loss"):
             raise InputError("GRPO's held-out loss says nothing of quality; set metric_for_best_model='reward'")
@@ -56,7 +58,13 @@ class GRPOTrainer(Trainer):
             RewardModel(source, own, args) if isinstance(source, str | nn.Module) else source
             for source, own in zip(sources, tokenizers, strict=True)
         ]
-        grpo_recipe(args, UNLOADED, self.reward_funcs, context_length=1)  # refuse before the model is fetched
+        self.tools, self._pool = list(tools or ()), Pool(environment_factory) if environment_factory else None
+        self._recipe(args, UNLOADED, context_length=1)  # refuse before the model is fetched
+        if train_dataset is None and self._pool:  # the environment makes the tasks
+            if args.max_steps <= 0 or isinstance(environment_factory, dict):
+                raise InputError("without a train_dataset, there must be max_steps and a single environment_factory")
+            rows = self._recipe(args, UNLOADED, context_length=1).run.prompts_per_step
+            train_dataset = [{"prompt": [{"role": "user", "content": ""}]}] * rows
         super().__init__(
             model,
             args,
@@ -69,7 +77,10 @@ class GRPOTrainer(Trainer):
         )
 
     def _describe(self, table: Table) -> tuple[Recipe, Table]:
-        return grpo_recipe(self.args, self._model_settings, self.reward_funcs, self._info.context_length), table
+        return self._recipe(self.args, self._model_settings, self._info.context_length), table
+
+    def _recipe(self, args: GRPOConfig, model: Mapping[str, str], context_length: int | None) -> Recipe:
+        return grpo_recipe(args, model, self.reward_funcs, context_length, self.tools, self._pool)
 
 
 class SFTTrainer(Trainer):

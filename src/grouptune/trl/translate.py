@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
+from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
-from grouptune.recipe.settings import Recipe, Schedule
+from grouptune.recipe.settings import LONGEST_WAIT, Recipe, Schedule
 from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
 
 T = TypeVar("T")
@@ -28,11 +29,27 @@ GENERATION_KEYS = {
 
 
 def grpo_recipe(
-    args: GRPOConfig, model: Mapping[str, str], rewards: Sequence[Callable[..., Any]], context_length: int | None
+    args: GRPOConfig,
+    model: Mapping[str, str],
+    rewards: Sequence[Callable[..., Any]],
+    context_length: int | None,
+    tools: Sequence[Callable[..., Any]] = (),
+    pool: Pool | None = None,
 ) -> Recipe:
     weights = [1.0] * len(rewards) if args.reward_weights is None else args.reward_weights
-    if not rewards or len(weights) != len(rewards):
+    own = pool.rewards() if pool else []
+    if not (rewards or own) or len(weights) != len(rewards):
         raise InputError(f"there are {len(rewards)} reward_funcs and {len(weights)} reward_weights")
+    rewards, weights = [*rewards, *own], [*weights, *[1.0] * len(own)]
+    sampling, iterations = _sampling(args, context_length), args.max_tool_calling_iterations
+    environment = {
+        "use": pool,
+        "tools": list(tools),
+        "max_turns": EVERYTHING if iterations is None else iterations + 1,
+        "max_tokens": sampling["max_tokens"],
+        "timeout": LONGEST_WAIT,
+        "threads": False,  # tools that were written for TRL may use signals, or share state without locks
+    }
     answers, minibatches = _generation_batch(args)
     aggregations = {"sum_then_normalize": False, "normalize_then_sum": True}
     return _recipe(
@@ -45,7 +62,8 @@ def grpo_recipe(
             "cut_prompts": True,
             "chat_template_kwargs": args.chat_template_kwargs or {},
         },
-        sampling=_sampling(args, context_length),
+        sampling=sampling,
+        environment=environment if tools or pool else None,
         rewards=[{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
         objective={
             "loss": args.loss_type,

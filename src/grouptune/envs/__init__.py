@@ -1,0 +1,1 @@
+"""Episodes of many turns: environments, tools and OpenEnv servers."""

@@ -1,0 +1,85 @@
+"""Tells a lost episode from an outage, and waits an outage out."""
+
+import logging
+import time
+from collections.abc import Generator, Sequence
+from functools import cached_property
+
+from grouptune.envs.protocol import Unavailable
+from grouptune.episodes import Answer
+from grouptune.errors import Outage, first_line
+
+log = logging.getLogger(__name__)
+
+FIRST_CONTACT = 10.0  # seconds; a server that has never answered is more likely a wrong address
+LOST_BATCHES = 3  # in a row, after which steps wait instead of passing with nothing to learn from
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 2.0
+CLOSING_TIME = 10.0  # for all environments together, when training ends early
+
+
+class Health:
+    def __init__(self, max_outage: float) -> None:
+        self._max_outage = max_outage
+        self._was_reached = self._has_worked = False
+        self._lost_batches = 0
+        self._lost_since: float | None = None
+        self._waiting_since: float | None = None
+        self._next_try = 0.0
+        self._warned: set[str] = set()
+
+    def reached(self) -> None:
+        """Call whenever an environment has answered."""
+        self._was_reached, self._waiting_since, self._next_try = True, None, 0.0
+
+    def wait_in_line(self, cause: Unavailable) -> Generator[float, None, None]:
+        """Ends when it is this episode's turn to try again. They try one at a time, to spare the server."""
+        self._waiting_since = self._waiting_since or time.monotonic()
+        waited = time.monotonic() - self._waiting_since
+        limit = self._max_outage if self._was_reached or cause.is_full else min(self._max_outage, FIRST_CONTACT)
+        if waited > limit:
+            raise Outage(f"The environment has been unavailable for {waited:.0f} s: {first_line(cause)}") from cause
+        if not cause.is_full:
+            self.warn_once(f"Waiting for up to {limit:g} s, because the environment is unavailable: {cause}")
+        while time.monotonic() < self._next_try:
+            yield SHORTEST_PAUSE
+        self._next_try = time.monotonic() + _pause(waited)
+
+    def accepts(self, answers: Sequence[Answer], began: float) -> bool:
+        """Whether a batch may stand. If not, it has waited, and the batch should be played again."""
+        failed = [a.conversation.error for a in answers if a.conversation and a.conversation.error]
+        if failed:
+            error = failed[0]
+            self.warn_once(
+                f"The environment failed with {type(error).__name__}. Such episodes are left unscored, and counted "
+                "in environment/errors. The first traceback:",
+                error,
+            )
+        if len(failed) < len(answers):
+            self._has_worked, self._lost_batches, self._lost_since = True, 0, None
+            return True
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        if not self._has_worked:
+            raise Outage(f"The environment failed in every episode, so nothing can be learned. {cause}") from error
+        self._lost_batches, self._lost_since = self._lost_batches + 1, self._lost_since or began
+        if (waited := time.monotonic() - self._lost_since) > self._max_outage:
+            raise Outage(f"The environment has failed in every episode for {waited:.0f} s. {cause}") from error
+        if self._lost_batches >= LOST_BATCHES:
+            self.warn_once(f"Every episode fails, so training waits for up to {self._max_outage:g} s.")
+            time.sleep(_pause(waited))
+        return self._lost_batches < LOST_BATCHES
+
+    def closing_time(self) -> float:
+        return max(0.1, self._closing_deadline - time.monotonic())
+
+    @cached_property
+    def _closing_deadline(self) -> float:
+        return time.monotonic() + CLOSING_TIME
+
+    def warn_once(self, text: str, error: BaseException | None = None) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning(text, exc_info=error)
+
+
+def _pause(waited: float) -> float:
+    return min(max(SHORTEST_PAUSE, waited / 4), LONGEST_PAUSE)

@@ -1,0 +1,58 @@
+"""`grouptune serve`: an environment of ours as an OpenEnv server."""
+
+from typing import Any
+
+import uvicorn
+from openenv.core.env_server.http_server import create_fastapi_app
+from openenv.core.env_server.interfaces import Environment
+from openenv.core.env_server.types import Action, Observation, State
+
+from grouptune.envs.openenv_client import PARTS_KEY
+from grouptune.envs.protocol import WHOLE, read_observation, read_step
+from grouptune.envs.registry import find_environment
+from grouptune.usercode import Importer, finished
+
+
+class TextAction(Action):
+    text: str
+
+
+class TextObservation(Observation):
+    text: str
+
+
+def serve(use: str, host: str, port: int, sessions: int) -> None:
+    make = find_environment(use, Importer())
+
+    class Served(Environment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._inner, self._state = make(), State()
+
+        def reset(self, seed: int | None = None, episode_id: str | None = None, **row: Any) -> TextObservation:
+            self._state = State(episode_id=episode_id)
+            return TextObservation(text=_text(finished(self._inner.reset(seed or 0, row))))
+
+        def step(self, action: TextAction, timeout_s: float | None = None, **_: Any) -> TextObservation:
+            step = read_step(finished(self._inner.step(action.text)))
+            self._state.step_count += 1
+            metadata = {} if WHOLE in step.reward else {PARTS_KEY: step.reward}
+            reward = sum(step.reward.values())
+            return TextObservation(text=_text(step.observation), reward=reward, done=step.done, metadata=metadata)
+
+        @property
+        def state(self) -> State:
+            return self._state
+
+        def close(self) -> None:
+            if hasattr(self._inner, "close"):
+                finished(self._inner.close())
+
+    app = create_fastapi_app(Served, TextAction, TextObservation, max_concurrent_envs=sessions)
+    uvicorn.run(app, host=host, port=port, log_level="warning")
+
+
+def _text(observation: Any) -> str:
+    return "\n\n".join(message["content"] for message in read_observation(observation or ""))

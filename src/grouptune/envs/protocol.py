@@ -1,0 +1,63 @@
+"""What an environment is, and the checks on what it returns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grouptune.episodes import Chat, Row
+
+WHOLE = "environment"  # the name of the summed reward in the log
+FIRST_TRAINING_SEED = 1_000_000  # those below are kept for evaluation
+
+Observation = str | Chat | None
+
+
+class Environment(Protocol):
+    """Each method may be async. It may also have `close()`, and a list of `tools`."""
+
+    def reset(self, seed: int, row: Row) -> Observation: ...
+
+    def step(self, text: str) -> tuple[Observation, float | Mapping[str, float], bool]: ...
+
+
+class Unavailable(ConnectionError):
+    """From `reset`: the episode has not begun, and may wait for a server that is full or down."""
+
+    def __init__(self, message: str, is_full: bool = False) -> None:
+        super().__init__(message)
+        self.is_full = is_full
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: Observation
+    reward: Mapping[str, float]  # by part; a bare number is under WHOLE
+    done: bool
+
+
+def read_step(result: Any) -> Step:
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise TypeError(f"step must return (observation, reward, done), not {result!r:.80}")
+    observation, reward, done = result
+    if done not in (True, False):
+        raise TypeError(f"step must return (observation, reward, done), and its done is {done!r:.40}")
+    parts = reward if isinstance(reward, Mapping) else {} if reward is None else {WHOLE: reward}
+    if any(isinstance(value, str) or not math.isfinite(value) for value in parts.values()):
+        raise TypeError(f"a step's reward must be a finite number or a dict of such, not {reward!r:.80}")
+    return Step(observation, {str(name): float(value) for name, value in parts.items()}, bool(done))
+
+
+def read_observation(observation: Any) -> Chat:
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    messages = [observation] if isinstance(observation, Mapping) else observation
+    if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
+        raise TypeError(
+            f"an observation must be text, or messages whose 'role' and 'content' are text, not {observation!r:.80}"
+        )
+    return [dict(message) for message in messages]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))

@@ -1,0 +1,86 @@
+"""Lets many episodes advance at their own pace, and feeds their turns to the sampler."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import ExitStack
+from typing import Any
+
+from grouptune.envs.caller import Call
+from grouptune.sampling.draft import Draft, Request
+
+# An episode as a generator. It yields what it waits for: a turn of the policy, a call, or seconds of rest.
+Script = Generator[Request | Call | float, Any, None]
+
+
+class Schedule:
+    """A `Feed`. The scripts run in the sampler's thread, between its passes, so they need no locks."""
+
+    def __init__(self, scripts: Iterable[Script], most_open: int) -> None:
+        self._unopened, self._most_open = deque(scripts), most_open
+        self._open: dict[Script, Draft | None] = {}  # with the latest turn
+        self._writing: dict[Draft, Script] = {}
+        self._calling: dict[Script, Call] = {}
+        self._resting: dict[Script, float] = {}
+        self._new: list[Draft] = []
+        self._spent: list[Draft] = []
+        self._last_call = 0.0
+
+    def give(self, draft: Draft) -> None:
+        self._resume(self._writing.pop(draft), draft.episode())
+
+    def take(self, patience: float) -> tuple[list[Draft], list[Draft]]:
+        while True:
+            self._advance()
+            now = time.monotonic()
+            if not self._open:
+                break
+            wake = min([*self._resting.values(), *(call.deadline for call in self._calling.values())], default=now)
+            if self._writing:
+                # A quick reply is worth a moment: it would otherwise trail its group by a pass.
+                wake = min(wake, self._last_call + patience) if self._calling else now
+                if wake <= now:
+                    break
+            if self._calling:
+                wait([call.future for call in self._calling.values()], wake - now, FIRST_COMPLETED)
+            else:
+                time.sleep(max(0.0, wake - now))
+        work, self._new, self._spent = (self._new, self._spent), [], []
+        return work
+
+    def close(self) -> None:
+        """Ends the episodes that are still open, as after an interrupt."""
+        with ExitStack() as scripts:
+            for script in self._open:
+                scripts.callback(script.close)
+
+    def _advance(self) -> None:
+        now = time.monotonic()
+        for script, call in list(self._calling.items()):
+            if call.future.done() or now >= call.deadline:
+                del self._calling[script]
+                error = call.future.exception() if call.future.done() else TimeoutError()
+                self._resume(script, None if error else call.future.result(), error)
+        for script in [script for script, until in self._resting.items() if now >= until]:
+            del self._resting[script]
+            self._resume(script)
+        while self._unopened and len(self._open) < self._most_open:
+            self._open[script := self._unopened.popleft()] = None
+            self._resume(script)
+
+    def _resume(self, script: Script, value: Any = None, error: BaseException | None = None) -> None:
+        try:
+            wanted = script.throw(error) if error else script.send(value)
+        except StopIteration:
+            self._spent += filter(None, [self._open.pop(script)])
+            return
+        if isinstance(wanted, Request):
+            self._spent += filter(None, [self._open[script]])
+            draft = self._open[script] = Draft(wanted)
+            self._writing[draft] = script
+            self._new.append(draft)
+        elif isinstance(wanted, Call):
+            self._calling[script], self._last_call = wanted, time.monotonic()
+        else:
+            self._resting[script] = time.monotonic() + wanted

@@ -1,0 +1,228 @@
+"""One episode, turn by turn. Sampled ids are kept as they are, and only observations are tokenized."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from grouptune.data.codec import Codec
+from grouptune.data.examples import Examples
+from grouptune.data.joints import after_turn
+from grouptune.envs.caller import Call, Caller
+from grouptune.envs.health import Health
+from grouptune.envs.pool import Borrowed
+from grouptune.envs.protocol import Unavailable, read_observation, read_step
+from grouptune.envs.schedule import Script
+from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
+from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
+from grouptune.errors import InputError, TrainingError, first_line
+from grouptune.recipe.settings import EnvironmentSettings
+from grouptune.sampling.draft import Request
+from grouptune.sampling.draw import random_key
+
+Steps = Generator[Request | Call | float, Any, Any]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What all episodes of a run have in common."""
+
+    settings: EnvironmentSettings
+    make: Callable[[], Any] | None
+    tools: Sequence[Tool]
+    reader: Callable[[], CallReader]
+    codec: Codec
+    text_of: Callable[[Episode], str]
+    turn_tokens: int
+    context_length: int | None
+    health: Health
+
+
+@dataclass(frozen=True)
+class Start:
+    examples: Examples
+    row: int
+    seed: int  # the same for a whole group
+    key: int  # of this episode's random draws
+
+
+class _Fault(Exception):
+    """The environment failed, which costs this episode and no other."""
+
+
+class Play:
+    def __init__(self, rules: Rules, start: Start) -> None:
+        self._rules, self._start = rules, start
+        self._caller = Caller(rules.settings.timeout, rules.settings.threads)
+        self._environment: Any = None  # until it is closed
+        self._instance: Any = None  # what rewards are shown
+        self._toolbox = Toolbox([])
+        self._prompt = Prompt(start.examples.row(start.row), start.examples.table.place(start.row), "", ())
+        self._turns: list[Episode] = []
+        self._messages: Chat = []
+        self._rewards: dict[int, float] = {}
+        self._parts: dict[str, float] = defaultdict(float)
+        self._calls = self._failed_calls = 0
+        self._stop = Stop.ERROR
+        self._error: BaseException | None = None
+
+    def script(self) -> Script:
+        try:
+            try:
+                yield from self._open()
+                self._stop = yield from self._converse()
+            except _Fault as fault:
+                self._error = fault.__cause__
+                self._stop = Stop.TIMEOUT if isinstance(self._error, TimeoutError) else Stop.ERROR
+            yield from self._close()
+        finally:
+            if close := getattr(self._environment, "close", None):  # training is ending early
+                wait([self._caller.call(close).future], self._rules.health.closing_time())
+            self._caller.end()
+
+    def answer(self) -> Answer:
+        """Once the script has ended. A failed episode has no chosen tokens."""
+        turns = [] if self._error else self._turns
+        episode = Episode(
+            turns[-1].tokens if turns else (),
+            tuple(position for turn in turns for position in turn.chosen),
+            self._stop,
+            tuple(logprob for turn in turns for logprob in turn.logprobs),
+            tuple(entropy for turn in turns for entropy in turn.entropies),
+            self._prompt.images,
+            sum(turn.stop is Stop.LENGTH for turn in turns),
+        )
+        conversation = Conversation(
+            self._messages,
+            len(self._turns),
+            self._rewards,
+            dict(self._parts),
+            bool(self._toolbox),
+            self._calls,
+            self._failed_calls,
+            self._error,
+            self._instance,
+        )
+        return Answer(self._prompt, episode, self._rules.text_of(turns[-1]) if turns else "", conversation)
+
+    def _open(self) -> Steps:
+        rules, start, observation = self._rules, self._start, None
+        while rules.make:
+            try:
+                self._environment = yield from self._call(rules.make)
+                observation = yield from self._call(
+                    partial(self._environment.reset, start.seed, dict(self._prompt.row))
+                )
+                rules.health.reached()
+                break
+            except _Fault as fault:
+                if not isinstance(cause := fault.__cause__, Unavailable):
+                    raise
+            yield from self._close()
+            yield from rules.health.wait_in_line(cause)
+        is_borrowed = isinstance(self._environment, Borrowed)
+        self._instance = self._environment.instance if is_borrowed else self._environment
+        self._toolbox = Toolbox([*rules.tools, *getattr(self._environment, "tools", ())])
+        if not self._toolbox and not hasattr(self._environment, "step") and not is_borrowed:
+            raise InputError(f"the environment {type(self._environment).__name__} has no step method, and no tools")
+        if self._toolbox:
+            rules.reader()  # refuses a model whose calls cannot be read
+        with _checking():
+            seen = [] if observation is None else read_observation(observation)
+        self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_borrowed)
+        if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
+            message = f"the first observation makes {len(self._prompt.tokens)} tokens, and fills the model's context"
+            raise _Fault from ValueError(message)
+
+    def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
+        rules, settings, tokens = self._rules, self._rules.settings, self._prompt.tokens
+        limits = (rules.context_length, settings.max_tokens and len(tokens) + settings.max_tokens)
+        limit = min(filter(None, limits), default=None)
+        while True:
+            room = min(rules.turn_tokens, limit - len(tokens)) if limit else rules.turn_tokens
+            turn = yield Request(tokens, room, random_key(self._start.key, len(self._turns)), self._prompt.images)
+            self._turns.append(turn)
+            is_last = len(self._turns) == settings.max_turns
+            message, problem = self._read(turn)
+            self._messages.append(message)
+            if problem or message.get("tool_calls"):
+                if is_last:
+                    return Stop.TURNS
+                observation = yield from self._use_tools(message.get("tool_calls", ()), problem)
+            elif hasattr(self._environment, "step"):
+                result = yield from self._call(partial(self._environment.step, rules.text_of(turn)))
+                with _checking():
+                    step = read_step(result)
+                    is_over = step.done or is_last
+                    observation = [] if is_over and not step.observation else read_observation(step.observation)
+                rules.health.reached()
+                for name, value in step.reward.items():
+                    self._parts[name] += value
+                self._rewards[len(self._messages) - 1] = sum(step.reward.values())
+                if is_over:
+                    self._messages += observation
+                    return Stop.DONE if step.done else Stop.TURNS
+            else:
+                return turn.stop
+            with _checking():
+                tokens = turn.tokens + after_turn(rules.codec, turn, observation)
+            if limit and len(tokens) >= limit:
+                return Stop.LENGTH
+            self._messages += observation
+
+    def _read(self, turn: Episode) -> tuple[dict[str, Any], Exception | None]:
+        """With what is wrong, if the turn holds a malformed call."""
+        plain = {"role": "assistant", "content": self._rules.text_of(turn)}
+        if not self._toolbox or turn.stop is Stop.LENGTH:
+            return plain, None
+        reader = self._rules.reader()
+        try:
+            return reader.read(turn.tokens[: turn.chosen[0]], turn.chosen_tokens, self._toolbox), None
+        except Exception as error:  # each format's parser has its own
+            return plain, ValueError(f"The tool call is malformed: {first_line(error)}")
+
+    def _use_tools(self, calls: Any, problem: Exception | None) -> Generator[Request | Call | float, Any, Chat]:
+        results: list[tuple[str, Any]] = [("unknown", problem)] if problem else []
+        for call in calls if isinstance(calls, list | tuple) else [calls]:
+            running = self._caller.call(partial(self._toolbox.run, call))
+            try:
+                results.append((name_of(call), (yield running)))
+            except Exception as error:
+                if not running.future.done():  # it still runs, and may yet change what later calls would see
+                    raise _Fault from self._late()
+                results.append((name_of(call), error))
+        self._calls += len(results)
+        self._failed_calls += sum(isinstance(result, Exception) for _, result in results)
+        return [reply(name, result) for name, result in results]
+
+    def _call(self, function: Callable[[], Any]) -> Steps:
+        try:
+            result = yield self._caller.call(function)
+        except (InputError, TrainingError):
+            raise
+        except Exception as error:
+            raise _Fault from (self._late() if isinstance(error, TimeoutError) and not str(error) else error)
+        return result
+
+    def _close(self) -> Steps:
+        environment, self._environment = self._environment, None
+        if close := getattr(environment, "close", None):
+            try:
+                yield from self._call(close)
+            except _Fault as fault:
+                self._rules.health.warn_once("An environment's close() failed:", fault.__cause__)
+
+    def _late(self) -> TimeoutError:
+        return TimeoutError(f"no reply within {self._rules.settings.timeout:g} s (environment.timeout)")
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    """Around the reading of what an environment returned."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise _Fault from error

@@ -1,0 +1,53 @@
+"""Finds the rows that GRPO cannot use, before the model is loaded."""
+
+import logging
+from collections.abc import Mapping
+
+from grouptune.data.examples import Examples
+from grouptune.episodes import label_text
+from grouptune.errors import InputError
+from grouptune.recipe.settings import Recipe
+from grouptune.rewards.boxes import BoxReward
+from grouptune.rewards.label import LabelReward
+from grouptune.rewards.maths import MathReward
+from grouptune.rewards.protocol import Reward
+
+log = logging.getLogger(__name__)
+
+
+def longest_prompt(
+    examples: Examples, recipe: Recipe, rewards: Mapping[str, Reward], context_length: int | None
+) -> int:
+    """Reads every row, and raises on the first bad one."""
+    table = examples.table
+    for name, reward in rewards.items():
+        if not isinstance(reward, LabelReward | MathReward):
+            continue
+        table.require(reward.column, f"the reward {name!r}")
+        labels = [row.get(reward.column) for row in table]
+        if several := [index for index, label in enumerate(labels) if isinstance(label, list | dict)]:
+            raise InputError(f"{table.place(several[0])}: {reward.column!r} must be a single value")
+        if empty := [index for index, label in enumerate(labels) if not label_text(label)]:
+            if len(empty) == len(table):
+                raise InputError(f"{table.name}: the column {reward.column!r} is empty in every row")
+            log.warning(
+                f"The reward {name!r} will not score {len(empty)} rows with an empty {reward.column!r}, "
+                f"the first at {table.place(empty[0])}."
+            )
+    limits = {"data.max_length": recipe.data.max_length}
+    limits["the model's context"] = context_length and context_length - 1
+    longest = 0
+    for index in range(len(table)):
+        if recipe.environment and recipe.environment.use:
+            examples.check(index)
+            continue
+        prompt = examples.prompt(index)
+        for reward in rewards.values():
+            if isinstance(reward, BoxReward):
+                reward.check(prompt)
+        length = len(prompt.tokens)
+        longest = max(longest, length)
+        for name, limit in limits.items():
+            if limit and length > limit:
+                raise InputError(f"{table.place(index)}: the prompt has {length} tokens; {name} allows {limit}")
+    return longest

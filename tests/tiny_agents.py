@@ -1,0 +1,103 @@
+"""Environments, chat templates and scripted policies for the tests of conversations."""
+
+import tiny
+import torch
+
+from grouptune.data.codec import Codec
+from grouptune.recipe.loading import load_recipe
+from grouptune.runlog.state import TrainerState
+from grouptune.sampling import draft
+from grouptune.training.api import model_info, starting_model
+from grouptune.training.job import Job
+from grouptune.training.learner import Learner
+from grouptune.training.method import Stopwatch
+
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open": "<call>",
+            "close": "</call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
+# Only the last assistant turn keeps its reasoning, and gets an empty block if it has none.
+FORGETFUL_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role != 'assistant' %}{{ message.content }}"
+    "{% elif loop.last %}{{ '' if '</think>' in message.content else '<think></think>' }}{{ message.content }}"
+    "{% else %}{{ message.content.split('</think>')[-1] }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Echo:
+    """Three turns. What it says and pays depends on what it is told."""
+
+    def reset(self, seed, row):
+        self.turns = 0
+        return f"task {seed}"
+
+    def step(self, text):
+        self.turns += 1
+        return f"heard {len(text)}", sum(text.encode()) % 7, self.turns == 3
+
+
+def recipe(folder, model, environment, **sections):
+    return {
+        "output_dir": folder / "run",
+        "model": {"name": model, "dtype": "float32"},
+        "environment": environment if isinstance(environment, dict) else {"use": environment},
+        "sampling": {"group_size": 4, "max_tokens": 5},
+        "optimizer": {"learning_rate": 1e-3},
+        "run": {"steps": 2, "prompts_per_step": 2},
+        **sections,
+    }
+
+
+class Stage:
+    """A job and its model, stopped before the first step."""
+
+    def __init__(self, source, *overrides):
+        settings = load_recipe(source, overrides)
+        self.job = Job(settings, model_info(settings))
+        self.learner = Learner(self.job, starting_model(settings))
+        self.policy, self.watch = self.learner.policy, Stopwatch(self.learner.policy.device)
+
+    def collect(self):
+        draws = self.job.order.draws(1)
+        return self.job.method.collect(self.policy, draws, TrainerState(), self.watch, self.learner.tape)[0]
+
+    def show(self, episode):
+        return self.job.codec.show(episode.tokens)
+
+
+def script(monkeypatch, *turns):
+    """Make every episode say these: text, which gets the end token, or ids. The model still runs."""
+    codec = Codec(tiny.make_tokenizer(), frozenset([2]))
+    said = [[*codec.encode(turn), 2] if isinstance(turn, str) else turn for turn in turns]
+    opening, append = list(codec.encode("<|im_start|>assistant\n")), draft.Draft.append
+
+    def scripted(self, token, *rest):
+        prompt = list(self.request.prompt)
+        turn = sum(prompt[start : start + len(opening)] == opening for start in range(len(prompt))) - 1
+        append(self, said[min(turn, len(said) - 1)][len(self.answer)], *rest)
+
+    monkeypatch.setattr(draft.Draft, "append", scripted)
+
+
+def assert_same_gradients(ours, theirs):
+    assert any(gradient.any() for gradient in theirs.values())
+    for name, gradient in theirs.items():
+        torch.testing.assert_close(ours[name], gradient, atol=1e-5, rtol=1e-4, msg=name)
