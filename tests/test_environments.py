@@ -190,9 +190,14 @@ def test_one_slow_environment_does_not_hold_up_the_rest(tmp_path, model_folder):
     assert Stage(recipe(tmp_path, model_folder, Laggard)).collect().metrics["stops/done"] == 1
 
 
+async def _exit():
+    raise SystemExit(1)
+
+
 FAULTS = {
     "raises": (lambda: 1 / 0, "error", "ZeroDivisionError"),
     "exits": (exit, "error", "SystemExit"),
+    "exits async": (_exit, "error", "SystemExit"),
     "hangs": (lambda: time.sleep(5), "timeout", "environment.timeout"),
     "hangs async": (lambda: asyncio.sleep(60), "timeout", "environment.timeout"),
     "gives NaN": (lambda: ("x", math.nan, False), "error", "finite"),
@@ -218,6 +223,34 @@ def test_a_fault_costs_one_episode_which_is_counted_and_closed(tmp_path, model_f
     answers = [answer for group in saved(tmp_path) for answer in group["answers"]]
     assert row["reward"] == pytest.approx(sum(answer["reward"] or 0 for answer in answers) / 7)
     assert ("must be text" if method == "reset" and fault.startswith("gives") else words) in caplog.text
+
+
+def test_odd_observations_and_a_part_with_a_taken_name_lose_nothing(tmp_path, model_folder):
+    class Odd:
+        def reset(self, seed, row):
+            return "cut \ud83d"
+
+        def step(self, text):
+            return {"board": [1, 2]}, {"length": 3}, True
+
+    stage = Stage(recipe(tmp_path, model_folder, Odd, rewards=[{"use": "length"}]))
+    batch = stage.collect()
+    assert "cut ?" in stage.show(batch.episodes[0])
+    assert batch.metrics["rewards/environment_length/mean"] == 3 > batch.metrics["rewards/length/mean"]
+
+
+def test_an_environment_that_is_made_too_late_is_closed(tmp_path, model_folder):
+    numbers, closed = itertools.count(), threading.Semaphore(0)
+
+    class Slow(Echo):
+        def __init__(self):
+            time.sleep(1 if next(numbers) == 0 else 0)
+
+        def close(self):
+            closed.release()
+
+    assert Stage(recipe(tmp_path, model_folder, {"use": Slow, "timeout": 0.5})).collect().metrics["stops/timeout"]
+    assert all(closed.acquire(timeout=5) for _ in range(8))
 
 
 def test_an_outage_stops_with_a_checkpoint_and_the_run_resumes_with_the_same_seeds(tmp_path, model_folder):

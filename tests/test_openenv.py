@@ -88,6 +88,11 @@ def test_a_wrong_observation_field_is_named(tmp_path, model_folder, narrow):
         Stage(recipe(tmp_path, model_folder, narrow.environment(observation="{txt}"))).collect()
 
 
+def test_a_wrong_action_field_is_named(tmp_path, model_folder, narrow, caplog):
+    Stage(recipe(tmp_path, model_folder, narrow.environment(action_field="txt", max_turns=1))).collect()
+    assert caplog.text.count("environment.action_field, 'txt'") == 1
+
+
 def test_training_survives_a_restart_and_stops_at_a_long_outage(tmp_path, model_folder, monkeypatch):
     server, compute, steps = Server(tmp_path, sessions=16), NodeStore.compute, []
     server.start()

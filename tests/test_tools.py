@@ -1,6 +1,8 @@
 import asyncio
 import json
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,7 +12,13 @@ from tiny_agents import RESPONSE_TEMPLATE, TOOL_TEMPLATE, Echo, Stage, recipe, s
 from transformers.utils import get_json_schema
 
 import grouptune.trl
-from grouptune.errors import InputError
+from grouptune.data.codec import Codec
+from grouptune.data.files import load_table
+from grouptune.data.joints import after_turn
+from grouptune.data.supervised import SupervisedExamples
+from grouptune.episodes import Episode, Stop
+from grouptune.errors import InputError, TrainingError
+from grouptune.recipe.settings import DataSettings
 
 QUESTION = [{"role": "user", "content": "Add."}]
 ADD = '<call>{"name": "add", "arguments": {"a": 2, "b": 3}}</call>'
@@ -86,6 +94,53 @@ def test_a_malformed_call_becomes_an_observation(tmp_path, tool_model, monkeypat
     batch = run.collect()
     assert reply in run.show(batch.episodes[0]).partition("<|im_start|>tool\n")[2]
     assert (batch.metrics["turns/mean"], batch.metrics["frac_unscored"]) == (2, 0)
+
+
+def test_a_hung_async_tool_ends_its_episode_while_the_sampler_is_busy(tmp_path, tool_model, monkeypatch):
+    async def wait() -> str:
+        """Waits."""
+        await asyncio.sleep(60)
+
+    script(monkeypatch, '<call>{"name": "wait"}</call>', "Done.")
+    take = grouptune.envs.schedule.Schedule.take
+    monkeypatch.setattr("grouptune.envs.schedule.Schedule.take", lambda *a: (time.sleep(0.03), take(*a))[1])
+    with pytest.raises(TrainingError, match="no reply within"):
+        stage(tmp_path, tool_model, tools=[wait], timeout=0.01).collect()
+
+
+def published_codec(name, *stops):
+    tokenizer = tiny.make_tokenizer((Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text())
+    tokenizer.add_special_tokens({"additional_special_tokens": list(stops)})
+    return Codec(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(list(stops))))
+
+
+@pytest.mark.parametrize(
+    ("name", "stops", "opening"),
+    [
+        ("qwen3", ["<|im_end|>"], "\n<|im_start|>user\n<tool_response>"),
+        ("gemma4", ["<|tool_response>", "<turn|>"], "response:add"),
+        ("glm4moe", ["<|observation|>", "<|user|>"], "\n<tool_response>"),
+        ("glm4moe", ["<|user|>", "<|observation|>"], "<|observation|>\n<tool_response>"),
+    ],
+)
+def test_published_templates_show_the_result_of_a_call(name, stops, opening):
+    codec = published_codec(name, *stops)
+    turn = Episode((5, codec.tokenizer.convert_tokens_to_ids(stops[0])), (1,), Stop.TOKEN)
+    joint = codec.tokenizer.decode(after_turn(codec, turn, [{"role": "tool", "name": "add", "content": "12345"}]))
+    assert joint.startswith(opening)
+    assert "12345" in joint
+
+
+def test_sft_teaches_the_stop_token_that_opens_the_next_message():
+    codec = published_codec("glm4moe", "<|user|>", "<|observation|>")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2}}}]}
+    chat = [*QUESTION, call, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "Two."}, *QUESTION]
+    episodes = SupervisedExamples(load_table([{"messages": chat}]), DataSettings(train_on="assistant"), codec).episodes(
+        0
+    )
+    trained = "".join(codec.tokenizer.decode(episode.chosen_tokens) for episode in episodes)
+    assert "</tool_call><|observation|>" in trained
+    assert trained.endswith("Two.<|user|>")
 
 
 def test_a_turn_without_a_call_goes_to_the_environment(tmp_path, tool_model, monkeypatch):
@@ -222,7 +277,7 @@ def test_trl_environments_need_no_rows_and_may_be_routed(tmp_path, tool_model, m
     assert alone.state.log_history[0]["reward"] == 5
 
     factories = {"plain": Counter, "rich": type("Rich", (Counter,), {"get_reward": lambda self: 100})}
-    rows = [{"prompt": QUESTION, "environment": name} for name in factories]
+    rows = [{"environment": name} for name in factories]
     routed = grouptune.trl.GRPOTrainer(tool_model, args=config, train_dataset=rows, environment_factory=factories)
     routed.train()
     assert routed.state.log_history[0].items() >= {"rewards/Counter/mean": 5, "rewards/Rich/mean": 100}.items()

@@ -30,11 +30,27 @@ class Importer:
         return known[name]
 
 
+class Late(TimeoutError):
+    """A coroutine was cancelled at its time limit, as opposed to raising a TimeoutError of its own."""
+
+
 def finished(result: Any, timeout: float | None = None) -> Any:
     """The value of what a plain or an async function returned."""
     if not isinstance(result, Awaitable):
         return result
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, timeout), _event_loop()).result()
+    return asyncio.run_coroutine_threadsafe(_contained(result, timeout), _event_loop()).result()
+
+
+async def _contained(result: Awaitable[Any], timeout: float | None) -> Any:
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await result
+    except TimeoutError:
+        if limit.expired():
+            raise Late from None
+        raise
+    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop that all coroutines share
+        raise RuntimeError(f"it raised {error!r}") from error
 
 
 @cache

@@ -70,6 +70,7 @@ class Examples:
         With `continues`, as in TRL, the row's prompt always counts, and the observation goes on with its last message.
         """
         own: str | Chat = []
+        continues &= "prompt" in self.table.columns
         if has_own := bool(self._text or self._messages or continues or not observation):
             self._require_prompt()
         with self._reading(index) as source:

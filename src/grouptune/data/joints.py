@@ -1,9 +1,11 @@
 """The tokens between one sampled turn and the next, as the chat template writes them."""
 
+import re
 from typing import Any
 
 from grouptune.data.codec import Codec
 from grouptune.episodes import Chat, Episode, Stop
+from grouptune.errors import InputError
 
 MARK = "qzxTurnEndsHere"
 
@@ -18,20 +20,31 @@ def after_turn(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...
     stand_in: dict[str, Any] = {"role": "assistant", "content": MARK}
     if is_tool_result := observation[0]["role"] == "tool":  # templates may demand the call that it answers
         call = {"name": observation[0].get("name", "unknown"), "arguments": {"argument": MARK}}
-        stand_in["tool_calls"] = [{"type": "function", "function": call}]
+        stand_in |= {"content": "", "tool_calls": [{"type": "function", "function": call}]}
     chat = [{"role": "user", "content": "?"}, stand_in, *observation]
     rendered = codec.render(chat, as_prompt=True, may_continue=False, strict=False)
     own = sum(message["content"].count(MARK) for message in observation)
     before, after = MARK, MARK.join(rendered.split(MARK)[-1 - own :])
+    # A template may quote or trim the text, and so only a word of it is looked for.
+    if (word := re.search("[a-zA-Z0-9]+", observation[-1]["content"])) and word[0] not in after:
+        raise InputError(f"the chat template leaves out a message of the role {observation[-1]['role']!r}")
 
     ends = [*codec.stop_strings, *codec.tokenizer.convert_ids_to_tokens(sorted(codec.stop_ids))]
     end = min((end for end in ends if end and end in after), key=after.index, default="")
     spelt_out = turn.stop is Stop.STRING and any(s in codec.decode(turn.chosen_tokens) for s in codec.stop_strings)
-    if end and (turn.stop is Stop.TOKEN or spelt_out):
+    # GLM stops at the token that opens the next message, and the policy may have chosen another role's.
+    is_closed = end in codec.closing or codec.tokenizer.convert_ids_to_tokens(list(turn.tokens[-1:])) == [end]
+    if end and ((turn.stop is Stop.TOKEN and is_closed) or spelt_out):
         before, after = end, after.partition(end)[2]
     elif is_tool_result:  # the rest of the stand-in's call
         after = after[after.index(end) :]
     return codec.encode_after(before, after)
+
+
+def stop_token_before(codec: Codec, message: dict[str, Any]) -> int | None:
+    """For a template that closes no turn: the token that opens `message`, if sampling stops at it."""
+    first = after_turn(codec, Episode((), (), Stop.LENGTH), [{**message, "content": "?"}])[0]
+    return first if first in codec.stop_ids else None
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:

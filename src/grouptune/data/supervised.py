@@ -9,6 +9,7 @@ from typing import Any
 from grouptune.data.chats import images_in, read_objects
 from grouptune.data.codec import Codec
 from grouptune.data.examples import NO_IMAGE_SETTINGS, OPEN_TAG, Examples, Source, require_text
+from grouptune.data.joints import stop_token_before
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.episodes import Chat, Episode, Image
@@ -116,6 +117,10 @@ class SupervisedExamples(Examples):
         for turn in range(max(first, 1), len(chat)):
             if chat[turn]["role"] == "assistant":
                 episode = self._exchange(chat[:turn], [chat[turn]], tools, continued=False)
+                following = next((m for m in chat[turn + 1 : turn + 2] if m["role"] != "assistant"), None)
+                is_open = following and not self._codec.turn_ends_in_token
+                if following and is_open and (end := stop_token_before(self._codec, following)) is not None:
+                    episode = replace(episode, tokens=(*episode.tokens[:-1], end))
                 if episodes and episode.tokens[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                     episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
                 episodes.append(episode)
@@ -135,7 +140,10 @@ class SupervisedExamples(Examples):
         if whole.startswith(prompt) and (rest or reasoning in whole[len(prompt) :]):
             text = whole[len(prompt) :]
         elif rest or first.get("tool_calls"):
-            raise InputError("the chat template rewrites the prompt or the completion when it joins them")
+            raise InputError(
+                "the chat template rewrites the prompt or the completion when it joins them. If it opens a reasoning "
+                'block, switch that off in data.chat_template_kwargs, or give messages with data.train_on = "all"'
+            )
         else:  # some templates open a turn to be sampled differently from a finished one, or drop its reasoning
             lead_in = OPEN_TAG.search(prompt[-100:])
             text = (written.removeprefix(lead_in[0].strip()).lstrip() if lead_in else written) + self._codec.closing

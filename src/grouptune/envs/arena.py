@@ -1,7 +1,7 @@
 """A recipe's [environment] -> played episodes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -22,12 +22,12 @@ from grouptune.sampling.draft import Feed
 from grouptune.usercode import Importer
 
 
-def _maker(settings: EnvironmentSettings, importer: Importer) -> Callable[[], Any] | None:
+def _maker(settings: EnvironmentSettings, importer: Importer, health: Health) -> Callable[[], Any] | None:
     if not isinstance(settings.use, str):
         return settings.use
     if is_address(settings.use):
         require_openenv()
-        return partial(OpenEnv, settings.use, settings)
+        return partial(OpenEnv, settings.use, settings, health.warn_once)
     return find_environment(settings.use, importer)
 
 
@@ -40,15 +40,26 @@ class Arena:
         codec: Codec,
         text_of: Callable[[Episode], str],
         importer: Importer,
+        reward_names: Collection[str],
     ) -> None:
         tools = [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
         reader = cache(partial(CallReader, codec.tokenizer, info.family, settings.response_template))
         if toolbox := Toolbox(tools):  # refuse before the weights are loaded
             reader()
             codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
-        make, health = _maker(settings, importer), Health(settings.max_outage)
+        health = Health(settings.max_outage)
+        make = _maker(settings, importer, health)
         self._rules = Rules(
-            settings, make, tools, reader, codec, text_of, sampling.max_tokens, info.context_length, health
+            settings,
+            make,
+            tools,
+            reader,
+            codec,
+            text_of,
+            sampling.max_tokens,
+            info.context_length,
+            health,
+            reward_names,
         )
         self._most_open = sampling.batch_size
 

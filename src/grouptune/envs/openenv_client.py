@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -35,8 +36,8 @@ def _client_class() -> Any:
 
 
 class OpenEnv:
-    def __init__(self, address: str, settings: EnvironmentSettings) -> None:
-        self._field = settings.action_field
+    def __init__(self, address: str, settings: EnvironmentSettings, warn_once: Callable[[str], None]) -> None:
+        self._field, self._warn_once = settings.action_field, warn_once
         self._template = Template(settings.observation, "environment.observation") if settings.observation else None
         connect_timeout = min(CONNECT_TIMEOUT, settings.timeout / 2)
         self._client = _client_class()(address, connect_timeout, message_timeout_s=2 * settings.timeout)
@@ -66,6 +67,11 @@ class OpenEnv:
             result = await self._client.step(action)
         except RuntimeError as error:
             if _has_code(error, "VALIDATION_ERROR", "INVALID_JSON"):
+                if self._field:  # then the policy is not to blame for the action's form
+                    self._warn_once(
+                        f"The server rejected an action. Is environment.action_field, {self._field!r}, the only "
+                        "field that its actions need?"
+                    )
                 return "The action was rejected as invalid.", 0.0, False
             raise
         parts = (result.metadata or {}).get(PARTS_KEY)

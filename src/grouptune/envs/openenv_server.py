@@ -33,7 +33,10 @@ def serve(use: str, host: str, port: int, sessions: int) -> None:
 
         def reset(self, seed: int | None = None, episode_id: str | None = None, **row: Any) -> TextObservation:
             self._state = State(episode_id=episode_id)
-            return TextObservation(text=_text(finished(self._inner.reset(seed or 0, row))))
+            observation = finished(self._inner.reset(seed or 0, row))
+            if getattr(self._inner, "tools", None):
+                raise TypeError("an environment with tools cannot be served; name its class in the recipe")
+            return TextObservation(text=_text(row.get("prompt") if observation is None else observation))
 
         def step(self, action: TextAction, timeout_s: float | None = None, **_: Any) -> TextObservation:
             step = read_step(finished(self._inner.step(action.text)))

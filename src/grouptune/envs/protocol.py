@@ -50,13 +50,18 @@ def read_step(result: Any) -> Step:
 
 def read_observation(observation: Any) -> Chat:
     if isinstance(observation, str):
-        return [{"role": "user", "content": observation}]
+        observation = {"role": "user", "content": observation}
     messages = [observation] if isinstance(observation, Mapping) else observation
     if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
         raise TypeError(
             f"an observation must be text, or messages whose 'role' and 'content' are text, not {observation!r:.80}"
         )
-    return [dict(message) for message in messages]
+    return [{**message, "content": whole_characters(message["content"])} for message in messages]
+
+
+def whole_characters(text: str) -> str:
+    """Half of a character, as in output that was cut or wrongly decoded, cannot be tokenized and becomes "?"."""
+    return text.encode(errors="replace").decode()
 
 
 def _is_message(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
+from grouptune.envs.protocol import whole_characters
 from grouptune.errors import InputError, first_line
 from grouptune.recipe.settings import callable_name
 
@@ -42,7 +43,7 @@ def name_of(call: Any) -> str:
 def reply(name: str, result: Any) -> Message:
     """In the words that TRL uses, so that a policy moves between the two."""
     content = {"error": str(result) or type(result).__name__} if isinstance(result, Exception) else result
-    return {"role": "tool", "name": name, "content": str(content)}
+    return {"role": "tool", "name": name, "content": whole_characters(str(content))}
 
 
 class CallReader:
@@ -54,7 +55,8 @@ class CallReader:
         if self._template is None:
             raise InputError(
                 f"tools need a response_template to read calls with. The tokenizer of {tokenizer.name_or_path} has "
-                f"none, and transformers knows none for {family}; give one in environment.response_template."
+                f"none, and transformers knows none for {family}; give one in environment.response_template, or "
+                "in a script set tokenizer.response_template."
             )
         try:
             tokenizer.get_response_parser(self._template, prefix="")

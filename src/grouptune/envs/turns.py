@@ -1,9 +1,9 @@
 """One episode, turn by turn. Sampled ids are kept as they are, and only observations are tokenized."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import wait
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from grouptune.data.joints import after_turn
 from grouptune.envs.caller import Call, Caller
 from grouptune.envs.health import Health
 from grouptune.envs.pool import Borrowed
-from grouptune.envs.protocol import Unavailable, read_observation, read_step
+from grouptune.envs.protocol import WHOLE, Unavailable, read_observation, read_step
 from grouptune.envs.schedule import Script
 from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
 from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
@@ -22,6 +22,7 @@ from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.recipe.settings import EnvironmentSettings
 from grouptune.sampling.draft import Request
 from grouptune.sampling.draw import random_key
+from grouptune.usercode import Late, finished
 
 Steps = Generator[Request | Call | float, Any, Any]
 
@@ -39,6 +40,7 @@ class Rules:
     turn_tokens: int
     context_length: int | None
     health: Health
+    reward_names: Collection[str]  # which a part of the environment's reward must not take
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Play:
         rules, start, observation = self._rules, self._start, None
         while rules.make:
             try:
-                self._environment = yield from self._call(rules.make)
+                self._environment = yield from self._call(rules.make, if_late=_close_result)
                 observation = yield from self._call(
                     partial(self._environment.reset, start.seed, dict(self._prompt.row))
                 )
@@ -125,7 +127,9 @@ class Play:
             yield from rules.health.wait_in_line(cause)
         is_borrowed = isinstance(self._environment, Borrowed)
         self._instance = self._environment.instance if is_borrowed else self._environment
-        self._toolbox = Toolbox([*rules.tools, *getattr(self._environment, "tools", ())])
+        if not isinstance(own_tools := getattr(self._environment, "tools", ()), list | tuple):
+            raise InputError(f"the environment's 'tools' must be a list of functions, not {own_tools!r:.60}")
+        self._toolbox = Toolbox([*rules.tools, *own_tools])
         if not self._toolbox and not hasattr(self._environment, "step") and not is_borrowed:
             raise InputError(f"the environment {type(self._environment).__name__} has no step method, and no tools")
         if self._toolbox:
@@ -157,10 +161,10 @@ class Play:
                 with _checking():
                     step = read_step(result)
                     is_over = step.done or is_last
-                    observation = [] if is_over and not step.observation else read_observation(step.observation)
+                    observation = _last_words(step.observation) if is_over else read_observation(step.observation)
                 rules.health.reached()
                 for name, value in step.reward.items():
-                    self._parts[name] += value
+                    self._parts[f"{WHOLE}_{name}" if name in rules.reward_names else name] += value
                 self._rewards[len(self._messages) - 1] = sum(step.reward.values())
                 if is_over:
                     self._messages += observation
@@ -191,20 +195,26 @@ class Play:
             try:
                 results.append((name_of(call), (yield running)))
             except Exception as error:
-                if not running.future.done():  # it still runs, and may yet change what later calls would see
+                if isinstance(error, Late) or not running.future.done():  # it may yet change what later calls would see
                     raise _Fault from self._late()
                 results.append((name_of(call), error))
         self._calls += len(results)
         self._failed_calls += sum(isinstance(result, Exception) for _, result in results)
         return [reply(name, result) for name, result in results]
 
-    def _call(self, function: Callable[[], Any]) -> Steps:
+    def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:
+        call = self._caller.call(function)
         try:
-            result = yield self._caller.call(function)
+            result = yield call
         except (InputError, TrainingError):
             raise
         except Exception as error:
             raise _Fault from (self._late() if isinstance(error, TimeoutError) and not str(error) else error)
+        else:
+            if_late = None
+        finally:
+            if if_late:
+                call.future.add_done_callback(if_late)
         return result
 
     def _close(self) -> Steps:
@@ -217,6 +227,19 @@ class Play:
 
     def _late(self) -> TimeoutError:
         return TimeoutError(f"no reply within {self._rules.settings.timeout:g} s (environment.timeout)")
+
+
+def _close_result(making: Future[Any]) -> None:
+    """For an environment whose episode ended while it was being made."""
+    if not making.exception() and (close := getattr(making.result(), "close", None)):
+        finished(close())
+
+
+def _last_words(observation: Any) -> Chat:
+    """The policy never reads them, so their form cannot cost it the reward."""
+    with suppress(TypeError, ValueError):
+        return read_observation(observation or None)
+    return []
 
 
 @contextmanager

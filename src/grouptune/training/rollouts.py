@@ -85,7 +85,8 @@ class Rollouts:
                 raise InputError(f"a reward is named {WHOLE!r}, as the environment's own is; give it another name")
             self.rewards[WHOLE], weights = _earned, [*weights, 1.0]
         self.reward_weights = torch.tensor(weights, dtype=torch.float64)
-        self._arena = environment and Arena(environment, recipe.sampling, info, codec, self._text, importer)
+        names = self.rewards.keys() - {WHOLE}
+        self._arena = environment and Arena(environment, recipe.sampling, info, codec, self._text, importer, names)
         self._runner = RewardRunner(self.rewards)
         self.longest_prompt = max(longest_prompt(rows, recipe, self.rewards, info.context_length) for rows in sources)
 
