@@ -12,7 +12,7 @@ from grouptune.envs.protocol import FIRST_TRAINING_SEED
 from grouptune.envs.yardsticks import expert_policy, fixed_policy, play, random_policy
 
 ROOT = Path(__file__).resolve().parent.parent
-WARM_START_EPISODES = 80
+WARM_START_EPISODES = 128
 TEST_SEEDS = range(100)
 
 

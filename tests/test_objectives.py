@@ -9,6 +9,7 @@ from grouptune.model.probe import choose_policy
 from grouptune.model.weights import MasterWeights
 from grouptune.objectives.advantages import group_advantages, tied, weighted_total
 from grouptune.objectives.losses import LOSSES, Objective, kl_penalty, token_weights
+from grouptune.training.budget import Budget
 from grouptune.training.gradients import Scorer
 from grouptune.training.method import Batch, Stopwatch
 
@@ -82,7 +83,7 @@ def test_micro_batches_do_not_change_the_gradient(loss):
         parts = [part.tolist() for part in torch.arange(8).split(sizes)]
         batches = [Batch([EPISODES[n] for n in part], weights[part], advantages[part], {}) for part in parts]
         return gradients(
-            Scorer(policy, budget, 1.0, Objective(loss, 0.1, ratio="sequence"), another_model(policy)), *batches
+            Scorer(policy, Budget(budget), 1.0, Objective(loss, 0.1, ratio="sequence"), another_model(policy)), *batches
         )
 
     for other in (split(4, 4), split(*[1] * 8), split(3, 5), split(8, budget=1), split(8, budget=15)):
@@ -97,9 +98,9 @@ def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
         lambda module, inputs, output: seen.extend(inputs[0][0].tolist())
     )
     batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
-    _, found = gradients(Scorer(policy, 1000), batch)
+    _, found = gradients(Scorer(policy, Budget(1000)), batch)
     assert 7 not in seen  # the tied group's prompt
-    gradients(Scorer(policy, 1000, 1.0, Objective(beta=0.1), another_model(policy)), batch)
+    gradients(Scorer(policy, Budget(1000), 1.0, Objective(beta=0.1), another_model(policy)), batch)
     assert 7 in seen  # it has a KL term
 
     by_token = advantages.repeat_interleave(LENGTHS).to(tiny.DEVICE)
@@ -112,12 +113,12 @@ def test_sft_weighs_tokens_and_not_micro_batches():
     episodes = [tiny.episode([5], [9]), tiny.episode([6], [10, 11, 12])]
     batch = Batch(episodes, token_weights("dapo", torch.tensor([1, 3]), 0), None, {})
     assert (batch.weights @ torch.tensor([4.0, 0.0]).double()).item() == 1.0
-    loss, _ = gradients(Scorer(choose_policy(model), token_budget=1), batch)
+    loss, _ = gradients(Scorer(choose_policy(model), Budget(1)), batch)
     assert loss == pytest.approx(-tiny.stock_logprobs(model, episodes).mean().item(), abs=1e-5)
 
 
 def test_dropout_is_off_in_grpo_and_on_in_sft():
-    scorer = Scorer(choose_policy(tiny.make_model(attention_dropout=0.5)), 1000)
+    scorer = Scorer(choose_policy(tiny.make_model(attention_dropout=0.5)), Budget(1000))
     for advantages, repeatable in ((torch.linspace(-1, 2, 8), True), (None, False)):
         batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
         first, second = (gradients(scorer, batch)[1]["lm_head.weight"] for _ in range(2))

@@ -21,9 +21,9 @@ from grouptune.model.loading import describe_model
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.boxes import DetectionReward, IouReward
 from grouptune.rewards.protocol import Context
-from grouptune.training.api import model_info
 from grouptune.training.check import check_recipe, score_answers
 from grouptune.training.job import Job
+from grouptune.training.starting import model_info
 
 CLEAN = tiny_vision.photo(0, (120, 72))
 GREY = CLEAN.convert("L")

@@ -9,8 +9,8 @@ from grouptune.data.files import load_table
 from grouptune.data.order import RowOrder
 from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.api import model_info
 from grouptune.training.job import Job
+from grouptune.training.starting import model_info
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
 import grouptune
-from grouptune.training import api
+from grouptune.training import starting
 from grouptune.training.loop import Loop
 
 bit_exact = pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU is deterministic")
@@ -240,7 +240,7 @@ def test_answers_end_where_the_models_context_does(project):
 
 
 def test_a_model_with_nothing_to_train_is_refused(project, monkeypatch):
-    monkeypatch.setattr(api, "load_model", lambda *_: tiny.make_model().requires_grad_(False))
+    monkeypatch.setattr(starting, "load_model", lambda *_: tiny.make_model().requires_grad_(False))
     with pytest.raises(grouptune.InputError, match="no trainable parameters"):
         grouptune.train(project)
 

@@ -32,6 +32,7 @@ from grouptune.recipe.loading import load_recipe
 from grouptune.sampling.draft import Request, StopRules
 from grouptune.sampling.draw import Distribution, random_key
 from grouptune.sampling.sampler import sample
+from grouptune.training.budget import Budget
 from grouptune.training.gradients import Scorer
 from grouptune.training.job import make_codec
 from grouptune.training.method import Batch, Stopwatch
@@ -72,7 +73,7 @@ def test_samples_logprobs_and_gradients_equal_the_stock_models(family, budget, g
         episodes = sample(policy, requests(prompts), Distribution(0.8), RULES, 4, tape)
         advantages = torch.randn(len(episodes), generator=torch.Generator().manual_seed(0))
         batch = Batch(episodes, torch.full((len(episodes),), 0.2), advantages, tape=tape)
-        metrics = Scorer(policy, budget, 0.8).backward(batch, Stopwatch(policy.device))
+        metrics = Scorer(policy, Budget(budget), 0.8).backward(batch, Stopwatch(policy.device))
     gradients = tiny.take_gradients(policy.model)
     assert metrics.get("sampling/sampling_logp_difference/max", 0) < 1e-4
 

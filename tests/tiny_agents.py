@@ -7,10 +7,9 @@ from grouptune.data.codec import Codec
 from grouptune.recipe.loading import load_recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.sampling import draft
-from grouptune.training.api import model_info, starting_model
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
 from grouptune.training.method import Stopwatch
+from grouptune.training.starting import model_info, starting_learner
 
 TOOL_TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"
@@ -72,7 +71,7 @@ class Stage:
     def __init__(self, source, *overrides):
         settings = load_recipe(source, overrides)
         self.job = Job(settings, model_info(settings))
-        self.learner = Learner(self.job, starting_model(settings))
+        self.learner = starting_learner(self.job)
         self.policy, self.watch = self.learner.policy, Stopwatch(self.learner.policy.device)
 
     def collect(self):

@@ -13,6 +13,7 @@ import typer
 
 import grouptune
 from grouptune.errors import InputError, TrainingError
+from grouptune.interrupts import Interrupted
 from grouptune.recipe.starter import write_starter
 from grouptune.report.terminal import describe_evaluation, printable
 from grouptune.runlog.files import to_json
@@ -69,14 +70,19 @@ def evaluate(
         recipe, overrides = _one_recipe(arguments)
         load_recipe(recipe, overrides)
         metrics = grouptune.evaluate(recipe, *overrides)
-        typer.echo(to_json(metrics) if as_json else describe_evaluation(metrics))
+        if _is_first_worker():
+            typer.echo(to_json(metrics) if as_json else describe_evaluation(metrics))
 
 
 @app.command()
-def export(run: Path, folder: Path) -> None:
+def export(
+    run: Path,
+    folder: Path,
+    trusted: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
     """Write the newest model of RUN, or a checkpoint, to FOLDER for plain transformers. Adapters are merged."""
     with _reporting():
-        grouptune.export(run, folder)
+        grouptune.export(run, folder, trust_remote_code=trusted)
 
 
 class Severity(StrEnum):
@@ -138,10 +144,15 @@ def _one_recipe(arguments: list[str]) -> tuple[str, list[str]]:
     return recipes[0], overrides
 
 
+def _is_first_worker() -> bool:
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        typer.echo(prefix + printable(self.format(record)), err=True)
+        if _is_first_worker() or getattr(record, "is_local", False):  # the others would only repeat the first
+            typer.echo(prefix + printable(self.format(record)), err=True)
 
 
 @contextmanager
@@ -155,5 +166,7 @@ def _reporting() -> Iterator[None]:
     except (InputError, TrainingError) as error:
         typer.echo(f"error: {printable(str(error))}", err=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.number) from None
     finally:
         logger.removeHandler(handler)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from grouptune.redaction import redacted
+
 
 class InputError(ValueError):
     """A recipe, data file, model or reward that the user must correct. Exit status 2."""
@@ -26,4 +28,4 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside a message of our own."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redacted(str(error).strip().partition("\n")[0]) or type(error).__name__

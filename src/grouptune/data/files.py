@@ -4,22 +4,26 @@ import csv
 import glob
 import hashlib
 import json
+from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import datasets
 
-from grouptune.data.table import Table
+from grouptune.data.table import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Table
 from grouptune.episodes import Row
 from grouptune.errors import InputError, first_line
 from grouptune.recipe.settings import DATA_SUFFIXES
 
 ENCODING = "utf-8-sig"
-MAX_CELL_CHARACTERS = 2**31 - 1
+MAX_LINE = 6 * MAX_ROW_CHARACTERS  # JSON may spell a character with six
+MAX_ARRAY_BYTES = 2**30  # a .json file with one array is the only kind that is held in memory
 
 
 def load_table(source: Any, split: str = "train", subset: str | None = None, delimiter: str | None = None) -> Table:
@@ -52,22 +56,29 @@ def _from_file(path: Path, delimiter: str | None) -> Table:
         return _from_dataset(name, datasets.Dataset.from_parquet(**_cached(path)))
 
     with path.open(encoding=ENCODING) as file:
-        first = next((line.strip() for line in file if line.strip()), None)
+        lines = enumerate(iter(partial(file.readline, MAX_LINE), ""), 1)
+        start, first = next(((number, line) for number, line in lines if line.strip()), (0, None))
+        is_array = suffix == ".json" and (first or "").lstrip().startswith("[")
+        for number, line in () if first is None or is_array else chain([(start, first)], lines):
+            if len(line) == MAX_LINE:
+                raise InputError(f"{name}, line {number}: {TOO_LONG}")
     if first is None:
         return Table(name, [])
     if "\0" in first:
         raise InputError(f"{name}: the file is not UTF-8 text; save it as UTF-8")
     if suffix in (".csv", ".tsv"):
-        return _from_csv(path, delimiter or ("\t" if suffix == ".tsv" else ","), first)
-    if suffix == ".json" and first.startswith("["):
+        return _from_csv(path, delimiter or ("\t" if suffix == ".tsv" else ","), first.strip())
+    if is_array:
+        if path.stat().st_size > MAX_ARRAY_BYTES:
+            raise InputError(f"{name}: an array may have up to 1 GB. Save the rows as .jsonl, which has no limit.")
         rows = json.loads(path.read_text(encoding=ENCODING))
         return Table(name, rows, decode=lambda row: row, unit="item", kept=range(len(rows)))
 
     # JSON lines are parsed one at a time: Arrow's reader would turn "2024-05-01" into a timestamp
     # and 1 into 1.0 beside a float, and would not say which line is broken.
-    lines = datasets.Dataset.from_text(**_cached(path), encoding=ENCODING)
+    records = datasets.Dataset.from_text(**_cached(path), encoding=ENCODING)
     decode = dict if suffix == ".txt" else lambda record: json.loads(record["text"])
-    return Table(name, lines, decode, unit="line", kept=_filled(lines))
+    return Table(name, records, decode, unit="line", kept=_filled(records))
 
 
 def _from_csv(path: Path, delimiter: str, header: str) -> Table:
@@ -103,7 +114,7 @@ def _from_csv(path: Path, delimiter: str, header: str) -> Table:
 
 def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3], spaced: bool) -> tuple[int, list[str]]:
     """The number of blank rows above the header, and its names. pandas would merge, pad or shift bad rows."""
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     skipped, names, line = 0, list[str](), 1
     with path.open(encoding=ENCODING, newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
@@ -121,6 +132,8 @@ def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3], spaced: bool)
                     )
                 line = reader.line_num + 1
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{path}, line {line}: {TOO_LONG}, or a quote that is never closed") from None
             raise csv.Error(f"line {line}: {error}") from None
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path}: the header has two columns named {repeated[0]!r}")
@@ -135,10 +148,10 @@ def _cached(path: Path) -> dict[str, str]:
     return {"path_or_paths": glob.escape(str(path)), "cache_dir": str(cache)}
 
 
-def _filled(records: datasets.Dataset) -> list[int]:
+def _filled(records: datasets.Dataset) -> Sequence[int]:
     """The records that are not blank."""
-    rows = (row for batch in records.iter(4096) for row in zip(*batch.values(), strict=True))
-    return [index for index, cells in enumerate(rows) if any(cell and cell.strip() for cell in cells)]
+    rows = (row for batch in records.iter(256) for row in zip(*batch.values(), strict=True))
+    return array("q", (index for index, cells in enumerate(rows) if any(cell and cell.strip() for cell in cells)))
 
 
 def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:
@@ -159,6 +172,8 @@ def _reading(source: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except RecursionError:
+        raise InputError(f"{source}: {TOO_DEEP}") from None
     except Exception as error:  # `datasets` passes on the errors of Arrow, pandas and the hub's client
         wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
         cause = error.__cause__ if wrapped and error.__cause__ else error

@@ -1,6 +1,7 @@
 """Which rows a step takes. It follows from the seed and the step alone, so resuming needs no state."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -25,9 +26,9 @@ class RowOrder:
     ) -> None:
         self._size, self._per_step, self._seed, self._shuffle = len(rows), per_step, seed, shuffle
         self.steps_per_epoch = len(rows) // per_step if drop_last else math.ceil(len(rows) / per_step)
-        members: dict[str, list[int]] = {}
+        members: dict[str, array[int]] = {}
         for row in rows:
-            members.setdefault(classes[row] if classes else "", []).append(row)
+            members.setdefault(classes[row] if classes else "", array("q")).append(row)
         self._members = [np.array(group) for group in members.values()]
         self._current: dict[int, tuple[int, NDArray[np.int64]]] = {}  # class -> (lap, its rows in that lap)
 

@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import sys
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +18,11 @@ import PIL.Image
 from grouptune.data.photos import UNREADABLE
 from grouptune.episodes import Row, label_text
 from grouptune.errors import InputError, first_line, suggestion
+
+MAX_ROW_CHARACTERS = 16_000_000  # some four million tokens
+MAX_NESTING = 64
+TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row's lists and objects are nested more than {MAX_NESTING} deep"
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,14 @@ class Table:
                 f"{self.place(index)}: not valid JSON ({error.msg}, at character {error.colno}). "
                 "The file must hold one object on each line or, as .json, one array of objects."
             ) from None
+        except RecursionError:
+            raise InputError(f"{self.place(index)}: {TOO_DEEP}") from None
         except UNREADABLE as error:  # `datasets` decodes an image when its row is read
             raise InputError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
         if not isinstance(row, Mapping):
             raise InputError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
+        if excess := _excess(row):
+            raise InputError(f"{self.place(index)}: {excess}")
         return row
 
     def __iter__(self) -> Iterator[Row]:
@@ -60,12 +71,14 @@ class Table:
             hint = suggestion(column, self.columns)
             if len(self.columns) == 1 and any(mark in self.columns[0] for mark in ";\t|"):
                 hint = f"Its only column is {self.columns[0]!r:.80}; set data.delimiter."
+            elif len(self) and column.casefold() in (str(cell).strip().casefold() for cell in self[0].values()):
+                hint = "The names seem to be in its second row: remove the title above them."
             raise InputError(f"{self.name}: there is no column {column!r}, which {purpose} needs. {hint}")
 
     def classes(self, column: str) -> list[str]:
         """Each row's class, for balancing."""
         self.require(column, "data.balance")
-        classes = [label_text(row.get(column)) for row in self]
+        classes = [sys.intern(label_text(row.get(column))) for row in self]
         if "" in classes:
             place = self.place(classes.index(""))
             raise InputError(f"{place}: there is no value for {column!r}, which data.balance needs")
@@ -75,18 +88,18 @@ class Table:
         """Random rows, because files are often sorted. The same ones under any seed, so that runs compare."""
         if count is None or count >= len(self):
             return self
-        picks = np.random.RandomState(0).permutation(len(self)).tolist()
+        picks: Any = np.random.RandomState(0).permutation(len(self))
         if balance:  # every class's first row, then every class's second, and so on
             classes, turns = self.classes(balance), defaultdict[str, Iterator[int]](itertools.count)
-            picks.sort(key=lambda pick: next(turns[classes[pick]]))
-        return replace(self, kept=[self.kept[pick] for pick in sorted(picks[:count])])
+            picks = sorted(picks, key=lambda pick: next(turns[classes[pick]]))
+        return replace(self, kept=array("q", (self.kept[pick] for pick in np.sort(picks[:count]))))
 
     def split(self, count: int) -> tuple["Table", "Table"]:
         """The other rows, and `count` random ones. Like a sample, they do not depend on the seed."""
         if count >= len(self):
             raise InputError(f"{self.name}: data.hold_out is {count}, which leaves none of its {len(self)} rows")
         picked = self.sample(count)
-        return replace(self, kept=sorted({*self.kept} - {*picked.kept})), picked
+        return replace(self, kept=array("q", np.setdiff1d(self.kept, picked.kept))), picked
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
         """Other content in the same places."""
@@ -97,6 +110,18 @@ class Table:
         for row in self:
             content.update(json.dumps(row, sort_keys=True, default=_stable_text).encode())
         return content.hexdigest()
+
+
+def _excess(row: Row) -> str | None:
+    level, characters = list(row.values()), 0
+    for _ in range(MAX_NESTING):
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        inner = (
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        )
+        if not (level := list(itertools.chain.from_iterable(inner))):
+            return TOO_LONG if characters > MAX_ROW_CHARACTERS else None
+    return TOO_DEEP
 
 
 def _stable_text(value: Any) -> str:

@@ -41,13 +41,14 @@ class Arena:
         text_of: Callable[[Episode], str],
         importer: Importer,
         reward_names: Collection[str],
+        is_patient: bool,
     ) -> None:
         tools = [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
         reader = cache(partial(CallReader, codec.tokenizer, info.family, settings.response_template))
         if toolbox := Toolbox(tools):  # refuse before the weights are loaded
             reader()
             codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
-        health = Health(settings.max_outage)
+        health = Health(settings.max_outage, is_patient)
         make = _maker(settings, importer, health)
         self._rules = Rules(
             settings,
@@ -61,15 +62,14 @@ class Arena:
             health,
             reward_names,
         )
-        self._most_open = sampling.batch_size
 
-    def play(self, groups: Sequence[Sequence[Start]], sample: Callable[[Feed], None]) -> list[Answer]:
+    def play(self, groups: Sequence[Sequence[Start]], most_open: int, sample: Callable[[Feed], None]) -> list[Answer]:
         rules, health = self._rules, self._rules.health
         while True:
             if isinstance(rules.make, Pool):
                 rules.make.free_all()
             began, plays = time.monotonic(), [[Play(rules, start) for start in group] for group in groups]
-            with closing(Schedule((play.script() for group in plays for play in group), self._most_open)) as schedule:
+            with closing(Schedule((play.script() for group in plays for play in group), most_open)) as schedule:
                 sample(schedule)
             answers = [[play.answer() for play in group] for group in plays]
             if health.accepts([answer for group in answers for answer in group], began):

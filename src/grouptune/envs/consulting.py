@@ -112,6 +112,9 @@ class Consulting:
         status = f"{STAGES[name].report}. {self._money}k, {self._days} days left."
         return status, reward, name == "presentation" or not self._actions_left
 
+    def legal_actions(self) -> list[str]:
+        return [action for action in ACTIONS if not self._objection(action)]
+
     @property
     def _stages_done(self) -> set[str]:
         return {ACTIONS[action] for action in self._taken}

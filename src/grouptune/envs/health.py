@@ -8,6 +8,7 @@ from functools import cached_property
 from grouptune.envs.protocol import Unavailable
 from grouptune.episodes import Answer
 from grouptune.errors import Outage, first_line
+from grouptune.redaction import warn_of
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +19,10 @@ CLOSING_TIME = 10.0  # for all environments together, when training ends early
 
 
 class Health:
-    def __init__(self, max_outage: float) -> None:
+    def __init__(self, max_outage: float, is_patient: bool) -> None:
+        """A worker sees too few episodes to give up on its first batch, and `is_patient`."""
         self._max_outage = max_outage
-        self._was_reached = self._has_worked = False
+        self._was_reached, self._has_worked = False, is_patient
         self._lost_batches = 0
         self._lost_since: float | None = None
         self._waiting_since: float | None = None
@@ -78,7 +80,7 @@ class Health:
     def warn_once(self, text: str, error: BaseException | None = None) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            log.warning(text, exc_info=error)
+            warn_of(log, text, error)
 
 
 def _pause(waited: float) -> float:

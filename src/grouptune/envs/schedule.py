@@ -7,8 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
 from typing import Any
 
+from grouptune import interrupts
 from grouptune.envs.caller import Call
 from grouptune.sampling.draft import Draft, Request
+
+LONGEST_NAP = 0.5  # seconds, after which an interrupt is noticed
 
 # An episode as a generator. It yields what it waits for: a turn of the policy, a call, or seconds of rest.
 Script = Generator[Request | Call | float, Any, None]
@@ -32,6 +35,7 @@ class Schedule:
 
     def take(self, patience: float) -> tuple[list[Draft], list[Draft]]:
         while True:
+            interrupts.check()
             self._advance()
             now = time.monotonic()
             if not self._open:
@@ -42,6 +46,7 @@ class Schedule:
                 wake = min(wake, self._last_call + patience) if self._calling else now
                 if wake <= now:
                     break
+            wake = min(wake, now + LONGEST_NAP)
             if self._calling:
                 wait([call.future for call in self._calling.values()], wake - now, FIRST_COMPLETED)
             else:

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import combinations, product
 from statistics import fmean
 
-from grouptune.envs.consulting import ACTIONS, MAX_ACTIONS, PROBLEMS, SOURCES, Consulting, scenario
+from grouptune.envs.consulting import MAX_ACTIONS, PROBLEMS, SOURCES, Consulting, scenario
 from grouptune.envs.protocol import FIRST_TRAINING_SEED
 from grouptune.episodes import Chat
 
@@ -27,7 +27,13 @@ def play(seed: int, actions: Sequence[str]) -> tuple[Chat, float]:
 
 
 def random_policy(seed: int) -> list[str]:
-    return random.Random(f"actions {seed}").choices(list(ACTIONS), k=MAX_ACTIONS)
+    """Any action that the rules allow at that point, with no regard to the brief or the limits."""
+    environment, rng, actions, done = Consulting(), random.Random(f"actions {seed}"), [], False
+    environment.reset(seed, {})
+    while not done:
+        actions.append(rng.choice(environment.legal_actions()))
+        done = environment.step(actions[-1])[2]
+    return actions
 
 
 def expert_policy(seed: int) -> list[str]:

@@ -39,7 +39,7 @@ from grouptune.model.adapters import (
     saved_quantization,
 )
 from grouptune.model.families import load_processor, placeholders, takes_images, tower_parameters, tower_pattern
-from grouptune.model.hardware import choose_dtype
+from grouptune.model.hardware import choose_device, choose_dtype
 from grouptune.recipe.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -62,20 +62,25 @@ class ModelInfo:
 
 
 def load_info(
-    name: str, chat_template: str | None = None, processor_options: Mapping[str, Any] | None = None
+    name: str,
+    chat_template: str | None = None,
+    processor_options: Mapping[str, Any] | None = None,
+    trusted: bool = False,
 ) -> ModelInfo:
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
     base = base_of(name) or name
     with _loading(f"model {base}"):
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
         own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trusted)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
         raise InputError(f"model {name}: it has no tokenizer files")
     processor: ProcessorMixin | str = NO_VISION
     if takes_images(config):
-        processor = load_processor(name if has_processor(name) else base, processor_options or {})
+        processor = load_processor(
+            name if has_processor(name) else base, processor_options or {}, trust_remote_code=trusted
+        )
     if not isinstance(processor, str) and own_tokenizer and not has_processor(name):  # an adapter trained on text
         processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template or processor.chat_template
     elif not isinstance(processor, str):
@@ -132,15 +137,19 @@ def _context_length(config: PreTrainedConfig) -> int | None:
 def load_model(
     name: str,
     settings: ModelSettings,
-    device: torch.device,
+    device: torch.device | None,
     adapter: PeftConfig | None = None,
     freeze_tower: bool = False,
     **options: Any,
 ) -> Model:
-    """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on."""
-    dtype, base = choose_dtype(settings.dtype, device), base_of(name)
+    """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on.
+
+    With no device the weights stay mapped from their files, as they are stored, and workers share those pages.
+    """
+    dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_of(name)
     defaults = {
-        "dtype": dtype if base or adapter else torch.float32,
+        "trust_remote_code": settings.trust_remote_code,
+        "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
         "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
     }
     network = load_network(base or name, device, bool(base) and _adapts_text_alone(name), **defaults | options)
@@ -159,7 +168,7 @@ def load_model(
     return model
 
 
-def load_plain_model(name: str) -> PreTrainedModel:
+def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
     """In fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
     base, cpu = base_of(name), torch.device("cpu")
     network = load_network(
@@ -167,6 +176,7 @@ def load_plain_model(name: str) -> PreTrainedModel:
         cpu,
         bool(base) and _adapts_text_alone(name),
         dtype=torch.float32,
+        trust_remote_code=trusted,
         quantization_config=saved_quantization(name, torch.float32),
     )
     if is_quantised(network):
@@ -174,7 +184,7 @@ def load_plain_model(name: str) -> PreTrainedModel:
     return merged(_with_adapter(network, name, torch_device="cpu")) if base else network
 
 
-def load_network(name: str, device: torch.device, text_alone: bool = False, **options: Any) -> PreTrainedModel:
+def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
     """`options` go to `from_pretrained`."""
     options = {"trust_remote_code": False, "use_safetensors": True} | {
         k: v for k, v in options.items() if v is not None
@@ -189,7 +199,7 @@ def load_network(name: str, device: torch.device, text_alone: bool = False, **op
             if own.get("quant_method") == "bitsandbytes":
                 require_bitsandbytes(f"the quantised model {name}")
         if own or "quantization_config" in options:
-            options["device_map"] = {"": device}
+            options["device_map"] = {"": device or choose_device()}
         is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
         kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
         model, report = kind.from_pretrained(name, output_loading_info=True, **options)
@@ -197,7 +207,7 @@ def load_network(name: str, device: torch.device, text_alone: bool = False, **op
         raise InputError(
             f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
         )
-    if is_quantised(model):
+    if is_quantised(model) or device is None:
         return model
     for parameter in model.parameters():
         # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
@@ -253,4 +263,9 @@ def _loading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{what}: it comes with code of its own. If you trust that, set model.trust_remote_code = true, "
+                "or for export --trust-remote-code."
+            ) from None
         raise InputError(f"{what}: cannot be loaded: {first_line(error)}") from error

@@ -6,7 +6,7 @@ attention follows the depth of the tree and not the square of its size.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -55,6 +55,15 @@ class Plan:
     positions: Tensor  # [1, tokens], or [axes, 1, tokens]
 
 
+class Kernel(Protocol):
+    """A plan that does the attention itself, in one call."""
+
+    positions: Tensor
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **scores: Any) -> Tensor:
+        """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
+
+
 def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
     """For the new nodes of `runs`, packed in order. Sorted sequences give the smallest blocks."""
     if all(_new_nodes(run) == 1 for run in runs):
@@ -62,12 +71,11 @@ def plan_runs(runs: Sequence[Run], device: torch.device) -> Plan:
     else:
         parts = [_block([pieces], device) for pieces in _merge(piece for run in runs for piece in _cut(run))]
     key_nodes = np.concatenate([nodes for _, nodes in parts])
-    positions = np.concatenate([_positions(run) for run in runs], axis=-1)
-    return Plan(
-        [block for block, _ in parts],
-        torch.from_numpy(key_nodes).to(device),
-        torch.from_numpy(positions).unsqueeze(-2).to(device),
-    )
+    return Plan([block for block, _ in parts], torch.from_numpy(key_nodes).to(device), packed_positions(runs, device))
+
+
+def packed_positions(runs: Sequence[Run], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate([_positions(run) for run in runs], axis=-1)).unsqueeze(-2).to(device)
 
 
 def _decode_blocks(runs: Sequence[Run], device: torch.device) -> Iterator[tuple[Block, NDArray[np.int64]]]:

@@ -16,7 +16,8 @@ from grouptune.model.attention import TREE_ATTENTION, TreePass, layer_windows, u
 from grouptune.model.head import Head
 from grouptune.model.layers import recomputing
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
-from grouptune.model.plan import KeyValueStore, Plan
+from grouptune.model.plan import Kernel, KeyValueStore, Plan
+from grouptune.model.shards import Shards
 from grouptune.model.vision import Vision
 
 
@@ -27,6 +28,9 @@ class Policy:
     shares: bool
     recomputes: bool = False  # activation checkpointing
     vision: Vision | None = None
+    shards: Shards | None = None
+    fused: bool = False  # scores with FlexAttention
+    paged: bool = False  # samples with the decode graph
 
     @property
     def device(self) -> torch.device:
@@ -40,12 +44,16 @@ class Policy:
     def one_step(self) -> AbstractContextManager[None]:
         return self.vision.tower.one_step() if self.vision else nullcontext()
 
+    def gathered(self) -> AbstractContextManager[None]:
+        """Around sampling, in which workers make different numbers of passes."""
+        return self.shards.gathered() if self.shards else nullcontext()
+
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return (cut_tree if self.shares else cut_padded)(episodes, budget)
 
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
         if self.shares:
-            return tree_layout(episodes, self.device, self.positions)
+            return tree_layout(episodes, self.device, self.positions, self.fused)
         return padded_layout(episodes, self.device)
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
@@ -68,7 +76,7 @@ class Policy:
         return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
 
     def tree_features(
-        self, input_ids: Tensor, plan: Plan, images: Sequence[Image], store: KeyValueStore | None = None
+        self, input_ids: Tensor, plan: Plan | Kernel, images: Sequence[Image], store: KeyValueStore | None = None
     ) -> Tensor:
         config = self.model.config.get_text_config()
         tree_pass = TreePass(plan, layer_windows(config), store)

@@ -69,6 +69,10 @@ class Tower:
             if output and output.graph is not None and output.features.grad is not None:
                 output.graph.backward(output.features.grad.to(output.graph.dtype))
 
+    def forget(self) -> None:
+        """Drop this step's outputs, with the gradients that they have gathered."""
+        self._outputs = None if self._outputs is None else {}
+
     @torch.no_grad()
     def _without_gradient(self, image: Image) -> Tensor:
         if self._is_trained:

@@ -1,7 +1,7 @@
 """Full-precision master weights behind a model that computes in any dtype."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
@@ -19,6 +19,8 @@ class MasterWeights:
     own parameters and cost no memory.
     """
 
+    sliced: Collection[str] = ()  # the masters of which this worker has only a part
+
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self.tensors: dict[str, Tensor] = {}  # the masters
         self._parameters: dict[str, Tensor] = {}  # the model's own, under the same names
@@ -28,7 +30,7 @@ class MasterWeights:
         for name, parameter in model.named_parameters():
             if type(parameter) is not nn.Parameter or not parameter.is_floating_point():  # quantised
                 continue
-            compute_dtype = torch.float32 if _stays_fp32(model, name, dtype) else dtype
+            compute_dtype = torch.float32 if stays_fp32(model, name, dtype) else dtype
             self._own_dtypes[parameter] = parameter.dtype
             if parameter.requires_grad:
                 self._parameters[name] = self.tensors[name] = parameter
@@ -42,6 +44,21 @@ class MasterWeights:
         for name, parameter in self._parameters.items():
             if parameter is not self.tensors[name]:
                 parameter.copy_(self.tensors[name])
+
+    def collect_gradients(self) -> None:
+        """Onto the masters. Here the backward pass has done that."""
+
+    def drop_gradients(self) -> None:
+        self.collect_gradients()
+        for tensor in (*self.tensors.values(), *self._parameters.values()):
+            tensor.grad = None
+
+    def joined(self, name: str, values: Tensor) -> Tensor:
+        """Values of a master's shape, such as Adam's, from all workers."""
+        return values
+
+    def own_part(self, name: str, values: Tensor) -> Tensor:
+        return values
 
     def snapshot(self) -> dict[str, Tensor]:
         """The trainable values as the model computes with them. Under LoRA that is the adapter alone."""
@@ -83,11 +100,18 @@ class MasterWeights:
 
     def sample(self) -> Tensor:
         """An even sample of the masters, to notice change by: a whole copy would cost as much as a step."""
-        flat = (tensor.detach().reshape(-1) for tensor in self.tensors.values())
-        return torch.cat([values[:: len(values) // SAMPLED_PER_TENSOR | 1] for values in flat])
+        return _sample(self.tensors.values())
 
-    def digest(self) -> str:
-        return hashlib.sha256(self.sample().cpu().numpy().tobytes()).hexdigest()
+
+def digest_of(model: PreTrainedModel) -> str:
+    """Of its trainable values, before their precision is lowered."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return hashlib.sha256(_sample(trainable).cpu().numpy().tobytes() if trainable else b"").hexdigest()
+
+
+def _sample(tensors: Iterable[Tensor]) -> Tensor:
+    flat = (tensor.detach().reshape(-1) for tensor in tensors)
+    return torch.cat([values[:: len(values) // SAMPLED_PER_TENSOR | 1].float() for values in flat])
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
@@ -97,7 +121,7 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def _stays_fp32(model: PreTrainedModel, name: str, dtype: torch.dtype) -> bool:
+def stays_fp32(model: PreTrainedModel, name: str, dtype: torch.dtype) -> bool:
     """The same exceptions that `from_pretrained` makes for this dtype."""
     modules = set(model._keep_in_fp32_modules_strict or ())
     if dtype == torch.float16:

@@ -11,8 +11,11 @@ from pydantic import ValidationError
 
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.settings import Recipe, Section
+from grouptune.redaction import redacted
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_RECIPE_BYTES = 10_000_000
 
 
 def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
@@ -25,12 +28,16 @@ def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
     try:
         return Recipe.model_validate(values, context={"folder": folder})
     except ValidationError as error:
-        raise InputError(f"{name}: {_explain(error)}") from None
+        raise InputError(redacted(f"{name}: {_explain(error)}")) from None
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise InputError(f"{path}: a recipe may have up to 10 MB. Is this a data file?")
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise InputError(f"{path}: its lists or tables are nested too deeply") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -54,7 +61,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         raise InputError(f"override {override!r} is not of the form key=value")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         value = text
 
     *parents, last = key.strip().split(".")

@@ -109,6 +109,7 @@ class ModelSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     chat_template: Location | None = None
     quantization: Literal["4bit"] | None = None
+    trust_remote_code: bool = False
 
 
 class AdapterSettings(Section):
@@ -278,6 +279,7 @@ class RunSettings(Section):
     diagnostics: bool = False
     activation_checkpointing: bool = False
     token_budget: Count | None = None
+    shard: bool | Literal["auto"] = "auto"
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -11,6 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from grouptune.redaction import redacted
 from grouptune.runlog.samples import SavedAnswer, SavedGroup, prompt_text
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,8 +20,8 @@ SMOOTHING = 0.8
 
 
 def printable(text: str) -> str:
-    """Text from users and models must not drive the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Text from users and models must not drive the terminal, or give away a key."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redacted(text))
 
 
 def describe_evaluation(metrics: Mapping[str, float]) -> str:
@@ -63,8 +64,8 @@ def quoted(text: str) -> str:
 class ProgressView:
     """Writes to standard error, which leaves standard output to results."""
 
-    def __init__(self, done: int, total: int) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, done: int, total: int, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         self._bar = Progress(
             MofNCompleteColumn(),
             BarColumn(),

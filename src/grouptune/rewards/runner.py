@@ -13,6 +13,7 @@ from torch import Tensor
 
 from grouptune.episodes import Answer
 from grouptune.errors import InputError, TrainingError
+from grouptune.redaction import redacted, warn_of
 from grouptune.rewards.protocol import Context, Reward
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ class Scores:
 
 
 class RewardRunner:
-    def __init__(self, rewards: Mapping[str, Reward]) -> None:
+    def __init__(self, rewards: Mapping[str, Reward], is_patient: bool = False) -> None:
+        """A worker sees too few answers to give up on its first batch, and `is_patient`."""
         self.rewards = rewards
         self._reported: set[str] = set()
-        self._failed_batches: dict[str, int] = {}  # in a row
+        self._failed_batches: dict[str, int] = dict.fromkeys(rewards if is_patient else (), 0)  # in a row
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
         """An episode that its environment lost is shown to no reward."""
@@ -78,7 +80,7 @@ class RewardRunner:
         items = [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
         if not any(isinstance(item, Exception) for item in items) and f"{name} retried" not in self._reported:
             self._reported.add(f"{name} retried")
-            log.warning(f"Reward {name!r} raised on a batch, and worked when called on its parts:", exc_info=failure)
+            warn_of(log, f"Reward {name!r} raised on a batch, and worked when called on its parts:", failure)
         return items
 
     def _watch(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
@@ -86,16 +88,18 @@ class RewardRunner:
         if errors and name not in self._reported:
             self._reported.add(name)
             answer, error = errors[0]
-            log.warning(
+            warn_of(
+                log,
                 f"Reward {name!r} raised on an answer to {answer.prompt.place}. Such answers are left "
                 f"unscored and counted in rewards/{name}/errors. The first traceback:",
-                exc_info=error,
+                error,
             )
         # A reward that has never worked gets no second chance.
         failed = self._failed_batches.get(name, MAX_FAILED_BATCHES) + 1 if len(errors) == len(answers) else 0
         self._failed_batches[name] = failed
         if failed >= MAX_FAILED_BATCHES:
-            raise TrainingError(f"Reward {name!r} raised on every answer, so nothing can be learned: {errors[0][1]!r}")
+            cause = redacted(repr(errors[0][1]))
+            raise TrainingError(f"Reward {name!r} raised on every answer, so nothing can be learned: {cause}")
 
 
 def _numbers(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:

@@ -5,11 +5,11 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-PARTIAL = ".partial"
+PARTIAL, REPLACED = ".partial", ".replaced"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -37,17 +37,40 @@ def write_file(path: Path, text: str) -> None:
 def writing_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `path` once the block has ended well."""
     partial = path.with_name(path.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
+    replaced = path.with_name(path.name + REPLACED)
+    if replaced.exists() and not path.exists():  # a kill came between the two renames
+        replaced.rename(path)
+    for leftover in (partial, replaced):
+        shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         for file in partial.rglob("*"):
             if file.is_file():
                 _flush(file)
-        shutil.rmtree(path, ignore_errors=True)
+        _flush_names(partial)
+        if path.exists():
+            path.rename(replaced)
         partial.rename(path)
+        _flush_names(path.parent)  # before an older checkpoint is pruned
+        shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that a kill leaves no half of it under that."""
+    shutil.rmtree(partial := path.with_name(path.name + PARTIAL), ignore_errors=True)
+    shutil.rmtree(path.rename(partial))
+
+
+def _flush_names(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _flush(path: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from grouptune.redaction import redacted
 from grouptune.runlog.files import to_json, write_file
 
 SAMPLES_FOLDER = "samples"
@@ -51,8 +52,8 @@ def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
 
 
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:
-    if groups:
-        lines = (to_json({**vars(group), "answers": list(map(vars, group.answers))}) + "\n" for group in groups)
+    if records := [{**vars(group), "answers": list(map(vars, group.answers))} for group in groups]:
+        lines = (to_json(record) + "\n" for record in redacted(records))
         write_file(run / SAMPLES_FOLDER / f"{quote(kind, safe='')}-{step:06d}.jsonl", "".join(lines))
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from grouptune import interrupts
 from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import TrainingError
 from grouptune.sampling.draw import Distribution, draw
@@ -81,6 +82,7 @@ class Feed(Protocol):
 
 def advance(drafts: Sequence[Draft], logits: Tensor, rows: Sequence[int], how: Distribution, rules: StopRules) -> None:
     """Give draft i one more token, drawn from logits[rows[i]]."""
+    interrupts.check()
     keys = [draft.request.key for draft in drafts]
     positions = [len(draft.answer) for draft in drafts]
     row_ids, key_ids, position_ids = torch.tensor([rows, keys, positions], device=logits.device)

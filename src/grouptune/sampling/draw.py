@@ -41,7 +41,10 @@ def draw(logits: Tensor, rows: Tensor, keys: Tensor, positions: Tensor, how: Dis
     entropies = -(probs * logprobs).nansum(-1)
     allowed = logprobs
     if banned := [token for token in how.banned if token < logprobs.shape[1]]:
-        allowed = logprobs.index_fill(1, torch.tensor(banned, device=logits.device), -torch.inf).log_softmax(-1)
+        allowed = logprobs.clone()
+        for token in banned:  # one by one: a list would be copied from the host, which a CUDA graph cannot do
+            allowed[:, token].fill_(-torch.inf)
+        allowed = allowed.log_softmax(-1)
     if how.temperature == 0:
         tokens = allowed.argmax(-1)[rows]
     else:

@@ -14,6 +14,7 @@ from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.sampling.draft import Draft, Feed, Request, StopRules
 from grouptune.sampling.draw import Distribution
+from grouptune.sampling.paged import PagedDecoder
 from grouptune.sampling.shared import FIRST_PATIENCE, SharedDecoder
 from grouptune.sampling.stock import decode_stock
 
@@ -29,7 +30,9 @@ def sample(
     """One episode for each request, in order. At most `batch_size` answers are written at a time."""
     drafts = [Draft(request) for request in requests]
     with _sampling(policy, how, tape) as how:
-        if policy.shares:
+        if policy.paged:
+            PagedDecoder(policy, drafts, batch_size, how, rules).run()
+        elif policy.shares:
             SharedDecoder(policy, drafts, batch_size, tape).run(how, rules)
         else:
             decode_stock(policy, drafts, batch_size, how, rules)

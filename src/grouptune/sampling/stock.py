@@ -50,6 +50,7 @@ def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: 
                     max_new_tokens=max(draft.request.max_tokens for draft in batch),
                     logits_processor=LogitsProcessorList([chooser]),
                     stopping_criteria=[chooser.finished],
+                    synced_gpus=False,
                 )
     finally:
         model.generation_config = own_config

@@ -49,6 +49,11 @@ class NodeStore:
     def logits(self, nodes: Sequence[int]) -> Tensor:
         return self._policy.head.logits(self._tensors[-1][torch.tensor(nodes, device=self._policy.device)])
 
+    def read(self, path: NDArray[np.int64]) -> list[Tensor]:
+        """Each layer's keys and values, and last the features."""
+        nodes = torch.from_numpy(path).to(self._policy.device)
+        return [tensor[nodes] for tensor in self._tensors]
+
     def exchange(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self._write(keys), self._write(values)
 

@@ -5,19 +5,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import set_seed
-
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model, lora_config, network_of
-from grouptune.model.families import tower_parameters
 from grouptune.model.hardware import choose_device
-from grouptune.model.loading import ModelInfo, load_info, load_model, load_plain_model
+from grouptune.model.loading import load_info, load_model, load_plain_model
 from grouptune.model.saving import save_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
-from grouptune.recipe.settings import Recipe
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.state import TrainerState
-from grouptune.training.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint, seal
+from grouptune.training.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
 from grouptune.training.folder import FINAL_FOLDER, RunFolder, locked, model_source
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
@@ -25,6 +20,8 @@ from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.quiet import running
 from grouptune.training.reporter import REPORT_FILE
+from grouptune.training.starting import model_info, starting_learner
+from grouptune.training.workers import failing_together, launched_workers
 
 log = logging.getLogger(__name__)
 
@@ -39,52 +36,40 @@ class Result:
 def train(recipe: RecipeSource, *overrides: str) -> Result:
     """Run a recipe, given as a TOML file or a dict, to its end. A run that was stopped goes on."""
     settings = load_recipe(recipe, overrides)
-    folder = RunFolder(settings)
-    folder.check_settings()
-    job = Job(settings, model_info(settings))
-    steps, digests = job.steps, {key: table.digest() for key, table in job.tables.items()}
-    folder.check_data(digests)
+    folder, workers = RunFolder(settings), launched_workers()
+    with failing_together(workers):
+        workers.first(folder.check_settings)
+        job = Job(settings, model_info(settings), workers=workers)
+        digests = workers.first(lambda: {key: table.digest() for key, table in job.tables.items()})
+        workers.first(lambda: folder.check_data(digests))
 
-    final = final_model(folder.final)
-    if final and (final.step == steps or final.stopped_by in settings.run.stop_on):
-        log.info(f"{folder.path} has finished already. The model is in {folder.final}")
-    else:
-        with locked(folder.path):
-            resume = latest_checkpoint(folder.path)
-            if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
-                raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
-            if resume is None and (final or folder.has_finished()):
-                raise InputError(
-                    f"{folder.path} has finished, and has no checkpoint to go on from; set another output_dir"
-                )
-            _run(job, folder, resume, digests)
+        final = workers.first(lambda: final_model(folder.final))
+        if final and (final.step == job.steps or final.stopped_by in settings.run.stop_on):
+            log.info(f"{folder.path} has finished already. The model is in {folder.final}")
+        else:
+            with locked(folder.path, workers):
+                _run(job, folder, workers.first(lambda: _resume_point(folder, final, job.steps)), digests)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
-def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
-    return load_info(name or model_source(recipe.model.name), recipe.model.chat_template, recipe.images.processor)
-
-
-def starting_model(recipe: Recipe) -> Model:
-    set_seed(recipe.seed % 2**32)  # for a new adapter's weights
-    adapter = lora_config(recipe.adapter) if recipe.adapter else None
-    frozen = recipe.images.tower == "frozen"
-    model = load_model(model_source(recipe.model.name), recipe.model, choose_device(), adapter, frozen)
-    if not frozen and (tower := tower_parameters(network_of(model))) and not any(p.requires_grad for p in tower):
-        raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
-    return model
+def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Checkpoint | None:
+    resume = latest_checkpoint(folder.path)
+    if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
+        raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
+    if resume is None and (final or folder.has_finished()):
+        raise InputError(f"{folder.path} has finished, and has no checkpoint to go on from; set another output_dir")
+    return resume
 
 
 def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
-    learner = Learner(job, starting_model(job.recipe), resume.token_budget if resume else None)
+    learner, workers = starting_learner(job, resume.token_budget if resume else None), job.workers
     loop = Loop(job, learner, RecipeHost(job), resume)
-    folder.record(digests)
+    workers.first(lambda: folder.record(digests))
     loop.run()
-    with writing_folder(folder.final) as final:
+    with workers.first_within(lambda: writing_folder(folder.final)) as final:
         learner.save(final)
-        loop.state.write(final)
-        seal(final, learner.token_budget, learner.start.digest, loop.stopped_by)
-        keep_added_files(folder.final, final)
+        loop.seal(final, loop.stopped_by)
+        workers.first(lambda: keep_added_files(folder.final, final))
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 
 
@@ -99,14 +84,15 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     name = (not overridden and _newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
-    job = Job(settings, model_info(settings, name), for_training=False)
-    log.info(f"Evaluating {name}")
-    learner = Learner(job, load_model(name, settings.model, choose_device(), freeze_tower=True))
-    return learner.evaluate(job.method, TrainerState()).metrics
+    with failing_together(workers := launched_workers()):
+        job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
+        log.info(f"Evaluating {name}")
+        model = load_model(name, settings.model, choose_device(), freeze_tower=True).requires_grad_(False)
+        return Learner(job, model).evaluate(job.method, TrainerState()).metrics
 
 
 @running()
-def export(run: str | os.PathLike[str], folder: str | os.PathLike[str]) -> None:
+def export(run: str | os.PathLike[str], folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> None:
     """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged."""
     source, target = Path(run).resolve(), Path(folder).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -116,8 +102,8 @@ def export(run: str | os.PathLike[str], folder: str | os.PathLike[str]) -> None:
     saved_at = [path.stat().st_mtime_ns for path in source.glob("*model*.safetensors")]
     if saved_at and max(saved_at) >= Path(name).stat().st_mtime_ns:
         name = str(source)
-    info = load_info(name)
-    model = load_plain_model(name)
+    info = load_info(name, trusted=trust_remote_code)
+    model = load_plain_model(name, trust_remote_code)
     with writing_folder(target) as partial:
         save_model(partial, model, info.tokenizer, info.stop_ids, info.processor)
     log.info(f"Exported {name} to {target}")

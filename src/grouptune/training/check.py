@@ -26,10 +26,9 @@ from grouptune.runlog.reading import RunLog
 from grouptune.runlog.recipe_facts import recipe_facts
 from grouptune.runlog.samples import SavedAnswer, SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
-from grouptune.training.api import model_info, starting_model
 from grouptune.training.job import Job, make_codec
-from grouptune.training.learner import Learner
 from grouptune.training.quiet import running
+from grouptune.training.starting import model_info, starting_learner
 from grouptune.training.trial import Trial, run_trial
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ SHOWN_ANSWERS = 4
 @running()
 def check_recipe(recipe: Recipe) -> str:
     job = Job(recipe, model_info(recipe))
-    trial = run_trial(job, Learner(job, starting_model(recipe)))
+    trial = run_trial(job, starting_learner(job))
     state = {"log_history": trial.log_history}
     findings = preflight(
         RunLog.from_state(state, "the trial", "recipe", recipe_facts(recipe.model_dump())), trial.groups

@@ -1,6 +1,7 @@
 """Model folders: the final one, and checkpoints, which also hold all that a resumed run needs."""
 
 import fnmatch
+import hashlib
 import json
 import logging
 import shutil
@@ -8,13 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
+import xxhash
 
 from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import InputError
-from grouptune.runlog.files import to_json
+from grouptune.runlog.files import PARTIAL, remove_folder, to_json
 from grouptune.runlog.state import STATE_FILE, Metrics, TrainerState
 from grouptune.training.method import Batch
 
@@ -40,6 +42,7 @@ class Progress:
     batches: list[Batch] = field(default_factory=list)  # sampled, and still to be used for updates
     unlogged: list[Metrics] = field(default_factory=list)
     loss_sum: float = 0.0
+    owes_evaluation: bool = False  # an interrupt came in the middle of it
 
     def write(self, folder: Path) -> None:
         batches = [
@@ -77,7 +80,7 @@ class Progress:
             )
             for batch in saved["batches"]
         ]
-        return cls(batches, saved["unlogged"], saved["loss_sum"])
+        return cls(batches, saved["unlogged"], saved["loss_sum"], saved.get("owes_evaluation", False))
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -85,28 +88,39 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def seal(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
-    """Record the engine's own state and the size of each file, by which damage is known later."""
+    """Record the engine's own state and the size and checksum of each file, by which damage is known later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     engine = {"token_budget": token_budget, "start_digest": start_digest, "stopped_by": stopped_by, "files": sizes}
-    (folder / ENGINE_FILE).write_text(to_json(engine, indent=1))
+    checksums = {name: _checksum(folder / name) for name in sizes}
+    (folder / ENGINE_FILE).write_text(to_json(engine | {"checksums": checksums}, indent=1))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def _damage(folder: Path, engine: dict[str, Any], watched: str) -> str | None:
+    for name in fnmatch.filter(engine["files"], watched):
+        if (folder / name).stat().st_size != engine["files"][name]:
+            return f"{name} has the wrong size"
+        if name in engine.get("checksums", ()) and _checksum(folder / name) != engine["checksums"][name]:
+            return f"{name} has changed"
+    return None
 
 
 def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
     """None, with a warning, if one of the files that match `watched` is damaged."""
     try:
         engine = json.loads((folder / ENGINE_FILE).read_text())
-        sizes = engine["files"]
-        if not (
-            wrong := [name for name in fnmatch.filter(sizes, watched) if (folder / name).stat().st_size != sizes[name]]
-        ):
+        if not (problem := _damage(folder, engine, watched)):
             step = TrainerState.read(folder).global_step
             return Checkpoint(folder, step, engine["token_budget"], engine["start_digest"], engine["stopped_by"])
-        problem = f"{wrong[0]} has the wrong size"
     except FileNotFoundError as error:
         problem = f"{Path(error.filename).name} is missing"
     except InputError:
         problem = f"{STATE_FILE} cannot be read"
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError):
         problem = f"{ENGINE_FILE} cannot be read"
     log.warning(f"{folder} is damaged ({problem}), so it is passed over.")
     return None
@@ -131,7 +145,9 @@ def keep_added_files(old: Path, new: Path) -> None:
 def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
     for step in [step for step in _steps(run) if step <= newest][:-keep]:
         if step != spared:
-            shutil.rmtree(checkpoint_path(run, step))
+            remove_folder(checkpoint_path(run, step))
+    for leftover in run.glob(f"checkpoint-*{PARTIAL}"):  # of a run that was killed
+        shutil.rmtree(leftover)
 
 
 def _steps(run: Path) -> list[int]:

@@ -11,9 +11,11 @@ from filelock import FileLock, Timeout
 
 from grouptune.errors import InputError
 from grouptune.recipe.settings import Recipe, is_address
+from grouptune.redaction import redacted
 from grouptune.runlog.files import PARTIAL, to_json, write_file
 from grouptune.runlog.recipe_facts import RECIPE_FILE
 from grouptune.runlog.state import STATE_FILE, TrainerState
+from grouptune.training.workers import Workers
 
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
@@ -33,6 +35,8 @@ FREE_KEYS = {
     "run.diagnostics",
     "run.activation_checkpointing",
     "run.token_budget",
+    "run.shard",
+    "model.trust_remote_code",
     "sampling.batch_size",
     "images.cache_gb",
     "environment.timeout",
@@ -57,7 +61,15 @@ def model_source(name: str) -> str:
 
 
 @contextmanager
-def locked(run: Path) -> Iterator[None]:
+def locked(run: Path, workers: Workers) -> Iterator[None]:
+    with workers.first_within(lambda: _locked(run)):
+        if not all(workers.gather(run.is_dir() and LOCK_FILE in os.listdir(run))):
+            raise InputError(f"output_dir {run} must be on a file system that all machines share")
+        yield
+
+
+@contextmanager
+def _locked(run: Path) -> Iterator[None]:
     lock = FileLock(run / LOCK_FILE)
     try:
         run.mkdir(parents=True, exist_ok=True)
@@ -76,7 +88,7 @@ class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.path = Path(recipe.output_dir)
         self.final = self.path / FINAL_FOLDER
-        self._settings = json.loads(to_json(recipe.model_dump()))
+        self._settings = redacted(json.loads(to_json(recipe.model_dump())))
         self._chosen = dict(_flatten(json.loads(to_json(recipe.model_dump(exclude_defaults=True)))))
 
     def check_settings(self) -> None:
@@ -87,7 +99,7 @@ class RunFolder:
             if self.path.exists() and {file.name for file in self.path.iterdir()} - {LOCK_FILE, RECIPE_FILE + PARTIAL}:
                 raise InputError(f"output_dir {self.path} is not empty and holds no grouptune run; choose another")
             return
-        saved = self._saved()["recipe"]
+        saved = redacted(self._saved()["recipe"])
         if not self._has_progress():
             return
         old, new = dict(_flatten(saved)), dict(_flatten(self._settings))
@@ -116,7 +128,9 @@ class RunFolder:
     def has_finished(self) -> bool:
         """By its log, which remains when the models have been moved away."""
         state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
-        return state is not None and state.global_step == state.max_steps
+        if state is None or state.global_step != state.max_steps:
+            return False
+        return any("train_runtime" in row for row in state.log_history)  # which follows the last checkpoint
 
     def _has_progress(self) -> bool:
         """A run that failed before its first step has nothing to lose, and may be given a corrected recipe."""

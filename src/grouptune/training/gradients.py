@@ -4,31 +4,54 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from grouptune import interrupts
+from grouptune.model.layout import Layout
 from grouptune.model.policy import Policy
 from grouptune.objectives.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
 from grouptune.runlog.state import Metrics
+from grouptune.training.budget import Budget
+from grouptune.training.division import FILLER, own_micro_batches
 from grouptune.training.method import Batch, Stopwatch
 from grouptune.training.metrics import diagnostic_metrics, token_metrics
+from grouptune.training.workers import ALONE, Workers
+
+Record = dict[str, Tensor]  # what the metrics are made of: mostly one value for each chosen token
+Scale = Callable[[Tensor], Tensor]
+
+
+def score(policy: Policy, layout: Layout, temperature: float, describe: bool, known: Tensor | None = None) -> Record:
+    """One forward pass."""
+
+    def compute() -> Record:
+        features = policy.predicting_features(layout)
+        record = {"logprobs": policy.head.logprobs(features, layout.rows, layout.targets, temperature, known)}
+        if describe:
+            entropies, likeliest = policy.head.describe(features, temperature)
+            record |= {"entropy": entropies[layout.rows], "hit": likeliest[layout.rows] == layout.targets}
+        return record
+
+    return policy.shards.run(compute) if policy.shards else compute()
 
 
 @dataclass(frozen=True)
 class Scorer:
     policy: Policy
-    token_budget: int
+    budget: Budget
     temperature: float = 1.0
     objective: Objective = field(default_factory=Objective)
     # Inside this context the policy is the starting one. It is present when beta > 0.
     as_reference: Callable[[], AbstractContextManager[None]] | None = None
     diagnostics: bool = False
+    workers: Workers = ALONE
+    drop_gradients: Callable[[], None] = lambda: None
 
-    def backward(
-        self, batch: Batch, watch: Stopwatch, scale: Callable[[Tensor], Tensor] = lambda x: x, check: bool = False
-    ) -> Metrics:
-        """Add the gradient of `scale(loss)` to the parameters.
+    def backward(self, batch: Batch, watch: Stopwatch, scale: Scale = lambda x: x, check: bool = False) -> Metrics:
+        """Add the gradient of this worker's share of `scale(loss)` to the parameters. The metrics are of all.
 
         With `check`, the first micro-batch does without the tape, so that the scorer checks the sampler.
         """
@@ -38,25 +61,47 @@ class Scorer:
             has_loss &= batch.advantages != 0  # such an episode's tokens still count in the weights
         needed = has_loss.nonzero().flatten().tolist()
 
-        records: dict[str, list[Tensor]] = defaultdict(list)
-        episodes = [batch.episodes[index] for index in needed]
-        micro_batches = self.policy.micro_batches(episodes, self.token_budget)
-        last_use = {image: places for places in micro_batches for place in places for image in episodes[place].images}
-        for places in micro_batches:
-            source = replace(batch, tape=None) if check and not records else batch
-            for name, values in self._micro_batch(source, [needed[place] for place in places], watch, scale).items():
-                records[name].append(values.detach().cpu())
-            if self.policy.vision:
-                with watch.stage("update"):
-                    self.policy.vision.tower.finish(image for image, last in last_use.items() if last is places)
-        by_token = {name: torch.cat(parts) for name, parts in records.items()}
+        work = partial(self._own_share, batch, needed, watch, scale, check)
+        if self.policy.shards:  # the others would be left waiting in the middle of a pass, so there is no second try
+            shares = self.workers.gather(work(self.budget.size))
+        else:
+            shares = self.workers.each(lambda: self.budget.fit(work, self._undo))
+        parts = defaultdict(list)
+        for name, values in (item for records in shares for record in records for item in record.items()):
+            parts[name].append(values)
+        by_token = {name: torch.cat(values) for name, values in parts.items()}
         metrics = token_metrics(by_token, batch, needed, self.objective)
         return metrics | diagnostic_metrics(by_token, metrics, batch) if self.diagnostics and needed else metrics
 
-    def _micro_batch(
-        self, batch: Batch, members: Sequence[int], watch: Stopwatch, scale: Callable[[Tensor], Tensor]
-    ) -> dict[str, Tensor]:
-        """Returns what the metrics are made of: mostly one value for each chosen token."""
+    def _undo(self) -> None:
+        self.drop_gradients()
+        if self.policy.vision:
+            self.policy.vision.tower.forget()
+
+    def _own_share(
+        self, batch: Batch, needed: Sequence[int], watch: Stopwatch, scale: Scale, check: bool, budget: int
+    ) -> list[Record]:
+        episodes, records = [batch.episodes[index] for index in needed], list[Record]()
+        # What the sampler has computed is worth more than an even split.
+        stays = batch.sampled_by and (batch.tape or any(episode.images for episode in episodes))
+        owners = [batch.sampled_by[index] for index in needed] if stays else []
+        micro_batches = own_micro_batches(self.policy, episodes, budget, self.workers, owners)
+        last_use = {image: places for places in micro_batches for place in places for image in episodes[place].images}
+        for places in micro_batches:
+            if not places:
+                self._micro_batch(Batch([FILLER], torch.zeros(1), None), [0], watch, scale)
+                continue
+            if not self.policy.shards:
+                interrupts.check()
+            source = replace(batch, tape=None) if check and not records else batch
+            record = self._micro_batch(source, [needed[place] for place in places], watch, scale)
+            records.append({name: values.detach().cpu() for name, values in record.items()})
+            if self.policy.vision:
+                with watch.stage("update"):
+                    self.policy.vision.tower.finish(image for image, last in last_use.items() if last is places)
+        return records
+
+    def _micro_batch(self, batch: Batch, members: Sequence[int], watch: Stopwatch, scale: Scale) -> Record:
         policy, objective, device = self.policy, self.objective, self.policy.device
         episodes = [batch.episodes[index] for index in members]
         layout = policy.lay_out(episodes)
@@ -68,15 +113,14 @@ class Scorer:
         if self.as_reference:
             tower = policy.vision.tower.as_reference() if policy.vision else nullcontext()
             with watch.stage("reference"), torch.no_grad(), self.as_reference(), tower:
-                features = policy.predicting_features(layout)
-                record["reference"] = policy.head.logprobs(features, layout.rows, layout.targets, self.temperature)
-                if self.diagnostics:
-                    record["reference_entropy"] = policy.head.describe(features, self.temperature)[0][layout.rows]
+                reference = score(policy, layout, self.temperature, self.diagnostics)
+            record["reference"] = reference["logprobs"]
+            if self.diagnostics:
+                record["reference_entropy"] = reference["entropy"]
         with watch.stage("update"):
             with batch.tape.replaying(layout) if batch.tape else nullcontext(False) as replayed:
-                features = policy.predicting_features(layout)
-            known = sampled if replayed else None
-            logprobs = policy.head.logprobs(features, layout.rows, layout.targets, self.temperature, known)
+                record |= score(policy, layout, self.temperature, self.diagnostics, sampled if replayed else None)
+            logprobs = record["logprobs"]
             if batch.advantages is None:
                 losses = -logprobs
             else:
@@ -91,7 +135,4 @@ class Scorer:
                     losses = losses + objective.beta * record["kl"]
             record["loss"] = losses * batch.weights[members][owner].float().to(device)
             scale(record["loss"].sum()).backward()
-            if self.diagnostics:
-                entropies, likeliest = policy.head.describe(features, self.temperature)
-                record |= {"entropy": entropies[layout.rows], "hit": likeliest[layout.rows] == layout.targets}
-        return record | {"logprobs": logprobs}
+        return record

@@ -19,9 +19,12 @@ from grouptune.objectives.losses import Objective, token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.label import LabelReward
 from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.training.budget import Budget
+from grouptune.training.groups import Group, Rollout, joined
 from grouptune.training.method import IMAGE_ROWS_AT_ONCE, Batch, Evaluation, Stopwatch
 from grouptune.training.metrics import answer_metrics, conversation_metrics, recall_metrics, reward_metrics
-from grouptune.training.rollouts import Group, Rollout, Rollouts, joined
+from grouptune.training.rollouts import Rollouts
+from grouptune.training.workers import Workers
 
 USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
 
@@ -34,9 +37,11 @@ class Grpo:
         info: ModelInfo,
         train: Examples | None,
         held_out: Examples | None,
+        workers: Workers,
     ) -> None:
         self._recipe, self._train, self._held_out = recipe, train, held_out
-        self._rollouts = Rollouts(recipe, codec, info, [source for source in (train, held_out) if source])
+        self._rollouts = Rollouts(recipe, codec, info, [source for source in (train, held_out) if source], workers)
+        self._workers = workers.count
         self.rows: Sequence[int] = range(len(train.table) if train else 0)
         after_prompt = recipe.sampling.max_tokens
         if recipe.environment:
@@ -48,6 +53,12 @@ class Grpo:
         self.updates = recipe.objective.passes * recipe.objective.minibatches
 
     def collect(
+        self, policy: Policy, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch, tape: Tape | None
+    ) -> list[Batch]:
+        with policy.gathered():
+            return self._collect(policy, draws, state, watch, tape)
+
+    def _collect(
         self, policy: Policy, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch, tape: Tape | None
     ) -> list[Batch]:
         assert self._train is not None
@@ -81,21 +92,25 @@ class Grpo:
             *batches[1:],
         ]
 
-    def evaluate(self, policy: Policy, state: TrainerState, token_budget: int, most: int | None = None) -> Evaluation:
+    def evaluate(self, policy: Policy, state: TrainerState, budget: Budget, most: int | None = None) -> Evaluation:
         """Every evaluation uses the same random draws, so that they compare."""
         assert self._held_out is not None
         sampling, rows = self._recipe.sampling, range(len(self._held_out.table))[:most]
         run = partial(
             self._rollouts.run, size=sampling.eval_group_size, temperature=sampling.eval_temperature, key="eval"
         )
-        at_once = (
+        at_once = self._workers * (
             IMAGE_ROWS_AT_ONCE if self._held_out.has_images else max(1, sampling.batch_size // sampling.eval_group_size)
         )
         parts = (rows[start : start + at_once] for start in rows[::at_once])
-        if self._held_out.has_images or self._recipe.environment:  # whose pictures and instances take memory
-            rollout = joined(run(policy, self._held_out, part, state, Stopwatch(policy.device)) for part in parts)
-        else:
-            rollout = run(policy, self._held_out, rows, state, Stopwatch(policy.device))
+        in_parts = self._held_out.has_images or self._recipe.environment  # whose pictures and instances take memory
+        with policy.gathered():
+            rollout = joined(
+                [
+                    run(policy, self._held_out, part, state, Stopwatch(policy.device)).portable()
+                    for part in (parts if in_parts else [rows])
+                ]
+            )
         metrics = self._metrics(rollout, with_errors=True)
         for values, (name, reward) in zip(rollout.scores.values.T, self._rollouts.rewards.items(), strict=True):
             if isinstance(reward, LabelReward):
@@ -119,6 +134,7 @@ class Grpo:
         """One for each update that these groups serve."""
         settings = self._recipe.objective
         episodes = [episode for group in groups for episode in group.episodes]
+        workers = [group.worker for group in groups for _ in group.episodes]
         masked = [settings.mask_truncated and episode.is_truncated for episode in episodes]
         lengths = torch.tensor([len(episode.chosen) for episode in episodes]).masked_fill(torch.tensor(masked), 0)
         weights = token_weights(settings.loss, lengths, self._recipe.most_tokens) * settings.minibatches
@@ -127,7 +143,8 @@ class Grpo:
         for part in np.array_split(np.arange(len(episodes)), settings.minibatches):
             if settings.loss == "bnpo":
                 weights[part] = token_weights("bnpo", lengths[part], self._recipe.most_tokens)
-            batches.append(Batch([episodes[index] for index in part], weights[part], advantages[part], fresh=False))
+            own, by = [episodes[index] for index in part], [workers[index] for index in part]
+            batches.append(Batch(own, weights[part], advantages[part], fresh=False, sampled_by=by))
         return batches * settings.passes
 
     def _diagnostics(self, rollout: Rollout, metrics: Metrics, advantages: Tensor) -> Metrics:

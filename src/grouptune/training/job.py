@@ -19,6 +19,7 @@ from grouptune.runlog.state import TrainerState
 from grouptune.training.grpo import Grpo
 from grouptune.training.method import Method
 from grouptune.training.sft import Sft
+from grouptune.training.workers import ALONE, Workers
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
 
 
 class Job:
-    def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True) -> None:
+    def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
+        self.workers = workers
         self.recipe, self.processor, data = recipe, info.processor, recipe.data
         self.tables = _load_tables(recipe, for_training)
         self.has_held_out = recipe.has_held_out
@@ -62,14 +64,14 @@ class Job:
         self.method: Method
         if recipe.method == "grpo":
             self._examples = [Examples(table, data, self.codec, recipe.images) if table else None for table in tables]
-            self.method = Grpo(recipe, self.codec, info, self._examples[0], self._examples[1])
+            self.method = Grpo(recipe, self.codec, info, self._examples[0], self._examples[1], workers)
         else:
             if unused := sorted({"sampling", "rewards", "objective"} & recipe.model_fields_set):
                 log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
             examples = [
                 SupervisedExamples(table, data, self.codec, recipe.images) if table else None for table in tables
             ]
-            self.method = Sft(recipe, info.context_length, examples[0], examples[1])
+            self.method = Sft(recipe, info.context_length, examples[0], examples[1], workers)
             self._examples = list(examples)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
         if info.placeholders and not self.has_images and recipe.images.column is None:

@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import set_seed
+from transformers import TrainerControl, set_seed
 
+from grouptune import interrupts
 from grouptune.errors import InputError, Outage, suggestion
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
@@ -24,20 +26,23 @@ from grouptune.training.optimizer import Optimizer
 from grouptune.training.reporter import Reporter
 
 SAMPLER_CHECK_EVERY = 25  # batches
+FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
 
 class Loop:
     def __init__(self, job: Job, learner: Learner, host: Host, resume: Checkpoint | None) -> None:
         self._job, self._learner, self._host = job, learner, host
-        self._run = Path(job.recipe.output_dir)
+        self._run, self._workers = Path(job.recipe.output_dir), job.workers
         self._scorer = learner.scorer()
-        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, learner.dtype == torch.float16)
+        scales_loss = learner.dtype == torch.float16
+        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, scales_loss, job.workers)
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
             learner.resume(resume)
             self.optimizer.load(resume.path)
             self.state = self.state.continuing(TrainerState.read(resume.path))
             self._progress = Progress.read(resume.path, job.images_of)
+        self._saved_step = self.state.global_step
         self._flos_per_token = 6 * learner.policy.model.num_parameters(exclude_embeddings=True)  # as in transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
         self._reporter = Reporter(job, self.state, host.dialect)
@@ -45,15 +50,11 @@ class Loop:
 
     def run(self) -> Metrics:
         """Returns the closing summary."""
-        state, host, learner = self.state, self._host, self._learner
+        state, host = self.state, self._host
         first_step, start = state.global_step, time.perf_counter()
         view = self._reporter.view
-        with self._reporter.open(), self._saving_at_an_outage():
-            view.say(
-                f"{self._job.recipe.method.upper()} on {len(self._job.method.rows):,} rows, from step {first_step} "
-                f"to {state.max_steps}: {learner.policy.device.type}, {str(learner.dtype).removeprefix('torch.')}, "
-                f"micro-batches of {learner.token_budget:,} tokens"
-            )
+        with interrupts.deferred(), self._reporter.open(), self._saving_when_stopped():
+            view.say(self._headline())
             self._announce("train_begin")
             while state.global_step < state.max_steps and not host.control.should_training_stop:
                 if state.global_step == first_step or state.epoch.is_integer():
@@ -71,33 +72,49 @@ class Loop:
             host.on("train_end", state)
         return summary
 
+    def _headline(self) -> str:
+        recipe, learner, workers = self._job.recipe, self._learner, self._workers.count
+        subject = "an environment" if recipe.data.train is None else f"{len(self._job.method.rows):,} rows"
+        facts = [learner.policy.device.type, str(learner.dtype).removeprefix("torch."), str(learner.budget)]
+        facts += [f"{'sharded over' if learner.policy.shards else 'on'} {workers} workers"] * (workers > 1)
+        steps = f"from step {self.state.global_step} to {self.state.max_steps}"
+        return f"{recipe.method.upper()} on {subject}, {steps}: {', '.join(facts)}"
+
     @contextmanager
-    def _saving_at_an_outage(self) -> Iterator[None]:
+    def _saving_when_stopped(self) -> Iterator[None]:
+        """Both are raised before an update begins or after it has ended, and for all workers at once."""
         try:
             yield
-        except Outage as outage:
-            if not self.state.global_step:
+        except (Outage, interrupts.Interrupted) as cause:
+            if not (step := self.state.global_step):
                 raise
-            self._save_checkpoint()
-            raise Outage(f"{outage}\nStep {self.state.global_step} is saved, and the run can resume.") from outage
+            self._learner.weights.drop_gradients()
+            if step != self._saved_step:
+                self._save_checkpoint()
+            saved = f"Step {step} is saved, and the run can resume."
+            if isinstance(cause, Outage):
+                raise Outage(f"{cause}\n{saved}") from cause
+            self._reporter.view.say(saved)
+            raise
 
     def _step(self) -> Metrics:
         job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()
         step, policy = state.global_step + 1, self._learner.policy
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
-        set_seed(random_key(job.recipe.seed, step) % 2**32)
+        set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
         watch = Stopwatch(policy.device)
         number = state.global_step // job.method.updates + 1
         with policy.one_step():
-            if not progress.batches:
-                progress.batches = job.method.collect(policy, job.order.draws(number), state, watch, self._learner.tape)
-            batch = progress.batches.pop(0)
+            draws = job.order.draws(number)
+            batch, *later = progress.batches or job.method.collect(policy, draws, state, watch, self._learner.tape)
             metrics = self._scorer.backward(batch, watch, self.optimizer.scale, number % SAMPLER_CHECK_EVERY == 1)
+        self._workers.each(interrupts.check)
+        progress.batches = later
         self._host.on("pre_optimizer_step", state)
         with watch.stage("optimizer"):
             metrics |= self.optimizer.step(step)
         self._host.on("optimizer_step", state)
-        write_samples(self._run, "train", step, batch.samples)
+        self._workers.first(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
 
         tokens = sum(len(episode.tokens) for episode in batch.episodes)
@@ -113,21 +130,28 @@ class Loop:
     def _announce(self, event: str) -> None:
         """Tell the host, and do what it then asks for."""
         self._host.on(event, self.state)
-        control = self._host.control
+        control = self._agreed_control()
         if control.should_log and self._progress.unlogged:
             self._log(merge_rows(self._progress.unlogged))
             self._progress.unlogged = []
             self._show_samples()
-        if control.should_evaluate and self._host.evaluators:
+        if (self._agreed_control().should_evaluate or self._progress.owes_evaluation) and self._host.evaluators:
             self._evaluate()
-        if self._host.control.should_save:
+        if self._agreed_control().should_save:
             self._save_checkpoint()
         control = self._host.control
         control.should_log = control.should_evaluate = control.should_save = False
 
+    def _agreed_control(self) -> TrainerControl:
+        """What one worker's callbacks ask for, all do."""
+        control = self._host.control
+        for flags in self._workers.gather([flag for flag in FLAGS if getattr(control, flag)]):
+            vars(control).update(dict.fromkeys(flags, True))
+        return control
+
     def _log(self, metrics: Metrics) -> None:
         self._host.on("log", self.state, logs=self.state.log(metrics))
-        code = self._reporter.logged(self._host.stop_on)
+        code = self._workers.first(lambda: self._reporter.logged(self._host.stop_on))
         if code and not self.stopped_by and self.state.global_step < self.state.max_steps:
             self._reporter.view.say(f"Stopping at step {self.state.global_step}, as was asked for {code}")
             self.stopped_by, control = code, self._host.control
@@ -141,10 +165,12 @@ class Loop:
 
     def _evaluate(self) -> None:
         state, rule, metrics = self.state, self._host.best, Metrics()
-        for prefix, method in self._host.evaluators.items():
-            evaluation = self._learner.evaluate(method, state, prefix)
+        self._progress.owes_evaluation = True
+        results = {name: self._learner.evaluate(method, state, name) for name, method in self._host.evaluators.items()}
+        self._progress.owes_evaluation = False
+        for prefix, evaluation in results.items():
             row = evaluation.metrics
-            write_samples(self._run, prefix, state.global_step, evaluation.samples)
+            self._workers.first(partial(write_samples, self._run, prefix, state.global_step, evaluation.samples))
             self._reporter.view.say(f"held out, step {state.global_step}: {describe_evaluation(row)}")
             self._log(row)
             metrics |= row
@@ -165,17 +191,23 @@ class Loop:
         path = checkpoint_path(self._run, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        with writing_folder(path) as folder:
+        with self._workers.first_within(lambda: writing_folder(path)) as folder:
             self._learner.save(folder)
             if self._host.saves_optimizer:
                 self.optimizer.save(folder)
                 self._learner.save_reference(folder)
-            self._progress.write(folder)
-            state.write(folder)
-            seal(folder, self._learner.token_budget, self._learner.start.digest)
-        prune(self._run, state.global_step, self._job.recipe.run.keep_checkpoints, spared=state.best_global_step)
-        self._reporter.write_report()
+            self._workers.first(lambda: self._progress.write(folder))
+            self.seal(folder)
+        self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
+        self._workers.first(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
+        self._workers.first(self._reporter.write_report)
         self._host.on("save", state)
+
+    def seal(self, folder: Path, stopped_by: str | None = None) -> None:
+        """Add the log to a model's folder, and record all that is in it."""
+        budget = min(self._workers.gather(self._learner.budget.size))
+        self._workers.first(lambda: self.state.write(folder))
+        self._workers.first(lambda: seal(folder, budget, self._learner.start.digest, stopped_by))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         step = self.state.best_global_step

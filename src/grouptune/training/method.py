@@ -17,6 +17,7 @@ from grouptune.model.tape import Tape
 from grouptune.objectives.losses import Objective
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.training.budget import Budget
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
 
@@ -32,6 +33,7 @@ class Batch:
     samples: Sequence[SavedGroup] = ()
     fresh: bool = True  # whether the weights are still those that sampled it
     tape: Tape | None = None  # what the sampler computed for these episodes
+    sampled_by: Sequence[int] = ()  # the worker of each
 
 
 @dataclass(frozen=True)
@@ -69,5 +71,5 @@ class Method(Protocol):
     ) -> list[Batch]:
         """The batches of the next `updates` steps. `draws` gives their rows first, and spare ones after."""
 
-    def evaluate(self, policy: Policy, state: TrainerState, token_budget: int, most: int | None = None) -> Evaluation:
+    def evaluate(self, policy: Policy, state: TrainerState, budget: Budget, most: int | None = None) -> Evaluation:
         """On the held-out rows, or on the first `most` of them."""

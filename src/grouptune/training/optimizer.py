@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import get_scheduler
 
@@ -17,16 +17,26 @@ from grouptune.model.adapters import require_bitsandbytes
 from grouptune.model.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.runlog.state import Metrics
+from grouptune.training.tensor_files import read_tensors, stored_parts, write_tensors
+from grouptune.training.workers import ALONE, Workers
 
 log = logging.getLogger(__name__)
 
 MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
+FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**12, 2000
 OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class Optimizer:
-    def __init__(self, weights: MasterWeights, settings: OptimizerSettings, total_steps: int, scale_loss: bool):
-        self._weights, self._settings = weights, settings
+    def __init__(
+        self,
+        weights: MasterWeights,
+        settings: OptimizerSettings,
+        total_steps: int,
+        scale_loss: bool,
+        workers: Workers = ALONE,
+    ) -> None:
+        self._weights, self._settings, self._workers = weights, settings, workers
         self._tensors = list(weights.tensors.values())
         groups: list[dict[str, Any]] = [
             {"params": [tensor for tensor in self._tensors if tensor.ndim > 1]},
@@ -40,25 +50,19 @@ class Optimizer:
             weight_decay=settings.weight_decay,
         )
         self._schedule = _schedule(self.adam, settings, total_steps)
-        # fp16 gradients underflow unless the loss is scaled up.
-        self._scaler = torch.amp.GradScaler(self._tensors[0].device.type, init_scale=2.0**12, enabled=scale_loss)
-        self._skips = 0
+        # fp16 gradients underflow unless the loss is scaled up. GradScaler would judge each worker's slices alone.
+        self._scales_loss, self._scale = scale_loss, FIRST_SCALE if scale_loss else 1.0
+        self._skips = self._good_steps = 0
 
     def scale(self, loss: Tensor) -> Tensor:
-        return self._scaler.scale(loss)
+        return loss * self._scale if self._scales_loss else loss
 
     def step(self, step: int) -> Metrics:
         """Apply and clear the gradients. Steps count from 1."""
         rate = self._settings.learning_rate * self._schedule(step - 1)
         for group in self.adam.param_groups:
             group["lr"] = rate
-        for tensor in self._tensors:
-            if tensor.grad is None:  # AdamW would leave it out, and its momentum must still act
-                tensor.grad = torch.zeros_like(tensor)
-        self._scaler.scale(self._tensors[0].new_zeros(()))  # the scaler starts lazily, and a step may have no loss
-        self._scaler.unscale_(self.adam)
-
-        norm = torch.nn.utils.get_total_norm([tensor.grad for tensor in self._tensors if tensor.grad is not None])
+        norm = self._sum_gradients()
         finite = math.isfinite(norm.item())
         before = self._weights.sample()
         if finite:
@@ -66,15 +70,34 @@ class Optimizer:
                 torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
             self.adam.step()
             self._weights.refresh_model()
-        self._scaler.update()
+        if self._scales_loss:
+            self._good_steps = (self._good_steps + 1) % STEPS_TO_DOUBLE if finite else 0
+            self._scale *= 1 if self._good_steps else 2 if finite else 0.5
         self.adam.zero_grad()
         self._count_skip(step, finite)
         return {
             "grad_norm": norm.item(),
             "learning_rate": rate,
-            "weight_change": (self._weights.sample() - before).abs().mean().item(),
+            "weight_change": fmean(self._workers.gather((self._weights.sample() - before).abs().mean().item())),
             "skipped_step": int(not finite),
         }
+
+    def _sum_gradients(self) -> Tensor:
+        """Over the workers, and without the loss scale. Returns their norm."""
+        self._weights.collect_gradients()
+        whole, sliced = list[Tensor](), list[Tensor]()  # FSDP has summed the slices already
+        for name, tensor in self._weights.tensors.items():
+            if tensor.grad is None:  # AdamW would leave it out, and its momentum must still act
+                tensor.grad = torch.zeros_like(tensor)
+            if self._scales_loss:
+                tensor.grad /= self._scale
+            (sliced if name in self._weights.sliced else whole).append(tensor.grad)
+        self._workers.add_up(whole)
+        norm = torch.nn.utils.get_total_norm(whole)
+        if not sliced:
+            return norm
+        self._workers.add_up([squares := torch.nn.utils.get_total_norm(sliced).square()])
+        return (squares + norm.square()).sqrt()
 
     def save(self, folder: Path) -> None:
         tensors = {
@@ -83,20 +106,24 @@ class Optimizer:
             for name, tensor in self._weights.tensors.items()
             for key, value in self.adam.state.get(tensor, {}).items()
         }
-        scaler = self._scaler.state_dict()
-        counters = [self._skips, scaler.get("scale", 1.0), scaler.get("_growth_tracker", 0)]
-        save_file({**tensors, "counters": torch.tensor(counters, dtype=torch.float64)}, folder / OPTIMIZER_FILE)
+        tensors["counters"] = torch.tensor([self._skips, self._scale, self._good_steps], dtype=torch.float64)
+
+        def join(entry: str, values: Tensor) -> Tensor:
+            return self._weights.joined(entry.rpartition(":")[0], values)
+
+        write_tensors(folder / OPTIMIZER_FILE, tensors, self._workers, join if self._weights.sliced else None)
 
     def load(self, folder: Path) -> None:
-        if not (folder / OPTIMIZER_FILE).is_file():
+        if not stored_parts(folder / OPTIMIZER_FILE):
             raise InputError(f"{folder} holds a model and no optimizer, so a run cannot resume from it")
-        tensors = load_file(folder / OPTIMIZER_FILE)
-        skips, scale, growth = tensors.pop("counters").tolist()
-        self._skips = int(skips)
-        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(growth)})
-        for entry, value in tensors.items():
+        for entry, stored in read_tensors(folder / OPTIMIZER_FILE):
+            if entry == "counters":
+                skips, scale, good_steps = stored.tolist()
+                self._skips, self._good_steps = int(skips), int(good_steps)
+                self._scale = scale if self._scales_loss and (good_steps or scale != 1) else self._scale
+                continue
             name, _, key = entry.rpartition(":")
-            tensor = self._weights.tensors[name]
+            tensor, value = self._weights.tensors[name], self._weights.own_part(name, stored)
             self.adam.state[tensor][key] = (
                 value.to(tensor.device, copy=True) if value.is_floating_point() or value.ndim else value.item()
             )
@@ -106,7 +133,7 @@ class Optimizer:
             self._skips = 0
             return
         log.warning(f"Step {step}: the gradient is not finite, so the update was skipped.")
-        self._skips += self._scaler.get_scale() <= 1
+        self._skips += self._scale <= 1
         if self._skips >= MAX_SKIPS:
             raise TrainingError(
                 f"The gradient was not finite in {MAX_SKIPS} steps in a row. Lower optimizer.learning_rate, "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.live import Watch
+from grouptune.errors import InputError
 from grouptune.report.page import write_report
 from grouptune.report.terminal import ProgressView, describe_samples
 from grouptune.report.wording import describe_finding
@@ -27,18 +28,20 @@ class Reporter:
         self._dialect, self._facts = dialect, recipe_facts(job.recipe.model_dump())
         self._watch = Watch(dialect, self._facts)
         self._next_write = 0.0
-        self.view = ProgressView(state.global_step, job.steps)
+        self._workers = job.workers
+        self.view = ProgressView(state.global_step, job.steps, quiet=not job.workers.is_first)
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """However the run ends, its log and report are written."""
-        drop_samples_after(self._run, self._state.global_step)
+        self._workers.first(lambda: drop_samples_after(self._run, self._state.global_step))
         with self.view:
             try:
                 yield
             finally:
-                self._state.write(self._run)
-                self.write_report()
+                if self._workers.is_first:
+                    self._state.write(self._run)
+                    self.write_report()
 
     def logged(self, stop_on: Collection[str]) -> str | None:
         """Call after each new row. Returns the code of a finding that should stop the run."""
@@ -58,4 +61,7 @@ class Reporter:
         log = replace(
             RunLog.from_state(vars(self._state), str(self._run), self._dialect, self._facts), folder=self._run
         )
-        write_report([(log, diagnose(log))], self._run / REPORT_FILE)
+        try:
+            write_report([(log, diagnose(log))], self._run / REPORT_FILE)
+        except InputError as error:  # it can be made again, and must not hide why a run stopped
+            self.view.say(f"warning: {error}")

@@ -2,11 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
@@ -23,56 +21,25 @@ from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.protocol import Context
 from grouptune.rewards.registry import build_rewards
-from grouptune.rewards.runner import RewardRunner, Scores
-from grouptune.runlog.samples import SHOWN_GROUPS, SavedGroup
+from grouptune.rewards.runner import RewardRunner
 from grouptune.runlog.state import TrainerState
 from grouptune.sampling.draft import Request, StopRules
 from grouptune.sampling.draw import Distribution, random_key
 from grouptune.sampling.sampler import sample, sample_turns
+from grouptune.training.budget import Budget
+from grouptune.training.groups import Group, Rollout, joined
 from grouptune.training.method import Stopwatch
 from grouptune.training.previews import saved_groups
 from grouptune.training.row_checks import longest_prompt
+from grouptune.training.workers import Workers
 from grouptune.usercode import Importer
 
 
-@dataclass(frozen=True)
-class Group:
-    episodes: Sequence[Episode]
-    rewards: Tensor  # [answers, functions]; all NaN for an answer on which one of them raised
-    saved: SavedGroup
-
-
-@dataclass(frozen=True)
-class Rollout:
-    groups: Sequence[Group]
-    answers: Sequence[Answer]
-    scores: Scores
-    totals: Tensor  # [groups, answers]
-
-
-def joined(parts: Iterable[Rollout]) -> Rollout:
-    """For evaluation. It lets go of each part's pictures and environments before it asks for the next."""
-    groups: list[Group] = []
-    answers, scores, totals, context = [], [], [], Context()
-    for part in parts:
-        for group in part.groups:
-            saved = group.saved if len(groups) < SHOWN_GROUPS else replace(group.saved, images=[])
-            groups.append(Group((), group.rewards, saved))
-        for answer in part.answers:
-            row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
-            prompt, episode = replace(answer.prompt, row=row, images=()), replace(answer.episode, images=())
-            conversation = answer.conversation and replace(answer.conversation, environment=None)
-            answers.append(Answer(prompt, episode, answer.text, conversation))
-        for name, values in part.scores.context.metrics.items():
-            context.metrics.setdefault(name, []).extend(values)
-        scores.append(part.scores)
-        totals.append(part.totals)
-    merged = Scores(torch.cat([own.values for own in scores]), torch.cat([own.failed for own in scores]), context)
-    return Rollout(groups, answers, merged, torch.cat(totals))
-
-
 class Rollouts:
-    def __init__(self, recipe: Recipe, codec: Codec, info: ModelInfo, sources: Sequence[Examples]) -> None:
+    def __init__(
+        self, recipe: Recipe, codec: Codec, info: ModelInfo, sources: Sequence[Examples], workers: Workers
+    ) -> None:
+        self._workers, self._at_once = workers, Budget(recipe.sampling.batch_size, "{:,} answers at a time")
         self._recipe, self._codec, self._context_length = recipe, codec, info.context_length
         self._stop_rules = StopRules(codec.stop_ids, [*recipe.sampling.stop, *codec.stop_strings], codec.decode)
         tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
@@ -86,8 +53,10 @@ class Rollouts:
             self.rewards[WHOLE], weights = _earned, [*weights, 1.0]
         self.reward_weights = torch.tensor(weights, dtype=torch.float64)
         names = self.rewards.keys() - {WHOLE}
-        self._arena = environment and Arena(environment, recipe.sampling, info, codec, self._text, importer, names)
-        self._runner = RewardRunner(self.rewards)
+        self._arena = environment and Arena(
+            environment, recipe.sampling, info, codec, self._text, importer, names, workers.count > 1
+        )
+        self._runner = RewardRunner(self.rewards, workers.count > 1)
         self.longest_prompt = max(longest_prompt(rows, recipe, self.rewards, info.context_length) for rows in sources)
 
     def run(
@@ -112,12 +81,44 @@ class Rollouts:
             numbers = range(drawn[row], drawn[row] + size)
             groups.append([Start(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers])
             drawn[row] += size
+        workers = self._workers
+        if workers.count == 1:
+            return self._run(policy, groups, state, watch, how, tape)
+
+        is_known = not self._arena and not examples.has_images  # without a reset, or reading every picture
+        owners = workers.owners(
+            [size * sampling.max_tokens + (is_known and len(examples.prompt(r).tokens)) for r in rows]
+        )
+        own = [group for group, owner in zip(groups, owners, strict=True) if owner == workers.rank]
+        kept: list[Rollout] = []
+
+        def sample_own() -> Rollout | None:
+            kept.extend([self._run(policy, own, state, watch, how, tape)] if own else [])
+            return kept[0].portable() if kept else None
+
+        parts = [
+            kept[0] if rank == workers.rank else part for rank, part in enumerate(workers.each(sample_own)) if part
+        ]
+        return joined(parts, sorted(range(len(rows)), key=owners.__getitem__))
+
+    def _run(
+        self,
+        policy: Policy,
+        groups: Sequence[Sequence[Start]],
+        state: TrainerState,
+        watch: Stopwatch,
+        how: Distribution,
+        tape: Tape | None,
+    ) -> Rollout:
+        def write(at_once: int) -> list[Answer]:
+            if not self._arena:
+                return self._one_turn(policy, groups, how, at_once, tape)
+            options = how, self._stop_rules, at_once, tape
+            return self._arena.play(groups, at_once, lambda feed: sample_turns(policy, feed, *options))
+
+        rows, size = [group[0].row for group in groups], len(groups[0])
         with watch.stage("sample"):
-            if self._arena:
-                options = how, self._stop_rules, sampling.batch_size, tape
-                answers = self._arena.play(groups, lambda feed: sample_turns(policy, feed, *options))
-            else:
-                answers = self._one_turn(policy, groups, how, tape)
+            answers = self._at_once.fit(write)
         with watch.stage("reward"):
             scores = self._runner.score(answers, state)
 
@@ -127,7 +128,9 @@ class Rollouts:
             [answer.episode for answer in answers[start : start + size]] for start in range(0, len(answers), size)
         ]
         parts = zip(episodes, scores.usable.split(size), saved, strict=True)
-        return Rollout([Group(*part) for part in parts], answers, scores, totals.view(len(rows), size))
+        return Rollout(
+            [Group(*part, self._workers.rank) for part in parts], answers, scores, totals.view(len(rows), size)
+        )
 
     def _seed(self, key: int | str, row: int, earlier: int) -> int:
         """For a group's environments. Evaluation has seeds of its own, whatever the recipe's is."""
@@ -138,7 +141,7 @@ class Rollouts:
         )
 
     def _one_turn(
-        self, policy: Policy, groups: Sequence[Sequence[Start]], how: Distribution, tape: Tape | None
+        self, policy: Policy, groups: Sequence[Sequence[Start]], how: Distribution, at_once: int, tape: Tape | None
     ) -> list[Answer]:
         sampling, prompts, requests = self._recipe.sampling, [], []
         for group in groups:
@@ -146,7 +149,7 @@ class Rollouts:
             room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
             prompts += [prompt] * len(group)
             requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]
-        episodes = sample(policy, requests, how, self._stop_rules, sampling.batch_size, tape)
+        episodes = sample(policy, requests, how, self._stop_rules, at_once, tape)
         return [Answer(prompt, episode, self._text(episode)) for prompt, episode in zip(prompts, episodes, strict=True)]
 
     def _text(self, turn: Episode) -> str:

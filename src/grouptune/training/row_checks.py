@@ -24,10 +24,12 @@ def longest_prompt(
         if not isinstance(reward, LabelReward | MathReward):
             continue
         table.require(reward.column, f"the reward {name!r}")
-        labels = [row.get(reward.column) for row in table]
-        if several := [index for index, label in enumerate(labels) if isinstance(label, list | dict)]:
-            raise InputError(f"{table.place(several[0])}: {reward.column!r} must be a single value")
-        if empty := [index for index, label in enumerate(labels) if not label_text(label)]:
+        empty = []
+        for index, row in enumerate(table):
+            if isinstance(label := row.get(reward.column), list | dict):
+                raise InputError(f"{table.place(index)}: {reward.column!r} must be a single value")
+            empty += [] if label_text(label) else [index]
+        if empty:
             if len(empty) == len(table):
                 raise InputError(f"{table.name}: the column {reward.column!r} is empty in every row")
             log.warning(

@@ -88,7 +88,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
         start = time.perf_counter()
-        tried = method.evaluate(learner.policy, replace(state, global_step=0), learner.token_budget, EVAL_ROWS).rows
+        tried = method.evaluate(learner.policy, replace(state, global_step=0), learner.budget, EVAL_ROWS).rows
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     return Trial(

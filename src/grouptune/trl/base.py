@@ -29,11 +29,13 @@ from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.quiet import running
+from grouptune.training.workers import failing_together, launched_workers
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
 from grouptune.trl.models import load_processing_class, prepare_model
+from grouptune.trl.options import REFUSED
 from grouptune.trl.output import make_room, starting_point
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
@@ -62,8 +64,12 @@ class Trainer(ABC):
         quantization_config: Any,
         peft_config: PeftConfig | None,
     ) -> None:
-        if args.world_size > 1:
-            raise InputError("training in several processes is not supported; start the script with python")
+        for plugin in ("FSDP", "DEEPSPEED"):
+            if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
+                raise InputError(f"accelerate's {plugin} is not supported: {REFUSED['fsdp']}")
+        self._workers = launched_workers()
+        if self._workers.count != args.world_size:
+            raise InputError(f"{self._workers.count} workers were started, and on the CPU they need use_cpu=True")
         if eval_dataset is None and args.eval_strategy != "no":
             raise InputError(f"eval_strategy={args.eval_strategy.value!r} needs an eval_dataset")
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
@@ -76,7 +82,7 @@ class Trainer(ABC):
         self._trained: Learner | None = None  # of the last run: its fp32 masters and its KL reference
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
-        everyone = [*standard, *(callbacks or ()), *[self._hub] * args.push_to_hub]
+        everyone = [*standard, *(callbacks or ()), *[self._hub] * (args.push_to_hub and self._workers.is_first)]
         self.callback_handler = CallbackHandler(everyone, self.model, self.processing_class, None, None)
         self._host = CallbackHost(args, self.callback_handler)
         self._host.on("init_end", TrainerState())
@@ -106,8 +112,9 @@ class Trainer(ABC):
         self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
         job.has_images |= any(other.has_images for other in held_out.values())
         run = Path(job.recipe.output_dir)
-        with locked(run):
-            resume = starting_point(run, resume_from_checkpoint or self.args.resume_from_checkpoint, self._adapted_base)
+        wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
+        with failing_together(self._workers), locked(run, self._workers):
+            resume = self._workers.first(lambda: starting_point(run, wanted, self._adapted_base))
             with self._learning(job, resume.token_budget if resume else None) as learner:
                 if resume and self._trained:
                     learner.start = self._trained.start
@@ -154,6 +161,8 @@ class Trainer(ABC):
         private: bool | None = None,
         **card: Any,
     ) -> Any:
+        if not self._workers.is_first:
+            return None
         folder = Path(self.args.output_dir)
         self._save(folder)
         self.create_model_card(**card)
@@ -165,7 +174,8 @@ class Trainer(ABC):
     ) -> None:
         folder = Path(self.args.output_dir)
         name = model_name or Path(self.args.hub_model_id or folder.absolute()).name
-        write_model_card(folder, name, self.model.config.name_or_path, self._method, dataset_name, tags)
+        if self._workers.is_first:
+            write_model_card(folder, name, self.model.config.name_or_path, self._method, dataset_name, tags)
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)
@@ -174,7 +184,10 @@ class Trainer(ABC):
         self.callback_handler.remove_callback(callback)
 
     def is_world_process_zero(self) -> bool:
-        return True
+        return self._workers.is_first
+
+    def is_local_process_zero(self) -> bool:
+        return self.args.local_process_index == 0
 
     log_metrics = trainer_pt_utils.log_metrics
     save_metrics = trainer_pt_utils.save_metrics
@@ -182,16 +195,17 @@ class Trainer(ABC):
 
     @running()
     def _save(self, folder: Path) -> None:
-        make_room(folder, self._adapted_base)
-        if self._learner:
-            self._learner.save(folder)
+        """It waits for no other worker, because a script may call it on the first alone."""
+        if not self._workers.is_first:
             return
-        with self._trained.weights.unrounded() if self._trained else nullcontext():
+        make_room(folder, self._adapted_base)
+        trained = self._trained.weights.unrounded if self._trained else nullcontext
+        with self._learner.weights.in_full_precision() if self._learner else trained():
             info = self._info
             save_model(
                 folder, self.model, self._tokenizer, Codec(self._tokenizer, info.stop_ids).stop_ids, info.processor
             )
-        if self._adapted_base is None:
+        if self._adapted_base is None and not self._learner:
             self.model.name_or_path = str(folder.absolute())
 
     @property
@@ -237,7 +251,7 @@ class Trainer(ABC):
         [(key, table)] = tables.items()
         recipe, table = self._describe(table)
         data = recipe.data.model_copy(update={key: table})
-        return Job(recipe.model_copy(update={"data": data}), self._info, for_training=key == "train")
+        return Job(recipe.model_copy(update={"data": data}), self._info, key == "train", self._workers)
 
     @contextmanager
     def _learning(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:

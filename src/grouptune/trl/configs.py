@@ -172,12 +172,14 @@ class GRPOConfig(Config):
         super().__post_init__()
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
-        micro = self.per_device_train_batch_size
+        micro = self.per_device_train_batch_size * self.world_size
         if self.generation_batch_size is None:
             self.generation_batch_size = micro * (self.steps_per_generation or self.gradient_accumulation_steps)
         self.steps_per_generation = self.steps_per_generation or self.generation_batch_size // micro
         if self.generation_batch_size != micro * self.steps_per_generation:
-            raise InputError("generation_batch_size must be per_device_train_batch_size x steps_per_generation")
+            raise InputError(
+                "generation_batch_size must be per_device_train_batch_size x workers x steps_per_generation"
+            )
         if self.num_generations < 2 or self.generation_batch_size % self.num_generations:
             raise InputError(
                 f"num_generations ({self.num_generations}) must be at least 2, and must divide the "

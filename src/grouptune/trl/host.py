@@ -29,6 +29,8 @@ class CallbackHost:
     def __init__(self, args: Config, handler: CallbackHandler) -> None:
         self._args, self._handler = args, handler
         self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
+        self.state.is_world_process_zero = args.process_index == 0
+        self.state.is_local_process_zero = args.local_process_index == 0
         self.evaluators: Mapping[str, Method] = {}
 
     @property
@@ -66,7 +68,7 @@ class CallbackHost:
 
     def _track(self, groups: Sequence[SavedGroup]) -> None:
         """Send the answers to the trackers that transformers' callbacks have started."""
-        if not getattr(self._args, "log_completions", False):
+        if not getattr(self._args, "log_completions", False) or not self.state.is_world_process_zero:
             return
         step, each = self.state.global_step, 1 if self._args.log_unique_prompts else None
         rows = [

@@ -79,7 +79,8 @@ _BY_REASON = {
     "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "
     "vllm_guided_decoding_regex rollout_func",
     "the reference is the starting policy": "sync_ref_model",
-    "training runs in one process": "fsdp deepspeed parallelism_config accelerator_config",
+    "each worker of a script holds the whole model, and only a recipe can shard it": "fsdp deepspeed "
+    "parallelism_config accelerator_config",
     "there are no padded batches or whole logits": "data_collator compute_metrics",
     "the head computes in the model's dtype; bf16=False gives fp32": "cast_lm_head_to_fp32",
     "a resumed run goes on with the next rows and fresh callbacks": "ignore_data_skip "

@@ -107,7 +107,7 @@ def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Reci
             "packing": args.packing,
         },
         run={
-            "prompts_per_step": args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            "prompts_per_step": args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps,
             "diagnostics": True,  # TRL logs entropy and mean_token_accuracy
         },
     )
@@ -142,9 +142,9 @@ def _generation_batch(args: GRPOConfig) -> tuple[int, int]:
         args.gradient_accumulation_steps,
     )
     if sampled % accumulated == 0:
-        return args.per_device_train_batch_size * sampled, sampled // accumulated
+        return args.per_device_train_batch_size * args.world_size * sampled, sampled // accumulated
     if accumulated % sampled == 0 and args.num_iterations == 1:  # several batches from the same weights are one
-        return args.per_device_train_batch_size * accumulated, 1
+        return args.per_device_train_batch_size * args.world_size * accumulated, 1
     raise InputError(
         f"steps_per_generation={sampled} is not supported with gradient_accumulation_steps={accumulated}: "
         "an update would mix old and new answers. Make it a multiple."
