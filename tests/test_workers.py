@@ -21,7 +21,7 @@ from grouptune.model.loading import load_plain_model
 from grouptune.training.workers import Workers
 
 TORCHRUN = ["torch.distributed.run", "--nproc-per-node=2", "--master-port"]
-SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPTS = Path(__file__).parent / "launched"
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these are the CPU's workers")
 
 CODE = """

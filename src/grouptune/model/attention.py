@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
+from grouptune.model.native.attention import Paths, attend, fits_attention
 from grouptune.model.plan import Block, Kernel, KeyValueStore, Plan
 
 TREE_ATTENTION = "grouptune_tree"
@@ -20,7 +21,7 @@ MAX_FOLDED_QUERIES = 256  # folding repeats the mask, which is large beyond this
 class TreePass:
     """Travels as a keyword of `forward`, so a recomputed backward pass still sees its own batch."""
 
-    plan: Plan | Kernel
+    plan: Plan | Paths | Kernel
     windows: list[int | None]  # by layer, or a single one for all
     store: KeyValueStore | None = None
 
@@ -59,13 +60,17 @@ def tree_attention(
     plan, windows = tree_pass.plan, tree_pass.windows
     window = windows[module.layer_idx if len(windows) > 1 else 0]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, Plan | Paths):
         if dropout or s_aux is not None:
             raise NotImplementedError("the kernel has no attention dropout, and no sinks")
         return plan.attend(query, key, value, window, scale=scale, softcap=softcap), None
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if tree_pass.store is not None:
         key, value = tree_pass.store.exchange(key, value)
+    if isinstance(plan, Paths):
+        if not dropout and softcap is None and s_aux is None and fits_attention(query, key, value):
+            return attend(plan, query, key, value, window, scale), None
+        plan = plan.portable
     dtype = query.dtype
     if query.is_cpu and tree_pass.store is None:  # in fp32 the kernel is as fast, and its backward pass faster
         query, key, value = query.float(), key.float(), value.float()

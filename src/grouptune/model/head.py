@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from grouptune.model.native.linear import fits_weight
+from grouptune.model.native.softmax import Logprobs
+
 CPU_CHUNK_ELEMENTS = 2**20  # 4 MB of logits, which stay in the cache between passes over them
 GPU_CHUNK_ELEMENTS = 2**25
 MIN_CHUNK_COLUMNS = 256
@@ -46,6 +49,8 @@ class Head:
         if self.projection is None:
             return (self.logits(features) / temperature).log_softmax(-1)[rows, tokens]
         weight, bias = self.projection.weight, self.projection.bias
+        if bias is None and self.softcap is None and fits_weight(weight):
+            return Logprobs.apply(features, weight, rows, tokens, self.vocabulary, self.scale / temperature, known)
         result: Tensor = _ChunkedLogprobs.apply(features, weight, bias, rows, tokens, self, temperature, known)
         return result
 

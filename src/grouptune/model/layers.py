@@ -36,7 +36,9 @@ def replaced_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[No
             vars(layer)["forward"] = forward
 
 
-def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
+def recomputing(
+    model: PreTrainedModel, context: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
     """Activation checkpointing: keep each block's input only, and run the block again for its backward pass.
 
     transformers' own switch needs training mode, in which GRPO's scorer would apply dropout.
@@ -45,7 +47,7 @@ def recomputing(model: PreTrainedModel) -> AbstractContextManager[None]:
     implementation = config._attn_implementation
 
     def again(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with using_attention(config, implementation):  # the backward pass comes after the caller has put it back
+        with using_attention(config, implementation), context():  # the backward pass comes after the caller's ended
             return forward(*args, **kwargs)
 
     blocks = [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]

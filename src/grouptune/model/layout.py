@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.episodes import Episode, Image
-from grouptune.model.flex import FlexPlan
-from grouptune.model.plan import Kernel, Plan, plan_runs
+from grouptune.model.native.attention import Paths
+from grouptune.model.plan import Kernel, Plan
 from grouptune.model.tree import ROOT, PrefixTree, Run
 
 
 @dataclass(frozen=True)
 class Layout:
     input_ids: Tensor  # [1, nodes] for a tree, [sequences, length] on the stock path
-    plan: Plan | Kernel | None  # for a tree
+    plan: Plan | Paths | Kernel | None  # for a tree
     attention_mask: Tensor | None  # for the stock path
     predicting: Tensor  # [rows]: the distinct flat positions that predict a chosen token
     rows: Tensor  # [chosen tokens of all episodes, in order]: indices into `predicting`
@@ -28,9 +28,10 @@ class Layout:
 
 
 Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
+Planner = Callable[[Sequence[Run]], Plan | Paths | Kernel]
 
 
-def tree_layout(episodes: Sequence[Episode], device: torch.device, positions: Positions, fused: bool = False) -> Layout:
+def tree_layout(episodes: Sequence[Episode], device: torch.device, positions: Positions, planner: Planner) -> Layout:
     tree = PrefixTree()
     paths, runs, tokens = {}, [], list[int]()
     images = {episode.context: episode.images for episode in episodes}
@@ -43,8 +44,7 @@ def tree_layout(episodes: Sequence[Episode], device: torch.device, positions: Po
     input_ids = torch.tensor([tokens], device=device)
     sequences = [(context, run.start) for context, run in zip(paths, runs, strict=True)]
     shown = [image for own in images.values() for image in own]
-    plan = FlexPlan(runs, device) if fused else plan_runs(runs, device)
-    return Layout(input_ids, plan, None, *_targets(episodes, sources, device), sequences, shown)
+    return Layout(input_ids, planner(runs), None, *_targets(episodes, sources, device), sequences, shown)
 
 
 def padded_layout(episodes: Sequence[Episode], device: torch.device) -> Layout:

@@ -1,8 +1,9 @@
 """A causal language model that scores episodes: on their prefix tree if it can, else the stock way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from transformers import PreTrainedModel
 
 from grouptune.episodes import Episode, Image
 from grouptune.model.attention import TREE_ATTENTION, TreePass, layer_windows, using_attention
+from grouptune.model.flex import FlexPlan
 from grouptune.model.head import Head
-from grouptune.model.layers import recomputing
+from grouptune.model.layers import recomputing, replaced_forwards
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
-from grouptune.model.plan import Kernel, KeyValueStore, Plan
+from grouptune.model.native.attention import Paths
+from grouptune.model.plan import Kernel, KeyValueStore, Plan, plan_runs
 from grouptune.model.shards import Shards
+from grouptune.model.tree import Run
 from grouptune.model.vision import Vision
 
 
@@ -31,6 +35,7 @@ class Policy:
     shards: Shards | None = None
     fused: bool = False  # scores with FlexAttention
     paged: bool = False  # samples with the decode graph
+    native: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)  # forwards that use the CPU kernels
 
     @property
     def device(self) -> torch.device:
@@ -53,8 +58,16 @@ class Policy:
 
     def lay_out(self, episodes: Sequence[Episode]) -> Layout:
         if self.shares:
-            return tree_layout(episodes, self.device, self.positions, self.fused)
+            planner = partial(FlexPlan, device=self.device) if self.fused else self.plan
+            return tree_layout(episodes, self.device, self.positions, planner)
         return padded_layout(episodes, self.device)
+
+    def plan(self, runs: Sequence[Run]) -> Plan | Paths:
+        return Paths(runs) if self.native else plan_runs(runs, self.device)
+
+    def natively(self) -> AbstractContextManager[None]:
+        """Around passes. A layer keeps a forward that it has been given already, such as the tape's."""
+        return replaced_forwards({layer: own for layer, own in self.native.items() if "forward" not in vars(layer)})
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
         return self.vision.positions(tokens, images, length) if self.vision else None
@@ -76,7 +89,11 @@ class Policy:
         return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
 
     def tree_features(
-        self, input_ids: Tensor, plan: Plan | Kernel, images: Sequence[Image], store: KeyValueStore | None = None
+        self,
+        input_ids: Tensor,
+        plan: Plan | Paths | Kernel,
+        images: Sequence[Image],
+        store: KeyValueStore | None = None,
     ) -> Tensor:
         config = self.model.config.get_text_config()
         tree_pass = TreePass(plan, layer_windows(config), store)
@@ -85,7 +102,8 @@ class Policy:
             return self._forward(**inputs, position_ids=plan.positions, tree_pass=tree_pass)
 
     def _forward(self, **inputs: Any) -> Tensor:
-        with recomputing(self.model) if self.recomputes and torch.is_grad_enabled() else nullcontext():
+        recomputes = self.recomputes and torch.is_grad_enabled()
+        with self.natively(), recomputing(self.model, self.natively) if recomputes else nullcontext():
             if self.head.projection is None:
                 return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             features = self.trunk(**inputs, use_cache=False).last_hidden_state

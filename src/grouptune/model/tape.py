@@ -5,10 +5,10 @@ would repeat the sampler's products. Here each linear layer hands back what it g
 its backward pass does arithmetic.
 """
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from grouptune.model.layers import linear_layers, replaced_forwards
 from grouptune.model.layout import Layout
+from grouptune.model.native.linear import Linear
 
 
 class Tape:
@@ -80,30 +81,14 @@ class Tape:
             return
         if layer not in self._outputs:
             self._outputs[layer] = output.new_empty((self._capacity, output.shape[-1]))
-        self._outputs[layer][start:end] = output[0, : end - start]
+        output, size = output.contiguous(), output.nbytes // len(self._pass)  # slices would cost more than the copy
+        ctypes.memmove(self._outputs[layer].data_ptr() + start * size, output.data_ptr(), (end - start) * size)
         self._written[layer] = end
 
     def _replay(self, layer: nn.Linear, rows: Tensor, inputs: Tensor) -> Tensor:
-        output: Tensor = _KnownLinear.apply(inputs, layer.weight, layer.bias, self._outputs[layer], rows)
-        return output
+        def known() -> Tensor:
+            output = inputs.new_empty((1, len(rows), layer.out_features), dtype=self._outputs[layer].dtype)
+            torch.index_select(self._outputs[layer], 0, rows, out=output[0])
+            return output
 
-
-class _KnownLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        output = known.new_empty((1, len(rows), known.shape[1]))
-        torch.index_select(known, 0, rows, out=output[0])
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        needs_inputs, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        return (
-            upstream @ weight if needs_inputs else None,
-            upstream[0].T @ inputs[0] if needs_weight else None,
-            upstream[0].sum(0) if needs_bias else None,
-            None,
-            None,
-        )
+        return Linear.apply(inputs, layer.weight, layer.bias, known)

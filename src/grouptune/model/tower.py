@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, ProcessorMixin
 
 from grouptune.episodes import Image
+from grouptune.model.attention import using_attention
 from grouptune.model.families import tower_modules, tower_parameters
 from grouptune.model.feature_cache import FeatureCache
+from grouptune.model.native.attention import TOWER_ATTENTION
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,10 @@ class Tower:
 
     def _encode(self, image: Image) -> Tensor:
         inputs = self._processor.image_processor([[image.load()]], return_tensors="pt").to(self._model.device)
-        output = self._model.base_model.get_image_features(**inputs, return_dict=True)
+        config = self._model.config.vision_config
+        is_native = config._attn_implementation == "sdpa" and self._parameters[0].is_cpu
+        with using_attention(config, TOWER_ATTENTION) if is_native else nullcontext():
+            output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat(list(level)).view(image.length, -1) for level in levels])
 

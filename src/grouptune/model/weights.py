@@ -7,9 +7,16 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 SAMPLED_PER_TENSOR = 256
+_masters = WeakIdKeyDictionary()
+
+
+def master_of(parameter: Tensor) -> Tensor | None:
+    """For a backward pass that adds its gradient there by itself."""
+    return _masters.get(parameter)
 
 
 class MasterWeights:
@@ -37,6 +44,7 @@ class MasterWeights:
                 if compute_dtype != torch.float32:
                     master = self.tensors[name] = parameter.detach().float().requires_grad_()
                     self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
+                    _masters[parameter] = master
             parameter.data = parameter.data.to(compute_dtype)
 
     @torch.no_grad()
@@ -86,6 +94,7 @@ class MasterWeights:
             hook.remove()
         masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
         for parameter, dtype in self._own_dtypes.items():
+            _masters.pop(parameter, None)
             parameter.grad = masters.get(parameter, parameter).grad = None
             parameter.data = masters.get(parameter, parameter).data.to(dtype)
 
@@ -116,7 +125,8 @@ def _sample(tensors: Iterable[Tensor]) -> Tensor:
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Micro-batches add up in fp32."""
-    assert parameter.grad is not None
+    if parameter.grad is None:
+        return
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from grouptune.model.native.softmax import weigh_tokens
+
 BUCKET = 256
 
 
@@ -36,6 +38,10 @@ def random_key(*parts: int | str) -> int:
 
 def draw(logits: Tensor, rows: Tensor, keys: Tensor, positions: Tensor, how: Distribution) -> Draws:
     """Answer i draws from logits[rows[i]]: answers that are the same so far share a row."""
+    if how == Distribution(how.temperature) and how.temperature and (fast := weigh_tokens(logits, how.temperature)):
+        weights, normalisers, entropies = fast
+        tokens = _race(weights, rows, keys, positions)
+        return Draws(tokens, logits[rows, tokens] / how.temperature - normalisers[rows], entropies[rows])
     logprobs = (logits if how.temperature in (0, 1) else logits / how.temperature).log_softmax(-1)
     probs = logprobs.exp()
     entropies = -(probs * logprobs).nansum(-1)

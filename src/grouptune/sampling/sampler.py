@@ -57,5 +57,11 @@ def sample_turns(
 def _sampling(policy: Policy, how: Distribution, tape: Tape | None) -> Iterator[Distribution]:
     policy.model.eval()
     layers = nn.ModuleList([policy.trunk, *filter(None, [policy.head.projection])] if policy.shares else [])
-    with torch.inference_mode(), packed_weights(layers), tape.recording() if tape and layers else nullcontext():
+    # Only the layers that the kernels leave are packed.
+    with (
+        torch.inference_mode(),
+        policy.natively(),
+        packed_weights(layers),
+        tape.recording() if tape and layers else nullcontext(),
+    ):
         yield replace(how, banned=placeholders(policy.model.config))

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.episodes import Image
-from grouptune.model.plan import plan_runs
 from grouptune.model.policy import Policy
 from grouptune.model.tape import Tape
 from grouptune.model.tree import Run
@@ -32,7 +31,7 @@ class NodeStore:
     def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
         """One forward pass over the new nodes of `runs`, whose tokens are `tokens`."""
         device = self._policy.device
-        plan = plan_runs(runs, device)
+        plan = self._policy.plan(runs)
         nodes = np.concatenate([run.path[run.start :] for run in runs])
         if (needed := int(nodes.max()) + 1) > self._capacity:
             self._grow(needed)

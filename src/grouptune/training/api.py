@@ -43,12 +43,12 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
         digests = workers.first(lambda: {key: table.digest() for key, table in job.tables.items()})
         workers.first(lambda: folder.check_data(digests))
 
-        final = workers.first(lambda: final_model(folder.final))
-        if final and (final.step == job.steps or final.stopped_by in settings.run.stop_on):
+        final, steps = workers.first(lambda: final_model(folder.final)), job.steps
+        if final and (final.step == steps or final.stopped_by in settings.run.stop_on):
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
         else:
             with locked(folder.path, workers):
-                _run(job, folder, workers.first(lambda: _resume_point(folder, final, job.steps)), digests)
+                _run(job, folder, workers.first(lambda: _resume_point(folder, final, steps)), digests)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from grouptune.model.hardware import (
     spare_memory,
     tape_capacity,
 )
+from grouptune.model.native.layers import native_forwards
+from grouptune.model.native.library import kernels
 from grouptune.model.probe import choose_policy
 from grouptune.model.saving import MODEL_FILE, adapter_tensors, distinct_tensors, load_into, save_model, save_settings
 from grouptune.model.shards import ShardedWeights, Shards, whole
@@ -73,6 +76,8 @@ class Learner:
         self.weights = self._shard() if shard else MasterWeights(network, self.dtype)
         if device.type == "cuda":
             self.policy = with_fast_paths(self.policy, self.weights, self._workers, samples=recipe.method == "grpo")
+        elif not shard and self.dtype == torch.bfloat16 and device.type == "cpu" and kernels():
+            self.policy = replace(self.policy, native=native_forwards(network))
 
         slices = self._workers.count if shard else 1
         chosen = choose_token_budget(network, self.dtype, job.method.longest_episode, slices)
