@@ -7,8 +7,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
+from limit import Machine
 from workloads import WORKLOADS
 
 from grouptune.model.hardware import choose_device, choose_dtype
@@ -23,12 +24,13 @@ class Timing:
     answer_length: float
     peak_gb: float
     stages: dict[str, float]
+    limits: list[float]  # of each step, as a share of its time
 
     def cells(self) -> str:
         return f"{self.seconds:.1f} | {self.answer_length:.0f} | {self.peak_gb:.1f}"
 
 
-def measure(script: str, arguments: list[str], environment: dict[str, str]) -> Timing:
+def measure(script: str, arguments: list[str], environment: dict[str, str], machine: Machine) -> Timing:
     command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
     with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
@@ -39,34 +41,42 @@ def measure(script: str, arguments: list[str], environment: dict[str, str]) -> T
     result = json.loads(output.splitlines()[-1])
     stages = result.get("stages", [])[1:]  # the first step warms up
     return Timing(
-        fmean(result["step_times"][1:]),
-        fmean(result["answer_lengths"][1:]),
+        median(result["step_times"][1:]),
+        median(result["answer_lengths"][1:]),
         usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
-        {name: fmean(step[name] for step in stages) for name in (stages[0] if stages else ())},
+        {name: median(step[name] for step in stages) for name in (stages[0] if stages else ())},
+        [
+            machine.least_seconds(**work) / time
+            for work, time in zip(result.get("work", ()), result["step_times"], strict=False)
+        ][1:],
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="including the first, which is not counted")
+    parser.add_argument("--steps", type=int, default=4, help="including the first, which is not counted")
+    parser.add_argument("--default-allocator", action="store_true", help="leave TRL's allocator as it is")
     options = parser.parse_args()
     if options.steps < 2 or set(options.workloads) - set(WORKLOADS):
         parser.error(f"give at least 2 steps, and workloads from {', '.join(WORKLOADS)}")
 
     device = choose_device()
     dtype = str(choose_dtype("auto", device)).removeprefix("torch.")
-    print(f"{device.type}, {dtype}, {os.cpu_count()} cores, mean of {options.steps - 1} steps\n")
-    print("| Workload | Trainer | s per step | Answer length | Peak GB | grouptune is faster by |")
+    machine = Machine.measure(device, choose_dtype("auto", device))
+    print(f"{device.type}, {dtype}, {os.cpu_count()} cores, {machine}, median of {options.steps - 1} steps\n")
+    print("| Workload | Trainer | s per step | Answer length | Peak GB | |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in options.workloads:
         arguments = [name, f"--steps={options.steps}", f"--dtype={dtype}"]
-        ours = measure("time_grouptune.py", arguments, TUNED_ALLOCATOR)
+        ours = measure("time_grouptune.py", arguments, TUNED_ALLOCATOR, machine)
         stages = ", ".join(f"{stage.removeprefix('time/')} {seconds:.1f}" for stage, seconds in ours.stages.items())
-        print(f"| `{name}` | grouptune ({stages}) | {ours.cells()} | |", flush=True)
-        for label, environment in (("TRL, same allocator settings", TUNED_ALLOCATOR), ("TRL, default allocator", {})):
-            theirs = measure("time_trl.py", arguments, environment)
-            print(f"| | {label} | {theirs.cells()} | {theirs.seconds / ours.seconds:.1f}x |", flush=True)
+        print(
+            f"| `{name}` | grouptune ({stages}) | {ours.cells()} | {median(ours.limits):.0%} of the limit |", flush=True
+        )
+        theirs = measure("time_trl.py", arguments, {} if options.default_allocator else TUNED_ALLOCATOR, machine)
+        gain = f"{theirs.seconds / ours.seconds:.1f}x faster, in {ours.peak_gb / theirs.peak_gb:.0%} of the memory"
+        print(f"| | TRL | {theirs.cells()} | {gain} |", flush=True)
 
 
 if __name__ == "__main__":

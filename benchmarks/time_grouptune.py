@@ -3,7 +3,9 @@
 import argparse
 import json
 import tempfile
+from itertools import pairwise
 
+from limit import work_of
 from workloads import AGENT_TURNS, GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, WORKLOADS, Agent, lengths, random_reward, rows
 
 import grouptune
@@ -41,6 +43,7 @@ def main() -> None:
         "step_times": [row["step_time"] for row in history],
         "answer_lengths": lengths(history, workload),
         "stages": stages,
+        "work": [work_of(row, before, workload) for before, row in pairwise([{"num_tokens": 0}, *history])],
     }
     print(json.dumps(timings))
 

@@ -12,6 +12,11 @@ from pathlib import Path
 import grouptune
 
 TRAIN_ROWS, HELD_OUT_ROWS, SHOWN = 2000, 200, 8
+PROMPT = [
+    {"role": "user", "content": "Which of these numbers is the largest? {numbers}"},
+    # The model goes on from here, so what it has to learn is the task and not a format.
+    {"role": "assistant", "content": "The largest number is"},
+]
 
 
 def make_rows(count: int) -> list[dict[str, str]]:
@@ -33,11 +38,7 @@ def main() -> None:
         "data": {
             "train": rows[HELD_OUT_ROWS:],
             "eval": held_out,
-            "prompt": [
-                {"role": "user", "content": "Which of these numbers is the largest? {numbers}"},
-                # The model goes on from here, so what it has to learn is the task and not a format.
-                {"role": "assistant", "content": "The largest number is"},
-            ],
+            "prompt": PROMPT,
         },
         "sampling": {"group_size": 8, "max_tokens": 4},
         "rewards": [{"use": "label", "column": "largest", "name": "accuracy"}],

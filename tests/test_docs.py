@@ -1,11 +1,14 @@
+import contextlib
 import re
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import grouptune
 from grouptune.recipe.loading import _known_keys, load_recipe
-from grouptune.recipe.settings import Recipe
+from grouptune.recipe.settings import EnvironmentSettings, Recipe
 
 ROOT = Path(__file__).parent.parent
 MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
@@ -35,6 +38,53 @@ def test_the_manuals_environment_trains(tmp_path, model_folder):
     (tmp_path / "game.toml").write_text(recipe)
     history = grouptune.train(tmp_path / "game.toml", f"model.name={model_folder}", "run.steps=1").log_history
     assert history[1]["rewards/tries/mean"] < 0
+
+
+def block(page, kind, number=0):
+    return re.findall(f"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)[number]
+
+
+def test_the_manuals_reward_adapter_and_stopping_rule_train(project):
+    project.with_name("my_rewards.py").write_text(block("rewards.md", "python"))
+    recipe = tomllib.loads(project.read_text().replace("letters", "brevity"))
+    for table, keys in tomllib.loads(block("adapters.md", "toml") + block("checking.md", "toml")).items():
+        recipe[table] = keys | recipe.get(table, {})
+    with contextlib.chdir(project.parent):
+        result = grouptune.train(recipe)
+    assert result.log_history[1]["rewards/brevity/mean"] < 0
+    assert (result.model_dir / "base_quantization.json").is_file()
+
+
+def test_the_manuals_image_recipe_trains(photo_project):
+    rows = photo_project.with_name("train.jsonl")
+    rows.write_text(rows.read_text().replace('"bbox"', '"label": "cat", "bbox"'))
+    photo_project.write_text(block("images.md", "toml"))
+    assert (
+        "rewards/iou/mean" in grouptune.train(photo_project, "model.name=model", "sampling.max_tokens=3").log_history[0]
+    )
+
+
+def test_the_manuals_exported_model_answers(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.parent)
+    grouptune.export(grouptune.train(project, "adapter.rank=2").model_dir.parent, "my-model")
+    exec(block("serving.md", "python"), {})
+    assert "'role': 'assistant'" in capsys.readouterr().out
+
+
+def test_the_manuals_callback_and_server_address_are_valid():
+    callbacks = []
+    exec(block("checking.md", "python"), {"trainer": SimpleNamespace(add_callback=callbacks.append)})
+    assert callbacks[0].stop_on == {"saturated"}
+    assert EnvironmentSettings(**tomllib.loads(block("environments.md", "toml", 1))["environment"]).action_field
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            file = page.parent / (target or page.name)
+            assert file.exists(), page.name
+            titles = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles], page.name
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.name)

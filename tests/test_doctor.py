@@ -10,9 +10,8 @@ from scipy import stats
 from simulated import FAULTS, HEALTHY, RL_FAULTS, rescaled, simulate
 
 from grouptune.doctor import statistics
-from grouptune.doctor.advice import ADVICE, OPTIONS
-from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.findings import CODES
+from grouptune.doctor.advice import OPTIONS
+from grouptune.doctor.diagnose import CODES, diagnose
 from grouptune.recipe.loading import _known_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.report.page import write_report
@@ -118,7 +117,6 @@ def test_advice_uses_the_option_names_of_the_trainer():
 def test_every_recipe_key_in_the_advice_exists_and_every_code_is_in_the_manual():
     keys = {key for ours, _ in OPTIONS.values() for key in re.findall(r"[a-z]+\.[a-z_]+", ours)}
     assert keys - set(_known_keys(Recipe)) == set()
-    assert {case.partition("/")[0] for case in ADVICE} == set(CODES)
     manual = (Path(__file__).parent.parent / "docs" / "doctor.md").read_text(encoding="utf-8")
     assert [code for code in CODES if f"| `{code}` |" not in manual] == []
 

@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 from test_training import bit_exact, contents, interrupt
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import grouptune
@@ -20,6 +23,7 @@ from grouptune.model.policy import Policy
 from grouptune.sampling.store import NodeStore
 from grouptune.training.grpo import Grpo
 from grouptune.training.optimizer import Optimizer
+from grouptune.trl import SFTConfig, SFTTrainer
 
 STEPS = ["run.steps=4", "run.eval_every=2", "objective.beta=0.1"]
 
@@ -92,6 +96,19 @@ def test_a_changed_byte_in_a_checkpoint_is_noticed(project, monkeypatch, caplog)
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     grouptune.train(project, *STEPS)
     assert "checkpoint-2 is damaged (optimizer.safetensors has changed)" in caplog.text
+
+
+def test_after_an_interrupt_a_trainers_model_generates_and_trains_on(tmp_path, monkeypatch):
+    """As in a notebook."""
+    folder = tiny.save_model(tmp_path / "wide", hidden_size=64, intermediate_size=64, head_dim=64, vocab_size=320)
+    config = SFTConfig(str(tmp_path / "run"), max_steps=4, use_cpu=True, bf16=True, learning_rate=1e-2)
+    trainer = SFTTrainer(folder, config, train_dataset=Dataset.from_dict({"text": ["some text"]}))
+    at_call(monkeypatch, Optimizer, "step", 2, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    saved, prompt = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "checkpoint-2"), torch.tensor([[7, 8]])
+    assert torch.equal(*(model.generate(prompt, max_new_tokens=5) for model in (trainer.model, saved)))
+    assert trainer.train(resume_from_checkpoint=True).global_step == 4
 
 
 def run_out():

@@ -7,14 +7,16 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama as llama
 
 import grouptune
 from grouptune.model.head import Head
-from grouptune.model.native import layers, library, softmax
+from grouptune.model.native import elementwise, layers, library, softmax
 from grouptune.model.native.attention import attend, tower_attention
 from grouptune.model.native.linear import linear
+from grouptune.model.native.recording import Recording
 from grouptune.model.probe import choose_policy
 from grouptune.model.tape import Tape
 from grouptune.model.weights import MasterWeights
@@ -69,14 +71,15 @@ def test_weight_gradients_add_up_in_the_master(tokens):
 
 def test_norms_gates_and_rotations():
     assert_same_function(
-        lambda x, weight: layers._Norm.apply(x, weight, 0.1),
+        lambda x, weight: elementwise.Norm.apply(x, weight, 0.1),
         lambda x, weight: F.rms_norm(x, [128], weight, 0.1),
         *(numbers(3, 200, 128), numbers(128)),
     )
-    assert_same_function(layers._Gate.apply, lambda gate, up: F.silu(gate) * up, numbers(300, 64), numbers(300, 64))
+    assert_same_function(elementwise.Gate.apply, lambda gate, up: F.silu(gate) * up, numbers(300, 64), numbers(300, 64))
+    assert_same_function(elementwise.Gelu.apply, lambda x: F.gelu(x, approximate="tanh"), numbers(300, 64))
     cos, sin = numbers(2, 2, 5, 128).detach()
     assert_same_function(
-        lambda x: layers._Rotation.apply(x, cos, sin),
+        lambda x: elementwise.Rotation.apply(x, cos, sin),
         lambda x: llama.apply_rotary_pos_emb(x, x, cos.float(), sin.float())[0],
         numbers(2, 3, 5, 128),
     )
@@ -149,7 +152,7 @@ def test_draws_are_those_of_the_portable_sampler(monkeypatch, how):
         ("qwen2", {"Qwen2Attention", "Qwen2MLP", "Qwen2RMSNorm"}),
         ("qwen3", {"Qwen3Attention", "Qwen3MLP", "Qwen3RMSNorm"}),
         ("mistral", {"MistralAttention", "MistralMLP", "MistralRMSNorm"}),
-        ("gemma2", {"Gemma2Attention"}),  # its norm has an offset, and its gate another activation
+        ("gemma2", {"Gemma2Attention", "GELUTanh"}),  # its norm has an offset
         ("cohere", {"CohereMLP"}),  # it rotates neighbours
     ],
 )
@@ -175,6 +178,33 @@ def test_a_whole_model_samples_and_learns_as_the_stock_one(family, replaced, rec
     for name, gradient in tiny.take_gradients(stock).items():
         assert_near(weights.tensors[name].grad, gradient, share=0.03)
     assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("family", "repeats"), [("llama", True), ("qwen3", True), ("lora", True), ("gemma2", False), ("qwen2_moe", False)]
+)
+def test_a_recorded_decode_step_gives_the_models_own_numbers(monkeypatch, family, repeats):
+    def run():
+        tape = Tape(policy.trunk, 900)
+        episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 20, tape)
+        with torch.no_grad(), tape.replaying(layout := policy.lay_out(episodes)) as replayed:
+            return episodes, replayed, policy.logprobs(layout).tolist()
+
+    model = tiny.make_model(family.replace("lora", "llama"), **WIDE)
+    if family == "lora":
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).get_base_model()
+    policy = choose_policy(model)
+    MasterWeights(model, torch.bfloat16)
+    policy, repeat, calls = replace(policy, native=layers.native_forwards(model)), Recording.repeat, []
+    requests = [Request((7, 8, 9 + key // 4), 3 + key, key) for key in range(26)]  # the batch fills up, then shrinks
+    monkeypatch.setattr(Recording, "repeat", lambda recording: calls.append(repeat(recording)))
+    found = run()
+    assert (len(calls) > 20) if repeats else not calls
+    monkeypatch.setattr("grouptune.sampling.repeats.PATIENCE", 999)
+    expected = run()
+    assert [episode.tokens[:6] for episode in found[0]] == [episode.tokens[:6] for episode in expected[0]]
+    assert found[1]
+    assert found == expected or not repeats
 
 
 @pytest.mark.parametrize("settings", [[], ["method=sft", "data.completion={text}"], ["adapter.rank=4"]])

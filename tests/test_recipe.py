@@ -2,6 +2,7 @@ import pytest
 
 from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
+from grouptune.training.names import check_names
 
 
 def test_overrides_are_toml_values_or_else_strings(project):
@@ -56,4 +57,4 @@ def test_a_recipe_saved_on_windows_is_the_same(project):
 )
 def test_a_mistake_is_explained(project, override, message):
     with pytest.raises(InputError, match=message):
-        load_recipe(project, [override])
+        check_names(load_recipe(project, [override]))

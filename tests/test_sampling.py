@@ -157,3 +157,14 @@ def test_logits_that_are_not_finite_stop_the_run():
     policy.model.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(TrainingError, match="not finite"):
         sample(policy, group([5], 2), Distribution(), NEVER, 2)
+
+
+@pytest.mark.parametrize("family", tiny.NOT_SHARING)
+def test_on_the_stock_path_a_prompt_is_read_once(family):
+    policy, read = choose_policy(tiny.make_model(family)), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(tuple(ids[0].shape)))
+    requests = [Request((9 - key % 2, 6, 7, 8), 3, key) for key in range(5)]
+    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
+    assert read == [(2, 4), (5, 1), (5, 1)]
+    found = [logprob for episode in episodes for logprob in episode.logprobs]
+    assert found == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)

@@ -34,9 +34,13 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml...
 
     with _reporting():
         recipes, overrides = _split(arguments)
-        folders = [load_recipe(recipe, overrides).output_dir for recipe in recipes]  # find typos before any work
-        if len(set(folders)) < len(folders):
+        loaded = [load_recipe(recipe, overrides) for recipe in recipes]  # find typos before any work
+        if len({settings.output_dir for settings in loaded}) < len(loaded):
             raise InputError("each recipe needs an output_dir of its own")
+        from grouptune.training.names import check_names
+
+        for settings in loaded:
+            check_names(settings)
         for recipe in recipes:
             grouptune.train(recipe, *overrides)
 

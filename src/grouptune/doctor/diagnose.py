@@ -1,49 +1,14 @@
 """Run every diagnosis, and tell each cause once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from grouptune.doctor import lengths, progress, signal, stability, updates
-from grouptune.doctor.findings import CODES, SEVERITIES, Finding
+from grouptune.doctor import lengths, progress, signal, stability, updates  # noqa: F401 - they fill ENTRIES
+from grouptune.doctor.advice import ENTRIES
+from grouptune.doctor.findings import SEVERITIES, Finding
 from grouptune.runlog.names import Kind, Metric
 from grouptune.runlog.reading import RunLog
 
-DIAGNOSES: tuple[Callable[[RunLog], Finding | None], ...] = (
-    lengths.length_drift,
-    lengths.truncation,
-    progress.loss_flat,
-    progress.overfitting,
-    progress.proxy_wins,
-    progress.reward_flat,
-    progress.saturated,
-    progress.too_short,
-    signal.constant_answer,
-    signal.dead_reward,
-    signal.entropy_collapse,
-    signal.no_signal,
-    signal.reward_errors,
-    stability.divergence,
-    stability.nonfinite,
-    stability.spike,
-    updates.gradient_growth,
-    updates.gradient_scale,
-    updates.kl_dominates,
-    updates.reference_mismatch,
-    updates.sampler_mismatch,
-    updates.weights_frozen,
-)
-
-FLAT = ("reward_flat", "loss_flat")
-# A cause -> its effects, which go untold unless they are more severe.
-EFFECTS = {
-    "nonfinite": (*FLAT, "spike", "weights_frozen"),
-    "weights_frozen": (*FLAT, "kl_dominates"),
-    "divergence": (*FLAT, "spike", "gradient_growth", "kl_dominates", "saturated", "proxy_wins", "entropy_collapse"),
-    "reference_mismatch": ("kl_dominates",),
-    "constant_answer": ("reward_flat", "no_signal", "entropy_collapse", "saturated"),
-    "saturated": ("no_signal", "entropy_collapse"),
-    "gradient_growth": ("spike",),
-}
+CODES = sorted(ENTRIES, key=lambda code: ENTRIES[code].rank)
 
 
 @dataclass(frozen=True)
@@ -55,16 +20,16 @@ class Diagnosis:
 
 
 def diagnose(log: RunLog) -> Diagnosis:
-    found = [finding for diagnosis in DIAGNOSES if (finding := diagnosis(log))]
+    found = [finding for entry in ENTRIES.values() if (finding := entry.check(log))]
     told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
-    told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), list(CODES).index(finding.code)))
+    told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), ENTRIES[finding.code].rank))
     return Diagnosis(log.kind, log.steps, tuple(told), _unjudged(log, {finding.code for finding in found}))
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.code == "nonfinite" and cause.severity != "error":  # the run survived it
         return False
-    return effect.code in EFFECTS.get(cause.code, ()) and cause.is_at_least(effect.severity)
+    return effect.code in ENTRIES[cause.code].explains and cause.is_at_least(effect.severity)
 
 
 def _unjudged(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:

@@ -1,6 +1,6 @@
 """Do the answers fit the cap, and keep their length?"""
 
-from grouptune.doctor.advice import finding
+from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
 from grouptune.doctor.statistics import MIN_ROWS, change_point, level, rises, shift
 from grouptune.runlog.names import Metric
@@ -11,6 +11,18 @@ ONE_WORD = 6  # tokens; such a cap ends the answer on purpose, provided that the
 SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and have no reasoning to lose
 
 
+@diagnosis(
+    "The length cap cuts off most answers",
+    rank=70,
+    usual=(
+        "The task needs more tokens than the cap allows, or the model never writes its stop token.",
+        "Raise {cap}, or ask for shorter answers. If they are complete and run on, check the chat template.",
+    ),
+    deliberate=(
+        "A cap this small is probably meant to end the answer after a word or a number, and rewards still differ.",
+        "Nothing, if so. The model is not learning to stop by itself; for that, raise {cap}.",
+    ),
+)
 def truncation(log: RunLog) -> Finding | None:
     truncated = log[Metric.TRUNCATED]
     if not truncated:
@@ -26,6 +38,18 @@ def truncation(log: RunLog) -> Finding | None:
     return finding(log, "truncation", "warning", cut.span, evidence, truncated)
 
 
+@diagnosis(
+    "Answer length drifts",
+    rank=180,
+    shorter=(
+        "The reward favours short answers. That is harmless if padding went, and not if the reasoning did.",
+        'Read {answers}. If they lost substance, reward it, and try {loss} = "dr_grpo".',
+    ),
+    longer=(
+        "The reward pays for length, or the loss punishes long wrong answers less than short ones.",
+        "Read {answers}. Raise {cap} if the length is useful; if not, add a length penalty or set {mask}.",
+    ),
+)
 def length_drift(log: RunLog) -> Finding | None:
     length = log[Metric.LENGTH]
     if len(length) < MIN_ROWS or length.values.min() <= 0:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from grouptune.doctor.advice import finding
+from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
 from grouptune.doctor.statistics import MIN_ROWS, falls, noise, rises, rolling_mean, trend
 from grouptune.runlog.names import Metric
@@ -17,6 +17,14 @@ AMPLE_ROWS = 30
 FORM_REWARD = re.compile(r"format|xml|json|structure|style|length|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
 
 
+@diagnosis(
+    "Too short to judge trends",
+    rank=220,
+    usual=(
+        "A trend cannot be told from noise in so few rows.",
+        "Train for longer, or lower {log_every}.",
+    ),
+)
 def too_short(log: RunLog) -> Finding | None:
     curve = log.as_logged(Metric.REWARD if log.kind == "rl" else Metric.LOSS)
     if _shows_trends(curve):
@@ -28,6 +36,14 @@ def too_short(log: RunLog) -> Finding | None:
     return finding(log, "too_short", "info", (min(1, log.steps), log.steps), evidence)
 
 
+@diagnosis(
+    "The reward is not improving",
+    rank=160,
+    usual=(
+        "The updates are too small or too noisy, or the reward does not tell better answers from worse.",
+        "Read {answers} to see that better ones score higher. Then raise {rate} 3 to 10 times, or raise {batch}.",
+    ),
+)
 def reward_flat(log: RunLog) -> Finding | None:
     reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
     if not _shows_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
@@ -40,6 +56,14 @@ def reward_flat(log: RunLog) -> Finding | None:
     return _flat(log, "reward_flat", reward, trend(reward).at_most(0.05) < worthwhile_gain)
 
 
+@diagnosis(
+    "The loss is not improving",
+    rank=170,
+    usual=(
+        "The learning rate is too low, few weights are trainable, or the model fits these rows already.",
+        "Raise {rate} 3 to 10 times. Check which weights are trainable and which tokens are trained on.",
+    ),
+)
 def loss_flat(log: RunLog) -> Finding | None:
     loss = log[Metric.LOSS]
     if log.kind == "rl" or not _shows_trends(loss) or _is_warming_up(log) or falls(loss):
@@ -51,6 +75,15 @@ def loss_flat(log: RunLog) -> Finding | None:
     return _flat(log, "loss_flat", loss, largest_gain < 0.1 * abs(loss.mean))
 
 
+@diagnosis(
+    "Learning ended long before the run did",
+    rank=100,
+    explains=("no_signal", "entropy_collapse"),
+    usual=(
+        "The model has learned what these prompts and rewards can teach it.",
+        "Lower {steps} and keep an early checkpoint. To gain more, add harder prompts or a stricter reward.",
+    ),
+)
 def saturated(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
     if not _shows_trends(reward) or not rises(reward, 0.001):
@@ -83,6 +116,18 @@ def saturated(log: RunLog) -> Finding | None:
     return finding(log, "saturated", severity, (int(reward.steps[learned]), after.span[1]), evidence, reward)
 
 
+@diagnosis(
+    "The reward rises, but not on the task",
+    rank=140,
+    usual=(
+        "Form is easier to learn than the task, and is paid for by itself.",
+        "Lower {weights}, or pay for form only when the answer is right. Read {answers}.",
+    ),
+    held_out=(
+        "The policy is learning the training prompts or a flaw of the reward, and not the task.",
+        "Read {answers}. Add more prompts, and keep the best checkpoint with {keep_best}.",
+    ),
+)
 def proxy_wins(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
     if not _shows_trends(reward) or not rises(reward, 0.01):
@@ -90,6 +135,14 @@ def proxy_wins(log: RunLog) -> Finding | None:
     return _form_wins(log, reward) or _training_rows_win(log, reward)
 
 
+@diagnosis(
+    "Held-out loss is past its best",
+    rank=150,
+    usual=(
+        "The model is memorising the training rows.",
+        "Use the checkpoint of the best step ({keep_best}). Lower {steps}, add data, or raise {decay}.",
+    ),
+)
 def overfitting(log: RunLog) -> Finding | None:
     if log.kind == "rl":  # a policy loss measures nothing
         return None

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from grouptune.doctor.advice import finding
+from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
 from grouptune.doctor.progress import AMPLE_STEPS
 from grouptune.doctor.statistics import change_point, level, rises
@@ -16,6 +16,19 @@ PATIENCE = 15  # steps; a reward may well miss the first few batches
 PENALTY = re.compile(r"penal|overlong|punish|repetition|^length(_\d+)?$", re.IGNORECASE)
 
 
+@diagnosis(
+    "Most groups have nothing to learn from",
+    rank=120,
+    usual=(
+        "Answers with equal rewards all have an advantage of 0. The prompts are too easy or too hard, the reward is "
+        "too coarse, or the answers are all alike.",
+        "Read {answers}. Raise {temperature} or {group}, give partial credit, and drop prompts that always tie.",
+    ),
+    learned=(
+        "Groups tie once the model answers a prompt the same way every time, as it does when it has learned it.",
+        "Stop here, or go on with harder prompts. If the reward could be higher, raise {temperature} or {group}.",
+    ),
+)
 def no_signal(log: RunLog) -> Finding | None:
     ties = log.ties
     if len(ties) < 3 or ties.duration < PATIENCE:
@@ -38,6 +51,18 @@ def no_signal(log: RunLog) -> Finding | None:
     return finding(log, "no_signal", "warning", tied.span, evidence, ties)
 
 
+@diagnosis(
+    "Entropy collapsed",
+    rank=110,
+    usual=(
+        "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
+        "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",
+    ),
+    learned=(
+        "The policy grew certain as it learned, and now seldom tries anything new.",
+        "Nothing, while the reward still rises. If it stalls too low, raise {temperature} or {beta}, or lower {rate}.",
+    ),
+)
 def entropy_collapse(log: RunLog) -> Finding | None:
     entropy = log.entropy
     if log.kind != "rl" or len(entropy) < 8:
@@ -60,6 +85,15 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     return finding(log, "entropy_collapse", "warning", low.span, evidence, entropy)
 
 
+@diagnosis(
+    "One answer to everything",
+    rank=90,
+    explains=("reward_flat", "no_signal", "entropy_collapse", "saturated"),
+    usual=(
+        "The policy settled on one safe answer, such as the commonest label. A high learning rate does this early.",
+        "Lower {rate}, {balance}, and check that the prompt holds the question. Raise {temperature} or {beta}.",
+    ),
+)
 def constant_answer(log: RunLog) -> Finding | None:
     share = log[Metric.COMMONEST_ANSWER]
     varied = np.flatnonzero(share.values < 0.75)
@@ -71,6 +105,15 @@ def constant_answer(log: RunLog) -> Finding | None:
     return finding(log, "constant_answer", "warning", same.span, evidence, share)
 
 
+@diagnosis(
+    "A reward almost never fires",
+    rank=80,
+    usual=(
+        "Its pattern does not match what the model writes, or the model cannot yet do what it asks.",
+        "Read {answers} and run the function on one. Mend the pattern or the prompt, give partial credit, or teach "
+        "the format with SFT first.",
+    ),
+)
 def dead_reward(log: RunLog) -> Finding | None:
     weights = log.settings.get("reward_weights", {})
     # A penalty that never applies is good news, and a function without weight is only watched.
@@ -91,6 +134,14 @@ def dead_reward(log: RunLog) -> Finding | None:
     return finding(log, "dead_reward", severity, curves[0].span, evidence, *curves)
 
 
+@diagnosis(
+    "A reward function fails",
+    rank=60,
+    usual=(
+        "The function meets answers or rows that it cannot handle, and these teach nothing.",
+        "Read {answers}. Return a low score for a malformed answer, and mend the rows that have no gold value.",
+    ),
+)
 def reward_errors(log: RunLog) -> Finding | None:
     failures = {
         f"{name} {verb}": counts

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from grouptune.doctor.advice import finding
+from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, figure
 from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
 from grouptune.runlog.names import Metric, held_out_losses
@@ -16,6 +16,23 @@ RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches diff
 LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a loss scale
 
 
+@diagnosis(
+    "Values are not finite",
+    rank=10,
+    explains=("reward_flat", "loss_flat", "spike", "weights_frozen"),
+    usual=(
+        "An overflow, from fp16 or a learning rate that is too high, or a batch with no token to train on.",
+        "Go back to a checkpoint before it. Use {precision}, lower {rate}, and look for empty rows.",
+    ),
+    survived=(
+        "Under fp16 the loss scale overflows now and then by design, and the step is skipped.",
+        "Nothing, while it stays rare. Otherwise use {precision}.",
+    ),
+    held_out=(
+        "A held-out batch has no token to score, or overflows in fp16.",
+        "Look for held-out rows that are empty after the length limit, or use {precision}.",
+    ),
+)
 def nonfinite(log: RunLog) -> Finding | None:
     logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
     logged += map(log.as_logged, held_out_losses(log.metrics))
@@ -25,12 +42,38 @@ def nonfinite(log: RunLog) -> Finding | None:
     )
 
 
+@diagnosis(
+    "Training diverged",
+    rank=30,
+    explains=(
+        "reward_flat",
+        "loss_flat",
+        "spike",
+        "gradient_growth",
+        "kl_dominates",
+        "saturated",
+        "proxy_wins",
+        "entropy_collapse",
+    ),
+    usual=(
+        "The updates are too large for this model, or the data changed at that point.",
+        "Go back to a checkpoint before it. Lower {rate} 3 to 10 times, raise {warmup} and check {clip}.",
+    ),
+)
 def divergence(log: RunLog) -> Finding | None:
     if log.kind != "rl":
         return _loss_rose(log)
     return _reward_fell(log) or _wrecked_at_once(log) or _kl_exploded(log) or _entropy_exploded(log)
 
 
+@diagnosis(
+    "Isolated spikes",
+    rank=210,
+    usual=(
+        "An unusual batch, or a rare token.",
+        "Nothing, as the run recovered. If they grow frequent, lower {rate} or {clip}.",
+    ),
+)
 def spike(log: RunLog) -> Finding | None:
     # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
     factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20} | ({} if log.kind == "rl" else {Metric.LOSS: 3})

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from grouptune.doctor.advice import finding
+from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, figure
 from grouptune.doctor.stability import LOSS_SCALE_STEPS
 from grouptune.doctor.statistics import MIN_ROWS, change_point, rises, robust_deviation, shift
@@ -11,6 +11,15 @@ from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
 
+@diagnosis(
+    "The weights do not change",
+    rank=20,
+    explains=("reward_flat", "loss_flat", "kl_dominates"),
+    usual=(
+        "The learning rate is 0, or so small that every update rounds to nothing.",
+        "Raise {rate}: about 1e-6 to 1e-5 for all weights, and ten times that for an adapter.",
+    ),
+)
 def weights_frozen(log: RunLog) -> Finding | None:
     rate, change, norm = log[Metric.LEARNING_RATE], log[Metric.WEIGHT_CHANGE], log[Metric.GRADIENT_NORM]
     # The Trainer's schedule waits at 0 while fp16 skips its first steps.
@@ -30,6 +39,16 @@ def weights_frozen(log: RunLog) -> Finding | None:
     return finding(log, "weights_frozen", "error", still.span, evidence, change)
 
 
+@diagnosis(
+    "The reference is not the starting policy",
+    rank=40,
+    explains=("kl_dominates",),
+    usual=(
+        "The reference is another model, as when the policy has an SFT adapter and the reference does not. The "
+        "penalty then undoes the earlier training.",
+        "{reference}. KL should start near 0.",
+    ),
+)
 def reference_mismatch(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
     if not kl:
@@ -45,6 +64,14 @@ def reference_mismatch(log: RunLog) -> Finding | None:
     return finding(log, "reference_mismatch", "error", (step, step), evidence, kl)
 
 
+@diagnosis(
+    "Sampler and trainer disagree",
+    rank=50,
+    usual=(
+        "Answers are drawn from another distribution than the one that is trained: other weights or less precision.",
+        "Try {full_precision} for a few steps. If the gap closes, sample and train in the same precision.",
+    ),
+)
 def sampler_mismatch(log: RunLog) -> Finding | None:
     gap = log[Metric.SAMPLER_GAP]
     if not gap or (recent := gap.tail(0.25, 3).median) < 0.1:
@@ -53,6 +80,14 @@ def sampler_mismatch(log: RunLog) -> Finding | None:
     return finding(log, "sampler_mismatch", "warning", gap[gap.values >= 0.1].span, evidence, gap)
 
 
+@diagnosis(
+    "The KL penalty drives the updates",
+    rank=130,
+    usual=(
+        "The penalty is too strong beside the reward's signal, and holds the policy at the reference.",
+        "Lower {beta} 10 times, or set it to 0.",
+    ),
+)
 def kl_dominates(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
     late = kl.tail(0.5, MIN_ROWS)
@@ -75,6 +110,15 @@ def kl_dominates(log: RunLog) -> Finding | None:
     return None
 
 
+@diagnosis(
+    "The gradient norm has grown",
+    rank=190,
+    explains=("spike",),
+    usual=(
+        "Training is becoming unstable, or the policy is so certain that its rare other tokens dominate the gradient.",
+        "Compare with a checkpoint before it. Lower {rate} and keep {clip} on.",
+    ),
+)
 def gradient_growth(log: RunLog) -> Finding | None:
     _, norm = _norms_by_signal(log)
     if len(norm) < MIN_ROWS:
@@ -96,6 +140,14 @@ def gradient_growth(log: RunLog) -> Finding | None:
     return finding(log, "gradient_growth", "warning", norm[onset:].span, evidence, norm)
 
 
+@diagnosis(
+    "The gradient norm is on a strange scale",
+    rank=200,
+    usual=(
+        "The norm was probably taken with fp16 loss scaling still in. If clipping sees it too, it clips every step.",
+        "Unscale the gradients before {clip} is applied, or use {precision}.",
+    ),
+)
 def gradient_scale(log: RunLog) -> Finding | None:
     norm, loss = log[Metric.GRADIENT_NORM], log[Metric.LOSS]
     norm = norm[norm.values > 0]

@@ -12,7 +12,6 @@ from grouptune.envs.protocol import Unavailable
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.settings import EnvironmentSettings
-from grouptune.runlog.files import to_json
 
 PARTS_KEY = "reward_parts"  # in an observation's metadata
 CONNECT_TIMEOUT = 10.0
@@ -47,7 +46,7 @@ class OpenEnv:
 
         try:
             await self._client.connect()
-            result = await self._client.reset(**{**json.loads(to_json(dict(row))), "seed": seed})
+            result = await self._client.reset(**{**_as_json(row), "seed": seed})
         except (ConnectionError, ConnectionClosed) as error:
             raise Unavailable(str(error)) from error
         except RuntimeError as error:
@@ -96,3 +95,8 @@ class OpenEnv:
 def _has_code(error: RuntimeError, *codes: str) -> bool:
     """The client keeps the server's code only in the text of its error."""
     return str(error).endswith(tuple(f"(code: {code})" for code in codes))
+
+
+def _as_json(row: Row) -> dict[str, Any]:
+    """A value that is not finite becomes null, and one that JSON lacks becomes text."""
+    return json.loads(json.dumps(dict(row), default=str), parse_constant=lambda _: None)

@@ -36,6 +36,11 @@ def replaced_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[No
             vars(layer)["forward"] = forward
 
 
+def forwards_for_now(forwards: Mapping[Any, Callable[..., Any]]) -> AbstractContextManager[None]:
+    """A layer keeps a forward that it has been given already, such as the tape's."""
+    return replaced_forwards({layer: forward for layer, forward in forwards.items() if "forward" not in vars(layer)})
+
+
 def recomputing(
     model: PreTrainedModel, context: Callable[[], AbstractContextManager[None]]
 ) -> AbstractContextManager[None]:

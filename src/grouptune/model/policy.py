@@ -16,7 +16,7 @@ from grouptune.episodes import Episode, Image
 from grouptune.model.attention import TREE_ATTENTION, TreePass, layer_windows, using_attention
 from grouptune.model.flex import FlexPlan
 from grouptune.model.head import Head
-from grouptune.model.layers import recomputing, replaced_forwards
+from grouptune.model.layers import forwards_for_now, recomputing
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
 from grouptune.model.native.attention import Paths
 from grouptune.model.plan import Kernel, KeyValueStore, Plan, plan_runs
@@ -66,8 +66,7 @@ class Policy:
         return Paths(runs) if self.native else plan_runs(runs, self.device)
 
     def natively(self) -> AbstractContextManager[None]:
-        """Around passes. A layer keeps a forward that it has been given already, such as the tape's."""
-        return replaced_forwards({layer: own for layer, own in self.native.items() if "forward" not in vars(layer)})
+        return forwards_for_now(self.native)
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
         return self.vision.positions(tokens, images, length) if self.vision else None

@@ -6,7 +6,7 @@ its backward pass does arithmetic.
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -32,6 +32,7 @@ class Tape:
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity, width] each
         self._written = dict.fromkeys(self._layers, 0)
         self._pass = range(0)  # the rows of the current forward pass
+        self.padding = 0  # its further tokens, which are not kept
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
 
     def clear(self) -> None:
@@ -44,9 +45,18 @@ class Tape:
                 hooks.enter_context(layer.register_forward_hook(self._record))
             yield
 
+    @contextmanager
+    def noting(self, steps: list[Callable[[], object]]) -> Iterator[None]:
+        """Add the tape's own work to a pass that is being recorded."""
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hook = layer.register_forward_hook(lambda *call: steps.append(partial(self._record, *call)))
+                hooks.enter_context(hook)
+            yield
+
     def begin_pass(self, tokens: int) -> range:
         """The rows that the next forward pass will fill."""
-        self._pass = range(self._pass.stop, self._pass.stop + tokens)
+        self._pass, self.padding = range(self._pass.stop, self._pass.stop + tokens), 0
         return self._pass
 
     def remember(self, tokens: Sequence[int], rows: NDArray[np.int64]) -> None:
@@ -76,12 +86,12 @@ class Tape:
         if start >= end:
             return
         # A layer that runs twice in a pass, or on chosen tokens as an expert does, cannot be replayed.
-        if self._written[layer] != start or output.shape[:-1] != (1, len(self._pass)):
+        if self._written[layer] != start or output.shape[:-1] != (1, len(self._pass) + self.padding):
             self._written[layer] = -1
             return
         if layer not in self._outputs:
             self._outputs[layer] = output.new_empty((self._capacity, output.shape[-1]))
-        output, size = output.contiguous(), output.nbytes // len(self._pass)  # slices would cost more than the copy
+        output, size = output.contiguous(), output.nbytes // output.shape[1]  # slices would cost more than the copy
         ctypes.memmove(self._outputs[layer].data_ptr() + start * size, output.data_ptr(), (end - start) * size)
         self._written[layer] = end
 

@@ -1,13 +1,14 @@
 """Runs the vision tower once for each image in a step, for sampling and all micro-batches together."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, ProcessorMixin
 
@@ -15,6 +16,7 @@ from grouptune.episodes import Image
 from grouptune.model.attention import using_attention
 from grouptune.model.families import tower_modules, tower_parameters
 from grouptune.model.feature_cache import FeatureCache
+from grouptune.model.layers import forwards_for_now
 from grouptune.model.native.attention import TOWER_ATTENTION
 
 
@@ -34,6 +36,7 @@ class Tower:
         self._is_trained = any(parameter.requires_grad for parameter in self._parameters)
         self._outputs: dict[tuple[int, bool], _Output] | None = None  # in a step: by image, and whether the reference's
         self._is_reference = False
+        self.native: Mapping[nn.Module, Callable[..., Any]] = {}  # forwards that use the CPU kernels
 
     @contextmanager
     def one_step(self) -> Iterator[None]:
@@ -107,7 +110,7 @@ class Tower:
         inputs = self._processor.image_processor([[image.load()]], return_tensors="pt").to(self._model.device)
         config = self._model.config.vision_config
         is_native = config._attn_implementation == "sdpa" and self._parameters[0].is_cpu
-        with using_attention(config, TOWER_ATTENTION) if is_native else nullcontext():
+        with using_attention(config, TOWER_ATTENTION) if is_native else nullcontext(), forwards_for_now(self.native):
             output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat(list(level)).view(image.length, -1) for level in levels])
@@ -116,7 +119,9 @@ class Tower:
     def _cache(self) -> FeatureCache:
         """Made at the first use, when the weights have their compute dtype."""
         settings = self._processor.image_processor.to_json_string(), type(self._processor.image_processor)
-        digest = hashlib.sha256(repr((settings, self._model.config.model_type, self._model.device.type)).encode())
+        digest = hashlib.sha256(
+            repr((settings, self._model.config.model_type, self._model.device.type, bool(self.native))).encode()
+        )
         shape = self._model.config.vision_config.to_dict()
         digest.update(
             repr(sorted(item for item in shape.items() if "dtype" not in item[0] and item[0][0] != "_")).encode()

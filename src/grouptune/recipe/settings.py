@@ -15,19 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from grouptune.doctor.findings import CODES
-from grouptune.errors import suggestion
-
 LONGEST_WAIT = 1e6  # seconds
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-BUILT_IN_REWARD_KEYS = {
-    "format": {"tags"},
-    "label": {"column", "tag", "exact"},
-    "math": {"column", "tag", "timeout"},
-    "length": {"free_tokens"},
-    "iou": {"tag"},
-    "detection": {"tag", "threshold", "count_cost"},
-}
 
 
 def _path(value: str, info: ValidationInfo) -> str:
@@ -58,12 +47,6 @@ def _code_source(value: Any, info: ValidationInfo) -> Any:
         file, _, function = value.rpartition(":")
         return f"{_path(file, info)}:{function}"
     return value
-
-
-def _finding_code(code: str) -> str:
-    if code not in CODES:
-        raise ValueError(f"there is no finding {code!r}. {suggestion(code, CODES)}")
-    return code
 
 
 def callable_name(function: Callable[..., Any]) -> str:
@@ -197,14 +180,6 @@ class RewardSettings(Section):
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
     count_cost: NonNegative = 0.5
 
-    @model_validator(mode="after")
-    def _has_only_its_own_keys(self) -> Self:
-        for key in sorted(self.model_fields_set):
-            owners = [owner for owner, keys in BUILT_IN_REWARD_KEYS.items() if key in keys]
-            if owners and self.use not in owners:
-                raise ValueError(f"{key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
-        return self
-
 
 class EnvironmentSettings(Section):
     use: Code | None = None
@@ -232,7 +207,7 @@ class EnvironmentSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    loss: Literal["grpo", "dapo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo"] = "dapo"
+    loss: str = "dapo"
     beta: NonNegative = 0.0
     kl_times_ratio: bool = True
     baseline: Literal["mean", "leave_one_out"] = "mean"
@@ -275,7 +250,7 @@ class RunSettings(Section):
     log_every: Count = 1
     keep_best: Text | None = None
     print_samples: Annotated[int, Field(ge=0)] = 0
-    stop_on: list[Annotated[str, AfterValidator(_finding_code)]] = []
+    stop_on: list[str] = []
     diagnostics: bool = False
     activation_checkpointing: bool = False
     token_budget: Count | None = None

@@ -8,7 +8,7 @@ from grouptune.boxes import Box, find_boxes, overlaps, rescale
 from grouptune.episodes import Answer, Prompt
 from grouptune.errors import InputError
 from grouptune.rewards.final_answer import final_answer
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 class BoxReward:
@@ -57,3 +57,13 @@ class DetectionReward(BoxReward):
         f1 = 2 * hits / (len(predicted) + len(gold))
         # By F1 alone, a model that cannot aim yet would earn more from a grid of boxes than from one guess.
         return f1 - self._count_cost * abs(len(predicted) - len(gold)) / max(len(predicted), len(gold))
+
+
+@built_in("iou", "tag")
+def _iou(setup: Setup) -> Reward:
+    return IouReward(setup.settings.tag)
+
+
+@built_in("detection", "tag", "threshold", "count_cost")
+def _detection(setup: Setup) -> Reward:
+    return DetectionReward(setup.settings.tag, setup.settings.threshold, setup.settings.count_cost)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from grouptune.episodes import Answer
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 class FormatReward:
@@ -22,3 +22,8 @@ class FormatReward:
         parts = self._any_mark.split(lead_in + answer.text)  # outside, mark, inside, mark, outside, ...
         outside, marks, inside = parts[0::4], parts[1::2], parts[2::4]
         return marks == self._marks and not "".join(outside).strip() and all(map(str.strip, inside))
+
+
+@built_in("format", "tags")
+def _format(setup: Setup) -> Reward:
+    return FormatReward(setup.settings.tags)

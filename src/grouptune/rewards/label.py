@@ -7,7 +7,7 @@ from typing import Any
 
 from grouptune.episodes import Answer, label_text
 from grouptune.rewards.final_answer import final_answer
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 DECORATION = " ,:;!?'\"`*"
 # Scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words.
@@ -51,3 +51,10 @@ def _word(label: str) -> str:
     # In a sentence, "a" is not the choice A, and "non-toxic" is not "toxic".
     spelling = re.escape(label.upper()) if len(label) == 1 else f"(?i:{re.escape(label)})"
     return f"(?<!{LETTER}-){spelling}(?!-{LETTER})"
+
+
+@built_in("label", "column", "tag", "exact")
+def _label(setup: Setup) -> Reward:
+    column = setup.settings.column or "label"
+    labels = (row.get(column) for table in setup.tables for row in table)
+    return LabelReward(column, labels, setup.settings.tag, setup.settings.exact)

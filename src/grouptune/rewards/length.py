@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grouptune.episodes import Answer
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 def overlong_penalty(length: int, free: int, limit: int) -> float:
@@ -19,3 +19,8 @@ class LengthReward:
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float]:
         return [overlong_penalty(len(answer.episode.chosen), self._free, self._limit) for answer in answers]
+
+
+@built_in("length", "free_tokens")
+def _length(setup: Setup) -> Reward:
+    return LengthReward(setup.settings.free_tokens, setup.max_tokens)

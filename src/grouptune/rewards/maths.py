@@ -14,7 +14,7 @@ from typing import IO
 from grouptune.episodes import Answer, is_missing
 from grouptune.errors import TrainingError
 from grouptune.rewards.final_answer import final_answer
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 @dataclass(frozen=True)
@@ -102,3 +102,8 @@ class MathReward:
         context.metrics[f"rewards/{self._name}/timeouts"] = [sum(grades[pair].timed_out for pair in pairs)]
         context.metrics[f"rewards/{self._name}/no_gold"] = [sum(grades[pair].correct is None for pair in pairs)]
         return [grades[pair].correct for pair in pairs]
+
+
+@built_in("math", "column", "tag", "timeout")
+def _math(setup: Setup) -> Reward:
+    return MathReward(setup.name, setup.settings.column or "answer", setup.settings.tag, setup.settings.timeout)

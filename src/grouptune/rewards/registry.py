@@ -1,18 +1,33 @@
 """A recipe's [[rewards]] -> named rewards."""
 
+import importlib
+import pkgutil
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
-from grouptune.recipe.settings import BUILT_IN_REWARD_KEYS, RewardSettings, callable_name
-from grouptune.rewards.boxes import DetectionReward, IouReward
-from grouptune.rewards.format import FormatReward
+from grouptune.recipe.settings import RewardSettings, callable_name
 from grouptune.rewards.functions import FunctionReward
-from grouptune.rewards.label import LabelReward
-from grouptune.rewards.length import LengthReward
-from grouptune.rewards.maths import MathReward
-from grouptune.rewards.protocol import Reward
+from grouptune.rewards.protocol import BUILT_IN, Reward, Setup
 from grouptune.usercode import Importer
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    if not _module.name.endswith("_worker"):  # those run in processes of their own
+        importlib.import_module(f"{__package__}.{_module.name}")
+
+
+def check_reward(reward: RewardSettings) -> None:
+    use = reward.use
+    if isinstance(use, str) and ".py:" not in use and use not in BUILT_IN:
+        raise InputError(
+            f"{use!r} is not a built-in reward. {suggestion(use, BUILT_IN)} "
+            'Name a function of your own as "file.py:function".'
+        )
+    for key in sorted(reward.model_fields_set):
+        owners = sorted(owner for owner, (_, keys) in BUILT_IN.items() if key in keys)
+        if owners and use not in owners:
+            raise InputError(f"rewards: {key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
 
 
 def build_rewards(
@@ -25,6 +40,7 @@ def build_rewards(
     rewards: dict[str, Reward] = {}
     importer = importer or Importer()
     for reward in settings:
+        check_reward(reward)
         use = reward.use
         name = base = reward.name or (use.rpartition(":")[2] if isinstance(use, str) else callable_name(use))
         copy = 1
@@ -36,23 +52,7 @@ def build_rewards(
             rewards[name] = FunctionReward(use, name, columns)
         elif ".py:" in use:
             rewards[name] = FunctionReward(importer.find(use), name, columns)
-        elif use == "format":
-            rewards[name] = FormatReward(reward.tags)
-        elif use == "label":
-            column = reward.column or "label"
-            labels = (row.get(column) for table in tables for row in table)
-            rewards[name] = LabelReward(column, labels, reward.tag, reward.exact)
-        elif use == "math":
-            rewards[name] = MathReward(name, reward.column or "answer", reward.tag, reward.timeout)
-        elif use == "iou":
-            rewards[name] = IouReward(reward.tag)
-        elif use == "detection":
-            rewards[name] = DetectionReward(reward.tag, reward.threshold, reward.count_cost)
-        elif use == "length":
-            rewards[name] = LengthReward(reward.free_tokens, max_tokens)
         else:
-            raise InputError(
-                f"{use!r} is not a built-in reward. {suggestion(use, BUILT_IN_REWARD_KEYS)} "
-                'Name a function of your own as "file.py:function".'
-            )
+            make, _ = BUILT_IN[use]
+            rewards[name] = make(Setup(reward, name, tables, max_tokens))
     return rewards

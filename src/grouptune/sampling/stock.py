@@ -1,12 +1,16 @@
 """Sampling for models that cannot share: their own `generate` keeps the cache, and we draw the tokens."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
+from grouptune.model.layers import replaced_forwards
 from grouptune.model.policy import Policy
 from grouptune.sampling.draft import Draft, StopRules, advance
 from grouptune.sampling.draw import Distribution
@@ -29,6 +33,28 @@ class _Chooser(LogitsProcessor):
         return torch.tensor([bool(draft.stop) for draft in self._drafts], device=input_ids.device)
 
 
+def _one_prefill(model: PreTrainedModel, input_ids: Tensor) -> AbstractContextManager[None]:
+    """The first pass reads each distinct prompt once. Its cache is then copied to all rows, as in beam search."""
+    distinct, copies = input_ids.unique(dim=0, return_inverse=True)
+    firsts = (copies == torch.arange(len(distinct), device=copies.device)[:, None]).int().argmax(1)
+    forward, is_first = model.forward, True
+
+    @wraps(forward)  # `generate` reads its signature
+    def once(**inputs: Any) -> Any:
+        nonlocal is_first
+        cache = next((value for value in inputs.values() if isinstance(value, Cache)), None)
+        if not is_first or cache is None:
+            return forward(**inputs)
+        is_first = False
+        by_row = {k: v for k, v in inputs.items() if isinstance(v, Tensor) and v.shape[-2:] == input_ids.shape}
+        outputs = forward(**inputs | {name: values.index_select(-2, firsts) for name, values in by_row.items()})
+        cache.reorder_cache(copies)
+        outputs.logits = outputs.logits[copies]
+        return outputs
+
+    return replaced_forwards({model: once} if len(distinct) < len(input_ids) else {})
+
+
 def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: Distribution, rules: StopRules) -> None:
     def kind(draft: Draft) -> tuple[int, list[int]]:
         return len(draft.request.prompt), [image.token for image in draft.request.images]
@@ -44,13 +70,14 @@ def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: 
                 batch = same_length[start : start + batch_size]
                 chooser = _Chooser(batch, policy.head.vocabulary, how, rules)
                 input_ids = torch.tensor([draft.request.prompt for draft in batch], device=policy.device)
-                model.generate(
-                    **policy.stock_inputs(input_ids, batch[0].request.images),
-                    attention_mask=torch.ones_like(input_ids),
-                    max_new_tokens=max(draft.request.max_tokens for draft in batch),
-                    logits_processor=LogitsProcessorList([chooser]),
-                    stopping_criteria=[chooser.finished],
-                    synced_gpus=False,
-                )
+                with nullcontext() if batch[0].request.images else _one_prefill(model, input_ids):
+                    model.generate(
+                        **policy.stock_inputs(input_ids, batch[0].request.images),
+                        attention_mask=torch.ones_like(input_ids),
+                        max_new_tokens=max(draft.request.max_tokens for draft in batch),
+                        logits_processor=LogitsProcessorList([chooser]),
+                        stopping_criteria=[chooser.finished],
+                        synced_gpus=False,
+                    )
     finally:
         model.generation_config = own_config

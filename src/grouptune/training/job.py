@@ -18,6 +18,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.training.grpo import Grpo
 from grouptune.training.method import Method
+from grouptune.training.names import check_names
 from grouptune.training.sft import Sft
 from grouptune.training.workers import ALONE, Workers
 
@@ -54,6 +55,7 @@ def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
 
 class Job:
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
+        check_names(recipe)
         self.workers = workers
         self.recipe, self.processor, data = recipe, info.processor, recipe.data
         self.tables = _load_tables(recipe, for_training)

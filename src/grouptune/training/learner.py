@@ -78,6 +78,8 @@ class Learner:
             self.policy = with_fast_paths(self.policy, self.weights, self._workers, samples=recipe.method == "grpo")
         elif not shard and self.dtype == torch.bfloat16 and device.type == "cpu" and kernels():
             self.policy = replace(self.policy, native=native_forwards(network))
+            if vision:
+                vision.tower.native = self.policy.native
 
         slices = self._workers.count if shard else 1
         chosen = choose_token_budget(network, self.dtype, job.method.longest_episode, slices)

@@ -7,8 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.findings import CODES
+from grouptune.doctor.diagnose import CODES, diagnose
 from grouptune.doctor.live import Watch
 from grouptune.errors import InputError, suggestion
 from grouptune.report.page import write_report
@@ -23,7 +22,7 @@ class DoctorCallback(TrainerCallback):
 
     def __init__(self, stop_on: Iterable[str] = ()) -> None:
         self.stop_on = frozenset([stop_on] if isinstance(stop_on, str) else stop_on)
-        if unknown := sorted(self.stop_on - CODES.keys()):
+        if unknown := sorted(self.stop_on - set(CODES)):
             raise InputError(f"stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
         self._watch: Watch | None = None
 

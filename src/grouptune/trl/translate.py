@@ -5,6 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
+from grouptune.objectives.losses import LOSSES
 from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import LONGEST_WAIT, Recipe, Schedule
 from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
@@ -66,7 +67,7 @@ def grpo_recipe(
         environment=environment if tools or pool else None,
         rewards=[{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
         objective={
-            "loss": args.loss_type,
+            "loss": _choice(args, "loss_type", {name: name for name in LOSSES}),
             "beta": args.beta,
             "kl_times_ratio": args.use_bias_correction_kl,
             "scale_rewards": args.scale_rewards,

@@ -11,21 +11,22 @@ typedef struct { long offset, length, token, queries; } Piece;
 // [tokens][heads][size], with any strides but the last.
 typedef struct { const bf16 *data; long token_stride, head_stride; } Heads;
 
+typedef struct { const Piece *pieces; const long *nodes; long count; } Lists;
+
 typedef struct {
     Heads query, key, value;
-    const Piece *pieces;
-    const long *nodes;
-    long piece_count, heads, key_heads, size, causal, window;
+    const Lists *lists;
+    long heads, key_heads, size, causal, window;
 } Problem;
 
 // One piece under one key head. Its rows are the piece's queries, each under all heads that share that key head.
 typedef struct { Piece piece; long key_head, group, rows, keys, padded; Rows key, value; } Task;
 
 static Task task_of(const Problem *p, long number) {
-    Piece piece = p->pieces[number / p->key_heads];
+    Piece piece = p->lists->pieces[number / p->key_heads];
     long head = number % p->key_heads, group = p->heads / p->key_heads;
     long unseen = p->window ? MAX(0, piece.length - piece.queries + 1 - p->window) : 0, keys = piece.length - unseen;
-    const long *path = p->nodes + piece.offset + unseen;
+    const long *path = p->lists->nodes + piece.offset + unseen;
     Rows key = {p->key.data + head * p->key.head_stride, p->key.token_stride, keys, path};
     Rows value = {p->value.data + head * p->value.head_stride, p->value.token_stride, keys, path};
     return (Task){piece, head, group, piece.queries * group, keys, ROUND_UP(keys, PANEL), key, value};
@@ -65,7 +66,7 @@ void attend(const Problem *p, bf16 *output, double scale) {
     long size = p->size, steps = size / 2;
     Heads out = {output, p->heads * size, size};
 #pragma omp parallel for schedule(dynamic)
-    for (long number = 0; number < p->piece_count * p->key_heads; number++) {
+    for (long number = 0; number < p->lists->count * p->key_heads; number++) {
         Task t = task_of(p, number);
         long padded = t.padded, chunk = MIN(CHUNK, t.rows);
         pair *keys = scratch(0, padded * size * 2), *values = scratch(1, padded * size * 2);
@@ -103,7 +104,7 @@ void attend_backward(const Problem *p, const bf16 *upstream, bf16 *query_gradien
     long size = p->size, steps = size / 2;
     Heads above = {upstream, p->heads * size, size}, below = {query_gradient, p->heads * size, size};
 #pragma omp parallel for schedule(dynamic) ordered
-    for (long number = 0; number < p->piece_count * p->key_heads; number++) {
+    for (long number = 0; number < p->lists->count * p->key_heads; number++) {
         Task t = task_of(p, number);
         long padded = t.padded, whole = padded * size;
         pair *keys = scratch(0, whole * 2), *values = scratch(1, whole * 2), *keys_across = scratch(6, whole * 2);

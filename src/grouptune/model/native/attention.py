@@ -1,5 +1,6 @@
 """Attention that follows each path's list of nodes, with no mask and no copy of the keys."""
 
+import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -34,17 +36,36 @@ class Paths:
                 self._pieces.extend((offset, start + queries if causal else len(run.path), token, queries))
                 token += queries
             offset += len(run.path)
-        self._lists = self._pieces.buffer_info()[0], self._nodes.ctypes.data, len(self._pieces) // 4
+        self._lists = _struct(self._pieces.buffer_info()[0], self._nodes.ctypes.data, len(self._pieces) // 4)
+
+    def padded(self, tokens: int) -> "Paths":
+        """With more tokens, which attend to nothing. Their outputs are arbitrary."""
+        wider = Paths(self._runs)
+        # For the portable attention, which wants a path for each token.
+        wider._runs = [*self._runs, *[Run(self._runs[0].path[:1], 0)] * (tokens - self.positions.shape[-1])]
+        wider.positions = F.pad(self.positions, (0, tokens - self.positions.shape[-1]))
+        return wider
+
+    def follow(self, other: "Paths") -> None:
+        """Become `other`, at the addresses that a recorded pass reads. That must outlive the pass."""
+        self.positions[..., : other.positions.shape[-1]] = other.positions
+        self._lists[:] = other._lists[:]
 
     @cached_property
     def portable(self) -> Plan:
         """For the layers that the kernel does not fit."""
         return plan_runs(self._runs, torch.device("cpu"))
 
-    def problem(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> "array[int]":
+    def problem(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Any:
         """As `Problem` in attention.c. The tensors are [tokens, heads, size]."""
         tensors = [number for t in (query, key, value) for number in (t.data_ptr(), *t.stride()[:2])]
-        return array("q", (*tensors, *self._lists, query.shape[1], *key.shape[1:], self._causal, window or 0))
+        return _struct(
+            *tensors, ctypes.addressof(self._lists), query.shape[1], *key.shape[1:], self._causal, window or 0
+        )
+
+
+def _struct(*fields: int) -> Any:
+    return (ctypes.c_long * len(fields))(*fields)
 
 
 def fits_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -64,7 +85,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: Paths, window: int | None, scale: float
     ) -> Tensor:
         result, problem = query.new_empty((1, *query.shape)), paths.problem(query, key, value, window)
-        kernels().attend(problem.buffer_info()[0], result.data_ptr(), scale)
+        kernels().attend(problem, result.data_ptr(), scale)
         if ctx:
             ctx.save_for_backward(query, key, value)
             ctx.paths, ctx.window, ctx.scale = paths, window, scale
@@ -76,7 +97,7 @@ class _Attention(torch.autograd.Function):
         upstream, problem = upstream.contiguous(), ctx.paths.problem(query, key, value, ctx.window)
         gradients = query.new_empty(query.shape), *torch.zeros((2, *key.shape), dtype=torch.float32)
         pointers = (tensor.data_ptr() for tensor in (upstream, *gradients))
-        kernels().attend_backward(problem.buffer_info()[0], *pointers, ctx.scale)
+        kernels().attend_backward(problem, *pointers, ctx.scale)
         return *gradients, None, None, None
 
 

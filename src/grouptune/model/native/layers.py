@@ -11,14 +11,15 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
 
-from grouptune.model.native.library import fits, kernels
+from grouptune.model.native.elementwise import Gate, Gelu, Norm, Rotation, run
+from grouptune.model.native.library import fits
 from grouptune.model.native.linear import embedding, fits_weight, linear
 
-NORM_ROWS = 64  # that one thread adds up
 ROTATION = "apply_rotary_pos_emb"
 
 
@@ -37,6 +38,8 @@ def _forward_of(layer: Any) -> Callable[..., Any] | None:
         return partial(_norm, layer, layer.weight)
     if _is_copy(own, llama.LlamaMLP.forward) and type(layer.act_fn) in (nn.SiLU, type(ACT2FN["silu"])):
         return partial(_gated, layer.gate_proj, layer.up_proj, layer.down_proj)
+    if type(layer) is type(ACT2FN["gelu_pytorch_tanh"]):
+        return lambda inputs: run(Gelu, inputs.contiguous()) if fits(inputs) else own(layer, inputs)
     return _with_native_rotation(layer, inspect.unwrap(own))
 
 
@@ -73,22 +76,15 @@ def _is_plain_rotation(function: Any) -> bool:
         return False
 
 
-def _run(function: Any, *arguments: Any) -> Tensor:
-    """autograd's own way to the forward pass costs more than a decode step's kernel."""
-    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
-
-
 def _norm(layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
     if inputs.dtype != weight.dtype or inputs.shape[-1] != len(weight):
         return type(layer).forward(layer, inputs)
-    return _run(_Norm, inputs.contiguous(), weight, layer.variance_epsilon)
+    return run(Norm, inputs.contiguous(), weight, layer.variance_epsilon)
 
 
 def _gated(gate_layer: nn.Module, up_layer: nn.Module, down_layer: nn.Module, inputs: Tensor) -> Tensor:
     gate, up = gate_layer(inputs), up_layer(inputs)
-    return down_layer(
-        _run(_Gate, gate.contiguous(), up.contiguous()) if fits(gate, up) else torch.nn.functional.silu(gate) * up
-    )
+    return down_layer(run(Gate, gate.contiguous(), up.contiguous()) if fits(gate, up) else F.silu(gate) * up)
 
 
 def _rotated(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any) -> Any:
@@ -97,71 +93,9 @@ def _rotated(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *mo
     if not is_plain or not cos.shape == _without_heads(query) == _without_heads(key):
         return own(query, key, cos, sin, *more, **options)
     cos, sin = cos.contiguous(), sin.contiguous()
-    return _run(_Rotation, query, cos, sin), _run(_Rotation, key, cos, sin)
+    return run(Rotation, query, cos, sin), run(Rotation, key, cos, sin)
 
 
 def _without_heads(values: Tensor) -> tuple[int, ...]:
     batch, _, *rest = values.shape
     return batch, *rest
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        result, width = torch.empty_like(inputs), inputs.shape[-1]
-        kernels().norm(inputs.data_ptr(), weight.data_ptr(), result.data_ptr(), inputs.numel() // width, width, epsilon)
-        if ctx:
-            ctx.save_for_backward(inputs, weight)
-            ctx.epsilon = epsilon
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        rows, upstream = inputs.numel() // len(weight), upstream.contiguous()
-        gradient, sums = (
-            torch.empty_like(inputs),
-            torch.zeros((-(-rows // NORM_ROWS), len(weight)), dtype=torch.float32),
-        )
-        pointers = (tensor.data_ptr() for tensor in (upstream, inputs, weight, gradient, sums))
-        kernels().norm_backward(*pointers, rows, len(weight), NORM_ROWS, ctx.epsilon)
-        return gradient, sums.sum(0), None
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        result = torch.empty_like(gate)
-        kernels().gate(gate.data_ptr(), up.data_ptr(), result.data_ptr(), gate.numel())
-        if ctx:
-            ctx.save_for_backward(gate, up)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
-        gate, up = ctx.saved_tensors
-        tensors = upstream.contiguous(), gate, up, torch.empty_like(gate), torch.empty_like(up)
-        kernels().gate_backward(*(tensor.data_ptr() for tensor in tensors), gate.numel())
-        return tensors[-2:]
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if ctx:
-            ctx.angles = cos, sin
-        return _rotate(values, cos, sin, backward=False)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _rotate(upstream, ctx.angles[0], ctx.angles[1], backward=True), None, None
-
-
-def _rotate(values: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    batch, heads, tokens, size = values.shape
-    if values.stride()[1:] != (size, heads * size, 1) or batch > 1:  # a projection leaves each token's heads together
-        values = values.transpose(1, 2).contiguous().transpose(1, 2)
-    result = torch.empty_like(values)
-    pointers = values.data_ptr(), cos.data_ptr(), sin.data_ptr(), result.data_ptr()
-    kernels().rotate(*pointers, batch * tokens, heads, size, backward)
-    return result

@@ -50,6 +50,17 @@ void gate_backward(const bf16 *upstream, const bf16 *gate, const bf16 *up, bf16 
     }
 }
 
+// GELU in its tanh form is x sigmoid(x (A + B x^2)). With `upstream`, the result is the gradient.
+void gelu(const bf16 *x, const bf16 *upstream, bf16 *result, long count) {
+    const float A = M_2_SQRTPI * M_SQRT2, B = A * 0.044715;
+#pragma omp parallel for if (count > WORTH_THREADS / 4)
+    for (long i = 0; i < count; i += LANES) {
+        floats v = load(x + i), sigmoid = 1 / (1 + exponential(-v * (A + B * v * v)));
+        if (upstream) store(result + i, load(upstream + i) * sigmoid * (1 + v * (1 - sigmoid) * (A + 3 * B * v * v)));
+        else store(result + i, v * sigmoid);
+    }
+}
+
 // x is [tokens][heads][size], and the angles are [tokens][size]. Backward, it is the transposed rotation.
 void rotate(const bf16 *x, const bf16 *cos, const bf16 *sin, bf16 *y, long tokens, long heads, long size, long backward) {
 #pragma omp parallel for if (tokens * heads * size > WORTH_THREADS)

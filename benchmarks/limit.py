@@ -1,0 +1,66 @@
+"""The least time that a step could take on this machine. Attention and all but matrix products count as free."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModel
+from workloads import GROUP_SIZE, Workload
+
+from grouptune.model.hardware import synchronize
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float
+    bandwidth: float  # in bytes a second
+    bytes_per_weight: int
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype) -> "Machine":
+        def fastest(work: Callable[[], object]) -> float:
+            times = []
+            for _ in range(20):
+                start = time.perf_counter()
+                work()
+                synchronize(device)
+                times.append(time.perf_counter() - start)
+            return min(times)
+
+        size = 2048 if device.type == "cpu" else 8192
+        square, block = torch.randn((size, size), device=device).to(dtype), torch.ones(2**27, device=device)
+        return cls(2 * size**3 / fastest(lambda: square @ square.T), block.nbytes / fastest(block.sum), dtype.itemsize)
+
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bandwidth / 1e9:.0f} GB/s"
+
+    def least_seconds(self, flops: float, decode_flops: float, weights_read: float) -> float:
+        decoding = max(decode_flops / self.flops, weights_read * self.bytes_per_weight / self.bandwidth)
+        return (flops - decode_flops) / self.flops + decoding
+
+
+def work_of(row: dict[str, float], before: dict[str, float], workload: Workload) -> dict[str, float]:
+    """From two rows of the log. A product costs 2 for each weight and token, and its backward pass twice that."""
+    trunk, head, tower = _weights(workload.model)
+    episodes = workload.prompts_per_step * (GROUP_SIZE if workload.max_tokens else 1)
+    distinct = (row["num_tokens"] - before["num_tokens"] - episodes) * (1 - row["frac_tokens_shared"])
+    sampled = min(distinct, episodes * row.get("completions/mean_length", 0))
+    forward = 2 * (trunk * distinct + head * (sampled or distinct) + tower * workload.prompts_per_step)
+    return {
+        "flops": forward * (4 if workload.beta else 3),
+        "decode_flops": 2 * (trunk + head) * sampled,
+        "weights_read": (trunk + head) * row.get("completions/max_length", 0),
+    }
+
+
+@cache
+def _weights(name: str) -> tuple[int, int, int]:
+    """Of the language model's layers, of its head, and of the tower times an image's patches."""
+    config = AutoConfig.from_pretrained(name)
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    with torch.device("meta"):
+        trunk = AutoModel.from_config(text).num_parameters(exclude_embeddings=True)
+        tower = AutoModel.from_config(vision).num_parameters(exclude_embeddings=True) if vision else 0
+    return trunk, text.vocab_size * text.hidden_size, tower and tower * (vision.image_size // vision.patch_size) ** 2

@@ -1,0 +1,16 @@
+"""Checks the names in a recipe that other packages define: its rewards, its loss and the findings that stop it."""
+
+from grouptune.doctor.diagnose import CODES
+from grouptune.errors import InputError, suggestion
+from grouptune.objectives.losses import LOSSES
+from grouptune.recipe.settings import Recipe
+from grouptune.rewards.registry import check_reward
+
+
+def check_names(recipe: Recipe) -> None:
+    for reward in recipe.rewards:
+        check_reward(reward)
+    if (loss := recipe.objective.loss) not in LOSSES:
+        raise InputError(f"objective.loss: there is no loss {loss!r}. {suggestion(loss, LOSSES)}")
+    if unknown := [code for code in recipe.run.stop_on if code not in CODES]:
+        raise InputError(f"run.stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
