@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 
 import pytest
+import test_vision
 import tiny
 import torch
 import torch.nn.functional as F
@@ -67,6 +68,25 @@ def test_weight_gradients_add_up_in_the_master(tokens):
     for part in range(2):
         linear(model.lm_head.weight, None, inputs[part]).backward(upstream[part])
     assert_close(master.grad, upstream.flatten(0, 1).float().T @ inputs.flatten(0, 1).float(), atol=1e-3, rtol=1e-5)
+
+
+def test_a_layers_output_may_be_changed_in_place():
+    assert_same_function(
+        lambda x, weight, bias: linear(weight, bias, x).mul_(2),
+        lambda x, weight, bias: F.linear(x, weight, bias) * 2,
+        *(numbers(1, 5, 64), numbers(64, 64), numbers(64)),
+    )
+
+
+def test_qwen_vl_decodes_in_bf16_with_a_head_size_that_does_not_fit():
+    policy, _, prompts = test_vision.setting("qwen2_vl")
+    MasterWeights(policy.model, torch.bfloat16)
+    policy = replace(policy, native=layers.native_forwards(policy.model))
+    requests = [Request(prompt.tokens, 9, key, prompt.images) for key, prompt in enumerate(prompts)]
+    with policy.one_step(), torch.no_grad():
+        episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
+        scored = policy.logprobs(policy.lay_out(episodes))
+    assert [value for episode in episodes for value in episode.logprobs] == pytest.approx(scored.tolist(), abs=0.1)
 
 
 def test_norms_gates_and_rotations():

@@ -14,6 +14,7 @@ from grouptune.model.probe import choose_policy
 from grouptune.sampling.draft import Request, StopRules
 from grouptune.sampling.draw import Distribution, draw, random_key
 from grouptune.sampling.sampler import sample
+from grouptune.training.fast_paths import with_safe_batching
 
 NEVER = StopRules(frozenset())
 OFTEN = StopRules(frozenset(range(2, 60)))
@@ -168,3 +169,21 @@ def test_on_the_stock_path_a_prompt_is_read_once(family):
     assert read == [(2, 4), (5, 1), (5, 1)]
     found = [logprob for episode in episodes for logprob in episode.logprobs]
     assert found == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "batching"),
+    [
+        ("lfm2", {}, "prompts"),
+        ("minimax", {**tiny.GATED, "head_dim": 8, "num_local_experts": 2}, "rows"),  # its cache is copied in part
+        ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}, "single"),
+    ],
+)
+def test_the_stock_sampler_batches_only_as_far_as_the_model_stays_right(monkeypatch, family, shape, batching):
+    monkeypatch.setitem(tiny.NOT_SHARING, family, tiny.NOT_SHARING.get(family, shape))
+    policy = with_safe_batching(choose_policy(tiny.make_model(family)))
+    requests = [Request((9 - key % 2, 6, 7, 8), 5, key) for key in range(4)]
+    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
+    found = [logprob for episode in episodes for logprob in episode.logprobs]
+    assert found == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
+    assert policy.batching == batching

@@ -294,3 +294,11 @@ def test_a_run_that_is_older_than_a_key_resumes_with_its_default_only(project):
         with pytest.raises(grouptune.InputError, match="holds a different run"):
             grouptune.train(project, change)
     assert grouptune.train(project).log_history[-1]["step"] == 2
+
+
+def test_a_model_that_cannot_run_in_bf16_says_what_to_set(project, monkeypatch):
+    monkeypatch.setitem(tiny.NOT_SHARING, "xglm", {"d_model": 32, "num_layers": 1, "attention_heads": 4, "ffn_dim": 32})
+    tiny.save_model(project.parent / "start", "xglm", pad_token_id=0)
+    with pytest.raises(grouptune.InputError, match=r'model\.dtype = "float32"'):
+        grouptune.train(project, "model.name=start", "model.dtype=bfloat16")
+    assert len(steps(grouptune.train(project, "model.name=start"))) == 2

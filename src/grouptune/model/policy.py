@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ class Policy:
     shards: Shards | None = None
     fused: bool = False  # scores with FlexAttention
     paged: bool = False  # samples with the decode graph
+    # On the stock path: whether a batch reads each prompt once, reads each row, or must have a single row.
+    batching: Literal["prompts", "rows", "single"] = "prompts"
     native: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)  # forwards that use the CPU kernels
 
     @property

@@ -59,7 +59,7 @@ def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: 
     def kind(draft: Draft) -> tuple[int, list[int]]:
         return len(draft.request.prompt), [image.token for image in draft.request.images]
 
-    model = policy.model
+    model, batch_size = policy.model, 1 if policy.batching == "single" else batch_size
     # `generate` fills unset options, such as a repetition penalty, from the model's own config.
     own_config, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -70,7 +70,8 @@ def decode_stock(policy: Policy, drafts: Sequence[Draft], batch_size: int, how: 
                 batch = same_length[start : start + batch_size]
                 chooser = _Chooser(batch, policy.head.vocabulary, how, rules)
                 input_ids = torch.tensor([draft.request.prompt for draft in batch], device=policy.device)
-                with nullcontext() if batch[0].request.images else _one_prefill(model, input_ids):
+                shares_prompts = policy.batching == "prompts" and not batch[0].request.images
+                with _one_prefill(model, input_ids) if shares_prompts else nullcontext():
                     model.generate(
                         **policy.stock_inputs(input_ids, batch[0].request.images),
                         attention_mask=torch.ones_like(input_ids),

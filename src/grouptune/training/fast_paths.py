@@ -1,7 +1,8 @@
-"""A GPU's fast paths are used only once they have given the portable path's numbers, on this model and device."""
+"""A fast path is used only once it has given the plain one's numbers, on this model and device."""
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -42,6 +43,27 @@ def with_fast_paths(policy: Policy, weights: MasterWeights, workers: Workers, sa
         else:
             policy = replace(policy, **{flag: True})  # type: ignore[arg-type]
     return policy
+
+
+@torch.no_grad()
+def with_safe_batching(policy: Policy) -> Policy:
+    """On the stock path. Some models keep state that their cache does not copy, and some mix up the rows of a batch."""
+    tokens = _tokens(policy)
+    requests = [Request(tuple(tokens[key % 2 :][:8]), 4, key) for key in range(4)]
+
+    def error(candidate: Policy) -> float:
+        episodes = sample(candidate, requests, Distribution(), StopRules(frozenset()), len(requests))
+        sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=policy.device)
+        return _error(sampled, policy.logprobs(policy.lay_out(episodes)))
+
+    single = replace(policy, batching="single")
+    allowed = max(TOLERANCE, 3 * error(single))  # in low precision, that is its rounding
+    for candidate in (policy, replace(policy, batching="rows")):
+        with suppress(RuntimeError, ValueError, IndexError, NotImplementedError):
+            if error(candidate) <= allowed:
+                return candidate
+    log.warning("This model gives other numbers in a batch, so it writes one answer at a time.")
+    return single
 
 
 def _problem(measure: Callable[[Policy, list[int]], float], policy: Policy, tokens: list[int]) -> str | None:

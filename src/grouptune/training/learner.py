@@ -11,7 +11,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from grouptune.errors import InputError
+from grouptune.errors import InputError, first_line
 from grouptune.model.adapters import Model, is_quantised, network_of
 from grouptune.model.families import SHARING_FAMILIES, takes_images
 from grouptune.model.hardware import (
@@ -33,7 +33,8 @@ from grouptune.model.weights import MasterWeights, digest_of
 from grouptune.runlog.state import TrainerState
 from grouptune.training.budget import Budget
 from grouptune.training.checkpoints import Checkpoint
-from grouptune.training.fast_paths import with_fast_paths
+from grouptune.training.division import FILLER
+from grouptune.training.fast_paths import with_fast_paths, with_safe_batching
 from grouptune.training.gradients import Scorer
 from grouptune.training.job import Job
 from grouptune.training.method import Evaluation, Method
@@ -70,10 +71,14 @@ class Learner:
             vision = Vision(network, job.processor, recipe.images.cache_gb * 1e9, graph_bytes)
         self.dtype = choose_dtype(recipe.model.dtype, device)
         self.policy = choose_policy(network, job.method.vocabulary, recompute, vision)
+        if not self.policy.shares and recipe.method == "grpo":
+            self.policy = with_safe_batching(self.policy)
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.copy_from_first([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
         self.weights = self._shard() if shard else MasterWeights(network, self.dtype)
+        if not shard and self.dtype != torch.float32:
+            self._try_precision()
         if device.type == "cuda":
             self.policy = with_fast_paths(self.policy, self.weights, self._workers, samples=recipe.method == "grpo")
         elif not shard and self.dtype == torch.bfloat16 and device.type == "cpu" and kernels():
@@ -87,6 +92,20 @@ class Learner:
         self.budget = Budget(tokens, "micro-batches of {:,} tokens")
         capacity = tape_capacity(device, tokens) if self.policy.shares and not recompute and not shard else 0
         self.tape = Tape(self.policy.trunk, capacity) if capacity else None
+
+    @torch.no_grad()
+    def _try_precision(self) -> None:
+        """Buffers stay in fp32, and a few models cannot mix them with their weights."""
+        try:
+            self.policy.logprobs(self.policy.lay_out([FILLER]))
+        except RuntimeError as error:
+            self.weights.release()
+            if "dtype" not in str(error):
+                raise
+            raise InputError(
+                f'this model does not run in {self.dtype} ({first_line(error)}). Set model.dtype = "float32", '
+                "or in a script bf16=False."
+            ) from error
 
     def _shard(self) -> MasterWeights:
         if self._job.has_images and not self.policy.shares:  # workers would take different ways through it

@@ -51,8 +51,8 @@ def prepare_model(
     dtype = dtype or str(network.dtype).removeprefix("torch.")
     if not isinstance(model, PeftModel) and not is_quantised(network):
         network.float()  # it is handed back with the master weights: bf16 would round most of the training away
-    if network.is_gradient_checkpointing:  # its own would run the backward pass without the tree
-        network.gradient_checkpointing_disable()
+    if any(getattr(module, "gradient_checkpointing", False) for module in network.modules()):
+        network.gradient_checkpointing_disable()  # its own would run the backward pass without the tree
         args.gradient_checkpointing = True
     balancing = getattr(network.config.get_text_config(), "router_aux_loss_coef", 0)
     if balancing and args.router_aux_loss_coef is None:

@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +43,10 @@ class Paths:
         """With more tokens, which attend to nothing. Their outputs are arbitrary."""
         wider = Paths(self._runs)
         # For the portable attention, which wants a path for each token.
-        wider._runs = [*self._runs, *[Run(self._runs[0].path[:1], 0)] * (tokens - self.positions.shape[-1])]
+        wider._runs = [
+            *self._runs,
+            *[replace(self._runs[0], path=self._runs[0].path[:1], start=0)] * (tokens - self.positions.shape[-1]),
+        ]
         wider.positions = F.pad(self.positions, (0, tokens - self.positions.shape[-1]))
         return wider
 

@@ -50,7 +50,7 @@ class Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Any) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
         ctx.weight = weight  # itself, and not a saved copy, because it knows its master
-        return known() if known else F.linear(inputs, weight, bias)
+        return known() if known else F.linear(inputs, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
