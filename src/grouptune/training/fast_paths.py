@@ -45,22 +45,15 @@ def with_fast_paths(policy: Policy, weights: MasterWeights, workers: Workers, sa
     return policy
 
 
-@torch.no_grad()
 def with_safe_batching(policy: Policy) -> Policy:
     """On the stock path. Some models keep state that their cache does not copy, and some mix up the rows of a batch."""
     tokens = _tokens(policy)
     requests = [Request(tuple(tokens[key % 2 :][:8]), 4, key) for key in range(4)]
-
-    def error(candidate: Policy) -> float:
-        episodes = sample(candidate, requests, Distribution(), StopRules(frozenset()), len(requests))
-        sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=policy.device)
-        return _error(sampled, policy.logprobs(policy.lay_out(episodes)))
-
     single = replace(policy, batching="single")
-    allowed = max(TOLERANCE, 3 * error(single))  # in low precision, that is its rounding
+    allowed = max(TOLERANCE, 3 * _sampler_error(single, requests))  # in low precision, that is its rounding
     for candidate in (policy, replace(policy, batching="rows")):
         with suppress(RuntimeError, ValueError, IndexError, NotImplementedError):
-            if error(candidate) <= allowed:
+            if _sampler_error(candidate, requests) <= allowed:
                 return candidate
     log.warning("This model gives other numbers in a batch, so it writes one answer at a time.")
     return single
@@ -102,11 +95,16 @@ def _fused_error(policy: Policy, tokens: list[int]) -> float:
     return max(map(_error, numbers(replace(policy, fused=True)), numbers(policy)))
 
 
-@torch.no_grad()
 def _paged_error(policy: Policy, tokens: list[int]) -> float:
     prompts = (tokens[:PROMPT], tokens[:PROMPT], tokens[:9])
     requests = [Request(tuple(prompt), ANSWER, key) for key, prompt in enumerate(prompts)]
-    episodes = sample(replace(policy, paged=True), requests, Distribution(), StopRules(frozenset()), len(requests))
+    return _sampler_error(replace(policy, paged=True), requests)
+
+
+@torch.no_grad()
+def _sampler_error(policy: Policy, requests: list[Request]) -> float:
+    """How far the sampler's log-probs are from the scorer's."""
+    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), len(requests))
     sampled = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=policy.device)
     return _error(sampled, policy.logprobs(policy.lay_out(episodes)))
 
