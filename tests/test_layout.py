@@ -30,11 +30,14 @@ def test_a_group_is_split_only_when_it_cannot_fit():
 def test_the_head_needs_under_a_gigabyte_for_8192_tokens_and_151936_ids():
     script = """
 import psutil, torch
+from grouptune.model.hardware import keep_freed_memory
 from grouptune.model.head import Head
+keep_freed_memory()  # as in a run, where a scattered heap is never given back
 features = torch.randn(8192, 8, requires_grad=True)
 head = Head(torch.nn.Linear(8, 151936, bias=False))
 before = psutil.Process().memory_info().rss
 head.logprobs(features, torch.arange(8192), torch.randint(151936, (8192,)), 1.0).sum().backward()
+head.describe(features[:4096], 1.0)
 print(int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024 - before)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) < 1e9  # whole logits take 5e9

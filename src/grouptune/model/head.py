@@ -1,4 +1,8 @@
-"""Hidden states -> log-probs, without ever holding a whole tokens x vocabulary tensor."""
+"""Hidden states -> log-probs, without ever holding a whole tokens x vocabulary tensor.
+
+Each loop over chunks writes into results made beforehand. A small tensor kept from every round would sit beside
+the freed chunk, which glibc then finds too small for the next aligned one, and memory would grow to the whole.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from grouptune.model.native.softmax import Logprobs
 CPU_CHUNK_ELEMENTS = 2**20  # 4 MB of logits, which stay in the cache between passes over them
 GPU_CHUNK_ELEMENTS = 2**25
 MIN_CHUNK_COLUMNS = 256
-DESCRIBED_ROWS = 128
+DESCRIBED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,13 @@ class Head:
     @torch.no_grad()
     def describe(self, features: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Each row's entropy and likeliest token, which cost a pass of their own."""
-        parts = ((self.logits(part) / temperature).log_softmax(-1) for part in features.split(DESCRIBED_ROWS))
-        entropies, likeliest = zip(*((-(part.exp() * part).nansum(-1), part.argmax(-1)) for part in parts), strict=True)
-        return torch.cat(entropies), torch.cat(likeliest)
+        entropies = features.new_empty(len(features), dtype=torch.float32)
+        likeliest = features.new_empty(len(features), dtype=torch.long)
+        for start in range(0, len(features), DESCRIBED_ROWS):
+            span = slice(start, start + DESCRIBED_ROWS)
+            logprobs = (self.logits(features[span]) / temperature).log_softmax(-1)
+            entropies[span], likeliest[span] = -logprobs.exp().mul_(logprobs).nansum(-1), logprobs.argmax(-1)
+        return entropies, likeliest
 
     def finish(self, projected: Tensor) -> Tensor:
         logits = projected.float() if self.scale == 1 else projected.float() * self.scale
@@ -74,20 +82,23 @@ class _Chunk:
     inside: Tensor
 
 
-def _chunks(
-    features: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, head: Head, temperature: float
-) -> Iterator[_Chunk]:
-    # Cutting the vocabulary and not the tokens lets each slice of the weight's gradient be written once.
+def _spans(features: Tensor, weight: Tensor, head: Head) -> list[slice]:
+    """Cutting the vocabulary and not the tokens lets each slice of the weight's gradient be written once."""
     elements = CPU_CHUNK_ELEMENTS if features.is_cpu else GPU_CHUNK_ELEMENTS
     width = max(1, elements // len(features) // MIN_CHUNK_COLUMNS) * MIN_CHUNK_COLUMNS
     size = min(head.vocabulary or len(weight), len(weight))
-    for start in range(0, size, width):
-        span = slice(start, min(start + width, size))
+    return [slice(start, min(start + width, size)) for start in range(0, size, width)]
+
+
+def _chunks(
+    features: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, head: Head, temperature: float
+) -> Iterator[_Chunk]:
+    for span in _spans(features, weight, head):
         logits = head.finish(F.linear(features, weight[span], None if bias is None else bias[span]))
         if temperature != 1:
             logits /= temperature
         inside = (tokens >= span.start) & (tokens < span.stop)
-        yield _Chunk(span, logits, (tokens - start) * inside, inside)
+        yield _Chunk(span, logits, (tokens - span.start) * inside, inside)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -113,12 +124,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 0, rows, picked - known, "amax", include_self=False
             )
         else:
-            partial_normalisers = []
+            by_chunk = features.new_empty(len(_spans(features, weight, head)), len(features), dtype=torch.float32)
             picked = torch.full(tokens.shape, -torch.inf, device=features.device)
-            for chunk in _chunks(features, weight, bias, tokens, head, temperature):
-                partial_normalisers.append(chunk.logits.logsumexp(-1))
+            for number, chunk in enumerate(_chunks(features, weight, bias, tokens, head, temperature)):
+                by_chunk[number] = chunk.logits.logsumexp(-1)
                 picked = torch.where(chunk.inside, chunk.logits[rows, chunk.columns], picked)
-            normaliser = torch.stack(partial_normalisers).logsumexp(0)
+            normaliser = by_chunk.logsumexp(0)
         ctx.save_for_backward(features, weight, bias, rows, tokens, normaliser)
         ctx.head, ctx.temperature = head, temperature
         return picked - normaliser[rows]
