@@ -203,6 +203,21 @@ def test_lora_trains_and_exports(photo_project, tower):
     )
 
 
+def test_another_tile_size_changes_the_number_of_image_tokens(photo_project):
+    recipe, tile = photo_project.with_stem("sft"), "images.processor.max_image_size.longest_edge"
+    with pytest.raises(grouptune.InputError, match="multiple of 8, not 12"):
+        grouptune.train(recipe, f"{tile}=12")
+    folder = grouptune.train(recipe, f"{tile}=8").model_dir
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    assert processor.image_seq_len == 1
+    one = recipe.parent / "one.jsonl"
+    one.write_text((recipe.parent / "train.jsonl").read_text().splitlines()[0])
+    answer = processor.tokenizer.encode("[100, 250, 500, 750]<|im_end|>\n")
+    expected = -tiny_vision.stock_logprobs(model, processor, "Find it.", [tiny_vision.photo(0)], answer).mean().item()
+    scores = grouptune.evaluate(recipe, f"data.eval={one}", f"model.name={folder}", f"{tile}=8")
+    assert scores["eval_loss"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_run_resumes_between_two_updates_on_the_same_images(photo_project):
     options = ["objective.passes=2", "images.tower=trained"]
     whole = grouptune.train(photo_project, *options, "output_dir=whole")

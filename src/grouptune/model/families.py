@@ -1,5 +1,6 @@
 """The parts of a vision-language model, and how its processor is loaded."""
 
+import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -82,7 +83,18 @@ def load_processor(name: str, options: Mapping[str, Any], **hub: Any) -> Process
             processor.image_processor([[PIL.Image.new("RGB", (64, 48))]])
         except Exception as error:  # processors do not check their options, and fail in any way
             raise InputError(f"images.processor: the processor fails with these options: {first_line(error)}") from None
+        if "max_image_size" in options:
+            _count_tile_tokens(processor, own.max_image_size["longest_edge"])
     return processor
+
+
+def _count_tile_tokens(processor: ProcessorMixin, usual_edge: int) -> None:
+    """SmolVLM's tower takes tiles of any size, but its processor writes a fixed number of placeholders for each."""
+    pixels = usual_edge // math.isqrt(processor.image_seq_len)  # along one token's side
+    edge = processor.image_processor.max_image_size["longest_edge"]
+    if edge % pixels:
+        raise InputError(f"images.processor.max_image_size: longest_edge must be a multiple of {pixels}, not {edge}")
+    processor.image_seq_len = (edge // pixels) ** 2
 
 
 def copy_processor_files(name: str, folder: Path) -> None:
