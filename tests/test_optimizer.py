@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.errors import TrainingError
+from grouptune.model.probe import choose_policy
 from grouptune.model.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.training.optimizer import Optimizer
@@ -94,3 +95,19 @@ def test_small_steps_move_a_bf16_weight():
         optimizer.step(step)
     assert model.model.norm.weight.dtype == torch.bfloat16
     assert model.model.norm.weight[0].item() == pytest.approx(0.019, abs=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_tables_take_the_stock_gradient_of_several_micro_batches_in_place(tied):
+    model, episodes = tiny.make_model(tie_word_embeddings=tied), tiny.random_episodes(3)
+    stock, policy = copy.deepcopy(model), choose_policy(model)
+    MasterWeights(model, torch.float32)
+    handed = []
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight.register_hook(handed.append)
+    for episode in episodes:
+        policy.logprobs(policy.lay_out([episode])).sum().backward()
+        tiny.stock_logprobs(stock, [episode]).sum().backward()
+    assert all(gradient is None for gradient in handed)
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from grouptune.model.native.linear import fits_weight
 from grouptune.model.native.softmax import Logprobs
+from grouptune.model.weights import gradient_of, master_of
 
 CPU_CHUNK_ELEMENTS = 2**20  # 4 MB of logits, which stay in the cache between passes over them
 GPU_CHUNK_ELEMENTS = 2**25
@@ -131,7 +132,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 picked = torch.where(chunk.inside, chunk.logits[rows, chunk.columns], picked)
             normaliser = by_chunk.logsumexp(0)
         ctx.save_for_backward(features, weight, bias, rows, tokens, normaliser)
-        ctx.head, ctx.temperature = head, temperature
+        ctx.head, ctx.temperature, ctx.master = head, temperature, master_of(weight)
         return picked - normaliser[rows]
 
     @staticmethod
@@ -141,7 +142,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         upstream = upstream * (head.scale / temperature)
         by_row = torch.zeros_like(normaliser).index_add_(0, rows, upstream)[:, None]
         features_grad = torch.zeros_like(features, dtype=torch.float32)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # A master takes its gradient slice by slice, which spares a tensor of the whole table for each micro-batch.
+        master = ctx.master if ctx.needs_input_grad[1] else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and master is None else None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
 
         for chunk in _chunks(features, weight, bias, tokens, head, temperature):
@@ -152,7 +155,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad *= 1 - (chunk.logits * (temperature / head.softcap)).square()
             grad = grad.to(weight.dtype)
             features_grad += grad @ weight[chunk.span]
-            if weight_grad is not None:
+            if master is not None:
+                gradient_of(master)[chunk.span].add_(grad.T @ features)
+            elif weight_grad is not None:
                 torch.mm(grad.T, features, out=weight_grad[chunk.span])
             if bias_grad is not None:
                 bias_grad[chunk.span] = grad.sum(0)

@@ -19,6 +19,7 @@ from grouptune.model.head import Head
 from grouptune.model.layers import forwards_for_now, recomputing
 from grouptune.model.layout import Layout, cut_padded, cut_tree, padded_layout, tree_layout
 from grouptune.model.native.attention import Paths
+from grouptune.model.native.linear import embedding, is_plain_embedding
 from grouptune.model.plan import Kernel, KeyValueStore, Plan, plan_runs
 from grouptune.model.shards import Shards
 from grouptune.model.tree import Run
@@ -68,7 +69,10 @@ class Policy:
         return Paths(runs) if self.native else plan_runs(runs, self.device)
 
     def natively(self) -> AbstractContextManager[None]:
-        return forwards_for_now(self.native)
+        table = self.model.get_input_embeddings()
+        return forwards_for_now(
+            self.native or ({table: partial(embedding, table)} if is_plain_embedding(table) else {})
+        )
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
         return self.vision.positions(tokens, images, length) if self.vision else None
@@ -98,7 +102,10 @@ class Policy:
     ) -> Tensor:
         config = self.model.config.get_text_config()
         tree_pass = TreePass(plan, layer_windows(config), store)
-        inputs = self.vision.embed(input_ids, images) if self.vision else {"input_ids": input_ids}
+        inputs: dict[str, Any] = {"input_ids": input_ids}
+        if self.vision:
+            with self.natively():
+                inputs = self.vision.embed(input_ids, images)
         with using_attention(config, TREE_ATTENTION):
             return self._forward(**inputs, position_ids=plan.positions, tree_pass=tree_pass)
 

@@ -11,12 +11,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 SAMPLED_PER_TENSOR = 256
-_masters = WeakIdKeyDictionary()
+_masters = WeakIdKeyDictionary()  # None for a parameter that is its own master, which it would keep alive
 
 
 def master_of(parameter: Tensor) -> Tensor | None:
-    """For a backward pass that adds its gradient there by itself."""
-    return _masters.get(parameter)
+    """For a backward pass on the CPU that adds its gradient there by itself."""
+    if parameter not in _masters or not parameter.is_cpu:
+        return None
+    return parameter if (master := _masters[parameter]) is None else master
+
+
+def gradient_of(master: Tensor) -> Tensor:
+    if master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return master.grad
 
 
 class MasterWeights:
@@ -41,6 +49,7 @@ class MasterWeights:
             self._own_dtypes[parameter] = parameter.dtype
             if parameter.requires_grad:
                 self._parameters[name] = self.tensors[name] = parameter
+                _masters[parameter] = None
                 if compute_dtype != torch.float32:
                     master = self.tensors[name] = parameter.detach().float().requires_grad_()
                     self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))

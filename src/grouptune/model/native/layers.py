@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from grouptune.model.native.elementwise import Gate, Gelu, Norm, Rotation, run
 from grouptune.model.native.library import fits
-from grouptune.model.native.linear import embedding, fits_weight, linear
+from grouptune.model.native.linear import embedding, fits_weight, is_plain_embedding, linear
 
 ROTATION = "apply_rotary_pos_emb"
 
@@ -32,7 +32,7 @@ def _forward_of(layer: Any) -> Callable[..., Any] | None:
     own = type(layer).forward
     if type(layer) is nn.Linear and fits_weight(layer.weight):
         return partial(linear, layer.weight, layer.bias)
-    if type(layer) is nn.Embedding and layer.max_norm is None and not layer.scale_grad_by_freq:
+    if is_plain_embedding(layer):
         return partial(embedding, layer)
     if _is_copy(own, llama.LlamaRMSNorm.forward) and fits(layer.weight):
         return partial(_norm, layer, layer.weight)

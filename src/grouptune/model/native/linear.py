@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grouptune.model.native.library import PANEL, fits, kernels
-from grouptune.model.weights import master_of
+from grouptune.model.weights import gradient_of, master_of
 
 FEW_TOKENS = 128  # with more, oneDNN's own packing of the weight pays
 
@@ -64,7 +64,12 @@ class Linear(torch.autograd.Function):
         )
 
 
+def is_plain_embedding(layer: nn.Module) -> bool:
+    return type(layer) is nn.Embedding and layer.max_norm is None and not layer.scale_grad_by_freq
+
+
 def embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
+    """It needs no kernel."""
     if master_of(layer.weight) is None:
         return F.embedding(ids, layer.weight, layer.padding_idx)
     return _Embedding.apply(ids, layer.weight, layer.padding_idx)
@@ -80,8 +85,6 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, ...]:
-        master, learns = ctx.master, ctx.ids != ctx.padding
-        if master.grad is None:
-            master.grad = torch.zeros_like(master)
-        master.grad.index_add_(0, ctx.ids[learns], upstream[learns].float())
+        learns = ctx.ids != ctx.padding
+        gradient_of(ctx.master).index_add_(0, ctx.ids[learns], upstream[learns].float())
         return None, None, None
