@@ -30,6 +30,15 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "vocab_size
 
 
 @pytest.fixture(autouse=True)
+def two_threads():
+    """`make test` allows one, which would hide a fault in how a kernel divides its work."""
+    allowed = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(allowed)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
