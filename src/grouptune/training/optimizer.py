@@ -14,7 +14,7 @@ from transformers import get_scheduler
 
 from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.model.adapters import require_bitsandbytes
-from grouptune.model.weights import MasterWeights
+from grouptune.model.weights import MasterWeights, gradient_of
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.runlog.state import Metrics
 from grouptune.training.tensor_files import read_tensors, stored_parts, write_tensors
@@ -87,11 +87,10 @@ class Optimizer:
         self._weights.collect_gradients()
         whole, sliced = list[Tensor](), list[Tensor]()  # FSDP has summed the slices already
         for name, tensor in self._weights.tensors.items():
-            if tensor.grad is None:  # AdamW would leave it out, and its momentum must still act
-                tensor.grad = torch.zeros_like(tensor)
+            gradient = gradient_of(tensor)  # AdamW would leave out a tensor with none, whose momentum must still act
             if self._scales_loss:
-                tensor.grad /= self._scale
-            (sliced if name in self._weights.sliced else whole).append(tensor.grad)
+                gradient /= self._scale
+            (sliced if name in self._weights.sliced else whole).append(gradient)
         self._workers.add_up(whole)
         norm = torch.nn.utils.get_total_norm(whole)
         if not sliced:

@@ -69,7 +69,7 @@ def is_plain_embedding(layer: nn.Module) -> bool:
 
 
 def embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
-    """It needs no kernel."""
+    """Uses no kernel, so it also serves a policy that has none."""
     if master_of(layer.weight) is None:
         return F.embedding(ids, layer.weight, layer.padding_idx)
     return _Embedding.apply(ids, layer.weight, layer.padding_idx)
