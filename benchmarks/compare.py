@@ -12,7 +12,7 @@ from statistics import median
 from limit import Machine
 from workloads import WORKLOADS
 
-from grouptune.model.hardware import choose_device, choose_dtype
+from grouptune.backends.choice import choose_device, choose_dtype
 
 # What grouptune sets for itself through mallopt.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}

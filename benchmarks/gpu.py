@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 from workloads import GROUP_SIZE, LEARNING_RATE, random_reward
 
 import grouptune
-from grouptune.model.hardware import choose_device, choose_dtype, memory_in_use, synchronize
+from grouptune.backends.choice import choose_device, choose_dtype, memory_in_use, synchronize
 
 STEPS, RANK = 4, 16
 FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

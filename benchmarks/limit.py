@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 from workloads import GROUP_SIZE, Workload
 
-from grouptune.model.hardware import synchronize
+from grouptune.backends.choice import synchronize
 
 
 @dataclass(frozen=True)

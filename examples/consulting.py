@@ -1,4 +1,4 @@
-"""Warm-start a model on random play, train it with GRPO, and set it beside the yardsticks on held-out scenarios."""
+"""Warm-start a model on random play, train it with GRPO, and set it beside the baselines on held-out scenarios."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 import grouptune
 from grouptune.envs.protocol import FIRST_TRAINING_SEED
-from grouptune.envs.yardsticks import expert_policy, fixed_policy, play, random_policy
+from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
 
 ROOT = Path(__file__).resolve().parent.parent
 WARM_START_EPISODES = 128

@@ -59,7 +59,7 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def own_feature_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("grouptune.model.feature_cache.FOLDER", tmp_path.with_name(f"{tmp_path.name}-tower"))
+    monkeypatch.setattr("grouptune.models.vision.feature_cache.FOLDER", tmp_path.with_name(f"{tmp_path.name}-tower"))
 
 
 @pytest.fixture

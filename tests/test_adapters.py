@@ -9,14 +9,14 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import grouptune
-from grouptune.model.adapters import add_adapter, four_bit, network_of
-from grouptune.model.loading import load_network
-from grouptune.model.probe import choose_policy
-from grouptune.model.tape import Tape
-from grouptune.model.weights import MasterWeights
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution
-from grouptune.sampling.sampler import sample
+from grouptune.models.adapters import add_adapter, four_bit, network_of
+from grouptune.models.loading import load_network
+from grouptune.models.probe import choose_policy
+from grouptune.models.tape import Tape
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution
+from grouptune.sampling.protocol import sample
 from grouptune.training.learner import Learner
 
 IDS = torch.arange(4, 24)[None]

@@ -4,7 +4,7 @@ from statistics import fmean
 import pytest
 
 from grouptune.envs.consulting import ACTIONS, Consulting, scenario
-from grouptune.envs.yardsticks import expert_policy, fixed_policy, play, random_policy
+from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
 
 
 def test_an_engagement_by_hand():

@@ -10,13 +10,13 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.episodes import Episode
-from grouptune.model import attention, head
-from grouptune.model.probe import choose_policy
-from grouptune.model.tape import Tape
-from grouptune.model.weights import MasterWeights
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution, random_key
-from grouptune.sampling.sampler import sample
+from grouptune.models import attention, head
+from grouptune.models.probe import choose_policy
+from grouptune.models.tape import Tape
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, random_key
+from grouptune.sampling.protocol import sample
 
 FAMILIES = [*tiny.SHARING, *tiny.NOT_SHARING]
 RULES = StopRules(frozenset(range(2, 30)))

@@ -7,15 +7,15 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from grouptune.model.flex import FlexPlan
-from grouptune.model.probe import choose_policy
-from grouptune.model.weights import MasterWeights
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution
+from grouptune.models.flex import FlexPlan
+from grouptune.models.probe import choose_policy
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution
 from grouptune.sampling.pages import Pages
-from grouptune.sampling.sampler import sample
+from grouptune.sampling.protocol import sample
 from grouptune.training.fast_paths import with_fast_paths
-from grouptune.training.workers import ALONE
+from grouptune.distributed.workers import ALONE
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 ON_CUDA = tiny.DEVICE.type == "cuda"

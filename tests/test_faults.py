@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 
 import grouptune
 from grouptune.cli import app
-from grouptune.model.policy import Policy
+from grouptune.models.policy import Policy
 from grouptune.sampling.store import NodeStore
-from grouptune.training.grpo import Grpo
+from grouptune.methods.grpo.method import Grpo
 from grouptune.training.optimizer import Optimizer
 from grouptune.trl import SFTConfig, SFTTrainer
 

@@ -13,17 +13,17 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama as llama
 
 import grouptune
-from grouptune.model.head import Head
-from grouptune.model.native import elementwise, layers, library, softmax
-from grouptune.model.native.attention import attend, tower_attention
-from grouptune.model.native.linear import linear
-from grouptune.model.native.recording import Recording
-from grouptune.model.probe import choose_policy
-from grouptune.model.tape import Tape
-from grouptune.model.weights import MasterWeights
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution, draw
-from grouptune.sampling.sampler import sample
+from grouptune.models.head import Head
+from grouptune.models.native import elementwise, layers, library, softmax
+from grouptune.models.native.attention import attend, tower_attention
+from grouptune.models.native.linear import linear
+from grouptune.models.native.recording import Recording
+from grouptune.models.probe import choose_policy
+from grouptune.models.tape import Tape
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, draw
+from grouptune.sampling.protocol import sample
 
 pytestmark = pytest.mark.skipif(not library.kernels() or tiny.DEVICE.type != "cpu", reason="they do not run here")
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "vocab_size": 320, "initializer_range": 0.05}

@@ -4,8 +4,8 @@ import sys
 import pytest
 import tiny
 
-from grouptune.model.layout import cut_padded, cut_tree
-from grouptune.model.tree import count_nodes
+from grouptune.tree.packing import cut_padded, cut_tree
+from grouptune.tree.prefix_tree import count_nodes
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -30,8 +30,8 @@ def test_a_group_is_split_only_when_it_cannot_fit():
 def test_the_head_needs_under_a_gigabyte_for_8192_tokens_and_151936_ids():
     script = """
 import psutil, torch
-from grouptune.model.hardware import keep_freed_memory
-from grouptune.model.head import Head
+from grouptune.backends.choice import keep_freed_memory
+from grouptune.models.head import Head
 keep_freed_memory()  # as in a run, where a scattered heap is never given back
 features = torch.randn(8192, 8, requires_grad=True)
 head = Head(torch.nn.Linear(8, 151936, bias=False))

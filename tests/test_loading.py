@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertLMHeadModel, Phi3Config
 
 import grouptune
-from grouptune.model.loading import load_info
+from grouptune.models.loading import load_info
 
 
 def refuses(project, message, *overrides):

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import grouptune
-from grouptune.model.weights import MasterWeights
+from grouptune.models.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.training.optimizer import Optimizer
 

@@ -5,13 +5,13 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from grouptune.model.probe import choose_policy
-from grouptune.model.weights import MasterWeights
+from grouptune.models.probe import choose_policy
+from grouptune.models.weights import MasterWeights
 from grouptune.objectives.advantages import group_advantages, tied, weighted_total
 from grouptune.objectives.losses import LOSSES, Objective, kl_penalty, token_weights
-from grouptune.training.budget import Budget
+from grouptune.backends.budget import Budget
 from grouptune.training.gradients import Scorer
-from grouptune.training.method import Batch, Stopwatch
+from grouptune.methods.protocol import Batch, Stopwatch
 
 EPISODES = [tiny.episode([5, 6, 7 + n // 4], range(20 + n, 21 + 2 * n)) for n in range(8)]
 LENGTHS = torch.tensor([len(item.chosen) for item in EPISODES])

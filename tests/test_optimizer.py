@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.errors import TrainingError
-from grouptune.model.probe import choose_policy
-from grouptune.model.weights import MasterWeights
+from grouptune.models.probe import choose_policy
+from grouptune.models.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.training.optimizer import Optimizer
 

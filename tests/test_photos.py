@@ -17,7 +17,7 @@ import grouptune
 from grouptune.data.codec import Codec
 from grouptune.data.photos import open_photo
 from grouptune.episodes import Answer, Episode
-from grouptune.model.loading import describe_model
+from grouptune.models.loading import describe_model
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.boxes import DetectionReward, IouReward
 from grouptune.rewards.protocol import Context

@@ -2,7 +2,7 @@ import pytest
 
 from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.names import check_names
+from grouptune.training.recipe_names import check_names
 
 
 def test_overrides_are_toml_values_or_else_strings(project):

@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from grouptune.episodes import Stop
 from grouptune.errors import TrainingError
-from grouptune.model.head import Head
-from grouptune.model.probe import choose_policy
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution, draw, random_key
-from grouptune.sampling.sampler import sample
+from grouptune.models.head import Head
+from grouptune.models.probe import choose_policy
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, draw, random_key
+from grouptune.sampling.protocol import sample
 from grouptune.training.fast_paths import with_safe_batching
 
 NEVER = StopRules(frozenset())

@@ -22,20 +22,20 @@ import grouptune
 from grouptune.data.examples import Examples
 from grouptune.data.files import load_table
 from grouptune.episodes import Episode
-from grouptune.model import feature_cache
-from grouptune.model.loading import describe_model
-from grouptune.model.probe import choose_policy
-from grouptune.model.tape import Tape
-from grouptune.model.tower import Tower
-from grouptune.model.vision import Vision
+from grouptune.models.vision import feature_cache
+from grouptune.models.loading import describe_model
+from grouptune.models.probe import choose_policy
+from grouptune.models.tape import Tape
+from grouptune.models.vision.tower import Tower
+from grouptune.models.vision.inputs import Vision
 from grouptune.recipe.loading import load_recipe
-from grouptune.sampling.draft import Request, StopRules
-from grouptune.sampling.draw import Distribution, random_key
-from grouptune.sampling.sampler import sample
-from grouptune.training.budget import Budget
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, random_key
+from grouptune.sampling.protocol import sample
+from grouptune.backends.budget import Budget
 from grouptune.training.gradients import Scorer
 from grouptune.training.job import make_codec
-from grouptune.training.method import Batch, Stopwatch
+from grouptune.methods.protocol import Batch, Stopwatch
 
 FAMILIES = [*tiny_vision.SHARING, *tiny_vision.NOT_SHARING]
 RULES = StopRules(frozenset(range(2, 30)))

@@ -6,9 +6,9 @@ import torch
 from grouptune.data.codec import Codec
 from grouptune.recipe.loading import load_recipe
 from grouptune.runlog.state import TrainerState
-from grouptune.sampling import draft
+from grouptune.sampling.completions import Completion
 from grouptune.training.job import Job
-from grouptune.training.method import Stopwatch
+from grouptune.methods.protocol import Stopwatch
 from grouptune.training.starting import model_info, starting_learner
 
 TOOL_TEMPLATE = (
@@ -72,11 +72,10 @@ class Stage:
         settings = load_recipe(source, overrides)
         self.job = Job(settings, model_info(settings))
         self.learner = starting_learner(self.job)
-        self.policy, self.watch = self.learner.policy, Stopwatch(self.learner.policy.device)
+        self.engine, self.watch = self.learner.engine, Stopwatch(self.learner.engine.backend)
 
     def collect(self):
-        draws = self.job.order.draws(1)
-        return self.job.method.collect(self.policy, draws, TrainerState(), self.watch, self.learner.tape)[0]
+        return self.job.method.collect(self.engine, self.job.order.draws(1), TrainerState(), self.watch)[0]
 
     def show(self, episode):
         return self.job.codec.show(episode.tokens)
@@ -86,14 +85,14 @@ def script(monkeypatch, *turns):
     """Make every episode say these: text, which gets the end token, or ids. The model still runs."""
     codec = Codec(tiny.make_tokenizer(), frozenset([2]))
     said = [[*codec.encode(turn), 2] if isinstance(turn, str) else turn for turn in turns]
-    opening, append = list(codec.encode("<|im_start|>assistant\n")), draft.Draft.append
+    opening, append = list(codec.encode("<|im_start|>assistant\n")), Completion.append
 
     def scripted(self, token, *rest):
         prompt = list(self.request.prompt)
         turn = sum(prompt[start : start + len(opening)] == opening for start in range(len(prompt))) - 1
         append(self, said[min(turn, len(said) - 1)][len(self.answer)], *rest)
 
-    monkeypatch.setattr(draft.Draft, "append", scripted)
+    monkeypatch.setattr(Completion, "append", scripted)
 
 
 def assert_same_gradients(ours, theirs):

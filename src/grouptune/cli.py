@@ -37,7 +37,7 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml...
         loaded = [load_recipe(recipe, overrides) for recipe in recipes]  # find typos before any work
         if len({settings.output_dir for settings in loaded}) < len(loaded):
             raise InputError("each recipe needs an output_dir of its own")
-        from grouptune.training.names import check_names
+        from grouptune.training.recipe_names import check_names
 
         for settings in loaded:
             check_names(settings)

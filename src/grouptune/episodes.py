@@ -70,6 +70,7 @@ class Episode:
     entropies: tuple[float, ...] = ()
     images: tuple[Image, ...] = ()
     cut_turns: int = 0  # of a conversation: those that reached the length cap
+    weights_version: int | None = None  # how many updates the policy had had when it sampled this
 
     @property
     def is_truncated(self) -> bool:

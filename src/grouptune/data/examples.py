@@ -11,9 +11,9 @@ from grouptune.boxes import Box
 from grouptune.data.chats import images_in, read_chat, without_images
 from grouptune.data.codec import Codec
 from grouptune.data.gold_boxes import read_boxes, write_boxes
-from grouptune.data.joints import plain_text
 from grouptune.data.table import Table
 from grouptune.data.template import Template
+from grouptune.data.turn_separators import plain_text
 from grouptune.episodes import Chat, Image, Prompt, Row, is_missing
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings, ImageSettings

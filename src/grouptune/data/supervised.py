@@ -9,9 +9,9 @@ from typing import Any
 from grouptune.data.chats import images_in, read_objects
 from grouptune.data.codec import Codec
 from grouptune.data.examples import NO_IMAGE_SETTINGS, OPEN_TAG, Examples, Source, require_text
-from grouptune.data.joints import stop_token_before
 from grouptune.data.table import Table
 from grouptune.data.template import Template
+from grouptune.data.turn_separators import stop_token_before
 from grouptune.episodes import Chat, Episode, Image
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings, ImageSettings

@@ -16,9 +16,9 @@ from grouptune.envs.schedule import Schedule
 from grouptune.envs.tools import CallReader, Toolbox
 from grouptune.envs.turns import Play, Rules, Start
 from grouptune.episodes import Answer, Episode
-from grouptune.model.loading import ModelInfo
+from grouptune.models.loading import ModelInfo
 from grouptune.recipe.settings import EnvironmentSettings, SamplingSettings, is_address
-from grouptune.sampling.draft import Feed
+from grouptune.sampling.protocol import Feed
 from grouptune.usercode import Importer
 
 

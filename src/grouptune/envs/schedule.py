@@ -9,7 +9,7 @@ from typing import Any
 
 from grouptune import interrupts
 from grouptune.envs.caller import Call
-from grouptune.sampling.draft import Draft, Request
+from grouptune.sampling.completions import Completion, Request
 
 LONGEST_NAP = 0.5  # seconds, after which an interrupt is noticed
 
@@ -22,18 +22,18 @@ class Schedule:
 
     def __init__(self, scripts: Iterable[Script], most_open: int) -> None:
         self._unopened, self._most_open = deque(scripts), most_open
-        self._open: dict[Script, Draft | None] = {}  # with the latest turn
-        self._writing: dict[Draft, Script] = {}
+        self._open: dict[Script, Completion | None] = {}  # with the latest turn
+        self._writing: dict[Completion, Script] = {}
         self._calling: dict[Script, Call] = {}
         self._resting: dict[Script, float] = {}
-        self._new: list[Draft] = []
-        self._spent: list[Draft] = []
+        self._new: list[Completion] = []
+        self._spent: list[Completion] = []
         self._last_call = 0.0
 
-    def give(self, draft: Draft) -> None:
-        self._resume(self._writing.pop(draft), draft.episode())
+    def give(self, completion: Completion) -> None:
+        self._resume(self._writing.pop(completion), completion.episode())
 
-    def take(self, patience: float) -> tuple[list[Draft], list[Draft]]:
+    def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
         while True:
             interrupts.check()
             self._advance()
@@ -82,9 +82,9 @@ class Schedule:
             return
         if isinstance(wanted, Request):
             self._spent += filter(None, [self._open[script]])
-            draft = self._open[script] = Draft(wanted)
-            self._writing[draft] = script
-            self._new.append(draft)
+            completion = self._open[script] = Completion(wanted)
+            self._writing[completion] = script
+            self._new.append(completion)
         elif isinstance(wanted, Call):
             self._calling[script], self._last_call = wanted, time.monotonic()
         else:

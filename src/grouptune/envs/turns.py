@@ -10,7 +10,7 @@ from typing import Any
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.data.joints import after_turn
+from grouptune.data.turn_separators import after_turn
 from grouptune.envs.caller import Call, Caller
 from grouptune.envs.health import Health
 from grouptune.envs.pool import Borrowed
@@ -20,8 +20,8 @@ from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
 from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
 from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.recipe.settings import EnvironmentSettings
-from grouptune.sampling.draft import Request
-from grouptune.sampling.draw import random_key
+from grouptune.sampling.completions import Request
+from grouptune.sampling.draws import random_key
 from grouptune.usercode import Late, finished
 
 Steps = Generator[Request | Call | float, Any, Any]
@@ -96,6 +96,7 @@ class Play:
             tuple(entropy for turn in turns for entropy in turn.entropies),
             self._prompt.images,
             sum(turn.stop is Stop.LENGTH for turn in turns),
+            turns[-1].weights_version if turns else None,
         )
         conversation = Conversation(
             self._messages,

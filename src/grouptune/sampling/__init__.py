@@ -1,1 +1,1 @@
-"""Sample answers in the training process, from the weights being trained."""
+"""Requests -> episodes: the scheduler, the KV cache and the draws."""

@@ -1,1 +1,1 @@
-"""The one training loop, and the two methods that feed it."""
+"""The one training loop, and the start-up that chooses and verifies its parts."""

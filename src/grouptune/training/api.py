@@ -5,23 +5,23 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from grouptune.backends.choice import choose_device
+from grouptune.distributed.workers import failing_together, launched_workers
 from grouptune.errors import InputError
-from grouptune.model.hardware import choose_device
-from grouptune.model.loading import load_info, load_model, load_plain_model
-from grouptune.model.saving import save_model
+from grouptune.models.loading import load_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.state import TrainerState
-from grouptune.training.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
-from grouptune.training.folder import FINAL_FOLDER, RunFolder, locked, model_source
+from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
+from grouptune.runs.export import export_model, newest_model
+from grouptune.runs.folder import RunFolder, locked, model_source
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
-from grouptune.training.quiet import running
 from grouptune.training.reporter import REPORT_FILE
+from grouptune.training.run_context import running
 from grouptune.training.starting import model_info, starting_learner
-from grouptune.training.workers import failing_together, launched_workers
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     if not settings.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
-    name = (not overridden and _newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
+    name = (not overridden and newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
     with failing_together(workers := launched_workers()):
         job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
         log.info(f"Evaluating {name}")
@@ -94,21 +94,4 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
 @running()
 def export(run: str | os.PathLike[str], folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> None:
     """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged."""
-    source, target = Path(run).resolve(), Path(folder).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{folder} exists already; export writes a new folder")
-    name = _newest_model(source) or str(source)
-    # A script's save_model writes beside its checkpoints, which may be from a later run.
-    saved_at = [path.stat().st_mtime_ns for path in source.glob("*model*.safetensors")]
-    if saved_at and max(saved_at) >= Path(name).stat().st_mtime_ns:
-        name = str(source)
-    info = load_info(name, trusted=trust_remote_code)
-    model = load_plain_model(name, trust_remote_code)
-    with writing_folder(target) as partial:
-        save_model(partial, model, info.tokenizer, info.stop_ids, info.processor)
-    log.info(f"Exported {name} to {target}")
-
-
-def _newest_model(run: Path) -> str | None:
-    saved = [model for model in (final_model(run / FINAL_FOLDER), latest_checkpoint(run)) if model]
-    return str(max(saved, key=lambda model: model.step).path) if saved else None
+    export_model(run, folder, trust_remote_code)

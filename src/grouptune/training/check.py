@@ -27,7 +27,7 @@ from grouptune.runlog.recipe_facts import recipe_facts
 from grouptune.runlog.samples import SavedAnswer, SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
 from grouptune.training.job import Job, make_codec
-from grouptune.training.quiet import running
+from grouptune.training.run_context import running
 from grouptune.training.starting import model_info, starting_learner
 from grouptune.training.trial import Trial, run_trial
 

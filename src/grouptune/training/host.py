@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from transformers import TrainerControl
 
+from grouptune.methods.protocol import Method
 from grouptune.recipe.settings import RunSettings
 from grouptune.runlog.reading import Dialect
 from grouptune.runlog.state import TrainerState
 from grouptune.training.job import Job
-from grouptune.training.method import Method
 
 
 @dataclass(frozen=True)

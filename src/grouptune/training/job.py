@@ -11,16 +11,16 @@ from grouptune.data.images import ImageCodec
 from grouptune.data.order import RowOrder
 from grouptune.data.supervised import SupervisedExamples
 from grouptune.data.table import Table
+from grouptune.distributed.workers import ALONE, Workers
 from grouptune.episodes import Image
 from grouptune.errors import InputError
-from grouptune.model.loading import ModelInfo
+from grouptune.methods.grpo.method import Grpo
+from grouptune.methods.protocol import Method
+from grouptune.methods.sft import Sft
+from grouptune.models.loading import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
-from grouptune.training.grpo import Grpo
-from grouptune.training.method import Method
-from grouptune.training.names import check_names
-from grouptune.training.sft import Sft
-from grouptune.training.workers import ALONE, Workers
+from grouptune.training.recipe_names import check_names
 
 log = logging.getLogger(__name__)
 

@@ -12,20 +12,20 @@ from transformers import TrainerControl, set_seed
 
 from grouptune import interrupts
 from grouptune.errors import InputError, Outage, suggestion
+from grouptune.methods.protocol import Stopwatch
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.samples import SavedGroup, write_samples
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
-from grouptune.sampling.draw import random_key
-from grouptune.training.checkpoints import Checkpoint, Progress, checkpoint_path, prune, seal
+from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, seal
+from grouptune.sampling.draws import random_key
 from grouptune.training.host import Host
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
-from grouptune.training.method import Stopwatch
 from grouptune.training.optimizer import Optimizer
+from grouptune.training.progress import Progress
 from grouptune.training.reporter import Reporter
 
-SAMPLER_CHECK_EVERY = 25  # batches
 FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
 
@@ -33,17 +33,17 @@ class Loop:
     def __init__(self, job: Job, learner: Learner, host: Host, resume: Checkpoint | None) -> None:
         self._job, self._learner, self._host = job, learner, host
         self._run, self._workers = Path(job.recipe.output_dir), job.workers
-        self._scorer = learner.scorer()
-        scales_loss = learner.dtype == torch.float16
+        self._engine, self._updater = learner.engine, learner.updater()
+        scales_loss = learner.engine.backend.dtype == torch.float16
         self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, scales_loss, job.workers)
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
             learner.resume(resume)
             self.optimizer.load(resume.path)
             self.state = self.state.continuing(TrainerState.read(resume.path))
-            self._progress = Progress.read(resume.path, job.images_of)
+            self._progress = Progress.read(resume.path, job.method, job.images_of)
         self._saved_step = self.state.global_step
-        self._flos_per_token = 6 * learner.policy.model.num_parameters(exclude_embeddings=True)  # as in transformers
+        self._flos_per_token = 6 * self._engine.policy.model.num_parameters(exclude_embeddings=True)  # as transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
         self._reporter = Reporter(job, self.state, host.dialect)
         self.stopped_by: str | None = None  # the code of a finding
@@ -73,16 +73,19 @@ class Loop:
         return summary
 
     def _headline(self) -> str:
-        recipe, learner, workers = self._job.recipe, self._learner, self._workers.count
+        recipe, engine, workers = self._job.recipe, self._engine, self._workers.count
         subject = "an environment" if recipe.data.train is None else f"{len(self._job.method.rows):,} rows"
-        facts = [learner.policy.device.type, str(learner.dtype).removeprefix("torch."), str(learner.budget)]
-        facts += [f"{'sharded over' if learner.policy.shards else 'on'} {workers} workers"] * (workers > 1)
+        facts = [engine.backend.name, str(engine.budget)]
+        facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)
         steps = f"from step {self.state.global_step} to {self.state.max_steps}"
         return f"{recipe.method.upper()} on {subject}, {steps}: {', '.join(facts)}"
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:
-        """Both are raised before an update begins or after it has ended, and for all workers at once."""
+        """Save a checkpoint at an outage or an interrupt.
+
+        Both are raised before an update begins or after it has ended, and for all workers at once.
+        """
         try:
             yield
         except (Outage, interrupts.Interrupted) as cause:
@@ -99,20 +102,18 @@ class Loop:
 
     def _step(self) -> Metrics:
         job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()
-        step, policy = state.global_step + 1, self._learner.policy
+        step, engine = state.global_step + 1, self._engine
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
-        watch = Stopwatch(policy.device)
-        number = state.global_step // job.method.updates + 1
-        with policy.one_step():
-            draws = job.order.draws(number)
-            batch, *later = progress.batches or job.method.collect(policy, draws, state, watch, self._learner.tape)
-            metrics = self._scorer.backward(batch, watch, self.optimizer.scale, number % SAMPLER_CHECK_EVERY == 1)
+        watch = Stopwatch(engine.backend)
+        with engine.one_step(state.global_step):
+            draws = job.order.draws(state.global_step // job.method.updates + 1)
+            batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
+            metrics = self._updater.backward(batch, watch, self.optimizer.scale)
         self._workers.each(interrupts.check)
         progress.batches = later
-        self._host.on("pre_optimizer_step", state)
         with watch.stage("optimizer"):
-            metrics |= self.optimizer.step(step)
+            metrics |= self.optimizer.step(step, partial(self._host.on, "pre_optimizer_step", state))
         self._host.on("optimizer_step", state)
         self._workers.first(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
@@ -205,7 +206,7 @@ class Loop:
 
     def seal(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a model's folder, and record all that is in it."""
-        budget = min(self._workers.gather(self._learner.budget.size))
+        budget = min(self._workers.gather(self._engine.budget.size))
         self._workers.first(lambda: self.state.write(folder))
         self._workers.first(lambda: seal(folder, budget, self._learner.start.digest, stopped_by))
 

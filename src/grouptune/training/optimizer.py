@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from transformers import get_scheduler
 
+from grouptune.distributed.tensor_files import read_tensors, stored_parts, write_tensors
+from grouptune.distributed.workers import ALONE, Workers
 from grouptune.errors import InputError, TrainingError, first_line
-from grouptune.model.adapters import require_bitsandbytes
-from grouptune.model.weights import MasterWeights, gradient_of
+from grouptune.models.adapters import require_bitsandbytes
+from grouptune.models.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.runlog.state import Metrics
-from grouptune.training.tensor_files import read_tensors, stored_parts, write_tensors
-from grouptune.training.workers import ALONE, Workers
+from grouptune.runs.checkpoints import OPTIMIZER_FILE
 
 log = logging.getLogger(__name__)
 
 MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
 FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**12, 2000
-OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class Optimizer:
@@ -57,23 +57,28 @@ class Optimizer:
     def scale(self, loss: Tensor) -> Tensor:
         return loss * self._scale if self._scales_loss else loss
 
-    def step(self, step: int) -> Metrics:
-        """Apply and clear the gradients. Steps count from 1."""
+    def step(self, step: int, before_update: Callable[[], None] = lambda: None) -> Metrics:
+        """Apply and clear the gradients. Steps count from 1.
+
+        `before_update` finds the summed and clipped gradients on the model's parameters, and may change them.
+        """
         rate = self._settings.learning_rate * self._schedule(step - 1)
         for group in self.adam.param_groups:
             group["lr"] = rate
         norm = self._sum_gradients()
         finite = math.isfinite(norm.item())
+        if finite and 0 < self._settings.max_grad_norm < norm:
+            torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
+        before_update()
         before = self._weights.sample()
         if finite:
-            if 0 < self._settings.max_grad_norm < norm:
-                torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
+            self._weights.collect_gradients()
             self.adam.step()
             self._weights.refresh_model()
         if self._scales_loss:
             self._good_steps = (self._good_steps + 1) % STEPS_TO_DOUBLE if finite else 0
             self._scale *= 1 if self._good_steps else 2 if finite else 0.5
-        self.adam.zero_grad()
+        self._weights.drop_gradients()
         self._count_skip(step, finite)
         return {
             "grad_norm": norm.item(),
@@ -83,11 +88,9 @@ class Optimizer:
         }
 
     def _sum_gradients(self) -> Tensor:
-        """Over the workers, and without the loss scale. Returns their norm."""
-        self._weights.collect_gradients()
+        """Sum the gradients over the workers, take the loss scale out, and return their norm."""
         whole, sliced = list[Tensor](), list[Tensor]()  # FSDP has summed the slices already
-        for name, tensor in self._weights.tensors.items():
-            gradient = gradient_of(tensor)  # AdamW would leave out a tensor with none, whose momentum must still act
+        for name, gradient in self._weights.gradients().items():
             if self._scales_loss:
                 gradient /= self._scale
             (sliced if name in self._weights.sliced else whole).append(gradient)

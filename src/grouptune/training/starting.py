@@ -3,15 +3,16 @@
 import torch
 from transformers import set_seed
 
+from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model, is_quantised, lora_config, network_of
-from grouptune.model.families import tower_parameters
-from grouptune.model.hardware import choose_device, fits_whole
-from grouptune.model.loading import ModelInfo, load_info, load_model
+from grouptune.models.adapters import Model, is_quantised, lora_config, network_of
+from grouptune.models.loading import ModelInfo, load_info, load_model
+from grouptune.models.vision.families import tower_parameters
 from grouptune.recipe.settings import Recipe
-from grouptune.training.folder import model_source
+from grouptune.runs.folder import model_source
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
+from grouptune.training.memory import fits_unsharded
 
 
 def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
@@ -29,7 +30,8 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
         can_shard = not is_quantised(network) and recipe.optimizer.name == "adamw"
         if recipe.run.shard is True and not can_shard:
             raise InputError("run.shard does not work with quantised weights or adamw_8bit")
-        fits = all(job.workers.gather(fits_whole(network, device, bool(job.method.objective.beta))))
+        backend = choose_backend(device, recipe.model.dtype)
+        fits = all(job.workers.gather(fits_unsharded(network, backend, job.method.uses_reference)))
         if recipe.run.shard is True or (can_shard and not fits):
             return Learner(job, model, token_budget, shard=True)
         del model, network

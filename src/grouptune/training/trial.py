@@ -1,6 +1,5 @@
 """Try a recipe without training it: a few small steps at a learning rate of 0, and nothing is written."""
 
-import copy
 import math
 import time
 from collections.abc import Sequence
@@ -8,18 +7,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from grouptune.model.hardware import memory_in_use
+from grouptune.methods.protocol import Batch, Method, Stopwatch
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
-from grouptune.training.method import Batch, Method, Stopwatch
 from grouptune.training.optimizer import Optimizer
 
 MIN_ROWS = 4
 SFT_ROWS = 32
 EVAL_ROWS = 64
-SURER = 0.5  # of the temperature
 
 
 @dataclass(frozen=True)
@@ -39,32 +36,33 @@ class Trial:
 
 class _Stepper:
     def __init__(self, job: Job, learner: Learner) -> None:
-        self._job, self._learner, self._scorer = job, learner, learner.scorer()
+        self._job, self._engine, self._updater = job, learner.engine, learner.updater()
         recipe = job.recipe
         frozen = recipe.optimizer.model_copy(
             update={"learning_rate": 0.0, "schedule": "constant", "schedule_kwargs": {}}
         )
-        self._optimizer = Optimizer(learner.weights, frozen, job.steps, learner.dtype == torch.float16)
+        self._optimizer = Optimizer(learner.weights, frozen, job.steps, self._engine.backend.dtype == torch.float16)
         # One full batch of the sampler: the time of a larger step is in proportion.
         self._most = (
             max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size)
-            if recipe.method == "grpo"
+            if job.method.uses_sampler
             else SFT_ROWS
         )
         self.memory = 0
 
     def step(self, method: Method, number: int, state: TrainerState) -> tuple[Batch, Metrics, float]:
-        """With the seconds that a whole step would take."""
-        order, policy = self._job.order, self._learner.policy
-        rows, start, watch = [], time.perf_counter(), Stopwatch(policy.device)
+        """Take a step on few rows. Returns its batch, its metrics and the seconds that a whole step would take."""
+        order, engine = self._job.order, self._engine
+        rows, start, watch = [], time.perf_counter(), Stopwatch(engine.backend)
         draws = (draw[: self._most] for draw in order.draws(number if order.steps_per_epoch > number else 1))
-        with policy.one_step():
-            batches = method.collect(policy, draws, state, watch, self._learner.tape)
-            for batch in batches:
-                rows.append(batch.metrics | self._scorer.backward(batch, watch, self._optimizer.scale, number == 1))
-                self.memory = max(self.memory, memory_in_use(policy.device))
-                with watch.stage("optimizer"):
-                    rows[-1]["grad_norm"] = self._optimizer.step(1)["grad_norm"]
+        batches: Sequence[Batch] = ()
+        for update in range(method.updates):
+            with engine.one_step((number - 1) * method.updates + update):
+                batches = batches or method.collect(engine, draws, state, watch)
+                metrics = self._updater.backward(batches[update], watch, self._optimizer.scale)
+            self.memory = max(self.memory, engine.backend.peak_memory())
+            with watch.stage("optimizer"):
+                rows.append(batches[update].metrics | metrics | {"grad_norm": self._optimizer.step(1)["grad_norm"]})
         fixed, scale = watch.metrics["time/optimizer"], max(1, len(order.rows(1)) / self._most)
         return batches[0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(batches)
 
@@ -77,18 +75,14 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         state.global_step = number
         state.log(metrics)
         batches.append(batch)
-    later_seconds = seconds
-    if job.recipe.method == "grpo":
-        # A policy that has learned is surer, and answers that are alike cost less. Cooler sampling acts that out.
-        surer = copy.copy(method)
-        surer.temperature *= SURER
-        later_seconds = stepper.step(surer, 3, state)[2]
+    later = method.late_in_training()
+    later_seconds = stepper.step(later, 3, state)[2] if later else seconds
     episode = next(episode for episode in batches[0].episodes if episode.chosen)
 
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
         start = time.perf_counter()
-        tried = method.evaluate(learner.policy, replace(state, global_step=0), learner.budget, EVAL_ROWS).rows
+        tried = method.evaluate(learner.engine, replace(state, global_step=0), EVAL_ROWS).rows
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     return Trial(
@@ -102,5 +96,5 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         evaluations,
         evaluation_seconds,
         stepper.memory,
-        f"{learner.policy.device.type}, {str(learner.dtype).removeprefix('torch.')}",
+        learner.engine.backend.name,
     )

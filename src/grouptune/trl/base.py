@@ -17,19 +17,19 @@ from transformers.trainer_utils import TrainOutput
 
 from grouptune.data.codec import Codec
 from grouptune.data.table import Table
+from grouptune.distributed.workers import failing_together, launched_workers
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model
-from grouptune.model.families import takes_images
-from grouptune.model.loading import NO_VISION, ModelInfo, describe_model
-from grouptune.model.saving import save_model
+from grouptune.models.adapters import Model
+from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
+from grouptune.models.saving import save_model
+from grouptune.models.vision.families import takes_images
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import Metrics, TrainerState
-from grouptune.training.folder import locked
+from grouptune.runs.folder import locked
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
-from grouptune.training.quiet import running
-from grouptune.training.workers import failing_together, launched_workers
+from grouptune.training.run_context import running
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
 from grouptune.trl.host import CallbackHost
@@ -262,5 +262,5 @@ class Trainer(ABC):
         try:
             yield learner
         finally:
-            learner.weights.release()
-            self._learner = learner.tape = None
+            learner.release()
+            self._learner = None

@@ -10,13 +10,13 @@ from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler
 
 from grouptune.errors import InputError
+from grouptune.methods.protocol import Method
 from grouptune.report.terminal import describe_samples
 from grouptune.runlog.files import to_json
 from grouptune.runlog.reading import Dialect
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import TrainerState
 from grouptune.training.host import BestRule
-from grouptune.training.method import Method
 from grouptune.trl.configs import Config
 from grouptune.trl.doctor import DoctorCallback
 

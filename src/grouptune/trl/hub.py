@@ -6,9 +6,7 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback, TrainerState
 
-from grouptune.training.checkpoints import ENGINE_FILE, PROGRESS_FILE, checkpoint_path
-from grouptune.training.learner import REFERENCE_FILE
-from grouptune.training.optimizer import OPTIMIZER_FILE
+from grouptune.runs.checkpoints import ENGINE_FILE, OPTIMIZER_FILE, PROGRESS_FILE, REFERENCE_FILE, checkpoint_path
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 

@@ -9,11 +9,11 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from grouptune.backends.choice import choose_device
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model, add_adapter, is_quantised, network_of
-from grouptune.model.families import load_processor
-from grouptune.model.hardware import choose_device
-from grouptune.model.loading import base_of, load_model, read_chat_template
+from grouptune.models.adapters import Model, add_adapter, is_quantised, network_of
+from grouptune.models.loading import base_of, load_model, read_chat_template
+from grouptune.models.vision.families import load_processor
 from grouptune.recipe.settings import ModelSettings
 from grouptune.trl.configs import Config, SFTConfig
 

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 
 from grouptune.errors import InputError
-from grouptune.model.adapters import ADAPTER_CONFIG
+from grouptune.models.adapters import ADAPTER_CONFIG
 from grouptune.runlog.samples import SAMPLES_FOLDER
 from grouptune.runlog.state import STATE_FILE
-from grouptune.training.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_sealed
-from grouptune.training.folder import is_run
+from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_sealed
+from grouptune.runs.folder import is_run
 
 log = logging.getLogger(__name__)
 

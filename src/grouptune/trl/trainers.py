@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainingArguments
 from grouptune.data.table import Table
 from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
-from grouptune.model.adapters import Model
+from grouptune.models.adapters import Model
 from grouptune.recipe.settings import Recipe
 from grouptune.trl.base import Trainer
 from grouptune.trl.configs import GRPOConfig, SFTConfig

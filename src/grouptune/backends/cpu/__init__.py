@@ -1,0 +1,1 @@
+"""C kernels for AVX2, AVX-512, AVX512-BF16 and NEON, in fp32 and bf16."""

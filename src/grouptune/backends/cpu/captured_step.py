@@ -1,0 +1,109 @@
+"""The CPU's counterpart of a CUDA graph: a pass is captured once, and repeated without the model's Python code."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from grouptune.backends.cpu.library import Argument, observer
+
+ALLOCATIONS = {"empty", "empty_like", "new_empty"}
+# With the pointwise ones, all that a dense model needs. Experts, a value read by Python or the reference's attention
+# bring others, and may take another course at the next pass.
+REPEATABLE = {"to", "_to_copy", "type_as", "contiguous", "reshape", "cat", "stack", "copy_", "index_copy_"}
+REPEATABLE |= {"masked_fill", "embedding", "linear", "addmm", "matmul", "mean", "layer_norm", "rms_norm", "dropout"}
+WITH_OUT = {"add": torch.add, "mul": torch.mul}  # the commonest, which can write their result where it belongs
+
+
+def capture(step: Callable[[], None]) -> Callable[[], None] | None:
+    """Run `step`, and return a function that repeats its operations. None if they may depend on its inputs."""
+    recorder = _Recorder()
+    token = observer.set(recorder.note_kernel)
+    try:
+        with recorder:
+            step()
+    finally:
+        observer.reset(token)
+    return recorder.replay if recorder.is_repeatable else None
+
+
+class _Pool:
+    """Memory for a captured pass's temporaries. A buffer is used again once its tensor is gone, so they stay cached."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # by address
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size
+
+    def lend(self, like: Tensor) -> Tensor:
+        size = like.untyped_storage().nbytes()
+        buffer = self._free[size].pop() if self._free[size] else torch.empty(size, dtype=torch.uint8)
+        self._buffers[buffer.data_ptr()] = buffer
+        loan = buffer.numpy()  # the new tensor's storage holds this, for as long as any view of it lives
+        weakref.finalize(loan, self._free[size].append, buffer)
+        return _view_like(torch.from_numpy(loan), like)
+
+    def lasting(self, tensor: Tensor) -> Tensor:
+        """The same memory, in a tensor that does not count as a use of a lent buffer."""
+        buffer = self._buffers.get(tensor.untyped_storage().data_ptr())
+        return tensor.detach() if buffer is None else _view_like(buffer, tensor)
+
+
+def _view_like(buffer: Tensor, like: Tensor) -> Tensor:
+    return buffer.view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_repeatable = True
+        self._pool = _Pool()
+        self._steps: list[Callable[[], object]] = []
+        self._kernel_tensors: list[Tensor] = []  # whose addresses the steps hold
+
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
+
+    def note_kernel(self, call: Callable[[], object], arguments: Sequence[Argument]) -> None:
+        self._steps.append(call)
+        self._kernel_tensors += [self._pool.lasting(each) for each in arguments if isinstance(each, Tensor)]
+
+    def __torch_dispatch__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
+        in_place = function._schema.is_mutable
+        if not self.is_repeatable or (not in_place and _is_view(result, args)):
+            return result
+        is_known = name in ALLOCATIONS or name in REPEATABLE or torch.Tag.pointwise in function.tags
+        if not is_known or not isinstance(result, Tensor):
+            self.is_repeatable = False
+            return result
+        if not result.numel():
+            return result
+        if name in ALLOCATIONS:
+            return self._pool.lend(result)
+        args, kwargs = tree_map_only(Tensor, self._pool.lasting, (args, kwargs or {}))
+        if in_place:
+            self._steps.append(partial(function, *args, **kwargs or {}))
+            return result
+        lent = self._pool.lend(result).copy_(result)
+        target = self._pool.lasting(lent)
+        if name in WITH_OUT:
+            self._steps.append(partial(WITH_OUT[name], *args, **kwargs or {}, out=target))
+        else:
+            self._steps.append(lambda: target.copy_(function(*args, **kwargs or {})))
+        return lent
+
+
+def _is_view(result: Any, args: Sequence[Any]) -> bool:
+    """True if the result shares its memory with the first argument. By address, since `to` may or may not copy."""
+    pair = result[0] if isinstance(result, list | tuple) and result else result, args[0] if args else None
+    places = [tensor.untyped_storage().data_ptr() for tensor in pair if isinstance(tensor, Tensor)]
+    return len(places) == 2 and places[0] == places[1]

@@ -1,0 +1,75 @@
+"""The kernels of elementwise.c, for autograd. All inputs are contiguous, but for a rotation's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.backends.cpu.library import Library
+
+ROWS_PER_SUM = 32  # of a norm's weight gradient. Fixed, so that the rounding does not depend on the threads
+
+
+def apply(function: Any, *arguments: Any) -> Tensor:
+    """`function.apply`, whose overhead is spared when there will be no backward pass."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        result, width = torch.empty_like(inputs), len(weight)
+        library.call("rms_norm", inputs, weight, result, inputs.numel() // width, width, epsilon, offset)
+        if ctx:
+            ctx.save_for_backward(inputs, weight)
+            ctx.library, ctx.constants = library, (epsilon, offset)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows, width, gradient = inputs.numel() // len(weight), len(weight), torch.empty_like(inputs)
+        sums = torch.zeros((-(-rows // ROWS_PER_SUM), width), dtype=torch.float32)
+        tensors = upstream.contiguous(), inputs, weight, gradient, sums
+        ctx.library.call("rms_norm_backward", *tensors, rows, width, ROWS_PER_SUM, *ctx.constants)
+        return None, gradient, sums.sum(0), None, None
+
+
+class Activation(torch.autograd.Function):
+    """Runs the kernel `swiglu` on two inputs, or `gelu` on one."""
+
+    @staticmethod
+    def forward(ctx: Any, library: Library, kernel: str, *inputs: Tensor) -> Tensor:
+        result = torch.empty_like(inputs[0])
+        library.call(kernel, *inputs, result, result.numel())
+        if ctx:
+            ctx.save_for_backward(*inputs)
+            ctx.library, ctx.kernel = library, kernel
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        ctx.library.call(f"{ctx.kernel}_backward", upstream.contiguous(), *inputs, *gradients, upstream.numel())
+        return None, None, *gradients
+
+
+class Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if ctx:
+            ctx.library, ctx.cos, ctx.sin = library, cos, sin
+        return _rotate(library, values, cos, sin, is_backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _rotate(ctx.library, upstream, ctx.cos, ctx.sin, is_backward=True), None, None
+
+
+def _rotate(library: Library, values: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
+    batch, heads, tokens, size = values.shape
+    by_token = values.transpose(1, 2).contiguous()  # as a projection leaves them, so this seldom copies
+    result = torch.empty_like(by_token)
+    library.call("rotate", by_token, cos, sin, result, batch * tokens, heads, size, is_backward)
+    return result.transpose(1, 2).detach()  # autograd would not let the model change a view in place

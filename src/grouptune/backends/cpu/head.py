@@ -1,0 +1,78 @@
+"""Log-probs from the head, a chunk of rows at a time, with the kernels of softmax.c."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.backends.cpu.library import Library
+from grouptune.backends.reference.linear import TorchProducts
+
+CHUNK_BYTES = 2**28  # of logits
+
+
+@dataclass(frozen=True)
+class KernelHead:
+    """A projection without bias or cap."""
+
+    library: Library
+    products: TorchProducts
+    weight: Tensor
+    vocabulary: int
+    scale: float  # with the temperature in it
+
+    def chunks(self, features: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some rows of the features, their logits before the scale, and their log-normalisers."""
+        size = max(1, CHUNK_BYTES // (self.vocabulary * features.itemsize))
+        for first in range(0, len(features), size):
+            span = slice(first, first + size)
+            logits = self.products.forward(features[span], self.weight[: self.vocabulary], None)
+            normalisers = torch.empty(len(logits), dtype=torch.float32)
+            self.library.call("log_normalisers", logits, normalisers, *logits.shape, self.scale)
+            yield span, logits, normalisers
+
+
+class Logprobs(torch.autograd.Function):
+    """As `Backend.logprobs`. Logits that make a single chunk are kept, so the backward pass need not repeat them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, _: Tensor, head: KernelHead, rows: Tensor, tokens: Tensor, known: Tensor | None
+    ) -> Tensor:
+        """The second argument is the head's weight, which autograd must see."""
+        ctx.save_for_backward(features, rows, tokens)
+        ctx.head, ctx.kept = head, []
+        if known is not None:
+            return known.clone()
+        result = torch.empty(len(rows), dtype=torch.float32)
+        for span, logits, normalisers in head.chunks(features):
+            own = (rows >= span.start) & (rows < span.stop)
+            own_rows = rows[own] - span.start
+            result[own] = logits[own_rows, tokens[own]].float() * head.scale - normalisers[own_rows]
+            ctx.kept = [(span, logits, normalisers)] if len(logits) == len(features) else []
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (features, rows, tokens), head = ctx.saved_tensors, ctx.head
+        chunks, ctx.kept = ctx.kept or head.chunks(features), []
+        # d logprob / d logits = onehot - softmax
+        places, which = (rows * head.vocabulary + tokens).unique(return_inverse=True)
+        onehot = upstream.new_zeros(len(places)).index_add_(0, which, upstream * head.scale)
+        factors = upstream.new_zeros(len(features)).index_add_(0, rows, upstream * -head.scale)
+        features_gradient, weight_gradient = torch.empty_like(features), None
+        for span, logits, normalisers in chunks:
+            own = (places >= span.start * head.vocabulary) & (places < span.stop * head.vocabulary)
+            chosen, flat = places[own] - span.start * head.vocabulary, logits.view(-1)
+            own_rows = chosen // head.vocabulary
+            # In fp32, because the two terms nearly cancel for a token that was sure.
+            probabilities = (flat[chosen].float() * head.scale - normalisers[own_rows]).exp()
+            head.library.call("scaled_probabilities", logits, normalisers, factors[span], *logits.shape, head.scale)
+            flat[chosen] = (onehot[own] + probabilities * factors[span][own_rows]).to(flat.dtype)
+            features_gradient[span] = head.products.input_gradient(logits, head.weight[: head.vocabulary])
+            part = head.products.accumulate(head.weight, logits, features[span]) if ctx.needs_input_grad[1] else None
+            if part is not None:
+                weight_gradient = part if weight_gradient is None else weight_gradient.add_(part)
+        return features_gradient, weight_gradient, None, None, None, None

@@ -1,0 +1,81 @@
+#include "tiles.h"
+
+#define ROWS_AHEAD 8  // that packing prefetches: each may lie on another page, where the processor does not look
+
+INLINE void prefetch_row(Rows rows, long row, long width) {
+    if (row >= rows.count) return;
+    for (long byte = 0; byte < width * (long)sizeof(element); byte += CACHE_LINE) __builtin_prefetch((const char *)row_of(rows, row) + byte);
+}
+
+void pack_transposed(Rows rows, long depth, word *panels) {
+    long steps = STEPS(depth), row_bytes = depth * sizeof(element);
+    for (long first = 0; first < ROUND_UP(rows.count, PANEL); first += LANES) {
+        word *columns = panels + first / PANEL * steps * PANEL + first % PANEL;
+        FOR_VECTORS(step, n, steps) {
+            long bytes = MIN((long)sizeof(words), row_bytes - 4 * step);
+            words square[LANES];
+            if (first + LANES <= rows.count && bytes == sizeof(words)) {
+                UNROLLED for (int i = 0; i < LANES; i++) square[i] = *(const words *)(row_of(rows, first + i) + step * PER_WORD);
+                if (first + 2 * LANES <= rows.count && 4 * step % CACHE_LINE == 0)
+                    UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(row_of(rows, first + LANES + i) + step * PER_WORD, 0, 2);
+                transpose(square);
+                UNROLLED for (int i = 0; i < LANES; i++) *(words *)(columns + (step + i) * PANEL) = square[i];
+            } else {
+                words edge[LANES] = {0};
+                for (long i = 0; i < MIN(LANES, rows.count - first); i++) edge[i] = load_bytes(row_of(rows, first + i) + step * PER_WORD, bytes);
+                transpose(edge);
+                for (long i = 0; i < n; i++) *(words *)(columns + (step + i) * PANEL) = edge[i];
+            }
+        }
+    }
+}
+
+void pack_rows(Rows rows, long width, long panel, word *panels) {
+    long steps = STEPS(rows.count);
+    for (long step = 0; step < steps; step++) {
+        long row = step * PER_WORD;
+        const element *first = row_of(rows, row), *second = BF16 && row + 1 < rows.count ? row_of(rows, row + 1) : NULL;
+        for (long i = 0; i < PER_WORD; i++) prefetch_row(rows, row + ROWS_AHEAD + i, width);
+        word *to = panels + step * panel;
+        for (long start = 0; start < width; start += panel, to += steps * panel)
+            for (long i = 0; i < panel; i += LANES) {
+                long n = MIN(LANES, width - start - i);
+                words packed = {0};
+                if (n > 0) packed = (words)load(first + start + i, n) >> 16 * BF16;
+                if (n > 0 && second) packed |= (words)load(second + start + i, n);
+                *(words *)(to + i) = packed;
+            }
+    }
+}
+
+static __attribute__((noinline)) void any_tile(long rows, Left left, const word *panel, long steps, float *result, long stride, bool adds) {
+#define CASE(n) case n: tile(n, TILE_VECTORS, 0, left, panel, steps, result, stride, adds, (Prefetch){0}); break;
+    switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+#undef CASE
+}
+
+// A tile's rows of the left operand stay in the L1 cache, while the panels stream past them from L2.
+void multiply(Left left, long rows, const word *panels, long panel_steps, long columns, long steps, float *result, long stride, bool adds) {
+    long panel_count = CEIL_DIV(columns, PANEL), line_steps = CACHE_LINE / sizeof(word);
+    for (long row = 0; row < rows; row += TILE_ROWS, left.data += TILE_ROWS * left.row_stride) {
+        long height = MIN(TILE_ROWS, rows - row);
+        for (long number = 0; number < panel_count; number++) {
+            const word *panel = panels + number * panel_steps * PANEL;
+            float *corner = result + row * stride + number * PANEL;
+            long width = MIN(PANEL, columns - number * PANEL);
+            for (long r = 0; r < height; r++)
+                UNROLLED for (int i = 0; i < PANEL; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(corner + r * stride + i);
+            if (left.step_stride == PER_WORD)  // each panel fetches its share of the next rows
+                for (long step = number * line_steps; step < steps; step += panel_count * line_steps)
+                    UNROLLED for (int r = TILE_ROWS; r < 2 * TILE_ROWS; r++) __builtin_prefetch(left.data + r * left.row_stride + step * PER_WORD, 0, 2);
+            if (width == PANEL) {
+                any_tile(height, left, panel, steps, corner, stride, adds);
+                continue;
+            }
+            float edge[TILE_ROWS][PANEL];
+            any_tile(height, left, panel, steps, edge[0], PANEL, false);
+            for (long r = 0; r < height; r++)
+                for (long i = 0; i < width; i++) corner[r * stride + i] = edge[r][i] + (adds ? corner[r * stride + i] : 0);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+// The vector layer: all that differs between instruction sets and dtypes.
+//
+// The build sets LANES, the floats in a register, and BF16, which is 1 if tensors hold bf16. Arithmetic is in fp32.
+// These are the compiler's generic vectors, so the same source becomes AVX2, AVX-512 or NEON.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
+// Called from Python, with pointers, longs and doubles only. Returns false if it ran out of memory.
+#define KERNEL __attribute__((visibility("default"))) int
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(n, unit) (((n) + (unit) - 1) / (unit))
+#define ROUND_UP(n, unit) (CEIL_DIV(n, unit) * (unit))
+#define CACHE_LINE 64
+
+// Steps `i` through `count` values a vector at a time. `n` of the lanes are in use, which is all but at the end.
+#define FOR_VECTORS(i, n, count) for (long i = 0, n; (n = MIN(LANES, (count) - i)) > 0; i += LANES)
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef uint32_t word __attribute__((aligned(2), may_alias));  // one fp32 value, or two neighbouring bf16 values
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats select_lanes(words mask, floats yes, floats no) { return (floats)((mask & (words)yes) | (~mask & (words)no)); }
+INLINE floats maximum(floats a, floats b) { return select_lanes((words)(a > b), a, b); }
+
+// Reads `bytes` of a vector and leaves zeros after them. Nothing beyond is touched.
+INLINE words load_bytes(const void *from, long bytes) {
+    if (__builtin_expect(bytes == sizeof(words), 1)) return *(const words *)from;
+    words part = {0};
+    memcpy(&part, from, bytes);
+    return part;
+}
+
+INLINE floats load_floats(const float *from, long n) { return (floats)load_bytes(from, 4 * n); }
+
+INLINE void store_floats(float *to, floats values, long n) {
+    if (__builtin_expect(n == LANES, 1)) *(floats *)to = values;
+    else memcpy(to, &(floats[]){values}, 4 * n);
+}
+
+#if BF16
+#define PER_WORD 2
+typedef uint16_t element;
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE floats widened(halves values) { return (floats)(__builtin_convertvector(values, words) << 16); }
+
+// To nearest, ties to even.
+INLINE halves narrowed(floats values) {
+#ifdef __AVX512BF16__
+    return (halves)_mm512_cvtneps_pbh((__m512)values);
+#else
+    words bits = (words)values, nearest = bits + 0x7FFF + (bits >> 16 & 1);
+    return __builtin_convertvector((words)select_lanes((words)(values == values), (floats)nearest, splat(NAN)) >> 16, halves);
+#endif
+}
+
+INLINE floats load(const element *from, long n) {
+    if (__builtin_expect(n == LANES, 1)) return widened(*(const halves *)from);
+    halves part = {0};
+    memcpy(&part, from, 2 * n);
+    return widened(part);
+}
+
+INLINE void store(element *to, floats values, long n) {
+    if (__builtin_expect(n == LANES, 1)) *(halves *)to = narrowed(values);
+    else memcpy(to, &(halves[]){narrowed(values)}, 2 * n);
+}
+
+// As if the values had been stored. The model's own code rounds between its operations.
+INLINE floats rounded(floats values) { return widened(narrowed(values)); }
+
+// Each lane's sum, plus the dot product of its two words.
+INLINE floats add_products(floats sums, words a, words b) {
+#ifdef __AVX512BF16__
+    return (floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
+#else
+    return sums + (floats)(a << 16) * (floats)(b << 16) + (floats)(a & 0xFFFF0000) * (floats)(b & 0xFFFF0000);
+#endif
+}
+#else
+#define PER_WORD 1
+typedef float element;
+
+INLINE floats load(const element *from, long n) { return load_floats(from, n); }
+INLINE void store(element *to, floats values, long n) { store_floats(to, values, n); }
+INLINE floats rounded(floats values) { return values; }
+INLINE floats add_products(floats sums, words a, words b) { return sums + (floats)a * (floats)b; }
+#endif
+
+// The lanes that interleave the low halves, and the high halves, of two vectors.
+#if LANES == 4
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#elif LANES == 8
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (words){lanes})
+#endif
+#define LOG_LANES __builtin_ctz(LANES)
+
+// log2(LANES) perfect shuffles transpose a square.
+INLINE void transpose(words rows[LANES]) {
+    UNROLLED for (int round = 0; round < LOG_LANES; round++) {
+        words next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW_HALVES);
+            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
+}
+
+// Lane i of the result is the sum of rows[i], which is overwritten.
+INLINE floats row_sums(floats rows[LANES]) {
+    UNROLLED for (int round = 1; round <= LOG_LANES; round++)
+        UNROLLED for (int i = 0; i < LANES >> round; i++) {
+            floats a = rows[i], b = rows[i + (LANES >> round)];
+            rows[i] = SHUFFLE(a, b, LOW_HALVES) + SHUFFLE(a, b, HIGH_HALVES);
+        }
+    return rows[0];
+}
+
+INLINE float lane_sum(floats v) {
+    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = SHUFFLE(v, v, LOW_HALVES) + SHUFFLE(v, v, HIGH_HALVES);
+    return v[0];
+}
+
+INLINE float lane_max(floats v) {
+    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = maximum(SHUFFLE(v, v, LOW_HALVES), SHUFFLE(v, v, HIGH_HALVES));
+    return v[0];
+}
+
+// Below this, `exponential` gives 0 in place of 1e-26 or less, which keeps slow subnormal numbers out of later products.
+#define LEAST_EXPONENT -60.f
+
+// For x <= 88. exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven terms of the series are good to 2e-7. NaN stays NaN.
+INLINE floats exponential(floats x) {
+    const float shift = 0x1.8p23f;  // adding it rounds to a whole number, which lands in the lowest bits
+    floats shifted = x * 1.44269504f + shift, n = shifted - shift;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first of which multiplies exactly
+    floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    floats power = (floats)(((words)shifted + 127) << 23);
+    return (floats)((words)(series * power) & ~(words)(x < LEAST_EXPONENT));
+}
+
+INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-maximum(splat(LEAST_EXPONENT), x))); }

@@ -1,0 +1,108 @@
+"""A linear layer's matrix products: each in our kernel or in PyTorch's, whichever is faster on this machine.
+
+PyTorch wins where it has a matrix unit that the kernels do not use: AMX through oneDNN, or Apple's through Accelerate.
+"""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
+from torch import Tensor
+
+from grouptune.backends.cpu.build import source_digest
+from grouptune.backends.cpu.library import Library
+from grouptune.backends.reference.linear import TorchProducts
+
+PRODUCTS = ("decode", "forward", "input_gradient", "weight_gradient")
+DECODE_TOKENS = 96  # as FEW_TOKENS in products.c
+CHOICES_FOLDER = Path(HF_HOME) / "grouptune" / "products"
+TRIAL_ROUNDS = 5
+CLEAR_WIN = 1.15  # times faster, below which a timing may be noise
+
+
+class KernelProducts(TorchProducts):
+    def __init__(self, library: Library, left_to_torch: Collection[str] = ()) -> None:
+        """`left_to_torch` names some of PRODUCTS. All tensors must be ones that the library supports."""
+        self._library, self.left_to_torch = library, left_to_torch
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs, width = weight.shape
+        tokens = inputs.numel() // width
+        if ("decode" if tokens <= DECODE_TOKENS else "forward") in self.left_to_torch:
+            return super().forward(inputs, weight, bias)
+        result = inputs.new_empty((*inputs.shape[:-1], outputs))
+        self._library.call("linear", inputs.contiguous(), weight, bias, result, tokens, width, outputs)
+        return result
+
+    def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
+        if "input_gradient" in self.left_to_torch:
+            return super().input_gradient(upstream, weight)
+        result = upstream.new_empty((len(upstream), weight.shape[1]))
+        self._library.call("linear_input_gradient", upstream.contiguous(), weight, result, *result.shape, len(weight))
+        return result
+
+    def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
+        if "weight_gradient" in self.left_to_torch or not total.is_contiguous():
+            super().weight_gradient(upstream, inputs, total, adds)
+            return
+        tensors = upstream.contiguous(), inputs.contiguous(), total
+        self._library.call("linear_weight_gradient", *tensors, *inputs.shape, len(total), adds)
+
+
+@cache
+def faster_in_torch(library: Library) -> list[str]:
+    """The PRODUCTS to leave to PyTorch.
+
+    They are timed once for a machine and kept on disk. Another choice would round otherwise, and a resumed run must be
+    bit-exact. Where nothing can be kept, the choice follows from the processor alone.
+    """
+    machine = torch.cpu.get_capabilities().get("cpu_name"), torch.get_num_threads(), torch.__version__
+    key = repr((machine, library.instructions.name, library.dtype, source_digest()))
+    file = CHOICES_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock")):
+            with suppress(FileNotFoundError, ValueError):
+                return [name for name in PRODUCTS if name in json.loads(file.read_text())]
+            file.write_text(json.dumps(chosen := time_products(library)))
+            return chosen
+    except OSError:
+        has_amx = library.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+        return list(PRODUCTS[1:]) if has_amx else []
+
+
+def time_products(library: Library) -> list[str]:
+    """The PRODUCTS at which PyTorch clearly wins, on a layer of a small model's size."""
+
+    def filled(*shape: int) -> Tensor:
+        return torch.full(shape, 0.5, dtype=library.dtype)
+
+    inputs, weight, upstream, total = filled(512, 768), filled(2048, 768), filled(512, 2048), torch.zeros(2048, 768)
+    cold_weights = filled(16, 2048, 768)  # a decode step finds no weight in the cache
+    trials: dict[str, Callable[[TorchProducts], object]] = {
+        "decode": lambda products: [products.forward(inputs[:32], each, None) for each in cold_weights],
+        "forward": lambda products: products.forward(inputs, weight, None),
+        "input_gradient": lambda products: products.input_gradient(upstream, weight),
+        "weight_gradient": lambda products: products.weight_gradient(upstream, inputs, total, True),
+    }
+    rivals = KernelProducts(library), TorchProducts()
+    return [name for name, trial in trials.items() if _second_wins(trial, *rivals)]
+
+
+def _second_wins(trial: Callable[[TorchProducts], object], *rivals: TorchProducts) -> bool:
+    best = [float("inf")] * 2
+    for attempt in range(TRIAL_ROUNDS):
+        for place, products in enumerate(rivals):
+            start = time.perf_counter()
+            trial(products)
+            best[place] = min(best[place], time.perf_counter() - start)
+        if attempt and best[1] > 2 * best[0]:  # PyTorch may be emulating bf16, which takes seconds
+            break
+    return best[0] > CLEAR_WIN * best[1]

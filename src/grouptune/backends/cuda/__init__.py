@@ -1,0 +1,1 @@
+"""FlexAttention and CUDA graphs."""

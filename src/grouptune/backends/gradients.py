@@ -1,0 +1,44 @@
+"""Backward passes that add a weight's gradient straight to its fp32 `.grad`.
+
+Through autograd, each micro-batch would make a tensor of the weight's size, only to add it and free it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def takes_gradient_in_place(weight: Tensor) -> bool:
+    """True for a trainable leaf whose gradient is fp32, unless a user's hook wants to see that gradient first."""
+    if not weight.requires_grad or not weight.is_leaf or not weight.is_contiguous():
+        return False
+    return (weight.grad_dtype or weight.dtype) == torch.float32 and not weight._backward_hooks
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    """Its fp32 `.grad`, which is made of zeros if there is none yet."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight, dtype=torch.float32)
+    return weight.grad
+
+
+def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    """As `F.embedding`."""
+    if takes_gradient_in_place(weight) and torch.is_grad_enabled() and weight.is_cpu:  # elsewhere it would wait
+        return _Embedding.apply(ids, weight, padding)
+    return F.embedding(ids, weight, padding)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.weight, ctx.padding = ids, weight, -1 if padding is None else padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, ...]:
+        learns = ctx.ids != ctx.padding
+        gradient_of(ctx.weight).index_add_(0, ctx.ids[learns], upstream[learns].float())
+        return None, None, None

@@ -1,0 +1,70 @@
+"""A linear layer as three matrix products, of which the first can be skipped."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from grouptune.backends.gradients import gradient_of, takes_gradient_in_place
+
+
+class TorchProducts:
+    """The products in PyTorch. The weight is [outputs, inputs], and a backend may override any of them."""
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(inputs, weight, bias)
+
+    def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
+        """From [tokens, outputs] to [tokens, inputs]."""
+        return upstream @ weight
+
+    def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
+        """Write upstream^T inputs to the fp32 `total`, or add it."""
+        if upstream.dtype == total.dtype:
+            total.addmm_(upstream.T, inputs, beta=int(adds))
+        else:
+            (total.add_ if adds else total.copy_)(upstream.T @ inputs)
+
+    def accumulate(self, weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
+        """Add to the gradient of the weight's first `upstream.shape[1]` rows. Returns what autograd must still add."""
+        in_place, outputs = takes_gradient_in_place(weight), upstream.shape[1]
+        adds = in_place and weight.grad is not None
+        total = gradient_of(weight) if adds else weight.new_empty(weight.shape, dtype=torch.float32)
+        self.weight_gradient(upstream, inputs, total[:outputs], adds)
+        if not adds and outputs < len(total):
+            total[outputs:] = 0
+        if not in_place:
+            return total
+        weight.grad = total
+        return None
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        known: Callable[[], Tensor] | None,
+        products: TorchProducts,
+    ) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
+        ctx.weight, ctx.products = weight, products  # the weight itself: a saved copy would not have its `.grad`
+        outputs = known() if known else products.forward(inputs, weight, bias)
+        return outputs.detach()  # autograd would not let the model change a view in place
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), weight, flat = ctx.saved_tensors, ctx.weight, upstream.reshape(-1, upstream.shape[-1]).contiguous()
+        needs_inputs, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        width = weight.shape[1]
+        return (
+            ctx.products.input_gradient(flat, weight).view(*upstream.shape[:-1], width) if needs_inputs else None,
+            ctx.products.accumulate(weight, flat, inputs.reshape(-1, width)) if needs_weight else None,
+            flat.sum(0) if needs_bias else None,
+            None,
+            None,
+        )

@@ -1,0 +1,1 @@
+"""The workers of a run, and sharding applied from outside the model."""

@@ -1,0 +1,159 @@
+"""The processes of one run. All take the same steps, each on its share of the groups; the first one writes."""
+
+import heapq
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grouptune.backends.choice import choose_device
+from grouptune.errors import InputError, Outage, TrainingError, first_line
+from grouptune.interrupts import Interrupted
+
+T = TypeVar("T")
+
+LONGEST_WAIT = timedelta(days=1)  # for a worker that is slow; one that fails says so, and one that dies is noticed
+BUCKET_BYTES = 2**26
+POLL_SECONDS, GRACE_SECONDS = 1.0, 20.0
+
+
+@dataclass(frozen=True)
+class Workers:
+    """All workers must call the same methods in the same order. With one worker, none of them costs anything."""
+
+    rank: int = 0
+    count: int = 1
+    _channel: Any = None  # a gloo group: waiting on it keeps no GPU busy
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, self._channel)
+        return [*values[: self.rank], value, *values[self.rank + 1 :]]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Everyone's result of `work`, which must not wait for the others. If it raises for one, it does for all."""
+        try:
+            result = work()
+        except (Exception, Interrupted) as error:
+            self.gather((None, _for_others(error, self.rank)))
+            raise
+        outcomes: list[tuple[T, BaseException | None]] = self.gather((result, None))
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [value for value, _ in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Only the first worker runs it, and all get its result."""
+        result: Any = self.each(lambda: work() if self.is_first else None)[0]
+        return result
+
+    @contextmanager
+    def first_within(self, context: Callable[[], Any]) -> Iterator[Any]:
+        """Only the first worker enters the context, and it leaves when all have reached the block's end."""
+        with ExitStack() as stack:
+            yield self.first(lambda: stack.enter_context(context()))
+            self.gather(None)
+            self.first(stack.close)
+
+    def owners(self, costs: Sequence[int]) -> list[int]:
+        """A worker for each piece of work: the largest first, to whoever has least so far."""
+        loads, owners = [(0, rank) for rank in range(self.count)], [0] * len(costs)
+        for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
+            load, owners[piece] = loads[0]
+            heapq.heapreplace(loads, (load + costs[piece], owners[piece]))
+        return owners
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """In place."""
+        self._in_buckets(tensors, dist.all_reduce)
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
+
+    @torch.no_grad()
+    def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+        """An adapter has hundreds of small tensors, and each message has its latency."""
+        bucket: list[Tensor] = []
+        size = 0
+        for place, tensor in enumerate(tensors if self.count > 1 else (), 1):
+            bucket.append(tensor)
+            if (size := size + tensor.nbytes) >= BUCKET_BYTES or place == len(tensors):
+                collective(flat := torch.cat([member.flatten() for member in bucket]))
+                for member, values in zip(bucket, flat.split([member.numel() for member in bucket]), strict=True):
+                    member.copy_(values.view_as(member))
+                bucket, size = [], 0
+
+
+ALONE = Workers()
+
+
+@cache
+def launched_workers() -> Workers:
+    """Those that torchrun or accelerate has started."""
+    if not dist.is_available() or (not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1):
+        return ALONE
+    if not dist.is_initialized():
+        device = choose_device()
+        options = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+        dist.init_process_group(timeout=LONGEST_WAIT, **options)
+    return Workers(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
+
+
+@contextmanager
+def failing_together(workers: Workers) -> Iterator[None]:
+    """A worker that fails outside `each` leaves its error in the launcher's store, and the others exit with it."""
+    if workers.count == 1:
+        yield
+        return
+    store, key = dist.distributed_c10d._get_default_store(), workers.first(lambda: f"failure-{uuid.uuid4()}")
+    has_ended = threading.Event()
+
+    def failure() -> str | None:
+        with suppress(dist.DistError):  # the store may have gone with the worker
+            return store.get(key).decode() if store.check([key]) else None
+        return None
+
+    def watch() -> None:
+        """NCCL would wait for a dead worker until its time limit."""
+        while not has_ended.wait(POLL_SECONDS):
+            if (message := failure()) and not has_ended.wait(GRACE_SECONDS):
+                print(f"error: {message}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, InputError | TrainingError) and (message := failure()):
+            raise TrainingError(message) from error  # ours is only the lost connection
+        if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+            raise TrainingError("Another worker has died. The run can resume from its last checkpoint.") from error
+        with suppress(dist.DistError):
+            store.compare_set(key, "", str(_for_others(error, workers.rank)))
+        raise
+    finally:
+        has_ended.set()
+
+
+def _for_others(error: BaseException, rank: int) -> BaseException:
+    if isinstance(error, Interrupted):
+        return error
+    if type(error) in (InputError, TrainingError, Outage):
+        return type(error)(f"worker {rank}: {error}")
+    return TrainingError(f"worker {rank}: {type(error).__name__}: {first_line(error)}")

@@ -1,0 +1,1 @@
+"""Group relative policy optimisation, on single answers and on conversations."""

@@ -1,0 +1,176 @@
+"""GRPO: sample a group of answers for each row, and weigh each answer against its group."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grouptune.data.codec import Codec
+from grouptune.data.examples import Examples
+from grouptune.episodes import Episode, label_text
+from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.methods.grpo.groups import Group, Rollout, joined
+from grouptune.methods.grpo.metrics import answer_metrics, conversation_metrics, recall_metrics, reward_metrics
+from grouptune.methods.grpo.rollouts import Rollouts
+from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, Ranks, Stopwatch
+from grouptune.models.loading import ModelInfo
+from grouptune.objectives.advantages import group_advantages, spread, standardised_total, tied, weighted_total
+from grouptune.objectives.losses import Objective, token_weights
+from grouptune.recipe.settings import Recipe
+from grouptune.rewards.label import LabelReward
+from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.sampling.protocol import Sampler
+
+SURER = 0.5  # the share of the temperature that acts out a policy that has learned
+USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
+
+
+class Grpo:
+    uses_sampler = True
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        codec: Codec,
+        info: ModelInfo,
+        train: Examples | None,
+        held_out: Examples | None,
+        workers: Ranks,
+    ) -> None:
+        self._recipe, self._train, self._held_out = recipe, train, held_out
+        self._rollouts = Rollouts(recipe, codec, info, [source for source in (train, held_out) if source], workers)
+        self._workers = workers.count
+        self.rows: Sequence[int] = range(len(train.table) if train else 0)
+        after_prompt = recipe.sampling.max_tokens
+        if recipe.environment:
+            after_prompt = max(after_prompt, USUAL_CONVERSATION)
+        self.longest_episode = self._rollouts.longest_prompt + after_prompt
+        self.vocabulary: int | None = max(codec.tokenizer.get_vocab().values()) + 1
+        self._temperature = recipe.sampling.temperature
+        self._objective = Objective(
+            **{field.name: getattr(recipe.objective, field.name) for field in fields(Objective)}
+        )
+        self.updates = recipe.objective.passes * recipe.objective.minibatches
+        self.uses_reference = recipe.objective.beta > 0
+
+    def collect(
+        self, engine: Engine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+    ) -> Sequence[Batch]:
+        with engine.sampling() as sampler:
+            return self._collect(sampler, draws, state, watch)
+
+    def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
+        weights, advantages = (torch.tensor(saved[key], dtype=torch.float64) for key in ("weights", "advantages"))
+        return self._batch(episodes, weights, advantages)
+
+    def late_in_training(self) -> "Grpo":
+        """A policy that has learned is surer, and answers that are alike cost less."""
+        surer = copy.copy(self)
+        surer._temperature *= SURER
+        return surer
+
+    def _collect(
+        self, sampler: Sampler, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+    ) -> list[GrpoBatch]:
+        assert self._train is not None
+        settings, step = self._recipe.objective, state.global_step + 1
+        run = partial(self._rollouts.run, size=self._recipe.sampling.group_size, temperature=self._temperature)
+        first = run(sampler, self._train, next(draws), state, watch, key=step)
+        # Of the first draw only: resampling picks rows by their rewards, and would bias these.
+        metrics = self._metrics(first) | {"frac_reward_zero_std": tied(first.totals).double().mean().item()}
+
+        groups, is_tied, resampled = list(first.groups), tied(first.totals).tolist(), 0
+        for attempt in range(settings.resample_tries):  # DAPO's dynamic sampling (arXiv:2503.14476)
+            if not (places := [place for place, tie in enumerate(is_tied) if tie]):
+                break
+            more = run(sampler, self._train, next(draws)[: len(places)], state, watch, key=f"{step}/{attempt}")
+            for place, group, tie in zip(places, more.groups, tied(more.totals).tolist(), strict=False):
+                groups[place], is_tied[place] = group, tie
+            resampled += len(more.groups)
+        if settings.resample_tries:
+            metrics |= {"resampled_groups": resampled, "frac_tied_after_resampling": sum(is_tied) / len(groups)}
+
+        advantages = self._advantages(groups)
+        if self._recipe.run.diagnostics:
+            metrics |= self._diagnostics(first, metrics, advantages)
+        batches = self._batches(groups, advantages)
+        return [replace(batches[0], metrics=metrics, samples=[group.saved for group in groups]), *batches[1:]]
+
+    def evaluate(self, engine: Engine, state: TrainerState, most: int | None = None) -> Evaluation:
+        """Every evaluation uses the same random draws, so that they compare."""
+        assert self._held_out is not None
+        sampling, rows = self._recipe.sampling, range(len(self._held_out.table))[:most]
+        run = partial(
+            self._rollouts.run, size=sampling.eval_group_size, temperature=sampling.eval_temperature, key="eval"
+        )
+        at_once = self._workers * (
+            IMAGE_ROWS_AT_ONCE if self._held_out.has_images else max(1, sampling.batch_size // sampling.eval_group_size)
+        )
+        parts = (rows[start : start + at_once] for start in rows[::at_once])
+        in_parts = self._held_out.has_images or self._recipe.environment  # whose pictures and instances take memory
+        with engine.sampling() as sampler:
+            rollout = joined(
+                [
+                    run(sampler, self._held_out, part, state, Stopwatch(engine.backend)).portable()
+                    for part in (parts if in_parts else [rows])
+                ]
+            )
+        metrics = self._metrics(rollout, with_errors=True)
+        for values, (name, reward) in zip(rollout.scores.values.T, self._rollouts.rewards.items(), strict=True):
+            if isinstance(reward, LabelReward):
+                labels = [label_text(answer.prompt.row.get(reward.column)) for answer in rollout.answers]
+                metrics |= recall_metrics(name, labels, values)
+        return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups])
+
+    def _metrics(self, rollout: Rollout, with_errors: bool = False) -> Metrics:
+        metrics = reward_metrics(list(self._rollouts.rewards), rollout.scores, rollout.totals, with_errors)
+        metrics |= answer_metrics([answer for answer in rollout.answers if not answer.has_failed])
+        return conversation_metrics(rollout.answers) | metrics if self._recipe.environment else metrics
+
+    def _advantages(self, groups: Sequence[Group]) -> Tensor:
+        settings, weights = self._recipe.objective, self._rollouts.reward_weights
+        rewards = torch.stack([group.rewards for group in groups])
+        if settings.standardise_each_reward:
+            return group_advantages(standardised_total(rewards, weights), "batch", settings.baseline).flatten()
+        return group_advantages(weighted_total(rewards, weights), settings.scale_rewards, settings.baseline).flatten()
+
+    def _batches(self, groups: Sequence[Group], advantages: Tensor) -> list[GrpoBatch]:
+        """One for each update that these groups serve."""
+        settings = self._recipe.objective
+        episodes = [episode for group in groups for episode in group.episodes]
+        workers = [group.worker for group in groups for _ in group.episodes]
+        masked = [settings.mask_truncated and episode.is_truncated for episode in episodes]
+        lengths = torch.tensor([len(episode.chosen) for episode in episodes]).masked_fill(torch.tensor(masked), 0)
+        weights = token_weights(settings.loss, lengths, self._recipe.most_tokens) * settings.minibatches
+        # Rows are in a random order already, and cutting between groups keeps their prompts shared.
+        batches = []
+        for part in np.array_split(np.arange(len(episodes)), settings.minibatches):
+            if settings.loss == "bnpo":
+                weights[part] = token_weights("bnpo", lengths[part], self._recipe.most_tokens)
+            own, by = [episodes[index] for index in part], [workers[index] for index in part]
+            batches.append(replace(self._batch(own, weights[part], advantages[part]), sampled_by=by))
+        return batches * settings.passes
+
+    def _batch(self, episodes: Sequence[Episode], weights: Tensor, advantages: Tensor) -> GrpoBatch:
+        return GrpoBatch(
+            episodes=episodes,
+            weights=weights,
+            advantages=advantages,
+            objective=self._objective,
+            temperature=self._temperature,
+            diagnostics=self._recipe.run.diagnostics,
+        )
+
+    def _diagnostics(self, rollout: Rollout, metrics: Metrics, advantages: Tensor) -> Metrics:
+        return {
+            "completion_length": metrics.get("completions/mean_length", 0.0),
+            **{f"rewards/{name}": metrics[f"rewards/{name}/mean"] for name in self._rollouts.rewards},
+            "group_reward_std": spread(rollout.totals).nanmean().item(),
+            "advantages": advantages.mean().item(),
+            "temperature": self._temperature,
+        }

@@ -1,0 +1,82 @@
+"""Statistics of answers and rewards, under TRL's names where it has one."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from torch import Tensor
+
+from grouptune.envs.protocol import WHOLE
+from grouptune.episodes import Answer, Stop
+from grouptune.rewards.runner import Scores
+from grouptune.runlog.state import Metrics
+
+MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
+
+
+def answer_metrics(answers: Sequence[Answer]) -> Metrics:
+    if not (episodes := [answer.episode for answer in answers]):
+        return {}
+    lengths = [len(episode.chosen) for episode in episodes]
+    ended = [len(episode.chosen) for episode in episodes if not episode.is_truncated]
+    metrics = {"completions/clipped_ratio": 1 - len(ended) / len(lengths)}
+    for kind, values in (("length", lengths), ("terminated_length", ended or [0])):
+        metrics |= {
+            f"completions/mean_{kind}": fmean(values),
+            f"completions/min_{kind}": min(values),
+            f"completions/max_{kind}": max(values),
+        }
+    metrics["entropy"] = fmean(entropy for episode in episodes for entropy in episode.entropies)
+    if len({answer.prompt.tokens for answer in answers}) > 1:
+        texts = (tuple(a.episode.chosen_tokens) if a.conversation else a.text.strip() for a in answers)
+        metrics["frac_commonest_answer"] = max(Counter(texts).values()) / len(answers)
+    return metrics
+
+
+def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
+    stops = Counter(answer.episode.stop for answer in answers)
+    metrics: Metrics = {f"stops/{stop}": stops[stop] / len(answers) for stop in Stop if stop is not Stop.DATA}
+    metrics["environment/errors"] = sum(answer.has_failed for answer in answers)
+    if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
+        return metrics
+    metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
+    for part in sorted({part for conversation in whole for part in conversation.parts} - {WHOLE}):
+        values = [conversation.parts.get(part, 0.0) for conversation in whole]
+        metrics[f"rewards/{part}/mean"] = fmean(values)
+        metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan
+    calls = sum(conversation.tool_calls for conversation in whole)
+    if any(conversation.has_tools for conversation in whole):
+        metrics["tools/call_frequency"] = calls / len(whole)
+        metrics["tools/failure_frequency"] = sum(conversation.failed_calls for conversation in whole) / max(1, calls)
+    return metrics
+
+
+def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_errors: bool = False) -> Metrics:
+    """`totals` is [groups, answers]."""
+    metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
+    series = [("reward", "reward_", totals)]
+    series += [(f"rewards/{n}/mean", f"rewards/{n}/", v) for n, v in zip(names, scores.values.T, strict=True)]
+    for mean_name, prefix, values in series:
+        scored = values[~values.isnan()]
+        std = scored.std().item() if len(scored) > 1 else math.nan
+        metrics |= {mean_name: scored.mean().item(), f"{prefix}std": std}
+        if with_errors:
+            means = values.reshape(totals.shape).nanmean(-1)  # the answers to one prompt are not independent
+            means = means[~means.isnan()]
+            metrics[f"{prefix}stderr"] = means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
+    for name, failed in zip(names, scores.failed.T, strict=True):
+        metrics[f"rewards/{name}/errors"] = int(failed.sum())
+    metrics["frac_unscored"] = totals.isnan().double().mean().item()
+    return metrics
+
+
+def recall_metrics(name: str, labels: Sequence[str], hits: Tensor) -> Metrics:
+    by_label: dict[str, list[float]] = {}
+    for label, hit in zip(labels, hits.tolist(), strict=True):
+        if not math.isnan(hit):
+            by_label.setdefault(label, []).append(hit)
+    if not 0 < len(by_label) <= MAX_RECALL_LABELS:
+        return {}
+    recalls = {f"rewards/{name}/recall/{label}": fmean(by_label[label]) for label in sorted(by_label)}
+    return {f"rewards/{name}/mean_recall": fmean(recalls.values()), **recalls}

@@ -1,0 +1,162 @@
+"""Rows -> groups of sampled answers with their rewards."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from grouptune.backends.budget import Budget
+from grouptune.data.codec import Codec
+from grouptune.data.examples import Examples
+from grouptune.envs.arena import Arena
+from grouptune.envs.pool import Pool
+from grouptune.envs.protocol import FIRST_TRAINING_SEED, WHOLE
+from grouptune.envs.turns import Start
+from grouptune.episodes import Answer, Episode, Stop
+from grouptune.errors import InputError
+from grouptune.methods.grpo.groups import Group, Rollout, joined
+from grouptune.methods.grpo.previews import saved_groups
+from grouptune.methods.grpo.row_checks import longest_prompt
+from grouptune.methods.protocol import Ranks, Stopwatch
+from grouptune.models.loading import ModelInfo
+from grouptune.objectives.advantages import weighted_total
+from grouptune.recipe.settings import Recipe
+from grouptune.rewards.protocol import Context
+from grouptune.rewards.registry import build_rewards
+from grouptune.rewards.runner import RewardRunner
+from grouptune.runlog.state import TrainerState
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, random_key
+from grouptune.sampling.protocol import Sampler, sample
+from grouptune.usercode import Importer
+
+
+class Rollouts:
+    def __init__(
+        self, recipe: Recipe, codec: Codec, info: ModelInfo, sources: Sequence[Examples], workers: Ranks
+    ) -> None:
+        self._workers, self._at_once = workers, Budget(recipe.sampling.batch_size, "{:,} answers at a time")
+        self._recipe, self._codec, self._context_length = recipe, codec, info.context_length
+        self._stop_rules = StopRules(codec.stop_ids, [*recipe.sampling.stop, *codec.stop_strings], codec.decode)
+        tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
+        columns = [column for column in tables[0].columns if column in tables[-1].columns]
+        columns += ["environments"] * bool(environment and environment.use)
+        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.most_tokens, importer)
+        weights = [reward.weight for reward in recipe.rewards]
+        if environment and environment.use and not isinstance(environment.use, Pool):
+            if WHOLE in self.rewards:
+                raise InputError(f"a reward is named {WHOLE!r}, as the environment's own is; give it another name")
+            self.rewards[WHOLE], weights = _earned, [*weights, 1.0]
+        self.reward_weights = torch.tensor(weights, dtype=torch.float64)
+        names = self.rewards.keys() - {WHOLE}
+        self._arena = environment and Arena(
+            environment, recipe.sampling, info, codec, self._text, importer, names, workers.count > 1
+        )
+        self._runner = RewardRunner(self.rewards, workers.count > 1)
+        self.longest_prompt = max(longest_prompt(rows, recipe, self.rewards, info.context_length) for rows in sources)
+
+    def run(
+        self,
+        sampler: Sampler,
+        examples: Examples,
+        rows: Sequence[int],
+        state: TrainerState,
+        watch: Stopwatch,
+        *,
+        size: int,
+        temperature: float,
+        key: int | str,
+    ) -> Rollout:
+        """Sample and reward `size` answers to each row. `key` names the occasion, and decides the random draws."""
+        sampling = self._recipe.sampling
+        how = Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        drawn: Counter[int] = Counter()  # a row that comes twice gets new answers
+        groups = []
+        for row in rows:
+            seed = self._seed(key, row, drawn[row])
+            numbers = range(drawn[row], drawn[row] + size)
+            groups.append([Start(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers])
+            drawn[row] += size
+        workers = self._workers
+        if workers.count == 1:
+            return self._run(sampler, groups, state, watch, how)
+
+        is_known = not self._arena and not examples.has_images  # without a reset, or reading every picture
+        owners = workers.owners(
+            [size * sampling.max_tokens + (is_known and len(examples.prompt(r).tokens)) for r in rows]
+        )
+        own = [group for group, owner in zip(groups, owners, strict=True) if owner == workers.rank]
+        kept: list[Rollout] = []
+
+        def sample_own() -> Rollout | None:
+            kept.extend([self._run(sampler, own, state, watch, how)] if own else [])
+            return kept[0].portable() if kept else None
+
+        parts = [
+            kept[0] if rank == workers.rank else part for rank, part in enumerate(workers.each(sample_own)) if part
+        ]
+        return joined(parts, sorted(range(len(rows)), key=owners.__getitem__))
+
+    def _run(
+        self,
+        sampler: Sampler,
+        groups: Sequence[Sequence[Start]],
+        state: TrainerState,
+        watch: Stopwatch,
+        how: Distribution,
+    ) -> Rollout:
+        def write(at_once: int) -> list[Answer]:
+            if not self._arena:
+                return self._one_turn(sampler, groups, how, at_once)
+            return self._arena.play(groups, at_once, lambda feed: sampler.write(feed, how, self._stop_rules, at_once))
+
+        rows, size = [group[0].row for group in groups], len(groups[0])
+        with watch.stage("sample"):
+            answers = self._at_once.fit(sampler.backend, write)
+        with watch.stage("reward"):
+            scores = self._runner.score(answers, state)
+
+        totals = weighted_total(scores.usable, self.reward_weights)
+        saved = saved_groups(rows, answers, self.rewards, scores, totals)
+        episodes = [
+            [answer.episode for answer in answers[start : start + size]] for start in range(0, len(answers), size)
+        ]
+        parts = zip(episodes, scores.usable.split(size), saved, strict=True)
+        return Rollout(
+            [Group(*part, self._workers.rank) for part in parts], answers, scores, totals.view(len(rows), size)
+        )
+
+    def _seed(self, key: int | str, row: int, earlier: int) -> int:
+        """For a group's environments. Evaluation has seeds of its own, whatever the recipe's is."""
+        if key == "eval" and self._recipe.environment:
+            return self._recipe.environment.eval_seed + row
+        return FIRST_TRAINING_SEED + random_key(self._recipe.seed, key, row, earlier, "seed") % (
+            2**31 - FIRST_TRAINING_SEED
+        )
+
+    def _one_turn(
+        self, sampler: Sampler, groups: Sequence[Sequence[Start]], how: Distribution, at_once: int
+    ) -> list[Answer]:
+        sampling, prompts, requests = self._recipe.sampling, [], []
+        for group in groups:
+            prompt = group[0].examples.prompt(group[0].row)
+            room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
+            prompts += [prompt] * len(group)
+            requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]
+        episodes = sample(sampler, requests, how, self._stop_rules, at_once)
+        return [Answer(prompt, episode, self._text(episode)) for prompt, episode in zip(prompts, episodes, strict=True)]
+
+    def _text(self, turn: Episode) -> str:
+        text = self._codec.decode(turn.chosen_tokens)
+        if turn.stop is Stop.STRING:  # the last token may run on past the string
+            stops = [stop for stop in self._stop_rules.strings if stop in text]
+            text = text[: min((text.index(stop) + len(stop) for stop in stops), default=None)]
+            for turn_end in self._codec.stop_strings:
+                text = text.removesuffix(turn_end)
+        return text
+
+
+def _earned(answers: Sequence[Answer], context: Context) -> list[float]:
+    """The reward that an environment gave."""
+    return [math.fsum(answer.conversation.parts.values()) for answer in answers if answer.conversation]

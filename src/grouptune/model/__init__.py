@@ -1,1 +1,0 @@
-"""A Hugging Face model, made to compute on prefix trees."""

@@ -1,0 +1,66 @@
+"""A model's output head: from the last layer's features to logits and log-probs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from grouptune.backends.protocol import Backend, Projection
+
+DESCRIBED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: nn.Linear | None  # None when the model's features are its logits already
+    vocabulary: int | None = None  # ids from here on have no token, and get no probability
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, vocabulary: int | None) -> "Head":
+        """The head as the config describes it. `probe` checks it against the model's own logits."""
+        config = model.config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        scale /= getattr(config, "logits_scaling", None) or 1.0
+        softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(model.get_output_embeddings(), vocabulary, scale, softcap)
+
+    def logits(self, backend: Backend, features: Tensor) -> Tensor:
+        """[rows, vocabulary] in fp32, for a few rows such as a decode step's."""
+        if self.layer is None:
+            return features[..., : self.vocabulary].float()
+        head = self._projection(self.layer)
+        return head.finish(backend.linear(features, head.weight, head.bias)[..., : head.vocabulary])
+
+    def logprobs(
+        self,
+        backend: Backend,
+        features: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        known: Tensor | None = None,
+    ) -> Tensor:
+        """As `Backend.logprobs`. A row where the tree forks serves several tokens."""
+        if self.layer is None:
+            return (self.logits(backend, features) / temperature).log_softmax(-1)[rows, tokens]
+        return backend.logprobs(self._projection(self.layer), features, rows, tokens, temperature, known)
+
+    @torch.no_grad()
+    def describe(self, backend: Backend, features: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each row's entropy and likeliest token, which cost a pass of their own."""
+        # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
+        entropies = features.new_empty(len(features), dtype=torch.float32)
+        likeliest = features.new_empty(len(features), dtype=torch.long)
+        for start in range(0, len(features), DESCRIBED_ROWS):
+            span = slice(start, start + DESCRIBED_ROWS)
+            logits = self.logits(backend, features[span])
+            entropies[span], likeliest[span] = backend.weigh_tokens(logits, temperature)[2], logits.argmax(-1)
+        return entropies, likeliest
+
+    def _projection(self, layer: nn.Linear) -> Projection:
+        """Read anew for each pass, because sharding exchanges a layer's parameters."""
+        vocabulary = min(self.vocabulary or len(layer.weight), len(layer.weight))
+        return Projection(layer.weight, layer.bias, vocabulary, self.scale, self.softcap)

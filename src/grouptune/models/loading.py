@@ -1,0 +1,271 @@
+"""Load a model and its tokenizer, with errors that name the cause."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, load_peft_weights
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
+from transformers.utils import find_adapter_config_file
+
+from grouptune.backends.choice import choose_device, choose_dtype
+from grouptune.errors import InputError, first_line
+from grouptune.models.adapters import (
+    ADAPTER_CONFIG,
+    Model,
+    add_adapter,
+    four_bit,
+    is_quantised,
+    merged,
+    require_bitsandbytes,
+    saved_quantization,
+)
+from grouptune.models.vision.families import load_processor, placeholders, takes_images, tower_parameters, tower_pattern
+from grouptune.recipe.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+NO_VISION = "the model takes no images"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What can be known without the weights, so that the data is checked before they are fetched."""
+
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+    context_length: int | None
+    embedded: int | None  # how many ids the model knows
+    family: str
+    placeholders: tuple[int, ...]  # the first stands for an image
+    processor: ProcessorMixin | None
+    why_no_processor: str
+
+
+def load_info(
+    name: str,
+    chat_template: str | None = None,
+    processor_options: Mapping[str, Any] | None = None,
+    trusted: bool = False,
+) -> ModelInfo:
+    if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+        raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
+    base = base_of(name) or name
+    with _loading(f"model {base}"):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
+        own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trusted)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
+        raise InputError(f"model {name}: it has no tokenizer files")
+    processor: ProcessorMixin | str = NO_VISION
+    if takes_images(config):
+        processor = load_processor(
+            name if has_processor(name) else base, processor_options or {}, trust_remote_code=trusted
+        )
+    if not isinstance(processor, str) and own_tokenizer and not has_processor(name):  # an adapter trained on text
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template or processor.chat_template
+    elif not isinstance(processor, str):
+        tokenizer = processor.tokenizer
+    if chat_template:
+        tokenizer.chat_template = read_chat_template(chat_template)
+        if not isinstance(processor, str):
+            processor.chat_template = tokenizer.chat_template
+    try:
+        generation = GenerationConfig.from_pretrained(
+            name if (Path(name) / "generation_config.json").is_file() else base
+        )
+    except OSError:  # the file is optional
+        generation = GenerationConfig.from_model_config(config)
+    info = describe_model(config, generation, tokenizer, processor)
+    return info if base == name else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
+
+
+def describe_model(
+    config: PreTrainedConfig,
+    generation: GenerationConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    processor: ProcessorMixin | str,
+) -> ModelInfo:
+    if not isinstance(processor, str) and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template  # the tokenizer's own may know nothing of images
+    declared, text_config = generation.eos_token_id, config.get_text_config()
+    stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    return ModelInfo(
+        tokenizer,
+        frozenset(token for token in stop_ids if token is not None),
+        _context_length(text_config),
+        getattr(text_config, "vocab_size", None),
+        config.model_type,
+        placeholders(config),
+        None if isinstance(processor, str) else processor,
+        processor if isinstance(processor, str) else "",
+    )
+
+
+def has_processor(folder: str) -> bool:
+    return any(Path(folder).glob("*processor_config.json"))
+
+
+def _context_length(config: PreTrainedConfig) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.
+        return rope["original_max_position_embeddings"]
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
+
+
+def load_model(
+    name: str,
+    settings: ModelSettings,
+    device: torch.device | None,
+    adapter: PeftConfig | None = None,
+    freeze_tower: bool = False,
+    **options: Any,
+) -> Model:
+    """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on.
+
+    With no device the weights stay mapped from their files, as they are stored, and workers share those pages.
+    """
+    dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_of(name)
+    defaults = {
+        "trust_remote_code": settings.trust_remote_code,
+        "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
+        "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
+    }
+    network = load_network(base or name, device, bool(base) and _adapts_text_alone(name), **defaults | options)
+    if base:
+        if adapter:
+            log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
+        model = _with_adapter(network, name, is_trainable=True)
+    elif adapter:
+        model = add_adapter(
+            network, replace(adapter, exclude_modules=tower_pattern(network)) if freeze_tower else adapter
+        )
+    else:
+        model = network
+    for parameter in tower_parameters(network) if freeze_tower else ():
+        parameter.requires_grad_(False)
+    return model
+
+
+def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
+    """In fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
+    base, cpu = base_of(name), torch.device("cpu")
+    network = load_network(
+        base or name,
+        cpu,
+        bool(base) and _adapts_text_alone(name),
+        dtype=torch.float32,
+        trust_remote_code=trusted,
+        quantization_config=saved_quantization(name, torch.float32),
+    )
+    if is_quantised(network):
+        network = network.dequantize(torch.float32)
+    return merged(_with_adapter(network, name, torch_device="cpu")) if base else network
+
+
+def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
+    """`options` go to `from_pretrained`."""
+    options = {"trust_remote_code": False, "use_safetensors": True} | {
+        k: v for k, v in options.items() if v is not None
+    }
+    with _loading(f"model {name}"):
+        hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
+        config = AutoConfig.from_pretrained(name, **hub)
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # for the stock path: SDPA cannot cap attention scores
+        if own := getattr(config, "quantization_config", None):
+            options.pop("quantization_config", None)
+            if own.get("quant_method") == "bitsandbytes":
+                require_bitsandbytes(f"the quantised model {name}")
+        if own or "quantization_config" in options:
+            options["device_map"] = {"": device or choose_device()}
+        is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+        kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
+        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise InputError(
+            f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
+        )
+    if is_quantised(model) or device is None:
+        return model
+    for parameter in model.parameters():
+        # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
+        parameter.data = parameter.data.to(device, copy=True)
+    return model.to(device)
+
+
+def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftModel:
+    with _loading(f"adapter {name}"):
+        # An adapter that was trained with added tokens holds the whole, larger tables.
+        table = network.get_input_embeddings()
+        place = next(path for path, module in network.named_modules() if module is table)
+        for key, values in load_peft_weights(name, device="cpu").items():
+            if key.endswith((f"{place}.weight", f"{place}.base_layer.weight")) and len(values) != len(table.weight):
+                network.resize_token_embeddings(len(values), mean_resizing=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones
+            return PeftModel.from_pretrained(network, name, **options)
+
+
+def _adapts_text_alone(name: str) -> bool:
+    """Some models load with or without their tower, and an adapter fits only the form that it was trained on."""
+    with _loading(f"adapter {name}"):
+        return not any("language_model" in key for key in load_peft_weights(name, device="cpu"))
+
+
+def base_of(name: str) -> str | None:
+    """The model under an adapter, if `name` is one."""
+    with _loading(f"model {name}"):
+        file = find_adapter_config_file(name)
+        base = json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
+    if file and not base:
+        raise InputError(f"adapter {name}: its base model was never saved. Save that, and name it in {ADAPTER_CONFIG}")
+    return base
+
+
+def read_chat_template(source: str) -> str | dict[str, str]:
+    if "{%" in source or "{{" in source:
+        raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
+    with _loading(f"model.chat_template {source}"):
+        if source.endswith(".jinja") or os.path.isfile(source):
+            return Path(source).read_text(encoding="utf-8-sig")
+        template: str | dict[str, str] | None = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False
+        ).chat_template
+    if not template:
+        raise InputError(f"model.chat_template {source}: this model has no chat template")
+    return template
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{what}: it comes with code of its own. If you trust that, set model.trust_remote_code = true, "
+                "or for export --trust-remote-code."
+            ) from None
+        raise InputError(f"{what}: cannot be loaded: {first_line(error)}") from error

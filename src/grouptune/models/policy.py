@@ -1,0 +1,83 @@
+"""A causal language model on a backend: what every scorer and sampler runs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from grouptune.backends.protocol import Backend
+from grouptune.episodes import Image
+from grouptune.models.head import Head
+from grouptune.models.layers import kernel_patches
+from grouptune.models.patching import Patch, Stage, patched
+from grouptune.models.vision.inputs import Vision
+
+
+@dataclass(frozen=True)
+class Policy:
+    model: PreTrainedModel
+    backend: Backend
+    head: Head
+    vision: Vision | None = None
+    checkpointed_blocks: Sequence[nn.Module] = ()  # each keeps its input only, and runs again for its backward pass
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @cached_property
+    def kernels(self) -> list[Patch]:
+        """The patches that hand the model's layers to the backend."""
+        return kernel_patches(self.model, self.backend)
+
+    def on(self, backend: Backend) -> "Policy":
+        """The same model on another backend."""
+        return replace(self, backend=backend, vision=self.vision and self.vision.on(backend))
+
+    def one_step(self) -> AbstractContextManager[None]:
+        """Around all that happens between two changes of the weights. In it, each image is encoded once."""
+        return self.vision.tower.one_step() if self.vision else nullcontext()
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Around passes on the reference's weights, whose encoded images must be kept apart from the policy's."""
+        return self.vision.tower.as_reference() if self.vision else nullcontext()
+
+    def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
+        """[axes, length] for `tokens` and any text after them, or None if a position is just the depth."""
+        return self.vision.positions(tokens, images, length) if self.vision else None
+
+    def stock_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
+        """The arguments of the whole model's `forward`, for sequences that all hold `images`."""
+        return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
+
+    def features(self, trunk: nn.Module, inputs: dict[str, Any], patches: Sequence[Patch] = ()) -> Tensor:
+        """One forward pass of `trunk`, on the backend's kernels. Returns what the head reads: [positions, width]."""
+        patches = [*self.kernels, *patches]
+        # transformers' own switch for checkpointing needs training mode, in which GRPO's scorer would apply dropout.
+        checkpointing = [
+            Patch(Stage.CHECKPOINTING, block, "forward", partial(_checkpointed, patches))
+            for block in (self.checkpointed_blocks if torch.is_grad_enabled() else ())
+        ]
+        with patched(patches, checkpointing):
+            if self.head.layer is None:
+                return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+            features = trunk(**inputs, use_cache=False).last_hidden_state
+        return features.to(self.head.layer.weight.dtype).flatten(0, 1)
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    """The units of activation checkpointing and of sharding."""
+    return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
+
+
+def _checkpointed(patches: Sequence[Patch], forward: Callable[..., Any]) -> Callable[..., Any]:
+    # The backward pass comes after the patches have been taken off, so it installs them again.
+    return partial(checkpoint, forward, use_reentrant=False, context_fn=lambda: (nullcontext(), patched(patches)))

@@ -1,0 +1,109 @@
+"""Finds out whether a model gives its own numbers on a prefix tree.
+
+Recurrent layers, ALiBi and unusual heads give wrong numbers on a tree and raise nothing, so no
+model is trusted: each is compared with itself on a small forked tree.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from grouptune.episodes import Episode
+from grouptune.errors import InputError, first_line
+from grouptune.models.adapters import is_quantised
+from grouptune.models.head import Head
+from grouptune.models.mixers.registry import MIXERS, layer_types
+from grouptune.models.patching import attention_implementation, patched
+from grouptune.models.policy import Policy
+from grouptune.models.scorers import PaddedScorer, Scorer, TreeScorer
+from grouptune.models.tree_model import TreeModel
+
+log = logging.getLogger(__name__)
+
+PROBE_WINDOW = 5
+FORK = 3  # the second episode leaves the first after this many tokens
+# As shares of the logits' spread: for the largest error in fp32, and else for the mean one.
+TOLERANCE = 1e-3
+LOW_PRECISION_TOLERANCE = 0.05
+
+
+def probe(policy: Policy) -> tuple[Policy, bool]:
+    """The policy with a head that gives the model's own logits, and whether it can share tokens.
+
+    Call this before lowering the model's precision, which would hide small faults.
+    """
+    model, vocabulary = policy.model, policy.head.vocabulary
+    config = model.config.get_text_config()
+    episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
+    model.eval()
+    with torch.no_grad(), patched([attention_implementation(config, "eager")]), _short_window(config):
+        inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
+        expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
+
+        if _differ(model, expected[:FORK], expected[len(episodes[0].chosen) :][:FORK]):
+            raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
+
+        if type(policy.head.layer) is not nn.Linear or _disagreement(PaddedScorer(policy), episodes, expected):
+            policy = replace(policy, head=Head(None, vocabulary))
+            obstacle: str | None = "its output head is not a plain projection"
+        elif policy.vision and not policy.vision.shares:
+            obstacle = "the way in which it reads images is not known"
+        else:
+            obstacle = _obstacle_in(config) or _disagreement(TreeScorer(TreeModel(policy)), episodes, expected)
+    if obstacle:
+        log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower padded path.")
+    return policy, obstacle is None
+
+
+def _obstacle_in(config: PreTrainedConfig) -> str | None:
+    """A reason not to share that the config gives. It might show only on texts longer than the probe's."""
+    if others := set(layer_types(config)) - MIXERS.keys():
+        return f"it has {min(others)} layers"
+    if getattr(config, "attention_chunk_size", None):
+        return "it attends in chunks"
+    return None
+
+
+def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> str | None:
+    """How the scorer fails to give the `expected` logits, if it does."""
+    policy = scorer.policy
+    try:
+        features = scorer.features(episodes)
+        logits = policy.head.logits(policy.backend, features.values[features.rows])
+    except Exception as failure:  # model code that was not written for this call may raise anything
+        return first_line(failure)
+    if _differ(policy.model, logits, expected):
+        return f"its logits on a tree are off by {(logits - expected).abs().max():.2g}"
+    return None
+
+
+def _differ(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:
+    error, spread = (logits.float() - expected.float()).abs(), expected.float().std()
+    if model.dtype == torch.float32 and not is_quantised(model):
+        return not error.max() <= TOLERANCE * spread
+    return not error.mean() <= LOW_PRECISION_TOLERANCE * spread
+
+
+def _forked_episodes(vocabulary: int) -> list[Episode]:
+    ids = torch.randint(vocabulary // 4, vocabulary // 2, (32,), generator=torch.Generator().manual_seed(0))
+    trunk, branch, other = ids[:14].tolist(), ids[14:24].tolist(), ids[24:].tolist()
+    return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:FORK] + branch, other)]
+
+
+@contextmanager
+def _short_window(config: PreTrainedConfig) -> Iterator[None]:
+    """A real window is longer than the probe, which could then not tell whether it is honoured."""
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        yield
+        return
+    config.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

@@ -1,0 +1,118 @@
+"""Write a model or its adapter to a folder, and read it back into the model in use."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.dynamic_module_utils import custom_object_save
+
+from grouptune.errors import InputError
+from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
+from grouptune.models.vision.families import copy_processor_files, takes_images
+
+MODEL_FILE = "model.safetensors"
+
+
+def save_model(
+    folder: Path,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: frozenset[int],
+    processor: ProcessorMixin | None,
+    adapter: Mapping[str, Tensor] | None = None,  # the state to take an adapter from, if not the model's own
+) -> None:
+    if isinstance(model, PeftModel):
+        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter)
+    else:
+        # Many published configs fail the validation that saving does.
+        own_config, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = own_config
+    save_settings(folder, model, tokenizer, stop_ids, processor)
+
+
+def save_settings(
+    folder: Path,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: frozenset[int],
+    processor: ProcessorMixin | None,
+) -> None:
+    """All but the weights. Of the generation config, only the stop ids were used."""
+    GenerationConfig(
+        bos_token_id=model.generation_config.bos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        eos_token_id=sorted(stop_ids) or None,
+    ).save_pretrained(folder)
+    if not isinstance(model, PeftModel):
+        if any(parameter.dtype == torch.float32 for parameter in model.parameters()):
+            model.config.dtype = torch.float32  # saving notes the first parameter's, and loading would round to it
+        model.config.save_pretrained(folder)
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=model.config)
+    elif isinstance(quantization := getattr(model.config, "quantization_config", None), BitsAndBytesConfig):
+        quantization.to_json_file(folder / QUANTIZATION_FILE)
+    (processor or tokenizer).save_pretrained(folder)
+    if processor is None and takes_images(model.config):
+        copy_processor_files(model.config.name_or_path, folder)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full values of a tensor that may be sharded. All workers must call this together."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def sharded_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """Whole `values`, cut as the parameter is."""
+    if not isinstance(parameter, DTensor) or isinstance(values, DTensor):
+        return values
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def distinct_tensors(model: Model) -> dict[str, Tensor]:
+    """Its state, with tied weights under their first name only."""
+    return dict({id(item[1]): item for item in reversed(model.state_dict(keep_vars=True).items())}.values())
+
+
+def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
+    """The state of a sharded model, with all that belongs to its adapter gathered."""
+    state = model.state_dict(keep_vars=True)
+    # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
+    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes).values()}
+    return {name: whole(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
+
+
+@torch.no_grad()
+def load_into(model: Model, folder: Path) -> None:
+    if isinstance(model, PeftModel):
+        saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
+        _require_fit(folder, saved, get_peft_model_state_dict(model))
+        with model.register_load_state_dict_pre_hook(_slice_like_own):
+            set_peft_model_state_dict(model, saved)
+        return
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} holds an adapter, and this model has none")
+    # Through the model's class, because saving may rename and split tensors.
+    saved = type(model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).state_dict()
+    _require_fit(folder, saved, model.state_dict())
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.copy_(sharded_like(parameter, saved[name]))
+
+
+def _slice_like_own(model: Model, state: dict[str, Tensor], *_: object) -> None:
+    own = model.state_dict()
+    state |= {name: sharded_like(own[name], values) for name, values in state.items() if name in own}
+
+
+def _require_fit(folder: Path, saved: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
+    theirs, ours = ({(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (saved, own))
+    if theirs != ours:
+        raise InputError(f"{folder} is of another model or adapter: they differ in {min(theirs ^ ours)[0]}")

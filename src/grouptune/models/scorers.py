@@ -1,0 +1,130 @@
+"""Episodes -> the log-probs of their chosen tokens: on the prefix tree, or else in padded rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grouptune.episodes import Episode
+from grouptune.models.policy import Policy
+from grouptune.models.tree_model import TreeModel
+from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
+from grouptune.tree.prefix_tree import new_positions
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the head reads for the chosen tokens of some episodes."""
+
+    values: Tensor  # [rows, width]: the distinct positions that predict a chosen token
+    rows: Tensor  # [chosen tokens of all episodes, in order]: the row of each
+    computed: int  # how many tokens the forward pass had
+    are_samplers: bool = False  # they are what the sampler computed, so its log-probs hold for them
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """One value for each chosen token of some episodes, in order."""
+
+    logprobs: Tensor  # in fp32
+    computed: int  # how many tokens the forward pass had
+    are_samplers: bool = False  # the values were taken over from the sampler, so they are no check of it
+    entropies: Tensor | None = None  # these two only on request
+    hits: Tensor | None = None  # whether the token is the likeliest
+
+
+class Scorer(ABC):
+    """A scorer decides how episodes are cut into micro-batches, and how the model reads one."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @abstractmethod
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        """Indices of `episodes`, in parts that compute at most `budget` tokens unless one episode alone has more."""
+
+    @abstractmethod
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        """One forward pass over a micro-batch."""
+
+    @property
+    def reuses_sampling(self) -> bool:
+        """True if new episodes are cheaper to score on the worker that sampled them."""
+        return False
+
+    def one_step(self, weights_version: int) -> AbstractContextManager[None]:
+        """Around sampling and the update on the same weights."""
+        return nullcontext()
+
+    def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
+        """Score one micro-batch. With `describe`, there are entropies and hits too."""
+        policy, features = self.policy, self.features(episodes)
+        head, backend, rows = policy.head, policy.backend, features.rows
+        tokens = torch.tensor([token for episode in episodes for token in episode.chosen_tokens], device=policy.device)
+        known = sampled_logprobs(episodes, policy.device) if features.are_samplers else None
+        logprobs = head.logprobs(backend, features.values, rows, tokens, temperature, known)
+        if not describe:
+            return TokenScores(logprobs, features.computed, features.are_samplers)
+        entropies, likeliest = head.describe(backend, features.values, temperature)
+        hits = likeliest[rows] == tokens
+        return TokenScores(logprobs, features.computed, features.are_samplers, entropies[rows], hits)
+
+
+class TreeScorer(Scorer):
+    """Computes each distinct token of a micro-batch once, with no padding."""
+
+    def __init__(self, model: TreeModel) -> None:
+        super().__init__(model.policy)
+        self._model = model
+
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        return cut_tree(episodes, budget)
+
+    @property
+    def reuses_sampling(self) -> bool:
+        return self._model.activations.is_used
+
+    def one_step(self, weights_version: int) -> AbstractContextManager[None]:
+        return self._model.activations.one_step(weights_version)
+
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        tree, device = pack_tree(episodes, self.policy.positions), self.policy.device
+        runs = list(tree.runs.values())
+        # A pass without gradients is the reference's or an evaluation's, and the cache holds neither.
+        replays = self._model.activations.replaying(tree.runs) if torch.is_grad_enabled() else []
+        features = self._model.features(
+            torch.tensor(tree.tokens, device=device),
+            torch.from_numpy(new_positions(runs)).to(device),
+            self._model.plan(runs, from_cache=False),
+            [image for episode in episodes for image in episode.images],
+            patches=replays,
+        )
+        return _predicting(features, tree.predictors, are_samplers=bool(replays))
+
+
+class PaddedScorer(Scorer):
+    """Runs the model as it is, on one row for each distinct episode."""
+
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        return cut_padded(episodes, budget)
+
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        policy, batch = self.policy, pack_padded(episodes)
+        tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
+        inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
+        return _predicting(policy.features(policy.model.base_model, inputs), batch.predictors)
+
+
+def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tensor:
+    """What the sampler recorded, in the order of `TokenScores`."""
+    return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=device)
+
+
+def _predicting(features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False) -> Features:
+    distinct, rows = (torch.from_numpy(part).to(features.device) for part in np.unique(predictors, return_inverse=True))
+    return Features(features.index_select(0, distinct), rows, len(features), are_samplers)

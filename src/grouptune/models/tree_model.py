@@ -1,0 +1,46 @@
+"""A policy that reads packed nodes of a prefix tree in place of sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from grouptune.backends.budget import Budget
+from grouptune.episodes import Image
+from grouptune.models.activation_cache import ActivationCache
+from grouptune.models.mixers.protocol import MixerPlan, NodeCache
+from grouptune.models.mixers.registry import mixers_for
+from grouptune.models.patching import Patch
+from grouptune.models.policy import Policy
+from grouptune.tree.prefix_tree import Run
+
+
+class TreeModel:
+    """What the tree scorer and the tree sampler have in common: the forward pass, and the activations between them."""
+
+    def __init__(self, policy: Policy, activation_budget: Budget | None = None) -> None:
+        self.policy = policy
+        self.mixers = mixers_for(policy.model.config.get_text_config(), policy.backend)
+        self._trunk = policy.model.get_decoder() if policy.vision else policy.model.base_model
+        self.activations = ActivationCache(self._trunk, policy.backend, activation_budget)
+
+    def plan(self, runs: Sequence[Run], from_cache: bool) -> list[MixerPlan]:
+        return [mixer.plan(runs, from_cache) for mixer in self.mixers]
+
+    def features(
+        self,
+        tokens: Tensor,  # [tokens]
+        positions: Tensor,  # [1, tokens], or [axes, 1, tokens]
+        plans: Sequence[MixerPlan],
+        images: Sequence[Image] = (),
+        cache: NodeCache | None = None,
+        patches: Sequence[Patch] = (),
+    ) -> Tensor:
+        """One forward pass over the nodes that the plans describe. Returns [tokens, width]."""
+        vision = self.policy.vision
+        inputs: dict[str, Any] = vision.embed(tokens[None], images) if vision else {"input_ids": tokens[None]}
+        inputs["position_ids"] = positions
+        for plan in plans:
+            inputs |= plan.keywords(cache)
+        mixing = [patch for mixer in self.mixers for patch in mixer.patches()]
+        return self.policy.features(self._trunk, inputs, [*mixing, *patches])

@@ -1,0 +1,133 @@
+"""Runs the vision tower once for each image in a step, for sampling and all micro-batches together."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel, ProcessorMixin
+
+from grouptune.backends.protocol import Backend
+from grouptune.episodes import Image
+from grouptune.models.layers import kernel_patches
+from grouptune.models.patching import patched
+from grouptune.models.vision.attention import tower_attention_patches
+from grouptune.models.vision.families import tower_modules, tower_parameters
+from grouptune.models.vision.feature_cache import FeatureCache
+
+
+@dataclass(frozen=True)
+class _Output:
+    features: Tensor  # a leaf, on which the micro-batches' gradients add up
+    graph: Tensor | None = None  # the same values, joined to a trained tower
+    held: int = 0  # the bytes of activations in that graph
+
+
+class Tower:
+    def __init__(
+        self, model: PreTrainedModel, processor: ProcessorMixin, backend: Backend, cache_bytes: float, graph_bytes: int
+    ) -> None:
+        """A frozen tower keeps up to `cache_bytes` of its outputs on disk.
+
+        A trained one keeps up to `graph_bytes` of activations. Later images run again for their gradient.
+        """
+        self._model, self._processor, self._backend = model, processor, backend
+        self._cache_bytes, self._graph_bytes = cache_bytes, graph_bytes
+        self._parameters = tower_parameters(model)
+        self._is_trained = any(parameter.requires_grad for parameter in self._parameters)
+        self._outputs: dict[tuple[int, bool], _Output] | None = None  # in a step: by image, and whether the reference's
+        self._is_reference = False
+        self._patches = [patch for part in tower_modules(model).values() for patch in kernel_patches(part, backend)]
+        self._patches += tower_attention_patches(model, backend)
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """Around all that happens between two changes of the weights."""
+        self._outputs = {}
+        try:
+            yield
+        finally:
+            self._outputs = None
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        self._is_reference = self._is_trained  # a frozen tower is the reference's too
+        try:
+            yield
+        finally:
+            self._is_reference = False
+
+    def features(self, image: Image) -> Tensor:
+        """[levels, tokens, width]. Level 0 is the embeddings, and Qwen3-VL adds the others to its first layers."""
+        if self._outputs is None:
+            return self._without_gradient(image)
+        if (key := (image.token, self._is_reference)) not in self._outputs:
+            with torch.inference_mode(False):  # the sampler asks first
+                learns = self._is_trained and not self._is_reference
+                self._outputs[key] = self._with_graph(image) if learns else _Output(self._without_gradient(image))
+        return self._outputs[key].features
+
+    def finish(self, images: Iterable[Image]) -> None:
+        """Pass the summed gradient of these images through the tower, and let go of them."""
+        assert self._outputs is not None
+        for image in images:
+            self._outputs.pop((image.token, True), None)
+            output = self._outputs.pop((image.token, False), None)
+            if output and output.graph is not None and output.features.grad is not None:
+                output.graph.backward(output.features.grad.to(output.graph.dtype))
+
+    def forget(self) -> None:
+        """Drop this step's outputs, with the gradients that they have gathered."""
+        self._outputs = None if self._outputs is None else {}
+
+    @torch.no_grad()
+    def _without_gradient(self, image: Image) -> Tensor:
+        if self._is_trained:
+            return self._encode(image)
+        if (features := self._cache.get(image.digest)) is None:
+            for module in tower_modules(self._model).values():
+                module.eval()  # what is kept must not depend on dropout
+            self._cache.put(image.digest, features := self._encode(image))
+        return features.to(self._model.device)
+
+    @torch.enable_grad()
+    def _with_graph(self, image: Image) -> _Output:
+        assert self._outputs is not None
+        saved: dict[int, int] = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        if sum(output.held for output in self._outputs.values()) < self._graph_bytes:
+            with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                graph = self._encode(image)
+        else:  # the parameter tells it which device's random state to restore
+            graph = checkpoint(lambda _: self._encode(image), self._parameters[0], use_reentrant=False)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self._parameters}
+        held = sum(size for address, size in saved.items() if address not in weights)
+        return _Output(graph.detach().float().requires_grad_(), graph, held)
+
+    def _encode(self, image: Image) -> Tensor:
+        inputs = self._processor.image_processor([[image.load()]], return_tensors="pt").to(self._model.device)
+        with patched(self._patches):
+            output = self._model.base_model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([torch.cat(list(level)).view(image.length, -1) for level in levels])
+
+    @cached_property
+    def _cache(self) -> FeatureCache:
+        """Made at the first use, when the weights have their compute dtype."""
+        settings = self._processor.image_processor.to_json_string(), type(self._processor.image_processor)
+        digest = hashlib.sha256(repr((settings, self._model.config.model_type, self._backend.name)).encode())
+        shape = self._model.config.vision_config.to_dict()
+        digest.update(
+            repr(sorted(item for item in shape.items() if "dtype" not in item[0] and item[0][0] != "_")).encode()
+        )
+        for parameter in self._parameters:
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        return FeatureCache(digest.hexdigest(), self._cache_bytes)

@@ -1,0 +1,159 @@
+"""Full-precision master weights behind a model that computes in any dtype."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from grouptune.backends.gradients import gradient_of
+
+SAMPLED_PER_TENSOR = 256
+
+T = TypeVar("T")
+
+
+class MasterWeights:
+    """Casts a model to `dtype`, and keeps its trainable values in fp32 for the optimizer.
+
+    In bf16 a step of 1e-6 on a weight of 0.02 rounds to nothing. In fp32 the masters are the model's
+    own parameters and cost no memory. A parameter's `.grad` is fp32 in any case, and its master shares it.
+    """
+
+    sliced: Collection[str] = ()  # the masters of which this worker has only a part
+    is_sharded = False  # if so, all workers must make every pass together
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self.tensors: dict[str, Tensor] = {}  # the masters
+        self._parameters: dict[str, Tensor] = {}  # the model's own, under the same names
+        self._own_dtypes: dict[Tensor, torch.dtype] = {}
+        # Parameters only: buffers such as rotary frequencies must keep their precision.
+        for name, parameter in model.named_parameters():
+            if type(parameter) is not nn.Parameter or not parameter.is_floating_point():  # quantised
+                continue
+            compute_dtype = torch.float32 if stays_fp32(model, name, dtype) else dtype
+            self._own_dtypes[parameter] = parameter.dtype
+            if parameter.requires_grad:
+                self._parameters[name] = self.tensors[name] = parameter
+                if compute_dtype != torch.float32:
+                    self.tensors[name] = parameter.detach().float().requires_grad_()
+                    parameter.grad, parameter.grad_dtype = None, torch.float32  # micro-batches add up in fp32
+            parameter.data = parameter.data.to(compute_dtype)
+
+    def run(self, compute: Callable[[], T]) -> T:
+        """Make one pass through the model, from the embeddings to the head."""
+        return compute()
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """In this block the whole model is on this worker, for as many passes as it likes."""
+        return nullcontext()
+
+    @torch.no_grad()
+    def refresh_model(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter is not self.tensors[name]:
+                parameter.copy_(self.tensors[name])
+
+    def collect_gradients(self) -> None:
+        """Give each master its parameter's gradient, without a copy."""
+        for name, parameter in self._parameters.items():
+            self.tensors[name].grad = parameter.grad
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Those of the masters. One that has none gets zeros, because its momentum must still act."""
+        for parameter in self._parameters.values():
+            gradient_of(parameter)
+        self.collect_gradients()
+        return {name: gradient_of(tensor) for name, tensor in self.tensors.items()}
+
+    def drop_gradients(self) -> None:
+        self.collect_gradients()
+        for tensor in (*self.tensors.values(), *self._parameters.values()):
+            tensor.grad = None
+
+    def joined(self, name: str, values: Tensor) -> Tensor:
+        """The whole tensor from all workers' slices of `values`, which are cut like the master of this name."""
+        return values
+
+    def own_part(self, name: str, values: Tensor) -> Tensor:
+        """This worker's slice of a whole tensor: the inverse of `joined`."""
+        return values
+
+    def snapshot(self, compact: bool = False) -> dict[str, Tensor]:
+        """The trainable values as the model computes with them. Under LoRA that is the adapter alone.
+
+        With `compact`, fp32 values are kept in bf16 where that loses nothing, as for most published models.
+        """
+        copy = _compact_copy if compact else torch.clone
+        return {name: copy(parameter.detach()) for name, parameter in self._parameters.items()}
+
+    def restored(self, snapshot: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Run the model on a snapshot's values. A compact one is widened for the time of the block."""
+        widened = {name: snapshot[name].to(parameter.dtype) for name, parameter in self._parameters.items()}
+        return self.swapped({**snapshot, **widened})
+
+    @contextmanager
+    def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Run the model on other trainable values, with no copying."""
+        own = {name: parameter.data for name, parameter in self._parameters.items()}
+        for name, parameter in self._parameters.items():
+            parameter.data = values[name].data
+        try:
+            yield
+        finally:
+            for name, parameter in self._parameters.items():
+                parameter.data = own[name]
+
+    def in_full_precision(self) -> AbstractContextManager[None]:
+        """For saving and loading: the model's parameters are the masters."""
+        return self.swapped(self.tensors)
+
+    def release(self) -> None:
+        """Give the model back in the dtypes that it came in, with the trained values."""
+        masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
+        for parameter, dtype in self._own_dtypes.items():
+            master = masters.get(parameter, parameter)
+            parameter.grad = master.grad = None
+            parameter.data = master.data.to(dtype)
+            if master is not parameter:
+                parameter.grad_dtype = None  # any, so that it follows a later cast of the model
+
+    def unrounded(self) -> AbstractContextManager[None]:
+        """After `release`: the model with the masters again, for each parameter that nobody has changed since."""
+        values = {}
+        for name, parameter in self._parameters.items():
+            master = self.tensors[name]
+            is_rounded = parameter.device == master.device and torch.equal(parameter, master.to(parameter.dtype))
+            values[name] = master if is_rounded else parameter
+        return self.swapped(values)
+
+    def sample(self) -> Tensor:
+        """An evenly spaced sample of the masters, for measuring an update. A whole copy would cost as much as one."""
+        return _sample(self.tensors.values())
+
+
+def digest_of(model: PreTrainedModel) -> str:
+    """A hash of a sample of the trainable values. Take it before their precision is lowered."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return hashlib.sha256(_sample(trainable).cpu().numpy().tobytes() if trainable else b"").hexdigest()
+
+
+def _sample(tensors: Iterable[Tensor]) -> Tensor:
+    flat = (tensor.detach().reshape(-1) for tensor in tensors)
+    return torch.cat([values[:: len(values) // SAMPLED_PER_TENSOR | 1].float() for values in flat])
+
+
+def _compact_copy(values: Tensor) -> Tensor:
+    narrow = values.to(torch.bfloat16, copy=True)
+    return narrow if torch.equal(narrow.to(values.dtype), values) else values.clone()
+
+
+def stays_fp32(model: PreTrainedModel, name: str, dtype: torch.dtype) -> bool:
+    """True for a parameter that `from_pretrained` would keep in fp32 when loading in this dtype."""
+    modules = set(model._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        modules |= set(model._keep_in_fp32_modules or ())
+    return any(module in name for module in modules)

@@ -1,0 +1,123 @@
+"""The decode loop: admits, forks, pauses and ends sequences on a prefix tree.
+
+Prompts and answers are paths in one tree, and a node is computed when a path first reaches it. So a
+common prefix is prefilled once, and answers that begin alike are decoded once. A conversation's path is held
+between its turns, so the next turn computes only the observation.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grouptune.episodes import Image
+from grouptune.models.policy import Policy
+from grouptune.sampling.completions import Completion, Drawer
+from grouptune.sampling.protocol import LONGEST_PATIENCE, Feed
+from grouptune.sampling.runner import ModelRunner
+from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
+
+PREFILL_TOKENS = 1024  # a pass takes no more prompts once it has this many new tokens
+PATIENCE = 0.1  # the share of a pass to wait for the other environments of a batch
+
+
+class _Sequence:
+    """A completion's path in the tree."""
+
+    def __init__(self, completion: Completion, policy: Policy) -> None:
+        self.completion, request = completion, completion.request
+        self._nodes = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
+        self._positions = policy.positions(request.prompt, request.images, len(self._nodes))
+        self._length = 0
+
+    @property
+    def path(self) -> NDArray[np.int64]:
+        return self._nodes[: self._length]
+
+    @property
+    def leaf(self) -> int:
+        return int(self._nodes[self._length - 1]) if self._length else ROOT
+
+    def extend(self, tree: PrefixTree, tokens: Sequence[int]) -> Run:
+        nodes, new = tree.extend(self.leaf, tokens)
+        self._nodes[self._length : self._length + len(nodes)] = nodes
+        self._length += len(nodes)
+        return Run(self.path, self._length - new, self._positions)
+
+
+class Scheduler:
+    """The queues of one call of the sampler. It decides what is computed, and the runner computes it."""
+
+    def __init__(self, policy: Policy, runner: ModelRunner, tree: PrefixTree, batch_size: int) -> None:
+        self._policy, self._runner, self._tree, self._batch_size = policy, runner, tree, batch_size
+        self._waiting = deque[Completion]()
+        self._running: list[_Sequence] = []
+        self._paused: dict[Completion, list[int]] = {}  # finished, but held in case a next turn continues them
+        self._last_prompt: list[int] = []  # held, so that it outlives its answers until the next is in
+        self._runs: list[Run] = []  # nodes that await a forward pass
+        self._tokens: list[int] = []
+        self._images: list[Image] = []
+
+    def run(self, feed: Feed, drawer: Drawer) -> None:
+        patience = LONGEST_PATIENCE
+        while True:
+            new, ended = feed.take(patience)
+            # In sorted order, a prompt shares most with the one just before it.
+            self._waiting += sorted(new, key=lambda completion: completion.request.prompt)
+            if not self._running and not self._waiting:
+                return
+            start = time.perf_counter()
+            self._admit()
+            for completion in ended:  # only now, when the turns that continue them hold their nodes
+                self._tree.release(self._paused.pop(completion))
+            if new:  # neighbours are decoded together, and should have much in common
+                self._running.sort(key=lambda sequence: sequence.completion.request.prompt)
+            self._draw(drawer)
+            patience = min(LONGEST_PATIENCE, PATIENCE * (time.perf_counter() - start))
+            self._pause_finished(feed)
+            for sequence in self._running:
+                self._extend(sequence, sequence.completion.answer[-1:])
+
+    def _admit(self) -> None:
+        """Fill the free places, and compute all new nodes: a prompt rides along with the decode step."""
+        while self._waiting and len(self._running) < self._batch_size:
+            sequence = _Sequence(self._waiting.popleft(), self._policy)
+            request = sequence.completion.request
+            if self._extend(sequence, request.prompt):
+                self._images += request.images
+            self._running.append(sequence)
+            held, _ = self._tree.extend(ROOT, request.prompt)
+            self._tree.release(self._last_prompt)
+            self._last_prompt = held
+            if len(self._tokens) >= PREFILL_TOKENS:
+                self._compute()
+        self._compute()
+
+    def _draw(self, drawer: Drawer) -> None:
+        """One token for each running sequence. Those that are still the same share a row of logits."""
+        leaves: dict[int, int] = {}
+        rows = [leaves.setdefault(sequence.leaf, len(leaves)) for sequence in self._running]
+        drawer.advance([sequence.completion for sequence in self._running], self._runner.logits(list(leaves)), rows)
+
+    def _pause_finished(self, feed: Feed) -> None:
+        for sequence in self._running:
+            if (completion := sequence.completion).stop:
+                self._runner.finish((*completion.request.prompt, *completion.answer[:-1]), sequence.path)
+                self._paused[completion] = sequence.path.tolist()
+                feed.give(completion)
+        self._running = [sequence for sequence in self._running if not sequence.completion.stop]
+
+    def _extend(self, sequence: _Sequence, tokens: Sequence[int]) -> bool:
+        """Returns whether any of these tokens must be computed."""
+        run = sequence.extend(self._tree, tokens)
+        if run.new_count:
+            self._runs.append(run)
+            self._tokens += tokens[-run.new_count :]
+        return run.new_count > 0
+
+    def _compute(self) -> None:
+        if self._runs:
+            self._runner.compute(self._runs, self._tokens, self._images)
+        self._runs, self._tokens, self._images = [], [], []

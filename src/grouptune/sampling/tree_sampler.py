@@ -1,0 +1,29 @@
+"""The `Sampler` for models that share tokens."""
+
+import torch
+
+from grouptune.models.tree_model import TreeModel
+from grouptune.sampling.completions import Drawer, StopRules
+from grouptune.sampling.draws import Distribution
+from grouptune.sampling.protocol import Feed
+from grouptune.sampling.runner import ModelRunner
+from grouptune.sampling.scheduler import Scheduler
+
+
+class TreeSampler:
+    def __init__(self, model: TreeModel) -> None:
+        self._policy, self._runner = model.policy, ModelRunner(model)
+        self.backend, self._weights_version = model.policy.backend, 0
+
+    @torch.inference_mode()
+    def write(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
+        self._policy.model.eval()
+        drawer = Drawer(self._policy, how, rules, self._weights_version)
+        with self._runner.new_tree() as tree:
+            Scheduler(self._policy, self._runner, tree, batch_size).run(feed, drawer)
+
+    def weights_changed(self, version: int) -> None:
+        self._weights_version = version  # captured steps read the weights where they lie, and need no more
+
+    def release_memory(self) -> None:
+        self._runner.release_memory()

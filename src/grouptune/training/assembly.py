@@ -1,0 +1,97 @@
+"""Chooses the backend, scorer and sampler for a model. This is the only place that asks which ones they are."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from grouptune.backends.budget import Budget
+from grouptune.backends.choice import choose_backend, choose_device
+from grouptune.backends.protocol import Backend
+from grouptune.distributed.shards import ShardedWeights
+from grouptune.errors import InputError, first_line
+from grouptune.models.head import Head
+from grouptune.models.policy import Policy, transformer_blocks
+from grouptune.models.probe import probe
+from grouptune.models.scorers import PaddedScorer, Scorer, TreeScorer
+from grouptune.models.tree_model import TreeModel
+from grouptune.models.vision.families import SHARING_FAMILIES, takes_images
+from grouptune.models.vision.inputs import Vision
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.generate import Batching, GenerateSampler
+from grouptune.sampling.protocol import Sampler
+from grouptune.sampling.tree_sampler import TreeSampler
+from grouptune.training.engine import FILLER, Engine
+from grouptune.training.job import Job
+from grouptune.training.memory import choose_token_budget, spare_memory
+from grouptune.training.verification import safe_batching, verified_backend
+
+# Makes a policy's scorer and sampler. Given a budget, they may keep that many activations between them.
+Path = Callable[[Policy, Budget | None], tuple[Scorer, Sampler]]
+
+
+def tree_path(policy: Policy, activation_budget: Budget | None) -> tuple[Scorer, Sampler]:
+    model = TreeModel(policy, activation_budget)
+    return TreeScorer(model), TreeSampler(model)
+
+
+def padded_path(batching: Batching, policy: Policy, _: Budget | None) -> tuple[Scorer, Sampler]:
+    return PaddedScorer(policy), GenerateSampler(policy, batching)
+
+
+def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, shard: bool) -> Engine:
+    """Probe the model, lower its precision or shard it, and verify the backend's fast paths on it."""
+    recipe, method, workers = job.recipe, job.method, job.workers
+    is_checkpointed = recipe.run.activation_checkpointing
+    keeps_activations = not is_checkpointed and not shard  # both say that memory is short
+    backend = choose_backend(choose_device() if shard else model.device, recipe.model.dtype)
+    plain = choose_backend(model.device, recipe.model.dtype).keeping(())  # a model to be sharded is still on the CPU
+    vision = _vision(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
+    blocks = transformer_blocks(model) if is_checkpointed else ()
+    policy, shares = probe(Policy(model, plain, Head.of(model, method.vocabulary), vision, blocks))
+    path: Path = tree_path
+    if not shares:
+        if shard and job.has_images:  # workers would take different ways through it
+            raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
+        path = partial(padded_path, safe_batching(policy) if method.uses_sampler else Batching.SINGLE)
+
+    weights = ShardedWeights(model, backend.device, backend.dtype) if shard else MasterWeights(model, backend.dtype)
+    try:
+        with weights.gathered():  # sharded layers cannot be left in the middle of a pass, as a failed trial would
+            _require_precision(path(policy.on(backend.keeping(())), None)[0])
+            backend = verified_backend(backend, lambda each: path(policy.on(each), None), workers, method.uses_sampler)
+    except BaseException:
+        weights.release()
+        raise
+
+    slices = workers.count if shard else 1
+    chosen = choose_token_budget(model, backend, method.longest_episode, slices, is_checkpointed)
+    budget = Budget(
+        recipe.run.token_budget or token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens"
+    )
+    return Engine(*path(policy.on(backend), budget if keeps_activations else None), weights, workers, budget)
+
+
+def _vision(job: Job, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
+    if job.has_images and not takes_images(model.config):
+        raise InputError(f"adapter {job.recipe.model.name}: it was made for the model without its vision tower")
+    if job.processor and (job.has_images or model.config.model_type in SHARING_FAMILIES):
+        return Vision(model, job.processor, backend, job.recipe.images.cache_gb * 1e9, graph_bytes)
+    return None
+
+
+@torch.no_grad()
+def _require_precision(scorer: Scorer) -> None:
+    """Refuse a model that cannot run in the compute dtype. Buffers stay in fp32, and a few cannot mix the two."""
+    if (dtype := scorer.policy.backend.dtype) == torch.float32:
+        return
+    try:
+        scorer.score([FILLER])
+    except RuntimeError as error:
+        if "dtype" not in str(error):
+            raise
+        raise InputError(
+            f'this model does not run in {dtype} ({first_line(error)}). Set model.dtype = "float32", '
+            "or in a script bf16=False."
+        ) from error

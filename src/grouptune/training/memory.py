@@ -1,0 +1,33 @@
+"""Estimates of what training needs in memory. docs/devices.md counts the bytes."""
+
+from transformers import PreTrainedModel
+
+from grouptune.backends.protocol import Backend
+
+MIN_TOKEN_BUDGET = 256
+STATE_SHARE = 0.7  # of a device's memory; the rest is for activations, keys and values
+BLOCK_ACTIVATIONS = 32  # values that a gated transformer block keeps for its backward pass, for each hidden unit
+
+
+def fits_unsharded(model: PreTrainedModel, backend: Backend, has_reference: bool) -> bool:
+    """True if one worker can hold the weights, their masters and gradients, Adam's moments and any reference."""
+    state = 2 * model.num_parameters() + (16 + 2 * has_reference) * model.num_parameters(only_trainable=True)
+    return state <= STATE_SHARE * backend.total_memory()
+
+
+def spare_memory(model: PreTrainedModel, backend: Backend, slices: int = 1) -> int:
+    """The bytes that will be free once the gradients and Adam's moments exist, cut into this many `slices`."""
+    return int(backend.free_memory() - 12 * model.num_parameters(only_trainable=True) / slices)
+
+
+def choose_token_budget(
+    model: PreTrainedModel, backend: Backend, longest_episode: int, slices: int, is_checkpointed: bool
+) -> int:
+    """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
+    config = model.config.get_text_config()
+    blocks = config.num_hidden_layers
+    # With checkpointing each block keeps its input, and one block at a time has activations and their gradients.
+    kept = blocks + 2 * BLOCK_ACTIVATIONS if is_checkpointed else blocks * BLOCK_ACTIVATIONS
+    fitting = spare_memory(model, backend, slices) // 2 // (kept * config.hidden_size * backend.dtype.itemsize)
+    # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
+    return int(max(MIN_TOKEN_BUDGET, min(fitting, max(backend.ample_token_budget, 2 * longest_episode))))

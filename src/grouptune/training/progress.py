@@ -1,0 +1,44 @@
+"""What the loop carries from one step to the next, beside the weights, the optimizer and the log."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from grouptune.episodes import Episode, Image, Stop
+from grouptune.methods.protocol import Batch, Method
+from grouptune.runlog.state import Metrics
+from grouptune.runs.checkpoints import PROGRESS_FILE
+
+
+@dataclass
+class Progress:
+    batches: list[Batch] = field(default_factory=list)  # collected, and still to be used for updates
+    unlogged: list[Metrics] = field(default_factory=list)
+    loss_sum: float = 0.0
+    owes_evaluation: bool = False  # an interrupt came in the middle of it
+
+    def write(self, folder: Path) -> None:
+        batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
+        (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches}))
+
+    @classmethod
+    def read(cls, folder: Path, method: Method, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
+        """An episode's images are read again from its row."""
+        images = cache(lambda row: () if row is None else images_of(row))
+
+        def episode(saved: dict[str, Any]) -> Episode:
+            tokens, chosen, logprobs = (tuple(saved[key]) for key in ("tokens", "chosen", "logprobs"))
+            return Episode(tokens, chosen, Stop(saved["stop"]), logprobs, (), images(saved["images"]))
+
+        saved = json.loads((folder / PROGRESS_FILE).read_text())
+        batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
+        return cls(batches, saved["unlogged"], saved["loss_sum"], saved.get("owes_evaluation", False))
+
+
+def _saved_episode(episode: Episode) -> dict[str, Any]:
+    """Without the version of its weights: a checkpoint comes after an update, so that is never the present one."""
+    fields = {name: value for name, value in vars(episode).items() if name != "weights_version"}
+    return fields | {"images": episode.images[0].row if episode.images else None}

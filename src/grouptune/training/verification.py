@@ -1,0 +1,176 @@
+"""A fast path is used only once it has given the reference's numbers, on this model and device."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from grouptune.backends.protocol import Backend, FastPath
+from grouptune.distributed.workers import Workers
+from grouptune.episodes import Episode
+from grouptune.errors import first_line
+from grouptune.models.patching import patched
+from grouptune.models.policy import Policy
+from grouptune.models.scorers import PaddedScorer, Scorer, sampled_logprobs
+from grouptune.models.vision.families import tower_modules, tower_parameters
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution
+from grouptune.sampling.generate import Batching, GenerateSampler
+from grouptune.sampling.protocol import Sampler, sample
+
+log = logging.getLogger(__name__)
+
+# The error's size as a share of the values' spread. A wrong mask gives about 1.
+TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.15
+LOW_PRECISION_GRADIENT_TOLERANCE = 0.5  # a gradient has been rounded on its way through every layer twice
+SAMPLED_TOKENS = 4
+WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
+WATCHED_VALUES = 2**16  # of each
+TOWER_PATCHES = 50
+
+Numbers = dict[str, Tensor]  # by what they are, for the notice
+
+
+def verified_backend(
+    backend: Backend, parts_on: Callable[[Backend], tuple[Scorer, Sampler]], workers: Workers, samples: bool
+) -> Backend:
+    """The backend without the fast paths that fail or differ on any worker. Each of those gets a one-line notice."""
+    offered = [path for path in FastPath if all(workers.gather(path in backend.fast_paths))]
+    if not offered:
+        return backend.keeping(())
+    oracle = parts_on(backend.keeping(()))[0]
+    oracle.policy.model.eval()
+    expected = _numbers(oracle)
+
+    def problem(fast_paths: Sequence[FastPath]) -> str | None:
+        try:
+            scorer, sampler = parts_on(backend.keeping(fast_paths))
+            pairs = {name: (found, expected[name]) for name, found in _numbers(scorer).items()}
+            if samples:
+                pairs["the sampler's log-probs"] = _sampled_and_scored(sampler, oracle, backend.page_size)
+            own = _first_difference(pairs, backend.dtype)
+        except Exception as failure:  # compilers, captures and model code raise many kinds
+            own = f"it failed: {first_line(failure)}"
+        return next(filter(None, workers.gather(own)), None)
+
+    if not problem(offered):
+        return backend.keeping(offered)
+    if problem(()):  # the model disagrees with itself, so nothing can be said of a fast path
+        log.warning("No fast path is used, because this model's sampler and scorer differ even without them.")
+        return backend.keeping(())
+    kept: list[FastPath] = []
+    for path in offered:
+        if cause := problem([*kept, path]):
+            log.warning(f"{path} is not used, because {cause}. PyTorch's own is slower, and as right.")
+        else:
+            kept.append(path)
+    return backend.keeping(kept)
+
+
+def safe_batching(policy: Policy) -> Batching:
+    """How far `generate` may batch. Some models keep state outside their cache, and some mix up a batch's rows."""
+
+    def error(batching: Batching) -> float:
+        tokens, sampler = _tokens(policy, 9), GenerateSampler(policy, batching)
+        requests = [Request(tuple(tokens[key % 2 :][:8]), SAMPLED_TOKENS, key) for key in range(4)]
+        return _error(*_sample_and_score(sampler, PaddedScorer(policy), requests))
+
+    allowed = max(TOLERANCE, 3 * error(Batching.SINGLE))  # in low precision, that is its rounding
+    for batching in (Batching.SHARED_PREFILL, Batching.ROWS):
+        with suppress(RuntimeError, ValueError, IndexError, NotImplementedError):
+            if error(batching) <= allowed:
+                return batching
+    log.warning("This model gives other numbers in a batch, so it writes one answer at a time.")
+    return Batching.SINGLE
+
+
+def _numbers(scorer: Scorer) -> Numbers:
+    """What a backend gives on fixed inputs, between them reaching every kernel, forward and backward."""
+    policy = scorer.policy
+    with torch.random.fork_rng(devices=[]):
+        try:
+            weights, _, entropies = policy.backend.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
+            draws = {"the sampler's probabilities": weights / weights.sum(-1, keepdim=True), "the entropies": entropies}
+            return dict(_scorer_numbers(scorer)) | dict(_tower_numbers(policy)) | draws
+        finally:
+            policy.model.zero_grad()
+
+
+def _scorer_numbers(scorer: Scorer) -> Iterator[tuple[str, Tensor]]:
+    policy, page = scorer.policy, scorer.policy.backend.page_size
+    tokens = _tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
+    forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
+    episodes = [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]
+    tower = set(tower_parameters(policy.model))
+    trained = [p for p in policy.model.parameters() if p.requires_grad and p not in tower][:WATCHED_PARAMETERS]
+    # FlexAttention has no backward pass on the CPU, where the tests run the CUDA backend.
+    with torch.set_grad_enabled(bool(trained) and torch.is_grad_enabled()):
+        logprobs = scorer.score(episodes).logprobs
+    yield "the log-probs", logprobs.detach()
+    if logprobs.requires_grad:
+        (logprobs @ _noise(policy, len(logprobs)).float() / len(logprobs)).backward(inputs=trained)
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
+        parts = [values.flatten()[:: values.numel() // WATCHED_VALUES | 1].float() for values in gradients]
+        # A tensor whose gradient is 0 but for rounding, such as a key's bias, must not weigh as much as the others.
+        yield "the gradients", torch.cat(parts)
+
+
+def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
+    """One feed-forward layer and one attention at the tower's sizes, since a whole image may take many seconds."""
+    if not policy.vision:
+        return
+    config = policy.model.config.vision_config
+    layers = (item for part in tower_modules(policy.model).values() for item in part.named_modules())
+    mlp = next((layer for name, layer in layers if name.endswith(".mlp")), None)
+    if not mlp or not (first := next((layer for layer in mlp.modules() if isinstance(layer, nn.Linear)), None)):
+        return
+    heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 1)
+    inputs = _noise(policy, 3, 2, TOWER_PATCHES, heads, first.in_features // heads).requires_grad_()
+    with torch.enable_grad(), patched(policy.kernels):
+        attended = policy.backend.attend_tiles(*inputs.unbind(), inputs.shape[-1] ** -0.5)  # type: ignore[call-arg]
+        outputs = mlp(attended.flatten(2))
+    yield "the tower's outputs", outputs.detach()
+    yield "the tower's gradients", torch.autograd.grad(outputs, inputs, _noise(policy, *outputs.shape))[0]
+
+
+def _sampled_and_scored(sampler: Sampler, oracle: Scorer, page_size: int) -> tuple[Tensor, Tensor]:
+    tokens = _tokens(oracle.policy, page_size - SAMPLED_TOKENS // 2)  # its answers cross the border of a page
+    requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([tokens, tokens, tokens[:3]])]
+    return _sample_and_score(sampler, oracle, requests)
+
+
+@torch.no_grad()
+def _sample_and_score(sampler: Sampler, scorer: Scorer, requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
+    episodes = sample(sampler, requests, Distribution(), StopRules(frozenset()), len(requests))
+    return sampled_logprobs(episodes, scorer.policy.device), scorer.score(episodes).logprobs
+
+
+def _first_difference(pairs: dict[str, tuple[Tensor, Tensor]], dtype: torch.dtype) -> str | None:
+    for name, (found, expected) in pairs.items():
+        low_precision = LOW_PRECISION_GRADIENT_TOLERANCE if name.endswith("gradients") else LOW_PRECISION_TOLERANCE
+        tolerance = TOLERANCE if dtype == torch.float32 else low_precision
+        if expected.isfinite().all() and not (error := _error(found, expected)) <= tolerance:
+            return f"{name} are off by {error:.1%}" if found.isfinite().all() else f"{name} are not finite"
+    return None
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """The root mean square of the difference, as a share of the spread of `expected`."""
+    found, expected = found.cpu().double(), expected.cpu().double()
+    spread = expected.std() + 0.01 * expected.abs().mean()  # values that are all alike still have their rounding
+    return ((found - expected).square().mean().sqrt() / spread.clamp(min=1e-30)).nan_to_num(torch.inf).item()
+
+
+def _tokens(policy: Policy, count: int) -> list[int]:
+    """Ordinary ids: at most `count`, and few enough to leave room for an answer in the model's context."""
+    config = policy.model.config.get_text_config()
+    size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    count = min(count, context // 2) if context > 0 else count
+    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _noise(policy: Policy, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(policy.device, policy.backend.dtype)
