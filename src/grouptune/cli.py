@@ -32,8 +32,8 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml...
     """Run recipes in order. The same command resumes a run that was stopped."""
     from grouptune.recipe.loading import load_recipe
 
-    with _reporting():
-        recipes, overrides = _split(arguments)
+    with _report_errors():
+        recipes, overrides = _split_recipes_and_overrides(arguments)
         loaded = [load_recipe(recipe, overrides) for recipe in recipes]  # find typos before any work
         if len({settings.output_dir for settings in loaded}) < len(loaded):
             raise InputError("each recipe needs an output_dir of its own")
@@ -55,7 +55,7 @@ def check(
     """Sample a few groups, diagnose them, and estimate time and memory. Nothing is trained or written."""
     from grouptune.recipe.loading import load_recipe
 
-    with _reporting():
+    with _report_errors():
         recipe = load_recipe(*_one_recipe(arguments))
         from grouptune.training.check import check_recipe, score_answers
 
@@ -70,7 +70,7 @@ def evaluate(
     """Score a run's newest model on held-out rows. Override model.name to score another model."""
     from grouptune.recipe.loading import load_recipe
 
-    with _reporting():
+    with _report_errors():
         recipe, overrides = _one_recipe(arguments)
         load_recipe(recipe, overrides)
         metrics = grouptune.evaluate(recipe, *overrides)
@@ -85,7 +85,7 @@ def export(
     trusted: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Write the newest model of RUN, or a checkpoint, to FOLDER for plain transformers. Adapters are merged."""
-    with _reporting():
+    with _report_errors():
         grouptune.export(run, folder, trust_remote_code=trusted)
 
 
@@ -104,7 +104,7 @@ def doctor(
     """Say why a run is not learning. PATH is any trainer's trainer_state.json, a checkpoint or a run folder."""
     from grouptune.report.command import run_doctor
 
-    with _reporting():
+    with _report_errors():
         raise typer.Exit(run_doctor(paths, as_json, html, fail_on and fail_on.value))
 
 
@@ -118,7 +118,7 @@ def serve(
     """Run an environment as an OpenEnv server. Its actions and observations have one field, 'text'."""
     from grouptune.envs.openenv_client import require_openenv
 
-    with _reporting():
+    with _report_errors():
         require_openenv()
         from grouptune.envs import openenv_server
 
@@ -128,12 +128,12 @@ def serve(
 @app.command()
 def init(task: Annotated[str, typer.Argument(help="label, math, boxes, custom or sft")]) -> None:
     """Write a commented starter recipe, TASK.toml, in this folder."""
-    with _reporting():
+    with _report_errors():
         written = write_starter(task, Path())
         typer.echo(f"Wrote {' and '.join(map(str, written))}. Edit the data lines, then: grouptune train {written[0]}")
 
 
-def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+def _split_recipes_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
     overrides = [text for text in arguments if re.match(r"[\w.\s-]+=", text) and not os.path.isfile(text)]
     recipes = [text for text in arguments if text not in overrides]
     if not recipes:
@@ -142,7 +142,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _one_recipe(arguments: list[str]) -> tuple[str, list[str]]:
-    recipes, overrides = _split(arguments)
+    recipes, overrides = _split_recipes_and_overrides(arguments)
     if len(recipes) > 1:
         raise InputError(f"this command takes one recipe, and {recipes[1]!r} is not of the form key=value")
     return recipes[0], overrides
@@ -152,7 +152,7 @@ def _is_first_worker() -> bool:
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
-class _Notices(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         if _is_first_worker() or getattr(record, "is_local", False):  # the others would only repeat the first
@@ -160,9 +160,9 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
-def _reporting() -> Iterator[None]:
-    """Show notices, and turn the errors that we expect into one message and an exit status."""
-    logger, handler = logging.getLogger("grouptune"), _Notices()
+def _report_errors() -> Iterator[None]:
+    """Print log records, and turn an expected error into one message and an exit status."""
+    logger, handler = logging.getLogger("grouptune"), _StderrHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

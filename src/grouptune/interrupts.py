@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, put off until the next point at which the weights are whole."""
+"""Defer Ctrl-C and SIGTERM to the next point at which the weights are not in the middle of an update."""
 
 import signal
 import threading
@@ -19,14 +19,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def check() -> None:
-    """Call this often in long work that may be thrown away."""
+    """Raise Interrupted if a deferred signal has arrived. Call it often in long work that may be thrown away."""
     if _received:
         raise Interrupted(_received[0])
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """In this block a signal is raised by `check`. A second Ctrl-C does not wait."""
+    """Defer SIGINT and SIGTERM in this block until `check` is called. A second Ctrl-C raises at once."""
     if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
         yield
         return

@@ -19,7 +19,7 @@ SECRETS = re.compile(
 
 
 def redacted(value: Any) -> Any:
-    """Text, or lists and dicts with text in them."""
+    """A copy of `value` with its secrets replaced by "***". Takes text, or lists and dicts with text in them."""
     known = [
         text
         for name, text in os.environ.items()
@@ -41,6 +41,6 @@ def redacted(value: Any) -> Any:
 
 
 def warn_of(log: logging.Logger, text: str, error: BaseException | None = None) -> None:
-    """Of a failure in users' code, whose message may well quote a key. Each worker has its own to tell."""
+    """Log a warning about user code, with the traceback, redacted because it may quote a key. Every rank prints it."""
     lines = traceback.format_exception(error) if error else []
     log.warning(redacted("".join([f"{text}\n", *lines]).rstrip()), extra={"is_local": True})

@@ -1,4 +1,4 @@
-"""Users' own files and coroutines, for rewards, tools and environments alike."""
+"""Import users' files and run their coroutines, for rewards, tools and environments."""
 
 import asyncio
 import importlib.util
@@ -20,10 +20,10 @@ class Importer:
         self._modules: dict[str, ModuleType] = {}
 
     def find(self, source: str, kind: str = "function") -> Callable[..., Any]:
-        """From "file.py:name"."""
+        """The callable that `source`, of the form "file.py:name", refers to. `kind` names it in the error message."""
         file, _, name = source.rpartition(":")
         if file not in self._modules:
-            self._modules[file] = _execute(Path(file))
+            self._modules[file] = _import_file(Path(file))
         known: dict[str, Callable[..., Any]] = {k: v for k, v in vars(self._modules[file]).items() if callable(v)}
         if name not in known:
             raise InputError(f"{file}: there is no {kind} {name!r}. {suggestion(name, known)}")
@@ -35,13 +35,13 @@ class Late(TimeoutError):
 
 
 def finished(result: Any, timeout: float | None = None) -> Any:
-    """The value of what a plain or an async function returned."""
+    """`result` itself or, if it is awaitable, its value once run. Raises Late after `timeout` seconds."""
     if not isinstance(result, Awaitable):
         return result
-    return asyncio.run_coroutine_threadsafe(_contained(result, timeout), _event_loop()).result()
+    return asyncio.run_coroutine_threadsafe(_await_guarded(result, timeout), _event_loop()).result()
 
 
-async def _contained(result: Awaitable[Any], timeout: float | None) -> Any:
+async def _await_guarded(result: Awaitable[Any], timeout: float | None) -> Any:
     try:
         async with asyncio.timeout(timeout) as limit:
             return await result
@@ -55,13 +55,17 @@ async def _contained(result: Awaitable[Any], timeout: float | None) -> Any:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """In a thread, because a notebook runs its own loop; lasting, because users' clients bind to it."""
+    """The event loop that all users' coroutines share.
+
+    It has its own thread, because a notebook runs its own loop, and is never closed, because users' clients bind to
+    it.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-def _execute(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     spec = importlib.util.spec_from_file_location(f"grouptune_user_{path.stem}", path)

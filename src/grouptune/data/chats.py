@@ -1,4 +1,4 @@
-"""Messages as rows have them -> messages whose content is text or, with images, a list of parts."""
+"""Normalise a row's chat messages, so that each content is text or, with images, a list of parts."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,10 @@ IMAGE_KEYS = ("image", "path", "url")  # under which transformers' chats hold an
 
 
 def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
-    """The row's `images` fill the empty image parts or, if there are none, open the first user message."""
+    """Validate and normalise the messages of `column`.
+
+    The row's `images` fill the empty image parts or, if there are no image parts, start the first user message.
+    """
     if not isinstance(messages, list) or not messages:
         raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
     contents = [_parts(message, f"message {number} of {column!r}") for number, message in enumerate(messages, 1)]
@@ -39,12 +42,15 @@ def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: C
             raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
         chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})
         if message.get("tool_calls"):
-            chat[-1]["tool_calls"] = [_with_arguments_read(call) for call in read_objects(message, "tool_calls")]
+            chat[-1]["tool_calls"] = [_with_parsed_arguments(call) for call in read_objects(message, "tool_calls")]
     return chat
 
 
 def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """Tools or their calls. Data sets often hold them as JSON text, because Arrow wants one schema for all."""
+    """The list of tools or tool calls in `owner[key]`.
+
+    JSON text is parsed: data sets often store these so, because Arrow wants one schema for all rows.
+    """
     items = _from_json(owner.get(key) or [], key)
     items = [_from_json(item, key) for item in items] if isinstance(items, list) else [None]
     if not all(isinstance(item, Mapping) and isinstance(item.get("function", item), Mapping) for item in items):
@@ -52,10 +58,10 @@ def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     return items
 
 
-def _with_arguments_read(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates want an object, and would put OpenAI's text in quotes."""
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """The tool call with its arguments as an object. Chat templates would put OpenAI's JSON text in quotes."""
     if "function" in call:
-        return {**call, "function": _with_arguments_read(call["function"])}
+        return {**call, "function": _with_parsed_arguments(call["function"])}
     return {**call, "arguments": _from_json(call.get("arguments") or {}, "arguments")}
 
 
@@ -72,7 +78,7 @@ def images_in(chat: str | Chat) -> tuple[Image, ...]:
 
 
 def without_images(chat: Chat) -> Chat:
-    """Their places stay."""
+    """A copy of the chat in which each image part is an empty placeholder."""
 
     def bare(content: Any) -> Any:
         return content if isinstance(content, str) else [{"type": "image"} if "image" in p else p for p in content]

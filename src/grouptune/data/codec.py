@@ -51,19 +51,19 @@ class Codec:
         closing = self.closing = exchange.rpartition("Answer.")[2]  # of an assistant's turn
         self.stop_ids = stop_ids
         # A base model that was given a chat template does not declare the token that ends a turn.
-        if turn_end := _pattern(special).search(closing):
+        if turn_end := _any_token_pattern(special).search(closing):
             self.stop_ids |= {tokenizer.convert_tokens_to_ids(turn_end[0])}
         # Or it has no such token, and spells the end of a turn out in ordinary ones.
         self.turn_ends_in_token = bool(turn_end)
         self.stop_strings = [] if turn_end or not closing.strip() else [closing.strip()]
 
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
-        self._control = _pattern(special)
+        self._control = _any_token_pattern(special)
         # An answer may use special tokens as tags, as the sampler can; only those that frame turns are text.
         framing = {token for token in special if token in exchange and f"</{token.strip('</>')}>" not in special}
         framing |= {self._images.mark} if self._images else set()
         framing |= {token for token in special if tokenizer.convert_tokens_to_ids(token) in self._hidden_ids}
-        self._control_in_answers = _pattern(framing | special & {tokenizer.bos_token})
+        self._control_in_answers = _any_token_pattern(framing | special & {tokenizer.bos_token})
         marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
         self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
 
@@ -73,16 +73,17 @@ class Codec:
         return self._images
 
     def escape(self, text: str, in_answer: bool = False) -> str:
-        """Make the text of control tokens stay text."""
+        """Escape the control tokens in `text`, so that they are tokenized as ordinary text."""
         control = self._control_in_answers if in_answer else self._control
         return control.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
     def render(
         self, chat: Chat, as_prompt: bool, may_continue: bool = True, tools: Sequence[Any] = (), strict: bool = True
     ) -> str:
-        """As a prompt, it opens an assistant turn, or leaves open the one that it ends in.
+        """Apply the chat template to `chat`, and return the text.
 
-        `tools` are JSON schemas. With `strict`, a template that leaves out tools or their calls is refused.
+        With `as_prompt`, the text opens an assistant turn, or leaves open the one that the chat ends in. `tools` are
+        JSON schemas. With `strict`, a template that leaves out tools or their calls is refused.
         """
         escaped = [self._escape_all(message, message["role"] == "assistant") for message in without_images(chat)]
         continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
@@ -99,14 +100,14 @@ class Codec:
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def encode(self, text: str, images: Sequence[Image] = ()) -> tuple[int, ...]:
-        """The start of a sequence: with exactly one BOS if the model wants one."""
+        """Tokenize the start of a sequence, with exactly one BOS if the model wants one."""
         ids = self._images.tag(self._ids(text), images) if self._images else self._ids(text)
         if self._wants_bos and ids[:1] != (self.tokenizer.bos_token_id,):
             return (self.tokenizer.bos_token_id, *ids)
         return ids
 
     def encode_after(self, prompt: str, completion: str) -> tuple[int, ...]:
-        """The completion's ids, to follow the prompt's own even if a token would span their border."""
+        """Tokenize `completion` so that its ids follow the prompt's own, even if a token would span the boundary."""
         # Encoded alone, a completion can gain the space that SentencePiece puts at the start of a text.
         for before in (prompt, "\n"):
             head, whole = self._ids(before), self._ids(before + completion)
@@ -115,12 +116,12 @@ class Codec:
         return self._ids(completion)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without end and pad tokens. Other special tokens stay, for rewards that look for them."""
+        """Decode `ids` without stop and pad tokens. Other special tokens stay, for rewards that look for them."""
         kept = [token for token in ids if token not in self._hidden_ids]
         return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
 
     def show(self, tokens: Sequence[int]) -> str:
-        """With all special tokens, and an image's placeholders counted."""
+        """Decode `tokens` for display, with all special tokens, and an image as "[N image tokens]"."""
         runs = ((is_image, list(run)) for is_image, run in groupby(tokens, key=lambda token: token < 0))
         return "".join(
             f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
@@ -139,7 +140,7 @@ class Codec:
 
     @cached_property
     def _break_remover(self) -> Tokenizer:
-        """A twin of the tokenizer that matches special tokens first, and then deletes the breaks."""
+        """A copy of the tokenizer that matches special tokens first, and then deletes the BREAK characters."""
         definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in definition["added_tokens"]:
             token["normalized"] &= not token["special"]
@@ -189,5 +190,5 @@ class Codec:
             raise InputError(f"the chat template fails on a simple exchange: {first_line(error)}") from None
 
 
-def _pattern(tokens: Collection[str]) -> re.Pattern[str]:
+def _any_token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -25,7 +25,7 @@ NO_IMAGE_SETTINGS = ImageSettings()
 
 @dataclass(frozen=True)
 class Source:
-    """A row with its images and boxes read."""
+    """A row together with its parsed images and gold boxes."""
 
     index: int
     row: Row
@@ -35,7 +35,7 @@ class Source:
 
 
 class Examples:
-    """Rows are tokenized when asked for, so memory does not grow with the table."""
+    """A table's rows as prompts. A row is tokenized on demand, so memory does not grow with the table."""
 
     def __init__(
         self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
@@ -43,7 +43,7 @@ class Examples:
         self.table = table
         self.has_images = False  # among the rows that have been read
         self._codec, self._image_settings = codec, images
-        self._kept = settings.max_length if settings.cut_prompts else None
+        self._kept_tokens = settings.max_length if settings.cut_prompts else None
         prompt = settings.prompt
         self._text = Template(prompt, "data.prompt") if isinstance(prompt, str) else None
         self._messages = [
@@ -65,9 +65,10 @@ class Examples:
             return self._tokenized_prompt(source, *self._prompt(source))
 
     def opening(self, index: int, observation: Chat, tools: Sequence[Any], continues: bool = False) -> Prompt:
-        """The prompt of a conversation: the recipe's, or without an observation the row's, and then the observation.
+        """The first prompt of a conversation: `data.prompt`, if set, followed by the environment's first observation.
 
-        With `continues`, as in TRL, the row's prompt always counts, and the observation goes on with its last message.
+        With neither, it is the row's own prompt. With `continues`, as in TRL, the row's prompt is always used, and
+        the observation is appended to its last message.
         """
         own: str | Chat = []
         continues &= "prompt" in self.table.columns
@@ -79,7 +80,7 @@ class Examples:
             chat = [{"role": "user", "content": own}] if isinstance(own, str) else own
             if chat and observation and (continues or chat[-1]["role"] == observation[0]["role"]):
                 first, *observation = observation
-                chat[-1] = _extended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
+                chat[-1] = _with_text_appended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
             chat = [*chat, *observation]
             if not self._codec.has_chat_template and not tools and not source.images:
                 return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
@@ -91,7 +92,7 @@ class Examples:
         return {**dict.fromkeys(self.table.columns), **self.table[index]}
 
     def check(self, index: int) -> None:
-        """For a row whose prompt is known only once its environment has been reset."""
+        """Validate a row whose full prompt is known only once its environment has been reset."""
         with self._reading(index) as source:
             if self._text or self._messages:
                 self._prompt(source)
@@ -103,9 +104,9 @@ class Examples:
             lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
         images = images_in(content)
         tokens = self._codec.encode(text, images)
-        start = max(0, len(tokens) - (self._kept or len(tokens)))
+        start = max(0, len(tokens) - (self._kept_tokens or len(tokens)))
         if min(tokens[:start], default=0) < 0:
-            raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept} would cut an image")
+            raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept_tokens} would cut an image")
         shown = content if isinstance(content, str) else without_images(content)
         return Prompt(source.row, self.table.place(source.index), shown, tokens[start:], lead_in, images, source.boxes)
 
@@ -114,7 +115,7 @@ class Examples:
             self.table.require("prompt", "a recipe without data.prompt")
 
     def _prompt(self, source: Source) -> tuple[str | Chat, str]:
-        """With the text to tokenize."""
+        """The row's prompt, as text or messages, and the rendered text to tokenize."""
         content: Any
         fields = source.fields
         if self._messages:
@@ -142,7 +143,7 @@ class Examples:
 
     @contextmanager
     def _reading(self, index: int) -> Iterator[Source]:
-        """Errors in the block are given the row's place."""
+        """Yield the parsed row, and prefix any InputError in the block with the row's location."""
         row = self.row(index)
         try:
             yield self._source(index, row)
@@ -165,7 +166,7 @@ class Examples:
         return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes)
 
 
-def _extended(message: dict[str, Any], text: str) -> dict[str, Any]:
+def _with_text_appended(message: dict[str, Any], text: str) -> dict[str, Any]:
     content = message["content"]
     return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
 

@@ -36,7 +36,7 @@ def load_table(source: Any, split: str = "train", subset: str | None = None, del
     elif not isinstance(source, str):
         raise InputError(f"data must be a file, a hub id, a Dataset or a list of rows, not {source!r:.60}")
     else:
-        with _reading(source):
+        with _as_input_errors(source):
             if Path(source).is_absolute():
                 table = replace(_from_file(Path(source), delimiter), folder=Path(source).parent)
             else:
@@ -53,7 +53,7 @@ def _from_file(path: Path, delimiter: str | None) -> Table:
     if suffix not in DATA_SUFFIXES:
         raise InputError(f"{name}: unknown kind of file. The name must end in {', '.join(DATA_SUFFIXES)}.")
     if suffix == ".parquet":
-        return _from_dataset(name, datasets.Dataset.from_parquet(**_cached(path)))
+        return _from_dataset(name, datasets.Dataset.from_parquet(**_cached_load_arguments(path)))
 
     with path.open(encoding=ENCODING) as file:
         lines = enumerate(iter(partial(file.readline, MAX_LINE), ""), 1)
@@ -76,9 +76,9 @@ def _from_file(path: Path, delimiter: str | None) -> Table:
 
     # JSON lines are parsed one at a time: Arrow's reader would turn "2024-05-01" into a timestamp
     # and 1 into 1.0 beside a float, and would not say which line is broken.
-    records = datasets.Dataset.from_text(**_cached(path), encoding=ENCODING)
+    records = datasets.Dataset.from_text(**_cached_load_arguments(path), encoding=ENCODING)
     decode = dict if suffix == ".txt" else lambda record: json.loads(record["text"])
-    return Table(name, records, decode, unit="line", kept=_filled(records))
+    return Table(name, records, decode, unit="line", kept=_non_blank_indices(records))
 
 
 def _from_csv(path: Path, delimiter: str, header: str) -> Table:
@@ -96,7 +96,7 @@ def _from_csv(path: Path, delimiter: str, header: str) -> Table:
     if not names:
         return Table(str(path), [])
     records = datasets.Dataset.from_csv(
-        **_cached(path),
+        **_cached_load_arguments(path),
         # Every cell is text, so that "NA" and "007" stay as typed.
         features=datasets.Features({name: datasets.Value("string") for name in names}),
         na_filter=False,
@@ -109,11 +109,14 @@ def _from_csv(path: Path, delimiter: str, header: str) -> Table:
         skiprows=skipped,
         skip_blank_lines=False,
     )
-    return Table(str(path), records, first_number=skipped + 1, kept=_filled(records)[1:])
+    return Table(str(path), records, first_number=skipped + 1, kept=_non_blank_indices(records)[1:])
 
 
 def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3], spaced: bool) -> tuple[int, list[str]]:
-    """The number of blank rows above the header, and its names. pandas would merge, pad or shift bad rows."""
+    """Validate every row, and return the number of blank rows above the header and the column names.
+
+    pandas would silently merge, pad or shift malformed rows.
+    """
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     skipped, names, line = 0, list[str](), 1
     with path.open(encoding=ENCODING, newline="") as file:
@@ -140,16 +143,19 @@ def _check_csv(path: Path, delimiter: str, quoting: Literal[0, 3], spaced: bool)
     return skipped, names
 
 
-def _cached(path: Path) -> dict[str, str]:
-    """`datasets` would key its cache on the file's time, which archives and container images fix."""
+def _cached_load_arguments(path: Path) -> dict[str, str]:
+    """Arguments for the `datasets` loaders, with a cache folder keyed on the file's content.
+
+    `datasets` would key it on the modification time, which is constant in archives and container images.
+    """
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     cache = Path(datasets.config.HF_DATASETS_CACHE) / "grouptune" / content
     return {"path_or_paths": glob.escape(str(path)), "cache_dir": str(cache)}
 
 
-def _filled(records: datasets.Dataset) -> Sequence[int]:
-    """The records that are not blank."""
+def _non_blank_indices(records: datasets.Dataset) -> Sequence[int]:
+    """The indices of the records that are not blank."""
     rows = (row for batch in records.iter(256) for row in zip(*batch.values(), strict=True))
     return array("q", (index for index, cells in enumerate(rows) if any(cell and cell.strip() for cell in cells)))
 
@@ -167,7 +173,7 @@ def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:
 
 
 @contextmanager
-def _reading(source: str) -> Iterator[None]:
+def _as_input_errors(source: str) -> Iterator[None]:
     try:
         yield
     except InputError:

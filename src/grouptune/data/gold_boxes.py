@@ -13,17 +13,17 @@ OVERHANG = 1.0  # pixels; published boxes are rounded
 
 
 def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
-    return tuple(_box(values, box_format, size) for values in _listed(cell)[0])
+    return tuple(_box(values, box_format, size) for values in _parse_cell(cell)[0])
 
 
 def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
-    """As the model should write them: a list of boxes, unless the cell holds a bare one."""
+    """`boxes` as the JSON that the model should write: a list of boxes, or one bare box if `cell` holds one."""
     written = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
-    return json.dumps(written[0] if _listed(cell)[1] else written)
+    return json.dumps(written[0] if _parse_cell(cell)[1] else written)
 
 
-def _listed(cell: Any) -> tuple[list[Any], bool]:
-    """With whether it was one bare box."""
+def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
+    """The cell's boxes as a list, and whether the cell held one bare box."""
     if isinstance(cell, str):  # as a CSV file has it
         try:
             cell = json.loads(cell.replace("(", "[").replace(")", "]"))

@@ -1,4 +1,4 @@
-"""A row's pictures -> the tokens that stand for them."""
+"""A row's images -> their placeholder tokens."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class ImageCodec:
         self._shape = lru_cache(REMEMBERED_SIZES)(self._find_shape)
 
     def read(self, cell: Any, folder: Path, row: int) -> Image:
-        """Decodes the whole picture, which finds any damage, and then lets go of it."""
+        """An `Image` for a cell. The whole file is decoded, which finds any damage, but the pixels are not kept."""
         load = partial(open_photo, cell, folder)
         photo = load()
         content = hashlib.sha256(repr(photo.size).encode())
@@ -49,7 +49,7 @@ class ImageCodec:
         return "".join(text + image.text for text, image in zip(before, images, strict=True)) + rest
 
     def tag(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[int, ...]:
-        """Put each image's own token in its places."""
+        """Replace the placeholder ids in `ids` with the token that identifies each image."""
         own = [image.token for image in images for _ in range(image.length)]
         if ids.count(self._placeholder) != len(own):
             placeholder = self.processor.tokenizer.decode([self._placeholder])
@@ -58,7 +58,10 @@ class ImageCodec:
         return tuple(next(tokens) if token == self._placeholder else token for token in ids)
 
     def _find_shape(self, size: Size) -> tuple[str, int, tuple[int, ...] | None]:
-        """These depend on an image's size alone, so that its pixels are processed only when the tower runs."""
+        """The placeholder text, token count and patch grid of an image of this size.
+
+        They depend on the size alone, so the real pixels are processed only when the vision tower runs.
+        """
         try:
             inputs = self.processor(text=[self.mark], images=[[PIL.Image.new("RGB", size)]], add_special_tokens=False)
         except ValueError as error:

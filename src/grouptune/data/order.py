@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 
 class RowOrder:
-    """An epoch draws as many rows as there are, and its last step may be short.
+    """The rows of each step. An epoch draws as many rows as there are, and its last step may be short.
 
-    With `classes`, indexed by row, the classes take turns: rare ones repeat within an epoch, and
-    common ones go on in the next.
+    With `classes`, indexed by row, the classes are drawn in rotation: rare ones repeat within an epoch, and common
+    ones continue in the next.
     """
 
     def __init__(
@@ -33,13 +33,13 @@ class RowOrder:
         self._current: dict[int, tuple[int, NDArray[np.int64]]] = {}  # class -> (lap, its rows in that lap)
 
     def rows(self, step: int) -> list[int]:
-        """Steps count from 1."""
+        """The row indices of `step`, which counts from 1."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         first = epoch * self._size + place * self._per_step
         return [self._row(draw) for draw in range(first, min(first + self._per_step, (epoch + 1) * self._size))]
 
     def draws(self, step: int) -> Iterator[list[int]]:
-        """The step's rows, and then as many random spares as are asked for, which leave later steps as they are."""
+        """Yield the step's rows, and then endless batches of random spare rows. Later steps are not affected."""
         yield self.rows(step)
         rng = np.random.default_rng([self._seed, step])
         while True:

@@ -13,7 +13,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  #
 
 
 def open_photo(cell: Any, folder: Path) -> Image.Image:
-    """From a path that starts at `folder`, a PIL image, or the bytes and path that `datasets` stores."""
+    """An upright RGB image from a path relative to `folder`, a PIL image, or the bytes and path of `datasets`."""
     if isinstance(cell, Mapping):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str) and cell.startswith(("http://", "https://")):
@@ -24,9 +24,9 @@ def open_photo(cell: Any, folder: Path) -> Image.Image:
     name = f"the image {source}" if isinstance(source, Path) else "the image"
     try:
         if isinstance(source, Image.Image):
-            return _as_shown(source)
+            return _to_upright_rgb(source)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as photo:
-            return _as_shown(photo)
+            return _to_upright_rgb(photo)
     except FileNotFoundError:
         raise InputError(f"{name} does not exist") from None
     except UnidentifiedImageError:
@@ -35,7 +35,7 @@ def open_photo(cell: Any, folder: Path) -> Image.Image:
         raise InputError(f"{name} cannot be read: {first_line(error)}") from None
 
 
-def _as_shown(photo: Image.Image) -> Image.Image:
+def _to_upright_rgb(photo: Image.Image) -> Image.Image:
     photo = ImageOps.exif_transpose(photo)
     if photo.mode in ("I", "F"):
         raise ValueError("its values have 32 bits and no known range; save it with 8 or 16")

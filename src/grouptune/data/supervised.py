@@ -28,7 +28,7 @@ class SupervisedExamples(Examples):
         self._text_column, self._train_on = settings.text_column, settings.train_on
         columns = table.columns
         if settings.prompt or self._completion or ("completion" in columns and "input_ids" not in columns):
-            self._read = self._pair
+            self._read = self._prompt_completion
             self._require_prompt()
             for column in self._completion.columns if self._completion else ["completion"]:
                 table.require(column, "data.completion" if self._completion else "a recipe without data.completion")
@@ -41,16 +41,16 @@ class SupervisedExamples(Examples):
             self._read = self._plain_text
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
-        """Usually one. None is left if the length limit cuts off all the trained tokens."""
+        """The row's episodes, usually one. An episode is dropped if `max_length` cuts off all its trained tokens."""
         with self._reading(index) as source:
             if source.row.get("chat_template_kwargs"):
                 raise InputError("rows with 'chat_template_kwargs' are not supported; render them into a 'text' column")
-            if source.images and self._read not in (self._pair, self._conversation):
+            if source.images and self._read not in (self._prompt_completion, self._conversation):
                 raise InputError("an image needs messages, or a prompt and a completion")
             whole = self._read(source)
             if self._train_on == "all":
                 whole = [_trained_from(1, episode.tokens, episode.images) for episode in whole]
-            cut = [_cut(episode, max_length or len(episode.tokens)) for episode in whole]
+            cut = [_truncate(episode, max_length or len(episode.tokens)) for episode in whole]
         return [episode for episode in cut if episode.chosen]
 
     def _plain_text(self, source: Source) -> list[Episode]:
@@ -60,7 +60,7 @@ class SupervisedExamples(Examples):
         if row.get(self._text_column) == "":  # corpora have blank lines
             return []
         text = require_text(row.get(self._text_column), repr(self._text_column))
-        return [_trained_from(1, self._ended(self._codec.encode(text)))]
+        return [_trained_from(1, self._with_eos(self._codec.encode(text)))]
 
     def _conversation(self, source: Source) -> list[Episode]:
         chat = self._chat(source.row.get("messages"), "messages", source.index, source.images)
@@ -70,7 +70,7 @@ class SupervisedExamples(Examples):
         if self._train_on == "completion":
             return self._assistant_turns(chat, tools, first=len(chat) - 1)
         ids = self._codec.encode(self._codec.render(chat, as_prompt=False, tools=tools), images_in(chat))
-        return [_trained_from(1, self._chat_ended(ids), images_in(chat))]
+        return [_trained_from(1, self._with_chat_eos(ids), images_in(chat))]
 
     def _tokenized(self, source: Source) -> list[Episode]:
         row = source.row
@@ -86,7 +86,7 @@ class SupervisedExamples(Examples):
         trained = map(all, zip(range(len(tokens)), *masks, strict=True))  # position 0 is falsy: nothing predicts it
         return [Episode(tokens, tuple(compress(range(len(tokens)), trained)))]
 
-    def _pair(self, source: Source) -> list[Episode]:
+    def _prompt_completion(self, source: Source) -> list[Episode]:
         (content, prompt), row = self._prompt(source), source.fields
         completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
         if isinstance(content, str):
@@ -96,7 +96,7 @@ class SupervisedExamples(Examples):
                 completion = self._completion.fill(row, lambda value: self._codec.escape(value, in_answer=True))
             text = require_text(completion, "the completion of a plain prompt")
             ids = self._codec.encode(prompt)
-            return [_trained_from(len(ids), ids + self._ended(self._codec.encode_after(prompt, text)))]
+            return [_trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(prompt, text)))]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
         completion = self._chat(completion, "completion", source.index)
@@ -108,10 +108,11 @@ class SupervisedExamples(Examples):
         return [self._exchange(content, completion, tools)]
 
     def _assistant_turns(self, chat: Chat, tools: Sequence[Any], first: int) -> list[Episode]:
-        """Each turn after the very prompt that sampling would give it, so the template needs no marks.
+        """Episodes that train on the assistant turns from message `first` on.
 
-        Turns join into one episode unless the template rewrites earlier ones, as Qwen3's drops their
-        reasoning. Then they stay apart, and the prefix tree shares what they still have in common.
+        Each turn follows the exact prompt that sampling would give it, so the template needs no generation marks.
+        Turns join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
+        they stay apart, and the prefix tree shares what they still have in common.
         """
         episodes: list[Episode] = []
         for turn in range(max(first, 1), len(chat)):
@@ -148,22 +149,22 @@ class SupervisedExamples(Examples):
             lead_in = OPEN_TAG.search(prompt[-100:])
             text = (written.removeprefix(lead_in[0].strip()).lstrip() if lead_in else written) + self._codec.closing
         ids = self._codec.encode(prompt, images := images_in(chat))
-        return _trained_from(len(ids), ids + self._chat_ended(self._codec.encode_after(prompt, text)), images)
+        return _trained_from(len(ids), ids + self._with_chat_eos(self._codec.encode_after(prompt, text)), images)
 
-    def _chat_ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        return ids if self._codec.turn_ends_in_token else self._ended(ids)
+    def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return ids if self._codec.turn_ends_in_token else self._with_eos(ids)
 
-    def _ended(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+    def _with_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         end = self._codec.tokenizer.eos_token_id
         return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
 
 
 def _trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
-    """An image's tokens are given to the model, and so not trained."""
+    """An episode that trains on the tokens from `start` on, except image tokens, which are input only."""
     return Episode(tokens, tuple(place for place in range(start, len(tokens)) if tokens[place] >= 0), images=images)
 
 
-def _cut(episode: Episode, length: int) -> Episode:
+def _truncate(episode: Episode, length: int) -> Episode:
     if min(episode.tokens[length:], default=0) < 0:
         raise InputError(f"the row has {len(episode.tokens)} tokens, and keeping {length} would cut an image")
     return replace(

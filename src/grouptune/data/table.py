@@ -1,4 +1,4 @@
-"""Rows that know where they came from."""
+"""A table of rows, which can name each row's file and line in an error message."""
 
 import hashlib
 import itertools
@@ -52,7 +52,7 @@ class Table:
             raise InputError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
         if not isinstance(row, Mapping):
             raise InputError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
-        if excess := _excess(row):
+        if excess := _limit_violation(row):
             raise InputError(f"{self.place(index)}: {excess}")
         return row
 
@@ -85,7 +85,10 @@ class Table:
         return classes
 
     def sample(self, count: int | None, balance: str | None = None) -> "Table":
-        """Random rows, because files are often sorted. The same ones under any seed, so that runs compare."""
+        """A table of `count` random rows, balanced over the column `balance` if given.
+
+        They are random because files are often sorted, and the same under any seed so that runs can be compared.
+        """
         if count is None or count >= len(self):
             return self
         picks: Any = np.random.RandomState(0).permutation(len(self))
@@ -95,14 +98,14 @@ class Table:
         return replace(self, kept=array("q", (self.kept[pick] for pick in np.sort(picks[:count]))))
 
     def split(self, count: int) -> tuple["Table", "Table"]:
-        """The other rows, and `count` random ones. Like a sample, they do not depend on the seed."""
+        """Split into the remaining rows and `count` random ones. Like `sample`, it does not depend on the seed."""
         if count >= len(self):
             raise InputError(f"{self.name}: data.hold_out is {count}, which leaves none of its {len(self)} rows")
         picked = self.sample(count)
         return replace(self, kept=array("q", np.setdiff1d(self.kept, picked.kept))), picked
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
-        """Other content in the same places."""
+        """A table of `rows` that keeps this table's name and row numbers."""
         return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict)
 
     def digest(self) -> str:
@@ -112,7 +115,7 @@ class Table:
         return content.hexdigest()
 
 
-def _excess(row: Row) -> str | None:
+def _limit_violation(row: Row) -> str | None:
     level, characters = list(row.values()), 0
     for _ in range(MAX_NESTING):
         characters += sum(len(value) for value in level if isinstance(value, str))

@@ -18,7 +18,7 @@ def as_text(value: Any) -> str:
 
 
 class Template:
-    """A field is a whole column name, so it may hold spaces or dots, and cannot reach into an object."""
+    """Text with {column} fields. A field is a whole column name, spaces and dots included, never an attribute."""
 
     def __init__(self, text: str, key: str) -> None:
         try:

@@ -11,7 +11,7 @@ MARK = "qzxTurnEndsHere"
 
 
 def after_turn(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...]:
-    """Closes `turn` unless it closed itself, gives the observation, and opens the next turn.
+    """The ids that close `turn` unless it closed itself, give the observation, and open the next assistant turn.
 
     The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning.
     """
@@ -42,11 +42,11 @@ def after_turn(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...
 
 
 def stop_token_before(codec: Codec, message: dict[str, Any]) -> int | None:
-    """For a template that closes no turn: the token that opens `message`, if sampling stops at it."""
+    """The token that opens `message` if it is a stop token, else None. For templates with no end-of-turn token."""
     first = after_turn(codec, Episode((), (), Stop.LENGTH), [{**message, "content": "?"}])[0]
     return first if first in codec.stop_ids else None
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:
-    """For a model without a chat template."""
+    """The messages' contents, each followed by a newline, for a model without a chat template."""
     return "".join(codec.escape(message["content"]) + "\n" for message in messages)

@@ -14,7 +14,10 @@ from grouptune.distributed.workers import Workers
 def write_tensors(
     file: Path, tensors: Mapping[str, Tensor], workers: Workers, join: Callable[[str, Tensor], Tensor] | None
 ) -> None:
-    """With `join`, which makes a whole tensor of all workers' slices, each of them writes a part of `file`."""
+    """Write `tensors` to `file` from rank 0 or, with `join`, as one part per rank and an index.
+
+    `join(name, tensor)` gathers all ranks' shards into the full tensor.
+    """
     if join is None:
         workers.first(lambda: save_file(dict(tensors), file))
         return
@@ -42,7 +45,7 @@ def stored_parts(file: Path) -> list[Path]:
 
 
 def read_tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, since all of them may not fit."""
+    """Yield each name and tensor of `file` or its parts, one at a time, since all may not fit in memory."""
     for part in stored_parts(file):
         with safe_open(part, "pt") as stored:
             yield from ((name, stored.get_tensor(name)) for name in stored.offset_keys())

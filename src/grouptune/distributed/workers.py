@@ -1,4 +1,4 @@
-"""The processes of one run. All take the same steps, each on its share of the groups; the first one writes."""
+"""The ranks of one run. All take the same steps, each on its share of the groups, and rank 0 writes the files."""
 
 import heapq
 import os
@@ -29,11 +29,11 @@ POLL_SECONDS, GRACE_SECONDS = 1.0, 20.0
 
 @dataclass(frozen=True)
 class Workers:
-    """All workers must call the same methods in the same order. With one worker, none of them costs anything."""
+    """Collectives over the run's ranks. All ranks must make the same calls in order. With one rank they are free."""
 
     rank: int = 0
     count: int = 1
-    _channel: Any = None  # a gloo group: waiting on it keeps no GPU busy
+    _gloo_group: Any = None  # a gloo group: waiting on it keeps no GPU busy
 
     @property
     def is_first(self) -> bool:
@@ -42,15 +42,18 @@ class Workers:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value, self._channel)
+            dist.all_gather_object(values, value, self._gloo_group)
         return [*values[: self.rank], value, *values[self.rank + 1 :]]
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Everyone's result of `work`, which must not wait for the others. If it raises for one, it does for all."""
+        """Run `work` on every rank, and return all results. If it raises on one rank, all ranks raise.
+
+        `work` must not wait for other ranks.
+        """
         try:
             result = work()
         except (Exception, Interrupted) as error:
-            self.gather((None, _for_others(error, self.rank)))
+            self.gather((None, _error_for_other_ranks(error, self.rank)))
             raise
         outcomes: list[tuple[T, BaseException | None]] = self.gather((result, None))
         for _, failure in outcomes:
@@ -59,20 +62,20 @@ class Workers:
         return [value for value, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:
-        """Only the first worker runs it, and all get its result."""
+        """Run `work` on rank 0 only, and return its result on every rank."""
         result: Any = self.each(lambda: work() if self.is_first else None)[0]
         return result
 
     @contextmanager
     def first_within(self, context: Callable[[], Any]) -> Iterator[Any]:
-        """Only the first worker enters the context, and it leaves when all have reached the block's end."""
+        """Enter `context()` on rank 0 only, and exit it once every rank has reached the end of the block."""
         with ExitStack() as stack:
             yield self.first(lambda: stack.enter_context(context()))
             self.gather(None)
             self.first(stack.close)
 
     def owners(self, costs: Sequence[int]) -> list[int]:
-        """A worker for each piece of work: the largest first, to whoever has least so far."""
+        """The rank for each item of `costs`, assigned greedily: the largest first, to the least loaded rank."""
         loads, owners = [(0, rank) for rank in range(self.count)], [0] * len(costs)
         for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
             load, owners[piece] = loads[0]
@@ -80,7 +83,7 @@ class Workers:
         return owners
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """In place."""
+        """Sum each tensor over all ranks, in place (all-reduce)."""
         self._in_buckets(tensors, dist.all_reduce)
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
@@ -88,7 +91,7 @@ class Workers:
 
     @torch.no_grad()
     def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
-        """An adapter has hundreds of small tensors, and each message has its latency."""
+        """Run `collective` in place on flat buckets, to save the latency of an adapter's hundreds of small tensors."""
         bucket: list[Tensor] = []
         size = 0
         for place, tensor in enumerate(tensors if self.count > 1 else (), 1):
@@ -105,7 +108,7 @@ ALONE = Workers()
 
 @cache
 def launched_workers() -> Workers:
-    """Those that torchrun or accelerate has started."""
+    """The ranks that torchrun or accelerate started, or ALONE. Initialises the process group if needed."""
     if not dist.is_available() or (not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1):
         return ALONE
     if not dist.is_initialized():
@@ -117,7 +120,7 @@ def launched_workers() -> Workers:
 
 @contextmanager
 def failing_together(workers: Workers) -> Iterator[None]:
-    """A worker that fails outside `each` leaves its error in the launcher's store, and the others exit with it."""
+    """Make all ranks exit when one fails in this block, outside `each`. Its error goes via the launcher's store."""
     if workers.count == 1:
         yield
         return
@@ -130,7 +133,7 @@ def failing_together(workers: Workers) -> Iterator[None]:
         return None
 
     def watch() -> None:
-        """NCCL would wait for a dead worker until its time limit."""
+        """Exit the process after another rank fails. NCCL would wait for the dead rank until its timeout."""
         while not has_ended.wait(POLL_SECONDS):
             if (message := failure()) and not has_ended.wait(GRACE_SECONDS):
                 print(f"error: {message}", file=sys.stderr, flush=True)
@@ -145,13 +148,13 @@ def failing_together(workers: Workers) -> Iterator[None]:
         if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
             raise TrainingError("Another worker has died. The run can resume from its last checkpoint.") from error
         with suppress(dist.DistError):
-            store.compare_set(key, "", str(_for_others(error, workers.rank)))
+            store.compare_set(key, "", str(_error_for_other_ranks(error, workers.rank)))
         raise
     finally:
         has_ended.set()
 
 
-def _for_others(error: BaseException, rank: int) -> BaseException:
+def _error_for_other_ranks(error: BaseException, rank: int) -> BaseException:
     if isinstance(error, Interrupted):
         return error
     if type(error) in (InputError, TrainingError, Outage):

@@ -52,7 +52,10 @@ ENTRIES: dict[str, Entry] = {}
 def diagnosis(
     title: str, *, rank: int, explains: tuple[str, ...] = (), **cases: tuple[str, str]
 ) -> Callable[[Check], Check]:
-    """Enters a function under its name, which is the finding's code. Advice may name any of OPTIONS in braces."""
+    """Decorator that registers a check. The function's name is the finding's code.
+
+    Each of `cases` is a cause and its advice, which may name any key of OPTIONS in braces.
+    """
 
     def enter(check: Check) -> Check:
         ENTRIES[check.__name__] = Entry(check, title, rank, explains, cases)
@@ -64,7 +67,7 @@ def diagnosis(
 def finding(
     log: RunLog, case: str, severity: Severity, steps: tuple[int, int], evidence: str, *curves: Series
 ) -> Finding:
-    """`case` is a code, for its usual case, or "code/case"."""
+    """Build a Finding with its registered cause and advice. `case` is "code/case", or "code" for the usual case."""
     code, _, name = case.partition("/")
     cause, advice = ENTRIES[code].cases[name or "usual"]
     options = {key: names[log.dialect == "trl"] for key, names in OPTIONS.items()}

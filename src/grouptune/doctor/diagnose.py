@@ -1,4 +1,4 @@
-"""Run every diagnosis, and tell each cause once."""
+"""Run every check on a log, and drop the findings that another finding explains."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,9 @@ def diagnose(log: RunLog) -> Diagnosis:
     found = [finding for entry in ENTRIES.values() if (finding := entry.check(log))]
     told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
     told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), ENTRIES[finding.code].rank))
-    return Diagnosis(log.kind, log.steps, tuple(told), _unjudged(log, {finding.code for finding in found}))
+    return Diagnosis(
+        log.kind, log.steps, tuple(told), _codes_by_missing_metric(log, {finding.code for finding in found})
+    )
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
@@ -32,7 +34,7 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     return effect.code in ENTRIES[cause.code].explains and cause.is_at_least(effect.severity)
 
 
-def _unjudged(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:
+def _codes_by_missing_metric(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:
     needs: list[tuple[Metric | str, object, tuple[str, ...]]] = [
         (Metric.GRADIENT_NORM, None, ("gradient_growth", "gradient_scale")),
         (Metric.WEIGHT_CHANGE, None, ("weights_frozen",)),

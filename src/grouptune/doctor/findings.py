@@ -23,5 +23,5 @@ class Finding:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, with no exponent for everyday sizes."""
+    """Format a number to three significant digits, or as a whole number with commas from 1,000 to 10 million."""
     return f"{value:,.0f}" if 1e3 <= abs(round(value)) < 1e7 else f"{value + 0.0:.3g}"

@@ -1,4 +1,4 @@
-"""Do the answers fit the cap, and keep their length?"""
+"""Checks on answer length: truncation at the cap, and drift."""
 
 from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
@@ -28,10 +28,10 @@ def truncation(log: RunLog) -> Finding | None:
     if not truncated:
         return _mean_length_at_the_cap(log)
     stretches = [truncated, truncated[change_point(truncated.values) :]] if len(truncated) > 5 else [truncated]
-    cut = next((part for part in stretches if _is_mostly_cut(part)), None)
+    cut = next((part for part in stretches if _is_mostly_truncated(part)), None)
     if cut is None or log.steps < 2 or (cut is not truncated and len(cut) < 5):
         return None
-    cap = _cap(log)
+    cap = _length_cap(log)
     evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
     if cap and cap <= ONE_WORD and log.ties and log.ties[:3].mean < 0.8:
         return finding(log, "truncation/deliberate", "info", cut.span, evidence, truncated)
@@ -74,7 +74,7 @@ def length_drift(log: RunLog) -> Finding | None:
     return finding(log, case, severity, length[change_point(length.values) :].span, evidence, length)
 
 
-def _is_mostly_cut(truncated: Series) -> bool:
+def _is_mostly_truncated(truncated: Series) -> bool:
     if truncated.tail(0.25, 3).mean <= 0.5:  # the model has learned to stop
         return False
     if truncated.values.min() > 0.5 and truncated.mean >= (0.65 if len(truncated) >= 3 else 0.85):
@@ -82,15 +82,18 @@ def _is_mostly_cut(truncated: Series) -> bool:
     return len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02)
 
 
-def _cap(log: RunLog) -> int | None:
-    """As set, or else the longest answer of a run in which some were cut off."""
+def _length_cap(log: RunLog) -> int | None:
+    """The length cap from the settings, or else the longest answer of a run in which some were truncated."""
     longest = log[Metric.LONGEST]
     shown = round(longest.values.max()) if longest and log[Metric.TRUNCATED].values.any() else None
     return log.settings.get("max_tokens") or shown
 
 
 def _mean_length_at_the_cap(log: RunLog) -> Finding | None:
-    """Early TRL logs only the mean length. That repeats its maximum exactly when whole batches are cut off."""
+    """Detect truncation from the mean length, which is all that early TRL logs.
+
+    The mean repeats its maximum exactly when whole batches are cut off.
+    """
     length = log[Metric.LENGTH]
     if len(length) < 3:
         return None
@@ -106,7 +109,7 @@ def _mean_length_at_the_cap(log: RunLog) -> Finding | None:
 
 
 def _nearness_to_the_cap(log: RunLog, start: Series, end: Series) -> str:
-    truncated, cap = log[Metric.TRUNCATED], _cap(log)
+    truncated, cap = log[Metric.TRUNCATED], _length_cap(log)
     before, after = truncated.between(*start.span), truncated.between(*end.span)
     if before and after and after.mean >= before.mean + 0.15:
         return f", and the share that is cut off from {before.mean:.0%} to {after.mean:.0%}"

@@ -44,7 +44,7 @@ def count_ties(groups: Sequence[SavedGroup]) -> int:
 
 
 def preflight(log: RunLog, groups: Sequence[SavedGroup]) -> list[Finding]:
-    """`log` has a row for each trial batch."""
+    """The findings from a trial before training. `log` has a row for each trial batch, and `groups` their answers."""
     findings = [found for found in diagnose(log).findings if found.code in IMMEDIATE]
     weights, steps = log.settings.get("reward_weights", {}), (1, log.steps)
     paying = [reward for reward in tally(groups) if weights.get(reward.name, 1) > 0 and not PENALTY.search(reward.name)]

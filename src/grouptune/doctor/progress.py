@@ -1,4 +1,4 @@
-"""Is the run getting better at its task, and is it still?"""
+"""Checks on progress: a flat reward or loss, saturation, reward hacking and overfitting."""
 
 import re
 
@@ -14,7 +14,7 @@ from grouptune.runlog.series import Series
 MIN_STEPS = 30
 AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
 AMPLE_ROWS = 30
-FORM_REWARD = re.compile(r"format|xml|json|structure|style|length|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
+FORMAT_REWARD = re.compile(r"format|xml|json|structure|style|length|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
 
 
 @diagnosis(
@@ -27,7 +27,7 @@ FORM_REWARD = re.compile(r"format|xml|json|structure|style|length|(?<![a-z])tags
 )
 def too_short(log: RunLog) -> Finding | None:
     curve = log.as_logged(Metric.REWARD if log.kind == "rl" else Metric.LOSS)
-    if _shows_trends(curve):
+    if _is_long_enough_for_trends(curve):
         return None
     evidence = (
         f"The log has {len(curve)} of the {MIN_ROWS} training rows and {log.steps:,} of the {MIN_STEPS} steps "
@@ -46,14 +46,14 @@ def too_short(log: RunLog) -> Finding | None:
 )
 def reward_flat(log: RunLog) -> Finding | None:
     reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
-    if not _shows_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
+    if not _is_long_enough_for_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
         return None
     # Some trainers log a normalised total, which stays level while its only function rises.
     witnesses = [reward, *(log.rewards.values() if len(log.rewards) == 1 else ())]
     if any(map(rises, witnesses)) or rises(log[Metric.HELD_OUT_REWARD], 0.01):
         return None
     worthwhile_gain = 0.5 * spread.mean if spread else 0
-    return _flat(log, "reward_flat", reward, trend(reward).at_most(0.05) < worthwhile_gain)
+    return _flat_finding(log, "reward_flat", reward, trend(reward).at_most(0.05) < worthwhile_gain)
 
 
 @diagnosis(
@@ -66,13 +66,13 @@ def reward_flat(log: RunLog) -> Finding | None:
 )
 def loss_flat(log: RunLog) -> Finding | None:
     loss = log[Metric.LOSS]
-    if log.kind == "rl" or not _shows_trends(loss) or _is_warming_up(log) or falls(loss):
+    if log.kind == "rl" or not _is_long_enough_for_trends(loss) or _is_warming_up(log) or falls(loss):
         return None
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
         return None
     largest_gain = trend(loss.with_values(-loss.values)).at_most(0.05)
-    return _flat(log, "loss_flat", loss, largest_gain < 0.1 * abs(loss.mean))
+    return _flat_finding(log, "loss_flat", loss, largest_gain < 0.1 * abs(loss.mean))
 
 
 @diagnosis(
@@ -86,7 +86,7 @@ def loss_flat(log: RunLog) -> Finding | None:
 )
 def saturated(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
-    if not _shows_trends(reward) or not rises(reward, 0.001):
+    if not _is_long_enough_for_trends(reward) or not rises(reward, 0.001):
         return None
     final, scatter = reward.tail(0.25).mean, noise(reward.tail(0.5).values)
     # The fewest first rows that show the gain clearly, since more would already hold a part of it.
@@ -130,9 +130,9 @@ def saturated(log: RunLog) -> Finding | None:
 )
 def proxy_wins(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
-    if not _shows_trends(reward) or not rises(reward, 0.01):
+    if not _is_long_enough_for_trends(reward) or not rises(reward, 0.01):
         return None
-    return _form_wins(log, reward) or _training_rows_win(log, reward)
+    return _only_format_reward_rises(log, reward) or _only_training_reward_rises(log, reward)
 
 
 @diagnosis(
@@ -146,11 +146,11 @@ def proxy_wins(log: RunLog) -> Finding | None:
 def overfitting(log: RunLog) -> Finding | None:
     if log.kind == "rl":  # a policy loss measures nothing
         return None
-    findings = [found for curve in log.held_out_losses if (found := _past_its_best(log, curve))]
+    findings = [found for curve in log.held_out_losses if (found := _held_out_loss_rose(log, curve))]
     return max(findings, key=lambda found: found.is_at_least("warning"), default=None)
 
 
-def _shows_trends(curve: Series) -> bool:
+def _is_long_enough_for_trends(curve: Series) -> bool:
     return len(curve) >= MIN_ROWS and curve.duration >= MIN_STEPS
 
 
@@ -167,7 +167,7 @@ def _start_and_end(curve: Series) -> str:
     return f"{figure(curve.head(0.25).mean)} in the first quarter and {figure(curve.tail(0.25).mean)} in the last"
 
 
-def _flat(log: RunLog, code: str, curve: Series, rules_out_a_gain: bool) -> Finding:
+def _flat_finding(log: RunLog, code: str, curve: Series, rules_out_a_gain: bool) -> Finding:
     evidence = (
         f"The {code.removesuffix('_flat')} is {_start_and_end(curve)} of {curve.duration:,} steps, "
         f"and varies by {figure(curve.values.std())} from row to row."
@@ -187,10 +187,10 @@ def _rises_on_held_out_rows(log: RunLog, after: Series, gain: float) -> bool:
     return len(held_out) >= 4 and trend(held_out).exceeds(0.2 * gain, 0.05)
 
 
-def _form_wins(log: RunLog, total: Series) -> Finding | None:
+def _only_format_reward_rises(log: RunLog, total: Series) -> Finding | None:
     curves = {name: curve for name, curve in log.rewards.items() if len(curve) >= MIN_ROWS}
-    form = [name for name in curves if FORM_REWARD.search(name) and rises(curves[name], 0.001)]
-    task = [name for name in curves if not FORM_REWARD.search(name) and np.ptp(curves[name].values)]
+    form = [name for name in curves if FORMAT_REWARD.search(name) and rises(curves[name], 0.001)]
+    task = [name for name in curves if not FORMAT_REWARD.search(name) and np.ptp(curves[name].values)]
     if not form or not task or any(rises(curves[name]) for name in task):
         return None
     if any(rises(log[f"eval_{curves[name].name}"]) for name in task):
@@ -200,7 +200,7 @@ def _form_wins(log: RunLog, total: Series) -> Finding | None:
     return finding(log, "proxy_wins", severity, total.span, evidence, curves[form[0]], curves[task[0]])
 
 
-def _training_rows_win(log: RunLog, total: Series) -> Finding | None:
+def _only_training_reward_rises(log: RunLog, total: Series) -> Finding | None:
     held_out = log[Metric.HELD_OUT_REWARD]
     if len(held_out) < 4 or len(seen := total.between(*held_out.span)) < MIN_ROWS:
         return None
@@ -214,7 +214,7 @@ def _training_rows_win(log: RunLog, total: Series) -> Finding | None:
     return finding(log, "proxy_wins/held_out", "warning" if _is_ample(seen) else "info", seen.span, evidence, held_out)
 
 
-def _past_its_best(log: RunLog, held_out: Series) -> Finding | None:
+def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     if len(held_out) < 2 or (best := int(held_out.values.argmin())) == len(held_out) - 1:
         return None
     lowest, later = held_out.values[best], held_out[best + 1 :]

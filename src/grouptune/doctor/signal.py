@@ -1,4 +1,4 @@
-"""Do the rewards tell the answers of a group apart?"""
+"""Checks on the learning signal: tied groups, entropy collapse, constant answers, and dead or failing rewards."""
 
 import re
 
@@ -47,7 +47,7 @@ def no_signal(log: RunLog) -> Finding | None:
     else:
         evidence = f"{int(tied.values.sum()):,} of {len(tied):,} logged steps have no spread in reward."
     if has_learned and not from_the_start:
-        return finding(log, "no_signal/learned", _after_learning(log, tied), tied.span, evidence, ties)
+        return finding(log, "no_signal/learned", _severity_after_learning(log, tied), tied.span, evidence, ties)
     return finding(log, "no_signal", "warning", tied.span, evidence, ties)
 
 
@@ -81,7 +81,7 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     is_sudden = bool(soon) and soon.values.min() <= start / 50
     evidence = f"Entropy fell from {figure(start)} to {figure(low.tail(0.5).median)}, and {tied:.0%} of the groups tie."
     if not is_sudden and rises(log[Metric.REWARD], 0.01):
-        return finding(log, "entropy_collapse/learned", _after_learning(log, low), low.span, evidence, entropy)
+        return finding(log, "entropy_collapse/learned", _severity_after_learning(log, low), low.span, evidence, entropy)
     return finding(log, "entropy_collapse", "warning", low.span, evidence, entropy)
 
 
@@ -166,8 +166,11 @@ def reward_errors(log: RunLog) -> Finding | None:
     return finding(log, "reward_errors", "warning" if is_common else "info", span, evidence, *failures.values())
 
 
-def _after_learning(log: RunLog, stretch: Series) -> Severity:
-    """Ties and certainty are how a learned task looks. They matter once they have stalled much of the run."""
+def _severity_after_learning(log: RunLog, stretch: Series) -> Severity:
+    """Severity "warning" if `stretch` is much of the run and the reward stalls in it, else "info".
+
+    Ties and low entropy are normal once a task is learned.
+    """
     is_long = stretch.duration >= max(AMPLE_STEPS, log.steps / 2)
     return "warning" if is_long and not rises(log[Metric.REWARD].between(*stretch.span)) else "info"
 

@@ -1,4 +1,4 @@
-"""Did training blow up?"""
+"""Checks on stability: non-finite values, divergence and spikes."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from grouptune.runlog.names import Metric, held_out_losses
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
-A_WHILE = 5  # rows
+SUSTAINED_ROWS = 5  # rows
 RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
 LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a loss scale
 
@@ -37,7 +37,7 @@ def nonfinite(log: RunLog) -> Finding | None:
     logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
     logged += map(log.as_logged, held_out_losses(log.metrics))
     findings = [_nonfinite(log, curve) for curve in logged if not np.isfinite(curve.values).all()]
-    return _loss_vanished(log) or max(
+    return _loss_dropped_to_zero(log) or max(
         findings, key=lambda found: found.is_at_least("warning") + found.is_at_least("error"), default=None
     )
 
@@ -63,7 +63,7 @@ def nonfinite(log: RunLog) -> Finding | None:
 def divergence(log: RunLog) -> Finding | None:
     if log.kind != "rl":
         return _loss_rose(log)
-    return _reward_fell(log) or _wrecked_at_once(log) or _kl_exploded(log) or _entropy_exploded(log)
+    return _reward_fell(log) or _collapsed_in_first_steps(log) or _kl_exploded(log) or _entropy_exploded(log)
 
 
 @diagnosis(
@@ -89,8 +89,8 @@ def spike(log: RunLog) -> Finding | None:
     return finding(log, "spike", "info", span, evidence, *spikes)
 
 
-def _loss_vanished(log: RunLog) -> Finding | None:
-    """The Trainer logs a NaN loss as 0. A real loss comes near 0 before it rounds to it."""
+def _loss_dropped_to_zero(log: RunLog) -> Finding | None:
+    """Detect a loss that drops abruptly to 0, which is how the Trainer logs NaN. A real loss nears 0 first."""
     loss = log[Metric.LOSS]
     zeros = loss[loss.values.nonzero()[0].max(initial=-1) + 1 :]
     if log.kind == "rl" or not 3 <= len(zeros) < len(loss) or (before := loss[: -len(zeros)][-3:].median) < 0.1:
@@ -115,7 +115,7 @@ def _nonfinite(log: RunLog, curve: Series) -> Finding:
         return finding(
             log, "nonfinite", "error", ending.span, f"{evidence}, and in all from step {ending.span[0]:,}.", curve
         )
-    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(A_WHILE, len(curve) / 10)
+    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(SUSTAINED_ROWS, len(curve) / 10)
     if is_frequent or (ending and curve.name in Metric.LOSS.value):
         return finding(log, "nonfinite", "warning", bad.span, f"{evidence}.", curve)
     return finding(log, "nonfinite/survived", "info", bad.span, f"{evidence}.", curve)
@@ -129,7 +129,7 @@ def _loss_rose(log: RunLog) -> Finding | None:
     start = loss[:3].median
 
     def is_large(good: Series, bad: Series) -> bool:
-        """A loss that has almost reached 0 doubles easily, so the rise must also undo some of the gain."""
+        """True if the loss rose by half and undid some of its gain. One near 0 doubles too easily to count alone."""
         return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
 
     return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
@@ -141,7 +141,7 @@ def _reward_fell(log: RunLog) -> Finding | None:
         return None
 
     def is_large(good: Series, bad: Series) -> bool:
-        """Beside what had been gained, and beside the differences between answers."""
+        """True if the fall is large relative to both the gain so far and the spread of rewards between answers."""
         fall = min(good.median - bad.median, good.mean - bad.mean)
         before = spread[spread.steps <= good.span[1]]
         return fall >= max(0.4 * (good.mean - reward.head(0.05, 3).mean), 0.5 * before.mean if before else 0)
@@ -150,8 +150,11 @@ def _reward_fell(log: RunLog) -> Finding | None:
 
 
 def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Series, Series], bool]) -> Finding | None:
-    """Compare the worst stretch with the best one before it. In `cost`, higher is worse and the noise is even."""
-    fewest = 3 if curve.duration >= 5 * len(curve) else A_WHILE  # rows that stand for many steps are steadier
+    """A divergence finding if the worst stretch of `curve` is significantly worse than the best one before it.
+
+    `cost` is `curve` transformed so that higher is worse and the noise is even.
+    """
+    fewest = 3 if curve.duration >= 5 * len(curve) else SUSTAINED_ROWS  # rows that stand for many steps are steadier
     for width in sorted({max(fewest, len(curve) // parts) for parts in (5, 15, 60)}):
         means = rolling_mean(cost.values, width)
         worsening = means[width:] - np.minimum.accumulate(means)[:-width]
@@ -177,8 +180,11 @@ def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Serie
     return None
 
 
-def _wrecked_at_once(log: RunLog) -> Finding | None:
-    """One good row is too few to show a fall by itself, so the entropy must show that the policy was torn apart."""
+def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
+    """Detect a reward that collapses in the first updates.
+
+    One good row is too few to show a fall, so the entropy must also have collapsed or exploded.
+    """
     reward, spread, entropy = log[Metric.REWARD], log[Metric.REWARD_SPREAD], log.entropy
     if min(len(reward), len(entropy)) < 8 or not spread or reward.span[0] > 1:
         return None
@@ -197,11 +203,11 @@ def _wrecked_at_once(log: RunLog) -> Finding | None:
 
 def _kl_exploded(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
-    if len(kl) <= A_WHILE:
+    if len(kl) <= SUSTAINED_ROWS:
         return None
-    is_high = local_median(kl.values, A_WHILE) >= max(1, 10 * kl.values[0])
+    is_high = local_median(kl.values, SUSTAINED_ROWS) >= max(1, 10 * kl.values[0])
     is_high[0] = False
-    if not (onset := int(is_high.argmax())) or is_high.sum() < A_WHILE:
+    if not (onset := int(is_high.argmax())) or is_high.sum() < SUSTAINED_ROWS:
         return None
     before, high = kl[onset // 2 : onset].median, kl[is_high]
     # A policy that learns short answers moves far from the reference, and its reward shows why.
@@ -214,11 +220,11 @@ def _kl_exploded(log: RunLog) -> Finding | None:
 
 def _entropy_exploded(log: RunLog) -> Finding | None:
     entropy = log.entropy
-    if len(entropy) <= A_WHILE:
+    if len(entropy) <= SUSTAINED_ROWS:
         return None
     start = entropy[: min(5, max(1, len(entropy) // 10))].median
     limit = max(2 * start, start + 1)
-    if start >= limit or entropy.tail(0.05, A_WHILE).values.min() < limit or rises(log[Metric.REWARD], 0.01):
+    if start >= limit or entropy.tail(0.05, SUSTAINED_ROWS).values.min() < limit or rises(log[Metric.REWARD], 0.01):
         return None
     high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
     evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."

@@ -24,7 +24,7 @@ class Estimate:
     freedom: float
 
     def exceeds(self, bound: float, p: float) -> bool:
-        """By a one-sided t-test."""
+        """True if the value is above `bound` by a one-sided t-test at significance level `p`."""
         if self.error == 0:
             return self.value > bound
         return bool(stdtr(self.freedom, (bound - self.value) / self.error) < p)
@@ -34,15 +34,15 @@ class Estimate:
 
 
 def noise(values: Values) -> float:
-    """The s for which a mean of n neighbouring rows has the error s / sqrt(n).
+    """The noise scale s, such that a mean of n neighbouring rows has the standard error s / sqrt(n).
 
-    Differences remove the trend. For AR(1) noise, those two rows apart have 1 + r times the variance of those one
-    row apart, which gives the correlation r, and r the variance that neighbours do not average away.
+    Differences remove the trend. For AR(1) noise, those two rows apart have 1 + r times the variance of those one row
+    apart, which gives the correlation r, and r the variance that neighbours do not average away.
     """
     if len(values) < 3:
         return float(np.ptp(values))
     near, far = np.diff(values), values[2:] - values[:-2]
-    ratio = (_usual_size(far) / size) ** 2 if (size := _usual_size(near)) else 1
+    ratio = (_trimmed_mean_deviation(far) / size) ** 2 if (size := _trimmed_mean_deviation(near)) else 1
     # A correlation from few rows is mostly chance, and is shrunk towards 0.
     correlation = float(np.clip(ratio - 1, 0, MAX_CORRELATION)) * len(values) / (len(values) + 2 * MIN_ROWS)
     return math.sqrt(near.var(ddof=1) / 2 * (1 + correlation)) / (1 - correlation)
@@ -57,7 +57,7 @@ def level(series: Series) -> Estimate:
 
 
 def shift(before: Series, after: Series) -> Estimate:
-    """How much higher the second stretch is. As in Welch's test, each has its own noise."""
+    """The mean of `after` minus the mean of `before`. As in Welch's test, each has its own noise."""
     first, second = level(before), level(after)
     return Estimate(
         second.value - first.value, math.hypot(first.error, second.error), min(first.freedom, second.freedom)
@@ -69,11 +69,11 @@ def trend(series: Series) -> Estimate:
     time = (series.steps - series.steps.mean()) / np.ptp(series.steps)
     rise = time @ (series.values - series.mean) / (time @ time)
     residuals = series.values - rise * time
-    return Estimate(float(rise), _scatter(residuals) / math.sqrt(time @ time), len(series) - 2)
+    return Estimate(float(rise), _residual_noise(residuals) / math.sqrt(time @ time), len(series) - 2)
 
 
 def rises(series: Series, p: float = 0.05) -> bool:
-    """Steadily, or at once in the first rows, or only in the last. `p` is shared among these tests."""
+    """True if the series rises significantly: steadily, in its first rows, or in its last. The tests share `p`."""
     rows = len(series)
     if rows < 4 or _is_constant(series.values):
         return False
@@ -88,25 +88,25 @@ def falls(series: Series, p: float = 0.05) -> bool:
 
 
 def change_point(values: Values, margin: int = 1) -> int:
-    """The row that starts the second of the two levels that fit best, at least `margin` rows from either end."""
+    """The index at which the best two-level fit changes level, at least `margin` rows from either end."""
     cuts = np.arange(margin, len(values) - margin + 1)
     sums = np.cumsum(values - values.mean())[cuts - 1]
     return int(cuts[np.argmax(sums**2 / (cuts * (len(values) - cuts)))])
 
 
 def rolling_mean(values: Values, width: int) -> Values:
-    """Entry i is of the rows from i to i + width."""
+    """The mean of each window `values[i : i + width]`."""
     sums = np.cumsum(np.concatenate([[0], values - values[0]]))
     return (sums[width:] - sums[:-width]) / width + values[0]
 
 
 def local_median(values: Values, width: int) -> Values:
-    """Of the odd number of rows centred on each row."""
+    """The median of the window of `width` rows centred on each row. `width` must be odd."""
     return np.median(sliding_window_view(np.pad(values, width // 2, mode="reflect"), width), axis=1)
 
 
-def _usual_size(differences: Values) -> float:
-    """Without the largest tenth, where a change of level would pass for correlation."""
+def _trimmed_mean_deviation(differences: Values) -> float:
+    """The mean absolute deviation without the largest tenth, where a level shift would pass for correlation."""
     sizes = np.sort(np.abs(differences - differences.mean()))
     return float(sizes[: math.ceil(0.9 * len(sizes))].mean())
 
@@ -115,13 +115,13 @@ def _step_up(values: Values, cut: int) -> Estimate:
     before, after = values[:cut], values[cut:]
     residuals = np.concatenate([before - before.mean(), after - after.mean()])
     # The first rows of a loss fall steeply, and that is not noise.
-    scatter = _scatter(residuals[cut:] if cut < len(after) else residuals)
+    scatter = _residual_noise(residuals[cut:] if cut < len(after) else residuals)
     error = scatter * math.sqrt(1 / len(before) + 1 / len(after))
     return Estimate(float(after.mean() - before.mean()), error, max(len(before), len(after)) - 1)
 
 
-def _scatter(residuals: Values) -> float:
-    """Like `noise`, for rows whose trend has been fitted, which leaves a steadier estimate of the correlation."""
+def _residual_noise(residuals: Values) -> float:
+    """Like `noise`, but from the residuals of a fitted trend, which give a steadier estimate of the correlation."""
     centred = residuals - residuals.mean()
     if not (power := centred @ centred):
         return 0.0
@@ -130,5 +130,5 @@ def _scatter(residuals: Values) -> float:
 
 
 def _is_constant(values: Values) -> bool:
-    """To the rounding of fp32, in which trainers compute their metrics."""
+    """True if the values are equal up to the rounding of fp32, in which trainers compute their metrics."""
     return bool(np.ptp(values) <= 2e-7 * np.abs(values).max())

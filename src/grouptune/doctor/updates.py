@@ -1,4 +1,4 @@
-"""Are the updates of the right size, and do they follow the reward?"""
+"""Checks on the updates: frozen weights, reference and sampler mismatch, the KL penalty and the gradient norm."""
 
 import numpy as np
 
@@ -168,7 +168,10 @@ def _norms_by_signal(log: RunLog) -> tuple[Series, Series]:
 
 
 def _beta(log: RunLog) -> float:
-    """As set, or from a loss that equals beta x KL, as it does when each group's advantages cancel. Otherwise 0."""
+    """The KL coefficient from the settings, or else inferred from the log, or else 0.
+
+    It can be inferred when the loss equals beta x KL, as it does when each group's advantages cancel.
+    """
     if "beta" in log.settings:
         return float(log.settings["beta"])
     loss, kl = log[Metric.LOSS], log[Metric.KL]

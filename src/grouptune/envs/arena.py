@@ -22,7 +22,7 @@ from grouptune.sampling.protocol import Feed
 from grouptune.usercode import Importer
 
 
-def _maker(settings: EnvironmentSettings, importer: Importer, health: Health) -> Callable[[], Any] | None:
+def _environment_factory(settings: EnvironmentSettings, importer: Importer, health: Health) -> Callable[[], Any] | None:
     if not isinstance(settings.use, str):
         return settings.use
     if is_address(settings.use):
@@ -49,7 +49,7 @@ class Arena:
             reader()
             codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
         health = Health(settings.max_outage, is_patient)
-        make = _maker(settings, importer, health)
+        make = _environment_factory(settings, importer, health)
         self._rules = Rules(
             settings,
             make,
@@ -83,6 +83,6 @@ class Arena:
 
 
 def _with_shared_prompts(group: Sequence[Answer]) -> list[Answer]:
-    """The rewards' runner knows a group by its one `Prompt`."""
+    """The answers, with equal prompts replaced by one `Prompt` object, by which RewardRunner identifies a group."""
     prompts = {answer.prompt.tokens: answer.prompt for answer in group}
     return [replace(answer, prompt=prompts[answer.prompt.tokens]) for answer in group]

@@ -1,4 +1,4 @@
-"""Policies for the consulting environment that a trained one is measured against."""
+"""Baseline policies for the consulting environment."""
 
 import random
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ SEARCH_SCENARIOS = 300
 
 
 def play(seed: int, actions: Sequence[str]) -> tuple[Chat, float]:
-    """The conversation up to the last action that was taken, and its reward."""
+    """Play `actions` in the scenario of `seed` until it ends. Returns the conversation and its total reward."""
     environment, chat, total = Consulting(), [], 0.0
     observation = environment.reset(seed, {})
     for action in actions:
@@ -27,7 +27,7 @@ def play(seed: int, actions: Sequence[str]) -> tuple[Chat, float]:
 
 
 def random_policy(seed: int) -> list[str]:
-    """Any action that the rules allow at that point, with no regard to the brief or the limits."""
+    """A random legal action at each turn, with no regard to the brief, the budget or the deadline."""
     environment, rng, actions, done = Consulting(), random.Random(f"actions {seed}"), [], False
     environment.reset(seed, {})
     while not done:
@@ -37,7 +37,7 @@ def random_policy(seed: int) -> list[str]:
 
 
 def expert_policy(seed: int) -> list[str]:
-    """It knows what suits the brief, and reviews the work when that pays."""
+    """The actions of an oracle that knows what suits the brief, and reviews the work when that pays."""
     start = [scenario(seed).specialist, scenario(seed).method, "analyse"]
     return max([*start, "present"], [*start, "review", "present"], key=lambda actions: play(seed, actions)[1])
 
@@ -48,7 +48,10 @@ def fixed_policy(seed: int) -> list[str]:
 
 @cache
 def _best_sequence() -> list[str]:
-    """On training scenarios. An action out of order only costs, so the search keeps the stages in order."""
+    """The fixed action sequence with the best mean reward on training scenarios.
+
+    An action out of order only costs, so the search keeps the stages in order.
+    """
     teams, methods = ([c for n in (1, 2, 3) for c in combinations(options, n)] for options in (PROBLEMS, SOURCES))
     endings = (["analyse", "present"], ["analyse", "review", "present"])
     plans = ([*team, *research, *ending][:MAX_ACTIONS] for team, research, ending in product(teams, methods, endings))

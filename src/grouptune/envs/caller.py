@@ -1,4 +1,4 @@
-"""Calls to users' code that run beside the decode loop."""
+"""Run calls to user code in threads, concurrently with the decode loop."""
 
 import threading
 import time
@@ -18,9 +18,9 @@ class Call:
 
 
 class Caller:
-    """One episode's thread. All its calls run there, because such things as SQLite connections belong to one.
+    """Runs all of one episode's calls on one thread, because objects such as SQLite connections are thread-bound.
 
-    A pool would not do: Python joins a pool's threads at exit, and a call may never return.
+    A thread pool would not do: Python joins a pool's threads at exit, and a call may never return.
     """
 
     def __init__(self, timeout: float, threaded: bool) -> None:

@@ -94,7 +94,7 @@ class Consulting:
         reward = dict.fromkeys(("order", "quality", "budget", "time"), 0.0)
         action = " ".join(text.casefold().split()).rstrip(".")
         self._actions_left -= 1
-        if objection := self._objection(action):
+        if objection := self._why_illegal(action):
             return objection, reward | {"order": OUT_OF_ORDER}, not self._actions_left
 
         name = ACTIONS[action]
@@ -113,13 +113,13 @@ class Consulting:
         return status, reward, name == "presentation" or not self._actions_left
 
     def legal_actions(self) -> list[str]:
-        return [action for action in ACTIONS if not self._objection(action)]
+        return [action for action in ACTIONS if not self._why_illegal(action)]
 
     @property
     def _stages_done(self) -> set[str]:
         return {ACTIONS[action] for action in self._taken}
 
-    def _objection(self, action: str) -> str | None:
+    def _why_illegal(self, action: str) -> str | None:
         if action not in ACTIONS:
             return "No such action."
         if action in self._taken:

@@ -1,4 +1,4 @@
-"""Tells a lost episode from an outage, and waits an outage out."""
+"""Distinguishes a failed episode from an outage of the environment, and waits for an outage to end."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from grouptune.redaction import warn_of
 
 log = logging.getLogger(__name__)
 
-FIRST_CONTACT = 10.0  # seconds; a server that has never answered is more likely a wrong address
+FIRST_CONTACT_TIMEOUT = 10.0  # seconds; a server that has never answered is more likely a wrong address
 LOST_BATCHES = 3  # in a row, after which steps wait instead of passing with nothing to learn from
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 2.0
 CLOSING_TIME = 10.0  # for all environments together, when training ends early
@@ -20,7 +20,7 @@ CLOSING_TIME = 10.0  # for all environments together, when training ends early
 
 class Health:
     def __init__(self, max_outage: float, is_patient: bool) -> None:
-        """A worker sees too few episodes to give up on its first batch, and `is_patient`."""
+        """With `is_patient`, a first batch that wholly fails is not fatal: one rank of many sees too few episodes."""
         self._max_outage = max_outage
         self._was_reached, self._has_worked = False, is_patient
         self._lost_batches = 0
@@ -30,24 +30,27 @@ class Health:
         self._warned: set[str] = set()
 
     def reached(self) -> None:
-        """Call whenever an environment has answered."""
+        """Record that an environment has answered, which ends any wait."""
         self._was_reached, self._waiting_since, self._next_try = True, None, 0.0
 
     def wait_in_line(self, cause: Unavailable) -> Generator[float, None, None]:
-        """Ends when it is this episode's turn to try again. They try one at a time, to spare the server."""
+        """Yield seconds to sleep until this episode may retry, or raise Outage once the time limit has passed.
+
+        Episodes retry one at a time, to spare the server.
+        """
         self._waiting_since = self._waiting_since or time.monotonic()
         waited = time.monotonic() - self._waiting_since
-        limit = self._max_outage if self._was_reached or cause.is_full else min(self._max_outage, FIRST_CONTACT)
+        limit = self._max_outage if self._was_reached or cause.is_full else min(self._max_outage, FIRST_CONTACT_TIMEOUT)
         if waited > limit:
             raise Outage(f"The environment has been unavailable for {waited:.0f} s: {first_line(cause)}") from cause
         if not cause.is_full:
             self.warn_once(f"Waiting for up to {limit:g} s, because the environment is unavailable: {cause}")
         while time.monotonic() < self._next_try:
             yield SHORTEST_PAUSE
-        self._next_try = time.monotonic() + _pause(waited)
+        self._next_try = time.monotonic() + _retry_delay(waited)
 
     def accepts(self, answers: Sequence[Answer], began: float) -> bool:
-        """Whether a batch may stand. If not, it has waited, and the batch should be played again."""
+        """True if the batch can be used. False, after a pause, if it should be played again."""
         failed = [a.conversation.error for a in answers if a.conversation and a.conversation.error]
         if failed:
             error = failed[0]
@@ -67,7 +70,7 @@ class Health:
             raise Outage(f"The environment has failed in every episode for {waited:.0f} s. {cause}") from error
         if self._lost_batches >= LOST_BATCHES:
             self.warn_once(f"Every episode fails, so training waits for up to {self._max_outage:g} s.")
-            time.sleep(_pause(waited))
+            time.sleep(_retry_delay(waited))
         return self._lost_batches < LOST_BATCHES
 
     def closing_time(self) -> float:
@@ -83,5 +86,5 @@ class Health:
             warn_of(log, text, error)
 
 
-def _pause(waited: float) -> float:
+def _retry_delay(waited: float) -> float:
     return min(max(SHORTEST_PAUSE, waited / 4), LONGEST_PAUSE)

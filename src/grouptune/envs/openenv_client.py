@@ -29,7 +29,7 @@ def _client_class() -> Any:
 
     class OneConnection(GenericEnvClient):
         async def _ensure_connected(self) -> None:
-            """The client would replace a lost socket, and go on in a new environment that was never reset."""
+            """Never reconnect: a new socket would continue in a new environment that was never reset."""
 
     return OneConnection
 
@@ -93,10 +93,10 @@ class OpenEnv:
 
 
 def _has_code(error: RuntimeError, *codes: str) -> bool:
-    """The client keeps the server's code only in the text of its error."""
+    """True if `error` has one of the server's error `codes`, which the client keeps only in its message."""
     return str(error).endswith(tuple(f"(code: {code})" for code in codes))
 
 
 def _as_json(row: Row) -> dict[str, Any]:
-    """A value that is not finite becomes null, and one that JSON lacks becomes text."""
+    """The row as JSON values: a non-finite number becomes null, and a type that JSON lacks becomes text."""
     return json.loads(json.dumps(dict(row), default=str), parse_constant=lambda _: None)

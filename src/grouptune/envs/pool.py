@@ -12,26 +12,26 @@ Factory = Callable[[], Any]
 
 
 class Pool:
-    """As in TRL, an instance serves one episode of each batch, and is made only when none is free."""
+    """Reusable environment instances. As in TRL, each serves one episode a batch, and one is made if none is free."""
 
     def __init__(self, factories: Factory | Mapping[str, Factory]) -> None:
         self._is_routed = isinstance(factories, Mapping)
         self._factories = dict(factories) if isinstance(factories, Mapping) else {"": factories}
         self._instances = {name: [factory()] for name, factory in self._factories.items()}
         self._taken = dict.fromkeys(self._factories, 0)
-        self._kinds = list(dict.fromkeys(type(first) for [first] in self._instances.values()))
-        if lacking := [kind for kind in self._kinds if not callable(getattr(kind, "reset", None))]:
+        self._classes = list(dict.fromkeys(type(first) for [first] in self._instances.values()))
+        if lacking := [kind for kind in self._classes if not callable(getattr(kind, "reset", None))]:
             raise InputError(f"the environment {lacking[0].__name__} needs a reset method")
 
     def __call__(self) -> "Borrowed":
         return Borrowed(self)
 
     def rewards(self) -> list[Callable[..., Any]]:
-        """One for each class that has `get_reward`, under the class's name."""
-        return [_reward_of(kind) for kind in self._kinds if hasattr(kind, "get_reward")]
+        """A reward function for each environment class that has `get_reward`, named after the class."""
+        return [_reward_of(kind) for kind in self._classes if hasattr(kind, "get_reward")]
 
     def take(self, row: Row) -> tuple[Any, Row]:
-        """With the arguments of its `reset`."""
+        """Reserve an instance for `row`. Returns it and the keyword arguments for its `reset`."""
         name = str(row.get("environment")) if self._is_routed else ""
         if name not in self._factories:
             raise InputError(f"a row asks for the environment {name!r}. {suggestion(name, self._factories)}")
@@ -54,7 +54,7 @@ def _reward_of(kind: Any) -> Callable[..., Any]:
 
 
 class Borrowed:
-    """One instance, in our protocol. It has no `close`, which in TRL's would be a tool."""
+    """Adapts one pooled TRL environment to our protocol. It has no `close`, which TRL would treat as a tool."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

@@ -14,7 +14,7 @@ Observation = str | Chat | None
 
 
 class Environment(Protocol):
-    """Each method may be async. It may also have `close()`, and a list of `tools`."""
+    """A multi-turn environment. Each method may be async. It may also have `close()` and a list of `tools`."""
 
     def reset(self, seed: int, row: Row) -> Observation: ...
 
@@ -22,7 +22,7 @@ class Environment(Protocol):
 
 
 class Unavailable(ConnectionError):
-    """From `reset`: the episode has not begun, and may wait for a server that is full or down."""
+    """Raised by `reset` when the server is full or down. The episode has not begun, so it can wait and retry."""
 
     def __init__(self, message: str, is_full: bool = False) -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ def read_observation(observation: Any) -> Chat:
 
 
 def whole_characters(text: str) -> str:
-    """Half of a character, as in output that was cut or wrongly decoded, cannot be tokenized and becomes "?"."""
+    """`text` with "?" for each lone surrogate, which cannot be tokenized. Cut or wrongly decoded output has them."""
     return text.encode(errors="replace").decode()
 
 

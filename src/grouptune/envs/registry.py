@@ -1,4 +1,4 @@
-"""A name in a recipe -> what makes instances of that environment."""
+"""An environment's name in a recipe -> a factory for its instances."""
 
 from collections.abc import Callable
 from typing import Any

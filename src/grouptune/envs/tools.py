@@ -26,7 +26,7 @@ class Toolbox:
         return bool(self._tools)
 
     def run(self, call: Any) -> Any:
-        """Raises, with words for the policy, if the call is malformed."""
+        """Run a tool call and return its result. A malformed call raises ValueError, with a message for the policy."""
         function = call.get("function") if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(arguments := function.get("arguments") or {}, Mapping):
             raise ValueError("A tool call needs a name, and an object of arguments.")
@@ -41,7 +41,7 @@ def name_of(call: Any) -> str:
 
 
 def reply(name: str, result: Any) -> Message:
-    """In the words that TRL uses, so that a policy moves between the two."""
+    """The tool message for a result or an exception, worded as in TRL so that a policy works in both."""
     content = {"error": str(result) or type(result).__name__} if isinstance(result, Exception) else result
     return {"role": "tool", "name": name, "content": whole_characters(str(content))}
 
@@ -64,7 +64,7 @@ class CallReader:
             raise InputError(f"the response_template is not valid: {first_line(error)}") from None
 
     def read(self, prompt: Sequence[int], turn: Sequence[int], tools: Toolbox) -> Message:
-        """Raises if the turn does not fit the template."""
+        """Parse a sampled turn into an assistant message with tool calls. Raises if it does not fit the template."""
         prefix = [token for token in prompt if token >= 0]
         parsed = self._tokenizer.parse_response(list(turn), self._template, prefix=prefix, tools=tools.schemas)
         return {"role": "assistant", **parsed, "content": parsed.get("content") or ""}

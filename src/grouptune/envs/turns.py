@@ -29,7 +29,7 @@ Steps = Generator[Request | Call | float, Any, Any]
 
 @dataclass(frozen=True)
 class Rules:
-    """What all episodes of a run have in common."""
+    """The settings and helpers that all episodes of a run share."""
 
     settings: EnvironmentSettings
     make: Callable[[], Any] | None
@@ -51,8 +51,8 @@ class Start:
     key: int  # of this episode's random draws
 
 
-class _Fault(Exception):
-    """The environment failed, which costs this episode and no other."""
+class _EnvironmentFailure(Exception):
+    """The environment failed. Only the current episode is lost."""
 
 
 class Play:
@@ -76,7 +76,7 @@ class Play:
             try:
                 yield from self._open()
                 self._stop = yield from self._converse()
-            except _Fault as fault:
+            except _EnvironmentFailure as fault:
                 self._error = fault.__cause__
                 self._stop = Stop.TIMEOUT if isinstance(self._error, TimeoutError) else Stop.ERROR
             yield from self._close()
@@ -86,7 +86,7 @@ class Play:
             self._caller.end()
 
     def answer(self) -> Answer:
-        """Once the script has ended. A failed episode has no chosen tokens."""
+        """The whole episode as an Answer. Call after `script` has ended. A failed episode has no chosen tokens."""
         turns = [] if self._error else self._turns
         episode = Episode(
             turns[-1].tokens if turns else (),
@@ -121,7 +121,7 @@ class Play:
                 )
                 rules.health.reached()
                 break
-            except _Fault as fault:
+            except _EnvironmentFailure as fault:
                 if not isinstance(cause := fault.__cause__, Unavailable):
                     raise
             yield from self._close()
@@ -135,12 +135,12 @@ class Play:
             raise InputError(f"the environment {type(self._environment).__name__} has no step method, and no tools")
         if self._toolbox:
             rules.reader()  # refuses a model whose calls cannot be read
-        with _checking():
+        with _as_environment_failure():
             seen = [] if observation is None else read_observation(observation)
         self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_borrowed)
         if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
             message = f"the first observation makes {len(self._prompt.tokens)} tokens, and fills the model's context"
-            raise _Fault from ValueError(message)
+            raise _EnvironmentFailure from ValueError(message)
 
     def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
         rules, settings, tokens = self._rules, self._rules.settings, self._prompt.tokens
@@ -151,7 +151,7 @@ class Play:
             turn = yield Request(tokens, room, random_key(self._start.key, len(self._turns)), self._prompt.images)
             self._turns.append(turn)
             is_last = len(self._turns) == settings.max_turns
-            message, problem = self._read(turn)
+            message, problem = self._parse_turn(turn)
             self._messages.append(message)
             if problem or message.get("tool_calls"):
                 if is_last:
@@ -159,10 +159,12 @@ class Play:
                 observation = yield from self._use_tools(message.get("tool_calls", ()), problem)
             elif hasattr(self._environment, "step"):
                 result = yield from self._call(partial(self._environment.step, rules.text_of(turn)))
-                with _checking():
+                with _as_environment_failure():
                     step = read_step(result)
                     is_over = step.done or is_last
-                    observation = _last_words(step.observation) if is_over else read_observation(step.observation)
+                    observation = (
+                        _final_observation(step.observation) if is_over else read_observation(step.observation)
+                    )
                 rules.health.reached()
                 for name, value in step.reward.items():
                     self._parts[f"{WHOLE}_{name}" if name in rules.reward_names else name] += value
@@ -172,14 +174,14 @@ class Play:
                     return Stop.DONE if step.done else Stop.TURNS
             else:
                 return turn.stop
-            with _checking():
+            with _as_environment_failure():
                 tokens = turn.tokens + after_turn(rules.codec, turn, observation)
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation
 
-    def _read(self, turn: Episode) -> tuple[dict[str, Any], Exception | None]:
-        """With what is wrong, if the turn holds a malformed call."""
+    def _parse_turn(self, turn: Episode) -> tuple[dict[str, Any], Exception | None]:
+        """The turn as an assistant message, and the error if it holds a malformed tool call."""
         plain = {"role": "assistant", "content": self._rules.text_of(turn)}
         if not self._toolbox or turn.stop is Stop.LENGTH:
             return plain, None
@@ -197,7 +199,7 @@ class Play:
                 results.append((name_of(call), (yield running)))
             except Exception as error:
                 if isinstance(error, Late) or not running.future.done():  # it may yet change what later calls would see
-                    raise _Fault from self._late()
+                    raise _EnvironmentFailure from self._timeout_error()
                 results.append((name_of(call), error))
         self._calls += len(results)
         self._failed_calls += sum(isinstance(result, Exception) for _, result in results)
@@ -210,7 +212,9 @@ class Play:
         except (InputError, TrainingError):
             raise
         except Exception as error:
-            raise _Fault from (self._late() if isinstance(error, TimeoutError) and not str(error) else error)
+            raise _EnvironmentFailure from (
+                self._timeout_error() if isinstance(error, TimeoutError) and not str(error) else error
+            )
         else:
             if_late = None
         finally:
@@ -223,30 +227,30 @@ class Play:
         if close := getattr(environment, "close", None):
             try:
                 yield from self._call(close)
-            except _Fault as fault:
+            except _EnvironmentFailure as fault:
                 self._rules.health.warn_once("An environment's close() failed:", fault.__cause__)
 
-    def _late(self) -> TimeoutError:
+    def _timeout_error(self) -> TimeoutError:
         return TimeoutError(f"no reply within {self._rules.settings.timeout:g} s (environment.timeout)")
 
 
 def _close_result(making: Future[Any]) -> None:
-    """For an environment whose episode ended while it was being made."""
+    """Close the environment that `making` returns, when its episode has ended while it was being constructed."""
     if not making.exception() and (close := getattr(making.result(), "close", None)):
         finished(close())
 
 
-def _last_words(observation: Any) -> Chat:
-    """The policy never reads them, so their form cannot cost it the reward."""
+def _final_observation(observation: Any) -> Chat:
+    """The last observation as messages. A malformed one gives [], not an error, since the policy never reads it."""
     with suppress(TypeError, ValueError):
         return read_observation(observation or None)
     return []
 
 
 @contextmanager
-def _checking() -> Iterator[None]:
-    """Around the reading of what an environment returned."""
+def _as_environment_failure() -> Iterator[None]:
+    """Treat a TypeError or ValueError from parsing an environment's output as a failure of that environment."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise _Fault from error
+        raise _EnvironmentFailure from error

@@ -60,7 +60,7 @@ def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
 
 
 def network_of(model: Model) -> PreTrainedModel:
-    """The transformers model, with any adapter's layers in it, made safe to sample from and then train."""
+    """The transformers model inside any peft wrapper, with its adapter layers, made safe to sample from and train."""
     network = model.get_base_model() if isinstance(model, PeftModel) else model
     if isinstance(model, PeftModel):
         config = model.active_peft_config

@@ -49,7 +49,7 @@ NO_VISION = "the model takes no images"
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What can be known without the weights, so that the data is checked before they are fetched."""
+    """What is known of a model without its weights, so that the data can be checked before they are fetched."""
 
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
@@ -70,7 +70,7 @@ def load_info(
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
     base = base_of(name) or name
-    with _loading(f"model {base}"):
+    with _as_input_errors(f"model {base}"):
         config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
         own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trusted)
@@ -142,9 +142,10 @@ def load_model(
     freeze_tower: bool = False,
     **options: Any,
 ) -> Model:
-    """What will be trained comes in fp32, and a frozen base in the compute dtype. An adapter folder trains on.
+    """Load a model to train: trainable weights in fp32, and a frozen base in the compute dtype.
 
-    With no device the weights stay mapped from their files, as they are stored, and workers share those pages.
+    If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
+    stored dtype, and the ranks share those pages.
     """
     dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_of(name)
     defaults = {
@@ -152,7 +153,7 @@ def load_model(
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
         "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
     }
-    network = load_network(base or name, device, bool(base) and _adapts_text_alone(name), **defaults | options)
+    network = load_network(base or name, device, bool(base) and _is_text_only_adapter(name), **defaults | options)
     if base:
         if adapter:
             log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
@@ -169,12 +170,12 @@ def load_model(
 
 
 def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
-    """In fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
+    """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
     base, cpu = base_of(name), torch.device("cpu")
     network = load_network(
         base or name,
         cpu,
-        bool(base) and _adapts_text_alone(name),
+        bool(base) and _is_text_only_adapter(name),
         dtype=torch.float32,
         trust_remote_code=trusted,
         quantization_config=saved_quantization(name, torch.float32),
@@ -185,11 +186,11 @@ def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
 
 
 def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
-    """`options` go to `from_pretrained`."""
+    """Load a transformers model, without an adapter. `options` go to `from_pretrained`."""
     options = {"trust_remote_code": False, "use_safetensors": True} | {
         k: v for k, v in options.items() if v is not None
     }
-    with _loading(f"model {name}"):
+    with _as_input_errors(f"model {name}"):
         hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
         config = AutoConfig.from_pretrained(name, **hub)
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
@@ -216,7 +217,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
 
 
 def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftModel:
-    with _loading(f"adapter {name}"):
+    with _as_input_errors(f"adapter {name}"):
         # An adapter that was trained with added tokens holds the whole, larger tables.
         table = network.get_input_embeddings()
         place = next(path for path, module in network.named_modules() if module is table)
@@ -228,15 +229,18 @@ def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftMo
             return PeftModel.from_pretrained(network, name, **options)
 
 
-def _adapts_text_alone(name: str) -> bool:
-    """Some models load with or without their tower, and an adapter fits only the form that it was trained on."""
-    with _loading(f"adapter {name}"):
+def _is_text_only_adapter(name: str) -> bool:
+    """True if the adapter was trained on a model loaded without a vision tower.
+
+    Some models load with or without theirs, and an adapter fits only the form that it was trained on.
+    """
+    with _as_input_errors(f"adapter {name}"):
         return not any("language_model" in key for key in load_peft_weights(name, device="cpu"))
 
 
 def base_of(name: str) -> str | None:
-    """The model under an adapter, if `name` is one."""
-    with _loading(f"model {name}"):
+    """The name of the base model if `name` is an adapter, else None."""
+    with _as_input_errors(f"model {name}"):
         file = find_adapter_config_file(name)
         base = json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
     if file and not base:
@@ -247,7 +251,7 @@ def base_of(name: str) -> str | None:
 def read_chat_template(source: str) -> str | dict[str, str]:
     if "{%" in source or "{{" in source:
         raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
-    with _loading(f"model.chat_template {source}"):
+    with _as_input_errors(f"model.chat_template {source}"):
         if source.endswith(".jinja") or os.path.isfile(source):
             return Path(source).read_text(encoding="utf-8-sig")
         template: str | dict[str, str] | None = AutoTokenizer.from_pretrained(
@@ -259,7 +263,7 @@ def read_chat_template(source: str) -> str | dict[str, str]:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def _as_input_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:

@@ -44,7 +44,7 @@ def save_settings(
     stop_ids: frozenset[int],
     processor: ProcessorMixin | None,
 ) -> None:
-    """All but the weights. Of the generation config, only the stop ids were used."""
+    """Save everything but the weights. Of the generation config, only the special token ids are kept."""
     GenerationConfig(
         bos_token_id=model.generation_config.bos_token_id,
         pad_token_id=tokenizer.pad_token_id,
@@ -64,24 +64,24 @@ def save_settings(
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The full values of a tensor that may be sharded. All workers must call this together."""
+    """The full values of a tensor that may be sharded. This is a collective: all ranks must call it."""
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def sharded_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """Whole `values`, cut as the parameter is."""
+    """The full tensor `values`, sharded as `parameter` is."""
     if not isinstance(parameter, DTensor) or isinstance(values, DTensor):
         return values
     return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def distinct_tensors(model: Model) -> dict[str, Tensor]:
-    """Its state, with tied weights under their first name only."""
+    """The model's state dict, with tied weights under their first name only."""
     return dict({id(item[1]): item for item in reversed(model.state_dict(keep_vars=True).items())}.values())
 
 
 def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
-    """The state of a sharded model, with all that belongs to its adapter gathered."""
+    """The state dict of a sharded model, with the adapter's tensors gathered and the others on the meta device."""
     state = model.state_dict(keep_vars=True)
     # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
@@ -93,26 +93,26 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 def load_into(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel):
         saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
-        _require_fit(folder, saved, get_peft_model_state_dict(model))
-        with model.register_load_state_dict_pre_hook(_slice_like_own):
+        _require_same_shapes(folder, saved, get_peft_model_state_dict(model))
+        with model.register_load_state_dict_pre_hook(_shard_state_like_model):
             set_peft_model_state_dict(model, saved)
         return
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds an adapter, and this model has none")
     # Through the model's class, because saving may rename and split tensors.
     saved = type(model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).state_dict()
-    _require_fit(folder, saved, model.state_dict())
+    _require_same_shapes(folder, saved, model.state_dict())
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.copy_(sharded_like(parameter, saved[name]))
 
 
-def _slice_like_own(model: Model, state: dict[str, Tensor], *_: object) -> None:
+def _shard_state_like_model(model: Model, state: dict[str, Tensor], *_: object) -> None:
     own = model.state_dict()
     state |= {name: sharded_like(own[name], values) for name, values in state.items() if name in own}
 
 
-def _require_fit(folder: Path, saved: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
+def _require_same_shapes(folder: Path, saved: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]) -> None:
     theirs, ours = ({(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (saved, own))
     if theirs != ours:
         raise InputError(f"{folder} is of another model or adapter: they differ in {min(theirs ^ ours)[0]}")

@@ -9,7 +9,7 @@ STD_FLOOR = 1e-4  # as in TRL
 
 
 def weighted_total(rewards: Tensor, weights: Tensor) -> Tensor:
-    """[..., functions] -> [...]. An answer is unscored only if no function scored it."""
+    """The weighted sum of rewards: [..., functions] -> [...]. NaN only if no function scored the answer."""
     total = (rewards.double() * weights.double()).nansum(-1)
     return total.masked_fill(rewards.isnan().all(-1), torch.nan)
 
@@ -31,9 +31,9 @@ def tied(rewards: Tensor) -> Tensor:
 
 
 def spread(rewards: Tensor) -> Tensor:
-    """The sample standard deviation of the scored answers along the last axis, which is kept."""
+    """The sample standard deviation of the scored answers along the last axis, with `keepdim`."""
     centred = rewards - rewards.nanmean(-1, keepdim=True)
-    return (centred.square().nansum(-1, keepdim=True) / (_scored(rewards) - 1)).sqrt()
+    return (centred.square().nansum(-1, keepdim=True) / (_count_scored(rewards) - 1)).sqrt()
 
 
 def group_advantages(
@@ -41,11 +41,11 @@ def group_advantages(
     scale: Literal["group", "batch", "mean", "none"] = "group",
     baseline: Literal["mean", "leave_one_out"] = "mean",
 ) -> Tensor:
-    """[groups, answers] -> the same shape (GRPO: Shao et al., 2024, arXiv:2402.03300)."""
+    """Group-relative advantages of rewards, both [groups, answers] (GRPO: Shao et al., 2024, arXiv:2402.03300)."""
     rewards = rewards.double()
     advantages = rewards - rewards.nanmean(-1, keepdim=True)
     if baseline == "leave_one_out":  # the mean of the others (RLOO: Ahmadian et al., 2024, arXiv:2402.14740)
-        advantages = advantages * _scored(rewards) / (_scored(rewards) - 1)
+        advantages = advantages * _count_scored(rewards) / (_count_scored(rewards) - 1)
     if scale == "mean":
         # For a reward of 0 or 1 this follows log p(right), and so presses hardest where right answers are rare.
         advantages = advantages / (rewards.abs().nanmean(-1, keepdim=True) + STD_FLOOR)
@@ -55,5 +55,5 @@ def group_advantages(
     return advantages.masked_fill(rewards.isnan() | tied(rewards)[:, None], 0.0)
 
 
-def _scored(rewards: Tensor) -> Tensor:
+def _count_scored(rewards: Tensor) -> Tensor:
     return (~rewards.isnan()).sum(-1, keepdim=True)

@@ -1,6 +1,6 @@
-"""A step's loss is the sum over its tokens of weight x token loss.
+"""Policy losses. A step's loss is the sum over its tokens of weight x token loss.
 
-The weights are fixed from the whole step before it is cut up, so micro-batches simply add.
+The weights are computed from the whole step before it is split, so the losses of micro-batches simply add.
 """
 
 import math
@@ -30,7 +30,7 @@ class Objective:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Of the ratio. CISPO's `epsilon_high` is the bound itself, and not its distance from 1."""
+        """The importance ratio's clip range. CISPO's `epsilon_high` is the bound itself, not its distance from 1."""
         if self.loss == "cispo":
             return 0.0, 5.0 if self.epsilon_high is None else self.epsilon_high
         return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
@@ -38,7 +38,7 @@ class Objective:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The chosen tokens of some whole episodes: [tokens] each."""
+    """Per-token inputs of the loss, for the chosen tokens of some whole episodes. Each field is [tokens]."""
 
     logprobs: Tensor
     old_logprobs: Tensor  # under the policy that sampled them
@@ -50,7 +50,7 @@ class Tokens:
         return self.logprobs - self.old_logprobs
 
     def episode_sum(self, values: Tensor) -> Tensor:
-        """Each token gets the sum over its episode."""
+        """For each token, the sum of `values` over its episode: [tokens] -> [tokens]."""
         return torch.zeros_like(values).index_add(0, self.episode, values)[self.episode]
 
     def episode_mean(self, values: Tensor) -> Tensor:
@@ -61,24 +61,24 @@ class Tokens:
 
 
 def _clipped(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """PPO (Schulman et al., 2017, arXiv:1707.06347). `delta` also bounds the ratio of a bad answer."""
+    """PPO's clipped loss (Schulman et al., 2017, arXiv:1707.06347). `delta` also caps a bad answer's ratio."""
     capped = ratio if objective.delta is None else ratio.clamp(max=objective.delta)
     return -torch.minimum(capped * tokens.advantages, ratio.clamp(*objective.bounds) * tokens.advantages)
 
 
 def _cispo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """Clips the weight and keeps every token's gradient (MiniMax, 2025, arXiv:2506.13585)."""
+    """CISPO: clips the importance weight and keeps every token's gradient (MiniMax, 2025, arXiv:2506.13585)."""
     return -ratio.clamp(*objective.bounds).detach() * tokens.advantages * tokens.logprobs
 
 
 def _sapo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """A smooth gate in place of the clip (Gao et al., 2025, arXiv:2511.20347)."""
+    """SAPO: a smooth sigmoid gate in place of the clip (Gao et al., 2025, arXiv:2511.20347)."""
     temperature = tokens.by_sign(objective.sapo_temperatures)
     return -4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * tokens.advantages
 
 
 def _vespo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """Weighs an answer by w^k exp(lambda (1 - w)), where w is its whole ratio (arXiv:2602.10693)."""
+    """VESPO: weighs an answer by w^k exp(lambda (1 - w)), where w is its sequence ratio (arXiv:2602.10693)."""
     log_w = tokens.episode_sum(tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO))
     log_w = log_w.clamp(math.log(1e-8), MAX_LOG_RATIO)
     weight = torch.exp(
@@ -122,7 +122,7 @@ def token_weights(loss: str, lengths: Tensor, max_tokens: int) -> Tensor:
 
 
 def importance_ratio(tokens: Tokens, objective: Objective) -> Tensor:
-    """Of each token, or its answer's geometric mean (GSPO: Zheng et al., 2025, arXiv:2507.18071)."""
+    """[tokens]: each token's ratio, or its answer's geometric mean (GSPO: Zheng et al., 2025, arXiv:2507.18071)."""
     return torch.exp(tokens.log_ratio if objective.ratio == "token" else tokens.episode_mean(tokens.log_ratio))
 
 

@@ -20,11 +20,11 @@ MAX_RECIPE_BYTES = 10_000_000
 
 def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
     if isinstance(source, Mapping):
-        name, folder, values = "recipe", Path(), _editable(source)
+        name, folder, values = "recipe", Path(), _editable_copy(source)
     else:
         name, folder, values = str(source), Path(source).parent, _read(Path(source))
     for override in overrides:
-        _apply(override, values)
+        _apply_override(override, values)
     try:
         return Recipe.model_validate(values, context={"folder": folder})
     except ValidationError as error:
@@ -46,16 +46,16 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid TOML: {error}") from None
 
 
-def _editable(value: Any) -> Any:
-    """A copy that overrides may change. Rows and functions inside it are not copied."""
+def _editable_copy(value: Any) -> Any:
+    """A copy of a recipe's mapping that overrides may change. Rows and functions inside it are not deep-copied."""
     if isinstance(value, Mapping):
-        return {key: _editable(item) for key, item in value.items()}
+        return {key: _editable_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [dict(item) if isinstance(item, Mapping) else item for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _apply(override: str, values: dict[str, Any]) -> None:
+def _apply_override(override: str, values: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"override {override!r} is not of the form key=value")

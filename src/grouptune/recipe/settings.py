@@ -54,8 +54,8 @@ def callable_name(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
 
 
-def _storable(value: Any) -> str | None:
-    """What a saved recipe says of a Python object."""
+def _serialize_object(value: Any) -> str | None:
+    """The text that stands for a function or for in-memory rows in a saved recipe. Text and None pass through."""
     if value is None or isinstance(value, str):
         return value
     return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
@@ -79,8 +79,8 @@ Schedule = Literal[
     "warmup_stable_decay",
 ]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
-DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_storable)]
-Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_storable)]
+DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_object)]
+Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
 
 
 class Section(BaseModel):
@@ -132,7 +132,7 @@ class DataSettings(Section):
     packing: bool = False
 
     @model_validator(mode="after")
-    def _can_pack(self) -> Self:
+    def _check_packing(self) -> Self:
         if self.packing and (self.balance or not self.max_length):
             raise ValueError("packing needs max_length, and cannot be combined with balance")
         return self
@@ -148,7 +148,7 @@ class ImageSettings(Section):
     cache_gb: NonNegative = 4.0
 
     @model_validator(mode="after")
-    def _states_the_box_format(self) -> Self:
+    def _check_box_format(self) -> Self:
         if self.boxes and not self.box_format:  # many boxes are valid either way, so a default could be misread
             raise ValueError('boxes needs box_format: "xyxy" for two corners, or "xywh" for a corner and a size')
         return self
@@ -196,7 +196,7 @@ class EnvironmentSettings(Section):
     observation: Text | None = None
 
     @model_validator(mode="after")
-    def _has_something_to_talk_to(self) -> Self:
+    def _check_use_and_tools(self) -> Self:
         if self.use is None and not self.tools:
             raise ValueError("name an environment with 'use', or give 'tools'")
         if (self.action_field or self.observation) and not is_address(self.use):
@@ -257,7 +257,7 @@ class RunSettings(Section):
     shard: bool | Literal["auto"] = "auto"
 
     @model_validator(mode="after")
-    def _has_one_length(self) -> Self:
+    def _check_steps_or_epochs(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
         return self
@@ -285,12 +285,12 @@ class Recipe(Section):
 
     @property
     def most_tokens(self) -> int:
-        """That the policy may write in one episode."""
+        """The most tokens that the policy may generate in one episode."""
         environment, in_a_turn = self.environment, self.sampling.max_tokens
         return min(environment.max_tokens or 2**63, environment.max_turns * in_a_turn) if environment else in_a_turn
 
     @model_validator(mode="after")
-    def _has_rows(self) -> Self:
+    def _check_data_source(self) -> Self:
         environment = self.environment
         if "train" in self.data.model_fields_set:
             if environment and environment.eval_episodes:
@@ -304,7 +304,7 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _suits_the_method(self) -> Self:
+    def _check_method_settings(self) -> Self:
         if self.method == "sft" and self.environment:
             raise ValueError('[environment] is for method = "grpo"')
         if self.method == "grpo" and not self.rewards and not (self.environment and self.environment.use):

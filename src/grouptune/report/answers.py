@@ -64,7 +64,7 @@ class ShownStep:
 
 
 def sampled_answers(run: Path) -> list[ShownStep]:
-    """Training steps first, and the newest first. A file that cannot be read is left out."""
+    """The saved answers to show, by step: training first, and newest first. Unreadable files are skipped."""
     files: dict[str, dict[int, Path]] = defaultdict(dict)
     for file in (run / SAMPLES_FOLDER).glob("*.jsonl"):
         if match := re.fullmatch(r"(.+)-(\d+)", file.stem):
@@ -72,7 +72,7 @@ def sampled_answers(run: Path) -> list[ShownStep]:
     return [
         ShownStep(kind, step, groups)
         for kind in sorted(files, key=lambda kind: (kind != "train", kind))[:MAX_KINDS]
-        for step in _spaced(sorted(files[kind], reverse=True), MAX_STEPS)
+        for step in _evenly_spaced(sorted(files[kind], reverse=True), MAX_STEPS)
         if (groups := _read(files[kind][step]))
     ]
 
@@ -98,14 +98,16 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
             _conversation(alike[text, reward][0].get("messages", [])),
             alike[text, reward][0]["stop"],
             len(alike[text, reward]),
-            _score(reward),
+            _format_reward(reward),
             _parts(alike[text, reward][0]),
             alike[text, reward][0]["length"],
             alike[text, reward][0]["stop"] == "length",
             "level" if is_tied or reward in (None, mean) else "above" if reward > mean else "below",
             _rectangles(alike[text, reward][0]),
         )
-        for text, reward in _spaced(sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS)
+        for text, reward in _evenly_spaced(
+            sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS
+        )
     ]
     left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
     prompt, images = _shortened(prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
@@ -113,7 +115,7 @@ def _group(saved: dict[str, Any]) -> ShownGroup:
 
 
 def _parts(answer: dict[str, Any]) -> dict[str, str]:
-    return {name: _score(value) for name, value in (answer["rewards"] | answer.get("parts", {})).items()}
+    return {name: _format_reward(value) for name, value in (answer["rewards"] | answer.get("parts", {})).items()}
 
 
 def _conversation(messages: list[dict[str, Any]]) -> list[ShownMessage]:
@@ -135,17 +137,17 @@ def _rectangles(saved: dict[str, Any]) -> list[Rectangle]:
     ]
 
 
-def _score(reward: float | None) -> str:
+def _format_reward(reward: float | None) -> str:
     return "unscored" if reward is None else figure(reward)
 
 
 def _shortened(text: str) -> str:
-    """The end stays, because that is where the question or the final answer is."""
+    """Cut the middle out of a long text. The end stays, because it holds the question or the final answer."""
     if len(text) <= MAX_CHARACTERS:
         return text
     half = MAX_CHARACTERS // 2
     return f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
 
 
-def _spaced(items: list[Any], most: int) -> list[Any]:
+def _evenly_spaced(items: list[Any], most: int) -> list[Any]:
     return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]

@@ -15,7 +15,7 @@ from grouptune.runlog.reading import RunLog, read_log
 
 
 def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str | None) -> int:
-    """Returns the exit status. A log that cannot be read does not keep the others from being diagnosed."""
+    """Diagnose each log, print the results and return the exit status. An unreadable log does not stop the others."""
     if html and html.suffix.lower() == ".json":  # `--html *.json` would write over the first log
         raise InputError(f"--html {html}: name the HTML file to write, such as report.html")
     runs = []

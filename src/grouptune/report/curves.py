@@ -20,7 +20,7 @@ class Chart:
 
 
 def charts_of(log: RunLog) -> list[Chart]:
-    """The most telling first."""
+    """The charts for which the log has data, the most informative first."""
     held_out_losses = {} if log.kind == "rl" else {curve.name: curve for curve in log.held_out_losses}
     failures = (log[f"rewards/{name}/{suffix}"] for name in log.rewards for suffix in REWARD_FAILURES)
     loss = Chart("Loss", {"loss": log[Metric.LOSS], **held_out_losses})
@@ -60,6 +60,6 @@ def _are_alike(first: Series, second: Series) -> bool:
 
 
 def start_and_end(curve: Series) -> str:
-    """Means of a few rows, since single ones are noisy."""
+    """The text "start → end" for a curve. Each is a mean of a few rows, since single rows are noisy."""
     rows = min(max(1, len(curve) // 10), 5)
     return f"{figure(curve[:rows].mean)} → {figure(curve.tail(0.1, rows).mean)}"

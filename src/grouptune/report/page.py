@@ -29,7 +29,7 @@ def write_report(runs: Sequence[tuple[RunLog, Diagnosis]], file: Path) -> None:
     if file.is_dir():
         raise InputError(f"cannot write the report to {file}: it is a folder")
     labels = _labels([log.path for log, _ in runs])
-    shown = [_run(label, log, diagnosis) for label, (log, diagnosis) in zip(labels, runs, strict=True)]
+    shown = [_run_context(label, log, diagnosis) for label, (log, diagnosis) in zip(labels, runs, strict=True)]
     environment = Environment(
         loader=FileSystemLoader(ASSETS),
         autoescape=True,
@@ -51,7 +51,7 @@ def write_report(runs: Sequence[tuple[RunLog, Diagnosis]], file: Path) -> None:
 
 
 def _labels(paths: list[str]) -> list[str]:
-    """What tells the paths apart, without the folders and the file name that all share."""
+    """A short label for each path, without the leading folders and the file name that all share."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]
     parts = [path[:-1] if path[-1] == "trainer_state.json" else path for path in parts]
     folders = zip(*(path[:-1] for path in parts), strict=False)
@@ -59,7 +59,7 @@ def _labels(paths: list[str]) -> list[str]:
     return ["/".join(path[shared:]) for path in parts]
 
 
-def _run(label: str, log: RunLog, diagnosis: Diagnosis) -> dict[str, Any]:
+def _run_context(label: str, log: RunLog, diagnosis: Diagnosis) -> dict[str, Any]:
     charts = charts_of(log)
     headline = [
         chart for chart in charts if chart.title in HEADLINE_CHARTS and (chart.title, log.kind) != ("Loss", "rl")
@@ -100,7 +100,7 @@ def _chart(chart: Chart) -> dict[str, Any]:
 
 
 def _line(label: str, curve: Series, is_logarithmic: bool) -> dict[str, Any]:
-    rows = _extremes(curve.values)
+    rows = _downsample(curve.values)
     is_held_out = curve.name.startswith("eval_")
     is_noisy = len(curve) >= MIN_ROWS_TO_SMOOTH and not is_held_out and label != "learning_rate"
     smooth = np.exp(_smooth(np.log(curve.values))) if is_logarithmic else _smooth(curve.values)
@@ -114,8 +114,8 @@ def _line(label: str, curve: Series, is_logarithmic: bool) -> dict[str, Any]:
     }
 
 
-def _extremes(values: Values) -> list[int]:
-    """The rows to draw: the lowest and highest of each short stretch, so that no spike is lost."""
+def _downsample(values: Values) -> list[int]:
+    """The indices to draw: the lowest and highest of each short stretch, so that no spike is lost."""
     if len(values) <= MAX_POINTS:
         return list(range(len(values)))
     rows = {0, len(values) - 1}
@@ -125,7 +125,7 @@ def _extremes(values: Values) -> list[int]:
 
 
 def _smooth(values: Values) -> Values:
-    """A centred mean that narrows towards the first row, where curves are steepest."""
+    """A centred moving average whose window narrows towards the first row, where curves are steepest."""
     rows = np.arange(len(values))
     reach = np.minimum(max(2, len(values) // 30), (rows + 1) // 2)
     first, last = rows - reach, np.minimum(rows + reach + 1, len(values))

@@ -20,7 +20,7 @@ SMOOTHING = 0.8
 
 
 def printable(text: str) -> str:
-    """Text from users and models must not drive the terminal, or give away a key."""
+    """`text` with control characters escaped and secrets redacted, so that it is safe to print in a terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redacted(text))
 
 
@@ -41,7 +41,7 @@ def describe_evaluation(metrics: Mapping[str, float]) -> str:
 
 
 def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
-    """The first `count` answers, each under its prompt. Their lines are indented, so that none can pose as ours."""
+    """The first `count` answers as text, each under its prompt, indented so that none can pass for our own output."""
     lines = []
     for group in groups:
         if not (shown := group.answers[:count]):
@@ -62,7 +62,7 @@ def quoted(text: str) -> str:
 
 
 class ProgressView:
-    """Writes to standard error, which leaves standard output to results."""
+    """A progress bar, or plain lines outside a terminal, on standard error. Standard output is left to results."""
 
     def __init__(self, done: int, total: int, quiet: bool = False) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)

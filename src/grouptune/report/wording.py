@@ -15,7 +15,7 @@ KINDS = {
 
 
 def encodable(text: str) -> str:
-    """JSON and file names can hold lone surrogates, which UTF-8 cannot."""
+    """`text` with lone surrogates escaped. JSON and file names can hold them, and UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -33,7 +33,7 @@ def describe_steps(finding: Finding) -> str:
 
 
 def describe_finding(finding: Finding) -> str:
-    """Plain text that is safe to print."""
+    """A finding with its evidence, cause and advice, as plain text that is safe to print."""
     return (
         f"{finding.severity}: {finding.title} ({finding.code}, {describe_steps(finding)})\n"
         f"  {one_line(finding.evidence)}\n"

@@ -12,7 +12,7 @@ from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 class BoxReward:
-    """Rows without gold boxes are left unscored."""
+    """Base class of the rewards that compare predicted and gold boxes. Rows without gold boxes are left unscored."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
@@ -27,7 +27,7 @@ class BoxReward:
         """Refuse a row that cannot be scored."""
 
     def predicted(self, answer: Answer) -> list[Box]:
-        """In pixels, like the gold boxes."""
+        """The boxes in the final answer, rescaled to the image's pixels like the gold boxes."""
         [image] = answer.prompt.images
         return [rescale(box, image.frame, image.size) for box in find_boxes(final_answer(answer, self._tag))]
 

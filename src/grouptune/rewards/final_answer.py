@@ -1,4 +1,4 @@
-"""The part of an answer that counts: what is left without its reasoning."""
+"""Extract the final answer from a completion, without its reasoning."""
 
 import re
 
@@ -9,7 +9,7 @@ REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
 def final_answer(answer: Answer, tag: str) -> str:
-    """The content of its one `tag` block or, with no such block, all that follows the reasoning."""
+    """The content of the answer's one `tag` block or, with no such block, all that follows the reasoning."""
     lead_in = answer.prompt.lead_in
     opened = REASONING_START.search(lead_in) or f"<{tag}>" in lead_in or "\\boxed" in lead_in
     opened = opened or lead_in.rstrip().endswith(("[", "("))  # the start of a bounding box

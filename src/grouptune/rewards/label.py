@@ -25,7 +25,7 @@ class LabelReward:
         known = set(map(label_text, labels)) - {""}
         numbers = {label for label in known if re.fullmatch(ANY_DIGITS, label)}
         # Longest first, so that "very good" is not also read as "good".
-        choices = [_word(label) for label in sorted(known - numbers, key=len, reverse=True)]
+        choices = [_label_pattern(label) for label in sorted(known - numbers, key=len, reverse=True)]
         if numbers:  # then any number is a guess: "7 or 99" is two
             choices.append(ANY_DIGITS)
         self._mention = re.compile(f"(?<!{LETTER})(?:{'|'.join(choices) or '(?!)'})(?!{LETTER})")
@@ -36,18 +36,18 @@ class LabelReward:
     def _score(self, answer: Answer) -> float | None:
         if not (label := label_text(answer.prompt.row.get(self.column))):
             return None
-        gold, final = _value(label), " ".join(final_answer(answer, self._tag).split())
-        if gold in (_value(final), _value(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
+        gold, final = _normalize(label), " ".join(final_answer(answer, self._tag).split())
+        if gold in (_normalize(final), _normalize(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
             return 1.0
-        return float(not self._exact and set(map(_value, self._mention.findall(final))) == {gold})
+        return float(not self._exact and set(map(_normalize, self._mention.findall(final))) == {gold})
 
 
-def _value(text: str) -> str | Decimal:
-    """1,234 is 1234 and 1.0 is 1, but a code such as 007 is not 7."""
+def _normalize(text: str) -> str | Decimal:
+    """A label in comparable form: 1,234 equals 1234 and 1.0 equals 1, but a code such as 007 does not equal 7."""
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else label_text(text)
 
 
-def _word(label: str) -> str:
+def _label_pattern(label: str) -> str:
     # In a sentence, "a" is not the choice A, and "non-toxic" is not "toxic".
     spelling = re.escape(label.upper()) if len(label) == 1 else f"(?i:{re.escape(label)})"
     return f"(?<!{LETTER}-){spelling}(?!-{LETTER})"

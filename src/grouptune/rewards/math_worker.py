@@ -23,7 +23,7 @@ DIVISION = re.compile(r"\d\s*/\s*\d|\\[dt]?frac")
 
 @lru_cache(maxsize=4096)
 def read(text: str) -> list[Any]:
-    """A boxed answer, else the last marked one, else what math-verify finds."""
+    """Parse the answer in `text`: a boxed one, else the last marked one, else what math-verify finds."""
     if "\\boxed" in text:
         return parse(text, [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
     text = BOLD.sub(r"\1", text).strip()
@@ -38,8 +38,8 @@ def read(text: str) -> list[Any]:
     return parse(text, parsing_timeout=None)
 
 
-def is_left_undone(gold: str, answer: str) -> bool:
-    """Or a model could earn the reward for 47 + 38 by repeating the question."""
+def is_unevaluated(gold: str, answer: str) -> bool:
+    """True if `gold` is a number and `answer` is still an operation, such as the question "47 + 38" repeated."""
     if not re.fullmatch(r"-?[\d,]*\.?\d+", gold):
         return False
     result = answer.rpartition("=")[2]
@@ -60,7 +60,7 @@ def grade(gold_text: str, answer_text: str, as_trl: bool) -> tuple[float | None,
     answer = read_as_trl(answer_text) if as_trl else read(answer_text)
     # The last item is the matched text. Printing the expression could itself take for ever.
     texts = str(gold[-1]), str(answer[-1]) if answer else ""
-    return float((as_trl or not is_left_undone(*texts)) and verify(gold, answer, timeout_seconds=None)), *texts
+    return float((as_trl or not is_unevaluated(*texts)) and verify(gold, answer, timeout_seconds=None)), *texts
 
 
 def main() -> None:

@@ -26,15 +26,15 @@ class Grade:
 
 
 class Grader:
-    """Asks the worker process, and replaces it when an answer takes longer than `seconds`."""
+    """Grades answers in a worker process, which is restarted when an answer takes longer than `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._worker: _Worker | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def grade(self, gold: str, answer: str, as_trl: bool = False) -> Grade:
-        with self._turn:
+        with self._lock:
             return self._grade(gold, answer, as_trl)
 
     def _grade(self, gold: str, answer: str, as_trl: bool) -> Grade:
@@ -57,12 +57,12 @@ class _Worker:
         self._questions = process.stdin
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.stop = weakref.finalize(self, _kill, process)
-        threading.Thread(target=_forward, args=(process.stdout, self._replies), daemon=True).start()
+        threading.Thread(target=_forward_lines, args=(process.stdout, self._replies), daemon=True).start()
         if self._replies.get() is None:  # its imports do not count against the time limit
             raise TrainingError("The process that grades maths did not start; its error is above.")
 
     def ask(self, question: str, seconds: float) -> str | None:
-        """None if it hung, or died, as it does when an answer exhausts its memory."""
+        """Send one line and return the reply. None if the process hangs or dies, as when an answer exhausts memory."""
         try:
             self._questions.write(question + "\n")
             return self._replies.get(timeout=seconds)
@@ -70,7 +70,7 @@ class _Worker:
             return None
 
 
-def _forward(lines: IO[str], replies: queue.SimpleQueue[str | None]) -> None:
+def _forward_lines(lines: IO[str], replies: queue.SimpleQueue[str | None]) -> None:
     with lines:
         for line in lines:
             replies.put(line)
@@ -82,7 +82,7 @@ def _kill(process: subprocess.Popen[str]) -> None:
     process.wait()
 
 
-def _written(gold: object) -> str:
+def _gold_text(gold: object) -> str:
     if is_missing(gold):
         return ""
     return format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)  # 1e-05 would read as e - 5
@@ -97,7 +97,9 @@ class MathReward:
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
         golds = [answer.prompt.row.get(self.column) for answer in answers]
-        pairs = [(_written(gold), final_answer(answer, self._tag)) for gold, answer in zip(golds, answers, strict=True)]
+        pairs = [
+            (_gold_text(gold), final_answer(answer, self._tag)) for gold, answer in zip(golds, answers, strict=True)
+        ]
         grades = {pair: self._grader.grade(*pair) if pair[0].strip() else Grade(None) for pair in dict.fromkeys(pairs)}
         context.metrics[f"rewards/{self._name}/timeouts"] = [sum(grades[pair].timed_out for pair in pairs)]
         context.metrics[f"rewards/{self._name}/no_gold"] = [sum(grades[pair].correct is None for pair in pairs)]

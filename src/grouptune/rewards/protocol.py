@@ -1,4 +1,4 @@
-"""What the runner needs of a reward."""
+"""The interface of a reward, and the registration of built-in ones."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from grouptune.recipe.settings import RewardSettings
 
 @dataclass(frozen=True)
 class Context:
-    """What a reward may read of the run, and where it may leave notes."""
+    """The trainer state that a reward may read, and the metrics and extra columns that it may log to."""
 
     trainer_state: Any = None
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Reward(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """What a built-in reward is made from."""
+    """The arguments for constructing a built-in reward."""
 
     settings: RewardSettings
     name: str
@@ -37,7 +37,10 @@ BUILT_IN: dict[str, tuple[Maker, tuple[str, ...]]] = {}
 
 
 def built_in(name: str, *keys: str) -> Callable[[Maker], Maker]:
-    """Any module of this package may offer a reward, which reads these keys of its [[rewards]] table."""
+    """Decorator that registers a built-in reward's factory, from any module of this package.
+
+    `keys` are the keys that the reward reads from its [[rewards]] table.
+    """
 
     def offer(make: Maker) -> Maker:
         BUILT_IN[name] = make, keys

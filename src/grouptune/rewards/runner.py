@@ -29,19 +29,19 @@ class Scores:
 
     @property
     def usable(self) -> Tensor:
-        """Without the answers on which a reward raised: leaving it out of their sum would count it as 0."""
+        """`values`, all NaN for an answer on which any reward raised. Omitting just that reward would count it as 0."""
         return self.values.masked_fill(self.failed.any(-1, keepdim=True), torch.nan)
 
 
 class RewardRunner:
     def __init__(self, rewards: Mapping[str, Reward], is_patient: bool = False) -> None:
-        """A worker sees too few answers to give up on its first batch, and `is_patient`."""
+        """With `is_patient`, a first batch that wholly fails is not fatal: one rank of many sees too few answers."""
         self.rewards = rewards
         self._reported: set[str] = set()
         self._failed_batches: dict[str, int] = dict.fromkeys(rewards if is_patient else (), 0)  # in a row
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
-        """An episode that its environment lost is shown to no reward."""
+        """Run every reward on `answers`. An episode whose environment failed is passed to none, and scores NaN."""
         context, shape = Context(trainer_state), (len(answers), len(self.rewards))
         values, failed = torch.full(shape, math.nan, dtype=torch.float64), torch.zeros(shape, dtype=torch.bool)
         whole = [index for index, answer in enumerate(answers) if not answer.has_failed]
@@ -60,7 +60,7 @@ class RewardRunner:
             done = {name: self._run(name, answers, context) for name in self.rewards if name not in started}
             results = [started[name].result() if name in started else done[name] for name in self.rewards]
         for name, result in zip(self.rewards, results, strict=True):
-            self._watch(name, answers, result)
+            self._track_failures(name, answers, result)
         failed = torch.tensor([[isinstance(item, Exception) for item in result] for result in results])
         values = [[math.nan if isinstance(item, Exception) else item for item in result] for result in results]
         return torch.tensor(values, dtype=torch.float64).T, failed.T
@@ -73,7 +73,7 @@ class RewardRunner:
                 return [error]
             failure = error
         else:
-            return _numbers(name, result, answers)
+            return _validate_scores(name, result, answers)
         # Narrow it down: to groups first, because a reward may compare the answers to one prompt.
         groups = [list(group) for _, group in groupby(answers, key=lambda answer: id(answer.prompt))]
         parts = groups if len(groups) > 1 else [[answer] for answer in answers]
@@ -83,7 +83,7 @@ class RewardRunner:
             warn_of(log, f"Reward {name!r} raised on a batch, and worked when called on its parts:", failure)
         return items
 
-    def _watch(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
+    def _track_failures(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
         errors = [(a, item) for a, item in zip(answers, result, strict=True) if isinstance(item, Exception)]
         if errors and name not in self._reported:
             self._reported.add(name)
@@ -102,7 +102,7 @@ class RewardRunner:
             raise TrainingError(f"Reward {name!r} raised on every answer, so nothing can be learned: {cause}")
 
 
-def _numbers(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
+def _validate_scores(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
     is_list = (
         isinstance(result, Iterable) and not isinstance(result, str | Mapping) and getattr(result, "ndim", None) != 0
     )
@@ -113,10 +113,10 @@ def _numbers(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
             f"reward {name!r} returned {got} for {len(answers)} answers, starting at {answers[0].prompt.place}. "
             "It must return a list with one number, or None, for each completion."
         )
-    return [_number(name, value, answer) for value, answer in zip(values, answers, strict=True)]
+    return [_validate_score(name, value, answer) for value, answer in zip(values, answers, strict=True)]
 
 
-def _number(name: str, value: Any, answer: Answer) -> float:
+def _validate_score(name: str, value: Any, answer: Answer) -> float:
     try:
         if not isinstance(value, str) and not math.isinf(number := math.nan if value is None else float(value)):
             return number

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes of files and folders."""
 
 import json
 import math
@@ -29,13 +29,13 @@ def write_file(path: Path, text: str) -> None:
     partial = path.with_name(path.name + PARTIAL)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial.write_text(text, encoding="utf-8")
-    _flush(partial)
+    _fsync_file(partial)
     partial.replace(path)
 
 
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` once the block has ended well."""
+    """Yield an empty folder that atomically replaces `path` if the block ends without an error."""
     partial = path.with_name(path.name + PARTIAL)
     replaced = path.with_name(path.name + REPLACED)
     if replaced.exists() and not path.exists():  # a kill came between the two renames
@@ -47,24 +47,24 @@ def writing_folder(path: Path) -> Iterator[Path]:
         yield partial
         for file in partial.rglob("*"):
             if file.is_file():
-                _flush(file)
-        _flush_names(partial)
+                _fsync_file(file)
+        _fsync_folder(partial)
         if path.exists():
             path.rename(replaced)
         partial.rename(path)
-        _flush_names(path.parent)  # before an older checkpoint is pruned
+        _fsync_folder(path.parent)  # before an older checkpoint is pruned
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that a kill leaves no half of it under that."""
+    """Delete a folder. It is renamed first, so that a kill leaves no half-deleted folder under its name."""
     shutil.rmtree(partial := path.with_name(path.name + PARTIAL), ignore_errors=True)
     shutil.rmtree(path.rename(partial))
 
 
-def _flush_names(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -73,6 +73,6 @@ def _flush_names(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _flush(path: Path) -> None:
+def _fsync_file(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

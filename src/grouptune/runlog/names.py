@@ -9,7 +9,7 @@ Kind = Literal["rl", "preference", "supervised", "unknown"]
 
 
 class Metric(Enum):
-    """The value lists the spellings, today's first."""
+    """A metric that the doctor reads. Its value lists the names that trainers log it under, the current one first."""
 
     LOSS = ("loss",)  # not train_loss, which is the mean of a whole run
     GRADIENT_NORM = ("grad_norm",)
@@ -55,7 +55,7 @@ def reward_functions(names: Collection[str]) -> dict[str, str]:
 
 
 def held_out_losses(names: Collection[str]) -> list[str]:
-    """One for each evaluation set. A set has a runtime of its own, and a term such as eval_nll_loss does not."""
+    """The name of each evaluation set's loss. A set logs a runtime too, unlike a term such as eval_nll_loss."""
     return [
         name
         for name in names

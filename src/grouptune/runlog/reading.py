@@ -49,7 +49,7 @@ class RunLog:
         history = state.get("log_history")
         if not isinstance(history, list) or not all(isinstance(row, Mapping) for row in history):
             raise InputError(f"{path} is JSON, but not a trainer state: it has no log_history that lists rows")
-        metrics = _columns(history)
+        metrics = _series_by_metric(history)
         steps = max([_step(state.get("global_step")) or 0, *(series.span[1] for series in metrics.values())])
         return cls(path, metrics, steps, _step(state.get("max_steps")) or 0, dialect or "trl", settings)
 
@@ -84,7 +84,7 @@ class RunLog:
 
     @cached_property
     def ties(self) -> Series:
-        """The share of groups that tie. Older logs show only whether all of a row's groups did."""
+        """The share of groups with equal rewards. For older logs it is 1 if all of a row's groups tied, else 0."""
         if logged := self[Metric.TIES]:
             return logged
         spread = self[Metric.REWARD_SPREAD]
@@ -93,7 +93,7 @@ class RunLog:
 
 
 def read_log(path: str | Path) -> RunLog:
-    """`path` is a trainer_state.json, a checkpoint or a run folder."""
+    """Read the log at `path`, which is a trainer_state.json, a checkpoint or a run folder."""
     try:
         file = _state_file(Path(path))
         state = _parse(file)
@@ -143,12 +143,12 @@ def _parse(file: Path) -> Any:
     except RecursionError:
         raise InputError(f"{file} is nested too deeply to be a trainer state") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"{file} {_json_fault(error)}") from None
+        raise InputError(f"{file} {_describe_json_error(error)}") from None
     except ValueError as error:
         raise InputError(f"{file} is not JSON text: {first_line(error)}") from None
 
 
-def _json_fault(error: json.JSONDecodeError) -> str:
+def _describe_json_error(error: json.JSONDecodeError) -> str:
     if not error.doc.strip():
         return "is empty"
     # The parser points at the start of the last token, which the cut may have split.
@@ -158,7 +158,7 @@ def _json_fault(error: json.JSONDecodeError) -> str:
     return f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
 
 
-def _columns(history: list[Mapping[str, Any]]) -> dict[str, Series]:
+def _series_by_metric(history: list[Mapping[str, Any]]) -> dict[str, Series]:
     columns: dict[str, dict[int, float]] = defaultdict(dict)  # a step that was run again keeps its newer value
     step = 0
     for row in history:
@@ -176,7 +176,7 @@ def _columns(history: list[Mapping[str, Any]]) -> dict[str, Series]:
 
 
 def _number(value: Any) -> float | None:
-    """Null stands for a value that was not finite. Lists, tables and words are not metrics."""
+    """A logged value as a float. Null, which stands for a non-finite value, gives NaN, and a non-number None."""
     try:
         return math.nan if value is None else float(value)
     except (TypeError, ValueError, OverflowError):

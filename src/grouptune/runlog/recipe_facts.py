@@ -1,4 +1,4 @@
-"""The few settings that a log lacks, from a run's `recipe.json`. The recipe package would import pydantic."""
+"""The few settings that a log lacks, read from `recipe.json` without the recipe package, which imports pydantic."""
 
 import json
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def recipe_facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_recipe_facts(run: Path) -> dict[str, Any] | None:
-    """None unless grouptune wrote a recipe here. The log can be judged without one."""
+    """`recipe_facts` of the run's saved recipe, or None if grouptune wrote none. The doctor works without them."""
     try:
         return recipe_facts(json.loads((run / RECIPE_FILE).read_bytes())["recipe"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):

@@ -41,7 +41,7 @@ class SavedGroup:
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:
-    """A message's content, which is a list of parts if it has images."""
+    """A message's content as text. If it is a list of parts, each image becomes `image`."""
     return "".join(part.get("text", image) for part in content) if isinstance(content, list) else str(content)
 
 

@@ -11,7 +11,7 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """Steps rise strictly. A metric that was not logged is an empty series, which is false."""
+    """A metric's values at strictly increasing steps. A metric that was not logged is an empty, falsy series."""
 
     name: str = ""
     steps: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
@@ -41,7 +41,7 @@ class Series:
 
     @property
     def duration(self) -> int:
-        """The steps that the rows stand for: a row sums up the steps since the one before it."""
+        """The number of steps that the rows cover. Each row summarises the steps since the row before it."""
         if len(self) < 2:
             return len(self)
         return int(self.steps[-1] - self.steps[0] + min(self.steps[1] - self.steps[0], self.steps[0]))

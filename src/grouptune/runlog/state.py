@@ -31,7 +31,7 @@ def merge_rows(rows: Sequence[Metrics]) -> Metrics:
 
 @dataclass
 class TrainerState:
-    """transformers rejects a top-level key that it does not know, so these are all its own."""
+    """A run's progress and log. It has only fields of transformers' class, which rejects unknown top-level keys."""
 
     max_steps: int = 0
     num_train_epochs: int = 0
@@ -56,7 +56,7 @@ class TrainerState:
             raise InputError(f"{folder / STATE_FILE} is damaged: {first_line(error)}") from None
 
     def continuing(self, saved: Self) -> Self:
-        """The saved progress, under this state's plan."""
+        """A copy of `saved` with this state's PLAN fields: the run's length, batch size and intervals."""
         return replace(saved, **{name: getattr(self, name) for name in PLAN})
 
     def write(self, folder: Path) -> None:

@@ -42,7 +42,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def seal(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
-    """Record the engine's own state and the size and checksum of each file, by which damage is known later."""
+    """Write ENGINE_FILE: the engine's own state, and each file's size and checksum for detecting damage later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     engine = {"token_budget": token_budget, "start_digest": start_digest, "stopped_by": stopped_by, "files": sizes}
     checksums = {name: _checksum(folder / name) for name in sizes}
@@ -54,7 +54,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def _damage(folder: Path, engine: dict[str, Any], watched: str) -> str | None:
+def _find_damage(folder: Path, engine: dict[str, Any], watched: str) -> str | None:
     for name in fnmatch.filter(engine["files"], watched):
         if (folder / name).stat().st_size != engine["files"][name]:
             return f"{name} has the wrong size"
@@ -64,10 +64,10 @@ def _damage(folder: Path, engine: dict[str, Any], watched: str) -> str | None:
 
 
 def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
-    """None, with a warning, if one of the files that match `watched` is damaged."""
+    """The checkpoint in `folder`, or None, with a warning, if a file that matches the glob `watched` is damaged."""
     try:
         engine = json.loads((folder / ENGINE_FILE).read_text())
-        if not (problem := _damage(folder, engine, watched)):
+        if not (problem := _find_damage(folder, engine, watched)):
             step = TrainerState.read(folder).global_step
             return Checkpoint(folder, step, engine["token_budget"], engine["start_digest"], engine["stopped_by"])
     except FileNotFoundError as error:
@@ -81,29 +81,31 @@ def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
 
 
 def final_model(folder: Path) -> Checkpoint | None:
-    """Users may edit its config files, so only the weights are checked."""
+    """The final model in `folder`, or None. Only the weights are verified, since users may edit the config files."""
     return open_sealed(folder, "*.safetensors") if folder.is_dir() else None
 
 
 def latest_checkpoint(run: Path) -> Checkpoint | None:
-    return next(filter(None, (open_sealed(checkpoint_path(run, step)) for step in reversed(_steps(run)))), None)
+    return next(
+        filter(None, (open_sealed(checkpoint_path(run, step)) for step in reversed(_checkpoint_steps(run)))), None
+    )
 
 
 def keep_added_files(old: Path, new: Path) -> None:
-    """Carry what the user put beside a model, such as its card, over to the model that replaces it."""
+    """Copy the files that the user added to the model folder `old`, such as a model card, into its replacement."""
     for path in old.glob("*"):
         if not (new / path.name).exists() and not path.match("model*.safetensors*"):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, new / path.name)
 
 
 def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
-    for step in [step for step in _steps(run) if step <= newest][:-keep]:
+    for step in [step for step in _checkpoint_steps(run) if step <= newest][:-keep]:
         if step != spared:
             remove_folder(checkpoint_path(run, step))
     for leftover in run.glob(f"checkpoint-*{PARTIAL}"):  # of a run that was killed
         shutil.rmtree(leftover)
 
 
-def _steps(run: Path) -> list[int]:
+def _checkpoint_steps(run: Path) -> list[int]:
     numbers = (path.name.removeprefix("checkpoint-") for path in run.glob("checkpoint-*"))
     return sorted(int(number) for number in numbers if number.isdigit())

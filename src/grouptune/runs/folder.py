@@ -1,4 +1,4 @@
-"""A run on disk: whose it is, and which model it stands for. docs/runs.md gives the layout."""
+"""A run's folder: its lock, its saved recipe and its final model. docs/runs.md gives the layout."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def is_run(folder: Path) -> bool:
 
 
 def model_source(name: str) -> str:
-    """An earlier run stands for its final model."""
+    """The name to load a model from: the final model's folder if `name` is an earlier run, else `name`."""
     if not is_run(Path(name)):
         return name
     if not (Path(name) / FINAL_FOLDER).is_dir():
@@ -89,7 +89,7 @@ class RunFolder:
         self.path = Path(recipe.output_dir)
         self.final = self.path / FINAL_FOLDER
         self._settings = redacted(json.loads(to_json(recipe.model_dump())))
-        self._chosen = dict(_flatten(json.loads(to_json(recipe.model_dump(exclude_defaults=True)))))
+        self._non_defaults = dict(_flatten(json.loads(to_json(recipe.model_dump(exclude_defaults=True)))))
 
     def check_settings(self) -> None:
         """Refuse a folder that holds anything but a run of this recipe."""
@@ -104,7 +104,9 @@ class RunFolder:
             return
         old, new = dict(_flatten(saved)), dict(_flatten(self._settings))
         # A run that is older than a key was trained as that key's default says.
-        old |= {key: new[key] for key in new.keys() - old.keys() - self._chosen.keys() if key.split(".")[0] not in old}
+        old |= {
+            key: new[key] for key in new.keys() - old.keys() - self._non_defaults.keys() if key.split(".")[0] not in old
+        }
         if is_address(old.get("environment.use")) and is_address(new.get("environment.use")):  # a server may move
             old["environment.use"] = new["environment.use"]
         changes = [
@@ -114,26 +116,26 @@ class RunFolder:
             and _relative(old.get(key), saved["output_dir"]) != _relative(new.get(key), self.path)
         ]
         if changes:
-            raise InputError(self._refusal("; ".join(changes)))
+            raise InputError(self._mismatch_message("; ".join(changes)))
 
     def check_data(self, digests: dict[str, str]) -> None:
         saved = self._saved()["data_digests"] if self._has_progress() else digests
         if changed := [key for key in sorted(saved.keys() | digests.keys()) if saved.get(key) != digests.get(key)]:
-            raise InputError(self._refusal(f"the rows of {' and '.join(changed)} have changed"))
+            raise InputError(self._mismatch_message(f"the rows of {' and '.join(changed)} have changed"))
 
     def record(self, digests: dict[str, str]) -> None:
         content = {"format_version": FORMAT_VERSION, "recipe": self._settings, "data_digests": digests}
         write_file(self.path / RECIPE_FILE, to_json(content, indent=2) + "\n")
 
     def has_finished(self) -> bool:
-        """By its log, which remains when the models have been moved away."""
+        """True if the run's log shows that it finished. The log remains when the models have been moved away."""
         state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
         if state is None or state.global_step != state.max_steps:
             return False
         return any("train_runtime" in row for row in state.log_history)  # which follows the last checkpoint
 
     def _has_progress(self) -> bool:
-        """A run that failed before its first step has nothing to lose, and may be given a corrected recipe."""
+        """True if the run has taken a step. One that has not has nothing to lose, and may take a corrected recipe."""
         if self.final.exists() or any(path.name != "checkpoint-0" for path in self.path.glob("checkpoint-*")):
             return True
         return (self.path / STATE_FILE).is_file() and TrainerState.read(self.path).global_step > 0
@@ -149,7 +151,7 @@ class RunFolder:
             raise InputError(f"{file} has format version {version}, which needs a newer grouptune")
         return saved
 
-    def _refusal(self, difference: str) -> str:
+    def _mismatch_message(self, difference: str) -> str:
         return (
             f"{self.path} holds a different run: {difference}. Undo the change to resume it, or set another output_dir."
         )
@@ -166,5 +168,5 @@ def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _relative(value: Any, run: str | Path) -> Any:
-    """Paths count as unchanged when the whole project has moved."""
+    """An absolute path made relative to `run`, so that it compares equal after the whole project has moved."""
     return os.path.relpath(value, run) if isinstance(value, str) and os.path.isabs(value) else value

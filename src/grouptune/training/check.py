@@ -1,4 +1,4 @@
-"""`grouptune check`: what a recipe would do, told before it does it."""
+"""`grouptune check`: a dry run that shows a recipe's samples, findings, time and memory before any training."""
 
 import logging
 import math
@@ -50,7 +50,7 @@ def check_recipe(recipe: Recipe) -> str:
 
 @running()
 def score_answers(recipe: Recipe, file: Path) -> str:
-    """Needs the model's tokenizer, and not its weights."""
+    """Score the answers in `file` with the recipe's rewards, and return a report. No weights are loaded."""
     if not recipe.rewards or recipe.environment:
         raise InputError("--answers needs a recipe with rewards, and without an environment")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))

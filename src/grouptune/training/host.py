@@ -1,4 +1,4 @@
-"""Who tells the loop when to log, evaluate, save and stop: a recipe, or a TRL script's callbacks."""
+"""The host tells the loop when to log, evaluate, save and stop, from a recipe or from a TRL script's callbacks."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Host(Protocol):
     def saves_optimizer(self) -> bool: ...
 
     def on(self, event: str, state: TrainerState, **details: Any) -> None:
-        """The events are those of `transformers.TrainerCallback`, without "on_", and "samples"."""
+        """Handle a `transformers.TrainerCallback` event, named without "on_", or the extra event "samples"."""
 
 
 class RecipeHost:

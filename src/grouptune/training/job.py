@@ -33,7 +33,7 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
 
 
 def _empty_rows(name: str, count: int) -> Table:
-    """For an environment that makes its tasks from seeds alone."""
+    """A table of `count` empty rows, for an environment that makes its tasks from seeds alone."""
     return Table(name, [{}] * count, unit="episode", kept=range(count))
 
 

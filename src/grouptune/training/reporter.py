@@ -24,7 +24,11 @@ LOG_WRITE_SHARE = 0.01  # of the run's time, at most: the log is written whole, 
 
 class Reporter:
     def __init__(self, job: Job, state: TrainerState, dialect: Dialect) -> None:
-        self._state, self._run, self._printed = state, Path(job.recipe.output_dir), job.recipe.run.print_samples
+        self._state, self._run, self._samples_to_print = (
+            state,
+            Path(job.recipe.output_dir),
+            job.recipe.run.print_samples,
+        )
         self._dialect, self._facts = dialect, recipe_facts(job.recipe.model_dump())
         self._watch = Watch(dialect, self._facts)
         self._next_write = 0.0
@@ -33,7 +37,7 @@ class Reporter:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """However the run ends, its log and report are written."""
+        """Show progress during the block, and write the log and the report however it ends."""
         self._workers.first(lambda: drop_samples_after(self._run, self._state.global_step))
         with self.view:
             try:
@@ -44,7 +48,7 @@ class Reporter:
                     self.write_report()
 
     def logged(self, stop_on: Collection[str]) -> str | None:
-        """Call after each new row. Returns the code of a finding that should stop the run."""
+        """Save the log when due and print new findings, after each new row. Returns a code in `stop_on`, if found."""
         if (start := time.monotonic()) >= self._next_write:
             self._state.write(self._run)
             self._next_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
@@ -54,8 +58,8 @@ class Reporter:
         return next((finding.code for finding in findings if finding.code in stop_on), None)
 
     def show(self, groups: Sequence[SavedGroup]) -> None:
-        if self._printed:
-            self.view.say(describe_samples(groups, self._printed))
+        if self._samples_to_print:
+            self.view.say(describe_samples(groups, self._samples_to_print))
 
     def write_report(self) -> None:
         log = replace(

@@ -79,7 +79,7 @@ class Trainer(ABC):
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model
-        self._trained: Learner | None = None  # of the last run: its fp32 masters and its KL reference
+        self._last_learner: Learner | None = None  # of the last run: its fp32 masters and its KL reference
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
         everyone = [*standard, *(callbacks or ()), *[self._hub] * (args.push_to_hub and self._workers.is_first)]
@@ -88,8 +88,8 @@ class Trainer(ABC):
         self._host.on("init_end", TrainerState())
 
     @abstractmethod
-    def _describe(self, table: Table) -> tuple[Recipe, Table]:
-        """The recipe for these rows, still without them, and the rows as it reads them."""
+    def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
+        """The recipe for `table`, with no data source set yet, and the table in the form that the recipe reads."""
 
     @property
     def state(self) -> transformers.TrainerState:
@@ -114,12 +114,12 @@ class Trainer(ABC):
         run = Path(job.recipe.output_dir)
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
         with failing_together(self._workers), locked(run, self._workers):
-            resume = self._workers.first(lambda: starting_point(run, wanted, self._adapted_base))
-            with self._learning(job, resume.token_budget if resume else None) as learner:
-                if resume and self._trained:
-                    learner.start = self._trained.start
-                self._trained = learner
-                if self._adapted_base is None:
+            resume = self._workers.first(lambda: starting_point(run, wanted, self._adapter_base))
+            with self._open_learner(job, resume.token_budget if resume else None) as learner:
+                if resume and self._last_learner:
+                    learner.start = self._last_learner.start
+                self._last_learner = learner
+                if self._adapter_base is None:
                     self.model.name_or_path = ""  # or an adapter on it would later be merged into the untrained model
                 loop = Loop(job, learner, self._host, resume)
                 self.callback_handler.optimizer = loop.optimizer.adam
@@ -140,7 +140,7 @@ class Trainer(ABC):
         state = TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
         metrics: Metrics = {}
         for prefix, job in self._held_out_jobs(dataset, metric_key_prefix).items():
-            with self._learning(job) as learner:
+            with self._open_learner(job) as learner:
                 row = learner.evaluate(job.method, state, prefix).metrics | {"epoch": state.epoch}
             self._host.on("log", state, logs=state.log(row))
             metrics |= row
@@ -195,22 +195,22 @@ class Trainer(ABC):
 
     @running()
     def _save(self, folder: Path) -> None:
-        """It waits for no other worker, because a script may call it on the first alone."""
+        """Save the model on rank 0. It uses no collective, because a script may call it on that rank alone."""
         if not self._workers.is_first:
             return
-        make_room(folder, self._adapted_base)
-        trained = self._trained.weights.unrounded if self._trained else nullcontext
+        make_room(folder, self._adapter_base)
+        trained = self._last_learner.weights.unrounded if self._last_learner else nullcontext
         with self._learner.weights.in_full_precision() if self._learner else trained():
             info = self._info
             save_model(
                 folder, self.model, self._tokenizer, Codec(self._tokenizer, info.stop_ids).stop_ids, info.processor
             )
-        if self._adapted_base is None and not self._learner:
+        if self._adapter_base is None and not self._learner:
             self.model.name_or_path = str(folder.absolute())
 
     @property
-    def _adapted_base(self) -> str | None:
-        """Where the model under the adapter is, if there is an adapter."""
+    def _adapter_base(self) -> str | None:
+        """The name or path of the adapter's base model, or None if there is no adapter."""
         return (
             (self.model.active_peft_config.base_model_name_or_path or "") if isinstance(self.model, PeftModel) else None
         )
@@ -236,7 +236,7 @@ class Trainer(ABC):
             return table_of(dataset, "train_dataset")
         if args.max_steps <= 0 or getattr(args, "packing", False):
             raise InputError("a streamed train_dataset needs max_steps, and cannot be packed")
-        per_step = self._describe(table_of(dataset, "train_dataset", 1))[0].run.prompts_per_step
+        per_step = self._recipe_and_table(table_of(dataset, "train_dataset", 1))[0].run.prompts_per_step
         return table_of(dataset, "train_dataset", args.max_steps * per_step)
 
     def _held_out_jobs(self, dataset: Any, prefix: str) -> dict[str, Job]:
@@ -249,12 +249,12 @@ class Trainer(ABC):
 
     def _job(self, **tables: Table) -> Job:
         [(key, table)] = tables.items()
-        recipe, table = self._describe(table)
+        recipe, table = self._recipe_and_table(table)
         data = recipe.data.model_copy(update={key: table})
         return Job(recipe.model_copy(update={"data": data}), self._info, key == "train", self._workers)
 
     @contextmanager
-    def _learning(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:
+    def _open_learner(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:
         if self._learner:  # a callback has called us
             yield self._learner
             return

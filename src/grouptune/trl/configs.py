@@ -68,7 +68,7 @@ class Config(TrainingArguments):
 
     @classmethod
     def of(cls, args: TrainingArguments) -> Self:
-        """Also from plain `TrainingArguments`, or from a config that was imported from TRL."""
+        """`args` as this class. It may be plain `TrainingArguments`, or a config that was imported from TRL."""
         if isinstance(args, cls):
             return args
         return cls(**{field.name: getattr(args, field.name) for field in fields(args) if field.init})

@@ -17,7 +17,7 @@ Formatter = Callable[[dict[str, Any]], str]
 
 
 def table_of(dataset: Any, name: str, most: int | None = None) -> Table:
-    """A stream is read up to its first `most` rows."""
+    """A Table of a Dataset or a list of rows, or of the first `most` rows of a streamed data set."""
     if isinstance(dataset, datasets.IterableDataset):
         dataset = list(islice(dataset, most))
     elif isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom"):
@@ -30,37 +30,37 @@ def table_of(dataset: Any, name: str, most: int | None = None) -> Table:
 
 
 def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter | None) -> tuple[Table, str]:
-    """With only the columns that TRL would read, and the recipe's `data.train_on` for them."""
+    """The table with only the columns that TRL would read, and the recipe's `data.train_on` for them."""
     columns = table[0].keys() if len(table) else set[str]()
     kept, train_on = ["tools", "chat_template_kwargs"], "assistant" if args.assistant_only_loss else "auto"
     read: Callable[[Row], Row]
     if "input_ids" in columns:
         masks = ["assistant_masks", *["completion_mask"] * bool(args.completion_only_loss)]
-        read, train_on = _picking("input_ids", *(["labels"] if "labels" in columns else masks)), "auto"
+        read, train_on = _column_selector("input_ids", *(["labels"] if "labels" in columns else masks)), "auto"
     elif formatting_func:
         if args.completion_only_loss:
             raise InputError("formatting_func gives plain text, which has no completion for completion_only_loss")
         read = lambda row: {"text": formatting_func(dict(row))}  # noqa: E731
     elif {"prompt", "completion"} <= columns:
-        read = _picking("prompt", "completion", *kept)
+        read = _column_selector("prompt", "completion", *kept)
         if args.completion_only_loss is False and args.assistant_only_loss:
             read = lambda row: {"messages": row["prompt"] + row["completion"]}  # noqa: E731
         elif args.completion_only_loss is False:
             train_on = "all"
     elif column := next((name for name in ("conversations", "messages") if name in columns), None):
-        read = lambda row: {**_picking(*kept)(row), "messages": _as_chatml(row.get(column))}  # noqa: E731
+        read = lambda row: {**_column_selector(*kept)(row), "messages": _as_chatml(row.get(column))}  # noqa: E731
     else:
         table.require(args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
         read = lambda row: {"text": row.get(args.dataset_text_field)}  # noqa: E731
-    return replace(table, decode=lambda row: {**_picking(*IMAGE_COLUMNS)(row), **read(row)}), train_on
+    return replace(table, decode=lambda row: {**_column_selector(*IMAGE_COLUMNS)(row), **read(row)}), train_on
 
 
-def _picking(*columns: str) -> Callable[[Row], Row]:
+def _column_selector(*columns: str) -> Callable[[Row], Row]:
     return lambda row: {column: row[column] for column in columns if column in row}
 
 
 def _as_chatml(messages: Any) -> Any:
-    """ShareGPT's keys, under their usual names."""
+    """The messages with ShareGPT's keys "from" and "value" renamed to "role" and "content"."""
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         return messages  # which is reported with its row
     names = {"from": "role", "value": "content"}

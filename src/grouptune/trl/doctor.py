@@ -28,7 +28,7 @@ class DoctorCallback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         # grouptune's own trainers have the doctor built in, and take only `stop_on` from here.
-        self._watch = None if isinstance(args, Config) else Watch("trl", _facts(args))
+        self._watch = None if isinstance(args, Config) else Watch("trl", _log_settings(args))
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # Every process looks, so that all of them stop at the same step.
@@ -40,12 +40,12 @@ class DoctorCallback(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if self._watch and state.is_world_process_zero:
-            log = RunLog.from_state(vars(state), args.output_dir, "trl", _facts(args))
+            log = RunLog.from_state(vars(state), args.output_dir, "trl", _log_settings(args))
             write_report([(log, diagnose(log))], Path(args.output_dir) / REPORT_FILE)
 
     on_train_end = on_save
 
 
-def _facts(args: TrainingArguments) -> dict[str, Any]:
+def _log_settings(args: TrainingArguments) -> dict[str, Any]:
     facts = {"max_tokens": getattr(args, "max_completion_length", None), "beta": getattr(args, "beta", None)}
     return {name: value for name, value in facts.items() if value is not None}

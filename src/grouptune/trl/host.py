@@ -56,7 +56,7 @@ class CallbackHost:
             vars(state).update({name: getattr(self.state, name) for name in INTERVALS})
         vars(self.state).update(vars(state))
         if event == "samples":
-            self._track(details["groups"])
+            self._log_completions(details["groups"])
             return
         if "logs" in details:
             details["logs"] = {name: value for name, value in details["logs"].items() if name != "step"}
@@ -66,7 +66,7 @@ class CallbackHost:
         if self.control.should_epoch_stop:
             raise InputError("a callback set should_epoch_stop, which is not supported; should_training_stop is")
 
-    def _track(self, groups: Sequence[SavedGroup]) -> None:
+    def _log_completions(self, groups: Sequence[SavedGroup]) -> None:
         """Send the answers to the trackers that transformers' callbacks have started."""
         if not getattr(self._args, "log_completions", False) or not self.state.is_world_process_zero:
             return

@@ -15,7 +15,7 @@ FOR_RESUMING = [OPTIMIZER_FILE, PROGRESS_FILE, ENGINE_FILE, REFERENCE_FILE]
 
 
 class Hub(TrainerCallback):
-    """As a callback, it follows `hub_strategy`."""
+    """Uploads folders to the Hub. As a callback, it uploads checkpoints according to `hub_strategy`."""
 
     def __init__(self, args: Config) -> None:
         self._args = args
@@ -50,7 +50,7 @@ class Hub(TrainerCallback):
 def write_model_card(
     folder: Path, name: str, base: str, method: str, dataset: str | None, tags: str | list[str] | None
 ) -> None:
-    """Unless there is a card already, which the user may have written."""
+    """Write a model card to README.md, unless there is one already, which the user may have written."""
     if (folder / "README.md").exists():
         return
     on_hub = bool(base) and not Path(base).exists()

@@ -19,7 +19,7 @@ from grouptune.trl.configs import Config, SFTConfig
 
 log = logging.getLogger(__name__)
 
-OWN_CHOICES = ("attn_implementation", "device_map", "use_cache", "use_kernels")
+IGNORED_INIT_KWARGS = ("attn_implementation", "device_map", "use_cache", "use_kernels")
 
 
 def device_for(args: Config) -> torch.device:
@@ -27,25 +27,27 @@ def device_for(args: Config) -> torch.device:
 
 
 def loading_options(args: Config) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """The keyword arguments for `from_pretrained` that the config asks for."""
     given = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
     options = {"dtype" if key == "torch_dtype" else key: value for key, value in given.items() if value is not None}
-    return {"trust_remote_code": args.trust_remote_code} | {k: v for k, v in options.items() if k not in OWN_CHOICES}
+    return {"trust_remote_code": args.trust_remote_code} | {
+        k: v for k, v in options.items() if k not in IGNORED_INIT_KWARGS
+    }
 
 
 def prepare_model(
     model: str | os.PathLike[str] | Model, args: Config, adapter: PeftConfig | None, quantization: Any
 ) -> tuple[Model, str]:
-    """With the name of the dtype to compute in."""
+    """Load the model, or set up one that is already loaded. Returns it and the name of the compute dtype."""
     dtype = "float16" if args.fp16 else "bfloat16" if args.bf16 else "auto" if args.bf16 is None else None
     if isinstance(model, str | os.PathLike):
         options = loading_options(args) | ({"quantization_config": quantization} if quantization else {})
         settings = ModelSettings.model_construct(dtype=dtype or "float32")
-        if idle := sorted(set(args.model_init_kwargs or ()) & set(OWN_CHOICES)):
+        if idle := sorted(set(args.model_init_kwargs or ()) & set(IGNORED_INIT_KWARGS)):
             log.warning(f"grouptune has no use for {', '.join(idle)} in model_init_kwargs.")
         model = load_model(os.fspath(model), settings, device_for(args), adapter, **options)
     else:
-        model = _adopt(model, args, adapter, quantization)
+        model = _prepare_loaded_model(model, args, adapter, quantization)
 
     network = network_of(model)
     dtype = dtype or str(network.dtype).removeprefix("torch.")
@@ -60,7 +62,7 @@ def prepare_model(
     return model, dtype
 
 
-def _adopt(model: Model, args: Config, adapter: PeftConfig | None, quantization: Any) -> Model:
+def _prepare_loaded_model(model: Model, args: Config, adapter: PeftConfig | None, quantization: Any) -> Model:
     if quantization is not None:
         raise InputError("quantization_config needs a model's name: this model is loaded already")
     if args.model_init_kwargs:
@@ -109,7 +111,7 @@ def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTCon
 
 
 def _clone_template(model: Model, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-    """Another model's template comes with its added tokens and its end token."""
+    """Copy the chat template of the model `name`, with its added tokens and its end token."""
     tokenizer.chat_template = read_chat_template(name)
     source, known = AutoTokenizer.from_pretrained(name), tokenizer.get_vocab()
     if new := [token for token in source.added_tokens_decoder.values() if token.content not in known]:

@@ -92,7 +92,7 @@ REFUSED = {name: reason for reason, names in _BY_REASON.items() for name in name
 
 
 def review(given: Mapping[str, Any], announce: bool = True) -> None:
-    """`given` holds the options that are not at their defaults."""
+    """Refuse unsupported options and, with `announce`, warn of ignored ones. `given` holds the non-default options."""
     for name, value in given.items():
         if name not in HONOURED and name not in NOTICED:
             reason = REFUSED.get(name, "it is newer than this version of grouptune")
@@ -102,7 +102,7 @@ def review(given: Mapping[str, Any], announce: bool = True) -> None:
 
 
 def given_options(config: TrainingArguments, kind: type) -> dict[str, Any]:
-    """Of the fields of `kind`: a script's subclass may have others, for its own use."""
+    """The non-default options among the fields of `kind`. A script's subclass may have others for its own use."""
     return {f.name: getattr(config, f.name) for f in fields(kind) if f.init and _is_given(getattr(config, f.name), f)}
 
 

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None, base: str | None) -> Checkpoint | None:
-    """`base` is the model under the adapter that will be trained."""
+    """The checkpoint to resume from, or None for a fresh run, for which earlier checkpoints are moved aside.
+
+    `base` is the base model of the adapter that will be trained, if any.
+    """
     if is_run(run):
         raise InputError(f"output_dir {run} holds a recipe's run; choose another")
     if not resume:
@@ -38,7 +41,7 @@ def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None, base
 
 
 def make_room(folder: Path, base: str | None) -> None:
-    """An old adapter beside a new whole model would be loaded in its place."""
+    """Move an old adapter out of `folder` before a full model is saved there, or it would be loaded instead."""
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))
 

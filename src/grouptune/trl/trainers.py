@@ -46,12 +46,12 @@ class GRPOTrainer(Trainer):
         environment_factory: Any = None,
         tokenizer: Any = None,
     ) -> None:
-        _review(optimizers, rollout_func=rollout_func)
+        _review_arguments(optimizers, rollout_func=rollout_func)
         args = GRPOConfig.of(args) if args else GRPOConfig(_default_folder(model, "GRPO"))
         if args.metric_for_best_model in ("loss", "eval_loss"):
             raise InputError("GRPO's held-out loss says nothing of quality; set metric_for_best_model='reward'")
-        sources = _listed(reward_funcs)
-        tokenizers = _listed(reward_processing_classes) or [None] * len(sources)
+        sources = _as_list(reward_funcs)
+        tokenizers = _as_list(reward_processing_classes) or [None] * len(sources)
         if len(tokenizers) != len(sources):
             raise InputError(f"there are {len(sources)} reward_funcs and {len(tokenizers)} reward_processing_classes")
         self.reward_funcs = [
@@ -76,7 +76,7 @@ class GRPOTrainer(Trainer):
             peft_config,
         )
 
-    def _describe(self, table: Table) -> tuple[Recipe, Table]:
+    def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
         return self._recipe(self.args, self._model_settings, self._info.context_length), table
 
     def _recipe(self, args: GRPOConfig, model: Mapping[str, str], context_length: int | None) -> Recipe:
@@ -106,7 +106,7 @@ class SFTTrainer(Trainer):
         formatting_func: Formatter | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review(
+        _review_arguments(
             optimizers,
             data_collator=data_collator,
             compute_loss_func=compute_loss_func,
@@ -131,17 +131,17 @@ class SFTTrainer(Trainer):
         if args.chat_template_path:
             self.processing_class.chat_template = self._tokenizer.chat_template  # a processor has its own
 
-    def _describe(self, table: Table) -> tuple[Recipe, Table]:
+    def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
         table, train_on = supervised_table(table, self.args, self._formatting_func)
         return sft_recipe(self.args, self._model_settings, train_on), table
 
 
-def _review(optimizers: tuple[Any, Any], **arguments: Any) -> None:
+def _review_arguments(optimizers: tuple[Any, Any], **arguments: Any) -> None:
     arguments["optimizers"] = optimizers if any(optimizers) else None
     review({name: value for name, value in arguments.items() if value})
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 

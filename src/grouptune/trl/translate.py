@@ -12,7 +12,7 @@ from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
 
 T = TypeVar("T")
 
-EVERYTHING = 2**31
+UNLIMITED = 2**31
 OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw"),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw_8bit"),
@@ -46,7 +46,7 @@ def grpo_recipe(
     environment = {
         "use": pool,
         "tools": list(tools),
-        "max_turns": EVERYTHING if iterations is None else iterations + 1,
+        "max_turns": UNLIMITED if iterations is None else iterations + 1,
         "max_tokens": sampling["max_tokens"],
         "timeout": LONGEST_WAIT,
         "threads": False,  # tools that were written for TRL may use signals, or share state without locks
@@ -86,7 +86,7 @@ def grpo_recipe(
         },
         run={
             "prompts_per_step": answers // args.num_generations,
-            "print_samples": _printed(args),
+            "print_samples": _samples_to_print(args),
         },
     )
 
@@ -115,7 +115,10 @@ def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Reci
 
 
 def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections: Any) -> Recipe:
-    """When to log, evaluate and save is left to transformers' own callback."""
+    """Build a recipe with the settings that GRPO and SFT share.
+
+    When to log, evaluate and save is left to transformers' own callback.
+    """
     optimizer = {
         "name": _choice(args, "optim", OPTIMIZERS),
         "learning_rate": args.learning_rate,
@@ -127,7 +130,7 @@ def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections:
     }
     run |= {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
     run |= {
-        "keep_checkpoints": max(args.save_total_limit or 0, 0) or EVERYTHING,
+        "keep_checkpoints": max(args.save_total_limit or 0, 0) or UNLIMITED,
         "activation_checkpointing": bool(args.gradient_checkpointing),
     }
     data |= {"train": None, "seed": args.data_seed}
@@ -137,7 +140,7 @@ def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections:
 
 
 def _generation_batch(args: GRPOConfig) -> tuple[int, int]:
-    """The answers that are sampled together, and the optimizer steps that one pass over them takes."""
+    """The number of answers that are sampled together, and of optimizer steps in one pass over them."""
     sampled, accumulated = (
         args.steps_per_generation or args.gradient_accumulation_steps,
         args.gradient_accumulation_steps,
@@ -171,10 +174,10 @@ def _sampling(args: GRPOConfig, context_length: int | None) -> dict[str, Any]:
     return sampling
 
 
-def _printed(args: GRPOConfig) -> int:
+def _samples_to_print(args: GRPOConfig) -> int:
     if not args.log_completions:
         return 0
-    return EVERYTHING if args.num_completions_to_print is None else args.num_completions_to_print
+    return UNLIMITED if args.num_completions_to_print is None else args.num_completions_to_print
 
 
 def _choice(args: Config, option: str, meanings: Mapping[str, T]) -> T:

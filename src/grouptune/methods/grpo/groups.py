@@ -1,4 +1,4 @@
-"""Sampled groups with their rewards, and the joining of those that were sampled apart."""
+"""Sampled groups with their rewards, and the merging of rollouts that were sampled separately."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Rollout:
     totals: Tensor  # [groups, answers]
 
     def portable(self) -> "Rollout":
-        """Without pictures, environments and other objects of the user's: all that metrics and advantages need."""
+        """A copy to send to other ranks: what metrics and advantages need, without pixels or the user's objects."""
         answers, size = [_portable(answer) for answer in self.answers], self.totals.shape[1]
         groups = [
             replace(group, episodes=[answer.episode for answer in answers[place * size : (place + 1) * size]])
@@ -41,7 +41,7 @@ class Rollout:
 
 
 def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
-    """`places` says where each group of the parts belongs, if not in the order given."""
+    """Concatenate rollouts. `places` gives each group's position in the result, if not the order given."""
     groups, answers = [g for part in parts for g in part.groups], [a for part in parts for a in part.answers]
     order = torch.tensor(places or range(len(groups))).argsort()
     by_answer = torch.arange(len(answers)).view(len(groups), -1)[order].flatten()
@@ -61,12 +61,12 @@ def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
 
 def _portable(answer: Answer) -> Answer:
     row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
-    images = tuple(replace(image, load=_not_here) for image in answer.episode.images)
+    images = tuple(replace(image, load=_refuse_to_load_image) for image in answer.episode.images)
     if conversation := answer.conversation:
         conversation = replace(conversation, messages=[], environment=None, error=conversation.error and Exception())
     prompt = replace(answer.prompt, row=row, content="", images=())
     return Answer(prompt, replace(answer.episode, images=images), answer.text, conversation)
 
 
-def _not_here() -> NoReturn:
+def _refuse_to_load_image() -> NoReturn:
     raise AssertionError("only the worker that sampled a group has its pictures")

@@ -53,7 +53,10 @@ def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
 
 
 def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_errors: bool = False) -> Metrics:
-    """`totals` is [groups, answers]."""
+    """The mean, spread and failures of each reward and of `totals`, which is [groups, answers].
+
+    `with_errors` adds standard errors.
+    """
     metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
     series = [("reward", "reward_", totals)]
     series += [(f"rewards/{n}/mean", f"rewards/{n}/", v) for n, v in zip(names, scores.values.T, strict=True)]

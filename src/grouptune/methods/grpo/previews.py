@@ -22,7 +22,7 @@ LONGEST_SIDE = 256
 def saved_groups(
     rows: Sequence[int], answers: Sequence[Answer], rewards: Mapping[str, Reward], scores: Scores, totals: Tensor
 ) -> list[SavedGroup]:
-    """`answers` holds one group for each row, and `totals` their weighted rewards."""
+    """A SavedGroup for each of `rows`. `answers` holds their groups in order, and `totals` the weighted rewards."""
     extra = {name: values for name, values in scores.context.columns.items() if len(values) == len(answers)}
     reader = next((reward for reward in rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer"))
     saved = [

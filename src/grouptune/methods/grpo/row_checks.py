@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def longest_prompt(
     examples: Examples, recipe: Recipe, rewards: Mapping[str, Reward], context_length: int | None
 ) -> int:
-    """Reads every row, and raises on the first bad one."""
+    """Validate every row, raising on the first bad one, and return the longest prompt's length in tokens."""
     table = examples.table
     for name, reward in rewards.items():
         if not isinstance(reward, LabelReward | MathReward):

@@ -37,7 +37,7 @@ def placeholders(config: PreTrainedConfig) -> tuple[int, ...]:
 
 
 def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """All that is not the language model: the vision encoder, and what joins the two."""
+    """The modules outside the language model, by name: the vision encoder and its projector."""
     if not takes_images(model.config):
         return {}
     language = (model.get_decoder(), model.get_output_embeddings())
@@ -55,13 +55,16 @@ def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
 
 
 def tower_pattern(model: PreTrainedModel) -> str | None:
-    """Matches the names of the tower's layers."""
+    """A regex that matches the names of the vision tower's modules, or None if there is no tower."""
     names = tower_modules(model)
     return rf"({'|'.join(map(re.escape, names))})(\..*)?" if names else None
 
 
 def load_processor(name: str, options: Mapping[str, Any], **hub: Any) -> ProcessorMixin | str:
-    """Or why there is none, which matters only once a row has an image."""
+    """The model's processor with `options` applied, or the reason why there is none.
+
+    The reason becomes an error only once a row has an image.
+    """
     try:
         processor = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False} | hub)
     except (ImportError, OSError, ValueError) as error:
@@ -84,12 +87,15 @@ def load_processor(name: str, options: Mapping[str, Any], **hub: Any) -> Process
         except Exception as error:  # processors do not check their options, and fail in any way
             raise InputError(f"images.processor: the processor fails with these options: {first_line(error)}") from None
         if "max_image_size" in options:
-            _count_tile_tokens(processor, own.max_image_size["longest_edge"])
+            _update_tokens_per_tile(processor, own.max_image_size["longest_edge"])
     return processor
 
 
-def _count_tile_tokens(processor: ProcessorMixin, usual_edge: int) -> None:
-    """SmolVLM's tower takes tiles of any size, but its processor writes a fixed number of placeholders for each."""
+def _update_tokens_per_tile(processor: ProcessorMixin, usual_edge: int) -> None:
+    """Set the number of placeholders per tile to suit a changed tile size.
+
+    SmolVLM's tower takes tiles of any size, but its processor writes a fixed number for each.
+    """
     pixels = usual_edge // math.isqrt(processor.image_seq_len)  # along one token's side
     edge = processor.image_processor.max_image_size["longest_edge"]
     if edge % pixels:
@@ -98,7 +104,7 @@ def _count_tile_tokens(processor: ProcessorMixin, usual_edge: int) -> None:
 
 
 def copy_processor_files(name: str, folder: Path) -> None:
-    """For a processor that cannot be loaded here, so that the saved model still takes images elsewhere."""
+    """Copy the files of a processor that cannot be loaded here, so that the saved model takes images elsewhere."""
     for file in PROCESSOR_FILES:
         with suppress(OSError, ValueError):  # each is optional
             shutil.copyfile(cached_file(name, file, local_files_only=True), folder / file)

@@ -1,4 +1,4 @@
-"""A frozen tower's outputs on disk, where they serve later epochs and later runs."""
+"""A disk cache of a frozen vision tower's outputs, for later epochs and later runs."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ KEPT_SHARE = 0.9  # clearing a little more than is needed spares most writes a l
 
 
 class FeatureCache:
-    """Drops the files that were used longest ago. Several runs may use it at once."""
+    """A least-recently-used cache of image features, up to `limit` bytes. Several runs may use it at once."""
 
     def __init__(self, tower_digest: str, limit: float) -> None:
         self._tower_digest, self._limit = tower_digest, limit
@@ -41,7 +41,7 @@ class FeatureCache:
             FOLDER.mkdir(parents=True, exist_ok=True)
             size = partial.write_bytes(save({"features": features.contiguous()}))
             partial.replace(self._file(image_digest))
-            self._used = self._trim() if self._used is None or self._used + size > self._limit else self._used + size
+            self._used = self._evict() if self._used is None or self._used + size > self._limit else self._used + size
         except OSError as error:
             log.warning(f"The tower's outputs cannot be kept in {FOLDER} ({error.strerror}), so it will run again.")
             self._limit = 0
@@ -49,7 +49,7 @@ class FeatureCache:
     def _file(self, image_digest: str) -> Path:
         return FOLDER / f"{self._tower_digest[:32]}-{image_digest[:32]}.safetensors"
 
-    def _trim(self) -> int:
+    def _evict(self) -> int:
         files = []
         for file in FOLDER.iterdir():
             with suppress(FileNotFoundError):

@@ -15,7 +15,7 @@ _grader = Grader(seconds=5.0)
 def accuracy_reward(
     completions: Sequence[Chat], solution: Sequence[str], log_extra: Callable[..., None] | None = None, **kwargs: Any
 ) -> Scores:
-    """1 or 0, or None where the solution cannot be read."""
+    """1 for each completion that equals its solution and 0 otherwise, or None where the solution cannot be parsed."""
     return _scores(
         "accuracy_reward", [completion[0]["content"] for completion in completions], solution, log_extra, kwargs
     )
@@ -28,7 +28,7 @@ def reasoning_accuracy_reward(
     log_extra: Callable[..., None] | None = None,
     **kwargs: Any,
 ) -> Scores:
-    """The same for what follows the reasoning. An answer that never ends its reasoning gets 0."""
+    """`accuracy_reward` on the text after the reasoning. An answer that never ends its reasoning gets 0."""
     ends = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
     texts = (completion[0]["content"] for completion in completions)
     finals = [next((text.rpartition(end)[2] for end in ends if end in text), None) for text in texts]
@@ -42,7 +42,10 @@ def get_cosine_scaled_reward(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
 ) -> Callable[..., Scores]:
-    """Right answers earn more when short, and wrong ones lose less when long (Yeo et al., 2025, arXiv:2502.03373)."""
+    """An accuracy reward scaled by length (Yeo et al., 2025, arXiv:2502.03373).
+
+    Right answers earn more when short, and wrong ones lose less when long.
+    """
 
     def scaled(correct: float, length: int) -> float:
         short, long = (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)

@@ -8,7 +8,7 @@ from grouptune.rewards.length import overlong_penalty
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:
-    """`max_penalty` times the share of n-grams that are repeats (Yeo et al., 2025, arXiv:2502.03373)."""
+    """A reward of `max_penalty` times the share of repeated n-grams (Yeo et al., 2025, arXiv:2502.03373)."""
     if max_penalty > 0:
         raise InputError(f"max_penalty must not be positive, and is {max_penalty}")
 
@@ -23,7 +23,7 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., list[float]]:
-    """Falls from 0 to -1 over the last `soft_punish_cache` tokens."""
+    """A reward that falls from 0 to -1 over the last `soft_punish_cache` tokens before `max_completion_len`."""
 
     def soft_overlong_punishment_reward(completion_ids: Sequence[Sequence[int]], **kwargs: Any) -> list[float]:
         free = max_completion_len - soft_punish_cache
