@@ -5,20 +5,15 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import torch
 import xxhash
 
-from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import InputError
 from grouptune.runlog.files import PARTIAL, remove_folder, to_json
-from grouptune.runlog.state import STATE_FILE, Metrics, TrainerState
-from grouptune.methods.protocol import Batch
+from grouptune.runlog.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 

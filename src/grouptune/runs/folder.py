@@ -9,13 +9,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from grouptune.distributed.workers import Workers
 from grouptune.errors import InputError
 from grouptune.recipe.settings import Recipe, is_address
 from grouptune.redaction import redacted
 from grouptune.runlog.files import PARTIAL, to_json, write_file
 from grouptune.runlog.recipe_facts import RECIPE_FILE
 from grouptune.runlog.state import STATE_FILE, TrainerState
-from grouptune.distributed.workers import Workers
 
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
