@@ -30,12 +30,12 @@ class Importer:
         return known[name]
 
 
-class Late(TimeoutError):
+class CoroutineTimeout(TimeoutError):
     """A coroutine was cancelled at its time limit, as opposed to raising a TimeoutError of its own."""
 
 
 def finished(result: Any, timeout: float | None = None) -> Any:
-    """`result` itself or, if it is awaitable, its value once run. Raises Late after `timeout` seconds."""
+    """`result` itself or, if it is awaitable, its value once run. Raises CoroutineTimeout after `timeout` seconds."""
     if not isinstance(result, Awaitable):
         return result
     return asyncio.run_coroutine_threadsafe(_await_guarded(result, timeout), _event_loop()).result()
@@ -47,7 +47,7 @@ async def _await_guarded(result: Awaitable[Any], timeout: float | None) -> Any:
             return await result
     except TimeoutError:
         if limit.expired():
-            raise Late from None
+            raise CoroutineTimeout from None
         raise
     except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop that all coroutines share
         raise RuntimeError(f"it raised {error!r}") from error

@@ -53,7 +53,7 @@ def reward_flat(log: RunLog) -> Finding | None:
     if any(map(rises, witnesses)) or rises(log[Metric.HELD_OUT_REWARD], 0.01):
         return None
     worthwhile_gain = 0.5 * spread.mean if spread else 0
-    return _flat_finding(log, "reward_flat", reward, trend(reward).at_most(0.05) < worthwhile_gain)
+    return _flat_finding(log, "reward_flat", reward, trend(reward).upper_bound(0.05) < worthwhile_gain)
 
 
 @diagnosis(
@@ -71,7 +71,7 @@ def loss_flat(log: RunLog) -> Finding | None:
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
         return None
-    largest_gain = trend(loss.with_values(-loss.values)).at_most(0.05)
+    largest_gain = trend(loss.with_values(-loss.values)).upper_bound(0.05)
     return _flat_finding(log, "loss_flat", loss, largest_gain < 0.1 * abs(loss.mean))
 
 
@@ -208,7 +208,7 @@ def _only_training_reward_rises(log: RunLog, total: Series) -> Finding | None:
     if seen.tail(0.25).mean <= held_out.tail(0.25).mean:
         return None
     gain = trend(seen)
-    if not gain.exceeds(0, 0.001) or rises(held_out) or trend(held_out).at_most(0.05) > 0.25 * gain.value:
+    if not gain.exceeds(0, 0.001) or rises(held_out) or trend(held_out).upper_bound(0.05) > 0.25 * gain.value:
         return None
     evidence = f"The training reward is {_start_and_end(seen)}, while the held-out one is {_start_and_end(held_out)}."
     return finding(log, "proxy_wins/held_out", "warning" if _is_ample(seen) else "info", seen.span, evidence, held_out)

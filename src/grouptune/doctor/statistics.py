@@ -29,7 +29,7 @@ class Estimate:
             return self.value > bound
         return bool(stdtr(self.freedom, (bound - self.value) / self.error) < p)
 
-    def at_most(self, p: float) -> float:
+    def upper_bound(self, p: float) -> float:
         return float(self.value - stdtrit(self.freedom, p) * self.error)
 
 

@@ -41,14 +41,14 @@ class Arena:
         text_of: Callable[[Episode], str],
         importer: Importer,
         reward_names: Collection[str],
-        is_patient: bool,
+        tolerate_first_failure: bool,
     ) -> None:
         tools = [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
         reader = cache(partial(CallReader, codec.tokenizer, info.family, settings.response_template))
         if toolbox := Toolbox(tools):  # refuse before the weights are loaded
             reader()
             codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
-        health = Health(settings.max_outage, is_patient)
+        health = Health(settings.max_outage, tolerate_first_failure)
         make = _environment_factory(settings, importer, health)
         self._rules = Rules(
             settings,

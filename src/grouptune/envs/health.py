@@ -19,10 +19,10 @@ CLOSING_TIME = 10.0  # for all environments together, when training ends early
 
 
 class Health:
-    def __init__(self, max_outage: float, is_patient: bool) -> None:
-        """With `is_patient`, a first batch that wholly fails is not fatal: one rank of many sees too few episodes."""
+    def __init__(self, max_outage: float, tolerate_first_failure: bool) -> None:
+        """`tolerate_first_failure` is for one rank of many, which sees too few episodes to give up on a first batch."""
         self._max_outage = max_outage
-        self._was_reached, self._has_worked = False, is_patient
+        self._was_reached, self._has_worked = False, tolerate_first_failure
         self._lost_batches = 0
         self._lost_since: float | None = None
         self._waiting_since: float | None = None
@@ -33,7 +33,7 @@ class Health:
         """Record that an environment has answered, which ends any wait."""
         self._was_reached, self._waiting_since, self._next_try = True, None, 0.0
 
-    def wait_in_line(self, cause: Unavailable) -> Generator[float, None, None]:
+    def wait_to_retry(self, cause: Unavailable) -> Generator[float, None, None]:
         """Yield seconds to sleep until this episode may retry, or raise Outage once the time limit has passed.
 
         Episodes retry one at a time, to spare the server.

@@ -23,8 +23,8 @@ class Pool:
         if lacking := [kind for kind in self._classes if not callable(getattr(kind, "reset", None))]:
             raise InputError(f"the environment {lacking[0].__name__} needs a reset method")
 
-    def __call__(self) -> "Borrowed":
-        return Borrowed(self)
+    def __call__(self) -> "PooledEnvironment":
+        return PooledEnvironment(self)
 
     def rewards(self) -> list[Callable[..., Any]]:
         """A reward function for each environment class that has `get_reward`, named after the class."""
@@ -53,7 +53,7 @@ def _reward_of(kind: Any) -> Callable[..., Any]:
     return reward
 
 
-class Borrowed:
+class PooledEnvironment:
     """Adapts one pooled TRL environment to our protocol. It has no `close`, which TRL would treat as a tool."""
 
     def __init__(self, pool: Pool) -> None:

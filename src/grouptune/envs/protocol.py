@@ -56,10 +56,10 @@ def read_observation(observation: Any) -> Chat:
         raise TypeError(
             f"an observation must be text, or messages whose 'role' and 'content' are text, not {observation!r:.80}"
         )
-    return [{**message, "content": whole_characters(message["content"])} for message in messages]
+    return [{**message, "content": replace_surrogates(message["content"])} for message in messages]
 
 
-def whole_characters(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """`text` with "?" for each lone surrogate, which cannot be tokenized. Cut or wrongly decoded output has them."""
     return text.encode(errors="replace").decode()
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from grouptune.envs.protocol import whole_characters
+from grouptune.envs.protocol import replace_surrogates
 from grouptune.errors import InputError, first_line
 from grouptune.recipe.settings import callable_name
 
@@ -43,7 +43,7 @@ def name_of(call: Any) -> str:
 def reply(name: str, result: Any) -> Message:
     """The tool message for a result or an exception, worded as in TRL so that a policy works in both."""
     content = {"error": str(result) or type(result).__name__} if isinstance(result, Exception) else result
-    return {"role": "tool", "name": name, "content": whole_characters(str(content))}
+    return {"role": "tool", "name": name, "content": replace_surrogates(str(content))}
 
 
 class CallReader:

@@ -13,7 +13,7 @@ from grouptune.data.examples import Examples
 from grouptune.data.turn_separators import after_turn
 from grouptune.envs.caller import Call, Caller
 from grouptune.envs.health import Health
-from grouptune.envs.pool import Borrowed
+from grouptune.envs.pool import PooledEnvironment
 from grouptune.envs.protocol import WHOLE, Unavailable, read_observation, read_step
 from grouptune.envs.schedule import Script
 from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
@@ -22,7 +22,7 @@ from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.recipe.settings import EnvironmentSettings
 from grouptune.sampling.completions import Request
 from grouptune.sampling.draws import random_key
-from grouptune.usercode import Late, finished
+from grouptune.usercode import CoroutineTimeout, finished
 
 Steps = Generator[Request | Call | float, Any, Any]
 
@@ -125,19 +125,19 @@ class Play:
                 if not isinstance(cause := fault.__cause__, Unavailable):
                     raise
             yield from self._close()
-            yield from rules.health.wait_in_line(cause)
-        is_borrowed = isinstance(self._environment, Borrowed)
-        self._instance = self._environment.instance if is_borrowed else self._environment
+            yield from rules.health.wait_to_retry(cause)
+        is_pooled = isinstance(self._environment, PooledEnvironment)
+        self._instance = self._environment.instance if is_pooled else self._environment
         if not isinstance(own_tools := getattr(self._environment, "tools", ()), list | tuple):
             raise InputError(f"the environment's 'tools' must be a list of functions, not {own_tools!r:.60}")
         self._toolbox = Toolbox([*rules.tools, *own_tools])
-        if not self._toolbox and not hasattr(self._environment, "step") and not is_borrowed:
+        if not self._toolbox and not hasattr(self._environment, "step") and not is_pooled:
             raise InputError(f"the environment {type(self._environment).__name__} has no step method, and no tools")
         if self._toolbox:
             rules.reader()  # refuses a model whose calls cannot be read
         with _as_environment_failure():
             seen = [] if observation is None else read_observation(observation)
-        self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_borrowed)
+        self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_pooled)
         if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
             message = f"the first observation makes {len(self._prompt.tokens)} tokens, and fills the model's context"
             raise _EnvironmentFailure from ValueError(message)
@@ -198,7 +198,8 @@ class Play:
             try:
                 results.append((name_of(call), (yield running)))
             except Exception as error:
-                if isinstance(error, Late) or not running.future.done():  # it may yet change what later calls would see
+                # A call that timed out may yet change what later calls would see.
+                if isinstance(error, CoroutineTimeout) or not running.future.done():
                     raise _EnvironmentFailure from self._timeout_error()
                 results.append((name_of(call), error))
         self._calls += len(results)

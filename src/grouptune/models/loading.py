@@ -69,7 +69,7 @@ def load_info(
 ) -> ModelInfo:
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
-    base = base_of(name) or name
+    base = base_model_name(name) or name
     with _as_input_errors(f"model {base}"):
         config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
         own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
@@ -147,7 +147,7 @@ def load_model(
     If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
     stored dtype, and the ranks share those pages.
     """
-    dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_of(name)
+    dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_model_name(name)
     defaults = {
         "trust_remote_code": settings.trust_remote_code,
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
@@ -171,7 +171,7 @@ def load_model(
 
 def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
     """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
-    base, cpu = base_of(name), torch.device("cpu")
+    base, cpu = base_model_name(name), torch.device("cpu")
     network = load_network(
         base or name,
         cpu,
@@ -238,7 +238,7 @@ def _is_text_only_adapter(name: str) -> bool:
         return not any("language_model" in key for key in load_peft_weights(name, device="cpu"))
 
 
-def base_of(name: str) -> str | None:
+def base_model_name(name: str) -> str | None:
     """The name of the base model if `name` is an adapter, else None."""
     with _as_input_errors(f"model {name}"):
         file = find_adapter_config_file(name)

@@ -34,11 +34,11 @@ class Scores:
 
 
 class RewardRunner:
-    def __init__(self, rewards: Mapping[str, Reward], is_patient: bool = False) -> None:
-        """With `is_patient`, a first batch that wholly fails is not fatal: one rank of many sees too few answers."""
+    def __init__(self, rewards: Mapping[str, Reward], tolerate_first_failure: bool = False) -> None:
+        """`tolerate_first_failure` is for one rank of many, which sees too few answers to give up on a first batch."""
         self.rewards = rewards
         self._reported: set[str] = set()
-        self._failed_batches: dict[str, int] = dict.fromkeys(rewards if is_patient else (), 0)  # in a row
+        self._failed_batches: dict[str, int] = dict.fromkeys(rewards if tolerate_first_failure else (), 0)  # in a row
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
         """Run every reward on `answers`. An episode whose environment failed is passed to none, and scores NaN."""

@@ -58,7 +58,7 @@ def _find_damage(folder: Path, engine: dict[str, Any], watched: str) -> str | No
     return None
 
 
-def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
+def open_checkpoint(folder: Path, watched: str = "*") -> Checkpoint | None:
     """The checkpoint in `folder`, or None, with a warning, if a file that matches the glob `watched` is damaged."""
     try:
         engine = json.loads((folder / ENGINE_FILE).read_text())
@@ -77,12 +77,12 @@ def open_sealed(folder: Path, watched: str = "*") -> Checkpoint | None:
 
 def final_model(folder: Path) -> Checkpoint | None:
     """The final model in `folder`, or None. Only the weights are verified, since users may edit the config files."""
-    return open_sealed(folder, "*.safetensors") if folder.is_dir() else None
+    return open_checkpoint(folder, "*.safetensors") if folder.is_dir() else None
 
 
 def latest_checkpoint(run: Path) -> Checkpoint | None:
     return next(
-        filter(None, (open_sealed(checkpoint_path(run, step)) for step in reversed(_checkpoint_steps(run)))), None
+        filter(None, (open_checkpoint(checkpoint_path(run, step)) for step in reversed(_checkpoint_steps(run)))), None
     )
 
 

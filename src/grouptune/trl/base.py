@@ -36,7 +36,7 @@ from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
 from grouptune.trl.models import load_processing_class, prepare_model
 from grouptune.trl.options import REFUSED
-from grouptune.trl.output import make_room, starting_point
+from grouptune.trl.output import checkpoint_to_resume, move_old_adapter_aside
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card")
@@ -114,7 +114,7 @@ class Trainer(ABC):
         run = Path(job.recipe.output_dir)
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
         with failing_together(self._workers), locked(run, self._workers):
-            resume = self._workers.first(lambda: starting_point(run, wanted, self._adapter_base))
+            resume = self._workers.first(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
             with self._open_learner(job, resume.token_budget if resume else None) as learner:
                 if resume and self._last_learner:
                     learner.start = self._last_learner.start
@@ -198,7 +198,7 @@ class Trainer(ABC):
         """Save the model on rank 0. It uses no collective, because a script may call it on that rank alone."""
         if not self._workers.is_first:
             return
-        make_room(folder, self._adapter_base)
+        move_old_adapter_aside(folder, self._adapter_base)
         trained = self._last_learner.weights.unrounded if self._last_learner else nullcontext
         with self._learner.weights.in_full_precision() if self._learner else trained():
             info = self._info

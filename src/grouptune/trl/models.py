@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from grouptune.backends.choice import choose_device
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model, add_adapter, is_quantised, network_of
-from grouptune.models.loading import base_of, load_model, read_chat_template
+from grouptune.models.loading import base_model_name, load_model, read_chat_template
 from grouptune.models.vision.families import load_processor
 from grouptune.recipe.settings import ModelSettings
 from grouptune.trl.configs import Config, SFTConfig
@@ -86,7 +86,7 @@ def load_processing_class(
     else:
         name, options = os.fspath(model), loading_options(args)
         if not (Path(name) / "tokenizer_config.json").is_file():
-            name = base_of(name) or name
+            name = base_model_name(name) or name
     if not name:
         raise InputError("the model does not say where its tokenizer is; pass processing_class")
     hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}

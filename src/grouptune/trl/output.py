@@ -9,13 +9,15 @@ from grouptune.errors import InputError
 from grouptune.models.adapters import ADAPTER_CONFIG
 from grouptune.runlog.samples import SAMPLES_FOLDER
 from grouptune.runlog.state import STATE_FILE
-from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_sealed
+from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_checkpoint
 from grouptune.runs.folder import is_run
 
 log = logging.getLogger(__name__)
 
 
-def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None, base: str | None) -> Checkpoint | None:
+def checkpoint_to_resume(
+    run: Path, resume: str | os.PathLike[str] | bool | None, base: str | None
+) -> Checkpoint | None:
     """The checkpoint to resume from, or None for a fresh run, for which earlier checkpoints are moved aside.
 
     `base` is the base model of the adapter that will be trained, if any.
@@ -35,12 +37,12 @@ def starting_point(run: Path, resume: str | os.PathLike[str] | bool | None, base
             f"{foreign[0]} was written by another trainer, whose pickled optimizer grouptune does not load. "
             "Pass that folder as the model to train on from its weights."
         )
-    if checkpoint := latest_checkpoint(run) if resume is True else open_sealed(Path(resume)):
+    if checkpoint := latest_checkpoint(run) if resume is True else open_checkpoint(Path(resume)):
         return checkpoint
     raise InputError(f"there is no whole checkpoint to resume from in {run if resume is True else resume}")
 
 
-def make_room(folder: Path, base: str | None) -> None:
+def move_old_adapter_aside(folder: Path, base: str | None) -> None:
     """Move an old adapter out of `folder` before a full model is saved there, or it would be loaded instead."""
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))
