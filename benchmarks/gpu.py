@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 from workloads import GROUP_SIZE, LEARNING_RATE, random_reward
 
 import grouptune
-from grouptune.backends.choice import choose_device, choose_dtype, memory_in_use, synchronize
+from grouptune.backends.choice import choose_backend, choose_device, choose_dtype
 
 STEPS, RANK = 4, 16
 FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -77,7 +77,7 @@ def with_grouptune(model: Path, workload: Workload, output: Path) -> tuple[list[
         "optimizer": {"learning_rate": LEARNING_RATE},
         "run": {"steps": STEPS, "prompts_per_step": workload.prompts},
     }
-    return grouptune.train(recipe).log_history[1:STEPS], memory_in_use(choose_device())
+    return grouptune.train(recipe).log_history[1:STEPS], choose_backend(choose_device()).peak_memory()
 
 
 def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> tuple[float, int]:
@@ -106,16 +106,17 @@ def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> t
     adapter = LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     data = Dataset.from_list(rows(workload))
     GRPOTrainer(str(model), random_reward, config, data, peft_config=adapter, callbacks=[stopwatch]).train()
-    return median(stopwatch.step_times[1:]), memory_in_use(device)
+    return median(stopwatch.step_times[1:]), choose_backend(device).peak_memory()
 
 
 def bandwidth() -> float:
     """Bytes read in a second."""
-    block, times = torch.ones(2**28, device=choose_device()), []
+    backend = choose_backend(choose_device())
+    block, times = torch.ones(2**28, device=backend.device), []
     for _ in range(6):
         start = time.perf_counter()
         block.sum()
-        synchronize(block.device)
+        backend.synchronize()
         times.append(time.perf_counter() - start)
     return block.nbytes / min(times)
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 from workloads import GROUP_SIZE, Workload
 
-from grouptune.backends.choice import synchronize
+from grouptune.backends.protocol import Backend
 
 
 @dataclass(frozen=True)
@@ -19,19 +19,22 @@ class Machine:
     bytes_per_weight: int
 
     @classmethod
-    def measure(cls, device: torch.device, dtype: torch.dtype) -> "Machine":
+    def measure(cls, backend: Backend) -> "Machine":
+        device, dtype = backend.device, backend.dtype
+
         def fastest(work: Callable[[], object]) -> float:
             times = []
             for _ in range(20):
                 start = time.perf_counter()
                 work()
-                synchronize(device)
+                backend.synchronize()
                 times.append(time.perf_counter() - start)
             return min(times)
 
         size = 2048 if device.type == "cpu" else 8192
         square, block = torch.randn((size, size), device=device).to(dtype), torch.ones(2**27, device=device)
-        return cls(2 * size**3 / fastest(lambda: square @ square.T), block.nbytes / fastest(block.sum), dtype.itemsize)
+        seconds = min(fastest(lambda: square @ square.T), fastest(lambda: backend.linear(square, square, None)))
+        return cls(2 * size**3 / seconds, block.nbytes / fastest(block.sum), dtype.itemsize)
 
     def __str__(self) -> str:
         return f"{self.flops / 1e9:.0f} GFLOP/s, {self.bandwidth / 1e9:.0f} GB/s"

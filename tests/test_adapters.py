@@ -11,8 +11,6 @@ from transformers import AutoModelForCausalLM
 import grouptune
 from grouptune.models.adapters import add_adapter, four_bit, network_of
 from grouptune.models.loading import load_network
-from grouptune.models.probe import choose_policy
-from grouptune.models.tape import Tape
 from grouptune.models.weights import MasterWeights
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution
@@ -32,9 +30,9 @@ def adapted(network, **options):
     return add_adapter(network, LoraConfig(r=4, init_lora_weights=False, **{"target_modules": "all-linear", **options}))
 
 
-def answers(policy, tape=None):
+def answers(engine):
     requests = [Request((40, 41, 42), 8, key) for key in range(4)]
-    return sample(policy, requests, Distribution(), StopRules(frozenset([2])), 4, tape)
+    return sample(engine.sampler, requests, Distribution(), StopRules(frozenset([2])), 4)
 
 
 def trained_gradients(model):
@@ -60,25 +58,25 @@ def test_sampler_and_scorer_use_the_adapter_as_peft_does(options):
     with torch.no_grad():
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter += 0.05 * torch.randn_like(parameter)
-    policy = choose_policy(network_of(model))
-    tape = Tape(policy.model.base_model, 100) if tiny.DEVICE.type == "cpu" and policy.shares else None
-    episodes = answers(policy, tape)
+    engine = tiny.engine(network_of(model))
+    with engine.one_step(1):  # so the update takes the sampler's activations
+        episodes = answers(engine)
+        found = tiny.logprobs(engine, episodes)
     expected = tiny.stock_logprobs(model, episodes)
     assert_close(torch.tensor([p for item in episodes for p in item.logprobs]), expected.cpu(), atol=1e-4, rtol=0)
     expected.mean().backward()
-    gradients, layout = trained_gradients(model), policy.lay_out(episodes)
-    with tape.replaying(layout) if tape else torch.enable_grad():
-        policy.logprobs(layout).mean().backward()
+    gradients = trained_gradients(model)
+    found.mean().backward()
     assert_close(trained_gradients(model), gradients, atol=1e-4, rtol=0)
 
 
 def test_the_next_samples_come_from_the_changed_adapter():
     model = adapted(tiny.make_model())
-    policy = choose_policy(network_of(model))
-    before = answers(policy)
+    engine = tiny.engine(network_of(model))
+    before = answers(engine)
     with torch.no_grad():
         model.base_model.model.model.layers[0].mlp.down_proj.lora_B.default.weight.mul_(-20)
-    after = answers(policy)
+    after = answers(engine)
     assert [item.tokens for item in after] != [item.tokens for item in before]
     assert after[0].logprobs == pytest.approx(tiny.stock_logprobs(model, after[:1]).tolist(), abs=1e-4)
 
@@ -116,7 +114,7 @@ def test_grpo_from_a_trained_adapter_has_that_adapter_as_its_reference(project, 
 def test_the_exported_model_is_the_trained_policy(project, monkeypatch, settings):
     base = tiny.save_model(project.parent / "tied", tie_word_embeddings=True, hidden_size=64, intermediate_size=64)
     policies, save = [], Learner.save
-    monkeypatch.setattr(Learner, "save", lambda self, folder: (policies.append(self.policy), save(self, folder)))
+    monkeypatch.setattr(Learner, "save", lambda self, folder: (policies.append(self.engine.policy), save(self, folder)))
     grouptune.train(project, "model.name=tied", *settings)
     grouptune.export(project.parent / "run", project.parent / "plain")
 
@@ -139,12 +137,12 @@ def test_qlora_gradients_after_sampling_equal_the_dequantised_models(tmp_path):
             module.support_avx512bf16_for_cpu = True
     model, oracle = adapted(quantised), adapted(plain.dequantize(torch.float32))
     oracle.load_state_dict({name: value for name, value in model.state_dict().items() if "lora_" in name}, strict=False)
-    policy = choose_policy(network_of(model))
-    episodes = answers(policy)
-    policy.logprobs(policy.lay_out(episodes)).mean().backward()
+    engine = tiny.engine(network_of(model))
+    episodes = answers(engine)
+    tiny.logprobs(engine, episodes).mean().backward()
     tiny.stock_logprobs(oracle, episodes).mean().backward()
     found = trained_gradients(model)
-    assert policy.shares
+    assert tiny.shares(engine)
     assert all(gradient.abs().max() > 1e-3 for gradient in found.values())
     assert_close(found, trained_gradients(oracle), atol=1e-4, rtol=0)
 
@@ -193,7 +191,7 @@ def test_activation_checkpointing_changes_neither_samples_nor_gradients(project,
 def test_activation_checkpointing_keeps_far_fewer_values():
     kept = []
     for recomputes in (False, True):
-        policy = choose_policy(tiny.make_model(num_hidden_layers=4), recomputes=recomputes)
+        engine = tiny.engine(tiny.make_model(num_hidden_layers=4), checkpointed=recomputes)
         kept.append(0)
 
         def count(tensor):
@@ -201,7 +199,7 @@ def test_activation_checkpointing_keeps_far_fewer_values():
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            policy.logprobs(policy.lay_out([tiny.episode(range(4, 200), [7])]))
+            tiny.logprobs(engine, [tiny.episode(range(4, 200), [7])])
     assert kept[1] < kept[0] / 5
 
 

@@ -3,8 +3,8 @@ from statistics import fmean
 
 import pytest
 
-from grouptune.envs.consulting import ACTIONS, Consulting, scenario
 from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
+from grouptune.envs.consulting import ACTIONS, Consulting, scenario
 
 
 def test_an_engagement_by_hand():

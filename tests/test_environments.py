@@ -16,7 +16,7 @@ import grouptune
 from grouptune.cli import app
 from grouptune.episodes import Stop
 from grouptune.errors import InputError, TrainingError
-from grouptune.sampling.store import NodeStore
+from grouptune.sampling.runner import ModelRunner
 
 JOINT = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -34,30 +34,30 @@ def saved(folder, step=1):
         ("gpt2", None),
         ("lfm2", tiny.CHAT_TEMPLATE),
     ],
-    ids=["llama", "drops reasoning", "window", "no template", "stock path"],
+    ids=["llama", "drops reasoning", "window", "no template", "padded path"],
 )
 @pytest.mark.parametrize("batch_size", [3, 128])
 def test_three_turns_equal_the_stock_model_on_the_flat_sequences(tmp_path, family, template, batch_size):
     model = tiny.save_model(tmp_path / "model", family, tiny.make_tokenizer(template), eos_token_id=list(range(2, 40)))
     stage = Stage(recipe(tmp_path, model, Echo), f"sampling.batch_size={batch_size}", "run.token_budget=300")
-    batch, network = stage.collect(), stage.policy.model
+    batch, network = stage.collect(), stage.engine.policy.model
     assert {episode.stop for episode in batch.episodes} == {Stop.DONE}
     assert len({episode.cut_turns for episode in batch.episodes}) > 1  # turns end in both ways
-    stage.learner.scorer().backward(batch, stage.watch)
+    stage.learner.updater().backward(batch, stage.watch)
     ours = tiny.take_gradients(network)
 
     stock = tiny.stock_logprobs(network, batch.episodes, vocabulary=stage.job.method.vocabulary)
     sampled = torch.tensor([value for episode in batch.episodes for value in episode.logprobs], device=stock.device)
     torch.testing.assert_close(sampled, stock, atol=1e-4, rtol=0)
-    torch.testing.assert_close(stage.policy.logprobs(stage.policy.lay_out(batch.episodes)), stock, atol=1e-4, rtol=0)
+    torch.testing.assert_close(tiny.logprobs(stage.engine, batch.episodes), stock, atol=1e-4, rtol=0)
     lengths = torch.tensor([len(episode.chosen) for episode in batch.episodes])
     (-(stock.cpu() * batch.advantages.repeat_interleave(lengths)).sum() / lengths.sum()).backward()
     assert_same_gradients(ours, tiny.take_gradients(network))
 
 
 def test_the_sampler_computes_each_distinct_token_once(tmp_path, model_folder, monkeypatch):
-    computed, compute = [], NodeStore.compute
-    monkeypatch.setattr(NodeStore, "compute", lambda s, r, t, i: (computed.extend(t), compute(s, r, t, i)))
+    computed, compute = [], ModelRunner.compute
+    monkeypatch.setattr(ModelRunner, "compute", lambda s, r, t, i: (computed.extend(t), compute(s, r, t, i)))
     contexts = [episode.context for episode in Stage(recipe(tmp_path, model_folder, Echo)).collect().episodes]
     assert len(computed) == len({context[:end] for context in contexts for end in range(1, len(context) + 1)})
 
@@ -292,7 +292,7 @@ def test_environments_are_closed_when_the_sampler_fails(tmp_path, model_folder, 
         def close(self):
             closed.append(self)
 
-    monkeypatch.setattr(NodeStore, "compute", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "compute", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         grouptune.train(recipe(tmp_path, model_folder, Counted))
     assert set(opened) == set(closed) != set()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -14,14 +15,15 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from test_training import bit_exact, contents, interrupt
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 from typer.testing import CliRunner
 
 import grouptune
 from grouptune.cli import app
-from grouptune.models.policy import Policy
-from grouptune.sampling.store import NodeStore
+from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.grpo.method import Grpo
+from grouptune.sampling.runner import ModelRunner
+from grouptune.training.memory import choose_token_budget
 from grouptune.training.optimizer import Optimizer
 from grouptune.trl import SFTConfig, SFTTrainer
 
@@ -111,18 +113,58 @@ def test_after_an_interrupt_a_trainers_model_generates_and_trains_on(tmp_path, m
     assert trainer.train(resume_from_checkpoint=True).global_step == 4
 
 
-def run_out():
+def run_out_on_a_gpu():
     raise torch.OutOfMemoryError
 
 
+@pytest.mark.parametrize("run_out", [run_out_on_a_gpu, lambda: torch.empty(2**50), lambda: np.empty(2**50)])
 @pytest.mark.parametrize(
-    ("owner", "name", "call", "retry"),
-    [(Policy, "predicting_features", 4, "micro-batches of 35 tokens"), (NodeStore, "compute", 9, "64 answers")],
+    ("owner", "name", "retry"),
+    [(GrpoBatch, "loss", "micro-batches of 35 tokens"), (ModelRunner, "compute", "64 answers")],
 )
-def test_running_out_of_memory_halves_the_size_and_repeats(project, monkeypatch, caplog, owner, name, call, retry):
-    arguments = [project, "run.token_budget=70", "objective.beta=0.1", "optimizer.adam_epsilon=1e-3"]
+def test_running_out_of_memory_halves_the_size_and_repeats(project, monkeypatch, caplog, owner, name, retry, run_out):
+    def arm(*_):
+        monkeypatch.setattr(Grpo, "collect", collect)
+        at_call(monkeypatch, owner, name, 2, run_out)  # after some of the step's work
+        return collect(*_)
+
+    arguments, collect = (
+        [project, "run.token_budget=70", "objective.beta=0.1", "optimizer.adam_epsilon=1e-3"],
+        Grpo.collect,
+    )
     expected = grouptune.train(*arguments, "output_dir=whole")
-    at_call(monkeypatch, owner, name, call, run_out)  # after some of the step's work
+    monkeypatch.setattr(Grpo, "collect", arm)
     found = grouptune.train(*arguments)
     assert f"Trying again with {retry}" in caplog.text
     assert_close(*(load_file(run.model_dir / "model.safetensors") for run in (found, expected)), atol=1e-5, rtol=0)
+
+
+def test_another_runtime_error_is_not_taken_for_a_lack_of_memory(project, monkeypatch):
+    at_call(monkeypatch, GrpoBatch, "loss", 1, lambda: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        grouptune.train(project)
+
+
+def test_activation_checkpointing_allows_a_larger_token_budget(monkeypatch):
+    model, backend = tiny.make_model(num_hidden_layers=16), tiny.backend()
+    monkeypatch.setattr(backend, "free_memory", lambda: 12 * model.num_parameters() + 2 * 300 * 16 * 32 * 32 * 4)
+    plain, checkpointed = (choose_token_budget(model, backend, 5000, 1, flag) for flag in (False, True))
+    assert (plain, checkpointed) == (300, 300 * 16 * 32 // (16 + 2 * 32))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_callback_sees_the_clipped_gradients_before_the_step_and_may_change_them(tmp_path, model_folder, bf16):
+    class Inspector(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            norms.append(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item())
+            model.lm_head.weight.grad = None
+            model.model.norm.weight.grad.zero_()
+
+    config = SFTConfig(str(tmp_path), max_steps=2, use_cpu=True, bf16=bf16, learning_rate=1e-2, max_grad_norm=0.25)
+    rows, norms = Dataset.from_dict({"text": ["some text"]}), []
+    trainer = SFTTrainer(model_folder, config, train_dataset=rows, callbacks=[Inspector()])
+    before = {name: values.clone() for name, values in trainer.model.named_parameters()}
+    trainer.train()
+    assert norms == pytest.approx([0.25, 0.25], rel=1e-4)
+    unchanged = {name for name, values in trainer.model.named_parameters() if torch.equal(values, before[name])}
+    assert unchanged == {"lm_head.weight", "model.norm.weight"}

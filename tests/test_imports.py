@@ -13,12 +13,18 @@ SOURCE = Path(grouptune.__file__).parent
 HELPERS = {"boxes", "errors", "interrupts", "redaction", "usercode"}  # small, and free of torch
 MAY_IMPORT = {
     **dict.fromkeys(("episodes", "recipe", "objectives", "runlog", *HELPERS), ()),
-    **dict.fromkeys(("data", "model", "rewards"), ("episodes", "recipe")),
-    "sampling": ("model",),
+    "tree": ("episodes",),
+    "backends": ("tree",),
+    "models": ("backends", "recipe"),
+    "sampling": ("models",),
+    **dict.fromkeys(("data", "rewards"), ("episodes", "recipe")),
     "envs": ("sampling", "data"),
+    "methods": ("envs", "rewards", "objectives", "runlog"),
+    "distributed": ("models",),
     "doctor": ("runlog",),
     "report": ("doctor",),
-    "training": ("envs", "rewards", "objectives", "report"),
+    "runs": ("distributed", "runlog"),
+    "training": ("methods", "runs", "report"),
     **dict.fromkeys(("cli", "trl", "__init__"), ("training",)),
     "__main__": ("cli",),
 }
@@ -49,8 +55,12 @@ def test_a_package_imports_only_what_it_may(path):
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("cli", {"torch", "numpy", "pydantic"}), ("report.command", {"torch", "transformers"})],
+    [
+        ("cli", {"torch", "numpy", "pydantic"}),
+        ("report.command", {"torch", "transformers"}),
+        ("tree.packing", {"torch"}),
+    ],
 )
-def test_the_help_and_the_doctor_load_nothing_heavy(module, heavy):
+def test_the_help_the_doctor_and_the_tree_load_nothing_heavy(module, heavy):
     script = f"import sys, grouptune.{module}; print(*sys.modules)"
     assert heavy & set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set()

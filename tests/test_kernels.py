@@ -1,255 +1,250 @@
-"""The CPU kernels, beside fp32 arithmetic on the same bf16 values."""
+"""Every CPU kernel beside the reference backend in fp32 on the same values, on each instruction set and dtype.
 
-import copy
-from dataclasses import replace
+Nothing here skips: a library that this processor could run and that is missing is a failure.
+"""
 
+import numpy as np
 import pytest
-import test_vision
 import tiny
 import torch
-import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model
+from kernel_builds import EMULATED, emulated_library
 from torch.testing import assert_close
-from transformers.models.llama import modeling_llama as llama
 
-import grouptune
-from grouptune.models.head import Head
-from grouptune.models.native import elementwise, layers, library, softmax
-from grouptune.models.native.attention import attend, tower_attention
-from grouptune.models.native.linear import linear
-from grouptune.models.native.recording import Recording
-from grouptune.models.probe import choose_policy
-from grouptune.models.tape import Tape
-from grouptune.models.weights import MasterWeights
-from grouptune.sampling.completions import Request, StopRules
-from grouptune.sampling.draws import Distribution, draw
-from grouptune.sampling.protocol import sample
+from grouptune.backends.cpu import head
+from grouptune.backends.cpu.backend import CpuBackend
+from grouptune.backends.cpu.library import open_library, usable_instruction_sets
+from grouptune.backends.protocol import AttentionOptions, Projection
+from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.tree.packing import pack_tree
+from grouptune.tree.prefix_tree import Run
 
-pytestmark = pytest.mark.skipif(not library.kernels() or tiny.DEVICE.type != "cpu", reason="they do not run here")
-WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 64, "vocab_size": 320, "initializer_range": 0.05}
+CPU = torch.device("cpu")
+REFERENCE = ReferenceBackend(CPU, torch.float32)
+NATIVE = {instructions.name: instructions for instructions in usable_instruction_sets()}
+BUILDS = [
+    pytest.param((name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * (name in EMULATED))
+    for name in (*NATIVE, *EMULATED)
+    for dtype in (torch.float32, torch.bfloat16)
+]
 
 
-@pytest.fixture(autouse=True)
-def two_threads():
-    """`make test` allows one, which would hide a fault in how a kernel divides its work."""
+@pytest.fixture(scope="module", params=BUILDS)
+def library(request, tmp_path_factory):
+    name, dtype = request.param
+    if name in NATIVE:
+        return open_library(NATIVE[name], dtype)
+    return emulated_library(name, dtype, tmp_path_factory.getbasetemp())
+
+
+class Bench:
+    """A backend on one library, with a list of the kernels that it has called."""
+
+    def __init__(self, library, monkeypatch):
+        self.backend, self.dtype, self.called, call = (
+            CpuBackend(CPU, library.dtype, library),
+            library.dtype,
+            [],
+            library.call,
+        )
+        monkeypatch.setattr(
+            library, "call", lambda name, *arguments: (self.called.append(name), call(name, *arguments))
+        )
+
+    def numbers(self, *shape, scale=1.0):
+        return (scale * torch.randn(shape)).to(self.dtype).requires_grad_()
+
+    def assert_near(self, found, expected, share=None):
+        """The errors of a sum follow the size of its terms. bf16 keeps 8 bits."""
+        share = share or (1e-5 if self.dtype == torch.float32 else 0.012)
+        assert_close(found.float(), expected.float(), rtol=share, atol=share * expected.abs().max().item())
+
+    def compare(self, function, inputs, kernels, share=None):
+        """`function(backend, *inputs)` and its gradients, which must have used exactly these kernels."""
+        exact = [tensor.detach().float().requires_grad_() for tensor in inputs]
+        found, expected = function(self.backend, *inputs), function(REFERENCE, *exact)
+        self.assert_near(found, expected, share)
+        upstream = torch.randn(found.shape).to(self.dtype)
+        found.backward(upstream.to(found.dtype))
+        expected.backward(upstream.float())
+        for ours, theirs in zip(inputs, exact, strict=True):
+            self.assert_near(ours.grad, theirs.grad, share)
+        assert set(self.called) == set(kernels)
+
+
+@pytest.fixture
+def bench(library, monkeypatch):
+    """With three threads: `make test` allows one, which would hide a fault in how a kernel divides its work."""
     allowed = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
+    torch.set_num_threads(3)
+    torch.manual_seed(0)
+    yield Bench(library, monkeypatch)
     torch.set_num_threads(allowed)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
 
 
-def numbers(*shape):
-    return torch.randn(shape).bfloat16().requires_grad_()
-
-
-def assert_near(found, expected, share=0.01):
-    """bf16 keeps 8 bits, and the errors of a sum follow the size of its terms."""
-    assert_close(found.float(), expected.float(), rtol=share, atol=share * expected.float().abs().max().item())
-
-
-def assert_same_function(ours, exact, *inputs):
-    found, expected = ours(*inputs), exact(*(tensor.float() for tensor in inputs))
-    assert_near(found, expected)
-    upstream = torch.randn(found.shape).bfloat16()
-    for pair in zip(*(torch.autograd.grad(y, inputs, upstream.to(y.dtype)) for y in (found, expected)), strict=True):
-        assert_near(*pair)
-
-
-@pytest.mark.parametrize("tokens", [1, 15, 16, 17, 33, 48, 50, 97, 128])
-def test_a_decode_steps_product(tokens):
-    inputs, weight, bias = numbers(1, tokens, 128), numbers(192, 128), numbers(192)
-    with torch.no_grad():
-        for offset in (None, bias):
-            expected = F.linear(inputs.float(), weight.float(), offset if offset is None else offset.float())
-            assert_close(linear(weight, offset, inputs).float(), expected, rtol=2**-8, atol=1e-4)
-
-
-@pytest.mark.parametrize("tokens", [1, 7, 512, 513, 1031])
-def test_weight_gradients_add_up_in_the_master(tokens):
-    model = tiny.make_model(**WIDE)
-    master = MasterWeights(model, torch.bfloat16).tensors["lm_head.weight"]
-    inputs, upstream = numbers(2, tokens, 64), numbers(2, tokens, 320)
-    for part in range(2):
-        linear(model.lm_head.weight, None, inputs[part]).backward(upstream[part])
-    assert_close(master.grad, upstream.flatten(0, 1).float().T @ inputs.flatten(0, 1).float(), atol=1e-3, rtol=1e-5)
-
-
-def test_a_layers_output_may_be_changed_in_place():
-    assert_same_function(
-        lambda x, weight, bias: linear(weight, bias, x).mul_(2),
-        lambda x, weight, bias: F.linear(x, weight, bias) * 2,
-        *(numbers(1, 5, 64), numbers(64, 64), numbers(64)),
-    )
-
-
-def test_qwen_vl_decodes_in_bf16_with_a_head_size_that_does_not_fit():
-    policy, _, prompts = test_vision.setting("qwen2_vl")
-    MasterWeights(policy.model, torch.bfloat16)
-    policy = replace(policy, native=layers.native_forwards(policy.model))
-    requests = [Request(prompt.tokens, 9, key, prompt.images) for key, prompt in enumerate(prompts)]
-    with policy.one_step(), torch.no_grad():
-        episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
-        scored = policy.logprobs(policy.lay_out(episodes))
-    assert [value for episode in episodes for value in episode.logprobs] == pytest.approx(scored.tolist(), abs=0.1)
-
-
-def test_norms_gates_and_rotations():
-    assert_same_function(
-        lambda x, weight: elementwise.Norm.apply(x, weight, 0.1),
-        lambda x, weight: F.rms_norm(x, [128], weight, 0.1),
-        *(numbers(3, 200, 128), numbers(128)),
-    )
-    assert_same_function(elementwise.Gate.apply, lambda gate, up: F.silu(gate) * up, numbers(300, 64), numbers(300, 64))
-    assert_same_function(elementwise.Gelu.apply, lambda x: F.gelu(x, approximate="tanh"), numbers(300, 64))
-    cos, sin = numbers(2, 2, 5, 128).detach()
-    assert_same_function(
-        lambda x: elementwise.Rotation.apply(x, cos, sin),
-        lambda x: llama.apply_rotary_pos_emb(x, x, cos.float(), sin.float())[0],
-        numbers(2, 3, 5, 128),
-    )
-
-
-@pytest.mark.parametrize(("seed", "window", "size"), [(0, None, 64), (1, 7, 64), (2, 100, 128), (3, None, 128)])
-def test_attention_on_a_tree(seed, window, size):
-    episodes, policy = tiny.random_episodes(seed, longest=230), choose_policy(tiny.make_model())
-    paths = replace(policy, native={None: None}).lay_out(episodes).plan
-    nodes = paths.positions.shape[-1]
-    sees = torch.zeros((nodes, nodes), dtype=torch.bool)
-    for run in paths._runs:
-        for depth, node in enumerate(run.path):
-            sees[node, run.path[: depth + 1][-(window or nodes) :]] = True
-
-    def exact(*tensors):
-        heads_first = (tensor.transpose(0, 1)[None] for tensor in tensors)
-        return F.scaled_dot_product_attention(*heads_first, sees, scale=0.1, enable_gqa=True).transpose(1, 2)
-
-    inputs = numbers(nodes, 6, size), numbers(nodes, 2, size), numbers(nodes, 2, size)
-    assert_same_function(lambda *tensors: attend(paths, *tensors, window, 0.1), exact, *inputs)
-
-
-def test_attention_in_a_tower():
-    module = torch.nn.Module()
-    module.is_causal = False
-    assert_same_function(
-        lambda *tensors: tower_attention(module, *tensors, None)[0],
-        lambda *tensors: F.scaled_dot_product_attention(*tensors).transpose(1, 2),
-        *(numbers(2, 3, 201, 64) for _ in range(3)),
-    )
-
-
-@pytest.mark.parametrize("chunk", [2**26, 1000])
-@pytest.mark.parametrize("is_known", [False, True])
-def test_the_head(monkeypatch, chunk, is_known):
-    monkeypatch.setattr(softmax, "CHUNK_ELEMENTS", chunk)
-    rows, tokens = torch.tensor([0, 0, 0, 1, 2, 3, 4, 5, 6]), torch.tensor([5, 5, 299, *range(6)])
-    features, weight = numbers(7, 64), (numbers(320, 64) / 4).detach().requires_grad_()
-
-    def exact(features, weight):
-        logits = features @ weight.T
-        logits = logits + (F.linear(features.bfloat16(), weight.bfloat16()) - logits).detach()  # rounded as ours are
-        return (logits[:, :300] * 0.5 / 0.7).log_softmax(-1)[rows, tokens]
-
-    def ours(features, weight):
-        projection = torch.nn.Linear(64, 320, bias=False)
-        del projection.weight
-        projection.weight = weight
-        known = exact(features.float(), weight.float()).detach() if is_known else None
-        return Head(projection, 300, scale=0.5).logprobs(features, rows, tokens, 0.7, known)
-
-    assert_close(ours(features, weight), exact(features.float(), weight.float()), atol=1e-5, rtol=0)
-    assert_same_function(ours, exact, features, weight)
-
-
-@pytest.mark.parametrize("how", [Distribution(0.7), Distribution(banned=(3, 9)), Distribution(0, banned=(3,))])
-def test_draws_are_those_of_the_portable_sampler(monkeypatch, how):
-    logits, places = torch.randn(5, 320) * 3, torch.arange(2000)
-    logits[0, 4], logits[1, 3], logits[2, 3] = -torch.inf, 9, 300
-    found = draw(logits, places % 5, places, places, how)
-    monkeypatch.setattr(softmax, "kernels", lambda: None)
-    assert_close(vars(found), vars(draw(logits, places % 5, places, places, how)), atol=1e-4, rtol=0)
-
-
+@pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
-    ("family", "replaced"),
+    ("tokens", "inputs", "outputs"),
     [
-        ("llama", {"LlamaAttention", "LlamaMLP", "LlamaRMSNorm"}),
-        ("qwen2", {"Qwen2Attention", "Qwen2MLP", "Qwen2RMSNorm"}),
-        ("qwen3", {"Qwen3Attention", "Qwen3MLP", "Qwen3RMSNorm"}),
-        ("mistral", {"MistralAttention", "MistralMLP", "MistralRMSNorm"}),
-        ("gemma2", {"Gemma2Attention", "GELUTanh"}),  # its norm has an offset
-        ("cohere", {"CohereMLP"}),  # it rotates neighbours
+        *((tokens, 130, 205) for tokens in (1, 4, 8, 9, 16, 17, 33, 48, 65, 96, 97)),  # each tile of a decode step
+        (1, 1, 1),
+        (5, 3, 7),
+        (24, 67, 96),
+        (128, 64, 64),
+        (301, 777, 13),  # several blocks along the inputs, and along the tokens for the weight's gradient
+        (101, 9, 1801),  # and along the outputs
     ],
 )
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_a_whole_model_samples_and_learns_as_the_stock_one(family, replaced, recomputes):
-    model = tiny.make_model(family, **WIDE, pad_token_id=5).bfloat16().float()
-    stock, policy = copy.deepcopy(model), choose_policy(model, recomputes=recomputes)
-    weights = MasterWeights(model, torch.bfloat16)
-    policy = replace(policy, native=layers.native_forwards(model))
-    assert {type(layer).__name__ for layer in policy.native} - {"Linear", "Embedding"} == replaced
+def test_a_linear_layer(bench, tokens, inputs, outputs, has_bias):
+    tensors = bench.numbers(1, tokens, inputs), bench.numbers(outputs, inputs), *[bench.numbers(outputs)] * has_bias
+    bench.compare(lambda backend, x, weight, bias=None: backend.linear(x, weight, bias), tensors, LINEAR)
 
-    tape = None if recomputes else Tape(policy.trunk, 500)
-    requests = [Request(tuple(range(4, 60 + key // 3 * 20)), 12, key) for key in range(6)]
-    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 6, tape)
-    layout, expected = policy.lay_out(episodes), tiny.stock_logprobs(stock, episodes)
-    with tape.replaying(layout) if tape else torch.enable_grad() as replayed:
-        found = policy.logprobs(layout)
-    assert bool(replayed) != recomputes
-    for logprobs in (found, torch.tensor([value for episode in episodes for value in episode.logprobs])):
-        assert_close(logprobs, expected, atol=0.02, rtol=0)
-    signs = torch.randn(len(found))
-    torch.autograd.backward([found, expected], [signs, signs])
-    for name, gradient in tiny.take_gradients(stock).items():
-        assert_near(weights.tensors[name].grad, gradient, share=0.03)
-    assert not any("forward" in vars(layer) for layer in model.modules())
+
+def test_a_layers_output_may_be_changed_in_place_and_its_input_need_not_be_contiguous(bench):
+    tensors = bench.numbers(1, 64, 5), bench.numbers(64, 64)
+    bench.compare(lambda backend, x, weight: backend.linear(x.mT, weight, None).mul_(2), tensors, LINEAR)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 128, 129, 531])
+def test_weight_gradients_add_up_in_fp32(bench, tokens):
+    weight, inputs, upstream = bench.numbers(75, 33), bench.numbers(2, tokens, 33), bench.numbers(2, tokens, 75)
+    weight.grad_dtype = torch.float32
+    for part in range(2):
+        bench.backend.linear(inputs[part], weight, None).backward(upstream[part])
+    bench.assert_near(weight.grad, upstream.flatten(0, 1).float().T @ inputs.flatten(0, 1).float(), share=1e-5)
+
+
+def test_a_result_does_not_depend_on_the_number_of_threads(bench):
+    runs = list(pack_tree(tiny.random_episodes(1, longest=60), lambda *_: None).runs.values())
+    inputs = bench.numbers(sum(run.new_count for run in runs), 450)
+    weight, scale, results = bench.numbers(96, 450, scale=0.05), bench.numbers(450), []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        projected = bench.backend.linear(bench.backend.rms_norm(inputs, scale, 1e-6, 0.0), weight, None)
+        query, key, value = projected.view(-1, 6, 16).split([4, 1, 1], dim=1)
+        output = bench.backend.plan_attention(runs, False).attend(query, key, value, AttentionOptions(0.2))
+        output.backward(output.detach())
+        results.append([output, inputs.grad, weight.grad])
+        inputs.grad = weight.grad = None
+    assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+@pytest.mark.parametrize("shape", [(2, 3), (3, 100, 128), (777, 67)])
+def test_a_norm(bench, shape, offset):
+    tensors = bench.numbers(*shape), bench.numbers(shape[-1])
+    bench.compare(lambda backend, x, w: backend.rms_norm(x, w, 0.1, offset), tensors, ["rms_norm", "rms_norm_backward"])
+
+
+@pytest.mark.parametrize("scale", [1, 200])
+@pytest.mark.parametrize("shape", [(1, 5), (300, 64), (211, 67)])
+@pytest.mark.parametrize(("name", "inputs"), [("swiglu", 2), ("gelu", 1)])
+def test_an_activation(bench, name, inputs, shape, scale):
+    tensors = [bench.numbers(*shape, scale=scale) for _ in range(inputs)]
+    bench.compare(lambda backend, *tensors: getattr(backend, name)(*tensors), tensors, [name, f"{name}_backward"])
+
+
+@pytest.mark.parametrize(("batch", "tokens", "size"), [(1, 1, 2), (2, 5, 128), (2, 150, 86)])
+def test_a_rotation(bench, batch, tokens, size):
+    cos, sin = bench.numbers(2, 1, tokens, size).detach()  # one set of angles serves the whole batch
+    tensors = [bench.numbers(batch, 3, tokens, size)]
+    bench.compare(lambda backend, x: backend.rotate(x, cos.to(x.dtype), sin.to(x.dtype)), tensors, ["rotate"])
 
 
 @pytest.mark.parametrize(
-    ("family", "repeats"), [("llama", True), ("qwen3", True), ("lora", True), ("gemma2", False), ("qwen2_moe", False)]
+    ("seed", "longest", "window", "heads", "key_heads", "size"),
+    [
+        (0, 230, None, 6, 2, 64),
+        (1, 230, 7, 2, 2, 8),
+        (2, 150, 100, 3, 1, 80),
+        (3, 40, None, 7, 1, 33),
+        (4, 3, 2, 4, 2, 1),
+        (5, 40, None, 2, 1, 256),
+    ],
 )
-def test_a_recorded_decode_step_gives_the_models_own_numbers(monkeypatch, family, repeats):
-    def run():
-        tape = Tape(policy.trunk, 900)
-        episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 20, tape)
-        with torch.no_grad(), tape.replaying(layout := policy.lay_out(episodes)) as replayed:
-            return episodes, replayed, policy.logprobs(layout).tolist()
-
-    model = tiny.make_model(family.replace("lora", "llama"), **WIDE)
-    if family == "lora":
-        model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).get_base_model()
-    policy = choose_policy(model)
-    MasterWeights(model, torch.bfloat16)
-    policy, repeat, calls = replace(policy, native=layers.native_forwards(model)), Recording.repeat, []
-    requests = [Request((7, 8, 9 + key // 4), 3 + key, key) for key in range(26)]  # the batch fills up, then shrinks
-    monkeypatch.setattr(Recording, "repeat", lambda recording: calls.append(repeat(recording)))
-    found = run()
-    assert (len(calls) > 20) if repeats else not calls
-    monkeypatch.setattr("grouptune.sampling.repeats.PATIENCE", 999)
-    expected = run()
-    assert [episode.tokens[:6] for episode in found[0]] == [episode.tokens[:6] for episode in expected[0]]
-    assert found[1]
-    assert found == expected or not repeats
+def test_attention_on_a_tree(bench, seed, longest, window, heads, key_heads, size):
+    tree = pack_tree(tiny.random_episodes(seed, longest), lambda *_: None)
+    runs, options = list(tree.runs.values()), AttentionOptions(size**-0.5, window)
+    tensors = [bench.numbers(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]
+    bench.compare(
+        lambda backend, *tensors: backend.plan_attention(runs, False).attend(*tensors, options),
+        tensors,
+        ["attend", "attend_backward"],
+    )
 
 
-@pytest.mark.parametrize("settings", [[], ["method=sft", "data.completion={text}"], ["adapter.rank=4"]])
-def test_without_a_compiler_a_run_says_so_and_is_the_same_to_rounding(project, monkeypatch, caplog, settings):
-    def curve(name):
-        history = grouptune.train(project, "model.name=wide", "model.dtype=bfloat16", *settings, f"output_dir={name}")
-        return [row.get("grad_norm", 0) + row.get("eval_loss", 0) for row in history.log_history]
+@pytest.mark.parametrize(("window", "size"), [(None, 64), (9, 5), (None, 200)])
+def test_attention_while_decoding(bench, window, size):
+    order, options = np.random.default_rng(0).permutation(300), AttentionOptions(0.3, window)
+    runs = [Run(order[300 - length :], length - 1) for length in (1, 2, 15, 16, 17, 33, 300)]
+    query, key, value = (bench.numbers(*shape, size).detach() for shape in ((7, 6), (300, 2), (300, 2)))
+    plan = bench.backend.plan_decoding(len(runs), 300, 300)
+    plan.update(runs)
+    expected = REFERENCE.plan_attention(runs, True).attend(query.float(), key.float(), value.float(), options)
+    bench.assert_near(plan.attend(query, key, value, options), expected)
+    assert bench.called == ["attend"]
 
-    tiny.save_model(project.parent / "wide", **WIDE)
-    expected = curve("with")
-    with monkeypatch.context() as patch:
-        patch.setenv("CC", "no-such-compiler")
-        patch.setattr(library, "FOLDER", project.parent / "kernels")
-        library.kernels.cache_clear()
-        found = curve("without")
-    library.kernels.cache_clear()
-    assert caplog.text.count("need a C compiler") == 1
-    assert found[:2] == pytest.approx(expected[:2], rel=0.02)
-    assert found != expected
+
+@pytest.mark.parametrize(("patches", "size"), [(301, 64), (9, 71)])
+def test_attention_in_a_tower(bench, patches, size):
+    tensors = [bench.numbers(2, patches, 3, size) for _ in range(3)]
+    bench.compare(
+        lambda backend, *tensors: backend.attend_tiles(*tensors, 0.12), tensors, ["attend", "attend_backward"]
+    )
+
+
+@pytest.mark.parametrize("chunk_bytes", [2**28, 9000])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_the_head(bench, monkeypatch, chunk_bytes, is_known):
+    def logprobs(backend, features, weight, known=None):
+        if is_known and backend is not REFERENCE:
+            known = logprobs(REFERENCE, features.detach().float(), weight.detach().float())
+        return backend.logprobs(Projection(weight, None, 1103, scale=0.5), features, rows, tokens, 0.7, known)
+
+    monkeypatch.setattr(head, "CHUNK_BYTES", chunk_bytes)
+    rows, tokens = torch.tensor([0, 0, 0, 1, 2, 3, 4, 5, 6]), torch.tensor([5, 5, 1102, *range(6)])
+    tensors = bench.numbers(7, 35), bench.numbers(1111, 35, scale=0.25)
+    bench.compare(logprobs, tensors, [*LINEAR, "log_normalisers", "scaled_probabilities"])
+
+
+@pytest.mark.parametrize("width", [5, 320, 49157])
+def test_the_samplers_softmax(bench, width):
+    logits = torch.randn(5, width) * 3
+    logits[0, 4], logits[1, 3], logits[2, 3] = -torch.inf, 25, 300
+    weights, *statistics = bench.backend.weigh_tokens(logits, 0.7)
+    probabilities, *expected = REFERENCE.weigh_tokens(logits.double(), 0.7)
+    assert_close(weights.double() / weights.double().sum(-1, keepdim=True), probabilities, rtol=2e-5, atol=1e-25)
+    assert_close(statistics, expected, rtol=1e-6, atol=2e-6, check_dtype=False)
+    assert bench.called == ["weigh_tokens"]
+
+
+def test_rows_are_scattered(bench):
+    target, rows, places = (
+        torch.zeros((900, 3, 7), dtype=bench.dtype),
+        bench.numbers(400, 3, 7).detach(),
+        torch.randperm(900)[:400],
+    )
+    bench.backend.scatter_rows(target, places, rows)
+    assert torch.equal(target, torch.zeros_like(target).index_copy(0, places, rows))
+    assert bench.called == ["scatter_rows"]
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_is_never_hidden(bench, poison):
+    """The optimizer skips such a step, and the sampler stops, only if they get to see it."""
+    x, backend = bench.numbers(4, 40).detach(), bench.backend
+    x[1, 37] = poison
+    heads, ones = x.view(4, 1, 40), torch.ones_like(x)
+    results = [
+        backend.linear(x, ones, None),
+        backend.rms_norm(x, ones[0], 0.1, 0.0),
+        backend.swiglu(x, ones),
+        backend.gelu(x),
+        backend.plan_attention([Run(np.arange(4), 0)], False).attend(
+            heads, heads, ones.view_as(heads), AttentionOptions(1.0)
+        ),
+        backend.weigh_tokens(x.float(), 1.0)[1],
+    ]
+    assert [bool(result[1].isfinite().all()) for result in results] == [False] * 6

@@ -1,30 +1,27 @@
 import math
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 from torch.testing import assert_close
 
-from grouptune.models.probe import choose_policy
+from grouptune.methods.sft import SftBatch
 from grouptune.models.weights import MasterWeights
 from grouptune.objectives.advantages import group_advantages, tied, weighted_total
 from grouptune.objectives.losses import LOSSES, Objective, kl_penalty, token_weights
-from grouptune.backends.budget import Budget
-from grouptune.training.gradients import Scorer
-from grouptune.methods.protocol import Batch, Stopwatch
 
 EPISODES = [tiny.episode([5, 6, 7 + n // 4], range(20 + n, 21 + 2 * n)) for n in range(8)]
 LENGTHS = torch.tensor([len(item.chosen) for item in EPISODES])
 
 
-def gradients(scorer, *batches):
-    loss = sum(scorer.backward(batch, Stopwatch(tiny.DEVICE))["loss"] for batch in batches)
-    return loss, tiny.take_gradients(scorer.policy.model)
+def gradients(engine, *batches, reference=None):
+    loss = sum(tiny.backward(engine, batch, reference)["loss"] for batch in batches)
+    return loss, tiny.take_gradients(engine.policy.model)
 
 
-def another_model(policy):
-    weights, other = (MasterWeights(model, torch.float32) for model in (policy.model, tiny.make_model(seed=1)))
-    return lambda: weights.swapped(other.snapshot())
+def another_model():
+    return MasterWeights(tiny.make_model(seed=1), torch.float32).snapshot()
 
 
 def test_the_leave_one_out_baseline_is_the_mean_of_the_others():
@@ -76,15 +73,15 @@ def test_the_kl_penalty_is_finite_and_its_gradient_exact(gap, value):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_micro_batches_do_not_change_the_gradient(loss):
-    policy = choose_policy(tiny.make_model())
+    objective = Objective(loss, 0.1, ratio="sequence")
     weights, advantages = token_weights(loss, LENGTHS, 16), torch.linspace(-1, 2, 8)
 
     def split(*sizes, budget=1000):
         parts = [part.tolist() for part in torch.arange(8).split(sizes)]
-        batches = [Batch([EPISODES[n] for n in part], weights[part], advantages[part], {}) for part in parts]
-        return gradients(
-            Scorer(policy, Budget(budget), 1.0, Objective(loss, 0.1, ratio="sequence"), another_model(policy)), *batches
-        )
+        batches = [
+            tiny.grpo_batch([EPISODES[n] for n in part], weights[part], advantages[part], objective) for part in parts
+        ]
+        return gradients(tiny.engine(tiny.make_model(), budget=budget), *batches, reference=another_model())
 
     for other in (split(4, 4), split(*[1] * 8), split(3, 5), split(8, budget=1), split(8, budget=15)):
         assert_close(other, split(8), atol=1e-5, rtol=1e-5)
@@ -92,15 +89,15 @@ def test_micro_batches_do_not_change_the_gradient(loss):
 
 def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
     model = tiny.make_model()
-    policy, advantages = choose_policy(model), torch.tensor([0, 0, 0, 0, 1, -1, 2, -2.0])
+    engine, advantages = tiny.engine(model), torch.tensor([0, 0, 0, 0, 1, -1, 2, -2.0])
     seen = []
     model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: seen.extend(inputs[0][0].tolist())
     )
-    batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
-    _, found = gradients(Scorer(policy, Budget(1000)), batch)
+    batch = tiny.grpo_batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages)
+    _, found = gradients(engine, batch)
     assert 7 not in seen  # the tied group's prompt
-    gradients(Scorer(policy, Budget(1000), 1.0, Objective(beta=0.1), another_model(policy)), batch)
+    gradients(engine, replace(batch, objective=Objective(beta=0.1)), reference=another_model())
     assert 7 in seen  # it has a KL term
 
     by_token = advantages.repeat_interleave(LENGTHS).to(tiny.DEVICE)
@@ -111,15 +108,18 @@ def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
 def test_sft_weighs_tokens_and_not_micro_batches():
     model = tiny.make_model()
     episodes = [tiny.episode([5], [9]), tiny.episode([6], [10, 11, 12])]
-    batch = Batch(episodes, token_weights("dapo", torch.tensor([1, 3]), 0), None, {})
+    batch = SftBatch(episodes=episodes, weights=token_weights("dapo", torch.tensor([1, 3]), 0))
     assert (batch.weights @ torch.tensor([4.0, 0.0]).double()).item() == 1.0
-    loss, _ = gradients(Scorer(choose_policy(model), Budget(1)), batch)
+    loss, _ = gradients(tiny.engine(model, budget=1), batch)
     assert loss == pytest.approx(-tiny.stock_logprobs(model, episodes).mean().item(), abs=1e-5)
 
 
 def test_dropout_is_off_in_grpo_and_on_in_sft():
-    scorer = Scorer(choose_policy(tiny.make_model(attention_dropout=0.5)), Budget(1000))
-    for advantages, repeatable in ((torch.linspace(-1, 2, 8), True), (None, False)):
-        batch = Batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages, {})
-        first, second = (gradients(scorer, batch)[1]["lm_head.weight"] for _ in range(2))
+    engine, weights = tiny.engine(tiny.make_model(attention_dropout=0.5)), token_weights("dapo", LENGTHS, 16)
+    grpo, sft = (
+        tiny.grpo_batch(EPISODES, weights, torch.linspace(-1, 2, 8)),
+        SftBatch(episodes=EPISODES, weights=weights),
+    )
+    for batch, repeatable in ((grpo, True), (sft, False)):
+        first, second = (gradients(engine, batch)[1]["lm_head.weight"] for _ in range(2))
         assert torch.allclose(first, second, atol=1e-6) == repeatable

@@ -10,7 +10,7 @@ from tiny_agents import Stage, recipe, script
 
 import grouptune
 from grouptune.errors import InputError, TrainingError
-from grouptune.sampling.store import NodeStore
+from grouptune.sampling.runner import ModelRunner
 
 GAME = """
 import time
@@ -94,7 +94,7 @@ def test_a_wrong_action_field_is_named(tmp_path, model_folder, narrow, caplog):
 
 
 def test_training_survives_a_restart_and_stops_at_a_long_outage(tmp_path, model_folder, monkeypatch):
-    server, compute, steps = Server(tmp_path, sessions=16), NodeStore.compute, []
+    server, compute, steps = Server(tmp_path, sessions=16), ModelRunner.compute, []
     server.start()
     restart = threading.Thread(target=server.start)
 
@@ -111,7 +111,7 @@ def test_training_survives_a_restart_and_stops_at_a_long_outage(tmp_path, model_
             restart.join()  # so a client that reconnected by itself would get through
         compute(*arguments)
 
-    monkeypatch.setattr(NodeStore, "compute", restarting)
+    monkeypatch.setattr(ModelRunner, "compute", restarting)
     source = recipe(tmp_path, model_folder, server.environment(max_outage=20), rewards=[{"use": count}])
     try:
         history = grouptune.train(source, "run.steps=4").log_history

@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.errors import TrainingError
-from grouptune.models.probe import choose_policy
 from grouptune.models.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
 from grouptune.training.optimizer import Optimizer
@@ -100,14 +99,40 @@ def test_small_steps_move_a_bf16_weight():
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_tables_take_the_stock_gradient_of_several_micro_batches_in_place(tied):
     model, episodes = tiny.make_model(tie_word_embeddings=tied), tiny.random_episodes(3)
-    stock, policy = copy.deepcopy(model), choose_policy(model)
-    MasterWeights(model, torch.float32)
-    handed = []
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.register_hook(handed.append)
+    stock, engine, handed = copy.deepcopy(model), tiny.engine(model), []
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    accumulators = [torch.autograd.graph.get_gradient_edge(table.weight).node for table in tables]
+    for accumulator in accumulators:
+        accumulator.register_prehook(handed.extend)
     for episode in episodes:
-        policy.logprobs(policy.lay_out([episode])).sum().backward()
+        tiny.logprobs(engine, [episode]).sum().backward()
         tiny.stock_logprobs(stock, [episode]).sum().backward()
-    assert all(gradient is None for gradient in handed)
+    assert set(handed) == {None}
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+
+
+def test_a_users_gradient_hook_still_sees_and_changes_the_gradient():
+    model = tiny.make_model()
+    engine, weights = (
+        tiny.engine(model),
+        [model.model.embed_tokens.weight, model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight],
+    )
+    for weight in weights:
+        weight.register_hook(torch.ones_like)
+    tiny.logprobs(engine, tiny.random_episodes(0)).sum().backward()
+    assert all((weight.grad == 1).all() for weight in weights)
+
+
+def test_a_reference_is_kept_in_bf16_only_where_that_loses_nothing():
+    model = tiny.make_model()
+    model.lm_head.weight.data = model.lm_head.weight.data.bfloat16().float()
+    weights, before = MasterWeights(model, torch.float32), copy.deepcopy(model.state_dict())
+    snapshot = weights.snapshot(compact=True)
+    assert (snapshot["lm_head.weight"].dtype, snapshot["model.embed_tokens.weight"].dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+    model.load_state_dict(tiny.make_model(seed=1).state_dict())
+    with weights.restored(snapshot):
+        assert_close(model.state_dict(), before, atol=0, rtol=0)

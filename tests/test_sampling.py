@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 
 import pytest
 import tiny
@@ -7,15 +6,17 @@ import torch
 from scipy.stats import chisquare
 from torch.testing import assert_close
 
+from grouptune.backends.choice import choose_backend
 from grouptune.episodes import Stop
 from grouptune.errors import TrainingError
 from grouptune.models.head import Head
-from grouptune.models.probe import choose_policy
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution, draw, random_key
+from grouptune.sampling.generate import Batching
 from grouptune.sampling.protocol import sample
-from grouptune.training.fast_paths import with_safe_batching
+from grouptune.training.verification import safe_batching
 
+BACKEND = choose_backend(torch.device("cpu"), "float32")
 NEVER = StopRules(frozenset())
 OFTEN = StopRules(frozenset(range(2, 60)))
 
@@ -27,14 +28,17 @@ def group(prompt, size, max_tokens=10):
 def draw_many(logits, how, count=20000, one_answer=False):
     zeros = torch.zeros(count, dtype=torch.long)
     if one_answer:
-        return draw(logits[None], zeros, zeros + random_key(0), torch.arange(count), how)
-    return draw(logits[None], zeros, torch.tensor([random_key(n) for n in range(count)]), zeros, how)
+        return draw(BACKEND, logits[None], zeros, zeros + random_key(0), torch.arange(count), how)
+    return draw(BACKEND, logits[None], zeros, torch.tensor([random_key(n) for n in range(count)]), zeros, how)
 
 
-def count_passes(model):
-    sizes = []
-    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: sizes.append(inputs[0].numel()))
-    return sizes
+def counting_engine():
+    """With the sizes of its passes. A captured step would be padded, and would call no hook."""
+    engine, sizes = tiny.engine(tiny.make_model(), tiny.backend(tuned=False)), []
+    engine.policy.model.get_input_embeddings().register_forward_hook(
+        lambda module, inputs, output: sizes.append(inputs[0].numel())
+    )
+    return engine, sizes
 
 
 @pytest.mark.parametrize("one_answer", [False, True])
@@ -59,74 +63,73 @@ def test_temperature_is_applied_alike_by_sampler_and_scorer():
     draws = draw_many(torch.tensor([2.0, 0.0]), Distribution(0.5), count=10)
     projection = torch.nn.Linear(1, 2, bias=False)
     projection.weight.data = torch.tensor([[2.0], [0.0]])
-    scored = Head(projection).logprobs(torch.ones(1, 1), torch.tensor([0]), torch.tensor([0]), 0.5)
+    scored = Head(projection).logprobs(BACKEND, torch.ones(1, 1), torch.tensor([0]), torch.tensor([0]), 0.5)
     assert draws.logprobs.max().item() == pytest.approx(-0.01815, abs=1e-5)
     assert scored.item() == pytest.approx(-0.01815, abs=1e-5)
 
 
 @pytest.mark.parametrize("how", [Distribution(top_k=3), Distribution(0.6, top_p=0.5), Distribution(3.0)])
 def test_spare_ids_are_never_sampled_and_the_ratio_is_one(how):
-    policy = choose_policy(tiny.make_model(), vocabulary=100)
-    episodes = sample(policy, group([5, 6, 7], 16), how, NEVER, 8)
+    engine = tiny.engine(tiny.make_model(), vocabulary=100)
+    episodes = sample(engine.sampler, group([5, 6, 7], 16), how, NEVER, 8)
     assert max(token for item in episodes for token in item.tokens) < 100
     recorded = torch.tensor([logprob for item in episodes for logprob in item.logprobs], device=tiny.DEVICE)
-    assert_close(policy.logprobs(policy.lay_out(episodes), how.temperature), recorded, atol=1e-5, rtol=1e-5)
+    assert_close(tiny.logprobs(engine, episodes, how.temperature), recorded, atol=1e-5, rtol=1e-5)
 
 
 def test_samples_do_not_depend_on_the_batch_or_the_path():
-    policy = choose_policy(tiny.make_model())
+    engine = tiny.engine(tiny.make_model())
     requests = group(range(70, 110), 5) + group([70, 71, 9], 5) + group([70, 71], 3)
 
-    def tokens(policy, requests, batch_size):
-        return [item.tokens for item in sample(policy, requests, Distribution(), OFTEN, batch_size)]
+    def tokens(engine, requests, batch_size):
+        return [item.tokens for item in sample(engine.sampler, requests, Distribution(), OFTEN, batch_size)]
 
-    expected = tokens(policy, requests, 100)
+    expected = tokens(engine, requests, 100)
     assert len(set(expected)) > 10
-    assert tokens(policy, requests, 1) == expected
-    assert tokens(policy, requests[::-1], 3) == expected[::-1]
-    assert tokens(replace(policy, shares=False), requests, 4) == expected
+    assert tokens(engine, requests, 1) == expected
+    assert tokens(engine, requests[::-1], 3) == expected[::-1]
+    assert tokens(tiny.engine(tiny.make_model(), batching=Batching.SHARED_PREFILL), requests, 4) == expected
 
 
 def test_answers_to_long_shared_prompts_are_decoded_correctly():
-    policy = choose_policy(tiny.make_model("gemma2"))
-    episodes = sample(policy, group(range(4, 260), 9, 4) + group(range(5, 250), 9, 4), Distribution(), NEVER, 18)
+    engine = tiny.engine(tiny.make_model("gemma2"))
+    episodes = sample(
+        engine.sampler, group(range(4, 260), 9, 4) + group(range(5, 250), 9, 4), Distribution(), NEVER, 18
+    )
     recorded = [logprob for item in episodes for logprob in item.logprobs]
-    assert recorded == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
+    assert recorded == pytest.approx(tiny.stock_logprobs(engine.policy.model, episodes).tolist(), abs=1e-4)
 
 
 def test_greedy_answers_equal_those_of_generate():
     model, prompt = tiny.make_model("mistral"), list(range(10, 30))
-    [item] = sample(choose_policy(model), group(prompt, 1, 20), Distribution(0), StopRules(frozenset([2])), 1)
+    [item] = sample(tiny.engine(model).sampler, group(prompt, 1, 20), Distribution(0), StopRules(frozenset([2])), 1)
     expected = model.generate(torch.tensor([prompt], device=tiny.DEVICE), do_sample=False, max_new_tokens=20)
     assert list(item.tokens) == expected[0].tolist()
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 100])
 def test_each_distinct_prefix_is_prefilled_once(batch_size):
-    policy = choose_policy(tiny.make_model())
-    sizes = count_passes(policy.model)
+    engine, sizes = counting_engine()
     requests = [request for row in (9, 7, 8, 7) for request in group([*range(10, 30), row, row], 4, max_tokens=1)]
-    sample(policy, requests, Distribution(), NEVER, batch_size)
+    sample(engine.sampler, requests, Distribution(), NEVER, batch_size)
     assert sum(sizes) == 20 + 3 * 2
 
 
 def test_answers_that_begin_alike_are_decoded_once():
-    policy = choose_policy(tiny.make_model())
-    sizes = count_passes(policy.model)
-    episodes = sample(policy, group([5, 6, 7], 16), Distribution(top_k=2), NEVER, 16)
+    engine, sizes = counting_engine()
+    episodes = sample(engine.sampler, group([5, 6, 7], 16), Distribution(top_k=2), NEVER, 16)
     assert sum(sizes) == len({item.tokens[:end] for item in episodes for end in range(1, len(item.tokens))})
 
 
 def test_a_waiting_answer_takes_a_finished_ones_place():
-    policy = choose_policy(tiny.make_model())
-    sizes = count_passes(policy.model)
+    engine, sizes = counting_engine()
     requests = group([5], 1, max_tokens=12) + [group([row], 1, max_tokens=3)[0] for row in range(6, 10)]
-    sample(policy, requests, Distribution(), NEVER, 2)
+    sample(engine.sampler, requests, Distribution(), NEVER, 2)
     assert sizes == [2] * 12
 
 
 def test_every_stop_id_ends_an_answer_and_is_trained():
-    episodes = sample(choose_policy(tiny.make_model()), group([70], 40, 4), Distribution(), OFTEN, 16)
+    episodes = sample(tiny.engine(tiny.make_model()).sampler, group([70], 40, 4), Distribution(), OFTEN, 16)
     assert len({item.tokens[-1] for item in episodes if item.stop is Stop.TOKEN}) > 3
     assert any(item.stop is Stop.TOKEN and len(item.chosen) == 4 for item in episodes)
     for item in episodes:
@@ -146,44 +149,51 @@ def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(stop):
 
 
 def test_the_next_samples_come_from_the_changed_weights():
-    policy = choose_policy(tiny.make_model())
-    sample(policy, group([5, 6], 2), Distribution(), NEVER, 2)
-    policy.model.load_state_dict(tiny.make_model(seed=1).state_dict())
-    [item] = sample(policy, group([5, 6], 1), Distribution(), NEVER, 2)
-    assert list(item.logprobs) == pytest.approx(tiny.stock_logprobs(policy.model, [item]).tolist(), abs=1e-4)
+    engine = tiny.engine(tiny.make_model())
+    sample(engine.sampler, group([5, 6], 2), Distribution(), NEVER, 2)
+    engine.policy.model.load_state_dict(tiny.make_model(seed=1).state_dict())
+    [item] = sample(engine.sampler, group([5, 6], 1), Distribution(), NEVER, 2)
+    assert list(item.logprobs) == pytest.approx(tiny.stock_logprobs(engine.policy.model, [item]).tolist(), abs=1e-4)
 
 
 def test_logits_that_are_not_finite_stop_the_run():
-    policy = choose_policy(tiny.make_model())
-    policy.model.model.norm.weight.data.fill_(math.nan)
+    engine = tiny.engine(tiny.make_model())
+    engine.policy.model.model.norm.weight.data.fill_(math.nan)
     with pytest.raises(TrainingError, match="not finite"):
-        sample(policy, group([5], 2), Distribution(), NEVER, 2)
+        sample(engine.sampler, group([5], 2), Distribution(), NEVER, 2)
 
 
 @pytest.mark.parametrize("family", tiny.NOT_SHARING)
-def test_on_the_stock_path_a_prompt_is_read_once(family):
-    policy, read = choose_policy(tiny.make_model(family)), []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(tuple(ids[0].shape)))
+def test_on_the_padded_path_a_prompt_is_read_once(family):
+    engine, read = tiny.engine(tiny.make_model(family)), []
+    engine.policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: read.append(tuple(ids[0].shape))
+    )
     requests = [Request((9 - key % 2, 6, 7, 8), 3, key) for key in range(5)]
-    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
+    episodes = sample(engine.sampler, requests, Distribution(), StopRules(frozenset()), 8)
     assert read == [(2, 4), (5, 1), (5, 1)]
     found = [logprob for episode in episodes for logprob in episode.logprobs]
-    assert found == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
+    assert found == pytest.approx(tiny.stock_logprobs(engine.policy.model, episodes).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
     ("family", "shape", "batching"),
     [
-        ("lfm2", {}, "prompts"),
-        ("minimax", {**tiny.GATED, "head_dim": 8, "num_local_experts": 2}, "rows"),  # its cache is copied in part
-        ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}, "single"),
+        ("lfm2", {}, Batching.SHARED_PREFILL),
+        (
+            "minimax",
+            {**tiny.GATED, "head_dim": 8, "num_local_experts": 2},
+            Batching.ROWS,
+        ),  # its cache is copied in part
+        ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}, Batching.SINGLE),
     ],
 )
 def test_the_stock_sampler_batches_only_as_far_as_the_model_stays_right(monkeypatch, family, shape, batching):
     monkeypatch.setitem(tiny.NOT_SHARING, family, tiny.NOT_SHARING.get(family, shape))
-    policy = with_safe_batching(choose_policy(tiny.make_model(family)))
+    model = tiny.make_model(family)
+    assert safe_batching(tiny.engine(model).policy) is batching
+    engine = tiny.engine(model, batching=batching)
     requests = [Request((9 - key % 2, 6, 7, 8), 5, key) for key in range(4)]
-    episodes = sample(policy, requests, Distribution(), StopRules(frozenset()), 8)
+    episodes = sample(engine.sampler, requests, Distribution(), StopRules(frozenset()), 8)
     found = [logprob for episode in episodes for logprob in episode.logprobs]
-    assert found == pytest.approx(tiny.stock_logprobs(policy.model, episodes).tolist(), abs=1e-4)
-    assert policy.batching == batching
+    assert found == pytest.approx(tiny.stock_logprobs(engine.policy.model, episodes).tolist(), abs=1e-4)

@@ -14,8 +14,8 @@ from transformers.utils import get_json_schema
 import grouptune.trl
 from grouptune.data.codec import Codec
 from grouptune.data.files import load_table
-from grouptune.data.turn_separators import after_turn
 from grouptune.data.supervised import SupervisedExamples
+from grouptune.data.turn_separators import after_turn
 from grouptune.episodes import Episode, Stop
 from grouptune.errors import InputError, TrainingError
 from grouptune.recipe.settings import DataSettings

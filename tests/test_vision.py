@@ -22,20 +22,14 @@ import grouptune
 from grouptune.data.examples import Examples
 from grouptune.data.files import load_table
 from grouptune.episodes import Episode
-from grouptune.models.vision import feature_cache
 from grouptune.models.loading import describe_model
-from grouptune.models.probe import choose_policy
-from grouptune.models.tape import Tape
+from grouptune.models.vision import feature_cache
 from grouptune.models.vision.tower import Tower
-from grouptune.models.vision.inputs import Vision
 from grouptune.recipe.loading import load_recipe
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution, random_key
 from grouptune.sampling.protocol import sample
-from grouptune.backends.budget import Budget
-from grouptune.training.gradients import Scorer
 from grouptune.training.job import make_codec
-from grouptune.methods.protocol import Batch, Stopwatch
 
 FAMILIES = [*tiny_vision.SHARING, *tiny_vision.NOT_SHARING]
 RULES = StopRules(frozenset(range(2, 30)))
@@ -49,14 +43,14 @@ ROWS = [
 ]
 
 
-def setting(family, graph_bytes=10**9):
+def setting(family, graph_bytes=10**9, **options):
     model, processor = tiny_vision.make_model(family), tiny_vision.make_processor(family)
     data = {"train": ROWS, "prompt": "{text}"}
     recipe = load_recipe({"method": "sft", "output_dir": "unused", "model": {"name": "tiny"}, "data": data})
     codec = make_codec(recipe, describe_model(model.config, model.generation_config, processor.tokenizer, processor))
     examples = Examples(load_table(ROWS), recipe.data, codec)
-    policy = choose_policy(model, vision=Vision(model, processor, 0, graph_bytes))
-    return policy, processor, [examples.prompt(index) for index in range(len(ROWS))]
+    engine = tiny.engine(model, processor=processor, graph_bytes=graph_bytes, **options)
+    return engine, processor, [examples.prompt(index) for index in range(len(ROWS))]
 
 
 def requests(prompts, size=3):
@@ -66,34 +60,33 @@ def requests(prompts, size=3):
 @pytest.mark.parametrize(("budget", "graph_bytes"), [(1000, 10**9), (1, 10**9), (60, 0)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_samples_logprobs_and_gradients_equal_the_stock_models(family, budget, graph_bytes):
-    policy, processor, prompts = setting(family, graph_bytes)
-    assert policy.shares == (family in tiny_vision.SHARING)
-    tape = Tape(policy.trunk, 1000) if budget == 60 and policy.shares and tiny.DEVICE.type == "cpu" else None
-    with policy.one_step():
-        episodes = sample(policy, requests(prompts), Distribution(0.8), RULES, 4, tape)
+    engine, processor, prompts = setting(family, graph_bytes, budget=budget)
+    assert tiny.shares(engine) == (family in tiny_vision.SHARING)
+    with engine.one_step(int(budget == 60)):  # in step 0, the scorer computes a micro-batch again
+        episodes = sample(engine.sampler, requests(prompts), Distribution(0.8), RULES, 4)
         advantages = torch.randn(len(episodes), generator=torch.Generator().manual_seed(0))
-        batch = Batch(episodes, torch.full((len(episodes),), 0.2), advantages, tape=tape)
-        metrics = Scorer(policy, Budget(budget), 0.8).backward(batch, Stopwatch(policy.device))
-    gradients = tiny.take_gradients(policy.model)
+        batch = tiny.grpo_batch(episodes, torch.full((len(episodes),), 0.2), advantages, temperature=0.8)
+        metrics = tiny.backward(engine, batch)
+    gradients = tiny.take_gradients(engine.policy.model)
     assert metrics.get("sampling/sampling_logp_difference/max", 0) < 1e-4
 
     for number, item in enumerate(episodes):
         row = ROWS[number // 3]
         expected = tiny_vision.stock_logprobs(
-            policy.model, processor, row["text"], row["images"], item.chosen_tokens, 0.8
+            engine.policy.model, processor, row["text"], row["images"], item.chosen_tokens, 0.8
         )
         assert_close(torch.tensor(item.logprobs), expected.cpu(), atol=1e-4, rtol=0)
         (-0.2 * advantages[number] * expected.sum()).backward()
-    assert_close(gradients, tiny.take_gradients(policy.model), atol=1e-4, rtol=1e-5)
+    assert_close(gradients, tiny.take_gradients(engine.policy.model), atol=1e-4, rtol=1e-5)
     assert max(values.abs().max() for name, values in gradients.items() if "vis" in name) > 0.01
 
 
 def test_prompts_share_up_to_their_images_and_no_further():
-    policy, _, (wide, other, same_image, *_) = setting("qwen2_vl")
+    engine, _, (wide, other, same_image, *_) = setting("qwen2_vl")
 
     def nodes(*prompts):
         episodes = [Episode((*p.tokens, 5), (len(p.tokens),), images=p.images) for p in prompts]
-        return policy.lay_out(episodes).input_ids.numel()
+        return engine.scorer.features(episodes).computed
 
     before_image = wide.tokens.index(wide.images[0].token)
     assert len(wide.tokens) == len(other.tokens)
@@ -104,14 +97,14 @@ def test_prompts_share_up_to_their_images_and_no_further():
 @pytest.mark.parametrize("family", ["qwen3_vl", "llava"])
 @pytest.mark.parametrize("how", [Distribution(0), Distribution(1), Distribution(1, top_k=1)])
 def test_a_placeholder_with_the_highest_logit_is_never_sampled(family, how):
-    policy, _, prompts = setting(family)
-    head, placeholder = policy.model.get_output_embeddings(), policy.model.config.image_token_id
+    engine, _, prompts = setting(family)
+    head, placeholder = engine.policy.model.get_output_embeddings(), engine.policy.model.config.image_token_id
     head.bias = torch.nn.Parameter(torch.zeros(len(head.weight), device=tiny.DEVICE))
     head.bias.data[placeholder] = 200
-    episodes = sample(policy, requests(prompts[:1]), how, RULES, 4)
+    episodes = sample(engine.sampler, requests(prompts[:1]), how, RULES, 4)
     assert placeholder not in {token for item in episodes for token in item.chosen_tokens}
     recorded = torch.tensor([logprob for item in episodes for logprob in item.logprobs])
-    assert_close(recorded, policy.logprobs(policy.lay_out(episodes)).cpu(), atol=1e-4, rtol=0)
+    assert_close(recorded, tiny.logprobs(engine, episodes).cpu(), atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -162,12 +155,12 @@ def test_a_frozen_tower_runs_once_for_each_image_over_epochs_and_stages(photo_pr
 
 
 def test_the_cache_keeps_its_bound_tells_towers_apart_and_survives_damage():
-    policy, processor, prompts = setting("idefics3")
-    for parameter in policy.model.parameters():
+    engine, processor, prompts = setting("idefics3")
+    for parameter in engine.policy.model.parameters():
         parameter.requires_grad_(False)
     wide, other, tall = prompts[0].images[0], prompts[1].images[0], prompts[3].images[0]
-    expected = Tower(policy.model, processor, 0, 0).features(wide)
-    tower = Tower(policy.model, processor, 2.5 * expected.nbytes, 0)
+    expected = Tower(engine.policy.model, processor, engine.backend, 0, 0).features(wide)
+    tower = Tower(engine.policy.model, processor, engine.backend, 2.5 * expected.nbytes, 0)
     for image in (other, tall, wide):
         tower.features(image)
     files = list(feature_cache.FOLDER.iterdir())
@@ -176,8 +169,8 @@ def test_the_cache_keeps_its_bound_tells_towers_apart_and_survives_damage():
     for file in files:
         file.write_bytes(file.read_bytes()[:-8])
     assert torch.equal(tower.features(wide), expected)
-    policy.model.model.connector.modality_projection.proj.weight[3, 5] += 1
-    assert not torch.equal(Tower(policy.model, processor, 1e9, 0).features(wide), expected)
+    engine.policy.model.model.connector.modality_projection.proj.weight[3, 5] += 1
+    assert not torch.equal(Tower(engine.policy.model, processor, engine.backend, 1e9, 0).features(wide), expected)
 
 
 @pytest.mark.parametrize("tower", ["frozen", "trained"])

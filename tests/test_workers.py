@@ -17,8 +17,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import grouptune
-from grouptune.models.loading import load_plain_model
 from grouptune.distributed.workers import Workers
+from grouptune.models.loading import load_plain_model
 
 TORCHRUN = ["torch.distributed.run", "--nproc-per-node=2", "--master-port"]
 SCRIPTS = Path(__file__).parent / "launched"

@@ -2,12 +2,29 @@
 
 import os
 import random
+from functools import partial
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from grouptune.backends.budget import Budget
+from grouptune.backends.choice import choose_backend
+from grouptune.distributed.workers import ALONE
 from grouptune.episodes import Episode
+from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.methods.protocol import Stopwatch
+from grouptune.models.head import Head
+from grouptune.models.policy import Policy, transformer_blocks
+from grouptune.models.probe import probe
+from grouptune.models.scorers import TreeScorer
+from grouptune.models.vision.inputs import Vision
+from grouptune.models.weights import MasterWeights
+from grouptune.objectives.losses import Objective
+from grouptune.sampling.generate import Batching
+from grouptune.training.assembly import padded_path, tree_path
+from grouptune.training.engine import Engine
+from grouptune.training.update import Updater
 
 # `make gpu-check` runs the equivalence tests with this set to "cuda".
 DEVICE = torch.device(os.environ.get("GROUPTUNE_TEST_DEVICE", "cpu"))
@@ -106,9 +123,50 @@ def save_model(folder, family="llama", tokenizer=None, **changes):
     return str(folder)
 
 
+def backend(tuned=True, dtype="float32"):
+    """Tuned means the CPU's kernels. The GPU's need larger heads, and test_cuda_backend.py has those."""
+    chosen = choose_backend(DEVICE, dtype)
+    return chosen if tuned and DEVICE.type == "cpu" else chosen.keeping(())
+
+
+def engine(
+    model, on=None, *, vocabulary=None, budget=1000, checkpointed=False, processor=None, graph_bytes=0, batching=None
+):
+    """The engine as a run would assemble it, but without the verifier, which would hide a kernel's fault.
+
+    With `batching`, it takes the padded path even if it could share.
+    """
+    on, budget = on or backend(), Budget(budget)
+    vision = processor and Vision(model, processor, on.keeping(()), 0, graph_bytes)
+    blocks = transformer_blocks(model) if checkpointed else ()
+    policy, can_share = probe(Policy(model, on.keeping(()), Head.of(model, vocabulary), vision, blocks))
+    path = tree_path if can_share and not batching else partial(padded_path, batching or Batching.SHARED_PREFILL)
+    weights = MasterWeights(model, on.dtype)
+    return Engine(*path(policy.on(on), None if checkpointed else budget), weights, ALONE, budget)
+
+
+def shares(engine):
+    return isinstance(engine.scorer, TreeScorer)
+
+
+def logprobs(engine, episodes, temperature=1.0):
+    return engine.scorer.score(episodes, temperature).logprobs
+
+
+def grpo_batch(episodes, weights, advantages, objective=None, temperature=1.0):
+    objective = objective or Objective()
+    return GrpoBatch(
+        episodes=episodes, weights=weights, advantages=advantages, objective=objective, temperature=temperature
+    )
+
+
+def backward(engine, batch, reference=None):
+    return Updater(engine, reference).backward(batch, Stopwatch(engine.backend))
+
+
 def episode(prompt, answer):
     tokens = (*prompt, *answer)
-    return Episode(tokens, tuple(range(len(prompt), len(tokens))), logprobs=(0.0,) * len(answer))
+    return Episode(tokens, tuple(range(len(prompt), len(tokens))), logprobs=(0.0,) * len(answer), weights_version=0)
 
 
 def random_episodes(seed, longest=30):
@@ -137,9 +195,9 @@ def stock_logits(model, item, vocabulary=None):
 
 
 def stock_logprobs(model, episodes, temperature=1.0, vocabulary=None):
-    logprobs = [(stock_logits(model, item, vocabulary) / temperature).log_softmax(-1) for item in episodes]
+    by_episode = [(stock_logits(model, item, vocabulary) / temperature).log_softmax(-1) for item in episodes]
     return torch.cat(
-        [rows[range(len(rows)), item.chosen_tokens] for rows, item in zip(logprobs, episodes, strict=True)]
+        [rows[range(len(rows)), item.chosen_tokens] for rows, item in zip(by_episode, episodes, strict=True)]
     )
 
 

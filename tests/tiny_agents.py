@@ -4,11 +4,11 @@ import tiny
 import torch
 
 from grouptune.data.codec import Codec
+from grouptune.methods.protocol import Stopwatch
 from grouptune.recipe.loading import load_recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.sampling.completions import Completion
 from grouptune.training.job import Job
-from grouptune.methods.protocol import Stopwatch
 from grouptune.training.starting import model_info, starting_learner
 
 TOOL_TEMPLATE = (

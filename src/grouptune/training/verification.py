@@ -105,7 +105,6 @@ def _scorer_numbers(scorer: Scorer) -> Iterator[tuple[str, Tensor]]:
     episodes = [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]
     tower = set(tower_parameters(policy.model))
     trained = [p for p in policy.model.parameters() if p.requires_grad and p not in tower][:WATCHED_PARAMETERS]
-    # FlexAttention has no backward pass on the CPU, where the tests run the CUDA backend.
     with torch.set_grad_enabled(bool(trained) and torch.is_grad_enabled()):
         logprobs = scorer.score(episodes).logprobs
     yield "the log-probs", logprobs.detach()
