@@ -82,16 +82,15 @@ cpu_only = pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="only the CPU ke
 
 
 @cpu_only
-@pytest.mark.parametrize(("budget", "fits"), [(1000, True), (6, False)])
+@pytest.mark.parametrize("budget", [1000, 6])  # the second fills the cache, and the rest is computed again
 @pytest.mark.parametrize("family", tiny.SHARING)
-def test_an_update_from_cached_activations_equals_the_stock_models(family, backend, budget, fits):
+def test_an_update_from_cached_activations_equals_the_stock_models(family, backend, budget):
     model = tiny.make_model(family)
     engine = tiny.engine(model, backend, budget=budget)
     with engine.one_step(1):
         episodes = sample(engine.sampler, requests(), Distribution(0.8), RULES, 2)
         scored = [engine.scorer.score([item], 0.8) for item in episodes]
-    replayed = {scores.are_samplers for scores in scored}
-    assert replayed == ({False} if family == "gpt2" else {True} if fits else {True, False})  # it has no nn.Linear
+    assert {scores.are_samplers for scores in scored} == {family != "gpt2"}  # which has no nn.Linear
     assert_same_as_stock(model, episodes, torch.cat([scores.logprobs for scores in scored]), 0.8)
 
 

@@ -123,6 +123,9 @@ class Backend(Protocol):
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         """target[places] = rows"""
 
+    def gather_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        """source[places], without a gradient."""
+
     def logprobs(
         self, head: Projection, features: Tensor, rows: Tensor, tokens: Tensor, temperature: float, known: Tensor | None
     ) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from grouptune.backends.budget import Budget
 from grouptune.backends.protocol import Backend
+from grouptune.backends.recomputation import recomputable
 from grouptune.models.layers import plain_linear_layers
 from grouptune.models.patching import Patch, Stage, replacing
 from grouptune.tree.prefix_tree import Run
@@ -90,21 +91,26 @@ class ActivationCache:
         self._layers = [layer for layer in self._layers if calls[layer] == 1]
 
     def remember(self, tokens: Sequence[int], rows: NDArray[np.int64]) -> None:
-        """Note the rows of a finished sequence, if all of it fitted."""
-        if self.is_recording and rows.max() < self._capacity:
+        """Note the rows of a finished sequence."""
+        if self.is_recording:
             self._rows[tuple(tokens)] = rows
 
     def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
-        """Patches for the update's forward pass over these sequences. None, if one of them is not in the cache."""
+        """Patches for the update's forward pass over these sequences. There are none unless it sampled them all."""
         owes_check, self._owes_check = self._owes_check, False
         if owes_check or not all(tokens in self._rows for tokens in runs):
             return []
         rows = torch.from_numpy(np.concatenate([self._rows[tokens][run.start :] for tokens, run in runs.items()]))
-        return [
-            replacing(Stage.ACTIVATION_CACHE, layer, "forward", partial(self._replay, layer, rows))
-            for layer in self._layers
-        ]
+        missing = (rows == self._capacity).nonzero().flatten()  # the tokens that came when the cache was full
+        replay = partial(self._replay, rows, missing)
+        return [replacing(Stage.ACTIVATION_CACHE, layer, "forward", partial(replay, layer)) for layer in self._layers]
 
-    def _replay(self, layer: nn.Linear, rows: Tensor, inputs: Tensor) -> Tensor:
-        outputs = self._outputs[layer]
-        return self._backend.linear(inputs, layer.weight, layer.bias, lambda: outputs.index_select(0, rows)[None])
+    def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        linear, outputs = partial(self._backend.linear, weight=layer.weight, bias=layer.bias), self._outputs[layer]
+
+        def gather() -> Tensor:
+            return self._backend.gather_rows(outputs, rows)[None]
+
+        if not len(missing):
+            return recomputable(linear(inputs, known=gather), gather)
+        return linear(inputs, known=lambda: gather().index_copy_(1, missing, linear(inputs.index_select(1, missing))))

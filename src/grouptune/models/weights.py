@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.gradients import gradient_of
+from grouptune.backends.protocol import Backend
 
 SAMPLED_PER_TENSOR = 256
+ALIGNMENT = 128  # values. A reduction's rounding may depend on where its tensor starts
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class MasterWeights:
         self.tensors: dict[str, Tensor] = {}  # the masters
         self._parameters: dict[str, Tensor] = {}  # the model's own, under the same names
         self._own_dtypes: dict[Tensor, torch.dtype] = {}
+        self._gradient_buffers: dict[str, Tensor] = {}
         # Parameters only: buffers such as rotary frequencies must keep their precision.
         for name, parameter in model.named_parameters():
             if type(parameter) is not nn.Parameter or not parameter.is_floating_point():  # quantised
@@ -57,6 +60,22 @@ class MasterWeights:
             if parameter is not self.tensors[name]:
                 parameter.copy_(self.tensors[name])
 
+    def reserve_gradients(self, backend: Backend) -> None:
+        """Set memory aside for the whole run's gradients. Made anew in each step, they would scatter the heap."""
+        sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self._parameters.values()]
+        buffers = backend.allocate_cache([sum(sizes)], torch.float32).split(sizes) if sizes else ()
+        self._gradient_buffers = {
+            name: buffer[: parameter.numel()].view(parameter.shape)
+            for (name, parameter), buffer in zip(self._parameters.items(), buffers, strict=True)
+            if parameter.is_contiguous()
+        }
+
+    def start_gradients(self) -> None:
+        """Give each parameter that has no gradient one of zeros, in the reserved memory."""
+        for name, buffer in self._gradient_buffers.items():
+            if self._parameters[name].grad is None:
+                self._parameters[name].grad = buffer.zero_()
+
     def collect_gradients(self) -> None:
         """Give each master its parameter's gradient, without a copy."""
         for name, parameter in self._parameters.items():
@@ -64,6 +83,7 @@ class MasterWeights:
 
     def gradients(self) -> dict[str, Tensor]:
         """Those of the masters. One that has none gets zeros, because its momentum must still act."""
+        self.start_gradients()
         for parameter in self._parameters.values():
             gradient_of(parameter)
         self.collect_gradients()
@@ -91,9 +111,13 @@ class MasterWeights:
         return {name: copy(parameter.detach()) for name, parameter in self._parameters.items()}
 
     def restored(self, snapshot: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-        """Run the model on a snapshot's values. A compact one is widened for the time of the block."""
-        widened = {name: snapshot[name].to(parameter.dtype) for name, parameter in self._parameters.items()}
-        return self.swapped({**snapshot, **widened})
+        """Run the model on a snapshot's values. Compact ones are widened into the gradients' memory, if idle."""
+        values = dict(snapshot)
+        for name, parameter in self._parameters.items():
+            if values[name].dtype != parameter.dtype:
+                is_idle = parameter.grad is None and name in self._gradient_buffers
+                values[name] = self._gradient_buffers[name].copy_(values[name]) if is_idle else values[name].float()
+        return self.swapped(values)
 
     @contextmanager
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
@@ -113,6 +137,7 @@ class MasterWeights:
 
     def release(self) -> None:
         """Give the model back in the dtypes that it came in, with the trained values."""
+        self._gradient_buffers = {}
         masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
         for parameter, dtype in self._own_dtypes.items():
             master = masters.get(parameter, parameter)

@@ -63,7 +63,10 @@ class Learner:
             raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
         if not self.weights.tensors:
             raise InputError(f"model {name}: it has no trainable parameters")
-        return Updater(self.engine, self.start.reference)
+        updater = Updater(self.engine, self.start.reference)
+        self.weights.reserve_gradients(self.engine.backend)
+        self.engine.backend.release_memory()  # what loading and the start-up trials have left
+        return updater
 
     def release(self) -> None:
         """Give the model back to its owner, and free what the engine holds beside the weights."""

@@ -23,6 +23,7 @@ from grouptune.runs.checkpoints import OPTIMIZER_FILE
 
 log = logging.getLogger(__name__)
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
 FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**12, 2000
 
@@ -49,6 +50,12 @@ class Optimizer:
             eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay,
         )
+        for tensor in self._tensors if settings.name == "adamw" else ():
+            # AdamW would make these after the first backward pass, and they would scatter the heap that it has left.
+            self.adam.state[tensor] = {
+                "step": tensor.new_zeros(()),
+                **{key: torch.zeros_like(tensor) for key in MOMENTS},
+            }
         self._schedule = _schedule(self.adam, settings, total_steps)
         # fp16 gradients underflow unless the loss is scaled up. GradScaler would judge each worker's slices alone.
         self._scales_loss, self._scale = scale_loss, FIRST_SCALE if scale_loss else 1.0

@@ -54,8 +54,9 @@ class Updater:
         parts = [[batch.episodes[index] for index in members] for members in memberships]
         last_use = {image: number for number, part in enumerate(parts) for episode in part for image in episode.images}
 
-        records = []
-        for number, reference in enumerate(self._reference_scores(batch, parts, watch)):
+        references, records = self._reference_scores(batch, parts, watch), []
+        engine.weights.start_gradients()
+        for number, reference in enumerate(references):
             with watch.stage("update"):
                 scores = engine.forward(parts[number], batch.temperature, batch.diagnostics)
                 if not parts[number]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.cpu.library import Argument, Library
+from grouptune.backends.cpu.memory import temporary, temporary_like
 from grouptune.backends.protocol import AttentionOptions
 from grouptune.backends.reference.attention import BlockPlan
 from grouptune.tree.prefix_tree import Run
@@ -72,7 +73,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: PathPlan, options: AttentionOptions
     ) -> Tensor:
-        output, normalisers = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        output, normalisers = temporary_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         plan.library.call("attend", query, key, value, output, normalisers, *plan.arguments(query, key, options))
         if ctx:
             ctx.save_for_backward(query, key, value, output, normalisers)
@@ -82,7 +83,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, *_ = saved = ctx.saved_tensors
-        gradients = torch.empty_like(query), *torch.zeros((2, *key.shape), dtype=torch.float32)
+        gradients = temporary_like(query), *temporary((2, *key.shape), torch.float32).zero_()
         arguments = ctx.plan.arguments(query, key, ctx.options)
         ctx.plan.library.call("attend_backward", upstream.contiguous(), *gradients, *saved, *arguments)
         return *gradients, None, None

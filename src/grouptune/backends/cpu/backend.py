@@ -1,9 +1,5 @@
 """The `Backend` for processors."""
 
-import ctypes
-import math
-import mmap
-import platform
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,9 +8,10 @@ from torch import Tensor
 
 from grouptune.backends.cpu import captured_step
 from grouptune.backends.cpu.attention import DecodePathPlan, PathPlan
-from grouptune.backends.cpu.elementwise import Activation, RmsNorm, Rotation, apply
+from grouptune.backends.cpu.elementwise import Activation, RmsNorm, Rotation, apply, apply_recomputably
 from grouptune.backends.cpu.head import KernelHead, Logprobs
 from grouptune.backends.cpu.library import Library, best_library
+from grouptune.backends.cpu.memory import keep_freed_memory, mapped_zeros, return_freed_memory, temporary
 from grouptune.backends.cpu.products import KernelProducts, faster_in_torch
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, DecodePlan, FastPath, Projection
 from grouptune.backends.reference.backend import ReferenceBackend
@@ -26,7 +23,7 @@ MOST_CAPTURED_ROWS = 128  # with more, Python's share of a step is small
 
 
 class CpuBackend(ReferenceBackend):
-    cached_micro_batches = 6  # a processor is short of arithmetic, and not of memory
+    cached_micro_batches = 4  # a processor is short of arithmetic, and not of memory
 
     def __init__(self, device: torch.device, dtype: torch.dtype, library: Library | None = None) -> None:
         """With a `library`, that one does all products. Without, the best is loaded, and PyTorch keeps what it wins."""
@@ -50,10 +47,11 @@ class CpuBackend(ReferenceBackend):
         assert self._library is not None
         return f"cpu backend ({self._library.instructions.name})"
 
+    def release_memory(self) -> None:
+        return_freed_memory()
+
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # Apart from the heap, so that only the pages which are written take memory.
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+        return mapped_zeros(shape, dtype)
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         if library := self._kernels(FastPath.ATTENTION):
@@ -86,17 +84,18 @@ class CpuBackend(ReferenceBackend):
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         if (library := self._kernels(FastPath.NORM, inputs, weight)) and inputs.shape[-1:] == weight.shape:
-            return apply(RmsNorm, library, inputs.contiguous(), weight.contiguous(), float(epsilon), float(offset))
+            settings = library, float(epsilon), float(offset)
+            return apply_recomputably(RmsNorm, settings, inputs.contiguous(), weight.contiguous())
         return super().rms_norm(inputs, weight, epsilon, offset)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         if (library := self._kernels(FastPath.ACTIVATION, gate, up)) and gate.shape == up.shape:
-            return apply(Activation, library, "swiglu", gate.contiguous(), up.contiguous())
+            return apply_recomputably(Activation, (library, "swiglu"), gate.contiguous(), up.contiguous())
         return super().swiglu(gate, up)
 
     def gelu(self, inputs: Tensor) -> Tensor:
         if library := self._kernels(FastPath.ACTIVATION, inputs):
-            return apply(Activation, library, "gelu", inputs.contiguous())
+            return apply_recomputably(Activation, (library, "gelu"), inputs.contiguous())
         return super().gelu(inputs)
 
     def rotate(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -114,6 +113,9 @@ class CpuBackend(ReferenceBackend):
         else:
             super().scatter_rows(target, places, rows)
 
+    def gather_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        return torch.index_select(source, 0, places, out=temporary((len(places), *source.shape[1:]), source.dtype))
+
     def logprobs(
         self, head: Projection, features: Tensor, rows: Tensor, tokens: Tensor, temperature: float, known: Tensor | None
     ) -> Tensor:
@@ -128,7 +130,7 @@ class CpuBackend(ReferenceBackend):
     def weigh_tokens(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         if not (library := self._kernels(FastPath.DRAWS)) or logits.dtype != torch.float32:
             return super().weigh_tokens(logits, temperature)
-        results = logits.new_empty(logits.shape), logits.new_empty(len(logits)), logits.new_empty(len(logits))
+        results = temporary(logits.shape, logits.dtype), logits.new_empty(len(logits)), logits.new_empty(len(logits))
         library.call("weigh_tokens", logits.contiguous(), *results, *logits.shape, 1 / temperature)
         return results
 
@@ -149,12 +151,3 @@ class CpuBackend(ReferenceBackend):
         """The library, if this fast path is on and can read these tensors."""
         library = self._library
         return library if library and fast_path in self.fast_paths and library.supports(*tensors) else None
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)

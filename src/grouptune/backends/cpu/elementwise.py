@@ -1,11 +1,14 @@
 """The kernels of elementwise.c, for autograd. All inputs are contiguous, but for a rotation's."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from grouptune.backends.cpu.library import Library
+from grouptune.backends.cpu.memory import temporary_like
+from grouptune.backends.recomputation import recomputable, save_for_backward, saved_tensors
 
 ROWS_PER_SUM = 32  # of a norm's weight gradient. Fixed, so that the rounding does not depend on the threads
 
@@ -15,10 +18,15 @@ def apply(function: Any, *arguments: Any) -> Tensor:
     return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
 
 
+def apply_recomputably(function: Any, settings: tuple[object, ...], *inputs: Tensor) -> Tensor:
+    """`apply`, for a result that the next layer's backward pass may compute again in place of keeping it."""
+    return recomputable(apply(function, *settings, *inputs), partial(function.forward, None, *settings), *inputs)
+
+
 class RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, library: Library, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-        result, width = torch.empty_like(inputs), len(weight)
+    def forward(ctx: Any, library: Library, epsilon: float, offset: float, inputs: Tensor, weight: Tensor) -> Tensor:
+        result, width = temporary_like(inputs), len(weight)
         library.call("rms_norm", inputs, weight, result, inputs.numel() // width, width, epsilon, offset)
         if ctx:
             ctx.save_for_backward(inputs, weight)
@@ -28,11 +36,11 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        rows, width, gradient = inputs.numel() // len(weight), len(weight), torch.empty_like(inputs)
+        rows, width, gradient = inputs.numel() // len(weight), len(weight), temporary_like(inputs)
         sums = torch.zeros((-(-rows // ROWS_PER_SUM), width), dtype=torch.float32)
         tensors = upstream.contiguous(), inputs, weight, gradient, sums
         ctx.library.call("rms_norm_backward", *tensors, rows, width, ROWS_PER_SUM, *ctx.constants)
-        return None, gradient, sums.sum(0), None, None
+        return None, None, None, gradient, sums.sum(0)
 
 
 class Activation(torch.autograd.Function):
@@ -40,17 +48,17 @@ class Activation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, library: Library, kernel: str, *inputs: Tensor) -> Tensor:
-        result = torch.empty_like(inputs[0])
+        result = temporary_like(inputs[0])
         library.call(kernel, *inputs, result, result.numel())
         if ctx:
-            ctx.save_for_backward(*inputs)
+            save_for_backward(ctx, *inputs)
             ctx.library, ctx.kernel = library, kernel
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        gradients = [torch.empty_like(tensor) for tensor in inputs]
+        inputs = saved_tensors(ctx)
+        gradients = [temporary_like(tensor) for tensor in inputs]
         ctx.library.call(f"{ctx.kernel}_backward", upstream.contiguous(), *inputs, *gradients, upstream.numel())
         return None, None, *gradients
 
@@ -70,6 +78,6 @@ class Rotation(torch.autograd.Function):
 def _rotate(library: Library, values: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
     batch, heads, tokens, size = values.shape
     by_token = values.transpose(1, 2).contiguous()  # as a projection leaves them, so this seldom copies
-    result = torch.empty_like(by_token)
+    result = temporary_like(by_token)
     library.call("rotate", by_token, cos, sin, result, batch * tokens, heads, size, is_backward)
     return result.transpose(1, 2).detach()  # autograd would not let the model change a view in place

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from grouptune.backends.cpu.build import source_digest
 from grouptune.backends.cpu.library import Library
+from grouptune.backends.cpu.memory import temporary
 from grouptune.backends.reference.linear import TorchProducts
 
 PRODUCTS = ("decode", "forward", "input_gradient", "weight_gradient")
@@ -37,14 +38,14 @@ class KernelProducts(TorchProducts):
         tokens = inputs.numel() // width
         if ("decode" if tokens <= DECODE_TOKENS else "forward") in self.left_to_torch:
             return super().forward(inputs, weight, bias)
-        result = inputs.new_empty((*inputs.shape[:-1], outputs))
+        result = temporary((*inputs.shape[:-1], outputs), inputs.dtype)
         self._library.call("linear", inputs.contiguous(), weight, bias, result, tokens, width, outputs)
         return result
 
     def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
         if "input_gradient" in self.left_to_torch:
             return super().input_gradient(upstream, weight)
-        result = upstream.new_empty((len(upstream), weight.shape[1]))
+        result = temporary((len(upstream), weight.shape[1]), upstream.dtype)
         self._library.call("linear_input_gradient", upstream.contiguous(), weight, result, *result.shape, len(weight))
         return result
 

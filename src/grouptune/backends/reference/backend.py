@@ -31,7 +31,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class ReferenceBackend:
-    ample_token_budget = 640
+    ample_token_budget = 1024
     cached_micro_batches = 0
     page_size = 16
     is_out_of_memory = staticmethod(is_out_of_memory)
@@ -106,6 +106,9 @@ class ReferenceBackend:
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         target.index_copy_(0, places, rows)
+
+    def gather_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        return source.index_select(0, places)
 
     def logprobs(
         self, head: Projection, features: Tensor, rows: Tensor, tokens: Tensor, temperature: float, known: Tensor | None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grouptune.backends.gradients import gradient_of, takes_gradient_in_place
+from grouptune.backends.recomputation import save_for_backward, saved_tensors
 
 
 class TorchProducts:
@@ -51,19 +52,19 @@ class Linear(torch.autograd.Function):
         known: Callable[[], Tensor] | None,
         products: TorchProducts,
     ) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
+        save_for_backward(ctx, *[inputs] * ctx.needs_input_grad[1])
         ctx.weight, ctx.products = weight, products  # the weight itself: a saved copy would not have its `.grad`
         outputs = known() if known else products.forward(inputs, weight, bias)
         return outputs.detach()  # autograd would not let the model change a view in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs,), weight, flat = ctx.saved_tensors, ctx.weight, upstream.reshape(-1, upstream.shape[-1]).contiguous()
+        weight, flat = ctx.weight, upstream.reshape(-1, upstream.shape[-1]).contiguous()
         needs_inputs, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         width = weight.shape[1]
         return (
             ctx.products.input_gradient(flat, weight).view(*upstream.shape[:-1], width) if needs_inputs else None,
-            ctx.products.accumulate(weight, flat, inputs.reshape(-1, width)) if needs_weight else None,
+            ctx.products.accumulate(weight, flat, saved_tensors(ctx)[0].reshape(-1, width)) if needs_weight else None,
             flat.sum(0) if needs_bias else None,
             None,
             None,

@@ -4,7 +4,7 @@
 
 #define BLOCK_WORDS 73728  // of the packed right operand: 288 KB, which stay in the L2 cache
 #define BLOCK_COLUMNS 576
-#define BLOCK_STEPS 384
+#define BLOCK_STEPS 576
 #define STRIP 48  // rows of the left operand at a time: whole tiles, and whole vectors
 #define FEW_TOKENS 96  // up to here, packing the tokens is cheaper than packing the weight
 #define WORTH_THREADS_PRODUCT 262144  // multiplications
@@ -24,8 +24,9 @@ static long column_cuts(const Product *p, long threads) {
     long best = 1, least = INT64_MAX;
     for (long cuts = 1; cuts <= threads; cuts++) {
         long columns = ROUND_UP(CEIL_DIV(p->columns, cuts), PANEL), rows = ROUND_UP(CEIL_DIV(p->rows, threads / cuts), TILE_ROWS);
-        long cost = rows * columns + 16 * (rows + columns);  // the arithmetic, and reading the operands
-        if (threads % cuts == 0 && cost <= least) best = cuts, least = cost;
+        // The arithmetic, packing the right operand, and threads that share a row prefetching each other's results.
+        long cost = rows * columns + 16 * columns + (cuts > 1 ? 48 * rows : 0);
+        if (threads % cuts == 0 && cost < least) best = cuts, least = cost;
     }
     return best;
 }
@@ -84,13 +85,13 @@ static void blocked_product(void *job, Thread *thread) {
 
 // Twelve rows of the weight times `vectors` of a panel, while the rows after them arrive from memory.
 static __attribute__((noinline)) void streaming_tiles(long vectors, Left left, const word *panel, long steps, float *sums, long stride, Prefetch ahead) {
-    if (vectors == 1) return tile(2 * TILE_ROWS, 1, 3, left, panel, steps, sums, stride, false, ahead);
+    if (vectors == 1) return tile(2 * TILE_ROWS, 1, true, left, panel, steps, sums, stride, false, ahead);
     ahead.stride /= 2;
     for (int half = 0; half < 2; half++) {
-#define CASE(n) case n: tile(TILE_ROWS, MIN(n, TILE_VECTORS), 2, left, panel, steps, sums, stride, false, ahead); break;
+#define CASE(n) case n: tile(TILE_ROWS, MIN(n, TILE_VECTORS), true, left, panel, steps, sums, stride, false, ahead); break;
         switch (vectors) { CASE(2) CASE(3) CASE(4) }
 #undef CASE
-        left.data += TILE_ROWS * left.row_stride, sums += TILE_ROWS * stride, ahead.data += steps / 4 * ahead.stride;
+        left.data += TILE_ROWS * left.row_stride, sums += TILE_ROWS * stride, ahead.data += steps * ahead.stride;
     }
 }
 
@@ -108,8 +109,8 @@ static void streaming_product(void *job, Thread *thread) {
         long height = MIN(STRIP, outputs.end - output), row = 0;
         Left left = {p->right + output * p->depth, p->depth, PER_WORD};
         for (; row + 2 * TILE_ROWS <= height; row += 2 * TILE_ROWS, left.data += 2 * TILE_ROWS * p->depth) {
-            Prefetch ahead = {(const char *)(left.data + 2 * TILE_ROWS * p->depth), 4 * 2 * TILE_ROWS * sizeof(word) / panel_count};
-            for (long first = 0; first < tokens; first += PANEL, ahead.data += steps / 4 * ahead.stride)
+            Prefetch ahead = {(const char *)(left.data + 2 * TILE_ROWS * p->depth), 2 * TILE_ROWS * sizeof(word) / panel_count};
+            for (long first = 0; first < tokens; first += PANEL, ahead.data += steps * ahead.stride)
                 streaming_tiles(CEIL_DIV(MIN(PANEL, tokens - first), LANES), left, panels + first * steps, steps, sums + row * stride + first, stride, ahead);
         }
         multiply(left, height - row, panels, steps, stride, steps, sums + row * stride, stride, false);

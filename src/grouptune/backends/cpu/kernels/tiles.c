@@ -49,25 +49,20 @@ void pack_rows(Rows rows, long width, long panel, word *panels) {
 }
 
 static __attribute__((noinline)) void any_tile(long rows, Left left, const word *panel, long steps, float *result, long stride, bool adds) {
-#define CASE(n) case n: tile(n, TILE_VECTORS, 0, left, panel, steps, result, stride, adds, (Prefetch){0}); break;
+#define CASE(n) case n: tile(n, TILE_VECTORS, false, left, panel, steps, result, stride, adds, (Prefetch){0}); break;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
 #undef CASE
 }
 
 // A tile's rows of the left operand stay in the L1 cache, while the panels stream past them from L2.
 void multiply(Left left, long rows, const word *panels, long panel_steps, long columns, long steps, float *result, long stride, bool adds) {
-    long panel_count = CEIL_DIV(columns, PANEL), line_steps = CACHE_LINE / sizeof(word);
+    long panel_count = CEIL_DIV(columns, PANEL);
     for (long row = 0; row < rows; row += TILE_ROWS, left.data += TILE_ROWS * left.row_stride) {
         long height = MIN(TILE_ROWS, rows - row);
         for (long number = 0; number < panel_count; number++) {
             const word *panel = panels + number * panel_steps * PANEL;
             float *corner = result + row * stride + number * PANEL;
             long width = MIN(PANEL, columns - number * PANEL);
-            for (long r = 0; r < height; r++)
-                UNROLLED for (int i = 0; i < PANEL; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(corner + r * stride + i);
-            if (left.step_stride == PER_WORD)  // each panel fetches its share of the next rows
-                for (long step = number * line_steps; step < steps; step += panel_count * line_steps)
-                    UNROLLED for (int r = TILE_ROWS; r < 2 * TILE_ROWS; r++) __builtin_prefetch(left.data + r * left.row_stride + step * PER_WORD, 0, 2);
             if (width == PANEL) {
                 any_tile(height, left, panel, steps, corner, stride, adds);
                 continue;

@@ -16,7 +16,7 @@ typedef struct { const element *data; long stride, count; const long *index; } R
 // The left operand. Its word for a row and a step is at data + row * row_stride + step * step_stride.
 typedef struct { const element *data; long row_stride, step_stride; } Left;
 
-// Memory to fetch while a tile is computed: `stride` bytes more with every four steps.
+// Memory to fetch while a tile is computed: `stride` bytes more with each step.
 typedef struct { const char *data; long stride; } Prefetch;
 
 INLINE const element *row_of(Rows rows, long i) { return rows.data + rows.stride * (rows.index ? rows.index[i] : i); }
@@ -30,31 +30,24 @@ void pack_rows(Rows rows, long width, long panel, word *panels);
 // result[rows][columns] = left x panels, or +=. Each panel holds `panel_steps` steps, and the first `steps` are used.
 void multiply(Left left, long rows, const word *panels, long panel_steps, long columns, long steps, float *result, long stride, bool adds);
 
-// The micro-kernel. `rows`, `vectors` and `prefetches`, the cache lines to ask for every four steps, are constants at each call.
-INLINE void tile(int rows, int vectors, int prefetches, Left left, const word *panel, long steps, float *result, long stride, bool adds, Prefetch ahead) {
+// The micro-kernel. `rows`, `vectors` and `prefetches` are constants at each call.
+INLINE void tile(int rows, int vectors, bool prefetches, Left left, const word *panel, long steps, float *result, long stride, bool adds, Prefetch ahead) {
     floats sums[2 * TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
-    // Two base addresses let twelve rows share the offsets of six, which is all that x86 has registers for.
-    const element *upper = left.data, *lower = left.data + TILE_ROWS * left.row_stride;
-#define STEP()                                                                                                    \
-    {                                                                                                             \
-        words right[TILE_VECTORS];                                                                                \
-        UNROLLED for (int v = 0; v < vectors; v++) right[v] = *(const words *)(panel + v * LANES);                \
-        UNROLLED for (int r = 0; r < rows; r++) {                                                                 \
-            words own = (words){0} + *(const word *)((r < TILE_ROWS ? upper : lower) + r % TILE_ROWS * left.row_stride); \
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], right[v], own);      \
-        }                                                                                                         \
-        upper += left.step_stride, lower += left.step_stride, panel += PANEL;                                     \
-        __asm__("" : "+r"(upper)); /* or the compiler would keep an address for each row and step, and spill */   \
-        if (rows > TILE_ROWS) __asm__("" : "+r"(lower));                                                          \
+    const element *lower = left.data + TILE_ROWS * left.row_stride;
+    _Pragma("GCC unroll 1")  // unrolled, the compiler would spill sums
+    for (const word *end = panel + steps * PANEL; panel < end; panel += PANEL, left.data += left.step_stride) {
+        if (prefetches) __builtin_prefetch(ahead.data, 0, 2), ahead.data += ahead.stride;
+        words right[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) right[v] = *(const words *)(panel + v * LANES);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            words own = broadcast_word((r < TILE_ROWS ? left.data : lower) + r % TILE_ROWS * left.row_stride);
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], right[v], own);
+        }
+        lower += left.step_stride;
+        // Hidden from the optimizer, two addresses let twelve rows share six offsets, which is all that x86 can hold.
+        if (rows > TILE_ROWS) __asm__("" : "+r"(left.data), "+r"(lower));
     }
-    for (; steps >= 4; steps -= 4) {
-        UNROLLED for (int line = 0; line < prefetches; line++) __builtin_prefetch(ahead.data + line * CACHE_LINE, 0, 2);
-        ahead.data += ahead.stride;
-        STEP() STEP() STEP() STEP()
-    }
-    for (; steps > 0; steps--) STEP()
-#undef STEP
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) {
         floats *place = (floats *)(result + r * stride + v * LANES);
         if (adds) sums[r][v] += *place;

@@ -79,6 +79,8 @@ INLINE void store(element *to, floats values, long n) {
 // As if the values had been stored. The model's own code rounds between its operations.
 INLINE floats rounded(floats values) { return widened(narrowed(values)); }
 
+INLINE words broadcast_word(const element *from) { return (words){0} + *(const word *)from; }
+
 // Each lane's sum, plus the dot product of its two words.
 INLINE floats add_products(floats sums, words a, words b) {
 #ifdef __AVX512BF16__
@@ -90,10 +92,12 @@ INLINE floats add_products(floats sums, words a, words b) {
 #else
 #define PER_WORD 1
 typedef float element;
+typedef float aliased_float __attribute__((may_alias));  // packing writes them as words
 
 INLINE floats load(const element *from, long n) { return load_floats(from, n); }
 INLINE void store(element *to, floats values, long n) { store_floats(to, values, n); }
 INLINE floats rounded(floats values) { return values; }
+INLINE words broadcast_word(const element *from) { return (words)splat(*(const aliased_float *)from); }
 INLINE floats add_products(floats sums, words a, words b) { return sums + (floats)a * (floats)b; }
 #endif
 
