@@ -148,7 +148,7 @@ def test_another_runtime_error_is_not_taken_for_a_lack_of_memory(project, monkey
 def test_activation_checkpointing_allows_a_larger_token_budget(monkeypatch):
     model, backend = tiny.make_model(num_hidden_layers=16), tiny.backend()
     monkeypatch.setattr(backend, "free_memory", lambda: 12 * model.num_parameters() + 2 * 300 * 16 * 32 * 32 * 4)
-    plain, checkpointed = (choose_token_budget(model, backend, 5000, 1, flag) for flag in (False, True))
+    plain, checkpointed = (choose_token_budget(model, backend, 5000, 1, flag, False) for flag in (False, True))
     assert (plain, checkpointed) == (300, 300 * 16 * 32 // (16 + 2 * 32))
 
 

@@ -22,7 +22,7 @@ from grouptune.models.layers import plain_linear_layers
 from grouptune.models.patching import Patch, Stage, replacing
 from grouptune.tree.prefix_tree import Run
 
-SAMPLER_CHECK_EVERY = 25  # steps. In these the first micro-batch is computed again, so the scorer checks the sampler
+SAMPLER_CHECK_EVERY = 25  # steps. In these, one micro-batch is also scored without the cache, to check the sampler
 
 
 class ActivationCache:
@@ -95,10 +95,14 @@ class ActivationCache:
         if self.is_recording:
             self._rows[tuple(tokens)] = rows
 
+    def take_check(self) -> bool:
+        """True once in each step in which the scorer should check the sampler."""
+        owes_check, self._owes_check = self._owes_check, False
+        return owes_check
+
     def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
         """Patches for the update's forward pass over these sequences. There are none unless it sampled them all."""
-        owes_check, self._owes_check = self._owes_check, False
-        if owes_check or not all(tokens in self._rows for tokens in runs):
+        if not all(tokens in self._rows for tokens in runs):
             return []
         rows = torch.from_numpy(np.concatenate([self._rows[tokens][run.start :] for tokens, run in runs.items()]))
         missing = (rows == self._capacity).nonzero().flatten()  # the tokens that came when the cache was full

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -92,10 +92,18 @@ class TreeScorer(Scorer):
     def one_step(self, weights_version: int) -> AbstractContextManager[None]:
         return self._model.activations.one_step(weights_version)
 
+    def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
+        scores = super().score(episodes, temperature, describe)
+        if not scores.are_samplers or not self._model.activations.take_check():
+            return scores
+        with torch.no_grad():  # with a graph of its own, this pass would set the run's peak memory
+            recomputed = super().score(episodes, temperature).logprobs
+        return replace(scores, logprobs=recomputed + (scores.logprobs - scores.logprobs.detach()), are_samplers=False)
+
     def features(self, episodes: Sequence[Episode]) -> Features:
         tree, device = pack_tree(episodes, self.policy.positions), self.policy.device
         runs = list(tree.runs.values())
-        # A pass without gradients is the reference's or an evaluation's, and the cache holds neither.
+        # A pass without gradients is the reference's, an evaluation's or a check, and the cache is for none of them.
         replays = self._model.activations.replaying(tree.runs) if torch.is_grad_enabled() else []
         features = self._model.features(
             torch.tensor(tree.tokens, device=device),

@@ -66,11 +66,12 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
         raise
 
     slices = workers.count if shard else 1
-    chosen = choose_token_budget(model, backend, method.longest_episode, slices, is_checkpointed)
+    reuses_sampling = shares and keeps_activations and method.uses_sampler
+    chosen = choose_token_budget(model, backend, method.longest_episode, slices, is_checkpointed, reuses_sampling)
     budget = Budget(
         recipe.run.token_budget or token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens"
     )
-    return Engine(*path(policy.on(backend), budget if keeps_activations else None), weights, workers, budget)
+    return Engine(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 
 
 def _vision(job: Job, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:

@@ -21,7 +21,12 @@ def spare_memory(model: PreTrainedModel, backend: Backend, slices: int = 1) -> i
 
 
 def choose_token_budget(
-    model: PreTrainedModel, backend: Backend, longest_episode: int, slices: int, is_checkpointed: bool
+    model: PreTrainedModel,
+    backend: Backend,
+    longest_episode: int,
+    slices: int,
+    is_checkpointed: bool,
+    reuses_sampling: bool,
 ) -> int:
     """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
     config = model.config.get_text_config()
@@ -29,5 +34,7 @@ def choose_token_budget(
     # With checkpointing each block keeps its input, and one block at a time has activations and their gradients.
     kept = blocks + 2 * BLOCK_ACTIVATIONS if is_checkpointed else blocks * BLOCK_ACTIVATIONS
     fitting = spare_memory(model, backend, slices) // 2 // (kept * config.hidden_size * backend.dtype.itemsize)
+    # A micro-batch that reads the sampler's activations keeps half as many, and a larger one splits fewer groups.
+    ample = backend.ample_token_budget * (2 if reuses_sampling and backend.cached_micro_batches else 1)
     # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
-    return int(max(MIN_TOKEN_BUDGET, min(fitting, max(backend.ample_token_budget, 2 * longest_episode))))
+    return int(max(MIN_TOKEN_BUDGET, min(fitting, max(ample, 2 * longest_episode))))

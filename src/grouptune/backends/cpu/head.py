@@ -10,7 +10,7 @@ from torch import Tensor
 from grouptune.backends.cpu.library import Library
 from grouptune.backends.reference.linear import TorchProducts
 
-CHUNK_BYTES = 2**28  # of logits
+CHUNK_BYTES = 2**27  # of logits. Twice as many may make one chunk, if that spares the backward pass a product
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,17 @@ class KernelHead:
     vocabulary: int
     scale: float  # with the temperature in it
 
-    def chunks(self, features: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def chunks(self, features: Tensor, most_bytes: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some rows of the features, their logits before the scale, and their log-normalisers."""
-        size = max(1, CHUNK_BYTES // (self.vocabulary * features.itemsize))
+        size = max(1, most_bytes // (self.vocabulary * features.itemsize))
+        size = -(-len(features) // -(-len(features) // size))  # even chunks
         for first in range(0, len(features), size):
             span = slice(first, first + size)
             logits = self.products.forward(features[span], self.weight[: self.vocabulary], None)
             normalisers = torch.empty(len(logits), dtype=torch.float32)
             self.library.call("log_normalisers", logits, normalisers, *logits.shape, self.scale)
             yield span, logits, normalisers
+            del logits  # before the next chunk is made. The callers do the same
 
 
 class Logprobs(torch.autograd.Function):
@@ -47,17 +49,19 @@ class Logprobs(torch.autograd.Function):
         if known is not None:
             return known.clone()
         result = torch.empty(len(rows), dtype=torch.float32)
-        for span, logits, normalisers in head.chunks(features):
+        can_keep = features.requires_grad and len(features) * head.vocabulary * features.itemsize <= 2 * CHUNK_BYTES
+        for span, logits, normalisers in head.chunks(features, (1 + can_keep) * CHUNK_BYTES):
             own = (rows >= span.start) & (rows < span.stop)
             own_rows = rows[own] - span.start
             result[own] = logits[own_rows, tokens[own]].float() * head.scale - normalisers[own_rows]
             ctx.kept = [(span, logits, normalisers)] if len(logits) == len(features) else []
+            del logits
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (features, rows, tokens), head = ctx.saved_tensors, ctx.head
-        chunks, ctx.kept = ctx.kept or head.chunks(features), []
+        chunks, ctx.kept = ctx.kept or head.chunks(features, CHUNK_BYTES), []
         # d logprob / d logits = onehot - softmax
         places, which = (rows * head.vocabulary + tokens).unique(return_inverse=True)
         onehot = upstream.new_zeros(len(places)).index_add_(0, which, upstream * head.scale)
@@ -75,4 +79,5 @@ class Logprobs(torch.autograd.Function):
             part = head.products.accumulate(head.weight, logits, features[span]) if ctx.needs_input_grad[1] else None
             if part is not None:
                 weight_gradient = part if weight_gradient is None else weight_gradient.add_(part)
+            del logits, flat
         return features_gradient, weight_gradient, None, None, None, None

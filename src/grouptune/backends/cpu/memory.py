@@ -17,6 +17,7 @@ from grouptune.backends.cpu.library import observer
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 CACHE_LINE = 64
 LARGE_BYTES = 2**17
+HUGE_PAGE_BYTES = 2**27  # in each of many smaller tensors, a huge page that is half used would add up
 
 
 def keep_freed_memory() -> None:
@@ -54,8 +55,9 @@ def temporary_like(tensor: Tensor) -> Tensor:
 def mapped_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Apart from the heap, so that only the pages which are written take memory."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # only Linux has it
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    if len(pages) >= HUGE_PAGE_BYTES:
+        with suppress(AttributeError, OSError):  # only Linux has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 

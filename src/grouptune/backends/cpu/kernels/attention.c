@@ -28,26 +28,28 @@ typedef struct {
     const element *upstream;
     element *query_gradient;
     float *key_gradient, *value_gradient;
-    atomic_long next_task, *next_to_add;  // the latter is a piece for each key head
+    atomic_long next_task, next_decode_task, *next_to_add;  // the last is a piece for each key head
 } Attention;
 
-// One piece under one key head. Its rows are the piece's queries, each under all the heads that share that key head.
-typedef struct { Piece piece; long number, key_head, group, rows, keys; Rows key, value; } Task;
+// One piece under some key heads. Its rows are the piece's queries, each under the `heads` that share those key heads.
+typedef struct { Piece piece; long number, key_head, heads, rows, keys; Rows key, value; } Task;
 
-static bool take_task(Attention *a, Task *task) {
-    long number = atomic_fetch_add(&a->next_task, 1), head = number % a->key_heads, group = a->heads / a->key_heads;
-    if (number >= a->piece_count * a->key_heads) return false;
-    Piece piece = a->pieces[number / a->key_heads];
+// Takes the next task from `counter`, with up to `span` key heads. Returns false when there are no more.
+static bool take_task(const Attention *a, atomic_long *counter, long span, Task *task) {
+    long number = atomic_fetch_add(counter, 1), parts = CEIL_DIV(a->key_heads, span), head = number % parts * span;
+    if (number >= a->piece_count * parts) return false;
+    Piece piece = a->pieces[number / parts];
     long unseen = a->window ? MAX(0, piece.length - piece.queries + 1 - a->window) : 0, keys = piece.length - unseen;
+    long heads = MIN(span, a->key_heads - head) * (a->heads / a->key_heads);
     Rows key = {a->key + head * a->size, a->key_heads * a->size, keys, a->nodes + piece.offset + unseen}, value = key;
     value.data = a->value + head * a->size;
-    *task = (Task){piece, number / a->key_heads, head, group, piece.queries * group, keys, key, value};
+    *task = (Task){piece, number / parts, head, heads, piece.queries * heads, keys, key, value};
     return true;
 }
 
 // The most rows and the most keys of any task, which size a thread's buffers.
 static Task largest_task(const Attention *a) {
-    Task most = {0};
+    Task most = {.rows = a->heads};
     for (long i = 0; i < a->piece_count; i++) {
         most.rows = MAX(most.rows, a->pieces[i].queries * (a->heads / a->key_heads));
         most.keys = MAX(most.keys, a->pieces[i].length);
@@ -57,11 +59,11 @@ static Task largest_task(const Attention *a) {
 
 // A row's index in [tokens][heads].
 INLINE long head_of(const Attention *a, const Task *t, long row) {
-    return (t->piece.token + row / t->group) * a->heads + t->key_head * t->group + row % t->group;
+    return (t->piece.token + row / t->heads) * a->heads + t->key_head * (a->heads / a->key_heads) + row % t->heads;
 }
 
 INLINE Range keys_seen(const Attention *a, const Task *t, long row) {
-    long end = a->is_causal ? t->keys - t->piece.queries + row / t->group + 1 : t->keys;
+    long end = a->is_causal ? t->keys - t->piece.queries + row / t->heads + 1 : t->keys;
     return (Range){a->window ? MAX(0, end - a->window) : 0, end};
 }
 
@@ -99,14 +101,13 @@ INLINE float row_max(const float *scores, long count) {
 
 typedef struct { float top, total; } Softmax;
 
+// A thread's memory for the forward pass.
+typedef struct { element *queries, *weights; word *keys, *values; float *scores, *sums; Softmax *softmax; } Buffers;
+
 static void finish_row(const Attention *a, const Task *t, long row, const float *sums, Softmax softmax) {
     long head = head_of(a, t, row);
     FOR_VECTORS(i, n, a->size) store(a->output + head * a->size + i, *(const floats *)(sums + i) * (1 / softmax.total), n);
     a->normalisers[head] = softmax.top * a->scale + logf(softmax.total);
-}
-
-INLINE void prefetch_head(Rows rows, long row, long size) {
-    for (long byte = 0; byte < size * (long)sizeof(element); byte += CACHE_LINE) __builtin_prefetch((const char *)row_of(rows, row) + byte, 0, 2);
 }
 
 // sums[:vectors] += the weighted values of the keys `start` to `end`, from `column` on.
@@ -120,27 +121,26 @@ INLINE void add_values(int vectors, long n, Rows value, long column, const float
     UNROLLED for (int v = 0; v < vectors; v++) *(floats *)(sums + column + v * LANES) = own[v];
 }
 
-// Decoding. Packing would cost more than it saves, so keys and values are read in place, once for all heads of the task.
+// Decoding. Packing would cost more than it saves, so keys and values are read in place. A few nodes at a time serve all
+// heads, and a prompt that the previous row has read is still in the cache.
 static void attend_one_query(const Attention *a, const Task *t, float *scores, float *sums, Softmax *softmax) {
     long size = a->size, whole = size / LANES * LANES, stride = ROUND_UP(t->keys, LANES), width = ROUND_UP(size, PANEL);
+    long group = a->heads / a->key_heads;
     const element *queries = a->query + head_of(a, t, 0) * size;
     for (long start = 0; start < t->keys; start += LANES) {
         const element *keys[LANES];
-        UNROLLED for (int k = 0; k < LANES; k++) {
-            keys[k] = row_of(t->key, MIN(start + k, t->keys - 1));
-            prefetch_head(t->key, MIN(start + 2 * LANES + k, t->keys - 1), size);
-            prefetch_head(t->value, MIN(start + k, t->keys - 1), size);
-        }
-        for (long row = 0; row < t->rows; row++) {
-            const element *query = queries + row * size;
-            floats dots[LANES];
-            UNROLLED for (int k = 0; k < LANES; k++) dots[k] = splat(0);
-            for (long i = 0; i < whole; i += LANES)
-                UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + i, LANES) * load(keys[k] + i, LANES);
-            if (whole < size)
-                UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + whole, size - whole) * load(keys[k] + whole, size - whole);
-            *(floats *)(scores + row * stride + start) = row_sums(dots);
-        }
+        UNROLLED for (int k = 0; k < LANES; k++) keys[k] = row_of(t->key, MIN(start + k, t->keys - 1));
+        for (long row = 0, column = 0; row < t->rows; column += size)
+            for (long end = row + group; row < end; row++) {
+                const element *query = queries + row * size;
+                floats dots[LANES];
+                UNROLLED for (int k = 0; k < LANES; k++) dots[k] = splat(0);
+                for (long i = 0; i < whole; i += LANES)
+                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + i, LANES) * load(keys[k] + column + i, LANES);
+                if (whole < size)
+                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + whole, size - whole) * load(keys[k] + column + whole, size - whole);
+                *(floats *)(scores + row * stride + start) = row_sums(dots);
+            }
     }
     for (long row = 0; row < t->rows; row++) {
         float *own = scores + row * stride;
@@ -150,60 +150,74 @@ static void attend_one_query(const Attention *a, const Task *t, float *scores, f
         for (long i = 0; i < t->keys; i += LANES) total += *(floats *)(own + i) = exponential((*(floats *)(own + i) - top) * a->scale);
         softmax[row] = (Softmax){top, lane_sum(total)};
     }
-    for (long start = 0; start < t->keys; start += 32)  // few enough to stay in the L1 cache for the next head
-        for (long row = 0; row < t->rows; row++) {
-            long end = MIN(start + 32, t->keys), column = 0;
-            for (; column + VALUE_CHUNK <= size; column += VALUE_CHUNK)
-                add_values(VALUE_CHUNK / LANES, LANES, t->value, column, scores + row * stride, start, end, sums + row * width);
-            FOR_VECTORS(i, n, size - column) add_values(1, n, t->value, column + i, scores + row * stride, start, end, sums + row * width);
+    for (long start = 0; start < t->keys; start += LANES) {
+        Rows value = t->value;
+        for (long row = 0, end = MIN(start + LANES, t->keys); row < t->rows; value.data += size)
+            for (long last = row + group; row < last; row++) {
+                long column = 0;
+                for (; column + VALUE_CHUNK <= size; column += VALUE_CHUNK)
+                    add_values(VALUE_CHUNK / LANES, LANES, value, column, scores + row * stride, start, end, sums + row * width);
+                FOR_VECTORS(i, n, size - column) add_values(1, n, value, column + i, scores + row * stride, start, end, sums + row * width);
+            }
+    }
+}
+
+// A task of several queries: the keys are packed a block at a time, and each row's softmax is carried along.
+static void attend_in_blocks(const Attention *a, const Task *t, const Buffers *b) {
+    long size = a->size, steps = STEPS(size), width = ROUND_UP(size, PANEL);
+    Left query = gather_rows(a, t, a->query, b->queries);
+    for (long row = 0; row < t->rows; row++) b->softmax[row] = (Softmax){NO_SCORE, 0};
+    for (long start = 0; start < t->keys; start += KEY_BLOCK) {
+        Rows block = block_of(t->value, start);
+        pack_transposed(block_of(t->key, start), size, b->keys);
+        pack_rows(block, size, PANEL, b->values);
+        for (long first = 0; first < t->rows; first += ROW_BLOCK) {
+            long rows = MIN(ROW_BLOCK, t->rows - first), span = span_of(a, t, first, rows, start);
+            if (span <= 0) continue;
+            multiply(rows_from(query, first), rows, b->keys, steps, ROUND_UP(span, PANEL), steps, b->scores, SCORE_STRIDE, false);
+            for (long row = 0; row < rows; row++) {
+                float *scores = b->scores + row * SCORE_STRIDE, *sums = b->sums + (first + row) * width, scale = a->scale;
+                element *weights = b->weights + row * SCORE_STRIDE;
+                Softmax *running = b->softmax + first + row;
+                mask_row(keys_seen(a, t, first + row), start, span, scores);
+                float block_top = row_max(scores, span), top = MAX(running->top, block_top);
+                floats total = splat(0), decay = exponential(splat((running->top - top) * scale));
+                for (long i = 0; i < span; i += LANES) {
+                    floats weight = exponential((*(floats *)(scores + i) - top) * scale);
+                    store(weights + i, weight, LANES);
+                    total += weight;
+                }
+                for (long i = 0; i < size; i += LANES) *(floats *)(sums + i) *= decay;
+                *running = (Softmax){top, running->total * decay[0] + lane_sum(total)};
+            }
+            multiply((Left){b->weights, SCORE_STRIDE, PER_WORD}, rows, b->values, STEPS(block.count), width, STEPS(span), b->sums + first * width, width, true);
         }
+    }
 }
 
 static void forward(void *job, Thread *thread) {
     Attention *a = job;
     Task t = largest_task(a);
-    long size = a->size, steps = STEPS(size), width = ROUND_UP(size, PANEL), group = a->heads / a->key_heads;
-    element *queries = scratch(thread, t.rows * steps * sizeof(word));
-    word *keys = scratch(thread, KEY_BLOCK * steps * sizeof(word)), *values = scratch(thread, KEY_BLOCK * width * sizeof(element));
-    float *scores = scratch(thread, MAX(ROW_BLOCK * SCORE_STRIDE, group * ROUND_UP(t.keys, LANES)) * sizeof(float));
-    element *weights = BF16 ? scratch(thread, ROW_BLOCK * SCORE_STRIDE * sizeof(element)) : (void *)scores;
-    float *sums = scratch(thread, t.rows * width * sizeof(float));
-    Softmax *softmax = scratch(thread, t.rows * sizeof(Softmax));
+    long steps = STEPS(a->size), width = ROUND_UP(a->size, PANEL);
+    Buffers b;
+    b.queries = scratch(thread, t.rows * steps * sizeof(word));
+    b.keys = scratch(thread, KEY_BLOCK * steps * sizeof(word));
+    b.values = scratch(thread, KEY_BLOCK * width * sizeof(element));
+    b.scores = scratch(thread, MAX(ROW_BLOCK * SCORE_STRIDE, a->heads * ROUND_UP(t.keys, LANES)) * sizeof(float));
+    b.weights = BF16 ? scratch(thread, ROW_BLOCK * SCORE_STRIDE * sizeof(element)) : (void *)b.scores;
+    b.sums = scratch(thread, t.rows * width * sizeof(float));
+    b.softmax = scratch(thread, t.rows * sizeof(Softmax));
 
-    while (take_task(a, &t)) {
-        memset(sums, 0, t.rows * width * sizeof(float));
-        if (t.piece.queries == 1) attend_one_query(a, &t, scores, sums, softmax);
-        else {
-            Left query = gather_rows(a, &t, a->query, queries);
-            for (long row = 0; row < t.rows; row++) softmax[row] = (Softmax){NO_SCORE, 0};
-            for (long start = 0; start < t.keys; start += KEY_BLOCK) {
-                Rows block = block_of(t.value, start);
-                pack_transposed(block_of(t.key, start), size, keys);
-                pack_rows(block, size, PANEL, values);
-                for (long first = 0; first < t.rows; first += ROW_BLOCK) {
-                    long rows = MIN(ROW_BLOCK, t.rows - first), span = span_of(a, &t, first, rows, start);
-                    if (span <= 0) continue;
-                    multiply(rows_from(query, first), rows, keys, steps, ROUND_UP(span, PANEL), steps, scores, SCORE_STRIDE, false);
-                    for (long row = 0; row < rows; row++) {
-                        float *own = scores + row * SCORE_STRIDE;
-                        Softmax *running = softmax + first + row;
-                        mask_row(keys_seen(a, &t, first + row), start, span, own);
-                        float block_top = row_max(own, span), top = MAX(running->top, block_top);
-                        floats total = splat(0), decay = exponential(splat((running->top - top) * a->scale));
-                        for (long i = 0; i < span; i += LANES) {
-                            floats weight = exponential((*(floats *)(own + i) - top) * a->scale);
-                            store(weights + row * SCORE_STRIDE + i, weight, LANES);
-                            total += weight;
-                        }
-                        for (long i = 0; i < size; i += LANES) *(floats *)(sums + (first + row) * width + i) *= decay;
-                        *running = (Softmax){top, running->total * decay[0] + lane_sum(total)};
-                    }
-                    multiply((Left){weights, SCORE_STRIDE, PER_WORD}, rows, values, STEPS(block.count), width, STEPS(span), sums + first * width, width, true);
-                }
-            }
+    // A node's key heads lie together. Decoding is bound by memory, so one thread takes them all if there are rows enough.
+    long decode_span = MAX(1, MIN(a->key_heads, a->piece_count * a->key_heads / (2 * thread->count)));
+    for (int is_decoding = 0; is_decoding < 2; is_decoding++)
+        while (take_task(a, is_decoding ? &a->next_decode_task : &a->next_task, is_decoding ? decode_span : 1, &t)) {
+            if ((t.piece.queries == 1) != is_decoding) continue;
+            memset(b.sums, 0, t.rows * width * sizeof(float));
+            if (is_decoding) attend_one_query(a, &t, b.scores, b.sums, b.softmax);
+            else attend_in_blocks(a, &t, &b);
+            for (long row = 0; row < t.rows; row++) finish_row(a, &t, row, b.sums + row * width, b.softmax[row]);
         }
-        for (long row = 0; row < t.rows; row++) finish_row(a, &t, row, sums + row * width, softmax[row]);
-    }
 }
 
 // The transpose of [rows][span], as a left operand. In bf16 a word must pair two rows, which takes a copy.
@@ -239,7 +253,7 @@ static void backward(void *job, Thread *thread) {
     float *means = scratch(thread, t.rows * sizeof(float)), *query_sums = scratch(thread, t.rows * width * sizeof(float));
     float *key_sums = scratch(thread, t.keys * width * sizeof(float)), *value_sums = scratch(thread, t.keys * width * sizeof(float));
 
-    while (take_task(a, &t)) {
+    while (take_task(a, &a->next_task, 1, &t)) {
         Left query = gather_rows(a, &t, a->query, query_rows), upstream = gather_rows(a, &t, a->upstream, upstream_rows);
         pack_rows((Rows){query.data, query.row_stride, t.rows}, size, PANEL, packed_queries);
         pack_rows((Rows){upstream.data, upstream.row_stride, t.rows}, size, PANEL, packed_upstream);
@@ -301,7 +315,7 @@ KERNEL attend_backward(
     for (long head = 0; head < key_heads; head++) atomic_init(next_to_add + head, 0);
     Attention a = {
         query, key, value, output, normalisers, pieces, nodes, piece_count, heads, key_heads, size, is_causal, window, scale,
-        upstream, query_gradient, key_gradient, value_gradient, 0, next_to_add,
+        upstream, query_gradient, key_gradient, value_gradient, 0, 0, next_to_add,
     };
     return run_threads(backward, &a, true);
 }

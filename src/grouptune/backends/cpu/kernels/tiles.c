@@ -48,29 +48,24 @@ void pack_rows(Rows rows, long width, long panel, word *panels) {
     }
 }
 
-static __attribute__((noinline)) void any_tile(long rows, Left left, const word *panel, long steps, float *result, long stride, bool adds) {
-#define CASE(n) case n: tile(n, TILE_VECTORS, false, left, panel, steps, result, stride, adds, (Prefetch){0}); break;
+// Tiles of up to TILE_ROWS rows, side by side over `count` panels.
+static __attribute__((noinline)) void tile_row(long rows, Left left, const word *panels, long panel_steps, long count, long steps, float *result, long stride, bool adds) {
+#define CASE(n) \
+    case n: for (long i = 0; i < count; i++) tile(n, TILE_VECTORS, false, left, panels + i * panel_steps * PANEL, steps, result + i * PANEL, stride, adds, (Prefetch){0}); break;
     switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
 #undef CASE
 }
 
 // A tile's rows of the left operand stay in the L1 cache, while the panels stream past them from L2.
 void multiply(Left left, long rows, const word *panels, long panel_steps, long columns, long steps, float *result, long stride, bool adds) {
-    long panel_count = CEIL_DIV(columns, PANEL);
-    for (long row = 0; row < rows; row += TILE_ROWS, left.data += TILE_ROWS * left.row_stride) {
+    long whole = columns / PANEL, rest = columns % PANEL;
+    for (long row = 0; row < rows; row += TILE_ROWS, left.data += TILE_ROWS * left.row_stride, result += TILE_ROWS * stride) {
         long height = MIN(TILE_ROWS, rows - row);
-        for (long number = 0; number < panel_count; number++) {
-            const word *panel = panels + number * panel_steps * PANEL;
-            float *corner = result + row * stride + number * PANEL;
-            long width = MIN(PANEL, columns - number * PANEL);
-            if (width == PANEL) {
-                any_tile(height, left, panel, steps, corner, stride, adds);
-                continue;
-            }
-            float edge[TILE_ROWS][PANEL];
-            any_tile(height, left, panel, steps, edge[0], PANEL, false);
-            for (long r = 0; r < height; r++)
-                for (long i = 0; i < width; i++) corner[r * stride + i] = edge[r][i] + (adds ? corner[r * stride + i] : 0);
-        }
+        tile_row(height, left, panels, panel_steps, whole, steps, result, stride, adds);
+        if (!rest) continue;
+        float edge[TILE_ROWS][PANEL], *corner = result + whole * PANEL;
+        tile_row(height, left, panels + whole * panel_steps * PANEL, panel_steps, 1, steps, edge[0], PANEL, false);
+        for (long r = 0; r < height; r++)
+            for (long i = 0; i < rest; i++) corner[r * stride + i] = edge[r][i] + (adds ? corner[r * stride + i] : 0);
     }
 }
