@@ -1,11 +1,12 @@
 """Lets a backward pass rebuild a cheap tensor, so that the forward pass need not keep it.
 
 A norm's or an activation's output follows from inputs that are kept anyway, and a cached activation can be read again.
-Together they are a third to two thirds of what a transformer block would hold.
+Together they are a third to three quarters of what a transformer block would hold.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -24,11 +25,15 @@ class _Recipe:
 
 
 def recomputable(output: Tensor, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Note on `output` that `compute(*inputs)` gives it again, and return it."""
+    """Note on `output` that `compute(*inputs)` gives it again, with the same strides, and return it."""
     if output.requires_grad:
         recipes, kept = _recipes_of(inputs)
         vars(output)["recomputation"] = _Recipe(compute, recipes), kept, output._version
     return output
+
+
+def is_recomputable(tensor: Tensor) -> bool:
+    return _recipe_of(tensor)[0].compute is not None
 
 
 def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
@@ -43,10 +48,21 @@ def saved_tensors(ctx: Any) -> list[Tensor]:
 
 
 def _recipes_of(tensors: Sequence[Tensor]) -> tuple[list[_Recipe], list[Tensor]]:
-    recipes, kept = [], []
-    for tensor in tensors:
-        recipe, parts, version = vars(tensor).get("recomputation", (None, None, None))
-        is_current = recipe and version == tensor._version  # or the model has changed it in place since
-        recipes.append(recipe if is_current else _Recipe())
-        kept += parts if is_current else [tensor]
-    return recipes, kept
+    pairs = [_recipe_of(tensor) for tensor in tensors]
+    return [recipe for recipe, _ in pairs], [tensor for _, kept in pairs for tensor in kept]
+
+
+def _recipe_of(tensor: Tensor) -> tuple[_Recipe, list[Tensor]]:
+    """With the tensors that must be kept for it. A view, such as a projection cut into heads, follows its base."""
+    base = tensor if tensor._base is None else tensor._base
+    recipe, kept, version = vars(base).get("recomputation", (None, None, None))
+    if not recipe or version != base._version or tensor.dtype != base.dtype:  # the model may have changed it in place
+        return _Recipe(), [tensor]
+    if base is tensor:
+        return recipe, kept
+    view = partial(_view, tensor.shape, tensor.stride(), int(tensor.storage_offset() - base.storage_offset()))
+    return _Recipe(view, [recipe]), kept
+
+
+def _view(shape: Sequence[int], strides: Sequence[int], offset: int, base: Tensor) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)

@@ -11,6 +11,7 @@ from torch import Tensor
 from grouptune.backends.cpu.library import Argument, Library
 from grouptune.backends.cpu.memory import temporary, temporary_like
 from grouptune.backends.protocol import AttentionOptions
+from grouptune.backends.recomputation import save_for_backward, saved_tensors
 from grouptune.backends.reference.attention import BlockPlan
 from grouptune.tree.prefix_tree import Run
 
@@ -76,13 +77,13 @@ class _Attention(torch.autograd.Function):
         output, normalisers = temporary_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         plan.library.call("attend", query, key, value, output, normalisers, *plan.arguments(query, key, options))
         if ctx:
-            ctx.save_for_backward(query, key, value, output, normalisers)
+            save_for_backward(ctx, query, key, value, output, normalisers)
             ctx.plan, ctx.options = plan, options
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, *_ = saved = ctx.saved_tensors
+        query, key, *_ = saved = saved_tensors(ctx)
         gradients = temporary_like(query), *temporary((2, *key.shape), torch.float32).zero_()
         arguments = ctx.plan.arguments(query, key, ctx.options)
         ctx.plan.library.call("attend_backward", upstream.contiguous(), *gradients, *saved, *arguments)

@@ -14,6 +14,7 @@ from grouptune.backends.cpu.library import Library, best_library
 from grouptune.backends.cpu.memory import keep_freed_memory, mapped_zeros, return_freed_memory, temporary
 from grouptune.backends.cpu.products import KernelProducts, faster_in_torch
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, DecodePlan, FastPath, Projection
+from grouptune.backends.recomputation import is_recomputable
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.backends.reference.linear import Linear, TorchProducts
 from grouptune.tree.prefix_tree import Run
@@ -103,7 +104,9 @@ class CpuBackend(ReferenceBackend):
         library = self._kernels(FastPath.ROTATION, values, cos, sin)
         if not library or cos.requires_grad or size % 2:
             return super().rotate(values, cos, sin)
-        angles = (each.expand(batch, tokens, size).contiguous() for each in (cos, sin))
+        angles = [each.expand(batch, tokens, size).contiguous() for each in (cos, sin)]
+        if is_recomputable(values):  # or else keeping them would cost as much as keeping the result
+            return apply_recomputably(Rotation, (library,), values, *angles)
         return apply(Rotation, library, values, *angles)
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:

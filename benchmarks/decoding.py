@@ -1,0 +1,135 @@
+"""Decoding alone, beside llama.cpp with the same weights and precision. docs/benchmarks.md has the method."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from workloads import MODEL
+
+from grouptune.backends.choice import choose_backend
+from grouptune.models.head import Head
+from grouptune.models.policy import Policy
+from grouptune.models.tree_model import TreeModel
+from grouptune.models.weights import MasterWeights
+from grouptune.sampling.completions import Request, StopRules
+from grouptune.sampling.draws import Distribution, random_key
+from grouptune.sampling.protocol import Sampler, sample
+from grouptune.sampling.tree_sampler import TreeSampler
+
+PROMPT_TOKENS, ANSWER_TOKENS = 128, 32
+TRIAL_TOKENS = 4  # for choosing among the peer's settings
+SEQUENCES = (8, 32, 128)
+TEMPERATURE = 100.0  # so that no two answers begin alike, and nothing is shared but the prompt
+PEER = "llama-batched-bench"
+
+
+def write_gguf(model: PreTrainedModel, dtype: torch.dtype, file: Path) -> None:
+    """A Llama model without its tokenizer, which the peer's benchmark does not use."""
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values, own_name = parameter.detach().float(), names.get_name(name, try_suffixes=[".weight"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and transformers halves
+            values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if dtype == torch.bfloat16 and values.ndim == 2:
+            raw = values.bfloat16().view(torch.uint8).numpy()
+            writer.add_tensor(own_name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(own_name, values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def peer_speed(program: str, file: Path, sequences: int, options: list[str], tokens: int = ANSWER_TOKENS) -> float:
+    sizes = [
+        "-npp",
+        PROMPT_TOKENS,
+        "-ntg",
+        tokens,
+        "-npl",
+        sequences,
+        "-c",
+        PROMPT_TOKENS + sequences * ANSWER_TOKENS,
+    ]
+    command = [
+        program,
+        "-m",
+        file,
+        "-t",
+        torch.get_num_threads(),
+        "-pps",
+        "-kvu",
+        *sizes,
+        *options,
+        "--output-format",
+        "jsonl",
+    ]
+    output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    return next(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
+
+
+def own_speed(sampler: Sampler, sequences: int) -> float:
+    """Tokens a second after the prompt. Unlike the peer's figure, this includes drawing them."""
+
+    def seconds(tokens: int) -> float:
+        requests = [Request(tuple(range(1000, 1000 + PROMPT_TOKENS)), tokens, random_key(n)) for n in range(sequences)]
+        start = time.perf_counter()
+        sample(sampler, requests, Distribution(TEMPERATURE), StopRules(frozenset()), sequences)
+        return time.perf_counter() - start
+
+    seconds(3)  # captures the step
+    prefill = seconds(1)  # the first token is drawn from the prompt's pass
+    return sequences * ANSWER_TOKENS / (seconds(1 + ANSWER_TOKENS) - prefill)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    backend = choose_backend(torch.device("cpu"), options.dtype)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+    MasterWeights(model, backend.dtype)
+    sampler = TreeSampler(TreeModel(Policy(model, backend, Head.of(model, None))))
+    if not (program := shutil.which(os.environ.get("LLAMA_BATCHED_BENCH", PEER))):
+        print(f"{PEER} is not on the PATH or in LLAMA_BATCHED_BENCH, so only grouptune is timed. conda-forge has it.")
+    cache = "f32" if backend.dtype == torch.float32 else "bf16"
+    # Its default cache, fp16, is narrower than ours in fp32. It gets whichever setting is fastest all the same.
+    settings = [["-fa", flash, "-ctk", kind, "-ctv", kind] for flash in ("on", "off") for kind in (cache, "f16")]
+
+    print(f"\nDecoding on the {backend.name}, in tokens a second: the median of {options.repeats} runs\n")
+    print("| Sequences | grouptune | llama.cpp | Its fastest setting |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model, backend.dtype, file := Path(folder) / "model.gguf")
+        for sequences in SEQUENCES:
+            ours, theirs = median(own_speed(sampler, sequences) for _ in range(options.repeats)), " | "
+            if program:
+                best = max(settings, key=lambda setting: peer_speed(program, file, sequences, setting, TRIAL_TOKENS))
+                speed = median(peer_speed(program, file, sequences, best) for _ in range(options.repeats))
+                theirs = f"{speed:.0f} | `{' '.join(best)}`"
+            print(f"| {sequences} | {ours:.0f} | {theirs} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
