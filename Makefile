@@ -1,20 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.installed
+INSTALLED := .venv/.installed
+READY := .venv/.compiled
+CPU := src/grouptune/backends/cpu
+# Tiny models gain nothing from threads, so each of two cores takes its own files.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint wheel-check bench gpu-check
+.PHONY: demo test test-slow lint wheel-check bench gpu-check
 
-$(READY): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@ $(READY)
+
+# Installing compiles the kernels. This does it again after a change to them.
+$(READY): $(wildcard $(CPU)/kernels/*) $(CPU)/build.py | $(INSTALLED)
+	$(BIN)/python $(CPU)/build.py
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
-# Tiny models gain nothing from threads, so each of two cores takes its own files.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+# Needs qemu-user and gcc-aarch64-linux-gnu, for the NEON kernels.
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -28,9 +40,10 @@ wheel-check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/decoding.py)
 
 gpu-check: $(READY)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device was found.')"
 	GROUPTUNE_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/test_equivalence.py tests/test_sampling.py \
-		tests/test_objectives.py tests/test_training.py tests/test_vision.py tests/test_fast_paths.py
+		tests/test_objectives.py tests/test_training.py tests/test_vision.py tests/test_cuda_backend.py
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

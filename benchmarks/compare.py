@@ -12,10 +12,14 @@ from statistics import median
 from limit import Machine
 from workloads import WORKLOADS
 
-from grouptune.backends.choice import choose_device, choose_dtype
+from grouptune.backends.choice import choose_backend, choose_device
 
 # What grouptune sets for itself through mallopt.
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
+TUNED_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**60),
+    "GLIBC_TUNABLES": "glibc.malloc.mxfast=0",
+}
 
 
 @dataclass(frozen=True)
@@ -57,14 +61,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=4, help="including the first, which is not counted")
     parser.add_argument("--default-allocator", action="store_true", help="leave TRL's allocator as it is")
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     options = parser.parse_args()
     if options.steps < 2 or set(options.workloads) - set(WORKLOADS):
         parser.error(f"give at least 2 steps, and workloads from {', '.join(WORKLOADS)}")
 
-    device = choose_device()
-    dtype = str(choose_dtype("auto", device)).removeprefix("torch.")
-    machine = Machine.measure(device, choose_dtype("auto", device))
-    print(f"{device.type}, {dtype}, {os.cpu_count()} cores, {machine}, median of {options.steps - 1} steps\n")
+    backend = choose_backend(choose_device(), options.dtype)
+    dtype, machine = str(backend.dtype).removeprefix("torch."), Machine.measure(backend)
+    print(f"{backend.name}, {os.cpu_count()} cores, {machine}, median of {options.steps - 1} steps\n")
     print("| Workload | Trainer | s per step | Answer length | Peak GB | |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in options.workloads:

@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], required=True)
     parser.add_argument("--micro-batch", type=int)
     parser.add_argument("--continuous-batching", action="store_true")
-    parser.add_argument("--padding-free", action="store_true")
+    parser.add_argument("--padding-free", action=argparse.BooleanOptionalAction, default=True, help="for SFT")
     options = parser.parse_args()
 
     workload = WORKLOADS[options.workload]

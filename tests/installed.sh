@@ -11,16 +11,17 @@ env/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt
 export PATH="$folder/env/bin:$PATH"
 unset PYTHONDONTWRITEBYTECODE
 
-# Wide enough for the CPU kernels, whose sources must be in the package.
-PYTHONPATH="$checkout/tests" python -c \
-    "import tiny; tiny.save_model('tiny', hidden_size=64, intermediate_size=64, head_dim=64, vocab_size=320)"
+# The wheel carries its kernels, so nothing from here on may need a compiler.
+export CC=no-such-compiler
+PYTHONPATH="$checkout/tests" python -c "import tiny; tiny.save_model('tiny')"
 printf 'text,label\r\n"Good, very good",joy\r\nToo bad,sadness\r\nAt last!,joy\r\nIt broke,sadness\r\n' >mine.csv
 settings=(model.name=tiny data.train=mine.csv data.eval=mine.csv sampling.max_tokens=8 run.steps=2 output_dir=run)
 
 grouptune init label
 grouptune check label.toml "${settings[@]}"
 grouptune train label.toml "${settings[@]}" 2>&1 | tee train.log
-if grep "C compiler" train.log; then exit 1; fi
+grep "cpu backend (" train.log
+if grep "is not used" train.log; then exit 1; fi
 grouptune doctor run --html report.html
 grouptune export run mine
 python -c "

@@ -153,18 +153,21 @@ def test_activation_checkpointing_allows_a_larger_token_budget(monkeypatch):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_callback_sees_the_clipped_gradients_before_the_step_and_may_change_them(tmp_path, model_folder, bf16):
+def test_a_callback_sees_the_gradients_before_the_step_and_may_change_them(tmp_path, model_folder, bf16):
     class Inspector(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
-            norms.append(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item())
             model.lm_head.weight.grad = None
             model.model.norm.weight.grad.zero_()
+            norms.append(torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
 
-    config = SFTConfig(str(tmp_path), max_steps=2, use_cpu=True, bf16=bf16, learning_rate=1e-2, max_grad_norm=0.25)
+    config = SFTConfig(str(tmp_path), max_steps=1, use_cpu=True, bf16=bf16, learning_rate=1e-2, logging_steps=1)
     rows, norms = Dataset.from_dict({"text": ["some text"]}), []
     trainer = SFTTrainer(model_folder, config, train_dataset=rows, callbacks=[Inspector()])
     before = {name: values.clone() for name, values in trainer.model.named_parameters()}
     trainer.train()
-    assert norms == pytest.approx([0.25, 0.25], rel=1e-4)
+    assert norms[-1] > 1
+    assert norms[-1].item() == pytest.approx(
+        next(row for row in trainer.state.log_history if "grad_norm" in row)["grad_norm"]
+    )
     unchanged = {name for name, values in trainer.model.named_parameters() if torch.equal(values, before[name])}
     assert unchanged == {"lm_head.weight", "model.norm.weight"}

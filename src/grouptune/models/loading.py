@@ -194,7 +194,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
         hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
         config = AutoConfig.from_pretrained(name, **hub)
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # for the stock path: SDPA cannot cap attention scores
+            options["attn_implementation"] = "eager"  # for the padded path: SDPA cannot cap attention scores
         if own := getattr(config, "quantization_config", None):
             options.pop("quantization_config", None)
             if own.get("quant_method") == "bitsandbytes":

@@ -67,19 +67,21 @@ class Optimizer:
     def step(self, step: int, before_update: Callable[[], None] = lambda: None) -> Metrics:
         """Apply and clear the gradients. Steps count from 1.
 
-        `before_update` finds the summed and clipped gradients on the model's parameters, and may change them.
+        `before_update` finds this worker's gradients on the model's parameters, not yet clipped, and may change them.
         """
         rate = self._settings.learning_rate * self._schedule(step - 1)
         for group in self.adam.param_groups:
             group["lr"] = rate
+        for gradient in self._weights.gradients().values():
+            if self._scales_loss:
+                gradient /= self._scale
+        before_update()
         norm = self._sum_gradients()
         finite = math.isfinite(norm.item())
-        if finite and 0 < self._settings.max_grad_norm < norm:
-            torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
-        before_update()
         before = self._weights.sample()
         if finite:
-            self._weights.collect_gradients()
+            if 0 < self._settings.max_grad_norm < norm:
+                torch.nn.utils.clip_grads_with_norm_(self._tensors, self._settings.max_grad_norm, norm)
             self.adam.step()
             self._weights.refresh_model()
         if self._scales_loss:
@@ -95,11 +97,9 @@ class Optimizer:
         }
 
     def _sum_gradients(self) -> Tensor:
-        """Sum the gradients over the workers, take the loss scale out, and return their norm."""
+        """Sum the gradients over the workers, and return their norm."""
         whole, sliced = list[Tensor](), list[Tensor]()  # FSDP has summed the slices already
         for name, gradient in self._weights.gradients().items():
-            if self._scales_loss:
-                gradient /= self._scale
             (sliced if name in self._weights.sliced else whole).append(gradient)
         self._workers.add_up(whole)
         norm = torch.nn.utils.get_total_norm(whole)
