@@ -62,30 +62,10 @@ def write_gguf(model: PreTrainedModel, dtype: torch.dtype, file: Path) -> None:
 
 
 def peer_speed(program: str, file: Path, sequences: int, options: list[str], tokens: int = ANSWER_TOKENS) -> float:
-    sizes = [
-        "-npp",
-        PROMPT_TOKENS,
-        "-ntg",
-        tokens,
-        "-npl",
-        sequences,
-        "-c",
-        PROMPT_TOKENS + sequences * ANSWER_TOKENS,
-    ]
-    command = [
-        program,
-        "-m",
-        file,
-        "-t",
-        torch.get_num_threads(),
-        "-pps",
-        "-kvu",
-        *sizes,
-        *options,
-        "--output-format",
-        "jsonl",
-    ]
-    output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    sizes = f"-npp {PROMPT_TOKENS} -ntg {tokens} -npl {sequences} -c {PROMPT_TOKENS + sequences * tokens}"
+    common = f"-t {torch.get_num_threads()} -pps -kvu --output-format jsonl"  # -pps shares the prompt
+    command = [program, "-m", file, *sizes.split(), *common.split(), *options]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return next(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
 
 

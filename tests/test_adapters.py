@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import grouptune
-from grouptune.models.adapters import add_adapter, four_bit, network_of
+from grouptune.models.adapters import add_adapter, qlora_config, unwrap_model
 from grouptune.models.loading import load_network
 from grouptune.models.weights import MasterWeights
 from grouptune.sampling.completions import Request, StopRules
@@ -58,7 +58,7 @@ def test_sampler_and_scorer_use_the_adapter_as_peft_does(options):
     with torch.no_grad():
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter += 0.05 * torch.randn_like(parameter)
-    engine = tiny.engine(network_of(model))
+    engine = tiny.engine(unwrap_model(model))
     with engine.one_step(1):  # so the update takes the sampler's activations
         episodes = answers(engine)
         found = tiny.logprobs(engine, episodes)
@@ -72,7 +72,7 @@ def test_sampler_and_scorer_use_the_adapter_as_peft_does(options):
 
 def test_the_next_samples_come_from_the_changed_adapter():
     model = adapted(tiny.make_model())
-    engine = tiny.engine(network_of(model))
+    engine = tiny.engine(unwrap_model(model))
     before = answers(engine)
     with torch.no_grad():
         model.base_model.model.model.layers[0].mlp.down_proj.lora_B.default.weight.mul_(-20)
@@ -83,7 +83,7 @@ def test_the_next_samples_come_from_the_changed_adapter():
 
 def test_the_reference_of_an_adapter_copies_only_the_adapter():
     model = adapted(tiny.make_model())
-    copied = MasterWeights(network_of(model), torch.float32).snapshot()
+    copied = MasterWeights(unwrap_model(model), torch.float32).snapshot()
     assert copied
     assert all("lora_" in name for name in copied)
 
@@ -130,14 +130,14 @@ def test_the_exported_model_is_the_trained_policy(project, monkeypatch, settings
 
 def test_qlora_gradients_after_sampling_equal_the_dequantised_models(tmp_path):
     folder = tiny.save_model(tmp_path, hidden_size=64, intermediate_size=64)
-    options = {"dtype": torch.float32, "quantization_config": four_bit(torch.float32)}
+    options = {"dtype": torch.float32, "quantization_config": qlora_config(torch.float32)}
     quantised, plain = (load_network(folder, tiny.DEVICE, **options) for _ in range(2))
     for module in quantised.modules():  # as on a processor with AVX512-BF16
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = True
     model, oracle = adapted(quantised), adapted(plain.dequantize(torch.float32))
     oracle.load_state_dict({name: value for name, value in model.state_dict().items() if "lora_" in name}, strict=False)
-    engine = tiny.engine(network_of(model))
+    engine = tiny.engine(unwrap_model(model))
     episodes = answers(engine)
     tiny.logprobs(engine, episodes).mean().backward()
     tiny.stock_logprobs(oracle, episodes).mean().backward()
@@ -149,7 +149,7 @@ def test_qlora_gradients_after_sampling_equal_the_dequantised_models(tmp_path):
 
 def test_a_ready_quantised_checkpoint_trains_an_adapter_and_nothing_else(project, model_folder):
     folder = project.parent / "small"
-    load_network(model_folder, tiny.DEVICE, quantization_config=four_bit(torch.float32)).save_pretrained(folder)
+    load_network(model_folder, tiny.DEVICE, quantization_config=qlora_config(torch.float32)).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     with pytest.raises(grouptune.InputError, match="needs an adapter"):
         grouptune.train(project, "model.name=small")
@@ -206,4 +206,4 @@ def test_activation_checkpointing_keeps_far_fewer_values():
 def test_an_adapter_that_acts_outside_the_layers_is_refused():
     model = get_peft_model(tiny.make_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(grouptune.InputError, match="only LoRA"):
-        network_of(model)
+        unwrap_model(model)

@@ -15,7 +15,7 @@ import grouptune.trl
 from grouptune.data.codec import Codec
 from grouptune.data.files import load_table
 from grouptune.data.supervised import SupervisedExamples
-from grouptune.data.turn_separators import after_turn
+from grouptune.data.turn_separators import turn_separator_ids
 from grouptune.episodes import Episode, Stop
 from grouptune.errors import InputError, TrainingError
 from grouptune.recipe.settings import DataSettings
@@ -126,7 +126,9 @@ def published_codec(name, *stops):
 def test_published_templates_show_the_result_of_a_call(name, stops, opening):
     codec = published_codec(name, *stops)
     turn = Episode((5, codec.tokenizer.convert_tokens_to_ids(stops[0])), (1,), Stop.TOKEN)
-    joint = codec.tokenizer.decode(after_turn(codec, turn, [{"role": "tool", "name": "add", "content": "12345"}]))
+    joint = codec.tokenizer.decode(
+        turn_separator_ids(codec, turn, [{"role": "tool", "name": "add", "content": "12345"}])
+    )
     assert joint.startswith(opening)
     assert "12345" in joint
 

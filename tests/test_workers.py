@@ -22,7 +22,7 @@ from grouptune.models.loading import load_plain_model
 
 TORCHRUN = ["torch.distributed.run", "--nproc-per-node=2", "--master-port"]
 SCRIPTS = Path(__file__).parent / "launched"
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these are the CPU's workers")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="these are the CPU's workers")]
 
 CODE = """
 import os, signal
@@ -226,5 +226,5 @@ def test_a_trl_script_on_two_workers_gives_the_update_of_one_process(recipe, tmp
 
 def test_work_is_shared_out_evenly():
     costs = [9, 1, 4, 4, 7, 2, 3]
-    owners = Workers(0, 3).owners(costs)
+    owners = Workers(0, 3).assign_ranks(costs)
     assert [sum(cost for cost, owner in zip(costs, owners, strict=True) if owner == n) for n in range(3)] == [10] * 3

@@ -40,7 +40,7 @@ def redacted(value: Any) -> Any:
     return clean(value)
 
 
-def warn_of(log: logging.Logger, text: str, error: BaseException | None = None) -> None:
+def warn_redacted(log: logging.Logger, text: str, error: BaseException | None = None) -> None:
     """Log a warning about user code, with the traceback, redacted because it may quote a key. Every rank prints it."""
     lines = traceback.format_exception(error) if error else []
     log.warning(redacted("".join([f"{text}\n", *lines]).rstrip()), extra={"is_local": True})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from grouptune.backends.protocol import Backend
-from grouptune.redaction import warn_of
+from grouptune.redaction import warn_redacted
 
 log = logging.getLogger(__name__)
 
@@ -35,4 +35,4 @@ class Budget:
             gc.collect()
             backend.release_memory()
             self.size //= 2
-            warn_of(log, f"The device ran out of memory. Trying again with {self}.")
+            warn_redacted(log, f"The device ran out of memory. Trying again with {self}.")

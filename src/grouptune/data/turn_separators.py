@@ -10,7 +10,7 @@ from grouptune.errors import InputError
 MARK = "qzxTurnEndsHere"
 
 
-def after_turn(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...]:
+def turn_separator_ids(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...]:
     """The ids that close `turn` unless it closed itself, give the observation, and open the next assistant turn.
 
     The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning.
@@ -43,7 +43,7 @@ def after_turn(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...
 
 def stop_token_before(codec: Codec, message: dict[str, Any]) -> int | None:
     """The token that opens `message` if it is a stop token, else None. For templates with no end-of-turn token."""
-    first = after_turn(codec, Episode((), (), Stop.LENGTH), [{**message, "content": "?"}])[0]
+    first = turn_separator_ids(codec, Episode((), (), Stop.LENGTH), [{**message, "content": "?"}])[0]
     return first if first in codec.stop_ids else None
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from grouptune.models.policy import transformer_blocks
-from grouptune.models.saving import sharded_like, whole
+from grouptune.models.saving import full_tensor, sharded_like
 from grouptune.models.vision.families import tower_parameters
 from grouptune.models.weights import MasterWeights, stays_fp32
 
@@ -113,7 +113,7 @@ class ShardedWeights(MasterWeights):
         if (parameter := self._sharded.get(name)) is None or not values.ndim:
             return values
         layout = {"shape": parameter.shape, "stride": parameter.stride()}
-        return whole(DTensor.from_local(values, parameter.device_mesh, parameter.placements, **layout))  # type: ignore[arg-type]
+        return full_tensor(DTensor.from_local(values, parameter.device_mesh, parameter.placements, **layout))  # type: ignore[arg-type]
 
     def own_part(self, name: str, values: Tensor) -> Tensor:
         if name not in self._sharded or not values.ndim:

@@ -19,10 +19,10 @@ def write_tensors(
     `join(name, tensor)` gathers all ranks' shards into the full tensor.
     """
     if join is None:
-        workers.first(lambda: save_file(dict(tensors), file))
+        workers.on_rank_zero(lambda: save_file(dict(tensors), file))
         return
-    sizes = workers.first(lambda: [tensor.nbytes for tensor in tensors.values()])
-    owners, own = dict(zip(tensors, workers.owners(sizes), strict=True)), {}
+    sizes = workers.on_rank_zero(lambda: [tensor.nbytes for tensor in tensors.values()])
+    owners, own = dict(zip(tensors, workers.assign_ranks(sizes), strict=True)), {}
     for name, tensor in tensors.items():
         joined = join(name, tensor)
         if owners[name] == workers.rank:
@@ -34,10 +34,10 @@ def write_tensors(
         return sum(tensor.nbytes for tensor in own.values())
 
     index = {  # as transformers writes it
-        "metadata": {"total_size": sum(workers.each(write))},
+        "metadata": {"total_size": sum(workers.run_on_all(write))},
         "weight_map": {name: parts[owner] for name, owner in owners.items()},
     }
-    workers.first(lambda: file.with_name(f"{file.name}.index.json").write_text(json.dumps(index, indent=1)))
+    workers.on_rank_zero(lambda: file.with_name(f"{file.name}.index.json").write_text(json.dumps(index, indent=1)))
 
 
 def stored_parts(file: Path) -> list[Path]:

@@ -45,7 +45,7 @@ class Workers:
             dist.all_gather_object(values, value, self._gloo_group)
         return [*values[: self.rank], value, *values[self.rank + 1 :]]
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and return all results. If it raises on one rank, all ranks raise.
 
         `work` must not wait for other ranks.
@@ -61,20 +61,20 @@ class Workers:
                 raise failure
         return [value for value, _ in outcomes]
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 only, and return its result on every rank."""
-        result: Any = self.each(lambda: work() if self.is_first else None)[0]
+        result: Any = self.run_on_all(lambda: work() if self.is_first else None)[0]
         return result
 
     @contextmanager
-    def first_within(self, context: Callable[[], Any]) -> Iterator[Any]:
+    def enter_on_rank_zero(self, context: Callable[[], Any]) -> Iterator[Any]:
         """Enter `context()` on rank 0 only, and exit it once every rank has reached the end of the block."""
         with ExitStack() as stack:
-            yield self.first(lambda: stack.enter_context(context()))
+            yield self.on_rank_zero(lambda: stack.enter_context(context()))
             self.gather(None)
-            self.first(stack.close)
+            self.on_rank_zero(stack.close)
 
-    def owners(self, costs: Sequence[int]) -> list[int]:
+    def assign_ranks(self, costs: Sequence[int]) -> list[int]:
         """The rank for each item of `costs`, assigned greedily: the largest first, to the least loaded rank."""
         loads, owners = [(0, rank) for rank in range(self.count)], [0] * len(costs)
         for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
@@ -82,11 +82,11 @@ class Workers:
             heapq.heapreplace(loads, (load + costs[piece], owners[piece]))
         return owners
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sum each tensor over all ranks, in place (all-reduce)."""
         self._in_buckets(tensors, dist.all_reduce)
 
-    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
     @torch.no_grad()
@@ -119,12 +119,12 @@ def launched_workers() -> Workers:
 
 
 @contextmanager
-def failing_together(workers: Workers) -> Iterator[None]:
-    """Make all ranks exit when one fails in this block, outside `each`. Its error goes via the launcher's store."""
+def propagating_failures(workers: Workers) -> Iterator[None]:
+    """Make all ranks exit when one fails in this block. Its error reaches them through the launcher's store."""
     if workers.count == 1:
         yield
         return
-    store, key = dist.distributed_c10d._get_default_store(), workers.first(lambda: f"failure-{uuid.uuid4()}")
+    store, key = dist.distributed_c10d._get_default_store(), workers.on_rank_zero(lambda: f"failure-{uuid.uuid4()}")
     has_ended = threading.Event()
 
     def failure() -> str | None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from grouptune.envs.protocol import Unavailable
 from grouptune.episodes import Answer
 from grouptune.errors import Outage, first_line
-from grouptune.redaction import warn_of
+from grouptune.redaction import warn_redacted
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Health:
     def warn_once(self, text: str, error: BaseException | None = None) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            warn_of(log, text, error)
+            warn_redacted(log, text, error)
 
 
 def _retry_delay(waited: float) -> float:

@@ -8,7 +8,7 @@ from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.types import Action, Observation, State
 
 from grouptune.envs.openenv_client import PARTS_KEY
-from grouptune.envs.protocol import WHOLE, read_observation, read_step
+from grouptune.envs.protocol import TOTAL_REWARD, read_observation, read_step
 from grouptune.envs.registry import find_environment
 from grouptune.usercode import Importer, finished
 
@@ -41,7 +41,7 @@ def serve(use: str, host: str, port: int, sessions: int) -> None:
         def step(self, action: TextAction, timeout_s: float | None = None, **_: Any) -> TextObservation:
             step = read_step(finished(self._inner.step(action.text)))
             self._state.step_count += 1
-            metadata = {} if WHOLE in step.reward else {PARTS_KEY: step.reward}
+            metadata = {} if TOTAL_REWARD in step.reward else {PARTS_KEY: step.reward}
             reward = sum(step.reward.values())
             return TextObservation(text=_text(step.observation), reward=reward, done=step.done, metadata=metadata)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from grouptune.episodes import Chat, Row
 
-WHOLE = "environment"  # the name of the summed reward in the log
+TOTAL_REWARD = "environment"  # the name of the summed reward in the log
 FIRST_TRAINING_SEED = 1_000_000  # those below are kept for evaluation
 
 Observation = str | Chat | None
@@ -32,7 +32,7 @@ class Unavailable(ConnectionError):
 @dataclass(frozen=True)
 class Step:
     observation: Observation
-    reward: Mapping[str, float]  # by part; a bare number is under WHOLE
+    reward: Mapping[str, float]  # by part; a bare number is under TOTAL_REWARD
     done: bool
 
 
@@ -42,7 +42,7 @@ def read_step(result: Any) -> Step:
     observation, reward, done = result
     if done not in (True, False):
         raise TypeError(f"step must return (observation, reward, done), and its done is {done!r:.40}")
-    parts = reward if isinstance(reward, Mapping) else {} if reward is None else {WHOLE: reward}
+    parts = reward if isinstance(reward, Mapping) else {} if reward is None else {TOTAL_REWARD: reward}
     if any(isinstance(value, str) or not math.isfinite(value) for value in parts.values()):
         raise TypeError(f"a step's reward must be a finite number or a dict of such, not {reward!r:.80}")
     return Step(observation, {str(name): float(value) for name, value in parts.items()}, bool(done))

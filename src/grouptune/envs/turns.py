@@ -10,11 +10,11 @@ from typing import Any
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.data.turn_separators import after_turn
+from grouptune.data.turn_separators import turn_separator_ids
 from grouptune.envs.caller import Call, Caller
 from grouptune.envs.health import Health
 from grouptune.envs.pool import PooledEnvironment
-from grouptune.envs.protocol import WHOLE, Unavailable, read_observation, read_step
+from grouptune.envs.protocol import TOTAL_REWARD, Unavailable, read_observation, read_step
 from grouptune.envs.schedule import Script
 from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
 from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
@@ -28,7 +28,7 @@ Steps = Generator[Request | Call | float, Any, Any]
 
 
 @dataclass(frozen=True)
-class Rules:
+class EpisodeConfig:
     """The settings and helpers that all episodes of a run share."""
 
     settings: EnvironmentSettings
@@ -44,7 +44,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Start:
+class EpisodeSpec:
     examples: Examples
     row: int
     seed: int  # the same for a whole group
@@ -55,8 +55,8 @@ class _EnvironmentFailure(Exception):
     """The environment failed. Only the current episode is lost."""
 
 
-class Play:
-    def __init__(self, rules: Rules, start: Start) -> None:
+class EpisodeRunner:
+    def __init__(self, rules: EpisodeConfig, start: EpisodeSpec) -> None:
         self._rules, self._start = rules, start
         self._caller = Caller(rules.settings.timeout, rules.settings.threads)
         self._environment: Any = None  # until it is closed
@@ -167,7 +167,7 @@ class Play:
                     )
                 rules.health.reached()
                 for name, value in step.reward.items():
-                    self._parts[f"{WHOLE}_{name}" if name in rules.reward_names else name] += value
+                    self._parts[f"{TOTAL_REWARD}_{name}" if name in rules.reward_names else name] += value
                 self._rewards[len(self._messages) - 1] = sum(step.reward.values())
                 if is_over:
                     self._messages += observation
@@ -175,7 +175,7 @@ class Play:
             else:
                 return turn.stop
             with _as_environment_failure():
-                tokens = turn.tokens + after_turn(rules.codec, turn, observation)
+                tokens = turn.tokens + turn_separator_ids(rules.codec, turn, observation)
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation

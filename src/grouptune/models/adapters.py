@@ -25,7 +25,7 @@ def require_bitsandbytes(purpose: str) -> None:
         raise InputError(f"{purpose} needs bitsandbytes: install grouptune with the extra 'quantization'")
 
 
-def four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
+def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
     """QLoRA's settings (Dettmers et al., 2023, arXiv:2305.14314)."""
     require_bitsandbytes("model.quantization")
     return BitsAndBytesConfig(
@@ -59,7 +59,7 @@ def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
     return adapted
 
 
-def network_of(model: Model) -> PreTrainedModel:
+def unwrap_model(model: Model) -> PreTrainedModel:
     """The transformers model inside any peft wrapper, with its adapter layers, made safe to sample from and train."""
     network = model.get_base_model() if isinstance(model, PeftModel) else model
     if isinstance(model, PeftModel):

@@ -33,9 +33,9 @@ from grouptune.models.adapters import (
     ADAPTER_CONFIG,
     Model,
     add_adapter,
-    four_bit,
     is_quantised,
     merged,
+    qlora_config,
     require_bitsandbytes,
     saved_quantization,
 )
@@ -151,7 +151,7 @@ def load_model(
     defaults = {
         "trust_remote_code": settings.trust_remote_code,
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
-        "quantization_config": four_bit(dtype) if settings.quantization else saved_quantization(name, dtype),
+        "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(name, dtype),
     }
     network = load_network(base or name, device, bool(base) and _is_text_only_adapter(name), **defaults | options)
     if base:

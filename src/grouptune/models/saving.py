@@ -63,7 +63,7 @@ def save_settings(
         copy_processor_files(model.config.name_or_path, folder)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The full values of a tensor that may be sharded. This is a collective: all ranks must call it."""
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
@@ -86,7 +86,7 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes).values()}
-    return {name: whole(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
+    return {name: full_tensor(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
 
 
 @torch.no_grad()

@@ -284,7 +284,7 @@ class Recipe(Section):
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
 
     @property
-    def most_tokens(self) -> int:
+    def max_episode_tokens(self) -> int:
         """The most tokens that the policy may generate in one episode."""
         environment, in_a_turn = self.environment, self.sampling.max_tokens
         return min(environment.max_tokens or 2**63, environment.max_turns * in_a_turn) if environment else in_a_turn

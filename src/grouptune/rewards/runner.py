@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grouptune.episodes import Answer
 from grouptune.errors import InputError, TrainingError
-from grouptune.redaction import redacted, warn_of
+from grouptune.redaction import redacted, warn_redacted
 from grouptune.rewards.protocol import Context, Reward
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class RewardRunner:
         items = [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
         if not any(isinstance(item, Exception) for item in items) and f"{name} retried" not in self._reported:
             self._reported.add(f"{name} retried")
-            warn_of(log, f"Reward {name!r} raised on a batch, and worked when called on its parts:", failure)
+            warn_redacted(log, f"Reward {name!r} raised on a batch, and worked when called on its parts:", failure)
         return items
 
     def _track_failures(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
@@ -88,7 +88,7 @@ class RewardRunner:
         if errors and name not in self._reported:
             self._reported.add(name)
             answer, error = errors[0]
-            warn_of(
+            warn_redacted(
                 log,
                 f"Reward {name!r} raised on an answer to {answer.prompt.place}. Such answers are left "
                 f"unscored and counted in rewards/{name}/errors. The first traceback:",

@@ -62,7 +62,7 @@ def model_source(name: str) -> str:
 
 @contextmanager
 def locked(run: Path, workers: Workers) -> Iterator[None]:
-    with workers.first_within(lambda: _locked(run)):
+    with workers.enter_on_rank_zero(lambda: _locked(run)):
         if not all(workers.gather(run.is_dir() and LOCK_FILE in os.listdir(run))):
             raise InputError(f"output_dir {run} must be on a file system that all machines share")
         yield

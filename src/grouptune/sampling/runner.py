@@ -102,7 +102,7 @@ class ModelRunner:
         """Do a decode step, padded to the length of `rows`, in its captured form. False if the model has none."""
         padding = len(rows) - len(runs)
         runs = [*runs, *[replace(runs[0], path=np.array([self._spare_node]), start=0)] * padding]
-        inputs = self._inputs(runs, [*tokens, *tokens[:1] * padding], rows)
+        inputs = self._inputs(runs, [*tokens, *[tokens[0]] * padding], rows)
         key = len(rows), self._activations.is_recording
         if step := self._steps.get(key):
             step.inputs.indices.copy_(inputs.indices)

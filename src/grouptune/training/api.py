@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grouptune.backends.choice import choose_device
-from grouptune.distributed.workers import failing_together, launched_workers
+from grouptune.distributed.workers import launched_workers, propagating_failures
 from grouptune.errors import InputError
 from grouptune.models.loading import load_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
@@ -37,18 +37,18 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
     """Run a recipe, given as a TOML file or a dict, to its end. A run that was stopped goes on."""
     settings = load_recipe(recipe, overrides)
     folder, workers = RunFolder(settings), launched_workers()
-    with failing_together(workers):
-        workers.first(folder.check_settings)
+    with propagating_failures(workers):
+        workers.on_rank_zero(folder.check_settings)
         job = Job(settings, model_info(settings), workers=workers)
-        digests = workers.first(lambda: {key: table.digest() for key, table in job.tables.items()})
-        workers.first(lambda: folder.check_data(digests))
+        digests = workers.on_rank_zero(lambda: {key: table.digest() for key, table in job.tables.items()})
+        workers.on_rank_zero(lambda: folder.check_data(digests))
 
-        final, steps = workers.first(lambda: final_model(folder.final)), job.steps
+        final, steps = workers.on_rank_zero(lambda: final_model(folder.final)), job.steps
         if final and (final.step == steps or final.stopped_by in settings.run.stop_on):
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
         else:
             with locked(folder.path, workers):
-                _run(job, folder, workers.first(lambda: _resume_point(folder, final, steps)), digests)
+                _run(job, folder, workers.on_rank_zero(lambda: _resume_point(folder, final, steps)), digests)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
@@ -64,12 +64,12 @@ def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Ch
 def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
     learner, workers = starting_learner(job, resume.token_budget if resume else None), job.workers
     loop = Loop(job, learner, RecipeHost(job), resume)
-    workers.first(lambda: folder.record(digests))
+    workers.on_rank_zero(lambda: folder.record(digests))
     loop.run()
-    with workers.first_within(lambda: writing_folder(folder.final)) as final:
+    with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
         learner.save(final)
         loop.seal(final, loop.stopped_by)
-        workers.first(lambda: keep_added_files(folder.final, final))
+        workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 
 
@@ -84,7 +84,7 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     name = (not overridden and newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
-    with failing_together(workers := launched_workers()):
+    with propagating_failures(workers := launched_workers()):
         job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
         log.info(f"Evaluating {name}")
         model = load_model(name, settings.model, choose_device(), freeze_tower=True).requires_grad_(False)

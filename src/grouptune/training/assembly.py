@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.backends.protocol import Backend
+from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.distributed.shards import ShardedWeights
 from grouptune.errors import InputError, first_line
 from grouptune.models.head import Head
@@ -46,7 +47,8 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     is_checkpointed = recipe.run.activation_checkpointing
     keeps_activations = not is_checkpointed and not shard  # both say that memory is short
     backend = choose_backend(choose_device() if shard else model.device, recipe.model.dtype)
-    plain = choose_backend(model.device, recipe.model.dtype).keeping(())  # a model to be sharded is still on the CPU
+    # A model that will be sharded is still on the CPU.
+    plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.keeping(())
     vision = _vision(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()
     policy, shares = probe(Policy(model, plain, Head.of(model, method.vocabulary), vision, blocks))

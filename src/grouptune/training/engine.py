@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class Engine:
     def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
         self.policy.model.eval()
         shares = self.on_each_worker(partial(self._score_own_share, episodes, describe), self.sampler.release_memory)
-        self.workers.each(interrupts.check)
+        self.workers.run_on_all(interrupts.check)
         by_index = {index: scores for share in shares for index, scores in share.items()}
         return [by_index[index] for index in range(len(episodes))]
 
@@ -59,7 +60,7 @@ class Engine:
         """Everyone's result of `work`, which takes the token budget. A lack of memory halves that."""
         if self.weights.is_sharded:  # there is no second try: the others would be waiting in the middle of a pass
             return self.workers.gather(work(self.budget.size))
-        return self.workers.each(lambda: self.budget.fit(self.backend, work, undo))
+        return self.workers.run_on_all(lambda: self.budget.fit(self.backend, work, undo))
 
     def own_micro_batches(
         self, episodes: Sequence[Episode], budget: int, owners: Sequence[int] = ()
@@ -77,9 +78,9 @@ class Engine:
         """Score one micro-batch on this worker."""
         if not self.weights.is_sharded:  # or the other workers would wait for this one
             interrupts.check()
-        return TokenScores(
-            **self.weights.run(lambda: vars(self.scorer.score(episodes or [FILLER], temperature, describe)))
-        )
+        # FSDP looks for the tensors in a pass's result, and finds them in a dict.
+        fields = self.weights.run(lambda: vars(self.scorer.score(episodes or [FILLER], temperature, describe)))
+        return TokenScores(**fields)
 
     def _score_own_share(self, episodes: Sequence[Episode], describe: bool, budget: int) -> dict[int, TokenScores]:
         scored = {}
@@ -88,8 +89,8 @@ class Engine:
             by_token = {name: values.cpu() for name, values in vars(scores).items() if isinstance(values, Tensor)}
             for index in members:
                 span = slice(start, start := start + len(episodes[index].chosen))
-                own = {name: values[span].clone() for name, values in by_token.items()}
-                scored[index] = TokenScores(**vars(scores) | own)
+                own: dict[str, Any] = {name: values[span].clone() for name, values in by_token.items()}
+                scored[index] = replace(scores, **own)
         return scored
 
     def _balanced(self, episodes: Sequence[Episode]) -> list[int]:
@@ -101,6 +102,6 @@ class Engine:
         groups = defaultdict(list)
         for prompt, episode in zip(prompts, episodes, strict=True):
             groups[prompt].append(episode.context)
-        ranks = self.workers.owners([count_nodes(contexts) for contexts in groups.values()])
+        ranks = self.workers.assign_ranks([count_nodes(contexts) for contexts in groups.values()])
         owners = dict(zip(groups, ranks, strict=True))
         return [owners[prompt] for prompt in prompts]

@@ -11,15 +11,15 @@ from torch import Tensor
 from grouptune.distributed.tensor_files import read_tensors, stored_parts, write_tensors
 from grouptune.errors import InputError
 from grouptune.methods.protocol import Evaluation, Method
-from grouptune.models.adapters import Model, is_quantised, network_of
+from grouptune.models.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.saving import (
     MODEL_FILE,
     adapter_tensors,
     distinct_tensors,
+    full_tensor,
     load_into,
     save_model,
     save_settings,
-    whole,
 )
 from grouptune.models.weights import digest_of
 from grouptune.runlog.state import TrainerState
@@ -44,9 +44,9 @@ class Learner:
         To be sharded, it comes on the CPU.
         """
         self._job, self.model, self._workers = job, model, job.workers
-        network = network_of(model)
+        network = unwrap_model(model)
         if not shard:  # a script may have made each worker's adapter from another seed
-            self._workers.copy_from_first([parameter for parameter in network.parameters() if parameter.requires_grad])
+            self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
         self.engine = assemble_engine(job, network, token_budget, shard)
         self.weights = self.engine.weights
@@ -92,12 +92,14 @@ class Learner:
         about = folder, model, self._job.codec.tokenizer, self._job.codec.stop_ids, self._job.processor
         with self.weights.in_full_precision():
             if not self.weights.is_sharded:
-                workers.first(partial(save_model, *about))
+                workers.on_rank_zero(partial(save_model, *about))
             elif isinstance(model, PeftModel):
-                workers.first(partial(save_model, *about, adapter_tensors(model)))
+                workers.on_rank_zero(partial(save_model, *about, adapter_tensors(model)))
             else:
-                write_tensors(folder / MODEL_FILE, distinct_tensors(model), workers, lambda _, tensor: whole(tensor))
-                workers.first(partial(save_settings, *about))
+                write_tensors(
+                    folder / MODEL_FILE, distinct_tensors(model), workers, lambda _, tensor: full_tensor(tensor)
+                )
+                workers.on_rank_zero(partial(save_settings, *about))
 
     def save_reference(self, folder: Path) -> None:
         """Write an adapter's starting values, which were random. A whole model's are loaded again by its name."""

@@ -110,12 +110,12 @@ class Loop:
             draws = job.order.draws(state.global_step // job.method.updates + 1)
             batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
             metrics = self._updater.backward(batch, watch, self.optimizer.scale)
-        self._workers.each(interrupts.check)
+        self._workers.run_on_all(interrupts.check)
         progress.batches = later
         with watch.stage("optimizer"):
             metrics |= self.optimizer.step(step, partial(self._host.on, "pre_optimizer_step", state))
         self._host.on("optimizer_step", state)
-        self._workers.first(lambda: write_samples(self._run, "train", step, batch.samples))
+        self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
 
         tokens = sum(len(episode.tokens) for episode in batch.episodes)
@@ -152,7 +152,7 @@ class Loop:
 
     def _log(self, metrics: Metrics) -> None:
         self._host.on("log", self.state, logs=self.state.log(metrics))
-        code = self._workers.first(lambda: self._reporter.logged(self._host.stop_on))
+        code = self._workers.on_rank_zero(lambda: self._reporter.logged(self._host.stop_on))
         if code and not self.stopped_by and self.state.global_step < self.state.max_steps:
             self._reporter.view.say(f"Stopping at step {self.state.global_step}, as was asked for {code}")
             self.stopped_by, control = code, self._host.control
@@ -171,7 +171,7 @@ class Loop:
         self._progress.owes_evaluation = False
         for prefix, evaluation in results.items():
             row = evaluation.metrics
-            self._workers.first(partial(write_samples, self._run, prefix, state.global_step, evaluation.samples))
+            self._workers.on_rank_zero(partial(write_samples, self._run, prefix, state.global_step, evaluation.samples))
             self._reporter.view.say(f"held out, step {state.global_step}: {describe_evaluation(row)}")
             self._log(row)
             metrics |= row
@@ -192,23 +192,23 @@ class Loop:
         path = checkpoint_path(self._run, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        with self._workers.first_within(lambda: writing_folder(path)) as folder:
+        with self._workers.enter_on_rank_zero(lambda: writing_folder(path)) as folder:
             self._learner.save(folder)
             if self._host.saves_optimizer:
                 self.optimizer.save(folder)
                 self._learner.save_reference(folder)
-            self._workers.first(lambda: self._progress.write(folder))
+            self._workers.on_rank_zero(lambda: self._progress.write(folder))
             self.seal(folder)
         self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
-        self._workers.first(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
-        self._workers.first(self._reporter.write_report)
+        self._workers.on_rank_zero(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
+        self._workers.on_rank_zero(self._reporter.write_report)
         self._host.on("save", state)
 
     def seal(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a model's folder, and record all that is in it."""
         budget = min(self._workers.gather(self._engine.budget.size))
-        self._workers.first(lambda: self.state.write(folder))
-        self._workers.first(lambda: seal(folder, budget, self._learner.start.digest, stopped_by))
+        self._workers.on_rank_zero(lambda: self.state.write(folder))
+        self._workers.on_rank_zero(lambda: seal(folder, budget, self._learner.start.digest, stopped_by))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         step = self.state.best_global_step

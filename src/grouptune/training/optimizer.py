@@ -101,11 +101,11 @@ class Optimizer:
         whole, sliced = list[Tensor](), list[Tensor]()  # FSDP has summed the slices already
         for name, gradient in self._weights.gradients().items():
             (sliced if name in self._weights.sliced else whole).append(gradient)
-        self._workers.add_up(whole)
+        self._workers.all_reduce(whole)
         norm = torch.nn.utils.get_total_norm(whole)
         if not sliced:
             return norm
-        self._workers.add_up([squares := torch.nn.utils.get_total_norm(sliced).square()])
+        self._workers.all_reduce([squares := torch.nn.utils.get_total_norm(sliced).square()])
         return (squares + norm.square()).sqrt()
 
     def save(self, folder: Path) -> None:

@@ -38,7 +38,7 @@ class Reporter:
     @contextmanager
     def open(self) -> Iterator[None]:
         """Show progress during the block, and write the log and the report however it ends."""
-        self._workers.first(lambda: drop_samples_after(self._run, self._state.global_step))
+        self._workers.on_rank_zero(lambda: drop_samples_after(self._run, self._state.global_step))
         with self.view:
             try:
                 yield

@@ -5,7 +5,7 @@ from transformers import set_seed
 
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.errors import InputError
-from grouptune.models.adapters import Model, is_quantised, lora_config, network_of
+from grouptune.models.adapters import Model, is_quantised, lora_config, unwrap_model
 from grouptune.models.loading import ModelInfo, load_info, load_model
 from grouptune.models.vision.families import tower_parameters
 from grouptune.recipe.settings import Recipe
@@ -26,7 +26,7 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
     recipe, device = job.recipe, choose_device()
     if job.workers.count > 1 and recipe.run.shard:
         model = _starting_model(recipe, None)  # which reads next to nothing
-        network = network_of(model)
+        network = unwrap_model(model)
         can_shard = not is_quantised(network) and recipe.optimizer.name == "adamw"
         if recipe.run.shard is True and not can_shard:
             raise InputError("run.shard does not work with quantised weights or adamw_8bit")
@@ -43,6 +43,6 @@ def _starting_model(recipe: Recipe, device: torch.device | None) -> Model:
     adapter = lora_config(recipe.adapter) if recipe.adapter else None
     frozen = recipe.images.tower == "frozen"
     model = load_model(model_source(recipe.model.name), recipe.model, device, adapter, frozen)
-    if not frozen and (tower := tower_parameters(network_of(model))) and not any(p.requires_grad for p in tower):
+    if not frozen and (tower := tower_parameters(unwrap_model(model))) and not any(p.requires_grad for p in tower):
         raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
     return model

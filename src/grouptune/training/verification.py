@@ -128,7 +128,7 @@ def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 1)
     inputs = _noise(policy, 3, 2, TOWER_PATCHES, heads, first.in_features // heads).requires_grad_()
     with torch.enable_grad(), patched(policy.kernels):
-        attended = policy.backend.attend_tiles(*inputs.unbind(), inputs.shape[-1] ** -0.5)  # type: ignore[call-arg]
+        attended = policy.backend.attend_tiles(inputs[0], inputs[1], inputs[2], inputs.shape[-1] ** -0.5)
         outputs = mlp(attended.flatten(2))
     yield "the tower's outputs", outputs.detach()
     yield "the tower's gradients", torch.autograd.grad(outputs, inputs, _noise(policy, *outputs.shape))[0]

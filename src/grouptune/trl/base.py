@@ -17,7 +17,7 @@ from transformers.trainer_utils import TrainOutput
 
 from grouptune.data.codec import Codec
 from grouptune.data.table import Table
-from grouptune.distributed.workers import failing_together, launched_workers
+from grouptune.distributed.workers import launched_workers, propagating_failures
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model
 from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
@@ -113,8 +113,8 @@ class Trainer(ABC):
         job.has_images |= any(other.has_images for other in held_out.values())
         run = Path(job.recipe.output_dir)
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
-        with failing_together(self._workers), locked(run, self._workers):
-            resume = self._workers.first(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
+        with propagating_failures(self._workers), locked(run, self._workers):
+            resume = self._workers.on_rank_zero(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
             with self._open_learner(job, resume.token_budget if resume else None) as learner:
                 if resume and self._last_learner:
                     learner.start = self._last_learner.start

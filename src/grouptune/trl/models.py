@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from grouptune.backends.choice import choose_device
 from grouptune.errors import InputError
-from grouptune.models.adapters import Model, add_adapter, is_quantised, network_of
+from grouptune.models.adapters import Model, add_adapter, is_quantised, unwrap_model
 from grouptune.models.loading import base_model_name, load_model, read_chat_template
 from grouptune.models.vision.families import load_processor
 from grouptune.recipe.settings import ModelSettings
@@ -49,7 +49,7 @@ def prepare_model(
     else:
         model = _prepare_loaded_model(model, args, adapter, quantization)
 
-    network = network_of(model)
+    network = unwrap_model(model)
     dtype = dtype or str(network.dtype).removeprefix("torch.")
     if not isinstance(model, PeftModel) and not is_quantised(network):
         network.float()  # it is handed back with the master weights: bf16 would round most of the training away

@@ -82,8 +82,8 @@ class ReferenceBackend:
         return BlockPlan(runs, self.device, from_cache)
 
     def attend_tiles(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return F.scaled_dot_product_attention(*heads_first, scale=scale).transpose(1, 2)  # type: ignore[arg-type]
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
 
     def linear(
         self, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Callable[[], Tensor] | None = None

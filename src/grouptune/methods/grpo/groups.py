@@ -28,9 +28,9 @@ class Rollout:
     scores: Scores
     totals: Tensor  # [groups, answers]
 
-    def portable(self) -> "Rollout":
+    def for_other_ranks(self) -> "Rollout":
         """A copy to send to other ranks: what metrics and advantages need, without pixels or the user's objects."""
-        answers, size = [_portable(answer) for answer in self.answers], self.totals.shape[1]
+        answers, size = [_for_other_ranks(answer) for answer in self.answers], self.totals.shape[1]
         groups = [
             replace(group, episodes=[answer.episode for answer in answers[place * size : (place + 1) * size]])
             for place, group in enumerate(self.groups)
@@ -59,7 +59,7 @@ def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
     )
 
 
-def _portable(answer: Answer) -> Answer:
+def _for_other_ranks(answer: Answer) -> Answer:
     row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
     images = tuple(replace(image, load=_refuse_to_load_image) for image in answer.episode.images)
     if conversation := answer.conversation:

@@ -116,7 +116,7 @@ class Grpo:
         with engine.sampling() as sampler:
             rollout = joined(
                 [
-                    run(sampler, self._held_out, part, state, Stopwatch(engine.backend)).portable()
+                    run(sampler, self._held_out, part, state, Stopwatch(engine.backend)).for_other_ranks()
                     for part in (parts if in_parts else [rows])
                 ]
             )
@@ -146,12 +146,12 @@ class Grpo:
         workers = [group.worker for group in groups for _ in group.episodes]
         masked = [settings.mask_truncated and episode.is_truncated for episode in episodes]
         lengths = torch.tensor([len(episode.chosen) for episode in episodes]).masked_fill(torch.tensor(masked), 0)
-        weights = token_weights(settings.loss, lengths, self._recipe.most_tokens) * settings.minibatches
+        weights = token_weights(settings.loss, lengths, self._recipe.max_episode_tokens) * settings.minibatches
         # Rows are in a random order already, and cutting between groups keeps their prompts shared.
         batches = []
         for part in np.array_split(np.arange(len(episodes)), settings.minibatches):
             if settings.loss == "bnpo":
-                weights[part] = token_weights("bnpo", lengths[part], self._recipe.most_tokens)
+                weights[part] = token_weights("bnpo", lengths[part], self._recipe.max_episode_tokens)
             own, by = [episodes[index] for index in part], [workers[index] for index in part]
             batches.append(replace(self._batch(own, weights[part], advantages[part]), sampled_by=by))
         return batches * settings.passes

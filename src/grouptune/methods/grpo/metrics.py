@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from torch import Tensor
 
-from grouptune.envs.protocol import WHOLE
+from grouptune.envs.protocol import TOTAL_REWARD
 from grouptune.episodes import Answer, Stop
 from grouptune.rewards.runner import Scores
 from grouptune.runlog.state import Metrics
@@ -41,7 +41,7 @@ def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
     if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
         return metrics
     metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
-    for part in sorted({part for conversation in whole for part in conversation.parts} - {WHOLE}):
+    for part in sorted({part for conversation in whole for part in conversation.parts} - {TOTAL_REWARD}):
         values = [conversation.parts.get(part, 0.0) for conversation in whole]
         metrics[f"rewards/{part}/mean"] = fmean(values)
         metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan

@@ -9,10 +9,10 @@ import torch
 from grouptune.backends.budget import Budget
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.envs.arena import Arena
 from grouptune.envs.pool import Pool
-from grouptune.envs.protocol import FIRST_TRAINING_SEED, WHOLE
-from grouptune.envs.turns import Start
+from grouptune.envs.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD
+from grouptune.envs.runner import EnvironmentRunner
+from grouptune.envs.turns import EpisodeSpec
 from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
 from grouptune.methods.grpo.groups import Group, Rollout, joined
@@ -42,15 +42,17 @@ class Rollouts:
         tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
         columns = [column for column in tables[0].columns if column in tables[-1].columns]
         columns += ["environments"] * bool(environment and environment.use)
-        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.most_tokens, importer)
+        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer)
         weights = [reward.weight for reward in recipe.rewards]
         if environment and environment.use and not isinstance(environment.use, Pool):
-            if WHOLE in self.rewards:
-                raise InputError(f"a reward is named {WHOLE!r}, as the environment's own is; give it another name")
-            self.rewards[WHOLE], weights = _earned, [*weights, 1.0]
+            if TOTAL_REWARD in self.rewards:
+                raise InputError(
+                    f"a reward is named {TOTAL_REWARD!r}, as the environment's own is; give it another name"
+                )
+            self.rewards[TOTAL_REWARD], weights = _earned, [*weights, 1.0]
         self.reward_weights = torch.tensor(weights, dtype=torch.float64)
-        names = self.rewards.keys() - {WHOLE}
-        self._arena = environment and Arena(
+        names = self.rewards.keys() - {TOTAL_REWARD}
+        self._environment_runner = environment and EnvironmentRunner(
             environment, recipe.sampling, info, codec, self._text, importer, names, workers.count > 1
         )
         self._runner = RewardRunner(self.rewards, workers.count > 1)
@@ -76,14 +78,16 @@ class Rollouts:
         for row in rows:
             seed = self._seed(key, row, drawn[row])
             numbers = range(drawn[row], drawn[row] + size)
-            groups.append([Start(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers])
+            groups.append(
+                [EpisodeSpec(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers]
+            )
             drawn[row] += size
         workers = self._workers
         if workers.count == 1:
             return self._run(sampler, groups, state, watch, how)
 
-        is_known = not self._arena and not examples.has_images  # without a reset, or reading every picture
-        owners = workers.owners(
+        is_known = not self._environment_runner and not examples.has_images  # without a reset, or reading every picture
+        owners = workers.assign_ranks(
             [size * sampling.max_tokens + (is_known and len(examples.prompt(r).tokens)) for r in rows]
         )
         own = [group for group, owner in zip(groups, owners, strict=True) if owner == workers.rank]
@@ -91,25 +95,29 @@ class Rollouts:
 
         def sample_own() -> Rollout | None:
             kept.extend([self._run(sampler, own, state, watch, how)] if own else [])
-            return kept[0].portable() if kept else None
+            return kept[0].for_other_ranks() if kept else None
 
         parts = [
-            kept[0] if rank == workers.rank else part for rank, part in enumerate(workers.each(sample_own)) if part
+            kept[0] if rank == workers.rank else part
+            for rank, part in enumerate(workers.run_on_all(sample_own))
+            if part
         ]
         return joined(parts, sorted(range(len(rows)), key=owners.__getitem__))
 
     def _run(
         self,
         sampler: Sampler,
-        groups: Sequence[Sequence[Start]],
+        groups: Sequence[Sequence[EpisodeSpec]],
         state: TrainerState,
         watch: Stopwatch,
         how: Distribution,
     ) -> Rollout:
         def write(at_once: int) -> list[Answer]:
-            if not self._arena:
+            if not self._environment_runner:
                 return self._one_turn(sampler, groups, how, at_once)
-            return self._arena.play(groups, at_once, lambda feed: sampler.write(feed, how, self._stop_rules, at_once))
+            return self._environment_runner.play(
+                groups, at_once, lambda feed: sampler.write(feed, how, self._stop_rules, at_once)
+            )
 
         rows, size = [group[0].row for group in groups], len(groups[0])
         with watch.stage("sample"):
@@ -136,7 +144,7 @@ class Rollouts:
         )
 
     def _one_turn(
-        self, sampler: Sampler, groups: Sequence[Sequence[Start]], how: Distribution, at_once: int
+        self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution, at_once: int
     ) -> list[Answer]:
         sampling, prompts, requests = self._recipe.sampling, [], []
         for group in groups:

@@ -14,7 +14,7 @@ from grouptune.envs.pool import Pool
 from grouptune.envs.registry import find_environment
 from grouptune.envs.schedule import Schedule
 from grouptune.envs.tools import CallReader, Toolbox
-from grouptune.envs.turns import Play, Rules, Start
+from grouptune.envs.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
 from grouptune.episodes import Answer, Episode
 from grouptune.models.loading import ModelInfo
 from grouptune.recipe.settings import EnvironmentSettings, SamplingSettings, is_address
@@ -31,7 +31,7 @@ def _environment_factory(settings: EnvironmentSettings, importer: Importer, heal
     return find_environment(settings.use, importer)
 
 
-class Arena:
+class EnvironmentRunner:
     def __init__(
         self,
         settings: EnvironmentSettings,
@@ -50,7 +50,7 @@ class Arena:
             codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
         health = Health(settings.max_outage, tolerate_first_failure)
         make = _environment_factory(settings, importer, health)
-        self._rules = Rules(
+        self._rules = EpisodeConfig(
             settings,
             make,
             tools,
@@ -63,12 +63,14 @@ class Arena:
             reward_names,
         )
 
-    def play(self, groups: Sequence[Sequence[Start]], most_open: int, sample: Callable[[Feed], None]) -> list[Answer]:
+    def play(
+        self, groups: Sequence[Sequence[EpisodeSpec]], most_open: int, sample: Callable[[Feed], None]
+    ) -> list[Answer]:
         rules, health = self._rules, self._rules.health
         while True:
             if isinstance(rules.make, Pool):
                 rules.make.free_all()
-            began, plays = time.monotonic(), [[Play(rules, start) for start in group] for group in groups]
+            began, plays = time.monotonic(), [[EpisodeRunner(rules, start) for start in group] for group in groups]
             with closing(Schedule((play.script() for group in plays for play in group), most_open)) as schedule:
                 sample(schedule)
             answers = [[play.answer() for play in group] for group in plays]
