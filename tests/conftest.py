@@ -62,6 +62,12 @@ def own_feature_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("grouptune.models.vision.feature_cache.FOLDER", tmp_path.with_name(f"{tmp_path.name}-tower"))
 
 
+@pytest.fixture(autouse=True)
+def kernels_do_all_products(monkeypatch):
+    """What a test covers must not depend on a timing."""
+    monkeypatch.setattr("grouptune.backends.cpu.backend.faster_in_torch", lambda _: [])
+
+
 @pytest.fixture
 def photo_project(tmp_path):
     """Like `project`, with three photographs of 40 x 24 pixels."""

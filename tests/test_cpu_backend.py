@@ -173,9 +173,10 @@ def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, fami
     assert captured == captured_in_all == (3 if is_repeatable else 1)  # 8, 16 and 24 rows
     assert first != second
     expected = [episodes for episodes, _ in run(backend.keeping(set(FastPath) - {FastPath.CAPTURE}))]
-    if family in ("gpt2", "phi"):  # PyTorch's own products and activations round by the number of rows
-        assert [item.tokens[:6] for item in first] == [item.tokens[:6] for item in expected[0]]
-        assert first[0].logprobs == pytest.approx(expected[0][0].logprobs, abs=1e-4 if dtype == torch.float32 else 0.1)
+    if family in ("gpt2", "phi"):  # PyTorch's own products and norms may round by the number of rows
+        stock = tiny.stock_logprobs(tiny.make_model(family), first).tolist()
+        sampled = [value for item in first for value in item.logprobs]
+        assert sampled == pytest.approx(stock, abs=1e-4 if dtype == torch.float32 else 0.2)
     else:
         assert [first, second] == expected
 
@@ -238,7 +239,6 @@ def test_a_kernel_that_is_wrong_is_left_out_with_one_notice(project, monkeypatch
     def curve(name):
         return [row.get("grad_norm", 0) for row in grouptune.train(project, f"output_dir={name}").log_history[:2]]
 
-    monkeypatch.setattr("grouptune.backends.cpu.backend.faster_in_torch", lambda _: [])
     call, expected = library.Library.call, curve("sound")
     monkeypatch.setattr(library.Library, "call", faulty)
     assert curve("faulty") == pytest.approx(expected, rel=1e-4)

@@ -56,11 +56,9 @@ def test_three_turns_equal_the_stock_model_on_the_flat_sequences(tmp_path, famil
 
 
 def test_the_sampler_computes_each_distinct_token_once(tmp_path, model_folder, monkeypatch):
-    for name in ("PATIENCE", "LONGEST_PATIENCE"):  # on a busy machine, an episode could end before its twin begins
-        monkeypatch.setattr(f"grouptune.sampling.scheduler.{name}", 1e4)
-    computed, compute = [], ModelRunner.compute
+    stage, computed, compute = Stage(recipe(tmp_path, model_folder, Echo)), [], ModelRunner.compute
     monkeypatch.setattr(ModelRunner, "compute", lambda s, r, t, i: (computed.extend(t), compute(s, r, t, i)))
-    contexts = [episode.context for episode in Stage(recipe(tmp_path, model_folder, Echo)).collect().episodes]
+    contexts = [episode.context for episode in stage.collect().episodes]
     assert len(computed) == len({context[:end] for context in contexts for end in range(1, len(context) + 1)})
 
 

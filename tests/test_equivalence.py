@@ -106,6 +106,17 @@ def test_cached_activations_spare_the_update_its_forward_products(monkeypatch):
 
 
 @cpu_only
+def test_sampling_between_steps_takes_no_room_in_the_cache(monkeypatch):
+    engine = tiny.engine(tiny.make_model(), tiny.backend(tuned=False), budget=50)
+    for _ in range(3):  # as in an evaluation
+        sample(engine.sampler, requests(), Distribution(), RULES, 4)
+    with engine.one_step(1):
+        episodes = sample(engine.sampler, requests(), Distribution(), RULES, 4)
+        monkeypatch.setattr(torch.nn.functional, "linear", None)
+        assert engine.scorer.features(episodes).are_samplers
+
+
+@cpu_only
 def test_the_scorer_checks_the_sampler_on_one_micro_batch_of_every_25th_step():
     engine, replayed = tiny.engine(tiny.make_model()), []
     for version in (0, 1, 25):

@@ -6,6 +6,7 @@ import tiny
 import torch
 from torch.testing import assert_close
 
+import grouptune
 from grouptune.errors import TrainingError
 from grouptune.models.weights import MasterWeights
 from grouptune.recipe.settings import OptimizerSettings
@@ -136,3 +137,12 @@ def test_a_reference_is_kept_in_bf16_only_where_that_loses_nothing():
     model.load_state_dict(tiny.make_model(seed=1).state_dict())
     with weights.restored(snapshot):
         assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_reference_of_weights_published_in_bf16_is_the_starting_policy(project, dtype):
+    tiny.make_model().bfloat16().save_pretrained(project.with_name("published"))
+    tiny.make_tokenizer().save_pretrained(project.with_name("published"))
+    history = grouptune.train(project, "model.name=published", f"model.dtype={dtype}", "objective.beta=0.1").log_history
+    first, second = (row["kl"] for row in history if "kl" in row)
+    assert first == 0 < second

@@ -14,7 +14,8 @@ def takes_gradient_in_place(weight: Tensor) -> bool:
     """True for a trainable leaf whose gradient is fp32, unless a user's hook wants to see that gradient first."""
     if not weight.requires_grad or not weight.is_leaf or not weight.is_contiguous():
         return False
-    return (weight.grad_dtype or weight.dtype) == torch.float32 and not weight._backward_hooks
+    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return (weight.grad_dtype or weight.dtype) == torch.float32 and not has_hooks
 
 
 def gradient_of(weight: Tensor) -> Tensor:

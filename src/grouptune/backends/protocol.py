@@ -71,6 +71,7 @@ class Backend(Protocol):
     fast_paths: Sequence[FastPath]
     ample_token_budget: int  # past this, a larger micro-batch is no faster
     cached_micro_batches: int  # whose activations are worth keeping from sampling for the update
+    reserves_gradients: bool  # for the whole run. Otherwise their memory is free while sampling
     page_size: int  # of the KV cache, in nodes
 
     @property

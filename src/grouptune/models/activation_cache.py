@@ -62,7 +62,7 @@ class ActivationCache:
         """[padded]: the rows that the next forward pass will write."""
         rows = np.full(padded, self._capacity)
         rows[:tokens] = np.arange(self._used, self._used + tokens).clip(max=self._capacity)
-        self._used += tokens
+        self._used += tokens if self.is_recording else 0
         return rows
 
     @contextmanager

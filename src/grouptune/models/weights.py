@@ -172,8 +172,8 @@ def _sample(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _compact_copy(values: Tensor) -> Tensor:
-    narrow = values.to(torch.bfloat16, copy=True)
-    return narrow if torch.equal(narrow.to(values.dtype), values) else values.clone()
+    is_exact = values.dtype == torch.float32 and torch.equal((narrow := values.bfloat16()).float(), values)
+    return narrow if is_exact else values.clone()
 
 
 def stays_fp32(model: PreTrainedModel, name: str, dtype: torch.dtype) -> bool:

@@ -64,7 +64,8 @@ class Learner:
         if not self.weights.tensors:
             raise InputError(f"model {name}: it has no trainable parameters")
         updater = Updater(self.engine, self.start.reference)
-        self.weights.reserve_gradients(self.engine.backend)
+        if self.engine.backend.reserves_gradients:
+            self.weights.reserve_gradients(self.engine.backend)
         self.engine.backend.release_memory()  # what loading and the start-up trials have left
         return updater
 

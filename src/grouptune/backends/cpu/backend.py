@@ -25,6 +25,7 @@ MOST_CAPTURED_ROWS = 128  # with more, Python's share of a step is small
 
 class CpuBackend(ReferenceBackend):
     cached_micro_batches = 3  # a processor is short of arithmetic, and not of memory
+    reserves_gradients = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, library: Library | None = None) -> None:
         """With a `library`, that one does all products. Without, the best is loaded, and PyTorch keeps what it wins."""

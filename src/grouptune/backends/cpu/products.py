@@ -64,7 +64,7 @@ def faster_in_torch(library: Library) -> list[str]:
     They are timed once for a machine and kept on disk. Another choice would round otherwise, and a resumed run must be
     bit-exact. Where nothing can be kept, the choice follows from the processor alone.
     """
-    machine = torch.cpu.get_capabilities().get("cpu_name"), torch.get_num_threads(), torch.__version__
+    machine = torch.cpu.get_capabilities().get("cpu_name"), torch.__version__
     key = repr((machine, library.instructions.name, library.dtype, source_digest()))
     file = CHOICES_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:

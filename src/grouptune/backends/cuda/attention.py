@@ -14,7 +14,7 @@ from grouptune.backends.reference.attention import BlockPlan
 from grouptune.tree.prefix_tree import Run
 
 BLOCK = 128  # nodes in a block of the mask, and in a page of the KV cache
-COMPILED_SHAPES = 64  # past its limit, the compiler would go on with an attention that holds all scores at once
+COMPILED_SHAPES = 256  # past its limit, the compiler would go on with an attention that holds all scores at once
 
 
 class FlexPlan:

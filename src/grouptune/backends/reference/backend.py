@@ -33,6 +33,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class ReferenceBackend:
     ample_token_budget = 1024
     cached_micro_batches = 0
+    reserves_gradients = False
     page_size = 16
     is_out_of_memory = staticmethod(is_out_of_memory)
 
