@@ -68,7 +68,7 @@ CASES = {
     "a-worker-with-tied-groups": ["data.train=tied.jsonl", "run.prompts_per_step=2"],
     "a-worker-with-no-group": ["run.prompts_per_step=1"],
     "a-worker-with-no-image": [*PHOTOS, "run.prompts_per_step=2", "objective.beta=0.1"],
-    "stock-path": ["model.name=bloom"],
+    "padded-path": ["model.name=bloom"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
 }
 SHARDING = {"replicated": "run.shard=false", "sharded": "run.shard=true"}
@@ -128,6 +128,9 @@ def outcomes(recipe):
     file.write_text(json.dumps({name: [str(recipe), *given, f"output_dir={name}"] for name, given in jobs.items()}))
     done = launch(SCRIPTS / "on_workers.py", file)
     assert done.returncode == 0, done.stderr[-6000:]
+    assert "cpu backend (" in done.stderr
+    assert "reference backend" not in done.stderr
+    assert "is not used" not in done.stderr
     by_worker = [json.loads(Path(f"{file}.{rank}").read_text()) for rank in range(2)]
     return {name: [own[name] for own in by_worker] for name in jobs}
 
@@ -213,6 +216,9 @@ def test_a_trl_script_on_two_workers_gives_the_update_of_one_process(recipe, tmp
     script = [SCRIPTS / "grpo_workers.py", recipe.with_name("model")]
     done = launch(*script, tmp_path / "two", 4, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-6000:]
+    assert "cpu backend (" in done.stderr
+    assert "reference backend" not in done.stderr
+    assert "is not used" not in done.stderr
     sys.argv, own = [*map(str, script), str(tmp_path / "one"), "8"], sys.argv
     try:
         exec(script[0].read_text(), {})

@@ -1,19 +1,11 @@
 """What the model has computed for each node of the sampler's prefix tree."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import count
-
 from torch import Tensor
 
 from grouptune.backends.protocol import Backend
 
 FIRST_CAPACITY = 4096  # nodes
-
-
-@dataclass(frozen=True)
-class _Writer:
-    write: Callable[[Tensor], Tensor]
+WORTH_DISCARDING = 2**27  # bytes
 
 
 class KvCache:
@@ -43,21 +35,33 @@ class KvCache:
             self._tensors[index] = self._allocate(old)
             self._tensors[index][: len(old)] = old
 
+    def discard(self, used_nodes: int) -> None:
+        """After sampling: let the backend have the memory until the next time, if that is worth its page faults."""
+        if self.nbytes * used_nodes > WORTH_DISCARDING * self.capacity:
+            for tensor in self._tensors:
+                self._backend.discard_cache(tensor)
+
     def free(self) -> None:
         """Drop the tensors. They come back at the same capacity."""
         self._tensors = []
 
-    def writer(self, nodes: Tensor) -> _Writer:
-        """The `NodeCache` of one forward pass, whose tokens are these nodes."""
-        order = count()
-
-        def write(values: Tensor) -> Tensor:
-            if (index := next(order)) == len(self._tensors):  # the first pass reveals the shapes
-                self._tensors.append(self._allocate(values))
-            self._backend.scatter_rows(self._tensors[index], nodes, values)
-            return self._tensors[index]
-
-        return _Writer(write)
+    def write(self, index: int, nodes: Tensor, values: Tensor) -> Tensor:
+        """Put the rows of these nodes into the tensor with this index, and return that whole."""
+        if index == len(self._tensors):  # the first pass reveals the shapes
+            self._tensors.append(self._allocate(values))
+        self._backend.scatter_rows(self._tensors[index], nodes, values)
+        return self._tensors[index]
 
     def _allocate(self, like: Tensor) -> Tensor:
         return self._backend.allocate_cache((self.capacity, *like.shape[1:]), like.dtype)
+
+
+class CacheWriter:
+    """The `NodeCache` of one forward pass, whose tokens are `nodes`."""
+
+    def __init__(self, cache: KvCache, nodes: Tensor) -> None:
+        self._cache, self._nodes, self._written = cache, nodes, 0
+
+    def write(self, values: Tensor) -> Tensor:
+        self._written += 1
+        return self._cache.write(self._written - 1, self._nodes, values)

@@ -14,7 +14,7 @@ from torch import Tensor
 from grouptune.episodes import Image
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan
 from grouptune.models.tree_model import TreeModel
-from grouptune.sampling.kv_cache import KvCache
+from grouptune.sampling.kv_cache import CacheWriter, KvCache
 from grouptune.tree.prefix_tree import PrefixTree, Run, new_nodes, new_positions
 
 FIRST_LONGEST_PATH = 2048  # tokens for which a captured step has room, until a longer path comes
@@ -65,6 +65,8 @@ class ModelRunner:
         if self._cache.nbytes > KEPT_SHARE * self._backend.total_memory():
             self._steps = {}
             self._cache.free()
+        else:
+            self._cache.discard(self._tree.capacity)
 
     def release_memory(self) -> None:
         self._steps, self._cache = {}, KvCache(self._backend)
@@ -133,6 +135,6 @@ class ModelRunner:
 
     def _forward(self, inputs: _Inputs, plans: Sequence[MixerPlan], images: Sequence[Image] = ()) -> None:
         tokens, nodes, activation_rows = inputs.indices
-        cache = self._cache.writer(nodes)
+        cache = CacheWriter(self._cache, nodes)
         with self._activations.recording(activation_rows) as patches:
             cache.write(self._model.features(tokens, inputs.positions, plans, images, cache, patches))
