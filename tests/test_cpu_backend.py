@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import platform
 from collections import Counter
 
 import pytest
@@ -193,15 +192,6 @@ def test_steps_are_captured_again_when_the_cache_grows_or_a_weight_moves(capture
         assert sampled == pytest.approx(tiny.stock_logprobs(model, episodes).tolist(), abs=1e-4)
         assert before < captures["captured"] < captures["replayed"]
         model.model.norm.weight.data = model.model.norm.weight.data * 2
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only there are pages given back")
-def test_a_discarded_kv_cache_keeps_its_captured_steps(captures, monkeypatch):
-    monkeypatch.setattr("grouptune.sampling.kv_cache.WORTH_DISCARDING", 0)
-    sampler, requests = tiny.engine(tiny.make_model()).sampler, [Request((7, 8), 9, key) for key in range(3)]
-    first, second = (sample(sampler, requests, Distribution(), NEVER, 3) for _ in range(2))
-    assert not sampler._runner._cache.features.any()
-    assert (first, captures["captured"]) == (second, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -97,9 +97,6 @@ class Backend(Protocol):
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Zeros, for a large tensor that outlives many steps and may be used only in part."""
 
-    def discard_cache(self, cache: Tensor) -> None:
-        """Free the memory of a tensor from `allocate_cache`, if it can keep its address. Its values are lost."""
-
     def synchronize(self) -> None: ...
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:

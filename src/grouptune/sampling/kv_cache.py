@@ -5,7 +5,6 @@ from torch import Tensor
 from grouptune.backends.protocol import Backend
 
 FIRST_CAPACITY = 4096  # nodes
-WORTH_DISCARDING = 2**27  # bytes
 
 
 class KvCache:
@@ -34,12 +33,6 @@ class KvCache:
         for index, old in enumerate(self._tensors):
             self._tensors[index] = self._allocate(old)
             self._tensors[index][: len(old)] = old
-
-    def discard(self, used_nodes: int) -> None:
-        """After sampling: let the backend have the memory until the next time, if that is worth its page faults."""
-        if self.nbytes * used_nodes > WORTH_DISCARDING * self.capacity:
-            for tensor in self._tensors:
-                self._backend.discard_cache(tensor)
 
     def free(self) -> None:
         """Drop the tensors. They come back at the same capacity."""

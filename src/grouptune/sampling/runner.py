@@ -65,8 +65,6 @@ class ModelRunner:
         if self._cache.nbytes > KEPT_SHARE * self._backend.total_memory():
             self._steps = {}
             self._cache.free()
-        else:
-            self._cache.discard(self._tree.capacity)
 
     def release_memory(self) -> None:
         self._steps, self._cache = {}, KvCache(self._backend)

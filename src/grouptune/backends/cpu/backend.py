@@ -11,7 +11,7 @@ from grouptune.backends.cpu.attention import DecodePathPlan, PathPlan
 from grouptune.backends.cpu.elementwise import Activation, RmsNorm, Rotation, apply, apply_recomputably
 from grouptune.backends.cpu.head import KernelHead, Logprobs
 from grouptune.backends.cpu.library import Library, best_library
-from grouptune.backends.cpu.memory import discard_pages, keep_freed_memory, mapped_zeros, return_freed_memory, temporary
+from grouptune.backends.cpu.memory import keep_freed_memory, mapped_zeros, return_freed_memory, temporary
 from grouptune.backends.cpu.products import KernelProducts, faster_in_torch
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, DecodePlan, FastPath, Projection
 from grouptune.backends.recomputation import is_recomputable
@@ -54,9 +54,6 @@ class CpuBackend(ReferenceBackend):
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return mapped_zeros(shape, dtype)
-
-    def discard_cache(self, cache: Tensor) -> None:
-        discard_pages(cache)
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         if library := self._kernels(FastPath.ATTENTION):

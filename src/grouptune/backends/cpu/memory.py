@@ -61,12 +61,6 @@ def mapped_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 
-def discard_pages(tensor: Tensor) -> None:
-    """Give back the memory of a tensor from `mapped_zeros`. It keeps its address, and reads as zeros again."""
-    if libc := _glibc():
-        libc.madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), mmap.MADV_DONTNEED)
-
-
 @cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

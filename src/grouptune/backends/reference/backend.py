@@ -75,9 +75,6 @@ class ReferenceBackend:
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
-    def discard_cache(self, cache: Tensor) -> None:
-        """A tensor of torch's own cannot."""
-
     def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
