@@ -1,4 +1,4 @@
-"""Estimates of what training needs in memory. docs/devices.md counts the bytes."""
+"""Estimates of what training needs in memory. docs/workers.md counts the bytes."""
 
 from transformers import PreTrainedModel
 
