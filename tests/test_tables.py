@@ -11,6 +11,7 @@ from grouptune.errors import InputError
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job
 from grouptune.training.starting import model_info
+from grouptune.trl.data import table_of
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -56,6 +57,29 @@ def test_parquet_with_class_numbers_gives_their_names(tmp_path):
     features = datasets.Features({"label": datasets.ClassLabel(names=["no", "yes"])})
     datasets.Dataset.from_dict({"label": [1, 0, -1]}, features).to_parquet(tmp_path / "a.parquet")
     assert [row["label"] for row in load_table(str(tmp_path / "a.parquet"))] == ["yes", "no", None]
+
+
+CALLS = [{"calls": [{"fruit": "banana", "note": None}]}, {"calls": [{"city": "Oslo", "note": "cold"}, None]}]
+
+
+def test_nulls_that_were_written_are_kept(tmp_path):
+    as_json = datasets.Dataset.from_list(CALLS, datasets.Features({"calls": datasets.List(datasets.Json())}))
+    as_json.to_parquet(tmp_path / "a.parquet")
+    assert list(table(tmp_path, "a.jsonl", "\n".join(map(json.dumps, CALLS)))) == CALLS
+    assert list(table(tmp_path, "a.json", json.dumps(CALLS))) == CALLS
+    assert list(load_table(CALLS)) == list(load_table(str(tmp_path / "a.parquet"))) == CALLS
+    assert list(load_table(datasets.Dataset.from_list(CALLS[:1]))) == CALLS[:1]
+
+
+def test_nulls_that_arrow_added_are_dropped(tmp_path):
+    rows = [{"calls": [{"fruit": "banana"}], "note": None}, {"calls": [{"city": "Oslo"}, None], "note": "cold"}]
+    dataset = datasets.Dataset.from_list(rows)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    streamed = dataset.to_iterable_dataset().map(dict)
+    for read in (load_table(str(tmp_path / "a.parquet")), table_of(dataset, "rows"), table_of(streamed, "rows")):
+        assert list(read) == rows
+        assert read[0]["calls"][0]["city"] is None  # as a reward may ask
+        assert read.digest() == load_table(dataset.to_list()).digest()  # as stored runs have it
 
 
 def test_a_hub_id_goes_to_datasets_with_its_subset_and_split(monkeypatch):

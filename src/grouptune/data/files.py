@@ -169,7 +169,7 @@ def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:
             record[column] = None if number is None or number < 0 else kind.int2str(number)
         return record
 
-    return Table(name, dataset, with_class_names, kept=range(len(dataset)))
+    return Table(name, dataset, with_class_names, kept=range(len(dataset)), arrow_features=dataset.features)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from grouptune.data.arrow_nulls import without_added_nulls
 from grouptune.data.photos import UNREADABLE
 from grouptune.episodes import Row, label_text
 from grouptune.errors import InputError, first_line, suggestion
@@ -34,13 +35,17 @@ class Table:
     first_number: int = 1  # of record 0, as the user's editor counts
     kept: Sequence[int] = ()
     folder: Path = Path()  # where the relative paths in its rows start
+    arrow_features: Mapping[str, Any] | None = None  # if the records come from Arrow; empty if the types are unknown
 
     def __len__(self) -> int:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> Row:
         try:
-            row = self.decode(self.records[int(self.kept[index])])
+            record = self.records[int(self.kept[index])]
+            if self.arrow_features is not None:
+                record = without_added_nulls(record, self.arrow_features)
+            row = self.decode(record)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{self.place(index)}: not valid JSON ({error.msg}, at character {error.colno}). "
@@ -106,11 +111,11 @@ class Table:
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
         """A table of `rows` that keeps this table's name and row numbers."""
-        return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict)
+        return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict, arrow_features=None)
 
     def digest(self) -> str:
         content = hashlib.sha256()
-        for row in self:
+        for row in replace(self, arrow_features=None):  # stored runs hold the digest of the rows with Arrow's nulls
             content.update(json.dumps(row, sort_keys=True, default=_stable_text).encode())
         return content.hexdigest()
 

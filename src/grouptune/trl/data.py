@@ -18,6 +18,7 @@ Formatter = Callable[[dict[str, Any]], str]
 
 def table_of(dataset: Any, name: str, most: int | None = None) -> Table:
     """A Table of a Dataset or a list of rows, or of the first `most` rows of a streamed data set."""
+    features = (dataset.features or {}) if isinstance(dataset, datasets.Dataset | datasets.IterableDataset) else None
     if isinstance(dataset, datasets.IterableDataset):
         dataset = list(islice(dataset, most))
     elif isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom"):
@@ -26,7 +27,9 @@ def table_of(dataset: Any, name: str, most: int | None = None) -> Table:
         raise InputError(
             f"{name} must be a Dataset, an IterableDataset or a list of rows, not {type(dataset).__name__}"
         )
-    return Table(name, dataset, decode=lambda row: row, first_number=0, kept=range(len(dataset)))
+    return Table(
+        name, dataset, decode=lambda row: row, first_number=0, kept=range(len(dataset)), arrow_features=features
+    )
 
 
 def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter | None) -> tuple[Table, str]:
