@@ -38,7 +38,7 @@ def test_a_terminal_gets_a_bar(project):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.train=missing.jsonl", "missing.jsonl: no such file"),
+        ("data.train=missing.jsonl", "missing.jsonl: No such file"),
         ("data.eval=empty.jsonl", "empty.jsonl: there are no rows"),
         ("data.eval=broken.jsonl", "broken.jsonl, line 2: there is no value for 'text'"),
         ("data.prompt={txt}", "no column 'txt', which data.prompt needs. Did you mean 'text'?"),

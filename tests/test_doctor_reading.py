@@ -77,6 +77,8 @@ def test_a_recipe_that_is_not_ours_is_ignored(tmp_path, text):
         (b'[{"loss": 1}]', "not a trainer state"),
         (b'{"log_history": [1, 2]}', "not a trainer state"),
         (b'{"loss": 1}\n{"loss": 2}\n', "not valid JSON: Extra data at line 2"),
+        (b'{"log_history": [],\n}', "a comma after the last item at line 2"),
+        (b'```json\n{"log_history": []}\n```', "a code fence at line 1"),
         (b"<!DOCTYPE html>", "not valid JSON"),
         (b"PK\x03\x04\x80\x81", "not JSON text"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),

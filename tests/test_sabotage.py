@@ -111,7 +111,7 @@ def test_check_scores_written_answers_without_the_weights(project, monkeypatch):
     monkeypatch.chdir(project.parent)
     output = run("check", project, "model.name=start", "--answers", "mine.csv").stdout
     assert re.findall(r"label (\d)\)", output) == ["0", "1", "0", "0"]
-    assert "mine.csv, row 3\n  reward 2.67 (letters 2.17, label 1)" in output
+    assert "mine.csv, line 3\n  reward 2.67 (letters 2.17, label 1)" in output
     assert "\x1b" not in output
     result = run("check", project, "model.name=start", "--answers", "mine.txt")
     assert "label: fired on 1 of 2" in result.stdout

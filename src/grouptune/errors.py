@@ -1,6 +1,7 @@
 """The two ways in which grouptune gives up."""
 
 import difflib
+import json
 from collections.abc import Iterable
 
 from grouptune.redaction import redacted
@@ -29,3 +30,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside a message of our own."""
     return redacted(str(error).strip().partition("\n")[0]) or type(error).__name__
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    """What is wrong with the JSON: a common slip by its name, or else in the parser's words."""
+    if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma after the last item"
+    if error.doc.startswith(("//", "/*", "#", "```"), error.pos):
+        return "a comment or a code fence"
+    return error.msg.removesuffix(" at")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 import sys
 from array import array
 from collections import defaultdict
@@ -16,9 +17,10 @@ import numpy as np
 import PIL.Image
 
 from grouptune.data.arrow_nulls import without_added_nulls
+from grouptune.data.column_names import with_wanted_names
 from grouptune.data.photos import UNREADABLE
 from grouptune.episodes import Row, label_text
-from grouptune.errors import InputError, first_line, suggestion
+from grouptune.errors import InputError, first_line, json_fault, suggestion
 
 MAX_ROW_CHARACTERS = 16_000_000  # some four million tokens
 MAX_NESTING = 64
@@ -36,6 +38,9 @@ class Table:
     kept: Sequence[int] = ()
     folder: Path = Path()  # where the relative paths in its rows start
     arrow_features: Mapping[str, Any] | None = None  # if the records come from Arrow; empty if the types are unknown
+    numbers: Sequence[int] | None = None  # of each record, if they do not simply count up from `first_number`
+    wanted: tuple[str, ...] = ()  # a column whose name is a near miss of one of these is renamed
+    digest_decode: Callable[[Any], Any] | None = None  # if stored runs hold the digest of rows decoded otherwise
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -45,12 +50,9 @@ class Table:
             record = self.records[int(self.kept[index])]
             if self.arrow_features is not None:
                 record = without_added_nulls(record, self.arrow_features)
-            row = self.decode(record)
+            row = with_wanted_names(self.decode(record), self.wanted)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"{self.place(index)}: not valid JSON ({error.msg}, at character {error.colno}). "
-                "The file must hold one object on each line or, as .json, one array of objects."
-            ) from None
+            raise InputError(f"{self.place(index)}: {describe_json_error(error)}") from None
         except RecursionError:
             raise InputError(f"{self.place(index)}: {TOO_DEEP}") from None
         except UNREADABLE as error:  # `datasets` decodes an image when its row is read
@@ -65,7 +67,8 @@ class Table:
         return (self[index] for index in range(len(self)))
 
     def place(self, index: int) -> str:
-        return f"{self.name}, {self.unit} {self.kept[index] + self.first_number}"
+        record = self.kept[index]
+        return f"{self.name}, {self.unit} {self.numbers[record] if self.numbers else record + self.first_number}"
 
     @cached_property
     def columns(self) -> list[str]:
@@ -74,7 +77,7 @@ class Table:
     def require(self, column: str, purpose: str) -> None:
         if column not in self.columns:
             hint = suggestion(column, self.columns)
-            if len(self.columns) == 1 and any(mark in self.columns[0] for mark in ";\t|"):
+            if len(self.columns) == 1 and re.search(rf"\b{re.escape(column)}\b", str(self.columns[0])):
                 hint = f"Its only column is {self.columns[0]!r:.80}; set data.delimiter."
             elif len(self) and column.casefold() in (str(cell).strip().casefold() for cell in self[0].values()):
                 hint = "The names seem to be in its second row: remove the title above them."
@@ -111,13 +114,24 @@ class Table:
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
         """A table of `rows` that keeps this table's name and row numbers."""
-        return replace(self, records=dict(zip(self.kept, rows, strict=True)), decode=dict, arrow_features=None)
+        return replace(
+            self, records=dict(zip(self.kept, rows, strict=True)), decode=dict, arrow_features=None, digest_decode=None
+        )
 
     def digest(self) -> str:
         content = hashlib.sha256()
-        for row in replace(self, arrow_features=None):  # stored runs hold the digest of the rows with Arrow's nulls
+        # Stored runs hold the digest of the rows with Arrow's nulls and the file's own line ends.
+        for row in replace(self, arrow_features=None, decode=self.digest_decode or self.decode):
             content.update(json.dumps(row, sort_keys=True, default=_stable_text).encode())
         return content.hexdigest()
+
+
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    return (
+        f"not valid JSON ({json_fault(error)}, at character {error.colno}: {rest!r}). "
+        "The file must hold one object on each line, or one array of objects."
+    )
 
 
 def _limit_violation(row: Row) -> str | None:

@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -10,6 +12,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from grouptune.errors import InputError, suggestion
+from grouptune.recipe.backslashes import ADVICE, misread_backslash
 from grouptune.recipe.settings import Recipe, Section
 from grouptune.redaction import redacted
 
@@ -35,7 +38,10 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path}: a recipe may have up to 10 MB. Is this a data file?")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+        if problem := misread_backslash(text):
+            raise InputError(f"{path}: {problem}")
+        return values
     except RecursionError:
         raise InputError(f"{path}: its lists or tables are nested too deeply") from None
     except OSError as error:
@@ -43,7 +49,20 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+        raise InputError(f"{path}: not valid TOML: {error}{_toml_hint(error, text)}") from None
+
+
+def _toml_hint(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """A sentence on the likely cause, where the parser's own words do not name it."""
+    if re.match("Unescaped|Invalid hex value|Escaped character", str(error)):
+        return f". {ADVICE}"
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if line.startswith("```"):
+        return ". Remove the code fence."
+    if pasted := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d\u2212]", line):
+        return f". The line has a {unicodedata.name(pasted[0]).lower()}; type the plain character instead."
+    return ""
 
 
 def _editable_copy(value: Any) -> Any:
@@ -63,6 +82,9 @@ def _apply_override(override: str, values: dict[str, Any]) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         value = text
+    else:
+        if problem := misread_backslash(f"value = {text}"):
+            raise InputError(f"override {key.strip()}{problem.removeprefix('value')}")
 
     *parents, last = key.strip().split(".")
     table: Any = values

@@ -1,6 +1,7 @@
 """Every key of a recipe, with its type, range and default. docs/recipes.md explains them."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +17,15 @@ from pydantic import (
 )
 
 LONGEST_WAIT = 1e6  # seconds
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
+# A name that ends in one of these is a file, even if it is missing. Any other dot may be part of a hub id.
+FILE_SUFFIXES = (
+    *DATA_SUFFIXES,
+    *(".jinja", ".jinja2", ".j2", ".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".pq", ".pkl", ".pickle"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".db", ".sqlite", ".xml", ".yaml", ".yml", ".toml", ".md", ".tab"),
+    *(".dat", ".pdf", ".docx", ".html"),
+)
+GOLD_COLUMNS = {"label": "label", "math": "answer"}  # the column that each built-in reward reads by default
 
 
 def _path(value: str, info: ValidationInfo) -> str:
@@ -30,12 +39,33 @@ def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
     could_be_hub_id = (
-        value.count("/") <= 1
-        and not value.startswith((".", "/", "~"))
-        and not value.lower().endswith((*DATA_SUFFIXES, ".jinja"))
+        value.count("/") <= 1 and not value.startswith((".", "/", "~")) and not value.lower().endswith(FILE_SUFFIXES)
     )
     path = _path(value, info)
     return value if could_be_hub_id and not os.path.exists(path) else path
+
+
+def _without_escapes(path: Any) -> Any:
+    if isinstance(path, str) and re.search(r"[\t\n]", path):  # as in "data\train.csv"
+        raise ValueError(f"the path {path!r:.80} holds a control character. Write / for \\, or use single quotes")
+    return path
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'{name!r:.80} is not an encoding that Python knows, such as "cp1252" or "utf-16"') from None
+    return name
+
+
+def _template_text(text: str) -> str:
+    if control := re.search(r"[\a\b\f\v][a-z]+", text):  # a TOML file's are found in its source, with the others
+        raise ValueError(
+            f"{control[0]!r:.40} starts with a control character. Keep a backslash with single quotes in TOML, "
+            'or r"..." in Python'
+        )
+    return text
 
 
 def is_address(value: Any) -> bool:
@@ -78,8 +108,11 @@ Schedule = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+TemplateText = Annotated[Text, AfterValidator(_template_text)]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
-DataSource = Annotated[Any, AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_object)]
+DataSource = Annotated[
+    Any, AfterValidator(_without_escapes), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_object)
+]
 Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
 
 
@@ -105,7 +138,7 @@ class AdapterSettings(Section):
 
 class MessageTemplate(Section):
     role: Text
-    content: str
+    content: Annotated[str, AfterValidator(_template_text)]
 
 
 class DataSettings(Section):
@@ -115,11 +148,12 @@ class DataSettings(Section):
     train_split: Text = "train"
     eval_split: Text = "test"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
     hold_out: Count | None = None
     train_rows: Count | None = None
     eval_rows: Count | None = None
-    prompt: Text | Annotated[list[MessageTemplate], Field(min_length=1)] | None = None
-    completion: Text | None = None
+    prompt: TemplateText | Annotated[list[MessageTemplate], Field(min_length=1)] | None = None
+    completion: TemplateText | None = None
     chat_template_kwargs: dict[str, Any] = {}
     max_length: Count | None = None
     cut_prompts: bool = False
@@ -265,7 +299,7 @@ class RunSettings(Section):
 
 class Recipe(Section):
     method: Literal["grpo", "sft"] = "grpo"
-    output_dir: Annotated[Text, AfterValidator(_path)]
+    output_dir: Annotated[Text, AfterValidator(_without_escapes), AfterValidator(_path)]
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
     adapter: AdapterSettings | None = None

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from grouptune.errors import InputError, first_line
+from grouptune.errors import InputError, first_line, json_fault
 from grouptune.runlog import names
 from grouptune.runlog.names import Kind, Metric
 from grouptune.runlog.recipe_facts import RECIPE_FILE, read_recipe_facts
@@ -155,7 +155,7 @@ def _describe_json_error(error: json.JSONDecodeError) -> str:
     at_the_end = re.fullmatch(r"[\w.+-]*\s*", error.doc[error.pos :]) or error.msg.startswith("Unterminated string")
     if at_the_end and error.doc.lstrip().startswith(("{", "[")) and error.msg != "Extra data":
         return f"is cut short: it ends in the middle of the JSON, at line {error.lineno}"
-    return f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
+    return f"is not valid JSON: {json_fault(error)} at line {error.lineno}, column {error.colno}"
 
 
 def _series_by_metric(history: list[Mapping[str, Any]]) -> dict[str, Series]:

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.data.files import load_table
 from grouptune.data.images import ImageCodec
 from grouptune.data.order import RowOrder
+from grouptune.data.sources import load_source, warn_of_suspect_cells
 from grouptune.data.supervised import SupervisedExamples
 from grouptune.data.table import Table
 from grouptune.distributed.workers import ALONE, Workers
@@ -44,11 +44,11 @@ def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
     if recipe.environment and data.train is None:
         train = _empty_rows("training", recipe.run.prompts_per_step)
     elif for_training or data.eval is None:
-        train = load_table(data.train, data.train_split, data.subset, data.delimiter)
+        train = load_source(recipe, "train")
         if data.hold_out:
             train, held_out = train.split(data.hold_out)
     if data.eval is not None:
-        held_out = load_table(data.eval, data.eval_split, data.subset, data.delimiter)
+        held_out = load_source(recipe, "eval")
     tables = {"data.train": train.sample(data.train_rows, data.balance)} if train and for_training else {}
     return tables | ({"data.eval": held_out.sample(data.eval_rows, data.balance)} if held_out else {})
 
@@ -75,6 +75,8 @@ class Job:
             ]
             self.method = Sft(recipe, info.context_length, examples[0], examples[1], workers)
             self._examples = list(examples)
+        for table in self.tables.values():
+            warn_of_suspect_cells(table, recipe)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')

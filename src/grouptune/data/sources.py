@@ -1,0 +1,80 @@
+"""A recipe's training or held-out rows, read with its settings and checked in the columns that it uses."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from grouptune.data.files import load_table
+from grouptune.data.table import Table
+from grouptune.data.template import Template
+from grouptune.recipe.settings import GOLD_COLUMNS, Recipe
+
+log = logging.getLogger(__name__)
+
+SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
+SWALLOWED_BACKSLASH = re.compile(r"[\b\f][a-z]{2}")  # what JSON makes of \boxed, \begin and \frac
+MISREAD_UTF8 = re.compile("[ÂÃÐÑ][\x80-\xbf]|â€")  # accents, Cyrillic and curly quotes, read as cp1252 or Latin-1
+
+
+def load_source(recipe: Recipe, key: Literal["train", "eval"]) -> Table:
+    """All the rows of `data.train` or `data.eval`."""
+    data = recipe.data
+    source, split = (data.train, data.train_split) if key == "train" else (data.eval, data.eval_split)
+    return load_table(source, split, data.subset, data.delimiter, data.encoding, _wanted_columns(recipe))
+
+
+def warn_of_suspect_cells(table: Table, recipe: Recipe) -> None:
+    """Warn once of each kind of cell that can be used, but is unlikely to be what its writer meant."""
+    fields, columns = _template_fields(recipe), _wanted_columns(recipe)
+    counts, first = Counter[tuple[str, str]](), dict[tuple[str, str], int]()
+    for index, row in enumerate(table):
+        for column in columns:
+            if fault := _fault(row.get(column), column in fields, recipe.data.encoding):
+                counts[column, fault] += 1
+                first.setdefault((column, fault), index)
+    for (column, fault), count in counts.items():
+        log.warning(
+            f"{table.place(first[column, fault])}: {column!r} {fault}. Rows like this: {count} of {len(table)}."
+        )
+
+
+def _fault(cell: Any, is_field: bool, encoding: str | None) -> str | None:
+    if is_field and isinstance(cell, str) and not cell.strip():
+        return "is empty, which leaves a gap in the template"
+    if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
+        return "holds a spreadsheet's error in place of a value"
+    if encoding and any(map(MISREAD_UTF8.search, _texts(cell))):
+        return f"looks like UTF-8 that was read as {encoding}. data.encoding applies to all of a recipe's files"
+    if any(map(SWALLOWED_BACKSLASH.search, _texts(cell))):
+        return r"holds a backspace or a form feed. In JSON, \boxed and \frac must be written \\boxed and \\frac"
+    return None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _template_fields(recipe: Recipe) -> list[str]:
+    prompt, completion = recipe.data.prompt, recipe.data.completion
+    texts = [message.content for message in prompt] if isinstance(prompt, list) else [prompt or ""]
+    templates = [*(Template(text, "data.prompt") for text in texts), Template(completion or "", "data.completion")]
+    return [column for template in templates for column in template.columns]
+
+
+def _wanted_columns(recipe: Recipe) -> list[str]:
+    """The columns that the recipe names, or falls back on."""
+    data = recipe.data
+    names = [*_template_fields(recipe), data.balance, recipe.images.column, recipe.images.boxes]
+    if not data.prompt and not (recipe.environment and recipe.environment.use):
+        names.append("prompt")
+    if recipe.method == "grpo":
+        names += [reward.column or GOLD_COLUMNS.get(str(reward.use)) for reward in recipe.rewards]
+    elif not data.completion:
+        names += ["completion"] if data.prompt else ["completion", "messages", data.text_column]
+    return list(dict.fromkeys(filter(None, names)))
