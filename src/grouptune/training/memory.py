@@ -1,18 +1,20 @@
-"""Estimates of what training needs in memory. docs/workers.md counts the bytes."""
+"""How the memory that the training state leaves is spent."""
+
+from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend
+from grouptune.training.footprint import StatePlan, WeightCounts, state_bytes
 
 MIN_TOKEN_BUDGET = 256
 STATE_SHARE = 0.7  # of a device's memory; the rest is for activations, keys and values
 BLOCK_ACTIVATIONS = 32  # values that a gated transformer block keeps for its backward pass, for each hidden unit
 
 
-def fits_unsharded(model: PreTrainedModel, backend: Backend, has_reference: bool) -> bool:
-    """True if one worker can hold the weights, their masters and gradients, Adam's moments and any reference."""
-    state = 2 * model.num_parameters() + (16 + 2 * has_reference) * model.num_parameters(only_trainable=True)
-    return state <= STATE_SHARE * backend.total_memory()
+def fits_unsharded(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
+    """True if one worker can hold the whole training state, with room for activations."""
+    return state_bytes(WeightCounts.of(model), replace(plan, shards=1)) <= STATE_SHARE * backend.total_memory()
 
 
 def spare_memory(model: PreTrainedModel, backend: Backend, slices: int = 1) -> int:

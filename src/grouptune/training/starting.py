@@ -10,6 +10,8 @@ from grouptune.models.loading import ModelInfo, load_info, load_model
 from grouptune.models.vision.families import tower_parameters
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
+from grouptune.training.fit import require_fit
+from grouptune.training.footprint import ModelPlan, StatePlan
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.memory import fits_unsharded
@@ -24,25 +26,38 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
 
 def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
     recipe, device = job.recipe, choose_device()
-    if job.workers.count > 1 and recipe.run.shard:
+    backend, method = choose_backend(device, recipe.model.dtype), job.method
+    shards = job.workers.count if recipe.run.shard else 1
+    state = StatePlan(backend.dtype, recipe.optimizer.name, method.uses_reference, method.uses_sampler, shards)
+    job.workers.run_on_all(lambda: require_fit(_model_plan(recipe), state, backend, "recipe"))
+    if shards > 1:
         model = _starting_model(recipe, None)  # which reads next to nothing
         network = unwrap_model(model)
         can_shard = not is_quantised(network) and recipe.optimizer.name == "adamw"
         if recipe.run.shard is True and not can_shard:
             raise InputError("run.shard does not work with quantised weights or adamw_8bit")
-        backend = choose_backend(device, recipe.model.dtype)
-        fits = all(job.workers.gather(fits_unsharded(network, backend, job.method.uses_reference)))
+        fits = all(job.workers.gather(fits_unsharded(network, backend, state)))
         if recipe.run.shard is True or (can_shard and not fits):
             return Learner(job, model, token_budget, shard=True)
         del model, network
     return Learner(job, _starting_model(recipe, device), token_budget)
 
 
+def _model_plan(recipe: Recipe) -> ModelPlan:
+    return ModelPlan(
+        model_source(recipe.model.name),
+        lora_config(recipe.adapter) if recipe.adapter else None,
+        4 if recipe.model.quantization else None,
+        recipe.images.tower == "frozen",
+        {"trust_remote_code": recipe.model.trust_remote_code},
+    )
+
+
 def _starting_model(recipe: Recipe, device: torch.device | None) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
-    adapter = lora_config(recipe.adapter) if recipe.adapter else None
-    frozen = recipe.images.tower == "frozen"
-    model = load_model(model_source(recipe.model.name), recipe.model, device, adapter, frozen)
-    if not frozen and (tower := tower_parameters(unwrap_model(model))) and not any(p.requires_grad for p in tower):
+    plan = _model_plan(recipe)
+    model = load_model(plan.name, recipe.model, device, plan.adapter, plan.freezes_tower)
+    tower = tower_parameters(unwrap_model(model))
+    if tower and not plan.freezes_tower and not any(parameter.requires_grad for parameter in tower):
         raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
     return model
