@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,9 +64,23 @@ def model_source(name: str) -> str:
 @contextmanager
 def locked(run: Path, workers: Workers) -> Iterator[None]:
     with workers.enter_on_rank_zero(lambda: _locked(run)):
-        if not all(workers.gather(run.is_dir() and LOCK_FILE in os.listdir(run))):
-            raise InputError(f"output_dir {run} must be on a file system that all machines share")
+        if workers.count > 1:
+            _require_shared(run, workers)
         yield
+
+
+def _require_shared(run: Path, workers: Workers) -> None:
+    """Refuse a folder in which a worker cannot see a new file of rank 0's. A copy of the folder has all older ones."""
+    marker = workers.on_rank_zero(lambda: run.absolute() / f"{LOCK_FILE}-{uuid.uuid4().hex}")
+    workers.on_rank_zero(marker.touch)
+    # Listing a folder makes NFS look again. Workers read by their own path, and write by rank 0's.
+    sees = workers.gather(all(place.is_dir() and marker.name in os.listdir(place) for place in (run, marker.parent)))
+    workers.on_rank_zero(marker.unlink)
+    if not all(sees):
+        raise InputError(
+            f"output_dir {marker.parent} must be on a file system that all machines share, at the same path: "
+            f"worker {sees.index(False)} does not see it"
+        )
 
 
 @contextmanager
@@ -96,7 +111,8 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output_dir {self.path} is a file")
         if not is_run(self.path):
-            if self.path.exists() and {file.name for file in self.path.iterdir()} - {LOCK_FILE, RECIPE_FILE + PARTIAL}:
+            names = {file.name for file in self.path.glob("*") if not file.name.startswith(LOCK_FILE)}
+            if names - {RECIPE_FILE + PARTIAL}:
                 raise InputError(f"output_dir {self.path} is not empty and holds no grouptune run; choose another")
             return
         saved = redacted(self._saved()["recipe"])

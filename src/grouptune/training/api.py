@@ -40,7 +40,7 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
     with propagating_failures(workers):
         workers.on_rank_zero(folder.check_settings)
         job = Job(settings, model_info(settings), workers=workers)
-        digests = workers.on_rank_zero(lambda: {key: table.digest() for key, table in job.tables.items()})
+        digests = job.digests()
         workers.on_rank_zero(lambda: folder.check_data(digests))
 
         final, steps = workers.on_rank_zero(lambda: final_model(folder.final)), job.steps
@@ -83,8 +83,10 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     if not settings.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
-    name = (not overridden and newest_model(Path(settings.output_dir))) or model_source(settings.model.name)
     with propagating_failures(workers := launched_workers()):
+        # A machine that does not see the run must fail, and not score the starting model.
+        trained = None if overridden else workers.on_rank_zero(lambda: newest_model(Path(settings.output_dir)))
+        name = trained or model_source(settings.model.name)
         job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
         log.info(f"Evaluating {name}")
         model = load_model(name, settings.model, choose_device(), freeze_tower=True).requires_grad_(False)

@@ -81,6 +81,14 @@ class Job:
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
+    def digests(self) -> dict[str, str]:
+        """A hash of each table's rows. All workers call this, and are refused if they have read different rows."""
+        first, *others = self.workers.run_on_all(lambda: {key: table.digest() for key, table in self.tables.items()})
+        for rank, own in enumerate(others, 1):
+            if differing := [key for key in first if first[key] != own.get(key)]:
+                raise InputError(f"workers 0 and {rank} have different rows in {differing[0]}; all need the same data")
+        return first
+
     def images_of(self, row: int) -> tuple[Image, ...]:
         assert self._examples[0] is not None
         if self.recipe.environment:
