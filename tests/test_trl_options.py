@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import re
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import grouptune.trl.rewards
 from grouptune import InputError
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.options import HONOURED, NOTICED, REFUSED
+from grouptune.trl.sharding import Fsdp
 
 MANUAL = (Path(__file__).parent.parent / "docs" / "trl-options.md").read_text(encoding="utf-8")
 
@@ -113,3 +115,61 @@ def test_older_names_keep_their_meaning():
 def test_an_override_that_would_never_run_is_refused():
     with pytest.raises(InputError, match="overrides compute_loss"):
         type("Mine", (SFTTrainer,), {"compute_loss": lambda self: 0})
+
+
+@pytest.fixture
+def launch_with(monkeypatch):
+    """Sets the variables of `accelerate launch`, in an environment that transformers may write to as well."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return os.environ.update
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "shards", "idle"),
+    [
+        ({"fsdp": True}, {}, True, None),
+        ({"fsdp": "shard_grad_op offload"}, {}, True, "cpu_offload=true, reshard_after_forward=false:"),
+        ({"fsdp": "no_shard", "fsdp_config": {"fsdp_version": 1}}, {}, False, None),
+        ({"fsdp_config": {"version": 2}}, {}, False, "no use for fsdp_config"),
+        ({}, {"ACCELERATE_USE_FSDP": "true", "FSDP_SHARDING_STRATEGY": "NO_SHARD"}, False, None),
+        ({}, {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}, True, "cpu_ram_efficient"),
+    ],
+)
+def test_fsdp_options_decide_the_sharding_and_idle_ones_get_a_notice(
+    launch_with, caplog, options, variables, shards, idle
+):
+    launch_with(variables)
+    fsdp = Fsdp.of(SFTConfig("nowhere", use_cpu=True, **options))
+    fsdp.announce(workers=2)
+    notices = [record.message for record in caplog.records if record.name.startswith("grouptune")]
+    assert fsdp.shards == shards
+    assert [idle in notice for notice in notices] == [True] * bool(idle)
+    assert os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "false") == "false"
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "message"),
+    [
+        ({"fsdp": True, "fsdp_config": {"xla": True}}, {}, "XLA"),
+        ({"fsdp": True, "fsdp_config": {"cpu_ofload": True}}, {}, "Did you mean 'cpu_offload'"),
+        ({}, {"ACCELERATE_USE_DEEPSPEED": "true"}, "accelerate's deepspeed"),
+        ({}, {"PARALLELISM_CONFIG_TP_SIZE": "2"}, "tp_size"),
+        ({}, {"ACCELERATE_MIXED_PRECISION": "fp8"}, "fp8"),
+    ],
+)
+def test_an_unsupported_way_to_launch_is_refused_before_the_model_loads(launch_with, options, variables, message):
+    launch_with(variables)
+    with pytest.raises(InputError, match=message):
+        SFTTrainer("no/model", SFTConfig("nowhere", **options))
+
+
+def test_accelerates_precision_and_device_apply_unless_the_script_has_chosen(launch_with):
+    launch_with({"ACCELERATE_MIXED_PRECISION": "fp16", "ACCELERATE_USE_CPU": "True"})
+    silent, explicit = SFTConfig("nowhere"), SFTConfig("nowhere", bf16=False)
+    assert (silent.fp16, explicit.fp16, silent.use_cpu) == (True, False, True)
+
+
+def test_fsdp_in_one_process_trains_a_whole_model_and_says_so(launch_with, model_folder, tmp_path, caplog):
+    config = SFTConfig(str(tmp_path), fsdp=True, max_steps=1)
+    assert SFTTrainer(model_folder, config, train_dataset=[{"text": "abc"}]).train().global_step == 1
+    assert "FSDP needs several workers" in caplog.text

@@ -2,9 +2,13 @@
 
 import json
 import os
+import runpy
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -12,6 +16,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
+import trl
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -80,17 +85,43 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def launch(*command, **options):
-    arguments = [sys.executable, "-m", *TORCHRUN, free_port(), *map(str, command)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=environment, **options) as launcher:
-        try:
-            errors = launcher.communicate(timeout=240)[1]
-        except subprocess.TimeoutExpired:
-            for worker in psutil.Process(launcher.pid).children():
-                worker.kill()
-            raise
-    return subprocess.CompletedProcess(arguments, launcher.returncode, stderr=errors)
+def run_together(*processes):
+    """Run `python -m` with each (arguments, working folder, environment) at once, and return how each ended."""
+    with ExitStack() as stack:
+        started = []
+        for arguments, folder, variables in processes:
+            errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # a full pipe would stop its process
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"} | variables
+            command = [sys.executable, "-m", *map(str, arguments)]
+            started.append((psutil.Popen(command, stderr=errors, cwd=folder, env=environment), errors))
+            stack.callback(end, started[-1][0])
+        for process, errors in started:
+            process.communicate(timeout=300)
+            errors.seek(0)
+        return [subprocess.CompletedProcess([], each.returncode, stderr=errors.read()) for each, errors in started]
+
+
+def end(launcher):
+    if launcher.poll() is None:
+        for process in (*launcher.children(recursive=True), launcher):
+            process.kill()
+
+
+def launch(*command, cwd=None):
+    return run_together(([*TORCHRUN, free_port(), *command], cwd, {}))[0]
+
+
+def accelerate(mode, *command):
+    arguments = ["accelerate.commands.launch", *mode, "--num_processes=2", "--main_process_port", free_port()]
+    [done] = run_together(([*arguments, *command], None, {}))
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done
+
+
+def on_two_nodes(*command, folders=(None, None)):
+    """Two launchers with a worker each, so that both workers have local rank 0."""
+    meeting = ["torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", "--master-port", free_port()]
+    return run_together(*(([*meeting, f"--node-rank={n}", *command], folders[n], {}) for n in range(2)))
 
 
 def write_rows(file, rows):
@@ -124,8 +155,7 @@ def outcomes(recipe):
             jobs[f"{case}-to-one-{mode}"] = [*CASES[case], shard, "run.steps=1"]
         jobs |= {f"{how}-{mode}": [f"rewards.0.use=code.py:{how}", shard] for how in ("stops", "refuses")}
     jobs["bf16"] = [*CASES["grpo"], "run.shard=true", "model.dtype=bfloat16", "run.activation_checkpointing=true"]
-    file = recipe.with_name("jobs.json")
-    file.write_text(json.dumps({name: [str(recipe), *given, f"output_dir={name}"] for name, given in jobs.items()}))
+    file = write_jobs(recipe.with_name("jobs.json"), recipe, jobs)
     done = launch(SCRIPTS / "on_workers.py", file)
     assert done.returncode == 0, done.stderr[-6000:]
     assert "cpu backend (" in done.stderr
@@ -228,6 +258,122 @@ def test_a_trl_script_on_two_workers_gives_the_update_of_one_process(recipe, tmp
     assert_close(found, expected, atol=1e-5, rtol=0)
     start = load_file(recipe.with_name("model") / "model.safetensors")
     assert (found["model.norm.weight"] - start["model.norm.weight"]).abs().max() > 1e-3
+
+
+def write_jobs(file, recipe, jobs):
+    file.write_text(json.dumps({name: [str(recipe), *given, f"output_dir={name}"] for name, given in jobs.items()}))
+    return file
+
+
+def assert_as_one_process(recipe, name, case="grpo"):
+    found, expected = recipe.with_name(name), alone(recipe, case)
+    assert_close(weights(found), weights(expected), atol=1e-5, rtol=0)
+    assert [row for row in log(found) if "grad_norm" in row] == [
+        pytest.approx(row, abs=1e-4) for row in log(expected) if "grad_norm" in row
+    ]
+
+
+def fsdp_config(version):
+    """One of those that TRL ships, in fp32."""
+    file = Path(trl.__file__).with_name("accelerate_configs") / f"fsdp{version}.yaml"
+    return ["--config_file", file, "--mixed_precision=no"]
+
+
+def test_a_recipe_under_accelerates_fsdp_config_trains_as_one_process(recipe, tmp_path):
+    """That config makes transformers 5.17 load zeros on all workers but the first."""
+    jobs = {f"accelerate-{mode}": [*CASES["grpo-lora"], shard] for mode, shard in SHARDING.items()}
+    accelerate(fsdp_config(2), SCRIPTS / "on_workers.py", write_jobs(tmp_path / "jobs.json", recipe, jobs))
+    for name in jobs:
+        assert_as_one_process(recipe, name, "grpo-lora")
+
+
+def test_a_recipe_on_accelerates_cpu_workers_trains_as_one_process(recipe):
+    """With the variables that accelerate and Open MPI's mpirun set, which lack torchrun's."""
+    shared = {"ACCELERATE_USE_CPU": "True", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    command = ["grouptune", "train", recipe, *CASES["grpo"], "output_dir=mpi"]
+    ranks = [dict.fromkeys(["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"], rank) for rank in "01"]
+    first, second = run_together(*((command, None, shared | own) for own in ranks))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "on 2 workers" in first.stderr
+    assert "The model is in" not in second.stderr
+    assert_as_one_process(recipe, "mpi")
+
+
+def assert_scripts_as_one_process(recipe, folder, names, is_sharded):
+    """Returns each worker's outcomes."""
+    functions = runpy.run_path(SCRIPTS / "trl_scripts.py")
+    by_worker = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    for name in names:
+        script = functions["grpo" if name == "resumed" else name]
+        expected = script(str(recipe.with_name("model")), folder / "one" / name)
+        for found in (outcomes[name] for outcomes in by_worker):
+            assert found["is_sharded"] == is_sharded
+            assert found["logits"] == pytest.approx(expected["logits"], abs=1e-4)
+            assert found.get("losses", []) == pytest.approx(expected.get("losses", []), abs=1e-4)
+        for saved in (name, f"{name}/checkpoint-2", *["sft/early"] * (name == "sft")):
+            ours, theirs = (load_plain_model(str(root / saved)).state_dict() for root in (folder, folder / "one"))
+            assert_close(ours, theirs, atol=1e-5, rtol=0)
+    return by_worker
+
+
+def scripts(recipe, folder, names, **options):
+    return SCRIPTS / "trl_scripts.py", recipe.with_name("model"), folder, json.dumps(options), *names
+
+
+def test_scripts_shard_by_their_config(recipe, tmp_path):
+    names, settings = ["grpo", "lora", "sft", "resumed"], {"activation_checkpointing": True, "cpu_offload": True}
+    done = launch(*scripts(recipe, tmp_path, [*names, "eight_bit"], fsdp="full_shard auto_wrap", fsdp_config=settings))
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.stderr.index("no use for FSDP's cpu_offload=true") < done.stderr.index("sharded over 2 workers")
+    for outcomes in assert_scripts_as_one_process(recipe, tmp_path, names, is_sharded=True):
+        assert outcomes["grpo"]["checkpointing"]
+        assert "FSDP does not work with" in outcomes["eight_bit"]["error"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_scripts_shard_by_accelerates_config(recipe, tmp_path, version):
+    accelerate(fsdp_config(version), *scripts(recipe, tmp_path, names := ["loaded", "lora"]))
+    assert_scripts_as_one_process(recipe, tmp_path, names, is_sharded=True)
+
+
+def test_a_script_under_accelerates_multi_gpu_mode_keeps_whole_models(recipe, tmp_path):
+    accelerate(["--multi_gpu"], *scripts(recipe, tmp_path, ["grpo"]))
+    assert_scripts_as_one_process(recipe, tmp_path, ["grpo"], is_sharded=False)
+
+
+def test_two_nodes_train_save_and_resume_as_one_process(recipe, tmp_path):
+    jobs = {f"nodes-{mode}": [*CASES["grpo"], shard] for mode, shard in SHARDING.items()}
+    for steps in (1, 2):
+        file = write_jobs(tmp_path / "jobs.json", recipe, {n: [*job, f"run.steps={steps}"] for n, job in jobs.items()})
+        first, second = on_two_nodes(SCRIPTS / "on_workers.py", file)
+        assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+        assert [done.stderr.count(f"from step {steps - 1} to {steps}") for done in (first, second)] == [2, 0]
+    for name in jobs:
+        assert_as_one_process(recipe, name)
+
+
+def test_a_sharded_script_on_two_nodes_trains_saves_and_resumes(recipe, tmp_path):
+    for done in on_two_nodes(*scripts(recipe, tmp_path, names := ["resumed", "sft"], fsdp=True)):
+        assert done.returncode == 0, done.stderr[-6000:]
+    assert_scripts_as_one_process(recipe, tmp_path, names, is_sharded=True)
+
+
+def test_nodes_with_folders_or_rows_of_their_own_are_refused(recipe, tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    shutil.copytree(recipe.with_name("model"), folders[0] / "model")
+    for name in ("recipe.toml", "code.py", "rows.jsonl", "tied.jsonl"):
+        shutil.copy(recipe.with_name(name), folders[0])
+    grouptune.train(folders[0] / "recipe.toml", "run.steps=1", "output_dir=copied")
+    shutil.copytree(*folders)
+    write_rows(folders[1] / "tied.jsonl", [{"text": "other", "tied": False}] * 2)
+    jobs = {"new": [], "copied": [], "rows": ["data.train=tied.jsonl"]}
+    file = write_jobs(tmp_path / "jobs.json", "recipe.toml", jobs)
+    on_two_nodes(SCRIPTS / "on_workers.py", file, folders=folders)
+    for rank in range(2):
+        outcomes = json.loads(Path(f"{file}.{rank}").read_text())
+        assert all("all machines share" in outcomes[name]["error"] for name in ("new", "copied"))
+        assert "different rows in data.train" in outcomes["rows"]["error"]
 
 
 def test_work_is_shared_out_evenly():

@@ -1,11 +1,13 @@
 """The ranks of one run. All take the same steps, each on its share of the groups, and rank 0 writes the files."""
 
+import atexit
 import heapq
 import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grouptune.backends.choice import choose_device
+from grouptune.distributed.launchers import adopt_mpi_ranks, launched_world_size, load_weights_on_every_worker
 from grouptune.errors import InputError, Outage, TrainingError, first_line
 from grouptune.interrupts import Interrupted
 
@@ -33,7 +36,8 @@ class Workers:
 
     rank: int = 0
     count: int = 1
-    _gloo_group: Any = None  # a gloo group: waiting on it keeps no GPU busy
+    # Waiting on a gloo group keeps no GPU busy. The reference is weak, so that the group can be freed at exit.
+    _gloo_group: Callable[[], Any] = lambda: None
 
     @property
     def is_first(self) -> bool:
@@ -42,7 +46,7 @@ class Workers:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value, self._gloo_group)
+            dist.all_gather_object(values, value, self._gloo_group())
         return [*values[: self.rank], value, *values[self.rank + 1 :]]
 
     def run_on_all(self, work: Callable[[], T]) -> list[T]:
@@ -89,6 +93,14 @@ class Workers:
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
+    def broadcast_from_cpu(self, tensors: Iterable[Tensor]) -> None:
+        """As `broadcast`, for tensors of any dtypes that may be on the CPU, where NCCL cannot reach them."""
+        for tensor in tensors if self.count > 1 else ():
+            values = tensor.detach().contiguous() if self.is_first else tensor.new_empty(tensor.shape)
+            dist.broadcast(values.view(-1).view(torch.uint8), 0, self._gloo_group())
+            if not self.is_first and not torch.equal(tensor, values):  # equal pages stay shared with their file
+                tensor.data = values
+
     @torch.no_grad()
     def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
         """Run `collective` in place on flat buckets, to save the latency of an adapter's hundreds of small tensors."""
@@ -109,13 +121,23 @@ ALONE = Workers()
 @cache
 def launched_workers() -> Workers:
     """The ranks that torchrun or accelerate started, or ALONE. Initialises the process group if needed."""
-    if not dist.is_available() or (not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1):
+    if not dist.is_available() or (not dist.is_initialized() and launched_world_size() == 1):
         return ALONE
+    load_weights_on_every_worker()
     if not dist.is_initialized():
+        adopt_mpi_ranks()
         device = choose_device()
         options = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
         dist.init_process_group(timeout=LONGEST_WAIT, **options)
-    return Workers(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
+    group = weakref.ref(dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
+    atexit.register(_destroy_group, group)
+    return Workers(dist.get_rank(), dist.get_world_size(), group)
+
+
+def _destroy_group(group: Callable[[], Any]) -> None:
+    """Join gloo's threads. One that frees its last tensor while Python shuts down would abort the process."""
+    if dist.is_initialized() and group() is not None:
+        dist.destroy_process_group(group())
 
 
 @contextmanager
@@ -139,7 +161,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
                 print(f"error: {message}", file=sys.stderr, flush=True)
                 os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
         yield
     except Exception as error:
@@ -152,6 +174,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
         raise
     finally:
         has_ended.set()
+        watcher.join(GRACE_SECONDS)  # it must not be in the store's code when Python shuts down
 
 
 def _error_for_other_ranks(error: BaseException, rank: int) -> BaseException:

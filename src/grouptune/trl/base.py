@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,9 +18,10 @@ from transformers.trainer_utils import TrainOutput
 
 from grouptune.data.codec import Codec
 from grouptune.data.table import Table
+from grouptune.distributed.unsharding import is_sharded, unsharded_afterwards
 from grouptune.distributed.workers import launched_workers, propagating_failures
-from grouptune.errors import InputError
-from grouptune.models.adapters import Model
+from grouptune.errors import InputError, TrainingError
+from grouptune.models.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
 from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
@@ -32,11 +34,13 @@ from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
+from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
-from grouptune.trl.models import load_processing_class, prepare_model
-from grouptune.trl.options import REFUSED
-from grouptune.trl.output import checkpoint_to_resume, move_old_adapter_aside
+from grouptune.trl.models import load_processing_class, loading_options, prepare_model
+from grouptune.trl.output import checkpoint_to_resume, clear_for_parts, move_old_adapter_aside
+from grouptune.trl.sharding import Fsdp
+from grouptune.trl.translate import OPTIMIZERS
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card")
@@ -64,18 +68,16 @@ class Trainer(ABC):
         quantization_config: Any,
         peft_config: PeftConfig | None,
     ) -> None:
-        for plugin in ("FSDP", "DEEPSPEED"):
-            if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
-                raise InputError(f"accelerate's {plugin} is not supported: {REFUSED['fsdp']}")
         self._workers = launched_workers()
         if self._workers.count != args.world_size:
-            raise InputError(f"{self._workers.count} workers were started, and on the CPU they need use_cpu=True")
+            raise InputError(f"{self._workers.count} workers were started, but the config knows of {args.world_size}")
         if eval_dataset is None and args.eval_strategy != "no":
             raise InputError(f"eval_strategy={args.eval_strategy.value!r} needs an eval_dataset")
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
-        (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+        self._fsdp = Fsdp.of(args)
+        self._shards = self._fsdp.shards and self._workers.count > 1
         with running():
-            self.model, self._dtype = prepare_model(model, args, peft_config, quantization_config)
+            self.model, self._dtype = self._prepared(model, peft_config, quantization_config)
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model
@@ -86,6 +88,27 @@ class Trainer(ABC):
         self.callback_handler = CallbackHandler(everyone, self.model, self.processing_class, None, None)
         self._host = CallbackHost(args, self.callback_handler)
         self._host.on("init_end", TrainerState())
+
+    def _prepared(self, model: str | Model, adapter: PeftConfig | None, quantization: Any) -> tuple[Model, str]:
+        """The model and the name of its compute dtype. What cannot shard or fit is refused before it is fetched."""
+        args, workers, is_named = self.args, self._workers, isinstance(model, str | os.PathLike)
+        self._fsdp.announce(workers.count)
+        args.gradient_checkpointing = args.gradient_checkpointing or self._fsdp.checkpoints_activations
+        self._require_shardable(bool(quantization or loading_options(args).get("quantization_config")))
+        if is_named and self.train_dataset is not None:
+            shards = workers.count if self._shards else 1
+            workers.run_on_all(partial(require_script_fit, os.fspath(model), args, adapter, quantization, shards))
+        (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+        prepared, dtype = prepare_model(model, args, adapter, quantization, self._shards)
+        self._require_shardable(is_quantised(prepared))
+        if not is_named and self._fsdp.settings is not None and not is_quantised(prepared):
+            # Under FSDP a script may count on this: transformers can leave the other workers' weights empty.
+            workers.broadcast_from_cpu([*prepared.parameters(), *prepared.buffers()])
+        return prepared, dtype
+
+    def _require_shardable(self, has_quantised_weights: bool) -> None:
+        if self._shards and (has_quantised_weights or OPTIMIZERS.get(self.args.optim) == "adamw_8bit"):
+            raise InputError("FSDP does not work with quantised weights or 8-bit AdamW; leave out one or the other")
 
     @abstractmethod
     def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
@@ -102,6 +125,8 @@ class Trainer(ABC):
     @running()
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         self.args.review(announce=False)  # scripts change their config after making it
+        if Fsdp.of(self.args).shards != self._fsdp.shards:
+            raise InputError("fsdp must be set before the trainer is made, because it decides where the model loads")
         for name, strategy in (("evaluate", self.args.eval_strategy), ("save_model", self.args.save_strategy)):
             if strategy != "no" and getattr(type(self), name) is not getattr(Trainer, name):
                 raise InputError(
@@ -161,10 +186,9 @@ class Trainer(ABC):
         private: bool | None = None,
         **card: Any,
     ) -> Any:
+        self._save(folder := Path(self.args.output_dir))
         if not self._workers.is_first:
             return None
-        folder = Path(self.args.output_dir)
-        self._save(folder)
         self.create_model_card(**card)
         options = {"commit_message": commit_message, "revision": revision or self.args.hub_revision}
         return self._hub.upload(folder, token, private, run_as_future=not blocking, **options)
@@ -195,11 +219,16 @@ class Trainer(ABC):
 
     @running()
     def _save(self, folder: Path) -> None:
-        """Save the model on rank 0. It uses no collective, because a script may call it on that rank alone."""
+        """Save the model on rank 0. A script may call this on that rank alone, unless the model is now in shards."""
+        if self._shards and self._learner:
+            self._workers.on_rank_zero(partial(clear_for_parts, folder, self._adapter_base))
+            self._learner.save(folder)
+            return
         if not self._workers.is_first:
             return
+        self._require_whole_model()
         move_old_adapter_aside(folder, self._adapter_base)
-        trained = self._last_learner.weights.unrounded if self._last_learner else nullcontext
+        trained = self._last_learner.weights.unrounded if self._last_learner and not self._shards else nullcontext
         with self._learner.weights.in_full_precision() if self._learner else trained():
             info = self._info
             save_model(
@@ -258,9 +287,15 @@ class Trainer(ABC):
         if self._learner:  # a callback has called us
             yield self._learner
             return
-        learner = self._learner = Learner(job, self.model, token_budget)
-        try:
-            yield learner
-        finally:
-            learner.release()
-            self._learner = None
+        self._require_whole_model()
+        with unsharded_afterwards(unwrap_model(self.model)) if self._shards else nullcontext():
+            learner = self._learner = Learner(job, self.model, token_budget, self._shards)
+            try:
+                yield learner
+            finally:
+                learner.release()
+                self._learner = None
+
+    def _require_whole_model(self) -> None:
+        if self._shards and is_sharded(self.model):
+            raise TrainingError("An error left the model in shards. Start the script again, and resume its checkpoint.")

@@ -8,10 +8,13 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from transformers import TrainingArguments
 
+from grouptune.distributed.launchers import launched_on_cpu, launched_world_size, load_weights_on_every_worker
 from grouptune.errors import InputError, suggestion
 from grouptune.trl.options import given_options, review
+from grouptune.trl.sharding import review_launcher
 
 RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -60,7 +63,15 @@ class Config(TrainingArguments):
             self.warmup_steps: float = self.warmup_steps or min(self.warmup_ratio, 1 - 1e-9)
         if self.logging_dir:
             os.environ["TENSORBOARD_LOGGING_DIR"] = os.fspath(self.logging_dir)
+        review_launcher()
+        # Without a GPU, transformers would take each of several workers for the only one.
+        self.use_cpu: bool = (
+            self.use_cpu or launched_on_cpu() or (launched_world_size() > 1 and not torch.cuda.is_available())
+        )
         super().__post_init__()
+        load_weights_on_every_worker()  # the script may load a model next
+        if self.bf16 is None and not self.fp16 and self.mixed_precision in ("bf16", "fp16"):  # accelerate's
+            setattr(self, self.mixed_precision, True)
 
     def review(self, announce: bool) -> None:
         ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)

@@ -11,7 +11,8 @@ from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 
 LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE]
-FOR_RESUMING = [OPTIMIZER_FILE, PROGRESS_FILE, ENGINE_FILE, REFERENCE_FILE]
+# A sharded run writes its tensors in numbered parts, with an index.
+FOR_RESUMING = [PROGRESS_FILE, ENGINE_FILE, *(f"{Path(name).stem}*" for name in (OPTIMIZER_FILE, REFERENCE_FILE))]
 
 
 class Hub(TrainerCallback):

@@ -36,18 +36,23 @@ def loading_options(args: Config) -> dict[str, Any]:
 
 
 def prepare_model(
-    model: str | os.PathLike[str] | Model, args: Config, adapter: PeftConfig | None, quantization: Any
+    model: str | os.PathLike[str] | Model, args: Config, adapter: PeftConfig | None, quantization: Any, shards: bool
 ) -> tuple[Model, str]:
-    """Load the model, or set up one that is already loaded. Returns it and the name of the compute dtype."""
+    """Load the model, or set up one that is already loaded. Returns it and the name of the compute dtype.
+
+    One that `shards` stays on the CPU.
+    """
+    device = None if shards else device_for(args)
     dtype = "float16" if args.fp16 else "bfloat16" if args.bf16 else "auto" if args.bf16 is None else None
     if isinstance(model, str | os.PathLike):
         options = loading_options(args) | ({"quantization_config": quantization} if quantization else {})
         settings = ModelSettings.model_construct(dtype=dtype or "float32")
         if idle := sorted(set(args.model_init_kwargs or ()) & set(IGNORED_INIT_KWARGS)):
             log.warning(f"grouptune has no use for {', '.join(idle)} in model_init_kwargs.")
-        model = load_model(os.fspath(model), settings, device_for(args), adapter, **options)
+        model = load_model(os.fspath(model), settings, device, adapter, **options)
+        dtype = dtype or (None if "dtype" in options else "float32")
     else:
-        model = _prepare_loaded_model(model, args, adapter, quantization)
+        model = _prepare_loaded_model(model, args, adapter, quantization, device)
 
     network = unwrap_model(model)
     dtype = dtype or str(network.dtype).removeprefix("torch.")
@@ -62,7 +67,9 @@ def prepare_model(
     return model, dtype
 
 
-def _prepare_loaded_model(model: Model, args: Config, adapter: PeftConfig | None, quantization: Any) -> Model:
+def _prepare_loaded_model(
+    model: Model, args: Config, adapter: PeftConfig | None, quantization: Any, device: torch.device | None
+) -> Model:
     if quantization is not None:
         raise InputError("quantization_config needs a model's name: this model is loaded already")
     if args.model_init_kwargs:
@@ -74,7 +81,7 @@ def _prepare_loaded_model(model: Model, args: Config, adapter: PeftConfig | None
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("the model is spread over several devices; load it without device_map")
     if not is_quantised(model):
-        model.to(device_for(args))
+        model.to(device or "cpu")
     return model if adapter is None else add_adapter(model, adapter)
 
 

@@ -29,7 +29,7 @@ HONOURED = _names("""
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint
     load_best_model_at_end metric_for_best_model greater_is_better
     push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_revision
-    do_train do_eval do_predict
+    do_train do_eval do_predict fsdp fsdp_config
 
     num_generations num_generations_eval generation_batch_size steps_per_generation num_iterations
     max_prompt_length max_completion_length temperature top_p top_k min_p generation_kwargs chat_template_kwargs
@@ -65,7 +65,7 @@ NOTICED = _names("""
     per_device_eval_batch_size bf16_full_eval fp16_full_eval prediction_loss_only eval_do_concat_batches
     eval_use_gather_object eval_accumulation_steps include_for_metrics batch_eval_metrics
     average_tokens_across_devices local_rank ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
-    ddp_static_graph ddp_backend ddp_timeout fsdp_config log_on_each_node save_on_each_node
+    ddp_static_graph ddp_backend ddp_timeout log_on_each_node save_on_each_node
     log_level log_level_replica disable_tqdm debug skip_memory_metrics logging_nan_inf_filter
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
     ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
@@ -79,8 +79,7 @@ _BY_REASON = {
     "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "
     "vllm_guided_decoding_regex rollout_func",
     "the reference is the starting policy": "sync_ref_model",
-    "each worker of a script holds the whole model, and only a recipe can shard it": "fsdp deepspeed "
-    "parallelism_config accelerator_config",
+    "workers hold the whole model, or shard it with fsdp=True": "deepspeed parallelism_config accelerator_config",
     "there are no padded batches or whole logits": "data_collator compute_metrics",
     "the head computes in the model's dtype; bf16=False gives fp32": "cast_lm_head_to_fp32",
     "a resumed run goes on with the next rows and fresh callbacks": "ignore_data_skip "
@@ -97,7 +96,8 @@ def review(given: Mapping[str, Any], announce: bool = True) -> None:
         if name not in HONOURED and name not in NOTICED:
             reason = REFUSED.get(name, "it is newer than this version of grouptune")
             raise InputError(f"{name}={value!r:.60} is not supported: {reason}")
-    if announce and (idle := sorted(given.keys() & NOTICED)):
+    unused = NOTICED if "fsdp" in given else NOTICED | {"fsdp_config"}
+    if announce and (idle := sorted(given.keys() & unused)):
         log.warning(f"grouptune has no use for {', '.join(idle)}: the training is the same without.")
 
 

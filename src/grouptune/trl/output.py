@@ -5,8 +5,10 @@ import logging
 import os
 from pathlib import Path
 
+from grouptune.distributed.tensor_files import stored_parts
 from grouptune.errors import InputError
 from grouptune.models.adapters import ADAPTER_CONFIG
+from grouptune.models.saving import MODEL_FILE
 from grouptune.runlog.samples import SAMPLES_FOLDER
 from grouptune.runlog.state import STATE_FILE
 from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_checkpoint
@@ -46,6 +48,14 @@ def move_old_adapter_aside(folder: Path, base: str | None) -> None:
     """Move an old adapter out of `folder` before a full model is saved there, or it would be loaded instead."""
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))
+
+
+def clear_for_parts(folder: Path, base: str | None) -> None:
+    """Make `folder` ready for a model that workers write in parts. An older single file would be loaded instead."""
+    folder.mkdir(parents=True, exist_ok=True)
+    move_old_adapter_aside(folder, base)
+    for file in stored_parts(folder / MODEL_FILE) if base is None else ():
+        file.unlink()
 
 
 def _set_aside(folder: Path, paths: list[Path]) -> None:

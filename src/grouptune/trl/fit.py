@@ -1,0 +1,32 @@
+"""Refuse a script whose training state cannot fit, before its model is fetched."""
+
+from typing import Any
+
+import torch
+from peft import PeftConfig
+
+from grouptune.backends.choice import choose_backend
+from grouptune.training.fit import require_fit
+from grouptune.training.footprint import ModelPlan, StatePlan, quantised_bits
+from grouptune.trl.configs import Config, GRPOConfig
+from grouptune.trl.models import device_for, loading_options
+from grouptune.trl.translate import OPTIMIZERS
+
+
+def require_script_fit(name: str, args: Config, adapter: PeftConfig | None, quantization: Any, shards: int) -> None:
+    """`require_fit` for the model `name`, as a trainer with these arguments would load it."""
+    options = loading_options(args)
+    asked, loaded_as = options.pop("quantization_config", None), options.pop("dtype", "float32")
+    bits = None
+    if rounding := quantization or asked:
+        bits = quantised_bits(rounding if isinstance(rounding, dict) else rounding.to_dict())
+    backend = choose_backend(device_for(args))
+    if args.fp16 or args.bf16 is not None:
+        # With bf16=False the model computes in the dtype that it is loaded in.
+        is_wide = not (args.fp16 or args.bf16) and str(loaded_as).endswith("float32")
+        dtype = torch.float32 if is_wide else torch.bfloat16  # only the width counts
+    else:
+        dtype = backend.dtype
+    is_grpo = isinstance(args, GRPOConfig)
+    state = StatePlan(dtype, OPTIMIZERS[args.optim], is_grpo and args.beta > 0, is_grpo, shards)
+    require_fit(ModelPlan(name, adapter, bits, options=options), state, backend, "trl")
