@@ -14,6 +14,7 @@ import trl.rewards
 import grouptune.trl
 import grouptune.trl.rewards
 from grouptune import InputError
+from grouptune.backends.choice import choose_device
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.options import HONOURED, NOTICED, REFUSED
 from grouptune.trl.sharding import Fsdp
@@ -163,10 +164,12 @@ def test_an_unsupported_way_to_launch_is_refused_before_the_model_loads(launch_w
         SFTTrainer("no/model", SFTConfig("nowhere", **options))
 
 
-def test_accelerates_precision_and_device_apply_unless_the_script_has_chosen(launch_with):
+def test_accelerates_precision_and_device_apply_unless_the_script_has_chosen(launch_with, monkeypatch):
     launch_with({"ACCELERATE_MIXED_PRECISION": "fp16", "ACCELERATE_USE_CPU": "True"})
     silent, explicit = SFTConfig("nowhere"), SFTConfig("nowhere", bf16=False)
     assert (silent.fp16, explicit.fp16, silent.use_cpu) == (True, False, True)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert choose_device().type == "cpu"  # for a recipe too
 
 
 def test_fsdp_in_one_process_trains_a_whole_model_and_says_so(launch_with, model_folder, tmp_path, caplog):

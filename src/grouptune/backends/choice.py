@@ -15,6 +15,8 @@ BACKENDS: dict[str, type[ReferenceBackend]] = {"cpu": CpuBackend, "cuda": CudaBa
 
 def choose_device() -> torch.device:
     """A GPU if there is one. Each worker of a machine takes the GPU of its own number."""
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":  # accelerate launch --cpu
+        return torch.device("cpu")
     if not torch.cuda.is_available():
         is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
         return torch.device("mps" if torch.backends.mps.is_available() and is_alone else "cpu")
