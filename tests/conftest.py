@@ -2,6 +2,10 @@ import json
 import os
 from pathlib import Path
 
+# Triton reads this when it is first imported. Without a GPU, the CUDA kernels run in its interpreter.
+if os.environ.get("GROUPTUNE_TEST_DEVICE") != "cuda":
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 import pytest
 import tiny
 import tiny_vision

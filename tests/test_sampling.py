@@ -11,7 +11,7 @@ from grouptune.episodes import Stop
 from grouptune.errors import TrainingError
 from grouptune.models.head import Head
 from grouptune.sampling.completions import Request, StopRules
-from grouptune.sampling.draws import Distribution, draw, random_key
+from grouptune.sampling.draws import Distribution, draw, draw_noise, random_key
 from grouptune.sampling.generate import Batching
 from grouptune.sampling.protocol import sample
 from grouptune.training.verification import safe_batching
@@ -28,8 +28,11 @@ def group(prompt, size, max_tokens=10):
 def draw_many(logits, how, count=20000, one_answer=False):
     zeros = torch.zeros(count, dtype=torch.long)
     if one_answer:
-        return draw(BACKEND, logits[None], zeros, zeros + random_key(0), torch.arange(count), how)
-    return draw(BACKEND, logits[None], zeros, torch.tensor([random_key(n) for n in range(count)]), zeros, how)
+        return draw(
+            BACKEND, logits[None], zeros, draw_noise(zeros + random_key(0), torch.arange(count), len(logits)), how
+        )
+    keys = torch.tensor([random_key(n) for n in range(count)])
+    return draw(BACKEND, logits[None], zeros, draw_noise(keys, zeros, len(logits)), how)
 
 
 def counting_engine():

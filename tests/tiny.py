@@ -52,6 +52,7 @@ SHARING = {
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
     },
+    "gemma3_text": {**GATED, "head_dim": 8, "sliding_window": 6, "query_pre_attn_scalar": 8},
     "granite": {**GATED, "logits_scaling": 4.0},
     "cohere": {**GATED, "logit_scale": 0.25},
     "phi": GATED,  # its head has a bias
@@ -124,9 +125,8 @@ def save_model(folder, family="llama", tokenizer=None, **changes):
 
 
 def backend(tuned=True, dtype="float32"):
-    """Tuned means the CPU's kernels. The GPU's need larger heads, and test_cuda_backend.py has those."""
     chosen = choose_backend(DEVICE, dtype)
-    return chosen if tuned and DEVICE.type == "cpu" else chosen.keeping(())
+    return chosen if tuned else chosen.keeping(())
 
 
 def engine(

@@ -1,16 +1,15 @@
 """The device, dtype and backend for this machine."""
 
 import os
+from importlib.util import find_spec
 
 import torch
 
 from grouptune.backends.cpu.backend import CpuBackend
-from grouptune.backends.cuda.backend import CudaBackend
+from grouptune.backends.cuda.device import PlainCudaBackend
 from grouptune.backends.protocol import Backend
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.errors import InputError
-
-BACKENDS: dict[str, type[ReferenceBackend]] = {"cpu": CpuBackend, "cuda": CudaBackend}  # by the device's type
 
 
 def choose_device() -> torch.device:
@@ -39,4 +38,8 @@ def choose_backend(device: torch.device, dtype_name: str = "auto") -> Backend:
 
 
 def _backend_class(device: torch.device) -> type[ReferenceBackend]:
-    return BACKENDS.get(device.type, ReferenceBackend)
+    if device.type == "cuda" and find_spec("triton"):  # PyTorch brings it on Linux
+        from grouptune.backends.cuda.backend import CudaBackend
+
+        return CudaBackend
+    return {"cpu": CpuBackend, "cuda": PlainCudaBackend}.get(device.type, ReferenceBackend)

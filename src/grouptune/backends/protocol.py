@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.tree.prefix_tree import Run
@@ -22,6 +23,7 @@ class FastPath(StrEnum):
     ROTATION = "The rotary embedding kernel"
     HEAD = "The head's kernel"
     DRAWS = "The sampler's softmax kernel"
+    MERGING = "The merged copy of the projections"
     CAPTURE = "The captured decode step"
 
 
@@ -44,7 +46,19 @@ class AttentionPlan(Protocol):
 class DecodePlan(AttentionPlan, Protocol):
     """A plan for one new token in each run, whose tensors keep their addresses so that a captured step can read it."""
 
-    def update(self, runs: Sequence[Run]) -> None: ...
+    def update(self, runs: Sequence[Run]) -> None:
+        """Become the plan for the first new node of each run."""
+
+    def advance(self) -> None:
+        """Move on to each run's next node, without the host. Only a backend that `decodes_in_bursts` is asked to."""
+
+
+class Draws(NamedTuple):
+    """[answers] each. Log-probs and entropies are after the temperature and before any filter."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    entropies: Tensor
 
 
 @dataclass(frozen=True)
@@ -69,10 +83,13 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # to compute in
     fast_paths: Sequence[FastPath]
+    timed_paths: Sequence[FastPath]  # those that are slower than PyTorch on some devices, and must win a trial
     ample_token_budget: int  # past this, a larger micro-batch is no faster
     cached_micro_batches: int  # whose activations are worth keeping from sampling for the update
     reserves_gradients: bool  # for the whole run. Otherwise their memory is free while sampling
     page_size: int  # of the KV cache, in nodes
+    decodes_in_bursts: bool  # several tokens are decoded and drawn before the host reads any
+    captures_outlive_caches: bool  # a captured step stays valid when a cache is resized or freed
 
     @property
     def name(self) -> str:
@@ -96,6 +113,12 @@ class Backend(Protocol):
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Zeros, for a large tensor that outlives many steps and may be used only in part."""
+
+    def resize_cache(self, cache: Tensor, rows: int) -> Tensor:
+        """The cache with its first rows, and zeros after them. With 0 rows, its memory is free."""
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The array on the device, without waiting for that. It may share the array's memory."""
 
     def synchronize(self) -> None: ...
 
@@ -138,11 +161,19 @@ class Backend(Protocol):
     def weigh_tokens(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """For fp32 logits: weights in proportion to the probabilities, and each row's log-normaliser and entropy."""
 
+    def draw_tokens(
+        self, logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor
+    ) -> Draws:
+        """Answer i draws from row rows[i] of the `candidates`' scores, or else of logits / temperature.
+
+        `noise` is [answers, noise_width(vocabulary)] exponential random numbers.
+        """
+
     def captured_rows(self, rows: int) -> int | None:
         """The batch size to which a decode step is padded so that it can be captured, or None if it is not."""
 
-    def plan_decoding(self, rows: int, longest_path: int, nodes: int) -> DecodePlan:
-        """For a captured step over a KV cache that has room for `nodes`."""
+    def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
+        """For a captured step. Unless `captures_outlive_caches`, no path may be longer."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:
         """A function that repeats the work of `step` on the same addresses, or None if its course may vary."""

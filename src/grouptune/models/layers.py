@@ -8,6 +8,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ Forward = Callable[[Tensor], Tensor]
 def plain_linear_layers(model: nn.Module) -> list[nn.Linear]:
     """Without subclasses, and without layers that another library has patched: those compute something else."""
     return [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+
+
+def source_modules(model: nn.Module, function: str) -> list[ModuleType]:
+    """The Python modules that define any of the model's layers, and a function of this name."""
+    sources = (sys.modules.get(name) for name in sorted({type(layer).__module__ for layer in model.modules()}))
+    return [source for source in sources if source and function in vars(source)]
 
 
 def kernel_patches(model: nn.Module, backend: Backend) -> list[Patch]:
@@ -110,10 +117,10 @@ def _rotation_patches(model: nn.Module, backend: Backend) -> Iterator[Patch]:
     query, key, cos, sin = _trial_values(4, 1, 2, 3, 8)
     cos, sin = cos[:, 0], sin[:, 0]
     expected = torch.stack([ORACLE.rotate(values, cos, sin) for values in (query, key)])
-    for name in sorted({type(layer).__module__ for layer in model.modules()}):
-        own = vars(sys.modules[name]).get(ROTATION) if name in sys.modules else None
-        if own and _computes(lambda *args, own=own: torch.stack(own(*args)), [query, key, cos, sin], expected):
-            yield Patch(Stage.KERNELS, sys.modules[name], ROTATION, lambda own: partial(_rotated, backend, own))
+    for source in source_modules(model, ROTATION):
+        own = getattr(source, ROTATION)
+        if _computes(lambda *args, own=own: torch.stack(own(*args)), [query, key, cos, sin], expected):
+            yield Patch(Stage.KERNELS, source, ROTATION, lambda own: partial(_rotated, backend, own))
 
 
 def _rotated(backend: Backend, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ class Stage(IntEnum):
     """The order in which patches are installed. A later one wraps what the earlier ones have left."""
 
     KERNELS = auto()  # a backend's linear layers, norms and activations take the place of the model's own
+    MERGING = auto()  # for sampling, linear layers that read the same input make one product
     MIXERS = auto()  # attention follows the tree
     ACTIVATION_CACHE = auto()  # a linear layer's output is kept, or is given back without being computed
     CHECKPOINTING = auto()  # a whole block, with all of the above in it, runs again for its backward pass

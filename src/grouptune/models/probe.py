@@ -5,26 +5,31 @@ model is trusted: each is compared with itself on a small forked tree.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from grouptune.backends.precision import exact_fp32
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, first_line
 from grouptune.models.adapters import is_quantised
 from grouptune.models.head import Head
+from grouptune.models.layers import source_modules
 from grouptune.models.mixers.registry import MIXERS, layer_types
-from grouptune.models.patching import attention_implementation, patched
+from grouptune.models.patching import Patch, Stage, attention_implementation, patched
 from grouptune.models.policy import Policy
 from grouptune.models.scorers import PaddedScorer, Scorer, TreeScorer
 from grouptune.models.tree_model import TreeModel
 
 log = logging.getLogger(__name__)
 
+EAGER_ATTENTION = "eager_attention_forward"
 PROBE_WINDOW = 5
 FORK = 3  # the second episode leaves the first after this many tokens
 # As shares of the logits' spread: for the largest error in fp32, and else for the mean one.
@@ -32,6 +37,7 @@ TOLERANCE = 1e-3
 LOW_PRECISION_TOLERANCE = 0.05
 
 
+@exact_fp32()
 def probe(policy: Policy) -> tuple[Policy, bool]:
     """The policy with a head that gives the model's own logits, and whether it can share tokens.
 
@@ -41,10 +47,13 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     config = model.config.get_text_config()
     episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
     model.eval()
-    with torch.no_grad(), patched([attention_implementation(config, "eager")]), _short_window(config):
+    with torch.no_grad(), patched(_fp32_attention(model)), _short_window(config):
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
         expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
 
+        if not expected.isfinite().all():
+            advice = ' Set model.dtype to "bfloat16" or "float32".' if model.dtype == torch.float16 else ""
+            raise InputError(f"this {config.model_type} model's logits are NaN or infinite in {model.dtype}.{advice}")
         if _differ(model, expected[:FORK], expected[len(episodes[0].chosen) :][:FORK]):
             raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
@@ -58,6 +67,18 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     if obstacle:
         log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower padded path.")
     return policy, obstacle is None
+
+
+def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
+    """The model's own eager attention, widened. Qwen2's scores overflow in fp16 and lose their digits in bf16."""
+
+    def widened(own: Callable[..., Any], layer: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
+        wide = (each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in tensors)
+        return own(layer, *wide, **options)[0].to(tensors[0].dtype), None
+
+    sources = source_modules(model, EAGER_ATTENTION)
+    patches = [Patch(Stage.KERNELS, source, EAGER_ATTENTION, partial(partial, widened)) for source in sources]
+    return [attention_implementation(model.config.get_text_config(), "eager"), *patches]
 
 
 def _obstacle_in(config: PreTrainedConfig) -> str | None:
@@ -77,6 +98,8 @@ def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> 
         logits = policy.head.logits(policy.backend, features.values[features.rows])
     except Exception as failure:  # model code that was not written for this call may raise anything
         return first_line(failure)
+    if not logits.isfinite().all():
+        return "its logits on a tree are NaN or infinite"
     if _differ(policy.model, logits, expected):
         return f"its logits on a tree are off by {(logits - expected).abs().max():.2g}"
     return None

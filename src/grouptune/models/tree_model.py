@@ -21,8 +21,8 @@ class TreeModel:
     def __init__(self, policy: Policy, activation_budget: Budget | None = None) -> None:
         self.policy = policy
         self.mixers = mixers_for(policy.model.config.get_text_config(), policy.backend)
-        self._trunk = policy.model.get_decoder() if policy.vision else policy.model.base_model
-        self.activations = ActivationCache(self._trunk, policy.backend, activation_budget)
+        self.trunk = policy.model.get_decoder() if policy.vision else policy.model.base_model
+        self.activations = ActivationCache(self.trunk, policy.backend, activation_budget)
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> list[MixerPlan]:
         return [mixer.plan(runs, from_cache) for mixer in self.mixers]
@@ -40,7 +40,5 @@ class TreeModel:
         vision = self.policy.vision
         inputs: dict[str, Any] = vision.embed(tokens[None], images) if vision else {"input_ids": tokens[None]}
         inputs["position_ids"] = positions
-        for plan in plans:
-            inputs |= plan.keywords(cache)
-        mixing = [patch for mixer in self.mixers for patch in mixer.patches()]
-        return self.policy.features(self._trunk, inputs, [*mixing, *patches])
+        mixing = [patch for plan in plans for patch in plan.patches(cache)]
+        return self.policy.features(self.trunk, inputs, [*mixing, *patches])

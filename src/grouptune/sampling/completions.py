@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from grouptune import interrupts
+from grouptune.backends.protocol import Draws
 from grouptune.episodes import Episode, Image, Stop
 from grouptune.errors import TrainingError
 from grouptune.models.policy import Policy
 from grouptune.models.vision.families import placeholders
-from grouptune.sampling.draws import Distribution, draw
+from grouptune.sampling.draws import Distribution, draw, draw_noise, token_ids
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Completion:
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may have."""
+        return self.request.max_tokens - len(self.answer)
+
     def append(self, token: int, logprob: float, entropy: float, rules: StopRules) -> None:
         if math.isnan(logprob):
             raise TrainingError(
@@ -58,8 +65,7 @@ class Completion:
         self.answer.append(token)
         self._logprobs.append(logprob)
         self._entropies.append(entropy)
-        full = len(self.answer) >= self.request.max_tokens
-        self.stop = rules.check(self.answer) or (Stop.LENGTH if full else None)
+        self.stop = rules.check(self.answer) or (Stop.LENGTH if self.room <= 0 else None)
 
     def episode(self) -> Episode:
         assert self.stop is not None
@@ -73,17 +79,60 @@ class Drawer:
     """Adds tokens to completions, under the settings of one call of a sampler."""
 
     def __init__(self, policy: Policy, how: Distribution, rules: StopRules, weights_version: int) -> None:
-        self._backend, self._rules, self._weights_version = policy.backend, rules, weights_version
-        self._how = replace(how, banned=placeholders(policy.model.config))
+        self.backend, self.rules, self.weights_version = policy.backend, rules, weights_version
+        self.how = replace(how, banned=placeholders(policy.model.config))
 
     def advance(self, completions: Sequence[Completion], logits: Tensor, rows: Sequence[int]) -> None:
         """Give completion i one more token, drawn from logits[rows[i]]."""
+        Burst(self, completions, 1, logits, rows).finish()
+
+
+class Burst:
+    """The next `length` tokens of some completions, which stay on the device until all are drawn.
+
+    The first are drawn at once, that of completion i from logits[rows[i]].
+    """
+
+    def __init__(
+        self, drawer: Drawer, completions: Sequence[Completion], length: int, logits: Tensor, rows: Sequence[int]
+    ) -> None:
         interrupts.check()
+        self._drawer, self._completions, self.length = drawer, completions, length
         keys = [completion.request.key for completion in completions]
-        positions = [len(completion.answer) for completion in completions]
-        row_ids, key_ids, position_ids = torch.tensor([rows, keys, positions], device=logits.device)
-        draws = draw(self._backend, logits, row_ids, key_ids, position_ids, self._how)
-        results = (draws.tokens.tolist(), draws.logprobs.tolist(), draws.entropies.tolist())
-        for completion, token, logprob, entropy in zip(completions, *results, strict=True):
-            completion.weights_version = self._weights_version
-            completion.append(token, logprob, entropy, self._rules)
+        written = [len(completion.answer) for completion in completions]
+        row_ids, key_ids, positions = drawer.backend.upload(np.array([rows, keys, written], dtype=np.int64))
+        steps = torch.arange(length, device=logits.device)[:, None]
+        self._noise = draw_noise(key_ids, positions + steps, logits.shape[1])  # [length, completions, numbers]
+        self._draws: list[Draws] = []
+        self._is_stop = _stop_mask(drawer.rules.ids, logits) if length > 1 else None
+        self.has_stopped = torch.zeros_like(row_ids, dtype=torch.bool)  # by a token. The host finds the other stops
+        self.draw(logits, row_ids)
+
+    @property
+    def tokens(self) -> Tensor:
+        """The latest."""
+        return self._draws[-1].tokens
+
+    def draw(self, logits: Tensor, rows: Tensor) -> None:
+        drawer = self._drawer
+        self._draws.append(draw(drawer.backend, logits, rows, self._noise[len(self._draws)], drawer.how))
+        if self._is_stop is not None:
+            self.has_stopped |= self._is_stop[self.tokens]
+
+    def finish(self) -> None:
+        """Wait for the device, and give each completion its tokens up to its end."""
+        tokens, logprobs, entropies = (torch.stack(parts, dim=1) for parts in zip(*self._draws, strict=True))
+        # One tensor, so one wait. Ids are exact in fp32.
+        drawn = torch.stack([tokens.float(), logprobs, entropies], dim=2).tolist()
+        for completion, own in zip(self._completions, drawn, strict=True):
+            completion.weights_version = self._drawer.weights_version
+            for token, logprob, entropy in own:
+                completion.append(int(token), logprob, entropy, self._drawer.rules)
+                if completion.stop:
+                    break
+
+
+def _stop_mask(ids: frozenset[int], logits: Tensor) -> Tensor:
+    """[vocabulary]"""
+    stops = token_ids(tuple(sorted(token for token in ids if token < logits.shape[1])), logits.device)
+    return logits.new_zeros(logits.shape[1], dtype=torch.bool).index_fill_(0, stops, True)

@@ -2,15 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from grouptune.backends.protocol import Backend
-
-BUCKET = 256
+from grouptune.backends.protocol import Backend, Draws
+from grouptune.backends.reference.draws import noise_width
 
 
 @dataclass(frozen=True)
@@ -22,37 +21,32 @@ class Distribution:
     banned: tuple[int, ...] = ()  # like the filters, this leaves the recorded log-probs as they are
 
 
-@dataclass(frozen=True)
-class Draws:
-    """[answers] each. Log-probs and entropies are after the temperature and before any filter."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    entropies: Tensor
-
-
 def random_key(*parts: int | str) -> int:
     """A signed 64-bit key, such as for (seed, step, row, sample)."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def draw(backend: Backend, logits: Tensor, rows: Tensor, keys: Tensor, positions: Tensor, how: Distribution) -> Draws:
-    """Answer i draws from logits[rows[i]]: answers that are the same so far share a row."""
-    temperature = how.temperature or 1.0
-    weights, normalisers, entropies = backend.weigh_tokens(logits, temperature)
-    if how.temperature == 0:
-        tokens = _without(how.banned, logits).argmax(-1)[rows]
-    elif how == Distribution(temperature):
-        tokens = _race(weights, rows, keys, positions)
+def draw(backend: Backend, logits: Tensor, rows: Tensor, noise: Tensor, how: Distribution) -> Draws:
+    """Answer i draws from logits[rows[i]] with noise[i]: answers that are the same so far share a row."""
+    if how == Distribution(how.temperature) and how.temperature:
+        return backend.draw_tokens(logits, how.temperature, None, rows, noise)
+    allowed = _without(how.banned, logits)
+    if how.temperature:
+        candidates = _filter(allowed / how.temperature, how)
     else:
-        allowed = _filter(_without(how.banned, logits) / temperature, how)
-        tokens = _race(backend.weigh_tokens(allowed, 1.0)[0], rows, keys, positions)
-    return Draws(tokens, logits[rows, tokens] / temperature - normalisers[rows], entropies[rows])
+        candidates = torch.full_like(logits, -torch.inf).scatter_(1, allowed.argmax(-1, keepdim=True), 0.0)
+    return backend.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise)
 
 
 def _without(banned: tuple[int, ...], logits: Tensor) -> Tensor:
-    columns = [token for token in banned if token < logits.shape[1]]
-    return logits.index_fill(1, torch.tensor(columns, device=logits.device), -torch.inf) if columns else logits
+    columns = tuple(token for token in banned if token < logits.shape[1])
+    return logits.index_fill(1, token_ids(columns, logits.device), -torch.inf) if columns else logits
+
+
+@lru_cache(16)
+def token_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, because copying them to a GPU would wait for it."""
+    return torch.tensor(ids, dtype=torch.long, device=device)
 
 
 def _filter(scores: Tensor, how: Distribution) -> Tensor:
@@ -65,24 +59,14 @@ def _filter(scores: Tensor, how: Distribution) -> Tensor:
     return scores
 
 
-def _race(weights: Tensor, rows: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
-    """argmax(weight / exponential noise) is an exact draw: first of a bucket, then of a token in it.
+def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    """The exponential random numbers for the draws with these keys and positions, along a new last axis.
 
-    Two rounds need a few hundred random numbers instead of one for each token. Unlike a search of
-    the cumulative sum, rounding changes the result only when the two best are nearly tied.
+    They come from SplitMix64 (Steele, Lea and Flood, 2014), used as a counter-based generator.
     """
-    if spare := -weights.shape[1] % BUCKET:
-        weights = F.pad(weights, (0, spare))
-    buckets = weights.unflatten(1, (-1, BUCKET))  # [rows, buckets, BUCKET]
-    noise = _exponential(keys, positions, BUCKET + buckets.shape[1])
-    bucket = (buckets.sum(-1)[rows] / noise[:, BUCKET:]).argmax(-1)
-    return bucket * BUCKET + (buckets[rows, bucket] / noise[:, :BUCKET]).argmax(-1)
-
-
-def _exponential(keys: Tensor, positions: Tensor, count: int) -> Tensor:
-    """[answers, count], from SplitMix64 (Steele, Lea and Flood, 2014) used as a counter-based generator."""
-    counters = positions[:, None] * count + torch.arange(count, device=keys.device)
-    bits = keys[:, None] + counters * _signed(0x9E3779B97F4A7C15)
+    count = noise_width(vocabulary)
+    counters = positions[..., None] * count + torch.arange(count, device=keys.device)
+    bits = keys[..., None] + counters * _signed(0x9E3779B97F4A7C15)
     bits = (bits ^ _shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
     bits = (bits ^ _shift(bits, 27)) * _signed(0x94D049BB133111EB)
     uniform = (_shift(bits, 41).float() + 0.5) / 2**23  # 23 bits are exact in fp32: never 0 or 1

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 
 from grouptune.episodes import Image
 from grouptune.models.policy import Policy
-from grouptune.sampling.completions import Completion, Drawer
+from grouptune.sampling.completions import Burst, Completion, Drawer
 from grouptune.sampling.protocol import LONGEST_PATIENCE, Feed
 from grouptune.sampling.runner import ModelRunner
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
 PREFILL_TOKENS = 1024  # a pass takes no more prompts once it has this many new tokens
 PATIENCE = 0.1  # the share of a pass to wait for the other environments of a batch
+# Tokens that are drawn before the host reads any. In a burst nothing is admitted, and a finished answer's row is idle.
+SHORTEST_BURST, LONGEST_BURST = 8, 32
 
 
 class _Sequence:
@@ -42,9 +44,22 @@ class _Sequence:
 
     def extend(self, tree: PrefixTree, tokens: Sequence[int]) -> Run:
         nodes, new = tree.extend(self.leaf, tokens)
+        self._append(nodes)
+        return Run(self.path, self._length - new, self._positions)
+
+    def reserve(self, tree: PrefixTree, count: int) -> Run:
+        """A run through the next nodes, whose tokens are yet to be drawn. An answer's last token needs no node."""
+        reserved = tree.reserve(self.leaf, min(count, self.completion.room - 1))
+        return Run(np.append(self.path, np.array(reserved, dtype=np.int64)), self._length, self._positions)
+
+    def settle(self, tree: PrefixTree, run: Run) -> None:
+        """Take in the nodes of a reserved run that the answer has reached."""
+        tokens = self.completion.answer[self._length - len(self.completion.request.prompt) : -1]
+        self._append(tree.settle(self.leaf, tokens, run.path[run.start :].tolist()))
+
+    def _append(self, nodes: Sequence[int]) -> None:
         self._nodes[self._length : self._length + len(nodes)] = nodes
         self._length += len(nodes)
-        return Run(self.path, self._length - new, self._positions)
 
 
 class Scheduler:
@@ -96,10 +111,28 @@ class Scheduler:
         self._compute()
 
     def _draw(self, drawer: Drawer) -> None:
-        """One token for each running sequence. Those that are still the same share a row of logits."""
+        """The next tokens of each running sequence. For the first, those that are still the same share their logits."""
         leaves: dict[int, int] = {}
         rows = [leaves.setdefault(sequence.leaf, len(leaves)) for sequence in self._running]
-        drawer.advance([sequence.completion for sequence in self._running], self._runner.logits(list(leaves)), rows)
+        completions, length = [sequence.completion for sequence in self._running], self._burst_length()
+        burst = Burst(drawer, completions, length, self._runner.logits(list(leaves)), rows)
+        if length == 1:
+            burst.finish()
+            return
+        runs = [sequence.reserve(self._tree, length - 1) for sequence in self._running]
+        self._runner.decode(runs, burst)
+        burst.finish()
+        for sequence, run in zip(self._running, runs, strict=True):
+            sequence.settle(self._tree, run)
+
+    def _burst_length(self) -> int:
+        """Answers that have gone on for long are likely to go on, so their bursts are longer."""
+        completions = [sequence.completion for sequence in self._running]
+        written, room = max(len(each.answer) for each in completions), max(each.room for each in completions)
+        if room == 1 or not self._runner.can_burst(len(completions)):
+            return 1
+        length = min(LONGEST_BURST, max(SHORTEST_BURST, written // 2))
+        return room if room < length + SHORTEST_BURST else length
 
     def _pause_finished(self, feed: Feed) -> None:
         for sequence in self._running:

@@ -19,11 +19,11 @@ class TreeSampler:
     def write(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
         self._policy.model.eval()
         drawer = Drawer(self._policy, how, rules, self._weights_version)
-        with self._runner.new_tree() as tree:
+        with self._runner.new_tree(batch_size) as tree:
             Scheduler(self._policy, self._runner, tree, batch_size).run(feed, drawer)
 
     def weights_changed(self, version: int) -> None:
-        self._weights_version = version  # captured steps read the weights where they lie, and need no more
+        self._weights_version = version  # each call reads the weights anew, at addresses that stay
 
     def release_memory(self) -> None:
         self._runner.release_memory()

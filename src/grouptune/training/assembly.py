@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend, choose_device
-from grouptune.backends.protocol import Backend
+from grouptune.backends.protocol import Backend, FastPath
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.distributed.shards import ShardedWeights
 from grouptune.errors import InputError, first_line
@@ -25,7 +25,8 @@ from grouptune.sampling.protocol import Sampler
 from grouptune.sampling.tree_sampler import TreeSampler
 from grouptune.training.engine import FILLER, Engine
 from grouptune.training.job import Job
-from grouptune.training.memory import choose_token_budget, spare_memory
+from grouptune.training.memory import can_merge, choose_token_budget, spare_memory
+from grouptune.training.timed_paths import timed_backend
 from grouptune.training.verification import safe_batching, verified_backend
 
 # Makes a policy's scorer and sampler. Given a budget, they may keep that many activations between them.
@@ -58,16 +59,19 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
         path = partial(padded_path, safe_batching(policy) if method.uses_sampler else Batching.SINGLE)
 
+    slices = workers.count if shard else 1
     weights = ShardedWeights(model, backend.device, backend.dtype) if shard else MasterWeights(model, backend.dtype)
     try:
         with weights.gathered():  # sharded layers cannot be left in the middle of a pass, as a failed trial would
             _require_precision(path(policy.on(backend.keeping(())), None)[0])
-            backend = verified_backend(backend, lambda each: path(policy.on(each), None), workers, method.uses_sampler)
+            if not (shares and method.uses_sampler and can_merge(model, backend, slices)):
+                backend = backend.keeping(set(backend.fast_paths) - {FastPath.MERGING})
+            for trial in (verified_backend, timed_backend) if shares else (verified_backend,):
+                backend = trial(backend, lambda each: path(policy.on(each), None), workers, method.uses_sampler)
     except BaseException:
         weights.release()
         raise
 
-    slices = workers.count if shard else 1
     reuses_sampling = shares and keeps_activations and method.uses_sampler
     chosen = choose_token_budget(model, backend, method.longest_episode, slices, is_checkpointed, reuses_sampling)
     budget = Budget(

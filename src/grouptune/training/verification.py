@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from grouptune.backends.precision import exact_fp32
 from grouptune.backends.protocol import Backend, FastPath
 from grouptune.distributed.workers import Workers
 from grouptune.episodes import Episode
@@ -33,6 +34,7 @@ TOWER_PATCHES = 50
 Numbers = dict[str, Tensor]  # by what they are, for the notice
 
 
+@exact_fp32()
 def verified_backend(
     backend: Backend, parts_on: Callable[[Backend], tuple[Scorer, Sampler]], workers: Workers, samples: bool
 ) -> Backend:
@@ -69,11 +71,12 @@ def verified_backend(
     return backend.keeping(kept)
 
 
+@exact_fp32()
 def safe_batching(policy: Policy) -> Batching:
     """How far `generate` may batch. Some models keep state outside their cache, and some mix up a batch's rows."""
 
     def error(batching: Batching) -> float:
-        tokens, sampler = _tokens(policy, 9), GenerateSampler(policy, batching)
+        tokens, sampler = ordinary_tokens(policy, 9), GenerateSampler(policy, batching)
         requests = [Request(tuple(tokens[key % 2 :][:8]), SAMPLED_TOKENS, key) for key in range(4)]
         return _error(*_sample_and_score(sampler, PaddedScorer(policy), requests))
 
@@ -100,7 +103,7 @@ def _numbers(scorer: Scorer) -> Numbers:
 
 def _scorer_numbers(scorer: Scorer) -> Iterator[tuple[str, Tensor]]:
     policy, page = scorer.policy, scorer.policy.backend.page_size
-    tokens = _tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
+    tokens = ordinary_tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
     forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
     episodes = [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]
     tower = set(tower_parameters(policy.model))
@@ -135,7 +138,7 @@ def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
 
 
 def _sampled_and_scored(sampler: Sampler, oracle: Scorer, page_size: int) -> tuple[Tensor, Tensor]:
-    tokens = _tokens(oracle.policy, page_size - SAMPLED_TOKENS // 2)  # its answers cross the border of a page
+    tokens = ordinary_tokens(oracle.policy, page_size - SAMPLED_TOKENS // 2)  # its answers cross the border of a page
     requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([tokens, tokens, tokens[:3]])]
     return _sample_and_score(sampler, oracle, requests)
 
@@ -162,7 +165,7 @@ def _error(found: Tensor, expected: Tensor) -> float:
     return ((found - expected).square().mean().sqrt() / spread.clamp(min=1e-30)).nan_to_num(torch.inf).item()
 
 
-def _tokens(policy: Policy, count: int) -> list[int]:
+def ordinary_tokens(policy: Policy, count: int) -> list[int]:
     """Ordinary ids: at most `count`, and few enough to leave room for an answer in the model's context."""
     config = policy.model.config.get_text_config()
     size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)

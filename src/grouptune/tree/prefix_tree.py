@@ -1,7 +1,9 @@
 """The prefix tree: one node for each distinct (prefix, token) pair."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +41,8 @@ def new_positions(runs: Sequence[Run]) -> NDArray[np.int64]:
 class PrefixTree:
     """Numbers its nodes from 0, so that a node is also a row of a tensor, such as the KV cache.
 
-    Numbers are given out in pages. A page holds an unbranched piece of a path, from its first slot on, so the pages of
-    a path are its block table. Released pages are used again.
+    Numbers are given out in pages. A page holds an unbranched piece of a path, so that a path's keys lie together. A
+    page whose nodes are all gone is used again.
     """
 
     def __init__(self, page_size: int = 1) -> None:
@@ -48,6 +50,8 @@ class PrefixTree:
         self._children: dict[tuple[int, int], int] = {}
         self._edges: dict[int, tuple[int, int]] = {}  # node -> (parent, token)
         self._holders: dict[int, int] = {}  # node -> number of paths through it
+        self._taken: set[int] = set()  # the nodes, and the reserved numbers
+        self._page_counts = Counter[int]()  # of those, by page
         self._free_pages: list[int] = []  # by their first nodes
         self.capacity = 0  # every node so far has had a number below this
 
@@ -61,7 +65,7 @@ class PrefixTree:
         for token in tokens:
             edge = (parent, token)
             node = self._children.get(edge)
-            parent = self._add(edge) if node is None else node
+            parent = self._add(edge, self._take_after(parent)) if node is None else node
             self._holders[parent] += 1
             nodes.append(parent)
         return nodes, len(self) - before
@@ -72,8 +76,24 @@ class PrefixTree:
             self._holders[node] -= 1
             if not self._holders[node]:
                 del self._children[self._edges.pop(node)]
-                if node % self._page_size == 0:
-                    self._free_pages.append(node)
+                self._give_back(node)
+
+    def reserve(self, parent: int, count: int) -> list[int]:
+        """Numbers for a chain of nodes below `parent` whose tokens are not known yet. `settle` must follow."""
+        return list(accumulate(range(count), lambda node, _: self._take_after(node), initial=parent))[1:]
+
+    def settle(self, parent: int, tokens: Sequence[int], reserved: Sequence[int]) -> list[int]:
+        """As `extend`, with the `reserved` numbers for new nodes. Those that are left over are given back."""
+        nodes = []
+        for token, number in zip(tokens, reserved, strict=False):
+            parent = self._children.get(edge := (parent, token), number)
+            if parent == number:
+                self._add(edge, number)
+            self._holders[parent] += 1
+            nodes.append(parent)
+        for number in set(reserved) - set(nodes):
+            self._give_back(number)
+        return nodes
 
     def new_page(self) -> int:
         """Take a page out of use, and return its first node."""
@@ -82,12 +102,23 @@ class PrefixTree:
         self.capacity += self._page_size
         return self.capacity - self._page_size
 
-    def _add(self, edge: tuple[int, int]) -> int:
-        node = edge[0] + 1
-        if node % self._page_size == 0 or node in self._edges:  # the parent is the root, ends a page, or has a child
-            node = self.new_page()
+    def _add(self, edge: tuple[int, int], node: int) -> int:
         self._children[edge], self._edges[node], self._holders[node] = node, edge, 0
         return node
+
+    def _take_after(self, parent: int) -> int:
+        node = parent + 1
+        if node % self._page_size == 0 or node in self._taken:  # the parent is the root, ends a page, or has a child
+            node = self.new_page()
+        self._taken.add(node)
+        self._page_counts[node // self._page_size] += 1
+        return node
+
+    def _give_back(self, node: int) -> None:
+        self._taken.remove(node)
+        self._page_counts[page := node // self._page_size] -= 1
+        if not self._page_counts[page]:
+            self._free_pages.append(page * self._page_size)
 
 
 def count_nodes(sequences: Iterable[Sequence[int]]) -> int:

@@ -68,6 +68,9 @@ class DecodePathPlan(PathPlan):
         np.concatenate(paths, out=self._nodes.numpy()[: sum(map(len, paths))])
         self._pieces.numpy()[:] = self._cut(runs)
 
+    def advance(self) -> None:
+        raise NotImplementedError("the CPU decodes no bursts")
+
 
 class _Attention(torch.autograd.Function):
     @staticmethod

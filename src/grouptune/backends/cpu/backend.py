@@ -34,7 +34,7 @@ class CpuBackend(ReferenceBackend):
         self._library = library or best_library(dtype)
         self._products = TorchProducts()
         if self._library:
-            self.fast_paths = tuple(FastPath)
+            self.fast_paths = [path for path in FastPath if path is not FastPath.MERGING]
             self._products = KernelProducts(self._library, () if library else faster_in_torch(self._library))
 
     @staticmethod
@@ -53,7 +53,7 @@ class CpuBackend(ReferenceBackend):
         return_freed_memory()
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return mapped_zeros(shape, dtype)
+        return mapped_zeros(shape, dtype) if all(shape) else super().allocate_cache(shape, dtype)
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         if library := self._kernels(FastPath.ATTENTION):
@@ -144,7 +144,7 @@ class CpuBackend(ReferenceBackend):
             -(-rows // CAPTURED_ROWS_UNIT) * CAPTURED_ROWS_UNIT if can_capture and rows <= MOST_CAPTURED_ROWS else None
         )
 
-    def plan_decoding(self, rows: int, longest_path: int, nodes: int) -> DecodePlan:
+    def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
         assert self._library is not None
         return DecodePathPlan(self._library, rows, longest_path)
 

@@ -1,1 +1,1 @@
-"""FlexAttention and CUDA graphs."""
+"""NVIDIA GPUs: Triton kernels, and a decode step that is traced, fused and captured as a CUDA graph."""

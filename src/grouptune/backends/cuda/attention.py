@@ -1,136 +1,191 @@
-"""Attention in one FlexAttention kernel: over a whole packed tree, and over the pages of a decode step."""
+"""Plans for the attention kernels: over a packed tree, over new tokens and the KV cache, and for a captured step."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from triton import cdiv, next_power_of_2
 
-from grouptune.backends.protocol import AttentionOptions
-from grouptune.backends.reference.attention import BlockPlan
+from grouptune.backends.cuda.cards import LEAST_TILE, Card, Tiles, attention_tiles, fits_backward
+from grouptune.backends.cuda.kernels import attention as kernels
+from grouptune.backends.cuda.movable import handle, movable, move
+from grouptune.backends.cuda.tables import Layout, cuts_between_groups, even_cuts, make_tables, most_tiles
+from grouptune.backends.cuda.tracing import one_operation
+from grouptune.backends.protocol import AttentionOptions, AttentionPlan
+from grouptune.tree.listing import list_keys
 from grouptune.tree.prefix_tree import Run
 
-BLOCK = 128  # nodes in a block of the mask, and in a page of the KV cache
-COMPILED_SHAPES = 256  # past its limit, the compiler would go on with an attention that holds all scores at once
+MOST_SPLITS = 16  # of a tile's keys. Each writes an output of its own, which must be read again
+PROGRAMS_PER_MULTIPROCESSOR = 2  # so that one computes while the other waits for memory
+MERGED_ROWS = 4
+KEY_GRADIENT_ROWS = 32  # that kernel has two accumulators, which leave fewer registers for scores
+
+Upload = Callable[[NDArray[Any]], Tensor]
 
 
-class FlexPlan:
-    """An `AttentionPlan` for a tree packed depth first, where a node is seen from itself to the end of its subtree."""
+class DeviceTables(NamedTuple):
+    """`Tables` on the device, with the queries' depths."""
 
-    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        self._runs, self._nodes = runs, sum(run.new_count for run in runs)
-        ends, depths = np.zeros((2, -(-self._nodes // BLOCK) * BLOCK), dtype=np.int32)
-        for run in runs:
-            if run.new_count:
-                ends[run.path] = run.path[-1] + 1
-                depths[run.path] = np.arange(len(run.path))
-        self._ends, self._depths = torch.from_numpy(ends).to(device), torch.from_numpy(depths).to(device)
-        self._masks: dict[int | None, BlockMask] = {}
+    keys: Tensor
+    tiles: Tensor
+    blocks: Tensor
+    spans: Tensor
+    query_depths: Tensor
+
+
+class Call(NamedTuple):
+    """The arguments of the kernels that are not the layer's tensors."""
+
+    tables: DeviceTables
+    tiles: Tiles
+    scale: float
+    softcap: float | None
+    window: int | None
+    splits: int
+
+
+class KernelPlan:
+    """An `AttentionPlan` for the update and for prefill."""
+
+    def __init__(
+        self, runs: Sequence[Run], card: Card, upload: Upload, fallback: Callable[[], AttentionPlan], from_cache: bool
+    ) -> None:
+        self._card, self._upload, self._make_fallback = card, upload, fallback
+        self._is_decoding = from_cache and all(run.new_count == 1 for run in runs)
+        self._listing = list_keys(runs, self._is_decoding)
+        self._tables: dict[Layout, DeviceTables] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.dropout or options.sinks is not None:
+        is_too_wide = torch.is_grad_enabled() and not fits_backward(self._card, _width(query, value), query.dtype)
+        if is_too_wide or options.dropout or not query.dtype == key.dtype == value.dtype:
             return self._fallback.attend(query, key, value, options)
-        if options.window not in self._masks:
-            self._masks[options.window] = self._mask(options.window)
-        output = _flex(_heads_first(query), key, value, self._masks[options.window], options, dynamic=True)
-        return output[0].transpose(0, 1)
+        tiles = attention_tiles(self._card, _width(query, value), query.dtype)
+        layout = Layout(query.shape[1] // key.shape[1], tiles.rows, tiles.block, options.window)
+        if layout not in self._tables:
+            self._tables[layout] = self._make_tables(layout)
+        splits = self._splits(cdiv(len(query) * layout.ratio, tiles.rows) * key.shape[1])
+        softcap = float(options.softcap) if options.softcap else None
+        call = Call(self._tables[layout], tiles, float(options.scale), softcap, options.window, splits)
+        arguments = query.contiguous(), key.contiguous(), value.contiguous(), options.sinks, call
+        return _Attention.apply(*arguments) if torch.is_grad_enabled() else _output(*arguments)
 
     @cached_property
-    def _fallback(self) -> BlockPlan:
-        return BlockPlan(self._runs, self._ends.device, from_cache=False)
+    def _fallback(self) -> AttentionPlan:
+        return self._make_fallback()
 
-    def _mask(self, window: int | None) -> BlockMask:
-        ends, depths = self._ends, self._depths
+    def _make_tables(self, layout: Layout) -> DeviceTables:
+        cuts = (cuts_between_groups if self._is_decoding else even_cuts)(self._listing, layout)
+        arrays = *make_tables(self._listing, layout, cuts), self._listing.query_depths
+        return DeviceTables(*map(self._upload, arrays))
 
-        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            on_path = (key <= query) & (query < ends[key])
-            return on_path if window is None else on_path & (depths[query] - depths[key] < window)
-
-        starts = torch.arange(0, len(ends), BLOCK, device=ends.device)
-        needed = (starts <= starts[:, None]) & (starts[:, None] < ends.view(-1, BLOCK).amax(1))  # [queries, keys]
-        listed = needed.int().argsort(dim=1, descending=True, stable=True)
-        return BlockMask.from_kv_blocks(
-            needed.sum(1).int()[None, None],
-            listed.int()[None, None],
-            BLOCK_SIZE=BLOCK,
-            mask_mod=sees,
-            seq_lengths=(self._nodes, self._nodes),
-        )
+    def _splits(self, programs: int) -> int:
+        """A decode step has too few tiles to keep the card busy, so several programs share the keys of each."""
+        wanted = PROGRAMS_PER_MULTIPROCESSOR * self._card.multiprocessors // programs
+        return max(2, min(MOST_SPLITS, wanted)) if self._is_decoding else 1
 
 
-class PagedPlan:
-    """A `DecodePlan`. Each row has a block table: the pages of its path, and how many slots of each it sees."""
+class CapturedPlan(KernelPlan):
+    """A `DecodePlan`. Its lists of keys and blocks are movable, so that a captured step takes paths of any length."""
 
-    def __init__(self, rows: int, nodes: int, device: torch.device) -> None:
-        self._nodes = nodes
-        self._table, self._slots_seen, self._distance = (
-            torch.zeros((rows, nodes // BLOCK), dtype=torch.int32, device=device) for _ in range(3)
-        )
-        self._page_counts = torch.ones((rows, 1, 1), dtype=torch.int32, device=device)
-        self._masks: dict[int | None, BlockMask] = {}
+    def __init__(self, rows: int, card: Card, upload: Upload) -> None:
+        padding = [Run(np.zeros(1, dtype=np.int64), 0)] * rows
+        super().__init__(padding, card, upload, _no_fallback, from_cache=True)
+        self._query_depths = upload(self._listing.query_depths)
 
     def update(self, runs: Sequence[Run]) -> None:
-        table, slots_seen, distance = np.zeros((3, *self._table.shape), dtype=np.int32)
-        page_counts = np.zeros(self._page_counts.shape, dtype=np.int32)
-        for row, run in enumerate(runs):
-            depths = np.flatnonzero(run.path % BLOCK == 0)  # a path enters each of its pages at the first slot
-            pages = run.path[depths] // BLOCK
-            table[row, : len(pages)], page_counts[row] = pages, len(pages)
-            slots_seen[row, pages] = np.diff(depths, append=len(run.path))
-            distance[row, pages] = len(run.path) - 1 - depths  # from that slot to the row's token
-        tensors = self._table, self._slots_seen, self._distance, self._page_counts
-        for tensor, values in zip(tensors, (table, slots_seen, distance, page_counts), strict=True):
-            tensor.copy_(torch.from_numpy(values))
+        self._listing = list_keys(runs, is_decoding=True)
+        self._query_depths.copy_(self._upload(self._listing.query_depths))
+        for layout, tables in self._tables.items():
+            keys, tiles, blocks = self._uploaded(layout)
+            move(tables.keys, keys)
+            move(tables.blocks, blocks)
+            tables.tiles.copy_(tiles)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.sinks is not None:
-            raise NotImplementedError("its attention has no sinks")
-        if options.window not in self._masks:
-            self._masks[options.window] = self._mask(options.window or self._nodes)
-        by_row = query[:, :, None].contiguous()  # [rows, heads, 1, size]
-        return _flex(by_row, key, value, self._masks[options.window], options, dynamic=False)[:, :, 0]
+    def advance(self) -> None:
+        self._query_depths += 1
 
-    def _mask(self, window: int) -> BlockMask:
-        slots_seen, distance = self._slots_seen, self._distance
+    def _make_tables(self, layout: Layout) -> DeviceTables:
+        keys, tiles, blocks = self._uploaded(layout)
+        return DeviceTables(movable(keys), tiles, movable(blocks), tiles[:0], self._query_depths)
 
-        def sees(row: Tensor, head: Tensor, query: Tensor, node: Tensor) -> Tensor:
-            page, slot = node // BLOCK, node % BLOCK
-            return (slot < slots_seen[row, page]) & (distance[row, page] - slot < window)
+    def _uploaded(self, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+        keys, tiles, blocks, _ = make_tables(self._listing, layout, cuts_between_groups(self._listing, layout))
+        empty_tiles = most_tiles(len(self._query_depths), layout) - len(tiles)  # a graph's grid is fixed
+        return self._upload(keys), self._upload(np.pad(tiles, ((0, empty_tiles), (0, 0)))), self._upload(blocks)
 
-        return BlockMask.from_kv_blocks(
-            self._page_counts,
-            self._table[:, None, None],
-            BLOCK_SIZE=BLOCK,
-            mask_mod=sees,
-            seq_lengths=(1, self._nodes),
-            compute_q_blocks=False,
+
+def _no_fallback() -> AttentionPlan:
+    raise NotImplementedError("its queries, keys and values differ in dtype")
+
+
+def _width(query: Tensor, value: Tensor) -> int:
+    return max(LEAST_TILE, next_power_of_2(max(query.shape[2], value.shape[2])))
+
+
+def _shapes(query: Tensor, value: Tensor, tiles: Tiles) -> dict[str, int]:
+    """The compile-time arguments of all three attention kernels."""
+    heads = {"KEY_HEADS": value.shape[1], "RATIO": query.shape[1] // value.shape[1]}
+    sizes = {"SIZE": query.shape[2], "VALUE_SIZE": value.shape[2], "WIDTH": _width(query, value)}
+    return (
+        heads | sizes | {"ROWS": tiles.rows, "BLOCK": tiles.block, "num_warps": tiles.warps, "num_stages": tiles.stages}
+    )
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
+    """The output, and the normalisers of each split."""
+    tables, rows, size = call.tables, query.shape[0] * query.shape[1], value.shape[2]
+    output = query.new_empty((*query.shape[:2], size))
+    parts = query.new_empty((call.splits, rows, size), dtype=torch.float32) if call.splits > 1 else output
+    normalisers = query.new_empty((call.splits, *query.shape[:2]), dtype=torch.float32)
+    lists = tables.tiles, handle(tables.blocks), handle(tables.keys), tables.query_depths
+    kernels.attend[len(tables.tiles), value.shape[1], call.splits](
+        *(query, handle(key), handle(value), sinks, parts, normalisers, *lists),
+        *(call.scale, call.softcap, call.window, rows),
+        **_shapes(query, value, call.tiles),
+    )
+    if call.splits > 1:
+        kernels.merge_splits[(cdiv(rows, MERGED_ROWS),)](
+            parts, normalisers, output, call.splits, rows, size, next_power_of_2(size), MERGED_ROWS
         )
+    return output, normalisers
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+@one_operation
+def _output(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Tensor:
+    return _forward(query, key, value, sinks, call)[0]
 
 
-def _flex(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, options: AttentionOptions, dynamic: bool
-) -> Tensor:
-    """The query and the result are [batch, heads, tokens, size]. On the CPU it is not compiled, and serves tests."""
-    softcap = options.softcap
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Tensor:
+        output, normalisers = _forward(query, key, value, sinks, call)
+        ctx.save_for_backward(query, key, value, sinks, output, normalisers[0])
+        ctx.call = call
+        return output
 
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        assert softcap is not None
-        return torch.tanh(score / softcap) * softcap
-
-    kernel: Any = _compiled(dynamic) if query.is_cuda else flex_attention
-    tensors = query, _heads_first(key), _heads_first(value)
-    with torch._dynamo.config.patch(recompile_limit=COMPILED_SHAPES):
-        output: Any = kernel(*tensors, capped if softcap else None, mask, options.scale, enable_gqa=True)
-    return output
-
-
-@cache
-def _compiled(dynamic: bool) -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=dynamic)
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, output, normalisers = ctx.saved_tensors
+        call, tables, upstream = ctx.call, ctx.call.tables, upstream.contiguous()
+        query_grad, key_grad, value_grad, deltas = map(torch.empty_like, (query, key, value, normalisers))
+        common = tables.keys, tables.query_depths, call.scale, call.softcap, call.window
+        kernels.query_gradient[len(tables.tiles), value.shape[1]](
+            *(query, key, value, output, normalisers, upstream, query_grad, deltas, tables.tiles, tables.blocks),
+            *common,
+            **_shapes(query, value, call.tiles),
+        )
+        rows, block, warps, stages = call.tiles
+        kernels.key_gradients[len(tables.spans), value.shape[1]](
+            *(query, key, value, normalisers, upstream, deltas, key_grad, value_grad, tables.spans),
+            *common,
+            **_shapes(query, value, Tiles(min(rows, KEY_GRADIENT_ROWS), block, warps, min(stages, 2))),
+        )
+        sinks_grad = None
+        if ctx.needs_input_grad[3]:
+            weights = (sinks.float() * kernels.LOG2_E.value - normalisers).exp2()  # [queries, heads]
+            sinks_grad = -(weights * deltas).sum(0).to(sinks.dtype)
+        return query_grad, key_grad, value_grad, sinks_grad, None

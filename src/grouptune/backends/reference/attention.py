@@ -72,7 +72,8 @@ class BlockPlan:
 
     def _explicit(self, block: Block, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """For what the fused kernel lacks: Gemma 2's capped scores and gpt-oss's attention sinks."""
-        scores = q @ _repeat_heads(k, q.shape[1]).mT * options.scale  # [batch, heads, queries, keys]
+        # [batch, heads, queries, keys], in fp32 as the fused kernel has them
+        scores = q.float() @ _repeat_heads(k, q.shape[1]).float().mT * options.scale
         if options.softcap is not None:
             scores = torch.tanh(scores / options.softcap) * options.softcap
         scores = scores + self._mask(block, options.window, q)

@@ -4,15 +4,17 @@ import copy
 import errno
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import Self
+from typing import Any, Self
 
 import psutil
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from grouptune.backends.protocol import AttentionPlan, DecodePlan, FastPath, Projection
+from grouptune.backends.protocol import AttentionPlan, DecodePlan, Draws, FastPath, Projection
 from grouptune.backends.reference.attention import BlockPlan
+from grouptune.backends.reference.draws import race
 from grouptune.backends.reference.head import ChunkedLogprobs
 from grouptune.backends.reference.linear import Linear, TorchProducts
 from grouptune.tree.prefix_tree import Run
@@ -31,10 +33,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class ReferenceBackend:
+    timed_paths: Sequence[FastPath] = ()
     ample_token_budget = 1024
     cached_micro_batches = 0
     reserves_gradients = False
     page_size = 16
+    decodes_in_bursts = captures_outlive_caches = False
     is_out_of_memory = staticmethod(is_out_of_memory)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -74,6 +78,14 @@ class ReferenceBackend:
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    def resize_cache(self, cache: Tensor, rows: int) -> Tensor:
+        resized = self.allocate_cache((rows, *cache.shape[1:]), cache.dtype)
+        resized[: len(cache)] = cache[:rows]
+        return resized
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -122,10 +134,17 @@ class ReferenceBackend:
         normalisers = logits.amax(-1) / temperature - logprobs.amax(-1)
         return probabilities, normalisers, -(probabilities * logprobs).nansum(-1)
 
+    def draw_tokens(
+        self, logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor
+    ) -> Draws:
+        weights, normalisers, entropies = self.weigh_tokens(logits, temperature)
+        tokens = race(weights if candidates is None else self.weigh_tokens(candidates, 1.0)[0], rows, noise)
+        return Draws(tokens, logits[rows, tokens] / temperature - normalisers[rows], entropies[rows])
+
     def captured_rows(self, rows: int) -> int | None:
         return None
 
-    def plan_decoding(self, rows: int, longest_path: int, nodes: int) -> DecodePlan:
+    def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
         raise NotImplementedError("this backend captures no steps")
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:

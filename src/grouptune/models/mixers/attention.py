@@ -1,7 +1,8 @@
 """Softmax attention on a tree, through the attention function that transformers lets one register."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, Backend, DecodePlan
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan, NodeCache
-from grouptune.models.patching import Patch, attention_implementation
+from grouptune.models.patching import Patch, Stage, attention_implementation, replacing
 from grouptune.tree.prefix_tree import Run
 
 TREE_ATTENTION = "grouptune_tree"
@@ -17,19 +18,29 @@ TREE_ATTENTION = "grouptune_tree"
 P = TypeVar("P", bound=AttentionPlan)
 
 
+# Many models pass no keywords on to their attention function, so it finds its pass here.
+_current = SimpleNamespace()
+
+
 @dataclass(frozen=True)
 class _Pass(Generic[P]):
     plan: P
+    config: PreTrainedConfig
     windows: list[int | None]  # by layer, or a single one for all
-    cache: NodeCache | None = None
 
-    def keywords(self, cache: NodeCache | None) -> dict[str, Any]:
-        return {"tree_pass": replace(self, cache=cache)}
+    def patches(self, cache: NodeCache | None) -> list[Patch]:
+        return [
+            attention_implementation(self.config, TREE_ATTENTION),
+            replacing(Stage.MIXERS, _current, "tree_pass", (self, cache)),
+        ]
 
 
 class _DecodePass(_Pass[DecodePlan]):
     def update(self, runs: Sequence[Run]) -> None:
         self.plan.update(runs)
+
+    def advance(self) -> None:
+        self.plan.advance()
 
 
 class AttentionMixer:
@@ -38,14 +49,11 @@ class AttentionMixer:
     def __init__(self, config: PreTrainedConfig, backend: Backend) -> None:
         self._config, self._backend = config, backend
 
-    def patches(self) -> list[Patch]:
-        return [attention_implementation(self._config, TREE_ATTENTION)]
-
     def plan(self, runs: Sequence[Run], from_cache: bool) -> MixerPlan:
-        return _Pass(self._backend.plan_attention(runs, from_cache), self._windows())
+        return _Pass(self._backend.plan_attention(runs, from_cache), self._config, self._windows())
 
-    def plan_decoding(self, rows: int, longest_path: int, nodes: int) -> MixerDecodePlan:
-        return _DecodePass(self._backend.plan_decoding(rows, longest_path, nodes), self._windows())
+    def plan_decoding(self, rows: int, longest_path: int) -> MixerDecodePlan:
+        return _DecodePass(self._backend.plan_decoding(rows, longest_path), self._config, self._windows())
 
     def _windows(self) -> list[int | None]:
         """From the config, because some models apply their window through the mask alone."""
@@ -61,18 +69,18 @@ def tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_pass: _Pass[AttentionPlan],
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    tree_pass, cache = _current.tree_pass
     window = tree_pass.windows[module.layer_idx if len(tree_pass.windows) > 1 else 0]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    if tree_pass.cache is not None:
-        key, value = tree_pass.cache.write(key), tree_pass.cache.write(value)
+    if cache is not None:
+        key, value = cache.write(key), cache.write(value)
     output = tree_pass.plan.attend(query, key, value, AttentionOptions(scale, window, softcap, s_aux, dropout))
     return output[None], None  # [1, tokens, heads, size]
 

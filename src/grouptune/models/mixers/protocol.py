@@ -1,8 +1,9 @@
 """What the tree asks of a kind of layer that mixes tokens. The others treat each token alone, and need nothing."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from grouptune.models.patching import Patch
@@ -15,26 +16,29 @@ class NodeCache(Protocol):
     def write(self, values: Tensor) -> Tensor:
         """Keep a row for each new node, and return the rows of all nodes. Each pass must write in the same order."""
 
+    def states(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """[slots, *shape]: the next recurrent layer's states. Each pass must ask in the same order."""
+
 
 class MixerPlan(Protocol):
     """A mixer's view of the new nodes of one forward pass."""
 
-    def keywords(self, cache: NodeCache | None) -> dict[str, Any]:
-        """Arguments for the model's `forward`, which carries them to the layers, in a repeated backward pass too."""
+    def patches(self, cache: NodeCache | None) -> list[Patch]:
+        """What makes the mixer's layers follow this plan in place of the order of the tokens."""
 
 
 class MixerDecodePlan(MixerPlan, Protocol):
-    def update(self, runs: Sequence[Run]) -> None:
-        """Become the plan for these runs of one new node each, at the addresses that a captured step reads."""
+    """As `DecodePlan`: its tensors keep their addresses, so that a captured step can read them."""
+
+    def update(self, runs: Sequence[Run]) -> None: ...
+
+    def advance(self) -> None: ...
 
 
 class Mixer(Protocol):
-    """Made from the text config and the backend. `registry.py` says which of the config's layer types it serves."""
-
-    def patches(self) -> list[Patch]:
-        """What makes these layers follow a plan in place of the order of the tokens."""
+    """`registry.py` says which of a config's layer types it serves."""
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> MixerPlan: ...
 
-    def plan_decoding(self, rows: int, longest_path: int, nodes: int) -> MixerDecodePlan:
+    def plan_decoding(self, rows: int, longest_path: int) -> MixerDecodePlan:
         """As `Backend.plan_decoding`."""

@@ -1,0 +1,48 @@
+"""What a GPU has, and the attention tiles that fit it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+LEAST_TILE = 16  # of `tl.dot`
+# A key takes three loads, each from the one before: its block, its node and itself. Triton gives each a stage.
+PREFETCHING_STAGES = 4
+ACCUMULATED_VALUES = 64 * 128  # in the registers of four warps
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int  # 80 for sm80
+    shared_memory: int  # bytes that one program may have
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        found: Any = torch.cuda.get_device_properties(device)
+        return cls(10 * found.major + found.minor, found.shared_memory_per_block_optin, found.multi_processor_count)
+
+
+class Tiles(NamedTuple):
+    rows: int  # of queries, with the heads folded in
+    block: int  # of keys
+    warps: int
+    stages: int  # of the loop's pipeline
+
+
+def attention_tiles(card: Card, width: int, dtype: torch.dtype) -> Tiles:
+    """For heads whose size has been rounded up to `width`. The backward pass uses the same."""
+    # Triton makes tensor-core code from sm80 on, and exact fp32 has none. Plain multiplications need small tiles.
+    if card.capability < 80 or dtype == torch.float32:
+        return Tiles(LEAST_TILE, LEAST_TILE, 4 if width <= 128 else 8, 1)
+    rows = block = 64
+    # The gradient of the queries holds two tiles of rows, and two stages of keys and of values.
+    while (2 * rows + 4 * block) * width * dtype.itemsize > 0.9 * card.shared_memory and rows > LEAST_TILE:
+        rows, block = (rows, block // 2) if block >= rows else (rows // 2, block)
+    return Tiles(rows, block, 4 if rows * width <= ACCUMULATED_VALUES else 8, PREFETCHING_STAGES)
+
+
+def fits_backward(card: Card, width: int, dtype: torch.dtype) -> bool:
+    """False for heads so wide that even the smallest tiles of the backward pass exceed the card's shared memory."""
+    bytes_per_value = 17 if dtype == torch.float32 else 12  # what Triton was seen to need without tensor cores
+    return LEAST_TILE * width * bytes_per_value <= card.shared_memory

@@ -1,0 +1,94 @@
+"""Launches the kernels between the matrix products. Each function is one operation of a traced step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from grouptune.backends.cuda.kernels import elementwise as kernels
+from grouptune.backends.cuda.movable import handle
+from grouptune.backends.cuda.tracing import one_operation, writes_in_place
+
+COLUMNS = 1024  # that one program takes of a long row
+ROTATED_HEADS = 8
+
+
+@one_operation
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    return _rms_norm(inputs, None, None, weight, epsilon, offset)
+
+
+def add_and_norm(inputs: Tensor, addend: Tensor, weight: Tensor, epsilon: float, offset: float) -> list[Tensor]:
+    """The sum, and its norm."""
+    total = inputs.new_empty(inputs.shape)
+    return [total, _rms_norm(inputs, addend.contiguous(), total, weight, epsilon, offset)]
+
+
+def _rms_norm(
+    inputs: Tensor, addend: Tensor | None, total: Tensor | None, weight: Tensor, epsilon: float, offset: float
+) -> Tensor:
+    output, width = inputs.new_empty(inputs.shape), next_power_of_2(size := len(weight))
+    kernels.rms_norm[(inputs.numel() // size,)](
+        inputs.contiguous(), addend, total, output, weight, epsilon, offset, size, width, num_warps=_warps(width)
+    )
+    return output
+
+
+@one_operation
+def rotate(
+    values: Sequence[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    weights: Sequence[Tensor | None] = (None, None),
+    epsilon: float = 0.0,
+    offset: float = 0.0,
+) -> list[Tensor]:
+    """Rotate one or two tensors of [1, heads, tokens, size]. With `weights`, each head is normalised first.
+
+    The results lie token by token in memory, as attention and the KV cache want them.
+    """
+    tokens, size = values[0].shape[2:]
+    outputs = [each.new_empty((1, tokens, each.shape[1], size)) for each in values]
+    operands: list[Any] = []
+    for each, weight, output in zip(values, weights, outputs, strict=False):
+        operands += [*_rows(each[0].transpose(0, 1).flatten(1)), weight, output]
+    heads, half = [each.shape[1] for each in values], size // 2
+    kernels.rotate[tokens, cdiv(max(heads), ROTATED_HEADS)](
+        *(operands + [None] * 4)[:8],
+        *(cos.contiguous(), sin.contiguous(), epsilon, offset),
+        *(heads[0], heads[-1], half, next_power_of_2(half), ROTATED_HEADS),
+    )
+    return [output.transpose(1, 2) for output in outputs]
+
+
+def gate(gates: Tensor, values: Tensor, is_gelu: bool) -> Tensor:
+    """SiLU or GELU of `gates`, times `values`."""
+    output, size = gates.new_empty(gates.shape), gates.shape[-1]
+    kernels.gate[gates.numel() // size, cdiv(size, COLUMNS)](
+        *_rows(gates.reshape(-1, size)), *_rows(values.reshape(-1, size)), output, is_gelu, size, COLUMNS
+    )
+    return output
+
+
+@writes_in_place
+@one_operation
+def scatter_rows(targets: Sequence[Tensor], places: Tensor, sources: Sequence[Tensor]) -> None:
+    """target[places] = source, for one or two pairs of the same shape and dtype."""
+    operands: list[Any] = []
+    for source, target in zip(sources, targets, strict=True):
+        operands += [*_rows(source.reshape(len(places), -1)), handle(target)]
+    size = sources[0].numel() // len(places)
+    width = min(COLUMNS, next_power_of_2(size))
+    kernels.scatter_rows[len(places), cdiv(size, width)](places, *(operands + [None] * 3)[:6], size, width)
+
+
+def _rows(matrix: Tensor) -> tuple[Tensor, int]:
+    """The matrix with dense rows, and the stride between them. A slice of a merged projection needs no copy."""
+    dense = matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
+    return dense, dense.stride(0)
+
+
+def _warps(width: int) -> int:
+    return max(1, min(16, width // 256))

@@ -1,0 +1,43 @@
+"""Captures a function as a CUDA graph."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from grouptune.backends.cuda.tracing import NotCapturableError
+
+
+def capture_graph(step: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
+    """Warm up and capture on `stream`. Whatever happens, the caller is on its own stream again afterwards."""
+    graph, own = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    stream.wait_stream(own)
+    try:
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
+            step()  # kernels are compiled, and cuBLAS makes its workspace for this stream
+            _refuse_waits(step)
+            graph.capture_begin(capture_error_mode="thread_local")  # NCCL has threads of its own
+            try:
+                step()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+    finally:
+        own.wait_stream(stream)
+    return graph.replay
+
+
+def _refuse_waits(step: Callable[[], None]) -> None:
+    """Find the waits within operators, which a trace does not show. A failed capture is much harder to undo."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" not in str(error):
+            raise
+        raise NotCapturableError("one of the model's operations waits for the device") from error
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

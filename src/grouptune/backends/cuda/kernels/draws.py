@@ -1,0 +1,86 @@
+"""The race of `reference/draws.py`, in two kernels that read the logits once."""
+
+import triton
+import triton.language as tl
+
+LOWEST = tl.constexpr(-1e30)  # stands for the logit of a token that cannot be drawn
+
+
+@triton.jit(do_not_specialize=["stride"])
+def sum_buckets(
+    logits: tl.tensor,  # [rows, VOCABULARY], with any stride between rows
+    stride: tl.tensor,
+    sums: tl.tensor,  # [rows, 3, BUCKETS]: the highest score, and relative to it the sums of weight and weight x score
+    temperature: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    BUCKET: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    row, buckets = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    tokens = buckets[:, None] * BUCKET + tl.arange(0, BUCKET)[None, :]
+    scores = _scores(logits + row * stride, tokens, temperature, VOCABULARY)
+    highest = tl.max(scores, 1)
+    below = scores - highest[:, None]
+    weights, target, inside = tl.exp(below), sums + row * (3 * BUCKETS) + buckets, buckets < BUCKETS
+    tl.store(target, highest, inside)
+    tl.store(target + BUCKETS, tl.sum(weights, 1), inside)
+    tl.store(target + 2 * BUCKETS, tl.sum(weights * below, 1), inside)
+
+
+@triton.jit(do_not_specialize=["stride", "candidate_stride"], do_not_specialize_on_alignment=["noise", "rows"])
+def race(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    sums: tl.tensor,
+    temperature: tl.tensor,
+    candidates: tl.tensor,  # the scores to draw from, with their own stride, sums and temperature
+    candidate_stride: tl.tensor,
+    candidate_sums: tl.tensor,
+    candidate_temperature: tl.tensor,
+    rows: tl.tensor,  # [answers]
+    noise: tl.tensor,  # [answers, BUCKET + BUCKETS]
+    tokens: tl.tensor,  # [answers], like the next two
+    logprobs: tl.tensor,
+    entropies: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    BUCKET: tl.constexpr,
+    WIDTH: tl.constexpr,  # the power of two that holds the buckets
+) -> None:
+    answer, buckets, members = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, BUCKET)
+    row, own_noise = tl.load(rows + answer), noise + answer * (BUCKET + BUCKETS)
+    highest, weights, _ = _bucket_weights(candidate_sums + row * (3 * BUCKETS), buckets, BUCKETS)
+    bucket = tl.argmax(weights / tl.load(own_noise + BUCKET + buckets, buckets < BUCKETS, 1.0), 0)
+    scores = _scores(candidates + row * candidate_stride, bucket * BUCKET + members, candidate_temperature, VOCABULARY)
+    token = bucket * BUCKET + tl.argmax(tl.exp(scores - highest) / tl.load(own_noise + members), 0)
+    token = tl.minimum(tl.maximum(token, 0), VOCABULARY - 1)  # among NaNs any index may win, and the next pass reads it
+
+    highest, weights, weighted = _bucket_weights(sums + row * (3 * BUCKETS), buckets, BUCKETS)
+    total = tl.sum(weights)
+    tl.store(tokens + answer, token)
+    tl.store(logprobs + answer, tl.load(logits + row * stride + token) / temperature - highest - tl.log(total))
+    tl.store(entropies + answer, tl.log(total) - tl.sum(weighted) / total)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, tokens: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    scores = tl.load(logits + tokens, tokens < VOCABULARY, -float("inf")) / temperature
+    return tl.where(scores < LOWEST, LOWEST, scores)  # unlike a maximum, this keeps a NaN
+
+
+@triton.jit
+def _bucket_weights(
+    sums: tl.tensor, buckets: tl.tensor, BUCKETS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row's highest score, and relative to that each bucket's sums of weight and of weight x score."""
+    inside = buckets < BUCKETS
+    own_highest = tl.load(sums + buckets, inside, LOWEST)
+    highest = tl.max(own_highest)
+    factor = tl.exp(own_highest - highest)
+    weights = tl.load(sums + BUCKETS + buckets, inside, 0.0) * factor
+    return (
+        highest,
+        weights,
+        tl.load(sums + 2 * BUCKETS + buckets, inside, 0.0) * factor + weights * (own_highest - highest),
+    )

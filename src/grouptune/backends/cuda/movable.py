@@ -1,0 +1,28 @@
+"""Tensors that may be freed, resized or replaced under a captured step.
+
+A CUDA graph holds the addresses that its kernels were given. So these tensors are given as one int64 on the device,
+from which a kernel reads their present address.
+"""
+
+import torch
+from torch import Tensor
+
+
+def movable(tensor: Tensor) -> Tensor:
+    vars(tensor)["address"] = torch.full((1,), tensor.data_ptr(), dtype=torch.int64, device=tensor.device)
+    return tensor
+
+
+def is_movable(tensor: Tensor) -> bool:
+    return "address" in vars(tensor)
+
+
+def move(tensor: Tensor, to: Tensor) -> None:
+    """Make `tensor` take the memory and shape of `to`. Kernels that are already queued still see the old memory."""
+    tensor.data = to
+    handle(tensor).fill_(to.data_ptr())
+
+
+def handle(tensor: Tensor) -> Tensor:
+    """What to give a kernel that reads `tensor` through `resolve`: its address if it is movable, or else itself."""
+    return vars(tensor).get("address", tensor)

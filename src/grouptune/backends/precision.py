@@ -1,0 +1,24 @@
+"""fp32 that is really fp32, for the comparisons at start-up."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """Switch off TF32 and its like, which round a product's inputs to 10 bits, and restore the user's choice after."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+    with ExitStack() as restore:
+        for switch in switches:
+            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # torch has an older switch too. It raises an error on reading that if the two disagree.
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield

@@ -1,0 +1,40 @@
+"""The CUDA backend on the GPU if the tests have one, and otherwise on the CPU under Triton's interpreter."""
+
+import tiny
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from grouptune.backends.cuda.backend import CudaBackend
+from grouptune.backends.cuda.cards import Card
+
+ON_GPU = tiny.DEVICE.type == "cuda"
+# From the table of compute capabilities in NVIDIA's programming guide, with a T4, an A100, an RTX 3090 and an H100.
+CARDS = {
+    "sm75": Card(75, 64 * 1024, 40),
+    "sm80": Card(80, 163 * 1024, 108),
+    "sm86": Card(86, 99 * 1024, 82),
+    "sm90": Card(90, 227 * 1024, 132),
+}
+SMALL_CARD = Card(80, 163 * 1024, 3)  # the interpreter runs one program after the other, so few splits are quicker
+
+
+class InterpretedBackend(CudaBackend):
+    def total_memory(self):
+        return 2**34
+
+    def free_memory(self):
+        return 2**33
+
+
+def _call_within_kernel(function, *args, **kwargs):
+    """The interpreter replaces all of Triton's language anew for each inner call, which is most of its time."""
+    return (function.rewrite() if function.fn.__module__.startswith("grouptune") else _own_call.__get__(function))(
+        *args, **kwargs
+    )
+
+
+_own_call, InterpretedFunction.__call__ = InterpretedFunction.__call__, _call_within_kernel
+
+
+def backend(dtype=torch.float32, card=SMALL_CARD):
+    return CudaBackend(tiny.DEVICE, dtype) if ON_GPU else InterpretedBackend(tiny.DEVICE, dtype, card)
