@@ -308,7 +308,7 @@ def test_a_product_that_torch_wins_is_left_to_it_and_the_choice_is_kept(tmp_path
     def taking(seconds):
         return lambda own, inputs, *_: clock.append(clock[-1] + seconds(len(inputs)))
 
-    monkeypatch.setattr(products, "CHOICES_FOLDER", tmp_path)
+    monkeypatch.setattr("grouptune.backends.trials.CHOICES_FOLDER", tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(products.time, "perf_counter", lambda: clock[-1])
         for name in ("forward", "input_gradient", "weight_gradient"):

@@ -340,7 +340,7 @@ def test_a_kernel_that_is_right_but_slower_gives_way(monkeypatch, caplog, attent
     Counts(monkeypatch)
     policy, own, clock = engines(make_model())[0].policy, KernelPlan.attend, SimpleNamespace(now=time.time())
     monkeypatch.setattr(KernelPlan, "attend", attend)
-    monkeypatch.setattr(timed_paths, "time", SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr("grouptune.backends.trials.time", SimpleNamespace(perf_counter=tick))
     chosen = timed_paths.timed_backend(policy.backend, lambda each: tree_path(policy.on(each), None), ALONE, False)
     assert (FastPath.ATTENTION in chosen.fast_paths) == is_kept
     assert ("it takes 3.0 times as long" in caplog.text) != is_kept

@@ -28,9 +28,8 @@ class InterpretedBackend(CudaBackend):
 
 def _call_within_kernel(function, *args, **kwargs):
     """The interpreter replaces all of Triton's language anew for each inner call, which is most of its time."""
-    return (function.rewrite() if function.fn.__module__.startswith("grouptune") else _own_call.__get__(function))(
-        *args, **kwargs
-    )
+    is_ours = function.fn.__module__.startswith("grouptune")
+    return function.rewrite()(*args, **kwargs) if is_ours else _own_call(function, *args, **kwargs)
 
 
 _own_call, InterpretedFunction.__call__ = InterpretedFunction.__call__, _call_within_kernel

@@ -7,18 +7,29 @@ import torch
 
 from grouptune.backends.cpu.backend import CpuBackend
 from grouptune.backends.cuda.device import PlainCudaBackend
+from grouptune.backends.mps.backend import MpsBackend
 from grouptune.backends.protocol import Backend
 from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.trials import remembered, step_seconds
 from grouptune.errors import InputError
 
 
-def choose_device() -> torch.device:
-    """A GPU if there is one. Each worker of a machine takes the GPU of its own number."""
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":  # accelerate launch --cpu
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-        return torch.device("mps" if torch.backends.mps.is_available() and is_alone else "cpu")
+def choose_device(name: str = "auto") -> torch.device:
+    """The device that `model.device` names. For "auto", an NVIDIA GPU, or else the faster of Apple's GPU and the CPU.
+
+    Each worker of a machine takes the NVIDIA GPU of its own number.
+    """
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and is_alone, "cpu": True}
+    if name == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":  # accelerate launch --cpu
+        name = "cpu"
+    elif name == "auto":
+        name = "cuda" if usable["cuda"] else "mps" if usable["mps"] and _is_mps_faster() else "cpu"
+    if not usable[name]:
+        cause = "workers cannot share it" if name == "mps" and not is_alone else "PyTorch finds no such device here"
+        raise InputError(f'model.device is "{name}", but {cause}')
+    if name != "cuda":
+        return torch.device(name)
     if "LOCAL_RANK" in os.environ:
         if (number := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
             raise InputError(f"there are more workers than the {torch.cuda.device_count()} GPUs of this machine")
@@ -37,9 +48,20 @@ def choose_backend(device: torch.device, dtype_name: str = "auto") -> Backend:
     return _backend_class(device)(device, choose_dtype(dtype_name, device))
 
 
+def _is_mps_faster() -> bool:
+    def trial() -> bool:
+        mps, cpu = (step_seconds(choose_backend(torch.device(name))) for name in ("mps", "cpu"))
+        return mps < cpu
+
+    try:
+        return remembered("MPS against the CPU", trial)
+    except OSError:
+        return trial()
+
+
 def _backend_class(device: torch.device) -> type[ReferenceBackend]:
     if device.type == "cuda" and find_spec("triton"):  # PyTorch brings it on Linux
         from grouptune.backends.cuda.backend import CudaBackend
 
         return CudaBackend
-    return {"cpu": CpuBackend, "cuda": PlainCudaBackend}.get(device.type, ReferenceBackend)
+    return {"cpu": CpuBackend, "cuda": PlainCudaBackend, "mps": MpsBackend}.get(device.type, ReferenceBackend)

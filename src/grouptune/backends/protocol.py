@@ -122,6 +122,9 @@ class Backend(Protocol):
 
     def synchronize(self) -> None: ...
 
+    def padded_size(self, size: int) -> int:
+        """The number of tokens or rows to which a pass is padded, on a device that pays for each new shape."""
+
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         """Without `from_cache`, the runs are a whole tree in depth-first order, and a backward pass may follow."""
 

@@ -118,17 +118,21 @@ class Workers:
 ALONE = Workers()
 
 
-@cache
-def launched_workers() -> Workers:
+def launched_workers(device_name: str = "auto") -> Workers:
     """The ranks that torchrun or accelerate started, or ALONE. Initialises the process group if needed."""
     if not dist.is_available() or (not dist.is_initialized() and launched_world_size() == 1):
         return ALONE
     load_weights_on_every_worker()
     if not dist.is_initialized():
         adopt_mpi_ranks()
-        device = choose_device()
+        device = choose_device(device_name)
         options = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
         dist.init_process_group(timeout=LONGEST_WAIT, **options)
+    return _joined_workers()
+
+
+@cache
+def _joined_workers() -> Workers:
     group = weakref.ref(dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
     atexit.register(_destroy_group, group)
     return Workers(dist.get_rank(), dist.get_world_size(), group)

@@ -147,7 +147,7 @@ def load_model(
     If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
     stored dtype, and the ranks share those pages.
     """
-    dtype, base = choose_dtype(settings.dtype, device or choose_device()), base_model_name(name)
+    dtype, base = choose_dtype(settings.dtype, device or choose_device(settings.device)), base_model_name(name)
     defaults = {
         "trust_remote_code": settings.trust_remote_code,
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,

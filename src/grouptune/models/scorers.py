@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grouptune.backends.protocol import Backend
 from grouptune.episodes import Episode
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
-from grouptune.tree.prefix_tree import new_positions
+from grouptune.tree.prefix_tree import Run, new_positions
 
 
 @dataclass(frozen=True)
@@ -102,17 +103,20 @@ class TreeScorer(Scorer):
 
     def features(self, episodes: Sequence[Episode]) -> Features:
         tree, device = pack_tree(episodes, self.policy.positions), self.policy.device
-        runs = list(tree.runs.values())
+        runs, tokens = list(tree.runs.values()), tree.tokens
+        if filler := [0] * (self.policy.backend.padded_size(len(tokens)) - len(tokens)):
+            positions = self.policy.positions(filler, (), len(filler))
+            runs, tokens = [*runs, Run(len(tokens) + np.arange(len(filler)), 0, positions)], tokens + filler
         # A pass without gradients is the reference's, an evaluation's or a check, and the cache is for none of them.
         replays = self._model.activations.replaying(tree.runs) if torch.is_grad_enabled() else []
         features = self._model.features(
-            torch.tensor(tree.tokens, device=device),
+            torch.tensor(tokens, device=device),
             torch.from_numpy(new_positions(runs)).to(device),
             self._model.plan(runs, from_cache=False),
             [image for episode in episodes for image in episode.images],
             patches=replays,
         )
-        return _predicting(features, tree.predictors, are_samplers=bool(replays))
+        return _predicting(self.policy.backend, features, tree.predictors, are_samplers=bool(replays))
 
 
 class PaddedScorer(Scorer):
@@ -125,7 +129,7 @@ class PaddedScorer(Scorer):
         policy, batch = self.policy, pack_padded(episodes)
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
         inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
-        return _predicting(policy.features(policy.model.base_model, inputs), batch.predictors)
+        return _predicting(policy.backend, policy.features(policy.model.base_model, inputs), batch.predictors)
 
 
 def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tensor:
@@ -133,6 +137,10 @@ def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tenso
     return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=device)
 
 
-def _predicting(features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False) -> Features:
-    distinct, rows = (torch.from_numpy(part).to(features.device) for part in np.unique(predictors, return_inverse=True))
-    return Features(features.index_select(0, distinct), rows, len(features), are_samplers)
+def _predicting(
+    backend: Backend, features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False
+) -> Features:
+    distinct, rows = np.unique(predictors, return_inverse=True)
+    distinct = np.resize(distinct, backend.padded_size(len(distinct)))
+    selected = features.index_select(0, torch.from_numpy(distinct).to(features.device))
+    return Features(selected, torch.from_numpy(rows).to(features.device), len(features), are_samplers)

@@ -37,6 +37,7 @@ FREE_KEYS = {
     "run.activation_checkpointing",
     "run.token_budget",
     "run.shard",
+    "model.device",
     "model.trust_remote_code",
     "sampling.batch_size",
     "images.cache_gb",

@@ -74,16 +74,17 @@ class ModelRunner:
         """One forward pass over the new nodes of `runs`, whose ids are `tokens`."""
         self._make_room(runs)
         step = self._step(len(runs)) if len(runs) == len(tokens) and not images else None
-        rows = self._activations.take_rows(len(tokens), step.inputs.shape[1] if step else len(tokens))
+        count = step.inputs.shape[1] if step else self._backend.padded_size(len(tokens))
+        rows = self._activations.take_rows(len(tokens), count)
         self._activation_rows[new_nodes(runs)] = rows[: len(tokens)]
-        if not step:
-            inputs = self._backend.upload(pass_inputs(runs, tokens, rows))
-            self._forward(inputs, self._model.plan(runs, from_cache=True), images)
-            return
-        padded = [*runs, *[self._padding] * (len(rows) - len(runs))]
-        step.inputs.copy_(self._backend.upload(pass_inputs(padded, np.resize(tokens, len(rows)).tolist(), rows)))
-        step.plan(padded)
-        step.replay()
+        padded = [*runs, *[self._padding] * (count - len(tokens))]
+        inputs = self._backend.upload(pass_inputs(padded, [*tokens, *[0] * (count - len(tokens))], rows))
+        if step:
+            step.inputs.copy_(inputs)
+            step.plan(padded)
+            step.replay()
+        else:
+            self._forward(inputs, self._model.plan(padded, from_cache=True), images)
 
     def decode(self, runs: Sequence[Run], burst: Burst) -> None:
         """Compute the new nodes of `runs` one after the other, each on the burst's latest token, and draw from each.
@@ -111,8 +112,8 @@ class ModelRunner:
             burst.draw(self._logits(nodes), rows)
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
-        """[nodes, vocabulary]"""
-        return self._logits(self._backend.upload(np.array(nodes)))
+        """[nodes or more, vocabulary]"""
+        return self._logits(self._backend.upload(np.resize(nodes, self._backend.padded_size(len(nodes)))))
 
     def finish(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
         """Note a finished sequence for the update. Call this before its nodes are released."""

@@ -36,7 +36,7 @@ class Result:
 def train(recipe: RecipeSource, *overrides: str) -> Result:
     """Run a recipe, given as a TOML file or a dict, to its end. A run that was stopped goes on."""
     settings = load_recipe(recipe, overrides)
-    folder, workers = RunFolder(settings), launched_workers()
+    folder, workers = RunFolder(settings), launched_workers(settings.model.device)
     with propagating_failures(workers):
         workers.on_rank_zero(folder.check_settings)
         job = Job(settings, model_info(settings), workers=workers)
@@ -83,13 +83,15 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     if not settings.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
-    with propagating_failures(workers := launched_workers()):
+    with propagating_failures(workers := launched_workers(settings.model.device)):
         # A machine that does not see the run must fail, and not score the starting model.
         trained = None if overridden else workers.on_rank_zero(lambda: newest_model(Path(settings.output_dir)))
         name = trained or model_source(settings.model.name)
         job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
         log.info(f"Evaluating {name}")
-        model = load_model(name, settings.model, choose_device(), freeze_tower=True).requires_grad_(False)
+        model = load_model(
+            name, settings.model, choose_device(settings.model.device), freeze_tower=True
+        ).requires_grad_(False)
         return Learner(job, model).evaluate(job.method, TrainerState()).metrics
 
 

@@ -47,7 +47,7 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     recipe, method, workers = job.recipe, job.method, job.workers
     is_checkpointed = recipe.run.activation_checkpointing
     keeps_activations = not is_checkpointed and not shard  # both say that memory is short
-    backend = choose_backend(choose_device() if shard else model.device, recipe.model.dtype)
+    backend = choose_backend(choose_device(recipe.model.device) if shard else model.device, recipe.model.dtype)
     # A model that will be sharded is still on the CPU.
     plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.keeping(())
     vision = _vision(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)

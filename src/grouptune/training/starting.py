@@ -25,7 +25,7 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
 
 
 def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
-    recipe, device = job.recipe, choose_device()
+    recipe, device = job.recipe, choose_device(job.recipe.model.device)
     backend, method = choose_backend(device, recipe.model.dtype), job.method
     shards = job.workers.count if recipe.run.shard else 1
     state = StatePlan(backend.dtype, recipe.optimizer.name, method.uses_reference, method.uses_sampler, shards)

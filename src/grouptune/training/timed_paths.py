@@ -1,12 +1,12 @@
 """A fast path that is right may still be slow on some device, so it is timed beside PyTorch's own."""
 
 import logging
-import time
 from collections.abc import Callable
 
 import torch
 
 from grouptune.backends.protocol import AttentionOptions, Backend, FastPath
+from grouptune.backends.trials import best_seconds
 from grouptune.distributed.workers import Workers
 from grouptune.episodes import Episode
 from grouptune.models.scorers import Scorer
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 PROMPT_TOKENS, ANSWER_TOKENS, GROUP_SIZE, DECODED_TOKENS = 512, 448, 8, 9
 MARGIN = 1.2  # by which a path must lose. A close race would go one way or the other from run to run
-TIMINGS = 2
 
 
 def timed_backend(
@@ -31,7 +30,7 @@ def timed_backend(
     for path in [path for path in backend.timed_paths if path in backend.fast_paths and path in trials]:
         plain = backend.keeping(set(backend.fast_paths) - {path})
         try:
-            ours, theirs = (_seconds(each, trials[path](*parts_on(each))) for each in (backend, plain))
+            ours, theirs = (best_seconds(each, trials[path](*parts_on(each))) for each in (backend, plain))
         except Exception as error:
             if not backend.is_out_of_memory(error):
                 raise
@@ -40,18 +39,6 @@ def timed_backend(
             log.warning(f"{path} is not used, because on this device it takes {ratio:.1f} times as long as PyTorch's.")
             backend = plain
     return backend
-
-
-def _seconds(backend: Backend, work: Callable[[], object]) -> float:
-    """The best time after a first run, which compiles and captures."""
-    times = []
-    for _ in range(1 + TIMINGS):
-        backend.synchronize()
-        start = time.perf_counter()
-        work()
-        backend.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
 
 
 def _attention(scorer: Scorer, _: Sampler) -> Callable[[], object]:

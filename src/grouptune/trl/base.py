@@ -68,7 +68,7 @@ class Trainer(ABC):
         quantization_config: Any,
         peft_config: PeftConfig | None,
     ) -> None:
-        self._workers = launched_workers()
+        self._workers = launched_workers("cpu" if args.use_cpu else "auto")
         if self._workers.count != args.world_size:
             raise InputError(f"{self._workers.count} workers were started, but the config knows of {args.world_size}")
         if eval_dataset is None and args.eval_strategy != "no":
@@ -255,7 +255,8 @@ class Trainer(ABC):
 
     @property
     def _model_settings(self) -> Mapping[str, str]:
-        return {"name": self.model.config.name_or_path or "in memory", "dtype": self._dtype}
+        device = "cpu" if self.args.use_cpu else "auto"
+        return {"name": self.model.config.name_or_path or "in memory", "dtype": self._dtype, "device": device}
 
     def _training_table(self) -> Table:
         dataset, args = self.train_dataset, self.args

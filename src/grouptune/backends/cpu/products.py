@@ -3,27 +3,21 @@
 PyTorch wins where it has a matrix unit that the kernels do not use: AMX through oneDNN, or Apple's through Accelerate.
 """
 
-import hashlib
-import json
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import torch
-from filelock import FileLock
-from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
 from grouptune.backends.cpu.build import source_digest
 from grouptune.backends.cpu.library import Library
 from grouptune.backends.cpu.memory import temporary
 from grouptune.backends.reference.linear import TorchProducts
+from grouptune.backends.trials import remembered
 
 PRODUCTS = ("decode", "forward", "input_gradient", "weight_gradient")
 DECODE_TOKENS = 96  # as FEW_TOKENS in products.c
-CHOICES_FOLDER = Path(HF_HOME) / "grouptune" / "products"
 TRIAL_ROUNDS = 5
 CLEAR_WIN = 1.15  # times faster, below which a timing may be noise
 
@@ -64,16 +58,9 @@ def faster_in_torch(library: Library) -> list[str]:
     They are timed once for a machine and kept on disk. Another choice would round otherwise, and a resumed run must be
     bit-exact. Where nothing can be kept, the choice follows from the processor alone.
     """
-    machine = torch.cpu.get_capabilities().get("cpu_name"), torch.__version__
-    key = repr((machine, library.instructions.name, library.dtype, source_digest()))
-    file = CHOICES_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock")):
-            with suppress(FileNotFoundError, ValueError):
-                return [name for name in PRODUCTS if name in json.loads(file.read_text())]
-            file.write_text(json.dumps(chosen := time_products(library)))
-            return chosen
+        chosen = remembered((library.instructions.name, library.dtype, source_digest()), lambda: time_products(library))
+        return [name for name in PRODUCTS if name in chosen]
     except OSError:
         has_amx = library.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
         return list(PRODUCTS[1:]) if has_amx else []

@@ -34,12 +34,15 @@ class BlockPlan:
         values = value.index_select(0, self._key_nodes).split(key_counts)
         queries = query.split([block.batch * block.queries for block in self._blocks])
 
+        parts = zip(self._blocks, queries, keys, values, strict=True)
+        return torch.cat([self._attend_block(*part, options) for part in parts]).to(dtype)
+
+    def _attend_block(
+        self, block: Block, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         attend = self._fused if options.softcap is None and options.sinks is None else self._explicit
-        outputs = []
-        for block, *tensors in zip(self._blocks, queries, keys, values, strict=True):
-            q, k, v = (tensor.unflatten(0, (block.batch, -1)).transpose(1, 2) for tensor in tensors)
-            outputs.append(attend(block, q, k, v, options).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).to(dtype)
+        q, k, v = (tensor.unflatten(0, (block.batch, -1)).transpose(1, 2) for tensor in (query, key, value))
+        return attend(block, q, k, v, options).transpose(1, 2).flatten(0, 1)
 
     def _mask(self, block: Block, window: int | None, like: Tensor, repeats: int = 1) -> Tensor:
         """Additive, [batch, 1, repeats x queries, keys]. All layers get the same tensor, so autograd keeps one."""

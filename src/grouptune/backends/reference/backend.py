@@ -91,6 +91,9 @@ class ReferenceBackend:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
+    def padded_size(self, size: int) -> int:
+        return size
+
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         return BlockPlan(runs, self.device, from_cache)
 

@@ -1,0 +1,1 @@
+"""Apple's GPUs: PyTorch's kernels, on a bounded number of shapes."""

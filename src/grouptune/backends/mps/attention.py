@@ -1,0 +1,42 @@
+"""Attention on a tree in blocks of a few shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grouptune.backends.protocol import AttentionOptions
+from grouptune.backends.reference.attention import BlockPlan
+from grouptune.tree.blocks import BLOCK_QUERIES, Block
+from grouptune.tree.listing import list_keys
+from grouptune.tree.prefix_tree import Run
+
+DECODED_QUERIES = 8  # in a block. Each brings keys of its own, which the others must mask
+
+
+class UniformPlan(BlockPlan):
+    """As `BlockPlan`, with blocks of equally many queries, whose keys are padded and are gathered block by block."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device, padded_size: Callable[[int], int]) -> None:
+        self._blocks, self._masks = list(_uniform_blocks(runs, padded_size)), {}
+        self._block_nodes = [torch.from_numpy(block.key_nodes[0]).to(device) for block in self._blocks]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        queries = query.split(self._blocks[0].queries)
+        outputs = [
+            self._attend_block(block, own, key.index_select(0, nodes), value.index_select(0, nodes), options)
+            for block, own, nodes in zip(self._blocks, queries, self._block_nodes, strict=True)
+        ]
+        return torch.cat(outputs)
+
+
+def _uniform_blocks(runs: Sequence[Run], padded_size: Callable[[int], int]) -> Iterator[Block]:
+    listing, size = list_keys(runs), DECODED_QUERIES if all(run.new_count == 1 for run in runs) else BLOCK_QUERIES
+    count = len(listing.query_depths)
+    for start in range(0, count, size):
+        queries = np.arange(start, min(start + size, count))[:, None]
+        keys = listing.keys[:, (listing.keys[2] <= queries[-1]) & (start < listing.keys[3])]
+        nodes, depths, first, end = np.pad(keys, ((0, 0), (0, padded_size(keys.shape[1]) - keys.shape[1])))
+        distance = np.where((first <= queries) & (queries < end), listing.query_depths[queries] - depths, -1)
+        yield Block(nodes.astype(np.int64)[None], len(queries), distance.astype(np.int32)[None])
