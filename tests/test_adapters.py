@@ -3,14 +3,17 @@
 import pytest
 import tiny
 import torch
+from datasets import Dataset
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import grouptune
+import grouptune.trl
 from grouptune.models.adapters import add_adapter, qlora_config, unwrap_model
 from grouptune.models.loading import load_network
+from grouptune.models.saving import load_into
 from grouptune.models.weights import MasterWeights
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution
@@ -123,7 +126,7 @@ def test_the_exported_model_is_the_trained_policy(project, monkeypatch, settings
         AutoModelForCausalLM.from_pretrained(name)(IDS).logits for name in (project.parent / "plain", base)
     )
     assert_close(exported, policies[-1].model(IDS.to(policies[-1].device)).logits.cpu(), atol=1e-4, rtol=0)
-    assert (exported - start).abs().max() > 0.01
+    assert (exported[..., : tiny.VOCABULARY] - start).abs().max() > 0.01
     with pytest.raises(grouptune.InputError, match="exists already"):
         grouptune.export(project.parent / "run", project.parent / "plain")
 
@@ -207,3 +210,74 @@ def test_an_adapter_that_acts_outside_the_layers_is_refused():
     model = get_peft_model(tiny.make_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(grouptune.InputError, match="only LoRA"):
         unwrap_model(model)
+
+
+def sft_with(adapter, model, folder):
+    args = grouptune.trl.SFTConfig(str(folder), max_steps=2, learning_rate=0.05, use_cpu=True, bf16=False)
+    rows = Dataset.from_dict({"text": ["$%&' text"] * 2})
+    trainer = grouptune.trl.SFTTrainer(model, args, None, rows, None, tiny.make_tokenizer(), peft_config=adapter)
+    trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trainable_token_indices": [7, 8, 9]},
+        {"trainable_token_indices": {"embed_tokens": [7, 8], "lm_head": [9]}},
+        {"trainable_token_indices": {"lm_head": [9]}},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("added", [pytest.param(0, marks=pytest.mark.slow), 4])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_trained_embeddings_are_exported(tmp_path, options, tied, added):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(tiny.VOCABULARY + added)
+    trainer = sft_with(LoraConfig(**{"r": 2, "target_modules": ["q_proj"], **options}), model, tmp_path / "run")
+    trainer.save_model()
+    grouptune.export(tmp_path / "run", tmp_path / "plain")
+    start, exported = (AutoModelForCausalLM.from_pretrained(name)(IDS).logits for name in (base, tmp_path / "plain"))
+    assert_close(exported, trainer.model.eval()(input_ids=IDS).logits, atol=1e-4, rtol=0)
+    assert (exported[..., : tiny.VOCABULARY] - start).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(("targets", "excluded"), [(["q_proj", "v_proj"], None), (".*[qv]_proj", "x")])
+def test_lora_adapts_the_language_model_when_a_towers_layers_of_that_name_are_wrappers(tmp_path, targets, excluded):
+    text = {**tiny.GATED, "head_dim": 8, "global_head_dim": 8, "vocab_size": tiny.VOCABULARY}
+    text |= {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 4}
+    vision = {**tiny.GATED, "head_dim": 8, "position_embedding_size": 16}
+    config = AutoConfig.for_model("gemma4", text_config=text, vision_config=vision, audio_config=None)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    adapter = LoraConfig(r=2, target_modules=targets, exclude_modules=excluded)
+    trainer = sft_with(adapter, str(tmp_path / "base"), tmp_path / "run")
+    moved = [name for name, values in trainer.model.named_parameters() if "lora_B" in name and values.any()]
+    assert len(moved) == 4
+    assert all("language_model" in name for name in moved)
+    trainer.save_model()
+    grouptune.export(tmp_path / "run", tmp_path / "plain")
+    exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "plain")
+    assert_close(exported(IDS).logits, trainer.model.eval()(input_ids=IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "options", [{"trainable_token_indices": [7, 301]}, {"target_modules": ["embed_tokens"]}], ids=str
+)
+def test_an_adapter_with_added_tokens_resumes_with_its_own_tables(tmp_path, model_folder, options):
+    def start(seed):
+        model = AutoModelForCausalLM.from_pretrained(model_folder)
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(tiny.VOCABULARY + 4, mean_resizing=False)
+        return model, LoraConfig(**{"r": 2, "target_modules": ["q_proj"], **options})
+
+    model, adapter = start(0)
+    trainer = sft_with(adapter, model, tmp_path)
+    trainer.save_model(tmp_path / "saved")
+    other = add_adapter(*start(1))
+    load_into(other, tmp_path / "saved")
+    assert_close(other.eval()(input_ids=IDS).logits, trainer.model.eval()(input_ids=IDS).logits)

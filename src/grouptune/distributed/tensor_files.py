@@ -19,7 +19,7 @@ def write_tensors(
     `join(name, tensor)` gathers all ranks' shards into the full tensor.
     """
     if join is None:
-        workers.on_rank_zero(lambda: save_file(dict(tensors), file))
+        workers.on_rank_zero(lambda: save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file))
         return
     sizes = workers.on_rank_zero(lambda: [tensor.nbytes for tensor in tensors.values()])
     owners, own = dict(zip(tensors, workers.assign_ranks(sizes), strict=True)), {}

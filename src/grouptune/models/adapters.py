@@ -2,16 +2,23 @@
 
 import importlib.util
 import json
+import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from grouptune.errors import InputError, first_line
+from grouptune.models.vision.families import tower_modules
 from grouptune.recipe.settings import AdapterSettings
+
+log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 # An adapter fits the rounded weights that it was trained on, so its folder says how they were rounded.
@@ -53,10 +60,34 @@ def lora_config(settings: AdapterSettings) -> LoraConfig:
 
 def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
     try:
-        adapted: Any = get_peft_model(model, config)
+        adapted: Any = get_peft_model(model, _without_unfit_tower_layers(model, config))
     except ValueError as error:
         raise InputError(f"the adapter does not fit the model: {first_line(error)}") from error
     return adapted
+
+
+def _without_unfit_tower_layers(model: PreTrainedModel, config: PeftConfig) -> PeftConfig:
+    """`config` without the targets in a vision or audio tower that wrap a layer, which LoRA cannot adapt.
+
+    A tower may give such wrappers the names that the language model gives its plain layers, such as q_proj.
+    """
+    if not isinstance(config, LoraConfig) or not config.target_modules:
+        return config
+    unfit = [
+        name
+        for prefix, tower in tower_modules(model).items()
+        for name, module in tower.named_modules(prefix=prefix)
+        if list(module.children()) and not isinstance(module, nn.MultiheadAttention)
+        if check_target_module_exists(config, name)
+    ]
+    if not unfit:
+        return config
+    log.warning(
+        f"LoRA cannot adapt {len(unfit)} layers outside the language model, such as {unfit[0]}. They stay frozen."
+    )
+    if isinstance(own := config.exclude_modules, str):
+        return replace(config, exclude_modules="|".join([own, *map(re.escape, unfit)]))
+    return replace(config, exclude_modules=[*(own or ()), *unfit])
 
 
 def unwrap_model(model: Model) -> PreTrainedModel:
@@ -89,4 +120,8 @@ def merged(model: PeftModel) -> PreTrainedModel:
         own = getattr(head, "original_module", None) or getattr(head, "base_layer", head)
         own.weight = nn.Parameter(own.weight.detach().clone())
         network.config.tie_word_embeddings = False
-    return model.merge_and_unload()
+    plain = model.merge_and_unload()
+    head = plain.get_output_embeddings()
+    if adapted and head.weight is plain.get_input_embeddings().weight:  # peft tied its copies; saving would drop one
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    return plain

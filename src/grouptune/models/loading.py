@@ -222,7 +222,8 @@ def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftMo
         table = network.get_input_embeddings()
         place = next(path for path, module in network.named_modules() if module is table)
         for key, values in load_peft_weights(name, device="cpu").items():
-            if key.endswith((f"{place}.weight", f"{place}.base_layer.weight")) and len(values) != len(table.weight):
+            is_table = f".{place}." in key and key.endswith(".weight") and values.shape[1:] == table.weight.shape[1:]
+            if is_table and len(values) != network.get_input_embeddings().weight.shape[0]:
                 network.resize_token_embeddings(len(values), mean_resizing=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones

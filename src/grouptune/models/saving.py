@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
@@ -15,6 +16,7 @@ from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
 MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def save_model(
@@ -27,6 +29,14 @@ def save_model(
 ) -> None:
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter)
+        if tables := _resized_tables(model):  # peft leaves some out, and their new rows would be drawn anew on loading
+            saved, state = load_file(folder / ADAPTER_FILE), adapter or model.state_dict()
+            missing = {name: state[name].to("cpu", copy=True) for name in tables if name not in saved}
+            save_file(
+                {name: values.clone() for name, values in saved.items()} | missing,
+                folder / ADAPTER_FILE,
+                {"format": "pt"},
+            )
     else:
         # Many published configs fail the validation that saving does.
         own_config, model.generation_config = model.generation_config, GenerationConfig()
@@ -35,6 +45,20 @@ def save_model(
         finally:
             model.generation_config = own_config
     save_settings(folder, model, tokenizer, stop_ids, processor)
+
+
+def _resized_tables(model: PeftModel) -> list[str]:
+    """The names of the frozen embedding tables, if tokens were added to those of the base model. Else none."""
+    network = model.get_base_model()
+    try:
+        stored = type(network.config).from_pretrained(network.name_or_path, local_files_only=True)
+    except (OSError, ValueError):  # the base model was never saved
+        return []
+    if stored.get_text_config().vocab_size == network.config.get_text_config().vocab_size:
+        return []
+    layers = (network.get_input_embeddings(), network.get_output_embeddings())
+    frozen = {id(values) for layer in layers for values in layer.parameters() if not values.requires_grad}
+    return [name for name, values in model.named_parameters() if id(values) in frozen]
 
 
 def save_settings(
@@ -86,6 +110,7 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes).values()}
+    wanted |= {id(shapes[name]) for name in _resized_tables(model)}
     return {name: full_tensor(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
 
 
@@ -93,7 +118,9 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 def load_into(model: Model, folder: Path) -> None:
     if isinstance(model, PeftModel):
         saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
-        _require_same_shapes(folder, saved, get_peft_model_state_dict(model))
+        state = model.state_dict()
+        tables = {name: state[name] for name in _resized_tables(model) if name in saved}
+        _require_same_shapes(folder, saved, get_peft_model_state_dict(model) | tables)
         with model.register_load_state_dict_pre_hook(_shard_state_like_model):
             set_peft_model_state_dict(model, saved)
         return
