@@ -143,7 +143,7 @@ def test_the_templates_end_of_turn_stops_a_base_model():
     [
         ({"prompt": ""}, {}, "'prompt' is empty"),
         ({"prompt": 3}, {}, "list of messages"),
-        ({"prompt": [{"from": "human", "value": "Q"}]}, {}, "message 1 .* 'role'"),
+        ({"prompt": [{"speaker": "human", "value": "Q"}]}, {}, "message 1 .* 'role'"),
         ({"prompt": "cut \ud83d"}, {}, "half of a character"),
         ({"text": float("nan")}, {"prompt": "{text}"}, "no value for 'text'"),
         ({"text": None}, {"prompt": "{text}"}, "no value for 'text'"),
@@ -212,7 +212,7 @@ def test_packs_hold_each_row_once_and_are_as_few_as_trls():
 
 
 @pytest.mark.parametrize(
-    ("content", "trained"), [("<think>\nR\n</think>A", "R\n</think>A"), ("d", "d"), ("e", "e")], ids=["think", "d", "e"]
+    ("content", "trained"), [("<think>\nR\n</think>A", "R\n</think>A"), ("d", "</think>\n\nd")], ids=["think", "none"]
 )
 def test_a_completion_is_trained_as_written_whatever_the_template_makes_of_it(content, trained):
     tokenizer = tiny.make_tokenizer(

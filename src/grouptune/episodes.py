@@ -87,6 +87,36 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class ReasoningMarks:
+    """What a chat template writes around reasoning: start, the reasoning, end, bridge, answer_start, the answer."""
+
+    start: str
+    end: str
+    bridge: str = ""  # the header of a second message, for templates that give the answer its own
+    answer_start: str = ""  # which an answer without reasoning has too
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.start.strip())
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.end.strip())
+
+    def as_think_tags(self, text: str) -> str:
+        """`text` with <think> and </think> in place of these marks."""
+        for mark, tag in (
+            (self.start, "<think>"),
+            (self.end + self.bridge, "</think>"),
+            (self.end, "</think>"),
+            (self.answer_start, ""),
+        ):
+            text = text.replace(mark.strip(), tag) if mark.strip() else text
+        return text
+
+
+THINK_TAGS = ReasoningMarks("<think>", "</think>")
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A row, made ready for sampling."""
 
@@ -97,6 +127,8 @@ class Prompt:
     lead_in: str = ""  # the part of the answer that the prompt already wrote, such as "<think>"
     images: tuple[Image, ...] = ()
     boxes: tuple[Box, ...] | None = None  # the gold ones, in the pixels of its one image
+    reasoning_marks: ReasoningMarks | None = None  # the chat template's, if it has any
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,22 @@
-"""Normalise a row's chat messages, so that each content is text or, with images, a list of parts."""
+"""Normalise a row's chat messages: the usual roles, parsed tool calls, and contents that are text or lists of parts."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from grouptune.episodes import Chat, Image
+from grouptune.episodes import Chat, Image, is_missing
 from grouptune.errors import InputError
 
 IMAGE_KEYS = ("image", "path", "url")  # under which transformers' chats hold an image
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+ROLES = ("system", "user", "assistant", "tool")
+SHAREGPT_KEYS = {"from": "role", "value": "content"}
+ROLE_ALIASES = {
+    **{role: role for role in ROLES},
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function_response"], "tool"),
+}
 
 
 def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
@@ -17,7 +26,9 @@ def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: C
     """
     if not isinstance(messages, list) or not messages:
         raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
-    contents = [_parts(message, f"message {number} of {column!r}") for number, message in enumerate(messages, 1)]
+    names = [f"message {number} of {column!r}" for number in range(1, len(messages) + 1)]
+    messages = list(map(_read_message, messages, names))
+    contents = list(map(_parts, messages, names))
     places = [part for parts in contents for part in parts if part["type"] == "image"]
     slots = [part for part in places if part["image"] is None]
     for part in places:
@@ -41,9 +52,42 @@ def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: C
         if shown and message["role"] == "assistant":
             raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
         chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})
-        if message.get("tool_calls"):
-            chat[-1]["tool_calls"] = [_with_parsed_arguments(call) for call in read_objects(message, "tool_calls")]
     return chat
+
+
+def _read_message(given: Any, name: str) -> dict[str, Any]:
+    """The message with the usual keys and role, parsed tool calls, and no field that is null."""
+    fields = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
+    message = {key if SHAREGPT_KEYS.get(key) in fields else SHAREGPT_KEYS.get(key, key): fields[key] for key in fields}
+    if not isinstance(role := message.get("role"), str):
+        raise InputError(f"{name} needs a 'role' and a 'content', both text")
+    message["role"] = ROLE_ALIASES.get(role.casefold(), role)
+    if role.casefold() == "function_call" and not message.get("tool_calls"):  # its text is the calls, as JSON
+        calls = _from_json(message.pop("content", None), role)
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if calls := [_read_call(call) for call in read_objects(message, "tool_calls")]:
+        message["tool_calls"] = calls
+    else:  # templates take the key's presence for a call
+        message.pop("tool_calls", None)
+    if not all(isinstance(message.get(key, ""), str) for key in REASONING_FIELDS):
+        raise InputError(f"the reasoning of {name} must be text")
+    if len({message[key] for key in REASONING_FIELDS if message.get(key)}) > 1:
+        raise InputError(f"{name} has different reasoning under two of {', '.join(REASONING_FIELDS)}")
+    return {"content": "", **message} if calls or reasoning_of(message) else message
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    """The reasoning in a field of the message, under any of its usual names."""
+    return next((message[key] for key in REASONING_FIELDS if message.get(key)), "")
+
+
+def read_template_kwargs(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's own variables for the chat template. One that is null is not set."""
+    given = row.get("chat_template_kwargs")
+    kwargs = {} if is_missing(given) else _from_json(given or {}, "chat_template_kwargs")
+    if not isinstance(kwargs, Mapping):
+        raise InputError(f"'chat_template_kwargs' must be an object, not {given!r:.60}")
+    return {name: value for name, value in kwargs.items() if value is not None}
 
 
 def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
@@ -58,11 +102,18 @@ def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     return items
 
 
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """The tool call with its arguments as an object. Chat templates would put OpenAI's JSON text in quotes."""
-    if "function" in call:
-        return {**call, "function": _with_parsed_arguments(call["function"])}
-    return {**call, "arguments": _from_json(call.get("arguments") or {}, "arguments")}
+def _read_call(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The call in OpenAI's form, but with its arguments as an object: chat templates would put JSON text in quotes."""
+    call = {key: value for key, value in given.items() if value is not None}
+    if "function" not in call:
+        call = {**{key: call.pop(key) for key in ("id", "type") if key in call}, "function": call}
+    function = call["function"]
+    if not isinstance(function.get("name"), str):
+        raise InputError(f"a tool call needs a 'name', and this has none: {given!r:.60}")
+    if "arguments" not in function and (other := sorted(function.keys() - {"name"})):
+        raise InputError(f"a tool call has its arguments under 'arguments', and not under {other[0]!r}")
+    arguments = _from_json(function.get("arguments") or {}, "arguments")
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
 
 
 def _from_json(value: Any, key: str) -> Any:
@@ -86,12 +137,13 @@ def without_images(chat: Chat) -> Chat:
     return [{**message, "content": bare(message["content"])} for message in chat]
 
 
-def _parts(message: Any, name: str) -> list[dict[str, Any]]:
-    is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-    content = message.get("content") if is_message else None
-    if is_message and content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str | list):
+def with_text_appended(message: dict[str, Any], text: str) -> dict[str, Any]:
+    content = message["content"]
+    return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
+
+
+def _parts(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+    if not isinstance(content := message.get("content"), str | list):
         raise InputError(f"{name} needs a 'role' and a 'content', both text")
     parts: list[dict[str, Any]] = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:

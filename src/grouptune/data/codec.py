@@ -3,26 +3,40 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
+from grouptune.data.chat_template import TAG, ChatTemplate
 from grouptune.data.chats import images_in, without_images
 from grouptune.data.images import ImageCodec
-from grouptune.episodes import Chat, Image
-from grouptune.errors import InputError, first_line
+from grouptune.data.reasoning import find_reasoning_marks
+from grouptune.data.turn_frames import any_token_pattern, find_turn_ends, other_framing_text, plain_framing_text
+from grouptune.episodes import Chat, Image, ReasoningMarks
+from grouptune.errors import InputError
 
 log = logging.getLogger(__name__)
 
 # A Unicode noncharacter. Put inside the text of a control token, it stops the tokenizer from matching
 # that token. It is removed before the text is split into ordinary tokens.
 BREAK = "\ufdd0"
+MEDIA_OR_END = re.compile(r"(?:[be]o[sia]|pad|.*(?:image|video|audio).*)_token")  # as tokenizers name them
+
+
+@dataclass(frozen=True)
+class TemplateInputs:
+    """What a chat template is given beside the messages."""
+
+    tools: Sequence[Any] = ()  # JSON schemas
+    kwargs: Mapping[str, Any] = field(default_factory=dict)  # a row's own, which override the recipe's
+
+
+NO_INPUTS = TemplateInputs()
 
 
 class Codec:
@@ -38,32 +52,26 @@ class Codec:
         self._images = images if isinstance(images, ImageCodec) else None
         self._why_no_images = images
         self.has_chat_template = bool(tokenizer.chat_template)
-        self._needs_parts = False
-        self._template_kwargs = dict(template_kwargs or {})
         self._embedded = embedded
-        for name in self._template_kwargs:
-            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
+        self.template = ChatTemplate(tokenizer, template_kwargs or {})
+        for name in template_kwargs or ():
+            if not self.template.mentions(name):
                 log.warning(f"data.chat_template_kwargs has {name!r}, which the chat template does not use.")
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        special |= set(tokenizer.all_special_tokens) | ({self._images.mark} if self._images else set())
+        added = tokenizer.added_tokens_decoder
+        self._special = {token.content for token in added.values() if token.special} | {*tokenizer.all_special_tokens}
+        self._special |= {self._images.mark} if self._images else set()
+        # Some tokenizers do not call their role and end tokens special.
+        self._tags = self._special | {token.content for token in added.values() if TAG.fullmatch(token.content)}
+        self._any_tag = any_token_pattern(self._tags)
 
-        exchange = self._sample_exchange()
-        closing = self.closing = exchange.rpartition("Answer.")[2]  # of an assistant's turn
-        self.stop_ids = stop_ids
-        # A base model that was given a chat template does not declare the token that ends a turn.
-        if turn_end := _any_token_pattern(special).search(closing):
-            self.stop_ids |= {tokenizer.convert_tokens_to_ids(turn_end[0])}
+        ends = self.turn_ends = find_turn_ends(self.template, self._tags)
+        # A base model that was given a chat template does not declare the tokens that end a turn.
+        self.stop_ids = stop_ids | {tokenizer.convert_tokens_to_ids(end) for end in (ends.answer, ends.call) if end}
+        self._stop_tokens = {added[stop].content for stop in self.stop_ids if stop in added}
+        self.stop_pattern = any_token_pattern(self._stop_tokens & self._tags)
         # Or it has no such token, and spells the end of a turn out in ordinary ones.
-        self.turn_ends_in_token = bool(turn_end)
-        self.stop_strings = [] if turn_end or not closing.strip() else [closing.strip()]
-
+        self.stop_strings = [] if ends.answer or not ends.closing.strip() else [ends.closing.strip()]
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
-        self._control = _any_token_pattern(special)
-        # An answer may use special tokens as tags, as the sampler can; only those that frame turns are text.
-        framing = {token for token in special if token in exchange and f"</{token.strip('</>')}>" not in special}
-        framing |= {self._images.mark} if self._images else set()
-        framing |= {token for token in special if tokenizer.convert_tokens_to_ids(token) in self._hidden_ids}
-        self._control_in_answers = _any_token_pattern(framing | special & {tokenizer.bos_token})
         marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
         self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
 
@@ -72,31 +80,39 @@ class Codec:
             raise InputError(f'there is an image, but {self._why_no_images}. images.column = "" leaves a column out.')
         return self._images
 
-    def escape(self, text: str, in_answer: bool = False) -> str:
-        """Escape the control tokens in `text`, so that they are tokenized as ordinary text."""
-        control = self._control_in_answers if in_answer else self._control
-        return control.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+    @cached_property
+    def reasoning_marks(self) -> ReasoningMarks | None:
+        return find_reasoning_marks(self.template) if self.has_chat_template else None
 
-    def render(
-        self, chat: Chat, as_prompt: bool, may_continue: bool = True, tools: Sequence[Any] = (), strict: bool = True
-    ) -> str:
+    def escape(self, text: str, frame: str = "") -> str:
+        """Escape the tokens in `text` that frame turns or stand for images, so that they are tokenized as text.
+
+        `frame` is a text of the user's own that `text` goes into. Its special tokens count as framing too.
+        """
+
+        def escaped(match: re.Match[str]) -> str:
+            token = match[0]
+            is_control = token in self._control_tokens or (token in frame and token in self._special)
+            return token[0] + BREAK + token[1:] if is_control else token
+
+        return self._any_tag.sub(escaped, text)
+
+    def escape_all(self, value: Any) -> Any:
+        """A copy of `value` with every text in it escaped."""
+        if isinstance(value, Mapping):
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape_all(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
+
+    def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True, inputs: TemplateInputs = NO_INPUTS) -> str:
         """Apply the chat template to `chat`, and return the text.
 
-        With `as_prompt`, the text opens an assistant turn, or leaves open the one that the chat ends in. `tools` are
-        JSON schemas. With `strict`, a template that leaves out tools or their calls is refused.
+        With `as_prompt`, the text opens an assistant turn, or leaves open the one that the chat ends in.
         """
-        escaped = [self._escape_all(message, message["role"] == "assistant") for message in without_images(chat)]
         continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
-        try:
-            text = self._apply_template(
-                escaped, as_prompt and not continued, continued, self._escape_all(list(tools), False)
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the chat template refuses these messages: {first_line(error)}") from None
-        calls = [call for message in chat for call in message.get("tool_calls") or ()]
-        for item in [*tools, *calls] if strict else ():
-            if self.escape(str(item.get("function", item).get("name", ""))) not in text:
-                raise InputError("the chat template leaves out tools or their calls; set model.chat_template")
+        messages, tools, kwargs = self.escape_all([without_images(chat), inputs.tools, inputs.kwargs])
+        text = self.template.apply(messages, as_prompt and not continued, continued, tools, kwargs)
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def encode(self, text: str, images: Sequence[Image] = ()) -> tuple[int, ...]:
@@ -127,6 +143,25 @@ class Codec:
             f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
         )
 
+    def spelt_out(self, tokens: Sequence[int]) -> list[str]:
+        """The special tokens whose text is spelt out in ordinary `tokens`. On a screen the two look the same."""
+        added = self.tokenizer.added_tokens_decoder
+        runs = groupby(tokens, key=lambda token: token >= 0 and token not in added)
+        texts = (self.tokenizer.decode(list(run)) for is_ordinary, run in runs if is_ordinary)
+        return sorted({tag for text in texts for tag in self._any_tag.findall(text)})
+
+    @cached_property
+    def _control_tokens(self) -> set[str]:
+        """The tokens that data must not write: those that frame turns, start or end a text, or stand for images."""
+        tokens = {*self._any_tag.findall(plain_framing_text(self.template))}
+        images = self._images.sample_text() if self._images else ""
+        tokens |= {*self._any_tag.findall(other_framing_text(self.template) + images)} & self._special
+        if marks := self.reasoning_marks:  # reasoning is either a message of its own, or a block inside a turn
+            own = {*self._any_tag.findall(marks.start + marks.end)}
+            tokens = tokens | own if marks.bridge else tokens - own
+        named = {token for name, token in self.tokenizer.special_tokens_map.items() if MEDIA_OR_END.match(name)}
+        return tokens | named | self._stop_tokens | ({self._images.mark} if self._images else set())
+
     def _ids(self, text: str) -> tuple[int, ...]:
         if half := re.search("[\\ud800-\\udfff]", text):
             raise InputError(f"the text holds {half[0]!a}, which is half of a character, such as a cut emoji")
@@ -143,52 +178,8 @@ class Codec:
         """A copy of the tokenizer that matches special tokens first, and then deletes the BREAK characters."""
         definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in definition["added_tokens"]:
-            token["normalized"] &= not token["special"]
+            token["normalized"] &= token["content"] not in self._tags
         twin = Tokenizer.from_str(json.dumps(definition))
         remove = normalizers.Replace(BREAK, "")
         twin.normalizer = normalizers.Sequence([remove, twin.normalizer]) if twin.normalizer else remove
         return twin
-
-    def _escape_all(self, value: Any, in_answer: bool) -> Any:
-        if isinstance(value, Mapping):
-            # Arrow fills in None for the keys that only other messages have.
-            return {key: self._escape_all(item, in_answer) for key, item in value.items() if item is not None}
-        if isinstance(value, list):
-            return [self._escape_all(item, in_answer) for item in value]
-        return self.escape(value, in_answer) if isinstance(value, str) else value
-
-    def _apply_template(self, chat: Chat, open_turn: bool, continued: bool, tools: Sequence[Any] = ()) -> str:
-        if self._needs_parts:
-            chat = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
-                for m in chat
-            ]
-        return str(
-            self.tokenizer.apply_chat_template(
-                chat,
-                tools=tools or None,
-                tokenize=False,
-                add_generation_prompt=open_turn,
-                continue_final_message=continued,
-                **self._template_kwargs,
-            )
-        )
-
-    def _sample_exchange(self) -> str:
-        if not self.has_chat_template:
-            return ""
-        chat = [{"role": "user", "content": "Question?"}, {"role": "assistant", "content": "Answer."}]
-        with suppress(TemplateError, TypeError, ValueError):
-            exchange = self._apply_template(chat, open_turn=False, continued=False)
-            if "Question?" in exchange and "Answer." in exchange:
-                return exchange
-        # Some vision models' templates read only lists of parts, and silently drop plain text.
-        self._needs_parts = "image" in str(self.tokenizer.chat_template)
-        try:
-            return self._apply_template(chat, open_turn=False, continued=False)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the chat template fails on a simple exchange: {first_line(error)}") from None
-
-
-def _any_token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

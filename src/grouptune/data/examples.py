@@ -1,16 +1,18 @@
 """A table's rows -> prompts to sample from."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from grouptune.boxes import Box
-from grouptune.data.chats import images_in, read_chat, without_images
-from grouptune.data.codec import Codec
+from grouptune.data.chat_template import ASKING
+from grouptune.data.chats import ROLES, images_in, read_chat, read_template_kwargs, with_text_appended, without_images
+from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.data.gold_boxes import read_boxes, write_boxes
+from grouptune.data.left_out import LeftOut, Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.data.turn_separators import plain_text
@@ -32,6 +34,7 @@ class Source:
     fields: Row  # for templates: the gold boxes are in the model's coordinates here
     images: tuple[Image, ...]
     boxes: tuple[Box, ...] | None
+    template_kwargs: Mapping[str, Any]
 
 
 class Examples:
@@ -42,9 +45,11 @@ class Examples:
     ) -> None:
         self.table = table
         self.has_images = False  # among the rows that have been read
+        self.left_out = LeftOut(table, codec)  # of those rows too
         self._codec, self._image_settings = codec, images
         self._kept_tokens = settings.max_length if settings.cut_prompts else None
         prompt = settings.prompt
+        self._frame = prompt if isinstance(prompt, str) else ""
         self._text = Template(prompt, "data.prompt") if isinstance(prompt, str) else None
         self._messages = [
             (message.role, Template(message.content, "data.prompt"))
@@ -62,7 +67,9 @@ class Examples:
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()
         with self._reading(index) as source:
-            return self._tokenized_prompt(source, *self._prompt(source))
+            content = self._content(source)
+            text = self._plain_prompt(source, content) if isinstance(content, str) else self._render(source, content)
+            return self._tokenized_prompt(source, content, text)
 
     def opening(self, index: int, observation: Chat, tools: Sequence[Any], continues: bool = False) -> Prompt:
         """The first prompt of a conversation: `data.prompt`, if set, followed by the environment's first observation.
@@ -76,16 +83,16 @@ class Examples:
             self._require_prompt()
         with self._reading(index) as source:
             if has_own:
-                own = self._prompt(source)[0]
+                own = self._content(source)
             chat = [{"role": "user", "content": own}] if isinstance(own, str) else own
             if chat and observation and (continues or chat[-1]["role"] == observation[0]["role"]):
                 first, *observation = observation
-                chat[-1] = _with_text_appended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
+                chat[-1] = with_text_appended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
             chat = [*chat, *observation]
             if not self._codec.has_chat_template and not tools and not source.images:
                 return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
             chat = chat if images_in(chat) else self._chat(chat, "prompt", index, source.images)
-            return self._tokenized_prompt(source, chat, self._codec.render(chat, as_prompt=True, tools=tools))
+            return self._tokenized_prompt(source, chat, self._render(source, chat, tools))
 
     def row(self, index: int) -> Row:
         # JSON rows need not all have the same fields, but a reward expects every column.
@@ -94,12 +101,35 @@ class Examples:
     def check(self, index: int) -> None:
         """Validate a row whose full prompt is known only once its environment has been reset."""
         with self._reading(index) as source:
-            if self._text or self._messages:
-                self._prompt(source)
+            if (self._text or self._messages) and isinstance(content := self._content(source), list):
+                # Some templates show a system message only within the user's, which the environment will give.
+                self._render(source, content if content[-1]["role"] == "user" else [*content, ASKING])
+
+    def unread_columns(self) -> list[str]:
+        """The columns of which nothing reaches the model."""
+        return [column for column in self.table.columns if column not in self._read_columns()]
+
+    def _read_columns(self) -> set[str]:
+        templates = filter(None, (self._text, *(template for _, template in self._messages)))
+        fields = [column for template in templates for column in template.columns]
+        return {*(fields if self._text or self._messages else ["prompt"]), *self._image_columns, "chat_template_kwargs"}
+
+    def _render(self, source: Source, chat: Chat, tools: Sequence[Any] = ()) -> str:
+        """The text of a prompt. What the chat template leaves out of it is noted."""
+
+        def render(chat: Chat, inputs: TemplateInputs) -> Rendering:
+            return Rendering(self._codec.render(chat, as_prompt=True, inputs=inputs))
+
+        text = render(chat, inputs := TemplateInputs(tools, source.template_kwargs)).text
+        self.left_out.check(source.index, chat, inputs, render)
+        return text
 
     def _tokenized_prompt(self, source: Source, content: str | Chat, text: str) -> Prompt:
+        marks = self._codec.reasoning_marks
         if isinstance(content, list) and content[-1]["role"] == "assistant":
             lead_in = content[-1]["content"]
+        elif marks and marks.is_opened_by(text):
+            lead_in = text[text.rindex(marks.start.strip()) :]
         else:
             lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
         images = images_in(content)
@@ -108,14 +138,17 @@ class Examples:
         if min(tokens[:start], default=0) < 0:
             raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept_tokens} would cut an image")
         shown = content if isinstance(content, str) else without_images(content)
-        return Prompt(source.row, self.table.place(source.index), shown, tokens[start:], lead_in, images, source.boxes)
+        place = self.table.place(source.index)
+        return Prompt(
+            source.row, place, shown, tokens[start:], lead_in, images, source.boxes, marks, source.template_kwargs
+        )
 
     def _require_prompt(self) -> None:
         if not self._text and not self._messages:
             self.table.require("prompt", "a recipe without data.prompt")
 
-    def _prompt(self, source: Source) -> tuple[str | Chat, str]:
-        """The row's prompt, as text or messages, and the rendered text to tokenize."""
+    def _content(self, source: Source) -> str | Chat:
+        """The row's prompt, as text or messages."""
         content: Any
         fields = source.fields
         if self._messages:
@@ -123,18 +156,32 @@ class Examples:
         elif self._text and (self._codec.has_chat_template or source.images):
             content = [{"role": "user", "content": self._text.fill(fields)}]
         elif self._text:
-            return self._text.fill(fields), require_text(self._text.fill(fields, self._codec.escape), "the prompt")
+            return require_text(self._text.fill(fields), "the prompt")
         elif isinstance(content := fields.get("prompt") or "", str):
             if not self._image_columns:  # an image needs a message, and the rows without one must match
-                return content, require_text(content, "'prompt'")
+                return require_text(content, "'prompt'")
             content = [{"role": "user", "content": content if source.images else require_text(content, "'prompt'")}]
-        chat = self._chat(content, "prompt", source.index, source.images)
-        return chat, self._codec.render(chat, as_prompt=True)
+        return self._chat(content, "prompt", source.index, source.images)
+
+    def _plain_prompt(self, source: Source, content: str) -> str:
+        """The text to tokenize for a prompt that is no chat. Values cannot forge the frame that `data.prompt` gives."""
+        if source.template_kwargs:
+            self.left_out.note(source.index, "'chat_template_kwargs', because the prompt is not a list of messages")
+        return self._text.fill(source.fields, self._escape) if self._text else content
+
+    def _escape(self, value: str) -> str:
+        return self._codec.escape(value, self._frame)
 
     def _chat(self, messages: Any, column: str, index: int, images: Sequence[Image] = ()) -> Chat:
         chat = read_chat(messages, column, images, partial(self._image, index))
         if not self._codec.has_chat_template:
             raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
+        for number, message in enumerate(chat, 1):
+            if (role := message["role"]) not in ROLES and not self._codec.template.names_role(role):
+                raise InputError(
+                    f"message {number} of {column!r} has the role {role!r:.60}, which the chat template does not know. "
+                    f"The usual ones are {', '.join(ROLES)}"
+                )
         return chat
 
     def _image(self, index: int, cell: Any) -> Image:
@@ -157,18 +204,17 @@ class Examples:
         images = tuple(
             self._image(index, item) for cell in cells for item in (cell if isinstance(cell, list) else [cell])
         )
+        kwargs = read_template_kwargs(row)
+        for name in kwargs:
+            if self._codec.has_chat_template and not self._codec.template.mentions(name):
+                self.left_out.note(index, f"{name!r} of 'chat_template_kwargs', which the chat template does not use")
         column, box_format = self._image_settings.boxes, self._image_settings.box_format
         if not column or not box_format or _is_blank(row[column]):
-            return Source(index, row, row, images, None)
+            return Source(index, row, row, images, None, kwargs)
         if len(images) != 1:
             raise InputError(f"gold boxes need exactly one image, and the row has {len(images)}")
         boxes = read_boxes(row[column], box_format, images[0].size)
-        return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes)
-
-
-def _with_text_appended(message: dict[str, Any], text: str) -> dict[str, Any]:
-    content = message["content"]
-    return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
+        return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes, kwargs)
 
 
 def _is_blank(cell: Any) -> bool:

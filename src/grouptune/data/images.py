@@ -17,6 +17,7 @@ from grouptune.errors import InputError, first_line
 WRITE_RESIZED_PIXELS = ("qwen2_5_vl",)  # the other families write coordinates on a grid
 DEFAULT_GRID = 1000
 REMEMBERED_SIZES = 4096
+LARGE_IMAGE = (1024, 1024)
 
 
 class ImageCodec:
@@ -41,6 +42,10 @@ class ImageCodec:
             side = self.processor.image_processor.patch_size
             frame = (patches[2] * side, patches[1] * side)
         return Image(content.hexdigest(), photo.size, frame, text, length, patches, row, load)
+
+    def sample_text(self) -> str:
+        """The text that stands for a large image, which has the tokens that the processor puts around tiles."""
+        return self._shape(LARGE_IMAGE)[0]
 
     def expand(self, rendered: str, images: Sequence[Image]) -> str:
         *before, rest = rendered.split(self.mark)

@@ -6,17 +6,19 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any
 
+from grouptune.data.assistant_turns import Exchange, TurnWriter
 from grouptune.data.chats import images_in, read_objects
-from grouptune.data.codec import Codec
-from grouptune.data.examples import NO_IMAGE_SETTINGS, OPEN_TAG, Examples, Source, require_text
+from grouptune.data.codec import Codec, TemplateInputs
+from grouptune.data.examples import NO_IMAGE_SETTINGS, Examples, Source, require_text
+from grouptune.data.left_out import Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
-from grouptune.data.turn_separators import stop_token_before
 from grouptune.episodes import Chat, Episode, Image
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings, ImageSettings
 
 IGNORED_LABEL = -100
+MASK_COLUMNS = ("completion_mask", "assistant_masks")
 
 
 class SupervisedExamples(Examples):
@@ -27,6 +29,8 @@ class SupervisedExamples(Examples):
         self._completion = Template(settings.completion, "data.completion") if settings.completion else None
         self._text_column, self._train_on = settings.text_column, settings.train_on
         columns = table.columns
+        is_sharegpt = "conversations" in columns and not {"messages", self._text_column} & {*columns}
+        self._chat_column = "conversations" if is_sharegpt else "messages"
         if settings.prompt or self._completion or ("completion" in columns and "input_ids" not in columns):
             self._read = self._prompt_completion
             self._require_prompt()
@@ -34,8 +38,8 @@ class SupervisedExamples(Examples):
                 table.require(column, "data.completion" if self._completion else "a recipe without data.completion")
         elif "input_ids" in columns:
             self._read = self._tokenized
-        elif "messages" in columns or self._text_column not in columns:
-            table.require("messages", f"SFT without data.completion or a {self._text_column!r} column")
+        elif self._chat_column in columns or self._text_column not in columns:
+            table.require(self._chat_column, f"SFT without data.completion or a {self._text_column!r} column")
             self._read = self._conversation
         else:
             self._read = self._plain_text
@@ -43,8 +47,6 @@ class SupervisedExamples(Examples):
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """The row's episodes, usually one. An episode is dropped if `max_length` cuts off all its trained tokens."""
         with self._reading(index) as source:
-            if source.row.get("chat_template_kwargs"):
-                raise InputError("rows with 'chat_template_kwargs' are not supported; render them into a 'text' column")
             if source.images and self._read not in (self._prompt_completion, self._conversation):
                 raise InputError("an image needs messages, or a prompt and a completion")
             whole = self._read(source)
@@ -52,6 +54,17 @@ class SupervisedExamples(Examples):
                 whole = [_trained_from(1, episode.tokens, episode.images) for episode in whole]
             cut = [_truncate(episode, max_length or len(episode.tokens)) for episode in whole]
         return [episode for episode in cut if episode.chosen]
+
+    def _read_columns(self) -> set[str]:
+        if self._read == self._prompt_completion:
+            return {
+                *super()._read_columns(),
+                *(self._completion.columns if self._completion else ["completion"]),
+                "tools",
+            }
+        if self._read == self._conversation:
+            return {self._chat_column, "tools", "chat_template_kwargs", *self._image_columns}
+        return {"input_ids", "labels", *MASK_COLUMNS} if self._read == self._tokenized else {self._text_column}
 
     def _plain_text(self, source: Source) -> list[Episode]:
         row = source.row
@@ -63,20 +76,22 @@ class SupervisedExamples(Examples):
         return [_trained_from(1, self._with_eos(self._codec.encode(text)))]
 
     def _conversation(self, source: Source) -> list[Episode]:
-        chat = self._chat(source.row.get("messages"), "messages", source.index, source.images)
-        tools = read_objects(source.row, "tools")
-        if self._train_on == "assistant":
-            return self._assistant_turns(chat, tools, first=1)
-        if self._train_on == "completion":
-            return self._assistant_turns(chat, tools, first=len(chat) - 1)
-        ids = self._codec.encode(self._codec.render(chat, as_prompt=False, tools=tools), images_in(chat))
-        return [_trained_from(1, self._with_chat_eos(ids), images_in(chat))]
+        chat = self._chat(source.row.get(self._chat_column), self._chat_column, source.index, source.images)
+        if self._train_on in ("assistant", "completion"):
+            return self._assistant_turns(source, chat, first=1 if self._train_on == "assistant" else len(chat) - 1)
+
+        def whole(chat: Chat, inputs: TemplateInputs) -> Rendering:
+            return Rendering(TurnWriter(self._codec, inputs).whole(chat))
+
+        text = whole(chat, inputs := _template_inputs(source)).text
+        self.left_out.check(source.index, chat, inputs, whole, "whole")
+        return [_trained_from(1, self._with_chat_eos(self._codec.encode(text, images_in(chat))), images_in(chat))]
 
     def _tokenized(self, source: Source) -> list[Episode]:
         row = source.row
         tokens = tuple(row.get("input_ids") or ())
         masks = [[label != IGNORED_LABEL for label in row["labels"]]] if row.get("labels") else []
-        masks += [row[column] for column in ("completion_mask", "assistant_masks") if row.get(column)]
+        masks += [row[column] for column in MASK_COLUMNS if row.get(column)]
         if not all(isinstance(token, int) and token >= 0 for token in tokens) or {*map(len, masks)} - {len(tokens)}:
             raise InputError("'input_ids' must be token ids, and their labels and masks as many")
         if any(
@@ -87,76 +102,77 @@ class SupervisedExamples(Examples):
         return [Episode(tokens, tuple(compress(range(len(tokens)), trained)))]
 
     def _prompt_completion(self, source: Source) -> list[Episode]:
-        (content, prompt), row = self._prompt(source), source.fields
+        content, row = self._content(source), source.fields
         completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
         if isinstance(content, str):
             if source.row.get("tools"):
                 raise InputError("'tools' needs a prompt that is a list of messages")
             if self._completion:
-                completion = self._completion.fill(row, lambda value: self._codec.escape(value, in_answer=True))
+                completion = self._completion.fill(row, self._escape)
             text = require_text(completion, "the completion of a plain prompt")
-            ids = self._codec.encode(prompt)
+            ids = self._codec.encode(prompt := self._plain_prompt(source, content))
             return [_trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(prompt, text)))]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
         completion = self._chat(completion, "completion", source.index)
         if images_in(completion):
             raise InputError("a completion cannot hold an image; give the whole chat as 'messages'")
-        tools = read_objects(source.row, "tools")
+        chat, first = [*content, *completion], len(content)
         if self._train_on == "assistant" and len(completion) > 1:
-            return self._assistant_turns([*content, *completion], tools, first=len(content))
-        return [self._exchange(content, completion, tools)]
+            return self._assistant_turns(source, chat, first)
+        if completion[0]["role"] != "assistant":
+            raise InputError(
+                f"a completion must start with the assistant's message, not the role {completion[0]['role']!r}"
+            )
+        return self._exchanges(source, chat, [(first, len(chat))], may_continue=True)
 
-    def _assistant_turns(self, chat: Chat, tools: Sequence[Any], first: int) -> list[Episode]:
-        """Episodes that train on the assistant turns from message `first` on.
+    def _assistant_turns(self, source: Source, chat: Chat, first: int) -> list[Episode]:
+        turns = [(turn, turn + 1) for turn in range(max(first, 1), len(chat)) if chat[turn]["role"] == "assistant"]
+        if not turns:
+            raise InputError("there is no assistant message to train on")
+        return self._exchanges(source, chat, turns, may_continue=False)
 
-        Each turn follows the exact prompt that sampling would give it, so the template needs no generation marks.
-        Turns join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
+    def _exchanges(
+        self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
+    ) -> list[Episode]:
+        """Episodes that train on the messages of each span, given as its start and end.
+
+        Each span follows the exact prompt that sampling would give it, so the template needs no generation marks.
+        Spans join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
         they stay apart, and the prefix tree shares what they still have in common.
         """
+
+        def exchanges(chat: Chat, inputs: TemplateInputs) -> list[Exchange]:
+            writer = TurnWriter(self._codec, inputs)
+            return [writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans]
+
+        def rendering(chat: Chat, inputs: TemplateInputs) -> Rendering:
+            parts = exchanges(chat, inputs)
+            trained = {place: part.written for span, part in zip(spans, parts, strict=True) for place in range(*span)}
+            return Rendering("".join(part.prompt + part.written for part in parts), trained)
+
+        found = exchanges(chat, inputs := _template_inputs(source))
+        self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
         episodes: list[Episode] = []
-        for turn in range(max(first, 1), len(chat)):
-            if chat[turn]["role"] == "assistant":
-                episode = self._exchange(chat[:turn], [chat[turn]], tools, continued=False)
-                following = next((m for m in chat[turn + 1 : turn + 2] if m["role"] != "assistant"), None)
-                is_open = following and not self._codec.turn_ends_in_token
-                if following and is_open and (end := stop_token_before(self._codec, following)) is not None:
-                    episode = replace(episode, tokens=(*episode.tokens[:-1], end))
-                if episodes and episode.tokens[: len(episodes[-1].tokens)] == episodes[-1].tokens:
-                    episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
-                episodes.append(episode)
-        if not episodes:
-            raise InputError("there is no assistant message to train on")
+        for (start, _), exchange in zip(spans, found, strict=True):
+            prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]))
+            written = self._with_chat_eos(self._codec.encode_after(exchange.prompt, exchange.written))
+            episode = _trained_from(len(prompt), prompt + written, images)
+            if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
+                episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
+            episodes.append(episode)
         return episodes
 
-    def _exchange(self, chat: Chat, completion: Chat, tools: Sequence[Any], continued: bool = True) -> Episode:
-        prompt = self._codec.render(chat, as_prompt=True, may_continue=continued, tools=tools)
-        first, *rest = completion
-        opening = first
-        if continued and chat[-1]["role"] == "assistant":
-            chat, opening = chat[:-1], {**first, "content": chat[-1]["content"] + first["content"]}
-        whole = self._codec.render([*chat, opening, *rest], as_prompt=False, tools=tools)
-        written = self._codec.escape(first["content"], in_answer=True).strip()
-        reasoning = written.rpartition("</think>")[0].removeprefix("<think>").strip()
-        if whole.startswith(prompt) and (rest or reasoning in whole[len(prompt) :]):
-            text = whole[len(prompt) :]
-        elif rest or first.get("tool_calls"):
-            raise InputError(
-                "the chat template rewrites the prompt or the completion when it joins them. If it opens a reasoning "
-                'block, switch that off in data.chat_template_kwargs, or give messages with data.train_on = "all"'
-            )
-        else:  # some templates open a turn to be sampled differently from a finished one, or drop its reasoning
-            lead_in = OPEN_TAG.search(prompt[-100:])
-            text = (written.removeprefix(lead_in[0].strip()).lstrip() if lead_in else written) + self._codec.closing
-        ids = self._codec.encode(prompt, images := images_in(chat))
-        return _trained_from(len(ids), ids + self._with_chat_eos(self._codec.encode_after(prompt, text)), images)
-
     def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        return ids if self._codec.turn_ends_in_token else self._with_eos(ids)
+        return ids if self._codec.turn_ends.answer else self._with_eos(ids)
 
     def _with_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         end = self._codec.tokenizer.eos_token_id
         return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
+
+
+def _template_inputs(source: Source) -> TemplateInputs:
+    return TemplateInputs(read_objects(source.row, "tools"), source.template_kwargs)
 
 
 def _trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:

@@ -1,16 +1,20 @@
 """The tokens between one sampled turn and the next, as the chat template writes them."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from grouptune.data.codec import Codec
+from grouptune.data.chat_template import shared_length
+from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.episodes import Chat, Episode, Stop
 from grouptune.errors import InputError
 
 MARK = "qzxTurnEndsHere"
 
 
-def turn_separator_ids(codec: Codec, turn: Episode, observation: Chat) -> tuple[int, ...]:
+def turn_separator_ids(
+    codec: Codec, turn: Episode, observation: Chat, template_kwargs: Mapping[str, Any] | None = None
+) -> tuple[int, ...]:
     """The ids that close `turn` unless it closed itself, give the observation, and open the next assistant turn.
 
     The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning.
@@ -22,7 +26,8 @@ def turn_separator_ids(codec: Codec, turn: Episode, observation: Chat) -> tuple[
         call = {"name": observation[0].get("name", "unknown"), "arguments": {"argument": MARK}}
         stand_in |= {"content": "", "tool_calls": [{"type": "function", "function": call}]}
     chat = [{"role": "user", "content": "?"}, stand_in, *observation]
-    rendered = codec.render(chat, as_prompt=True, may_continue=False, strict=False)
+    inputs = TemplateInputs(kwargs=template_kwargs or {})
+    rendered = codec.render(chat, as_prompt=True, may_continue=False, inputs=inputs)
     own = sum(message["content"].count(MARK) for message in observation)
     before, after = MARK, MARK.join(rendered.split(MARK)[-1 - own :])
     # A template may quote or trim the text, and so only a word of it is looked for.
@@ -33,18 +38,15 @@ def turn_separator_ids(codec: Codec, turn: Episode, observation: Chat) -> tuple[
     end = min((end for end in ends if end and end in after), key=after.index, default="")
     spelt_out = turn.stop is Stop.STRING and any(s in codec.decode(turn.chosen_tokens) for s in codec.stop_strings)
     # GLM stops at the token that opens the next message, and the policy may have chosen another role's.
-    is_closed = end in codec.closing or codec.tokenizer.convert_ids_to_tokens(list(turn.tokens[-1:])) == [end]
+    is_closed = end in codec.turn_ends.closing or codec.tokenizer.convert_ids_to_tokens(list(turn.tokens[-1:])) == [end]
     if end and ((turn.stop is Stop.TOKEN and is_closed) or spelt_out):
         before, after = end, after.partition(end)[2]
-    elif is_tool_result:  # the rest of the stand-in's call
+    elif is_tool_result and end:  # the rest of the stand-in's call
         after = after[after.index(end) :]
+    elif is_tool_result:  # only the last turn of a chat ends in a stop token
+        rest_of_call = codec.render(chat[:2], as_prompt=False, inputs=inputs).rpartition(MARK)[2]
+        after = after[shared_length(rest_of_call, after) :]
     return codec.encode_after(before, after)
-
-
-def stop_token_before(codec: Codec, message: dict[str, Any]) -> int | None:
-    """The token that opens `message` if it is a stop token, else None. For templates with no end-of-turn token."""
-    first = turn_separator_ids(codec, Episode((), (), Stop.LENGTH), [{**message, "content": "?"}])[0]
-    return first if first in codec.stop_ids else None
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from grouptune.data.codec import Codec
+from grouptune.data.left_out import require_tools_shown
 from grouptune.envs.health import Health
 from grouptune.envs.openenv_client import OpenEnv, require_openenv
 from grouptune.envs.pool import Pool
@@ -47,7 +48,7 @@ class EnvironmentRunner:
         reader = cache(partial(CallReader, codec.tokenizer, info.family, settings.response_template))
         if toolbox := Toolbox(tools):  # refuse before the weights are loaded
             reader()
-            codec.render([{"role": "user", "content": "?"}], as_prompt=True, tools=toolbox.schemas)
+            require_tools_shown(codec, toolbox.schemas)
         health = Health(settings.max_outage, tolerate_first_failure)
         make = _environment_factory(settings, importer, health)
         self._rules = EpisodeConfig(

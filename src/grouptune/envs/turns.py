@@ -175,7 +175,7 @@ class EpisodeRunner:
             else:
                 return turn.stop
             with _as_environment_failure():
-                tokens = turn.tokens + turn_separator_ids(rules.codec, turn, observation)
+                tokens = turn.tokens + turn_separator_ids(rules.codec, turn, observation, self._prompt.template_kwargs)
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation

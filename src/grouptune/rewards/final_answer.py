@@ -2,18 +2,24 @@
 
 import re
 
-from grouptune.episodes import Answer
+from grouptune.episodes import THINK_TAGS, Answer
 
 REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
 REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
+def with_think_tags(answer: Answer) -> tuple[str, str]:
+    """The prompt's lead-in and the answer's text, with think tags for whatever the chat template marks reasoning by."""
+    marks = answer.prompt.reasoning_marks or THINK_TAGS
+    return marks.as_think_tags(answer.prompt.lead_in), marks.as_think_tags(answer.text)
+
+
 def final_answer(answer: Answer, tag: str) -> str:
     """The content of the answer's one `tag` block or, with no such block, all that follows the reasoning."""
-    lead_in = answer.prompt.lead_in
+    lead_in, text = with_think_tags(answer)
     opened = REASONING_START.search(lead_in) or f"<{tag}>" in lead_in or "\\boxed" in lead_in
     opened = opened or lead_in.rstrip().endswith(("[", "("))  # the start of a bounding box
-    text = REASONING_END.split(lead_in + answer.text if opened else answer.text)[-1]
+    text = REASONING_END.split(lead_in + text if opened else text)[-1]
     text = REASONING_START.split(text)[0]  # reasoning that was cut off is not an answer
     _, *blocks = text.split(f"<{tag}>")
     if len(blocks) > 1:

@@ -17,7 +17,7 @@ from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
 from grouptune.objectives.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
-from grouptune.report.terminal import describe_answer, printable, quoted
+from grouptune.report.terminal import describe_answer, printable
 from grouptune.report.wording import describe_finding
 from grouptune.rewards.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
@@ -26,6 +26,7 @@ from grouptune.runlog.reading import RunLog
 from grouptune.runlog.recipe_facts import recipe_facts
 from grouptune.runlog.samples import SavedAnswer, SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
+from grouptune.training.input_view import describe_input
 from grouptune.training.job import Job, make_codec
 from grouptune.training.run_context import running
 from grouptune.training.starting import model_info, starting_learner
@@ -44,8 +45,9 @@ def check_recipe(recipe: Recipe) -> str:
     findings = preflight(
         RunLog.from_state(state, "the trial", "recipe", recipe_facts(recipe.model_dump())), trial.groups
     )
-    parts = [_example(trial), _statistics(trial), _estimate(trial)]
-    return printable("\n\n".join([*parts, *(map(describe_finding, findings) if findings else ["No problem found."])]))
+    verdict = ["No other problem found." if job.left_out else "No problem found."]
+    parts = [describe_input(job, trial.example), *_answers(trial), _statistics(trial), _estimate(trial)]
+    return printable("\n\n".join([*parts, *(map(describe_finding, findings) if findings else verdict)]))
 
 
 @running()
@@ -89,15 +91,14 @@ def score_answers(recipe: Recipe, file: Path) -> str:
     return printable("\n".join([*shown, "", *_reward_lines([SavedGroup(0, "", saved)])]))
 
 
-def _example(trial: Trial) -> str:
-    prompt = f"A prompt, as the model reads it:\n{quoted(trial.context)}"
+def _answers(trial: Trial) -> list[str]:
     if not trial.groups:
-        return f"{prompt}\nThe tokens that are trained after it:\n{quoted(trial.trained)}"
+        return []
     distinct = list({answer.transcript: answer for answer in trial.groups[0].answers}.values())
     distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
     half = SHOWN_ANSWERS // 2
     shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
-    return "\n".join([prompt, "Its best and worst answers:", *map(describe_answer, shown)])
+    return ["\n".join(["The best and worst answers to a prompt:", *map(describe_answer, shown)])]
 
 
 def _statistics(trial: Trial) -> str:

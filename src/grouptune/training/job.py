@@ -12,7 +12,7 @@ from grouptune.data.sources import load_source, warn_of_suspect_cells
 from grouptune.data.supervised import SupervisedExamples
 from grouptune.data.table import Table
 from grouptune.distributed.workers import ALONE, Workers
-from grouptune.episodes import Image
+from grouptune.episodes import Episode, Image
 from grouptune.errors import InputError
 from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.protocol import Method
@@ -77,6 +77,9 @@ class Job:
             self._examples = list(examples)
         for table in self.tables.values():
             warn_of_suspect_cells(table, recipe)
+        self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
+        for line in self.left_out:
+            log.warning(line)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
@@ -88,6 +91,17 @@ class Job:
             if differing := [key for key in first if first[key] != own.get(key)]:
                 raise InputError(f"workers 0 and {rank} have different rows in {differing[0]}; all need the same data")
         return first
+
+    def first_row_episodes(self) -> list[Episode]:
+        """The episodes of the first row that SFT trains on. Empty for a method that samples its episodes."""
+        if not isinstance(examples := self._examples[0], SupervisedExamples):
+            return []
+        rows = (examples.episodes(row, self.method.longest_episode) for row in range(len(examples.table)))
+        return next(filter(None, rows))
+
+    def unread_columns(self) -> list[str]:
+        """The columns of the training rows of which nothing reaches the model."""
+        return self._examples[0].unread_columns() if self._examples[0] else []
 
     def images_of(self, row: int) -> tuple[Image, ...]:
         assert self._examples[0] is not None

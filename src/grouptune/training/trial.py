@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from grouptune.episodes import Episode
 from grouptune.methods.protocol import Batch, Method, Stopwatch
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState, merge_rows
@@ -21,8 +22,7 @@ EVAL_ROWS = 64
 
 @dataclass(frozen=True)
 class Trial:
-    context: str  # of one episode, as the model reads it
-    trained: str  # and the tokens of it that carry loss
+    example: Sequence[Episode]  # one sampled episode, or all those of one supervised row
     groups: Sequence[SavedGroup]
     log_history: list[Metrics]
     steps: int
@@ -77,7 +77,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         batches.append(batch)
     later = method.late_in_training()
     later_seconds = stepper.step(later, 3, state)[2] if later else seconds
-    episode = next(episode for episode in batches[0].episodes if episode.chosen)
+    example = job.first_row_episodes() or [next(episode for episode in batches[0].episodes if episode.chosen)]
 
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
@@ -86,8 +86,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     return Trial(
-        job.codec.show(episode.tokens[: episode.chosen[0]]),
-        job.codec.show(episode.chosen_tokens),
+        example,
         [group for batch in batches for group in batch.samples],
         state.log_history,
         job.steps,

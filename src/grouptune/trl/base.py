@@ -37,7 +37,7 @@ from grouptune.trl.data import table_of
 from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, write_model_card
-from grouptune.trl.models import load_processing_class, loading_options, prepare_model
+from grouptune.trl.models import load_processing_class, loading_options, prepare_model, stop_generation_at
 from grouptune.trl.output import checkpoint_to_resume, clear_for_parts, move_old_adapter_aside
 from grouptune.trl.sharding import Fsdp
 from grouptune.trl.translate import OPTIMIZERS
@@ -136,6 +136,7 @@ class Trainer(ABC):
         held_out = self._held_out_jobs(self.eval_dataset, "eval") if self.eval_dataset is not None else {}
         self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
         job.has_images |= any(other.has_images for other in held_out.values())
+        stop_generation_at(self.model, job.codec.stop_ids)
         run = Path(job.recipe.output_dir)
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
         with propagating_failures(self._workers), locked(run, self._workers):

@@ -38,7 +38,9 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     kept, train_on = ["tools", "chat_template_kwargs"], "assistant" if args.assistant_only_loss else "auto"
     read: Callable[[Row], Row]
     if "input_ids" in columns:
-        masks = ["assistant_masks", *["completion_mask"] * bool(args.completion_only_loss)]
+        is_pair = {"prompt", "completion"} <= columns
+        completion_only = is_pair if args.completion_only_loss is None else args.completion_only_loss
+        masks = ["assistant_masks", *["completion_mask"] * completion_only]
         read, train_on = _column_selector("input_ids", *(["labels"] if "labels" in columns else masks)), "auto"
     elif formatting_func:
         if args.completion_only_loss:
@@ -47,11 +49,11 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     elif {"prompt", "completion"} <= columns:
         read = _column_selector("prompt", "completion", *kept)
         if args.completion_only_loss is False and args.assistant_only_loss:
-            read = lambda row: {"messages": row["prompt"] + row["completion"]}  # noqa: E731
+            read = lambda row: {**_column_selector(*kept)(row), "messages": row["prompt"] + row["completion"]}  # noqa: E731
         elif args.completion_only_loss is False:
             train_on = "all"
     elif column := next((name for name in ("conversations", "messages") if name in columns), None):
-        read = lambda row: {**_column_selector(*kept)(row), "messages": _as_chatml(row.get(column))}  # noqa: E731
+        read = lambda row: {**_column_selector(*kept)(row), "messages": row.get(column)}  # noqa: E731
     else:
         table.require(args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
         read = lambda row: {"text": row.get(args.dataset_text_field)}  # noqa: E731
@@ -60,11 +62,3 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
 
 def _column_selector(*columns: str) -> Callable[[Row], Row]:
     return lambda row: {column: row[column] for column in columns if column in row}
-
-
-def _as_chatml(messages: Any) -> Any:
-    """The messages with ShareGPT's keys "from" and "value" renamed to "role" and "content"."""
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        return messages  # which is reported with its row
-    names = {"from": "role", "value": "content"}
-    return [{names.get(key, key): value for key, value in message.items()} for message in messages]

@@ -117,6 +117,14 @@ def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTCon
             setattr(tokenizer, option, token)
 
 
+def stop_generation_at(model: Model, stop_ids: frozenset[int]) -> None:
+    """Make the model's own `generate` stop at the tokens that end a turn in training, as the saved model's does."""
+    declared = model.generation_config.eos_token_id
+    own = [declared] if isinstance(declared, int) else list(declared or ())
+    if new := sorted(stop_ids - set(own)):
+        model.generation_config.eos_token_id = own + new
+
+
 def _clone_template(model: Model, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
     """Copy the chat template of the model `name`, with its added tokens and its end token."""
     tokenizer.chat_template = read_chat_template(name)

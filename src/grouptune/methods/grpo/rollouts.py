@@ -162,7 +162,7 @@ class Rollouts:
             text = text[: min((text.index(stop) + len(stop) for stop in stops), default=None)]
             for turn_end in self._codec.stop_strings:
                 text = text.removesuffix(turn_end)
-        return text
+        return text.removesuffix(self._codec.turn_ends.before_stop)
 
 
 def _earned(answers: Sequence[Answer], context: Context) -> list[float]:
