@@ -29,14 +29,7 @@ def save_model(
 ) -> None:
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter)
-        if tables := _resized_tables(model):  # peft leaves some out, and their new rows would be drawn anew on loading
-            saved, state = load_file(folder / ADAPTER_FILE), adapter or model.state_dict()
-            missing = {name: state[name].to("cpu", copy=True) for name in tables if name not in saved}
-            save_file(
-                {name: values.clone() for name, values in saved.items()} | missing,
-                folder / ADAPTER_FILE,
-                {"format": "pt"},
-            )
+        _add_resized_tables(folder / ADAPTER_FILE, model, adapter)
     else:
         # Many published configs fail the validation that saving does.
         own_config, model.generation_config = model.generation_config, GenerationConfig()
@@ -47,6 +40,15 @@ def save_model(
     save_settings(folder, model, tokenizer, stop_ids, processor)
 
 
+def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor] | None) -> None:
+    """Add the resized tables that peft left out of `file`. Loading would draw their new rows at random."""
+    if tables := _resized_tables(model):
+        saved, state = load_file(file), state or model.state_dict()
+        if missing := {name: state[name] for name in tables if name not in saved}:
+            copies = {name: values.to("cpu", copy=True) for name, values in (saved | missing).items()}
+            save_file(copies, file, {"format": "pt"})
+
+
 def _resized_tables(model: PeftModel) -> list[str]:
     """The names of the frozen embedding tables, if tokens were added to those of the base model. Else none."""
     network = model.get_base_model()
@@ -54,7 +56,7 @@ def _resized_tables(model: PeftModel) -> list[str]:
         stored = type(network.config).from_pretrained(network.name_or_path, local_files_only=True)
     except (OSError, ValueError):  # the base model was never saved
         return []
-    if stored.get_text_config().vocab_size == network.config.get_text_config().vocab_size:
+    if len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, network.config)}) == 1:
         return []
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
     frozen = {id(values) for layer in layers for values in layer.parameters() if not values.requires_grad}
