@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
+from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -23,15 +24,13 @@ from grouptune.backends.cuda.attention import KernelPlan
 from grouptune.backends.cuda.backend import FAST_PATHS, CudaBackend
 from grouptune.backends.protocol import FastPath
 from grouptune.distributed.workers import ALONE
-from grouptune.sampling.completions import Completion, Request, StopRules
+from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution
 from grouptune.sampling.protocol import sample
 from grouptune.training import timed_paths
 from grouptune.training.assembly import tree_path
 from grouptune.training.verification import verified_backend
 
-NEVER = StopRules(frozenset())
-LONG = tuple(range(5, 45))
 without_gpu = pytest.mark.skipif(tiny_cuda.ON_GPU, reason="it stands in for a part of the GPU")
 with_gpu = pytest.mark.skipif(not tiny_cuda.ON_GPU, reason="only a GPU can show this")
 
@@ -60,43 +59,6 @@ def make_model(family="llama", lora=False, **changes):
 def engines(model):
     backend = tiny_cuda.backend()
     return tiny.engine(model, backend), tiny.engine(model, backend.keeping(()))
-
-
-def assert_same_episodes(found, expected):
-    assert [(item.tokens, item.stop) for item in found] == [(item.tokens, item.stop) for item in expected]
-    for ours, theirs in zip(found, expected, strict=True):
-        assert ours.logprobs + ours.entropies == pytest.approx(theirs.logprobs + theirs.entropies, abs=1e-4)
-
-
-class Conversations:
-    """A feed of several turns each, whose environments answer after different numbers of passes."""
-
-    def __init__(self, count, turns, max_tokens):
-        self.episodes, self._turns, self._max_tokens = {}, turns, max_tokens
-        self._pending = [(0, self._turn(LONG[:9], number, 0), None) for number in range(count)]
-        self._writing = 0
-
-    def take(self, patience):
-        skipped = 1 if self._writing else min((wait for wait, *_ in self._pending), default=0)
-        self._pending = [(wait - skipped, *rest) for wait, *rest in self._pending]
-        due = [item for item in self._pending if item[0] <= 0]
-        self._pending = [item for item in self._pending if item[0] > 0]
-        self._writing += len(due)
-        return [turn for _, turn, _ in due], [earlier for *_, earlier in due if earlier]
-
-    def give(self, completion):
-        self._writing -= 1
-        number, turn = divmod(completion.request.key, 100)
-        self.episodes[number, turn] = episode = completion.episode()
-        if turn + 1 < self._turns:
-            self._pending.append((number % 3, self._turn((*episode.tokens, 8, 9, 10), number, turn + 1), completion))
-
-    def play(self, engine, rules=NEVER, how=None):
-        engine.sampler.write(self, how or Distribution(), rules, 8)
-        return [episode for _, episode in sorted(self.episodes.items())]
-
-    def _turn(self, prompt, number, turn):
-        return Completion(Request(prompt, self._max_tokens, 100 * number + turn))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -134,6 +96,16 @@ def test_bursts_draw_what_the_reference_does_and_follow_new_weights(captures, fa
     assert after[0].logprobs[0] != before[3].logprobs[0]
     assert [replay is not None for replay in captures] == [True]
     assert not any(tensor.untyped_storage().nbytes() for tensor in ours.sampler._runner._cache.by_node.tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1"])
+def test_a_recurrent_state_stops_with_its_answer_in_the_middle_of_a_burst(captures, family):
+    options = StopRules(frozenset(range(11, 110))), Distribution(top_k=3)
+    found, expected = (Conversations(5, 3, 6).play(engine, *options, 4) for engine in engines(make_model(family)))
+    assert_same_episodes(found, expected)
+    assert {1, 6} < {len(item.chosen) for item in found}
+    assert [replay is not None for replay in captures] == [True]
 
 
 def test_conversations_pause_and_stop_as_the_references_do(captures):

@@ -12,12 +12,12 @@ pytest.importorskip("triton")
 
 import tiny_cuda
 
-from grouptune.backends.cuda.kernels import attention, draws, elementwise
+from grouptune.backends.cuda.kernels import attention, draws, elementwise, recurrence
 
 SCRIPT = Path(__file__).parent / "launched" / "compile_for_cuda.py"
 KERNELS = {
     name
-    for module in (attention, draws, elementwise)
+    for module in (attention, draws, elementwise, recurrence)
     for name, value in vars(module).items()
     if getattr(getattr(value, "fn", None), "__module__", None) == module.__name__ and not name.startswith("_")
 }

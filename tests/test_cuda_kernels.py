@@ -153,3 +153,27 @@ def test_a_logit_that_is_not_finite_gives_a_valid_token_and_nan(bad):
     drawn = draw(BACKEND, logits, zero, draw_noise(zero, zero, 300), Distribution())
     assert 0 <= drawn.tokens < 300
     assert drawn.logprobs.isnan()
+
+
+SLOTS = torch.tensor([[0, 2, 3, 3], [5, 2, 6, 7]], device=tiny.DEVICE)  # from zeros, in place, and a fork
+
+
+def steps_of_both(step, state_shape):
+    results = []
+    for backend in (BACKEND, REFERENCE):
+        states = backend.allocate_cache((8, *state_shape), torch.float32).copy_(noise(8, *state_shape, seed=9))
+        results.append((step(backend, states), states))
+    return results
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_convolutions_step(has_bias):
+    inputs = noise(4, 1200)[:, 50:1150], noise(1100, 4, seed=1), noise(1100) if has_bias else None
+    assert_close(*steps_of_both(lambda backend, states: backend.convolve_step(*inputs, states, SLOTS), (3, 1100)))
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+def test_a_recurrences_step(is_delta_rule):
+    inputs = *noise(4, 4, 10).chunk(2, 1), noise(4, 4, 40, seed=1), -noise(4, 4).abs(), noise(4, 4).sigmoid()
+    results = steps_of_both(lambda each, states: each.recur_step(*inputs, states, SLOTS, is_delta_rule), (4, 10, 40))
+    assert_close(*results, atol=1e-5, rtol=1e-5)

@@ -32,7 +32,7 @@ def saved(folder, step=1):
         ("qwen3", FORGETFUL_TEMPLATE),
         ("mistral", tiny.CHAT_TEMPLATE),
         ("gpt2", None),
-        ("lfm2", tiny.CHAT_TEMPLATE),
+        ("bloom", tiny.CHAT_TEMPLATE),
     ],
     ids=["llama", "drops reasoning", "window", "no template", "padded path"],
 )

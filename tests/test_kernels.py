@@ -220,6 +220,32 @@ def test_the_samplers_softmax(bench, width):
     assert bench.called == ["weigh_tokens"]
 
 
+SLOTS = torch.tensor([[0, 2, 3, 3, 4], [5, 2, 6, 7, 4]])  # from zeros, in place, and a fork
+
+
+@pytest.mark.parametrize(("channels", "width", "has_bias"), [(5, 2, False), (70, 3, True), (3000, 4, True)])
+def test_a_convolutions_step(bench, channels, width, has_bias):
+    shapes = (5, channels), (channels, width), (channels,), (8, width - 1, channels)
+    inputs, weight, bias, states = (bench.numbers(*shape).detach() for shape in shapes)
+    bias, exact_states = bias if has_bias else None, states.float().clone()
+    found = bench.backend.convolve_step(inputs, weight, bias, states, SLOTS)
+    bench.assert_near(found, REFERENCE.convolve_step(inputs.float(), weight.float(), bias, exact_states, SLOTS))
+    assert torch.equal(states.float(), exact_states)
+    assert bench.called == ["convolve_step"]
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+@pytest.mark.parametrize(("key_size", "size"), [(3, 5), (20, 83), (128, 128)])
+def test_a_recurrences_step(bench, key_size, size, is_delta_rule):
+    vectors = [bench.numbers(5, *shape).detach() for shape in ((2, key_size), (2, key_size), (6, size))]
+    gates, states = (-torch.rand(5, 6), torch.rand(5, 6)), torch.randn(8, 6, key_size, size)
+    exact_states = states.clone()
+    found = bench.backend.recur_step(*vectors, *gates, states, SLOTS, is_delta_rule)
+    bench.assert_near(found, REFERENCE.recur_step(*vectors, *gates, exact_states, SLOTS, is_delta_rule))
+    bench.assert_near(states, exact_states, 1e-5)
+    assert bench.called == ["recur_step"]
+
+
 def test_rows_are_scattered(bench):
     target, rows, places = (
         torch.zeros((900, 3, 7), dtype=bench.dtype),

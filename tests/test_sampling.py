@@ -182,7 +182,7 @@ def test_on_the_padded_path_a_prompt_is_read_once(family):
 @pytest.mark.parametrize(
     ("family", "shape", "batching"),
     [
-        ("lfm2", {}, Batching.SHARED_PREFILL),
+        ("lfm2", tiny.HYBRID["lfm2"], Batching.SHARED_PREFILL),
         (
             "minimax",
             {**tiny.GATED, "head_dim": 8, "num_local_experts": 2},

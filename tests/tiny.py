@@ -66,20 +66,45 @@ SHARING = {
         "max_window_layers": 2,
     },
 }
+DELTA_RULE = {
+    **GATED,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+SPARSE_DELTA_RULE = {**DELTA_RULE, **EXPERTS, "shared_expert_intermediate_size": 16}
+STATE_SPACE = {**GATED, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 32}
+HYBRID = {
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_5_moe_text": SPARSE_DELTA_RULE,
+    "qwen3_next": SPARSE_DELTA_RULE,
+    "lfm2": {**GATED, "layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": {
+        **STATE_SPACE,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+    },
+    "nemotron_h": {
+        **GATED,
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
+        "num_hidden_layers": 3,
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 32,
+    },
+    "falcon_h1": {**STATE_SPACE, "mamba_d_ssm": 64},
+}
 NOT_SHARING = {
     "bloom": SHAPE,
-    "lfm2": {**GATED, "layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "llama4_text": {**GATED, "head_dim": 8, "intermediate_size_mlp": 48, "attention_chunk_size": 16},
-    "qwen3_5_text": {
-        **GATED,
-        "head_dim": 16,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    },
 }
 
 
@@ -91,11 +116,21 @@ def make_model(family="llama", seed=0, **changes):
         "bos_token_id": None,
         "eos_token_id": 2,
         "pad_token_id": None,
-        **(SHARING | NOT_SHARING)[family],
+        **(SHARING | HYBRID | NOT_SHARING)[family],
         **changes,
     }
     config = AutoConfig.for_model(family, **settings)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval()
+    return remembering(AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval())
+
+
+def remembering(model):
+    """A new recurrent layer forgets within a few tokens, or hardly writes, and would hide a wrong state."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-4, -1)
+        elif name.endswith("dt_bias"):
+            parameter.data.uniform_(-1, 1)
+    return model
 
 
 def make_tokenizer(chat_template=CHAT_TEMPLATE, bos=False):

@@ -36,6 +36,10 @@ SHARING = {
         "text_config": QWEN_TEXT,
         "vision_config": {**LATER_QWEN, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
     },
+    "qwen3_5": {
+        "text_config": {**TEXT, **tiny.DELTA_RULE, "head_dim": 32, "rope_parameters": QWEN_TEXT["rope_parameters"]},
+        "vision_config": {**LATER_QWEN, "num_position_embeddings": 16},
+    },
 }
 NOT_SHARING = {
     "llava": {"text_config": {"model_type": "llama", **TEXT}, "vision_config": ENCODER, "vision_feature_layer": -1},
@@ -57,7 +61,7 @@ def make_processor(family):
         size = {"shortest_edge": 64, "longest_edge": 40 * 40}
         images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size=size)
         chat = template("<|vision_start|><|image_pad|><|vision_end|>")
-        kind = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}[family] + "Processor"
+        kind = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL") + "Processor"
         if transformers.is_torchvision_available():
             videos = getattr(transformers, f"{'Qwen3' if '3' in kind else 'Qwen2'}VLVideoProcessor")()
             return getattr(transformers, kind)(images, tokenizer, videos, chat_template=chat)
@@ -104,7 +108,7 @@ def make_model(family, seed=0):
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     if family == "gemma3":  # it starts as zeros, which would hide the image
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.15)
-    return model.to(tiny.DEVICE).eval()
+    return tiny.remembering(model).to(tiny.DEVICE).eval()
 
 
 def save_model(folder, family="idefics3"):

@@ -84,6 +84,17 @@ def between_products(backend, heads, key_heads, size, width, nodes):
         elementwise.gate(*empty(1, nodes, 8 * width).chunk(2, -1), is_gelu)
 
 
+def recurrences(backend, rows):
+    """At the sizes of Qwen3.5-4B and of Nemotron-H."""
+    slots = torch.empty(2, rows, dtype=torch.long)
+    for heads, key_heads, size, is_delta_rule in ((32, 16, 128, True), (128, 8, 64, False)):
+        query, value = (torch.empty(rows, *shape, dtype=backend.dtype) for shape in ((key_heads, 128), (heads, size)))
+        gate, states = torch.empty(rows, heads), backend.allocate_cache((1, heads, 128, size), torch.float32)
+        backend.recur_step(query, query, value, gate, gate, states, slots, is_delta_rule)
+        weight, history = value.new_empty(heads * size, 4), backend.allocate_cache((1, 3, heads * size), backend.dtype)
+        backend.convolve_step(value.flatten(1), weight, None if is_delta_rule else value[0], history, slots)
+
+
 def draws(backend, vocabulary, answers):
     logits, rows = torch.empty(answers, vocabulary), torch.empty(answers, dtype=torch.long)
     for candidates in (None, logits):
@@ -130,6 +141,9 @@ def main(card_name, *models):
         for answers in NODES[:4]:
             case = {"model": f"{vocabulary} tokens", "dtype": str(torch.float32), "nodes": answers}
             draws(backend, vocabulary, answers)
+    for rows in NODES[:4]:
+        case = {"model": "hybrids", "dtype": str(half), "nodes": rows}
+        recurrences(tiny_cuda.InterpretedBackend(torch.device("cpu"), half, card), rows)
     print(json.dumps(list(compiled.values())))
 
 

@@ -21,6 +21,8 @@ class FastPath(StrEnum):
     NORM = "The norm kernel"
     ACTIVATION = "The activation kernel"
     ROTATION = "The rotary embedding kernel"
+    RECURRENCE = "The recurrent layers' decode kernel"
+    INSTALLED_KERNELS = "The installed library for recurrent layers"  # such as flash-linear-attention
     HEAD = "The head's kernel"
     DRAWS = "The sampler's softmax kernel"
     MERGING = "The merged copy of the projections"
@@ -146,6 +148,32 @@ class Backend(Protocol):
 
     def rotate(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotary embedding of the two halves of [batch, heads, tokens, size], by the angles [batch, tokens, size]."""
+
+    def convolve_step(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor
+    ) -> Tensor:
+        """One token of a causal depthwise convolution: [rows, channels], with a weight of [channels, width].
+
+        `states` are the earlier inputs, [slots, width - 1, channels]. Row r reads slots[0, r] and writes slots[1, r].
+        """
+
+    def recur_step(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        rate: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        is_delta_rule: bool,
+    ) -> Tensor:
+        """One token of state = decay x state + rate x key value^T. Returns state^T query, in the shape of `value`.
+
+        The query and key are [rows, key heads, key size], the value [rows, heads, size], the gates [rows, heads] in
+        fp32, and `states` [slots, heads, key size, size]. `slots` are as above. The delta rule normalises the query
+        and key, scales the query, and takes from the value what the decayed state already gives for the key.
+        """
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         """target[places] = rows"""

@@ -21,7 +21,7 @@ from grouptune.errors import InputError, first_line
 from grouptune.models.adapters import is_quantised
 from grouptune.models.head import Head
 from grouptune.models.layers import source_modules
-from grouptune.models.mixers.registry import MIXERS, layer_types
+from grouptune.models.mixers.registry import unserved_layer_types, without_installed_kernels
 from grouptune.models.patching import Patch, Stage, attention_implementation, patched
 from grouptune.models.policy import Policy
 from grouptune.models.scorers import PaddedScorer, Scorer, TreeScorer
@@ -47,7 +47,7 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     config = model.config.get_text_config()
     episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
     model.eval()
-    with torch.no_grad(), patched(_fp32_attention(model)), _short_window(config):
+    with torch.no_grad(), patched(_fp32_attention(model), without_installed_kernels(model)), _short_window(config):
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
         expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
 
@@ -63,7 +63,7 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
         elif policy.vision and not policy.vision.shares:
             obstacle = "the way in which it reads images is not known"
         else:
-            obstacle = _obstacle_in(config) or _disagreement(TreeScorer(TreeModel(policy)), episodes, expected)
+            obstacle = _obstacle_in(model) or _disagreement(TreeScorer(TreeModel(policy)), episodes, expected)
     if obstacle:
         log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower padded path.")
     return policy, obstacle is None
@@ -81,11 +81,11 @@ def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
     return [attention_implementation(model.config.get_text_config(), "eager"), *patches]
 
 
-def _obstacle_in(config: PreTrainedConfig) -> str | None:
+def _obstacle_in(model: PreTrainedModel) -> str | None:
     """A reason not to share that the config gives. It might show only on texts longer than the probe's."""
-    if others := set(layer_types(config)) - MIXERS.keys():
+    if others := unserved_layer_types(model):
         return f"it has {min(others)} layers"
-    if getattr(config, "attention_chunk_size", None):
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
         return "it attends in chunks"
     return None
 

@@ -9,6 +9,7 @@ from grouptune.backends.budget import Budget
 from grouptune.episodes import Image
 from grouptune.models.activation_cache import ActivationCache
 from grouptune.models.mixers.protocol import MixerPlan, NodeCache
+from grouptune.models.mixers.recurrent import RecurrentMixer
 from grouptune.models.mixers.registry import mixers_for
 from grouptune.models.patching import Patch
 from grouptune.models.policy import Policy
@@ -20,7 +21,8 @@ class TreeModel:
 
     def __init__(self, policy: Policy, activation_budget: Budget | None = None) -> None:
         self.policy = policy
-        self.mixers = mixers_for(policy.model.config.get_text_config(), policy.backend)
+        self.mixers = mixers_for(policy.model, policy.backend)
+        self.is_recurrent = any(isinstance(mixer, RecurrentMixer) for mixer in self.mixers)
         self.trunk = policy.model.get_decoder() if policy.vision else policy.model.base_model
         self.activations = ActivationCache(self.trunk, policy.backend, activation_budget)
 

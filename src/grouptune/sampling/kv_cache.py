@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grouptune.backends.protocol import Backend
 
-FIRST_NODES, FIRST_SLOTS = 4096, 32
+FIRST_NODES, FIRST_SLOTS = 4096, 8
 
 
 class RowCache:

@@ -23,8 +23,10 @@ from grouptune.sampling.decode_steps import (
     pass_inputs,
 )
 from grouptune.sampling.kv_cache import CacheWriter, KvCache
+from grouptune.sampling.state_slots import StateSlots
 from grouptune.tree.prefix_tree import PrefixTree, Run, new_nodes, new_positions
 
+STATES_SHARE = 0.25  # of the free memory, for a state for each sequence. Forks and growth may triple that
 KEPT_SHARE = 0.05  # of the device's memory. A larger cache is freed after sampling even if that costs new captures
 
 
@@ -38,6 +40,8 @@ class ModelRunner:
         self._activation_rows = np.empty(0, dtype=np.int64)  # by node. Nodes are used again, and those rows are not
         self._weight_addresses: list[int] = []
         self._tree, self._spare_node, self._batch_size = PrefixTree(), 0, 1
+        self.states: StateSlots | None = None  # of the present tree, if the model has any
+        self._most_sequences: int | None = None
         self._padding = Run(np.zeros(1, dtype=np.int64), 0)
 
     @contextmanager
@@ -50,6 +54,7 @@ class ModelRunner:
             self._steps.forget()
         self._merged.refresh()
         self._tree, self._batch_size = PrefixTree(backend.page_size), batch_size
+        self.states = StateSlots() if self._model.is_recurrent else None
         self._spare_node = self._tree.new_page()  # padding is written there
         self._padding = Run(np.array([self._spare_node]), 0, self._model.policy.positions([0], (), 1))
         try:
@@ -67,13 +72,20 @@ class ModelRunner:
         self._merged.release_memory()
         self._activations.release_memory()
 
+    @property
+    def most_sequences(self) -> int:
+        """The batch size, or fewer if their recurrent states would not fit. The first pass shows how large one is."""
+        if self._most_sequences is None and (state_bytes := self._cache.by_slot.row_bytes):
+            self._most_sequences = max(1, int(STATES_SHARE * self._backend.free_memory()) // state_bytes)
+        return min(self._batch_size, self._most_sequences or (1 if self.states else self._batch_size))
+
     def can_burst(self, sequences: int) -> bool:
         return self._backend.decodes_in_bursts and self._step(sequences) is not None
 
     def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
         """One forward pass over the new nodes of `runs`, whose ids are `tokens`."""
         self._make_room(runs)
-        step = self._step(len(runs)) if len(runs) == len(tokens) and not images else None
+        step = self._step(len(runs)) if all(run.is_step for run in runs) and not images else None
         count = step.inputs.shape[1] if step else self._backend.padded_size(len(tokens))
         rows = self._activations.take_rows(len(tokens), count)
         self._activation_rows[new_nodes(runs)] = rows[: len(tokens)]
@@ -106,6 +118,10 @@ class ModelRunner:
             step.inputs.copy_(inputs)
             step.inputs[TOKENS, :count] = burst.tokens
             nodes.masked_fill_(burst.has_stopped, self._spare_node)
+            if self.states:
+                is_idle = step.inputs[NODES] == self._spare_node
+                for mixer in step.plans:
+                    mixer.pause(is_idle)
             step.replay()
             for mixer in step.plans:
                 mixer.advance()
@@ -123,7 +139,7 @@ class ModelRunner:
         return self._model.policy.head.logits(self._backend, self._cache.features.index_select(0, nodes))
 
     def _make_room(self, runs: Sequence[Run]) -> None:
-        if self._cache.reserve(self._tree.capacity, 0):
+        if self._cache.reserve(self._tree.capacity, self.states.capacity if self.states else 0):
             self._steps.caches_moved()
         if len(self._activation_rows) < self._cache.by_node.capacity:
             self._activation_rows = np.resize(self._activation_rows, self._cache.by_node.capacity)
@@ -132,7 +148,7 @@ class ModelRunner:
     def _step(self, sequences: int) -> DecodeStep | None:
         if self._backend.captures_outlive_caches:  # all sizes at once, so that no later step of the run is held up
             size = 0
-            while size < self._batch_size and (step := self._steps.get(size + 1, self._padding)):
+            while size < self.most_sequences and (step := self._steps.get(size + 1, self._padding)):
                 size = step.inputs.shape[1]
         return self._steps.get(sequences, self._padding)
 

@@ -65,8 +65,8 @@ class _Sequence:
 class Scheduler:
     """The queues of one call of the sampler. It decides what is computed, and the runner computes it."""
 
-    def __init__(self, policy: Policy, runner: ModelRunner, tree: PrefixTree, batch_size: int) -> None:
-        self._policy, self._runner, self._tree, self._batch_size = policy, runner, tree, batch_size
+    def __init__(self, policy: Policy, runner: ModelRunner, tree: PrefixTree) -> None:
+        self._policy, self._runner, self._tree, self._states = policy, runner, tree, runner.states
         self._waiting = deque[Completion]()
         self._running: list[_Sequence] = []
         self._paused: dict[Completion, list[int]] = {}  # finished, but held in case a next turn continues them
@@ -86,27 +86,29 @@ class Scheduler:
             start = time.perf_counter()
             self._admit()
             for completion in ended:  # only now, when the turns that continue them hold their nodes
-                self._tree.release(self._paused.pop(completion))
+                self._release(self._paused.pop(completion))
             if new:  # neighbours are decoded together, and should have much in common
                 self._running.sort(key=lambda sequence: sequence.completion.request.prompt)
             self._draw(drawer)
             patience = min(LONGEST_PATIENCE, PATIENCE * (time.perf_counter() - start))
             self._pause_finished(feed)
             for sequence in self._running:
-                self._extend(sequence, sequence.completion.answer[-1:])
+                run = sequence.extend(self._tree, token := sequence.completion.answer[-1:])
+                self._queue(self._states.step(run) if self._states else run, token)
 
     def _admit(self) -> None:
         """Fill the free places, and compute all new nodes: a prompt rides along with the decode step."""
-        while self._waiting and len(self._running) < self._batch_size:
+        while self._waiting and len(self._running) < self._runner.most_sequences:
             sequence = _Sequence(self._waiting.popleft(), self._policy)
             request = sequence.completion.request
-            if self._extend(sequence, request.prompt):
+            run = sequence.extend(self._tree, request.prompt)
+            if self._queue(self._states.admit(run) if self._states else run, request.prompt):
                 self._images += request.images
             self._running.append(sequence)
             held, _ = self._tree.extend(ROOT, request.prompt)
             self._tree.release(self._last_prompt)
             self._last_prompt = held
-            if len(self._tokens) >= PREFILL_TOKENS:
+            if len(self._tokens) >= PREFILL_TOKENS or len(self._running) == self._runner.most_sequences:
                 self._compute()
         self._compute()
 
@@ -114,22 +116,26 @@ class Scheduler:
         """The next tokens of each running sequence. For the first, those that are still the same share their logits."""
         leaves: dict[int, int] = {}
         rows = [leaves.setdefault(sequence.leaf, len(leaves)) for sequence in self._running]
-        completions, length = [sequence.completion for sequence in self._running], self._burst_length()
+        completions, length = [sequence.completion for sequence in self._running], self._burst_length(drawer)
         burst = Burst(drawer, completions, length, self._runner.logits(list(leaves)), rows)
         if length == 1:
             burst.finish()
             return
         runs = [sequence.reserve(self._tree, length - 1) for sequence in self._running]
+        runs = [self._states.start_burst(run) for run in runs] if self._states else runs
         self._runner.decode(runs, burst)
         burst.finish()
         for sequence, run in zip(self._running, runs, strict=True):
             sequence.settle(self._tree, run)
+            if self._states:
+                self._states.end_burst(run, sequence.leaf)
 
-    def _burst_length(self) -> int:
+    def _burst_length(self, drawer: Drawer) -> int:
         """Answers that have gone on for long are likely to go on, so their bursts are longer."""
         completions = [sequence.completion for sequence in self._running]
         written, room = max(len(each.answer) for each in completions), max(each.room for each in completions)
-        if room == 1 or not self._runner.can_burst(len(completions)):
+        # Only the host finds a stop string, and by then a state would have gone past it.
+        if room == 1 or (self._states and drawer.rules.strings) or not self._runner.can_burst(len(completions)):
             return 1
         length = min(LONGEST_BURST, max(SHORTEST_BURST, written // 2))
         return room if room < length + SHORTEST_BURST else length
@@ -142,9 +148,13 @@ class Scheduler:
                 feed.give(completion)
         self._running = [sequence for sequence in self._running if not sequence.completion.stop]
 
-    def _extend(self, sequence: _Sequence, tokens: Sequence[int]) -> bool:
-        """Returns whether any of these tokens must be computed."""
-        run = sequence.extend(self._tree, tokens)
+    def _release(self, path: Sequence[int]) -> None:
+        if self._states:
+            self._states.release(path[-1])
+        self._tree.release(path)
+
+    def _queue(self, run: Run, tokens: Sequence[int]) -> bool:
+        """Add a run that ends in these tokens to the coming pass. Returns whether any of them must be computed."""
         if run.new_count:
             self._runs.append(run)
             self._tokens += tokens[-run.new_count :]
@@ -153,4 +163,6 @@ class Scheduler:
     def _compute(self) -> None:
         if self._runs:
             self._runner.compute(self._runs, self._tokens, self._images)
+        if self._states:
+            self._states.passed()
         self._runs, self._tokens, self._images = [], [], []

@@ -20,7 +20,7 @@ class TreeSampler:
         self._policy.model.eval()
         drawer = Drawer(self._policy, how, rules, self._weights_version)
         with self._runner.new_tree(batch_size) as tree:
-            Scheduler(self._policy, self._runner, tree, batch_size).run(feed, drawer)
+            Scheduler(self._policy, self._runner, tree).run(feed, drawer)
 
     def weights_changed(self, version: int) -> None:
         self._weights_version = version  # each call reads the weights anew, at addresses that stay

@@ -1,14 +1,15 @@
 """The prefix tree: one node for each distinct (prefix, token) pair."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 ROOT = -1
+EMPTY_SLOT, SPARE_SLOT = 0, 1  # of recurrent states: one that stays zeros, and one that padding writes
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,18 @@ class Run:
     path: NDArray[np.int64]
     start: int
     positions: NDArray[np.int64] | None = None  # [axes, depth], for a model whose positions are not the depths
+    # For recurrent layers in the sampler. Without a `source`, the run starts at the root or within its pass.
+    source: int | None = None  # the slot with the state above the run
+    slots: Mapping[int, int] = field(default_factory=dict)  # by node: where the states of new nodes are to be kept
 
     @property
     def new_count(self) -> int:
         return len(self.path) - self.start
+
+    @property
+    def is_step(self) -> bool:
+        """True for one new node that needs no state from its own pass."""
+        return self.new_count == 1 and (self.source is not None or not self.start or not self.slots)
 
 
 def new_nodes(runs: Sequence[Run]) -> NDArray[np.int64]:

@@ -34,7 +34,7 @@ class CpuBackend(ReferenceBackend):
         self._library = library or best_library(dtype)
         self._products = TorchProducts()
         if self._library:
-            self.fast_paths = [path for path in FastPath if path is not FastPath.MERGING]
+            self.fast_paths = [path for path in FastPath if path not in (FastPath.MERGING, FastPath.INSTALLED_KERNELS)]
             self._products = KernelProducts(self._library, () if library else faster_in_torch(self._library))
 
     @staticmethod
@@ -109,6 +109,33 @@ class CpuBackend(ReferenceBackend):
         if is_recomputable(values):  # or else keeping them would cost as much as keeping the result
             return apply_recomputably(Rotation, (library,), values, *angles)
         return apply(Rotation, library, values, *angles)
+
+    def convolve_step(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor
+    ) -> Tensor:
+        if not (library := self._kernels(FastPath.RECURRENCE, inputs, weight, bias, states)):
+            return super().convolve_step(inputs, weight, bias, states, slots)
+        output, tensors = temporary(inputs.shape, inputs.dtype), (inputs.contiguous(), weight.contiguous(), bias)
+        library.call("convolve_step", *tensors, states, slots, output, len(inputs), *weight.shape)
+        return output
+
+    def recur_step(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        rate: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        is_delta_rule: bool,
+    ) -> Tensor:
+        if not (library := self._kernels(FastPath.RECURRENCE, query, key, value)):
+            return super().recur_step(query, key, value, log_decay, rate, states, slots, is_delta_rule)
+        tensors = [each.contiguous() for each in (query, key, value, log_decay, rate)]
+        output, sizes = temporary(value.shape, value.dtype), (*value.shape[:2], *key.shape[1:], value.shape[2])
+        library.call("recur_step", *tensors, states, slots, output, *sizes, is_delta_rule)
+        return output
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         # The kernel only spares a captured step PyTorch's overhead.

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from grouptune.backends.cuda import draws, elementwise
+from grouptune.backends.cuda import draws, elementwise, recurrence
 from grouptune.backends.cuda.attention import CapturedPlan, KernelPlan
 from grouptune.backends.cuda.cards import Card
 from grouptune.backends.cuda.device import PlainCudaBackend
@@ -21,7 +21,8 @@ from grouptune.tree.prefix_tree import Run
 log = logging.getLogger(__name__)
 
 LEAST_CAPTURED_ROWS = 8
-FAST_PATHS = FastPath.ATTENTION, FastPath.NORM, FastPath.ROTATION, FastPath.DRAWS, FastPath.MERGING, FastPath.CAPTURE
+LEFT_TO_TORCH = FastPath.TOWER_ATTENTION, FastPath.LINEAR, FastPath.ACTIVATION, FastPath.HEAD
+FAST_PATHS = [path for path in FastPath if path not in LEFT_TO_TORCH]
 
 
 class CudaBackend(PlainCudaBackend):
@@ -64,6 +65,26 @@ class CudaBackend(PlainCudaBackend):
         if self._is_sampling_with(FastPath.ROTATION) and len(values) == len(cos) == 1 and values.shape[3] % 2 == 0:
             return elementwise.rotate([values], cos, sin)[0]
         return super().rotate(values, cos, sin)
+
+    def convolve_step(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor
+    ) -> Tensor:
+        step = recurrence.convolve_step if FastPath.RECURRENCE in self.fast_paths else super().convolve_step
+        return step(inputs, weight, bias, states, slots)
+
+    def recur_step(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        rate: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        is_delta_rule: bool,
+    ) -> Tensor:
+        step = recurrence.recur_step if FastPath.RECURRENCE in self.fast_paths else super().recur_step
+        return step(query, key, value, log_decay, rate, states, slots, is_delta_rule)
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         if is_movable(target):

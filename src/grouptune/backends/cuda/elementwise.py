@@ -53,7 +53,7 @@ def rotate(
     outputs = [each.new_empty((1, tokens, each.shape[1], size)) for each in values]
     operands: list[Any] = []
     for each, weight, output in zip(values, weights, outputs, strict=False):
-        operands += [*_rows(each[0].transpose(0, 1).flatten(1)), weight, output]
+        operands += [*strided_rows(each[0].transpose(0, 1).flatten(1)), weight, output]
     heads, half = [each.shape[1] for each in values], size // 2
     kernels.rotate[tokens, cdiv(max(heads), ROTATED_HEADS)](
         *(operands + [None] * 4)[:8],
@@ -67,7 +67,7 @@ def gate(gates: Tensor, values: Tensor, is_gelu: bool) -> Tensor:
     """SiLU or GELU of `gates`, times `values`."""
     output, size = gates.new_empty(gates.shape), gates.shape[-1]
     kernels.gate[gates.numel() // size, cdiv(size, COLUMNS)](
-        *_rows(gates.reshape(-1, size)), *_rows(values.reshape(-1, size)), output, is_gelu, size, COLUMNS
+        *strided_rows(gates.reshape(-1, size)), *strided_rows(values.reshape(-1, size)), output, is_gelu, size, COLUMNS
     )
     return output
 
@@ -78,13 +78,13 @@ def scatter_rows(targets: Sequence[Tensor], places: Tensor, sources: Sequence[Te
     """target[places] = source, for one or two pairs of the same shape and dtype."""
     operands: list[Any] = []
     for source, target in zip(sources, targets, strict=True):
-        operands += [*_rows(source.reshape(len(places), -1)), handle(target)]
+        operands += [*strided_rows(source.reshape(len(places), -1)), handle(target)]
     size = sources[0].numel() // len(places)
     width = min(COLUMNS, next_power_of_2(size))
     kernels.scatter_rows[len(places), cdiv(size, width)](places, *(operands + [None] * 3)[:6], size, width)
 
 
-def _rows(matrix: Tensor) -> tuple[Tensor, int]:
+def strided_rows(matrix: Tensor) -> tuple[Tensor, int]:
     """The matrix with dense rows, and the stride between them. A slice of a merged projection needs no copy."""
     dense = matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
     return dense, dense.stride(0)

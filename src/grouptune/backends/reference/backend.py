@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.backends.protocol import AttentionPlan, DecodePlan, Draws, FastPath, Projection
+from grouptune.backends.reference import recurrence
 from grouptune.backends.reference.attention import BlockPlan
 from grouptune.backends.reference.draws import race
 from grouptune.backends.reference.head import ChunkedLogprobs
@@ -119,6 +120,24 @@ class ReferenceBackend:
     def rotate(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         low, high = values.chunk(2, dim=-1)
         return values * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None]
+
+    def convolve_step(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor
+    ) -> Tensor:
+        return recurrence.convolve_step(inputs, weight, bias, states, slots)
+
+    def recur_step(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        rate: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        is_delta_rule: bool,
+    ) -> Tensor:
+        return recurrence.recur_step(query, key, value, log_decay, rate, states, slots, is_delta_rule)
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         target.index_copy_(0, places, rows)

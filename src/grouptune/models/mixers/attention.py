@@ -39,6 +39,9 @@ class _DecodePass(_Pass[DecodePlan]):
     def update(self, runs: Sequence[Run]) -> None:
         self.plan.update(runs)
 
+    def pause(self, is_idle: Tensor) -> None:
+        """It has no state but by node."""
+
     def advance(self) -> None:
         self.plan.advance()
 

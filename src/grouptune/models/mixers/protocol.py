@@ -32,11 +32,14 @@ class MixerDecodePlan(MixerPlan, Protocol):
 
     def update(self, runs: Sequence[Run]) -> None: ...
 
+    def pause(self, is_idle: Tensor) -> None:
+        """From now on, these rows change no state."""
+
     def advance(self) -> None: ...
 
 
 class Mixer(Protocol):
-    """`registry.py` says which of a config's layer types it serves."""
+    """`registry.py` says which models and layer types it serves."""
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> MixerPlan: ...
 

@@ -1,23 +1,51 @@
-"""The mixer for each type of layer."""
+"""The mixers that a model needs."""
 
-from collections.abc import Callable
+import inspect
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend
+from grouptune.models.layers import source_modules
 from grouptune.models.mixers.attention import AttentionMixer
+from grouptune.models.mixers.convolution import ConvolutionMixer
+from grouptune.models.mixers.delta_rule import DeltaRuleMixer
 from grouptune.models.mixers.protocol import Mixer
+from grouptune.models.mixers.recurrent import RecurrentMixer
+from grouptune.models.mixers.state_space import StateSpaceMixer
+from grouptune.models.patching import Patch, Stage
 
-MIXERS: dict[str, Callable[[PreTrainedConfig, Backend], Mixer]] = {  # by the names in a config's `layer_types`
-    "full_attention": AttentionMixer,
-    "sliding_attention": AttentionMixer,
+RECURRENT_MIXERS = ConvolutionMixer, DeltaRuleMixer, StateSpaceMixer
+SCANS = DeltaRuleMixer, StateSpaceMixer
+# By the names in a config's `layer_types`: the mixers of which such a layer needs one, beside attention.
+LAYER_TYPES: dict[str, tuple[type[RecurrentMixer], ...]] = {
+    **dict.fromkeys(["full_attention", "sliding_attention", "attention", "mlp", "moe"], ()),
+    **dict.fromkeys(["linear_attention", "mamba", "hybrid"], SCANS),
+    "conv": (ConvolutionMixer,),
 }
 
 
-def layer_types(config: PreTrainedConfig) -> list[str]:
-    """The distinct ones. A config that lists none is taken to have attention, which the start-up probe then tests."""
-    return sorted(set(getattr(config, "layer_types", None) or ["full_attention"]))
+def mixers_for(model: PreTrainedModel, backend: Backend) -> list[Mixer]:
+    """Attention, and each recurrent mixer whose function is in the model's source."""
+    found = {kind: source_modules(model, kind.function) for kind in RECURRENT_MIXERS}
+    recurrent = [kind(sources, backend) for kind, sources in found.items() if sources]
+    return [AttentionMixer(model.config.get_text_config(), backend), *recurrent]
 
 
-def mixers_for(config: PreTrainedConfig, backend: Backend) -> list[Mixer]:
-    return [make(config, backend) for make in dict.fromkeys(MIXERS[name] for name in layer_types(config))]
+def unserved_layer_types(model: PreTrainedModel) -> list[str]:
+    """A config that lists no types is taken to have attention, which the start-up probe then tests."""
+
+    def is_served(name: str) -> bool:
+        kinds = LAYER_TYPES.get(name)
+        return kinds is not None and (not kinds or any(source_modules(model, kind.function) for kind in kinds))
+
+    names = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return sorted(name for name in names if not is_served(name))
+
+
+def without_installed_kernels(model: PreTrainedModel) -> list[Patch]:
+    """Makes the stock model's recurrent layers use their PyTorch code, whose fp32 is exact."""
+    return [
+        Patch(Stage.KERNELS, source, kind.function, inspect.unwrap)
+        for kind in RECURRENT_MIXERS
+        for source in source_modules(model, kind.function)
+    ]

@@ -22,7 +22,7 @@ from transformers.utils import cached_file
 from grouptune.errors import InputError, first_line, suggestion
 
 # These put the tower's output in the placeholders' places, and are plain causal models from there on.
-SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 

@@ -1,0 +1,61 @@
+"""The unbranched pieces of a pass's tokens, for layers that carry a state from each token to the next."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from grouptune.tree.prefix_tree import EMPTY_SLOT, Run, new_nodes
+
+FREE_PADDING = 256  # tokens. Below this, another call would cost more than the padding does
+
+
+@dataclass(frozen=True)
+class Segment:
+    tokens: range  # of the pass
+    depth: int  # how many of the pass's segments lie above it
+    parent: int | None  # the segment whose last state it starts from
+    source: int  # the slot that it starts from, if it has no parent
+    target: int | None  # the slot that gets its last state
+
+
+def cut_segments(runs: Sequence[Run]) -> list[Segment]:
+    """In the order of the tokens. A segment ends at a fork, at the end of its run, and where a state is kept."""
+    nodes = new_nodes(runs).tolist()
+    token_of = {node: token for token, node in enumerate(nodes)}
+    spans = list(pairwise(accumulate((run.new_count for run in runs), initial=0)))
+    above = [token_of[run.path[run.start - 1]] if run.start and run.source is None else None for run in runs]
+    forks = set(above)
+
+    segments, ends = list[Segment](), list[int]()
+    for run, (start, end), parent_token in zip(runs, spans, above, strict=True):
+        parent = None if parent_token is None else bisect_left(ends, parent_token)
+        for token in range(start, end):
+            if token + 1 == end or token in forks or nodes[token] in run.slots:
+                depth = 0 if parent is None else segments[parent].depth + 1
+                source, target = run.source or EMPTY_SLOT, run.slots.get(nodes[token])
+                segments.append(Segment(range(start, token + 1), depth, parent, source, target))
+                ends.append(token)
+                start, parent = token + 1, len(segments) - 1
+    return segments
+
+
+def batch_segments(segments: Sequence[Segment]) -> list[list[int]]:
+    """Indices of the segments that run together, parents first: those of one depth and of similar lengths."""
+    by_depth = defaultdict(list)
+    for index in sorted(range(len(segments)), key=lambda index: -len(segments[index].tokens)):
+        by_depth[segments[index].depth].append(index)
+    return [batch for depth in sorted(by_depth) for batch in _little_padding(segments, by_depth[depth])]
+
+
+def _little_padding(segments: Sequence[Segment], longest_first: Sequence[int]) -> Iterator[list[int]]:
+    batch, tokens = list[int](), 0
+    for index in longest_first:
+        length = len(segments[index].tokens)
+        if batch and (len(batch) + 1) * len(segments[batch[0]].tokens) > 1.5 * (tokens + length) + FREE_PADDING:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(index)
+        tokens += length
+    yield batch
