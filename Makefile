@@ -43,7 +43,4 @@ bench: $(READY)
 	$(if $(ARGS),,$(BIN)/python benchmarks/decoding.py)
 
 gpu-check: $(READY)
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device was found.')"
-	GROUPTUNE_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/test_equivalence.py tests/test_sampling.py \
-		tests/test_objectives.py tests/test_training.py tests/test_vision.py tests/test_cuda_backend.py
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

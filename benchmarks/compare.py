@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from limit import Machine
-from workloads import WORKLOADS
+from workloads import HYBRID_MODEL, USUAL_WORKLOADS, WORKLOADS, save_hybrid_model
 
 from grouptune.backends.choice import choose_backend, choose_device
 
@@ -58,7 +58,7 @@ def measure(script: str, arguments: list[str], environment: dict[str, str], mach
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=USUAL_WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=4, help="including the first, which is not counted")
     parser.add_argument("--default-allocator", action="store_true", help="leave TRL's allocator as it is")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
@@ -66,6 +66,8 @@ def main() -> None:
     if options.steps < 2 or set(options.workloads) - set(WORKLOADS):
         parser.error(f"give at least 2 steps, and workloads from {', '.join(WORKLOADS)}")
 
+    if any(WORKLOADS[name].model == HYBRID_MODEL for name in options.workloads):
+        save_hybrid_model()
     backend = choose_backend(choose_device(), options.dtype)
     dtype, machine = str(backend.dtype).removeprefix("torch."), Machine.measure(backend)
     print(f"{backend.name}, {os.cpu_count()} cores, {machine}, median of {options.steps - 1} steps\n")

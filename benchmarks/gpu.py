@@ -1,7 +1,9 @@
-"""The GPU workloads beside TRL, and the peak memory of QLoRA at 7B. All models are random, so it needs no network."""
+"""The GPU workloads beside TRL, and the peak memory of QLoRA at 7B. All models are random, so it needs no network.
+
+Each result is a line of three cells between tabs, which gpu_check.py puts in its table.
+"""
 
 import argparse
-import importlib.util
 import multiprocessing
 import os
 import random
@@ -23,7 +25,7 @@ from workloads import GROUP_SIZE, LEARNING_RATE, random_reward
 import grouptune
 from grouptune.backends.choice import choose_backend, choose_device, choose_dtype
 
-STEPS, RANK = 4, 16
+STEPS, RANK = 3, 16
 FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {  # Qwen2.5's, and last the key heads and whether the head is tied
     "1.5B": (151936, 1536, 8960, 28, 12, 2, True),
@@ -39,11 +41,13 @@ class Workload:
     answer: int
     prompts: int = 8
     quantization: str | None = None
+    least_gain: float | None = None  # over TRL without vLLM
+    least_bandwidth: float | None = None  # the share that decoding must reach
 
 
 WORKLOADS = {
-    "gpu-long": Workload("1.5B", 100, 1024),
-    "gpu-context": Workload("1.5B", 2000, 128),
+    "gpu-long": Workload("1.5B", 100, 1024, least_gain=3, least_bandwidth=0.5),
+    "gpu-context": Workload("1.5B", 2000, 128, least_gain=6),
     "qlora-7b": Workload("7B", 100, 256, prompts=2, quantization="4bit"),
 }
 
@@ -99,7 +103,7 @@ def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> t
         num_generations=GROUP_SIZE,
         max_completion_length=workload.answer,
         learning_rate=LEARNING_RATE,
-        max_steps=STEPS,
+        max_steps=2,  # a step of `gpu-long` takes it most of a minute
         save_strategy="no",
         disable_tqdm=True,
     )
@@ -126,13 +130,27 @@ def apart(function: Any, *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
+def decoded_bytes(workload: Workload, model: Path) -> float:
+    """What a step's decoding must read: for each token the weights, and the keys and values of every distinct node."""
+    *_, width, _, layers, heads, key_heads, _ = SHAPES[workload.shape]
+    nodes = workload.prompts * (workload.prompt + GROUP_SIZE * workload.answer / 2)  # on average
+    cache = nodes * layers * 2 * key_heads * (width // heads) * torch.bfloat16.itemsize
+    return workload.answer * (sum(file.stat().st_size for file in model.glob("*.safetensors")) + cache)
+
+
+def report(what: str, found: str, value: float = 0.0, target: float | None = None) -> None:
+    verdict = "" if target is None else "ok" if value >= target else f"SHORT of {target}"
+    print(what, found, verdict, sep="\t", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--tiny", action="store_true", help="a toy size, to try this script on any machine")
+    parser.add_argument("--vllm", action="store_true", help="give TRL vLLM, which must be installed")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    speed, use_vllm = apart(bandwidth), bool(importlib.util.find_spec("vllm"))
+    speed, peer = apart(bandwidth), "TRL with vLLM" if options.vllm else "TRL without vLLM"
     with tempfile.TemporaryDirectory() as temporary:
         for name in options.workloads:
             workload = replace(WORKLOADS[name], shape="tiny", prompt=9, answer=6) if options.tiny else WORKLOADS[name]
@@ -140,15 +158,14 @@ def main() -> None:
                 apart(save_model, model, workload.shape)
             history, peak = apart(with_grouptune, model, workload, Path(temporary, name))
             step, sampling = (median(row[key] for row in history) for key in ("step_time", "time/sample"))
-            print(f"{name}: grouptune {step:.2f} s a step, peak {peak / 1e9:.1f} GB", flush=True)
-            if workload.quantization:
-                continue
-            weights = sum(file.stat().st_size for file in model.glob("*.safetensors"))
-            share = workload.answer * weights / sampling / speed
-            print(f"{name}: sampling reads the weights at {share:.0%} of the measured {speed / 1e9:.0f} GB/s")
-            theirs, peak = apart(with_trl, model, workload, Path(temporary, f"{name}-trl"), use_vllm)
-            peer = "TRL with vLLM" if use_vllm else "TRL without vLLM"
-            print(f"{name}: {peer} {theirs:.2f} s a step, peak {peak / 1e9:.1f} GB: {theirs / step:.1f}x", flush=True)
+            report(f"{name}: grouptune", f"{step:.2f} s a step, {sampling:.2f} of it sampling, {peak / 1e9:.1f} GB")
+            if workload.least_bandwidth:
+                share = decoded_bytes(workload, model) / sampling / speed
+                report(f"{name}: decoding", f"{share:.0%} of {speed / 1e9:.0f} GB/s", share, workload.least_bandwidth)
+            if workload.least_gain:
+                theirs, peak = apart(with_trl, model, workload, Path(temporary, f"{name}-trl"), options.vllm)
+                found = f"{theirs:.2f} s a step, {peak / 1e9:.1f} GB: {theirs / step:.1f} times as long"
+                report(f"{name}: {peer}", found, theirs / step, None if options.vllm else workload.least_gain)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,19 @@
 import json
 import os
 import random
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HYBRID_MODEL = str(Path(tempfile.gettempdir(), "grouptune-benchmark-hybrid"))  # `save_hybrid_model` makes it
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SFT_LENGTH = 512
@@ -37,6 +41,7 @@ class Workload:
     trl_micro_batch: int  # docs/benchmarks.md says how it was chosen
     generated_characters: int  # length of a prompt when there is no data folder
     model: str = MODEL
+    prompts_of: str | None = None  # the workload whose rows it takes
 
 
 WORKLOADS = {
@@ -47,6 +52,26 @@ WORKLOADS = {
     "agent": Workload(2, 12, 0.04, trl_micro_batch=2, generated_characters=2950),
     "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400),
 }
+WORKLOADS["hybrid"] = replace(WORKLOADS["context"], model=HYBRID_MODEL, prompts_of="context")
+USUAL_WORKLOADS = list(WORKLOADS)
+for _prompts in ("short", "long"):
+    WORKLOADS[f"hybrid-{_prompts}"] = replace(
+        WORKLOADS[_prompts], model=HYBRID_MODEL, prompts_of=_prompts, trl_micro_batch=4
+    )
+
+
+def save_hybrid_model() -> None:
+    """A random Qwen3.5 of SmolLM2-135M's width, with its tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 24, "vocab_size": len(tokenizer)}
+    attention = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+    delta_rule = {f"linear_num_{part}_heads": 4 for part in ("key", "value")}
+    delta_rule |= {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+    ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, **attention, **delta_rule, **ids, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(HYBRID_MODEL)
+    tokenizer.save_pretrained(HYBRID_MODEL)
 
 
 def random_reward(completions: list[object], **_: object) -> list[float]:
@@ -67,6 +92,7 @@ class Agent:
 def rows(name: str, steps: int) -> list[dict[str, Any]]:
     """The rows of `steps` steps, in the order in which both trainers take them."""
     workload = WORKLOADS[name]
+    name = workload.prompts_of or name
     count = steps * workload.prompts_per_step
     folder = os.environ.get("GROUPTUNE_TEST_DATA")
     if name == "vision":

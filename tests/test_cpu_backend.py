@@ -182,8 +182,8 @@ def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, fami
 
 
 def test_steps_are_captured_again_when_the_cache_grows_or_a_weight_moves(captures, monkeypatch):
-    monkeypatch.setattr("grouptune.sampling.kv_cache.FIRST_CAPACITY", 16)
-    monkeypatch.setattr("grouptune.sampling.runner.FIRST_LONGEST_PATH", 4)
+    monkeypatch.setattr("grouptune.sampling.kv_cache.FIRST_NODES", 16)
+    monkeypatch.setattr("grouptune.sampling.decode_steps.FIRST_LONGEST_PATH", 4)
     model = tiny.make_model()
     engine, requests = tiny.engine(model), [Request((7, 8), 60, key) for key in range(3)]
     for _ in range(2):
@@ -203,7 +203,7 @@ def test_a_vision_model_decodes_with_captured_steps(captures, dtype):
         scored = tiny.logprobs(engine, episodes).tolist()
     sampled = [value for episode in episodes for value in episode.logprobs]
     assert sampled == pytest.approx(scored, abs=1e-4 if dtype == "float32" else 0.1)
-    assert captures["replayed"] == 7
+    assert captures["replayed"] == 8
 
 
 @pytest.mark.parametrize("settings", [[], ["adapter.rank=4"], ["model.dtype=bfloat16"]])

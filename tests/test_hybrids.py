@@ -4,16 +4,20 @@ import random
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny_sampling import LONG, NEVER, Conversations
 from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText
 
+import grouptune
 from grouptune.episodes import Episode
 from grouptune.models.layers import source_modules
 from grouptune.models.mixers.recurrent import SegmentPlan, StepPlan
 from grouptune.models.mixers.registry import RECURRENT_MIXERS
 from grouptune.models.mixers.state_space import WHOLE_LAYER
+from grouptune.models.scorers import TreeScorer
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution
 from grouptune.sampling.generate import Batching
@@ -153,3 +157,30 @@ def test_fewer_answers_run_at_once_if_their_states_would_not_fit(monkeypatch):
     monkeypatch.setattr(type(engine.backend), "free_memory", lambda _: 4 * 3 * state_bytes)
     sample(engine.sampler, [Request((key + 5,), 3, key) for key in range(9)], Distribution(), NEVER, 9)
     assert max(len(runs) for _, runs, *_ in passes) == 3
+
+
+def test_a_hybrid_learns_a_simple_reward(project):
+    model = tiny.save_model(project.parent / "hybrid", "qwen3_5_text", initializer_range=0.02)
+    settings = ["run.steps=35", "optimizer.learning_rate=1e-2", "sampling.group_size=8"]
+    history = grouptune.train(project, f"model.name={model}", *settings).log_history
+    scores = [row["rewards/letters/mean"] for row in history if "rewards/letters/mean" in row]
+    assert scores[0] < 0.35
+    assert min(scores[-3:]) > 0.9
+
+
+@pytest.mark.parametrize("adapter", [[], ["adapter.rank=2"]])
+def test_text_training_of_a_multimodal_checkpoint_exports_a_whole_model(monkeypatch, project, adapter):
+    start, passes = (
+        tiny_vision.save_model(project.parent / "start", "qwen3_5"),
+        calls_of(monkeypatch, TreeScorer, "features"),
+    )
+    grouptune.train(project, f"model.name={start}", *adapter)
+    grouptune.export(project.parent / "run", project.parent / "plain")
+    before, after = (
+        AutoModelForImageTextToText.from_pretrained(each).state_dict() for each in (start, project.parent / "plain")
+    )
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert passes[-1][1][0].logprobs  # the last pass on the tree was a step's, and not the probe's
+    assert any("linear_attn" in name for name in changed)
+    assert not any("visual" in name for name in changed)
+    assert list((project.parent / "plain").glob("*processor_config.json"))

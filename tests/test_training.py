@@ -112,6 +112,8 @@ def test_the_layout_changes_neither_samples_nor_weights(project):
         ("grpo", "llama", "bfloat16"),
         ("sft", "gpt2", "float32"),
         ("sft", "gpt2", "float16"),
+        ("grpo", "qwen3_5_text", "bfloat16"),
+        *(pytest.param("grpo", family, "float32", marks=pytest.mark.slow) for family in tiny.HYBRID),
     ],
 )
 def test_a_resumed_run_is_bit_exact_across_an_epochs_end(project, monkeypatch, recipe, family, dtype):

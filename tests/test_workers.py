@@ -73,6 +73,8 @@ CASES = {
     "a-worker-with-tied-groups": ["data.train=tied.jsonl", "run.prompts_per_step=2"],
     "a-worker-with-no-group": ["run.prompts_per_step=1"],
     "a-worker-with-no-image": [*PHOTOS, "run.prompts_per_step=2", "objective.beta=0.1"],
+    "hybrid": ["model.name=qwen3_next", "objective.beta=0.1"],
+    "state-space": [*SFT, "model.name=falcon_h1", "run.activation_checkpointing=true"],
     "padded-path": ["model.name=bloom"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
 }
@@ -132,7 +134,8 @@ def write_rows(file, rows):
 def recipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     tiny.save_model(folder / "model", tie_word_embeddings=True)
-    tiny.save_model(folder / "bloom", "bloom")
+    for family in ("bloom", "qwen3_next", "falcon_h1"):
+        tiny.save_model(folder / family, family)
     tiny_vision.save_model(folder / "seeing")
     tiny_vision.photo(0).save(folder / "photo.png")
     write_rows(folder / "rows.jsonl", [{"text": f"{n} " * (1 + n % 5 * 3), "tied": False} for n in range(7)])

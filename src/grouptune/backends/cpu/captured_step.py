@@ -18,6 +18,7 @@ ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 # bring others, and may take another course at the next pass.
 REPEATABLE = {"to", "_to_copy", "type_as", "contiguous", "reshape", "cat", "stack", "copy_", "index_copy_"}
 REPEATABLE |= {"masked_fill", "embedding", "linear", "addmm", "matmul", "mean", "layer_norm", "rms_norm", "dropout"}
+REPEATABLE |= {"new_zeros"}
 # The commonest operations, in a form that writes the result where it belongs.
 WITH_OUT: dict[str, Callable[..., Tensor]] = {"add": torch.add, "mul": torch.mul}
 
