@@ -118,3 +118,10 @@ def test_a_starter_trains_as_it_is_written_and_exports(task, tmp_path, model_fol
     assert run("export", f"runs/{task}", "plain").exit_code == 0
     assert (tmp_path / "plain" / "model.safetensors").is_file()
     assert run("export", "runs/none", "other").exit_code == 2
+
+
+def test_written_answers_are_read_as_the_recipes_other_files_are(project):
+    (file := project.parent / "answers.csv").write_text("Completion;Label\nnée x;x\n", encoding="cp1252")
+    result = CliRunner().invoke(app, ["check", str(project), "data.encoding=cp1252", "--answers", str(file)])
+    assert result.exit_code == 0, result.output
+    assert "née x" in result.output

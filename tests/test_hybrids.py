@@ -12,9 +12,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText
 
 import grouptune
+from grouptune.backends.protocol import FastPath
 from grouptune.episodes import Episode
 from grouptune.models.layers import source_modules
-from grouptune.models.mixers.recurrent import SegmentPlan, StepPlan
+from grouptune.models.mixers.delta_rule import DeltaRuleMixer
+from grouptune.models.mixers.recurrent import SegmentPlan, StepPlan, torch_code
 from grouptune.models.mixers.registry import RECURRENT_MIXERS
 from grouptune.models.mixers.state_space import WHOLE_LAYER
 from grouptune.models.scorers import TreeScorer
@@ -96,6 +98,32 @@ def test_the_functions_that_are_replaced_are_where_they_were():
     convolution, delta_rule, scan = (kind.function for kind in RECURRENT_MIXERS)
     assert found == [[convolution], [convolution, delta_rule], [convolution, scan]]
     assert source_modules(models[2], WHOLE_LAYER)
+    for model, names in zip(models, found, strict=True):
+        for name in names:
+            source = source_modules(model, name)[0]
+            assert torch_code(getattr(source, name)).__code__.co_filename == source.__file__
+
+
+@pytest.mark.parametrize("uses_library", [False, True])
+def test_an_installed_library_is_a_fast_path_and_gets_calls_that_it_takes(monkeypatch, uses_library):
+    def chunk_gated_delta_rule(
+        q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, chunk_size
+    ):
+        """With the names and limits of flash-linear-attention 0.6."""
+        assert chunk_size in (16, 32, 64)
+        assert initial_state is None or initial_state.shape == (len(q), v.shape[2], k.shape[3], v.shape[3])
+        calls.append(q.shape)
+        return own(q, k, v, g, beta, chunk_size, initial_state, output_final_state, use_qk_l2norm_in_kernel)
+
+    model, name, calls, backend = tiny.make_model("qwen3_5_text"), DeltaRuleMixer.function, [], tiny.backend(False)
+    expected, own = (
+        tiny.stock_logprobs(model, forked_episodes()),
+        torch_code(getattr(*source_modules(model, name), name)),
+    )
+    chunk_gated_delta_rule.__wrapped__, backend.fast_paths = own, [FastPath.INSTALLED_KERNELS] * uses_library
+    monkeypatch.setattr(*source_modules(model, name), name, chunk_gated_delta_rule)
+    assert_close(tiny.logprobs(tiny.engine(model, backend), forked_episodes()), expected, atol=1e-4, rtol=0)
+    assert bool(calls) == uses_library
 
 
 def test_a_kernel_for_the_whole_layer_is_kept_off_the_tree(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 
 from grouptune.data.examples import IMAGE_COLUMNS, Examples, require_text
 from grouptune.data.files import load_table
+from grouptune.data.sources import load_source
 from grouptune.doctor.preflight import count_ties, preflight, tally
 from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
@@ -56,9 +57,10 @@ def score_answers(recipe: Recipe, file: Path) -> str:
     if not recipe.rewards or recipe.environment:
         raise InputError("--answers needs a recipe with rewards, and without an environment")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))
-    train = load_table(data.train, data.train_split, data.subset, data.delimiter)
-    written = load_table(str(file.absolute()), delimiter=data.delimiter)
+    train = load_source(recipe, "train")
     column = "text" if file.suffix.lower() == ".txt" else "completion"
+    wanted = [*train.wanted, column]
+    written = load_table(str(file.absolute()), delimiter=data.delimiter, encoding=data.encoding, wanted=wanted)
     written.require(column, "--answers")
     if borrowed := [name for name in train.columns if name not in written.columns or name == column]:
         log.info(f"{', '.join(borrowed)}: taken from {train.place(0)}")

@@ -47,8 +47,7 @@ class RecurrentMixer:
 
     def patches(self, replacement: Function, plan: MixerPlan, cache: NodeCache | None) -> list[Patch]:
         def replaced(own: Function) -> Function:
-            # transformers wraps its PyTorch code in a choice of the kernels that are installed.
-            chosen = own if FastPath.INSTALLED_KERNELS in self.backend.fast_paths else inspect.unwrap(own)
+            chosen = own if FastPath.INSTALLED_KERNELS in self.backend.fast_paths else torch_code(own)
             return partial(replacement, chosen, plan, cache)
 
         return [Patch(Stage.MIXERS, source, self.function, replaced) for source in self.sources]
@@ -152,6 +151,13 @@ class _Batches:
         self.sizes = [len(batch) * len(segments[batch[0]].tokens) for batch in batches]
         self.tokens, self.is_real = on_device(np.maximum(tokens, 0)), backend.upload(np.array(tokens) >= 0)
         self.places = on_device(np.argsort(tokens)[tokens.count(-1) :])  # of each token among the padded ones
+
+
+def torch_code(function: Function) -> Function:
+    """The PyTorch code inside transformers' wrappers, which would choose among the kernels that are installed."""
+    if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it, where that is installed
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def chunk_for(length: int, usual: int) -> int:

@@ -1,7 +1,5 @@
 """The mixers that a model needs."""
 
-import inspect
-
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend
@@ -10,7 +8,7 @@ from grouptune.models.mixers.attention import AttentionMixer
 from grouptune.models.mixers.convolution import ConvolutionMixer
 from grouptune.models.mixers.delta_rule import DeltaRuleMixer
 from grouptune.models.mixers.protocol import Mixer
-from grouptune.models.mixers.recurrent import RecurrentMixer
+from grouptune.models.mixers.recurrent import RecurrentMixer, torch_code
 from grouptune.models.mixers.state_space import StateSpaceMixer
 from grouptune.models.patching import Patch, Stage
 
@@ -45,7 +43,7 @@ def unserved_layer_types(model: PreTrainedModel) -> list[str]:
 def without_installed_kernels(model: PreTrainedModel) -> list[Patch]:
     """Makes the stock model's recurrent layers use their PyTorch code, whose fp32 is exact."""
     return [
-        Patch(Stage.KERNELS, source, kind.function, inspect.unwrap)
+        Patch(Stage.KERNELS, source, kind.function, torch_code)
         for kind in RECURRENT_MIXERS
         for source in source_modules(model, kind.function)
     ]
