@@ -182,11 +182,11 @@ def test_on_the_padded_path_a_prompt_is_read_once(family):
 @pytest.mark.parametrize(
     ("family", "shape", "batching"),
     [
-        ("lfm2", tiny.HYBRID["lfm2"], Batching.SHARED_PREFILL),
+        ("lfm2", tiny.HYBRID["lfm2"], Batching.SHARED_PREFILL | Batching.LEFT_PADDING),
         (
             "minimax",
             {**tiny.GATED, "head_dim": 8, "num_local_experts": 2},
-            Batching.ROWS,
+            Batching.ROWS | Batching.LEFT_PADDING,
         ),  # its cache is copied in part
         ("rwkv", {"hidden_size": 32, "num_hidden_layers": 2}, Batching.SINGLE),
     ],

@@ -112,7 +112,7 @@ def describe_model(
     return ModelInfo(
         tokenizer,
         frozenset(token for token in stop_ids if token is not None),
-        _context_length(text_config),
+        context_limit(text_config),
         getattr(text_config, "vocab_size", None),
         config.model_type,
         placeholders(config),
@@ -125,7 +125,8 @@ def has_processor(folder: str) -> bool:
     return any(Path(folder).glob("*processor_config.json"))
 
 
-def _context_length(config: PreTrainedConfig) -> int | None:
+def context_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that a sequence may have, by a language model's config."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.

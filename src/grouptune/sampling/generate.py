@@ -1,33 +1,37 @@
 """The `Sampler` for models that cannot share: their own `generate` keeps the cache, and we draw the tokens."""
 
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Sequence
+from enum import Flag, auto
 from functools import partial, wraps
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from grouptune.models.loading import context_limit
 from grouptune.models.patching import Patch, Stage, patched, replacing
 from grouptune.models.policy import Policy
-from grouptune.sampling.completions import Completion, Drawer, StopRules
+from grouptune.sampling.completions import Completion, Drawer, Request, StopRules
 from grouptune.sampling.draws import Distribution
 from grouptune.sampling.protocol import LONGEST_PATIENCE, Feed
 
+FREE_PADDING = 4096  # tokens. Beyond these, a batch may hold as much padding as text
 
-class Batching(Enum):
-    """How far a model's `generate` stays right, the fastest first."""
 
-    SHARED_PREFILL = auto()  # a batch reads each distinct prompt once, and copies the cache
-    ROWS = auto()  # each row reads its own prompt
+class Batching(Flag):
+    """How far a model's `generate` stays right. The last two can be combined."""
+
     SINGLE = auto()  # one answer at a time
+    ROWS = auto()  # prompts of one length go together, and each row reads its own
+    SHARED_PREFILL = auto()  # a batch reads each distinct prompt once, and copies the cache
+    LEFT_PADDING = auto()  # prompts of different lengths go together
 
 
 class GenerateSampler:
     def __init__(self, policy: Policy, batching: Batching) -> None:
         self._policy, self.backend, self.batching = policy, policy.backend, batching
+        self._context = context_limit(policy.model.config.get_text_config())
         self._weights_version = 0
 
     @torch.inference_mode()
@@ -36,11 +40,8 @@ class GenerateSampler:
         drawer = Drawer(self._policy, how, rules, self._weights_version)
         batch_size = 1 if self.batching is Batching.SINGLE else batch_size
         while completions := feed.take(LONGEST_PATIENCE)[0]:
-            # Batches of one prompt length need no left padding, which recurrent layers can mishandle.
-            for _, members in groupby(sorted(completions, key=_shape), key=_shape):
-                alike = list(members)
-                for start in range(0, len(alike), batch_size):
-                    self._generate(alike[start : start + batch_size], drawer)
+            for batch in self._batches(completions, batch_size):
+                self._generate(batch, drawer)
             for completion in completions:
                 feed.give(completion)
 
@@ -50,19 +51,44 @@ class GenerateSampler:
     def release_memory(self) -> None:
         """It keeps nothing."""
 
+    def _batches(self, completions: Sequence[Completion], batch_size: int) -> Iterator[list[Completion]]:
+        """From the shortest prompt to the longest, so that a batch needs little padding."""
+        batch: list[Completion] = []
+        for completion in sorted(completions, key=lambda each: _shape(each.request)):
+            if batch and (len(batch) == batch_size or not self._go_together([*batch, completion])):
+                yield batch
+                batch = []
+            batch.append(completion)
+        yield batch
+
+    def _go_together(self, batch: Sequence[Completion]) -> bool:
+        """True if a batch, which is sorted by `_shape`, can be one call of `generate`."""
+        first, last = batch[0].request, batch[-1].request
+        if _shape(first) == _shape(last):
+            return True
+        if Batching.LEFT_PADDING not in self.batching or last.images:  # the trial of padding has no images
+            return False
+        width, text = len(last.prompt), sum(len(completion.request.prompt) for completion in batch)
+        # A row that has ended is still fed tokens until all have.
+        final_width = width + max(completion.request.max_tokens for completion in batch)
+        return final_width <= (self._context or final_width) and width * len(batch) - text <= text + FREE_PADDING
+
     def _generate(self, batch: Sequence[Completion], drawer: Drawer) -> None:
         policy, model, images = self._policy, self._policy.model, batch[0].request.images
         chooser = _Chooser(batch, policy.head.vocabulary, drawer)
-        input_ids = torch.tensor([completion.request.prompt for completion in batch], device=policy.device)
+        prompts = [completion.request.prompt for completion in batch]
+        input_ids, mask = _left_padded(prompts, policy.device)
         # `generate` fills unset options, such as a repetition penalty, from the model's own config.
         patches = [replacing(Stage.GENERATE, model, "generation_config", GenerationConfig())]
-        has_repeats = len({completion.request.prompt for completion in batch}) < len(batch)
-        if self.batching is Batching.SHARED_PREFILL and has_repeats and not images:
-            patches.append(Patch(Stage.GENERATE, model, "forward", partial(_with_shared_prefill, input_ids)))
+        # With this on, a mixture of experts would compute its load-balancing loss, which fails on a cache.
+        patches.append(replacing(Stage.GENERATE, model.config.get_text_config(), "output_router_logits", False))
+        if Batching.SHARED_PREFILL in self.batching and len(set(prompts)) < len(prompts) and not images:
+            unpadded = input_ids.masked_fill(mask == 0, -1)
+            patches.append(Patch(Stage.GENERATE, model, "forward", partial(_with_shared_prefill, unpadded)))
         with patched(policy.kernels, patches):
             model.generate(
                 **policy.stock_inputs(input_ids, images),
-                attention_mask=torch.ones_like(input_ids),
+                attention_mask=mask,
                 max_new_tokens=max(completion.request.max_tokens for completion in batch),
                 logits_processor=LogitsProcessorList([chooser]),
                 stopping_criteria=[chooser.finished],
@@ -86,9 +112,17 @@ class _Chooser(LogitsProcessor):
         return torch.tensor([bool(completion.stop) for completion in self._completions], device=input_ids.device)
 
 
-def _shape(completion: Completion) -> tuple[int, list[int]]:
-    """What the rows of a batch must have in common."""
-    return len(completion.request.prompt), [image.token for image in completion.request.images]
+def _shape(request: Request) -> tuple[list[int], int]:
+    """What the rows of a batch without padding have in common."""
+    return [image.token for image in request.images], len(request.prompt)
+
+
+def _left_padded(prompts: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ids and the attention mask, [prompts, longest] each. A prompt's first token serves as its padding."""
+    width = max(map(len, prompts))
+    ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
 def _with_shared_prefill(input_ids: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:

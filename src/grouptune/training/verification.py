@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.15
 LOW_PRECISION_GRADIENT_TOLERANCE = 0.5  # a gradient has been rounded on its way through every layer twice
 SAMPLED_TOKENS = 4
+PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
 WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
 WATCHED_VALUES = 2**16  # of each
 TOWER_PATCHES = 50
@@ -73,18 +74,28 @@ def verified_backend(
 
 @exact_fp32()
 def safe_batching(policy: Policy) -> Batching:
-    """How far `generate` may batch. Some models keep state outside their cache, and some mix up a batch's rows."""
+    """How far `generate` may batch.
 
-    def error(batching: Batching) -> float:
-        tokens, sampler = ordinary_tokens(policy, 9), GenerateSampler(policy, batching)
-        requests = [Request(tuple(tokens[key % 2 :][:8]), SAMPLED_TOKENS, key) for key in range(4)]
-        return _error(*_sample_and_score(sampler, PaddedScorer(policy), requests))
+    Some models keep state outside their cache, some mix up a batch's rows, and some read padding as text.
+    """
+    tokens = ordinary_tokens(policy, PADDED_PROMPT)
+    alike = [tokens[:-1][:8], tokens[1:][:8]]
+    # Padding shows most on a short prompt. An odd amount of it moves the borders of any blocks of tokens.
+    uneven = [tokens[:1], tokens[:2], tokens[: len(tokens) // 2], tokens[1:][: len(tokens) // 2], tokens]
 
-    allowed = max(TOLERANCE, 3 * error(Batching.SINGLE))  # in low precision, that is its rounding
+    def error(batching: Batching, prompts: Sequence[list[int]]) -> float:
+        requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([*prompts, *prompts])]
+        return _error(*_sample_and_score(GenerateSampler(policy, batching), PaddedScorer(policy), requests))
+
+    def is_right(batching: Batching, prompts: Sequence[list[int]]) -> bool:
+        with suppress(Exception):  # model code that was not written for this call may raise anything
+            return error(batching, prompts) <= allowed
+        return False
+
+    allowed = max(TOLERANCE, 3 * error(Batching.SINGLE, alike))  # in low precision, that is its rounding
     for batching in (Batching.SHARED_PREFILL, Batching.ROWS):
-        with suppress(RuntimeError, ValueError, IndexError, NotImplementedError):
-            if error(batching) <= allowed:
-                return batching
+        if is_right(batching, alike):
+            return padded if is_right(padded := batching | Batching.LEFT_PADDING, uneven) else batching
     log.warning("This model gives other numbers in a batch, so it writes one answer at a time.")
     return Batching.SINGLE
 
