@@ -15,6 +15,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from grouptune.errors import InputError, first_line
+from grouptune.models.lora_targets import unadaptable_layers
 from grouptune.models.vision.families import tower_modules
 from grouptune.recipe.settings import AdapterSettings
 
@@ -60,7 +61,7 @@ def lora_config(settings: AdapterSettings) -> LoraConfig:
 
 def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
     try:
-        adapted: Any = get_peft_model(model, _without_unfit_tower_layers(model, config))
+        adapted: Any = get_peft_model(model, _without_unadaptable(model, _without_unfit_tower_layers(model, config)))
     except ValueError as error:
         raise InputError(f"the adapter does not fit the model: {first_line(error)}") from error
     return adapted
@@ -85,9 +86,21 @@ def _without_unfit_tower_layers(model: PreTrainedModel, config: PeftConfig) -> P
     log.warning(
         f"LoRA cannot adapt {len(unfit)} layers outside the language model, such as {unfit[0]}. They stay frozen."
     )
+    return _excluding(config, unfit)
+
+
+def _without_unadaptable(model: PreTrainedModel, config: PeftConfig) -> PeftConfig:
+    """`config` with "all-linear" meaning the linear layers on which LoRA works. Named targets stay as they are."""
+    if not isinstance(config, LoraConfig) or str(config.target_modules).lower() != "all-linear":
+        return config
+    unadaptable = unadaptable_layers(unwrap_model(model))
+    return _excluding(config, unadaptable) if unadaptable else config
+
+
+def _excluding(config: LoraConfig, names: list[str]) -> LoraConfig:
     if isinstance(own := config.exclude_modules, str):
-        return replace(config, exclude_modules="|".join([own, *map(re.escape, unfit)]))
-    return replace(config, exclude_modules=[*(own or ()), *unfit])
+        return replace(config, exclude_modules="|".join([own, *map(re.escape, names)]))
+    return replace(config, exclude_modules=[*(own or ()), *names])
 
 
 def unwrap_model(model: Model) -> PreTrainedModel:

@@ -122,7 +122,11 @@ def load_into(model: Model, folder: Path) -> None:
         saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
         state = model.state_dict()
         tables = {name: state[name] for name in _resized_tables(model) if name in saved}
-        _require_same_shapes(folder, saved, get_peft_model_state_dict(model) | tables)
+        own = get_peft_model_state_dict(model) | tables
+        # An older run may have adapted layers that the model bypasses. Those never left zero.
+        idle = {key.partition(".lora_B.")[0] for key in saved.keys() - own.keys() if not saved[key].any()}
+        saved = {key: values for key, values in saved.items() if key.partition(".lora_")[0] not in idle}
+        _require_same_shapes(folder, saved, own)
         with model.register_load_state_dict_pre_hook(_shard_state_like_model):
             set_peft_model_state_dict(model, saved)
         return

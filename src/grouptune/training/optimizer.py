@@ -132,6 +132,8 @@ class Optimizer:
                 self._scale = scale if self._scales_loss and (good_steps or scale != 1) else self._scale
                 continue
             name, _, key = entry.rpartition(":")
+            if name not in self._weights.tensors:  # of an idle adapter layer, which loading the model has left out
+                continue
             tensor, value = self._weights.tensors[name], self._weights.own_part(name, stored)
             self.adam.state[tensor][key] = (
                 value.to(tensor.device, copy=True) if value.is_floating_point() or value.ndim else value.item()
