@@ -65,6 +65,7 @@ data = { train = "rows.jsonl", eval = "rows.jsonl", prompt = "Name it: {text}", 
 """
 SFT = ["method=sft", "data.completion={text}"]
 PHOTOS = ["model.name=seeing", "data.train=photos.jsonl", "data.eval=photos.jsonl", "images.tower=trained"]
+EXPERTS = ["model.name=experts", "objective.router_aux_loss_coef=1.0"]
 CASES = {
     "grpo": ["objective.beta=0.1"],
     "sft": [*SFT, "run.diagnostics=true"],
@@ -76,6 +77,9 @@ CASES = {
     "hybrid": ["model.name=qwen3_next", "objective.beta=0.1"],
     "state-space": [*SFT, "model.name=falcon_h1", "run.activation_checkpointing=true"],
     "padded-path": ["model.name=bloom"],
+    "experts": [*EXPERTS, "run.activation_checkpointing=true"],
+    "experts-lora-tied-groups": [*EXPERTS, "adapter.rank=2", "data.train=tied.jsonl", "run.prompts_per_step=2"],
+    "experts-a-worker-with-no-group": [*EXPERTS, "run.prompts_per_step=1"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
 }
 SHARDING = {"replicated": "run.shard=false", "sharded": "run.shard=true"}
@@ -136,6 +140,7 @@ def recipe(tmp_path_factory):
     tiny.save_model(folder / "model", tie_word_embeddings=True)
     for family in ("bloom", "qwen3_next", "falcon_h1"):
         tiny.save_model(folder / family, family)
+    tiny.save_model(folder / "experts", "qwen2_moe")
     tiny_vision.save_model(folder / "seeing")
     tiny_vision.photo(0).save(folder / "photo.png")
     write_rows(folder / "rows.jsonl", [{"text": f"{n} " * (1 + n % 5 * 3), "tied": False} for n in range(7)])

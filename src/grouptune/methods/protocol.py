@@ -47,9 +47,13 @@ class Batch(ABC):
     samples: Sequence[SavedGroup] = ()
     sampled_by: Sequence[int] = ()  # the rank of the worker that sampled each episode
 
-    def trained(self) -> list[int]:
-        """The indices of the episodes that have a gradient. The others are not computed."""
+    def unmasked(self) -> list[int]:
+        """The indices of the episodes that count in the step."""
         return (self.weights > 0).nonzero().flatten().tolist()
+
+    def trained(self) -> list[int]:
+        """Those of them to which `loss` gives a gradient. The others need not be computed."""
+        return self.unmasked()
 
     @abstractmethod
     def loss(self, part: MicroBatch) -> Record:

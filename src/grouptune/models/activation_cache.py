@@ -102,12 +102,16 @@ class ActivationCache:
 
     def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
         """Patches for the update's forward pass over these sequences. There are none unless it sampled them all."""
-        if not all(tokens in self._rows for tokens in runs):
+        if not all(tokens in self._rows or tokens[:-1] in self._rows for tokens in runs):
             return []
-        rows = torch.from_numpy(np.concatenate([self._rows[tokens][run.start :] for tokens, run in runs.items()]))
+        rows = torch.from_numpy(np.concatenate([self._rows_of(tokens)[run.start :] for tokens, run in runs.items()]))
         missing = (rows == self._capacity).nonzero().flatten()  # the tokens that came when the cache was full
         replay = partial(self._replay, rows, missing)
         return [replacing(Stage.ACTIVATION_CACHE, layer, "forward", partial(replay, layer)) for layer in self._layers]
+
+    def _rows_of(self, tokens: tuple[int, ...]) -> NDArray[np.int64]:
+        """The sampler never reads an answer's last token, but the load-balancing loss does."""
+        return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
 
     def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
         linear, outputs = partial(self._backend.linear, weight=layer.weight, bias=layer.bias), self._outputs[layer]

@@ -21,6 +21,7 @@ class Stage(IntEnum):
     MIXERS = auto()  # attention follows the tree
     ACTIVATION_CACHE = auto()  # a linear layer's output is kept, or is given back without being computed
     CHECKPOINTING = auto()  # a whole block, with all of the above in it, runs again for its backward pass
+    ROUTERS = auto()  # the language model also returns the logits of its experts' routers
     GENERATE = auto()  # the whole model's first pass in the stock `generate` reads each prompt once
 
 

@@ -1,6 +1,7 @@
 """Episodes -> the log-probs of their chosen tokens: on the prefix tree, or else in padded rows."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -52,6 +53,10 @@ class Scorer(ABC):
     @abstractmethod
     def features(self, episodes: Sequence[Episode]) -> Features:
         """One forward pass over a micro-batch."""
+
+    @abstractmethod
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        """For each position of that pass, up to any filler at its end: how many episodes have their token there."""
 
     @property
     def reuses_sampling(self) -> bool:
@@ -118,6 +123,10 @@ class TreeScorer(Scorer):
         )
         return _predicting(self.policy.backend, features, tree.predictors, are_samplers=bool(replays))
 
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        runs = pack_tree(episodes, lambda *_: None).runs
+        return np.bincount(np.concatenate([runs[episode.context].path for episode in episodes]))
+
 
 class PaddedScorer(Scorer):
     """Runs the model as it is, on one row for each distinct episode."""
@@ -130,6 +139,11 @@ class PaddedScorer(Scorer):
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
         inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
         return _predicting(policy.backend, policy.features(policy.model.base_model, inputs), batch.predictors)
+
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        copies = Counter(episode.context for episode in episodes)
+        by_row = np.array([copies[context] for context in sorted(copies)], dtype=np.int64)
+        return (pack_padded(episodes).mask * by_row[:, None]).flatten()
 
 
 def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tensor:

@@ -260,6 +260,7 @@ class ObjectiveSettings(Section):
     sapo_temperatures: Pair = (1.0, 1.05)
     vespo_k: Pair = (2.0, 3.0)
     vespo_lambda: Pair = (3.0, 2.0)
+    router_aux_loss_coef: NonNegative | None = None
 
 
 class OptimizerSettings(Section):

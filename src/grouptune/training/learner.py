@@ -25,6 +25,7 @@ from grouptune.models.weights import digest_of
 from grouptune.runlog.state import TrainerState
 from grouptune.runs.checkpoints import REFERENCE_FILE, Checkpoint
 from grouptune.training.assembly import assemble_engine
+from grouptune.training.balancing import choose_balancing
 from grouptune.training.job import Job
 from grouptune.training.update import Updater
 
@@ -48,6 +49,7 @@ class Learner:
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
+        self._balancing = choose_balancing(network, job.recipe.objective.router_aux_loss_coef)
         self.engine = assemble_engine(job, network, token_budget, shard)
         self.weights = self.engine.weights
 
@@ -63,7 +65,7 @@ class Learner:
             raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
         if not self.weights.tensors:
             raise InputError(f"model {name}: it has no trainable parameters")
-        updater = Updater(self.engine, self.start.reference)
+        updater = Updater(self.engine, self.start.reference, self._balancing)
         if self.engine.backend.reserves_gradients:
             self.weights.reserve_gradients(self.engine.backend)
         self.engine.backend.release_memory()  # what loading and the start-up trials have left
@@ -112,7 +114,8 @@ class Learner:
         self.load(checkpoint.path)
         if self.start.reference and stored_parts(checkpoint.path / REFERENCE_FILE):
             for name, values in read_tensors(checkpoint.path / REFERENCE_FILE):
-                self.start.reference[name].copy_(self.weights.own_part(name, values))
+                if name in self.start.reference:  # `load` leaves out idle adapter layers
+                    self.start.reference[name].copy_(self.weights.own_part(name, values))
         elif self.start.reference and self.start.digest != checkpoint.start_digest:
             name = self._job.recipe.model.name
             raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")

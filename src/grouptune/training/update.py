@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from grouptune.episodes import Episode
 from grouptune.methods.protocol import Batch, MicroBatch, Record, Stopwatch
+from grouptune.models.routers import recorded_router_logits
 from grouptune.models.scorers import TokenScores
 from grouptune.runlog.state import Metrics
+from grouptune.training.balancing import Balancing, Routing, WholeEpisode
 from grouptune.training.engine import Engine
 
 Scale = Callable[[Tensor], Tensor]
@@ -21,20 +24,35 @@ Scale = Callable[[Tensor], Tensor]
 class Updater:
     engine: Engine
     reference: Mapping[str, Tensor] | None = None  # a snapshot of the starting weights, if the method uses them
+    balancing: Balancing | None = None
 
     def backward(self, batch: Batch, watch: Stopwatch, scale: Scale = lambda loss: loss) -> Metrics:
         """Add the gradient of this worker's share of `scale(loss)` to the parameters. The metrics are everyone's."""
-        self.engine.policy.model.train(batch.uses_dropout)
-        if not (trained := batch.trained()):
+        engine = self.engine
+        engine.policy.model.train(batch.uses_dropout)
+        if not (trained := self._trained(batch)):
             return {"loss": 0.0}
-        shares = self.engine.on_each_worker(partial(self._own_share, batch, trained, watch, scale), self._undo)
+        loads: list[Tensor] = []
+        if self.balancing:
+            batch = replace(batch, episodes=[WholeEpisode(**vars(episode)) for episode in batch.episodes])
+            if engine.workers.count > 1:
+                with watch.stage("update"):
+                    loads = [*chain(*engine.on_each_worker(partial(self._own_loads, batch), self._undo))]
+        shares = engine.on_each_worker(partial(self._own_share, batch, loads, watch, scale), self._undo)
         parts = defaultdict(list)
         for name, values in (item for records in shares for record in records for item in record.items()):
             parts[name].append(values)
         record = {name: torch.cat(values) for name, values in parts.items()}
-        computed, unshared = record.pop("computed").sum().item(), sum(batch.episodes[i].chosen[-1] for i in trained)
+        computed, unshared = record.pop("computed").sum().item(), sum(len(batch.episodes[i].context) for i in trained)
         metrics = {"loss": record["loss"].sum().item(), "frac_tokens_shared": max(0.0, 1 - computed / unshared)}
+        if self.balancing:
+            metrics["aux_loss"] = record.pop("aux_loss").sum().item()
+            metrics["loss"] += self.balancing.coefficient * metrics["aux_loss"]
         return metrics | batch.update_metrics(record)
+
+    def _trained(self, batch: Batch) -> list[int]:
+        """The episodes that are computed. The load-balancing loss has a gradient for tied groups too."""
+        return batch.unmasked() if self.balancing else batch.trained()
 
     def _undo(self) -> None:
         self.engine.weights.drop_gradients()
@@ -42,33 +60,68 @@ class Updater:
         if vision := self.engine.policy.vision:
             vision.tower.forget()
 
-    def _own_share(self, batch: Batch, trained: list[int], watch: Stopwatch, scale: Scale, budget: int) -> list[Record]:
-        engine, episodes = self.engine, [batch.episodes[index] for index in trained]
-        is_on_policy = all(episode.weights_version == engine.weights_version for episode in episodes)
+    def _is_on_policy(self, batch: Batch) -> bool:
+        return all(batch.episodes[i].weights_version == self.engine.weights_version for i in self._trained(batch))
+
+    def _memberships(self, batch: Batch, budget: int) -> list[list[int]]:
+        """This worker's micro-batches, as indices of the batch's episodes."""
+        engine, trained = self.engine, self._trained(batch)
+        episodes = [batch.episodes[index] for index in trained]
         # What the sampler has computed is worth more than an even split, and only its worker has the pictures.
-        stays = (is_on_policy and engine.scorer.reuses_sampling) or any(episode.images for episode in episodes)
+        stays = (self._is_on_policy(batch) and engine.scorer.reuses_sampling) or any(item.images for item in episodes)
         owners = [batch.sampled_by[index] for index in trained] if stays and batch.sampled_by else []
-        memberships = [
-            [trained[place] for place in part] for part in engine.own_micro_batches(episodes, budget, owners)
-        ]
+        return [[trained[place] for place in part] for part in engine.own_micro_batches(episodes, budget, owners)]
+
+    def _own_share(
+        self, batch: Batch, loads: list[Tensor], watch: Stopwatch, scale: Scale, budget: int
+    ) -> list[Record]:
+        """`loads` are those of all workers' micro-batches. A worker that is alone finds them here, if it must."""
+        engine, memberships, is_on_policy = self.engine, self._memberships(batch, budget), self._is_on_policy(batch)
         parts = [[batch.episodes[index] for index in members] for members in memberships]
         last_use = {image: number for number, part in enumerate(parts) for episode in part for image in episode.images}
+        if self.balancing and not loads and len(parts) > 1:
+            with watch.stage("update"):
+                loads = self._own_loads(batch, budget)
+        step_load = torch.stack(loads).sum(0) if loads else None
 
         references, records = self._reference_scores(batch, parts, watch), []
         engine.weights.start_gradients()
         for number, reference in enumerate(references):
             with watch.stage("update"):
-                scores = engine.forward(parts[number], batch.temperature, batch.diagnostics)
+                scores, routing = self._forward(batch, parts[number], batch.diagnostics)
                 if not parts[number]:
                     (scores.logprobs.sum() * 0).backward()
                     continue
                 record = batch.loss(MicroBatch(memberships[number], scores, reference, is_on_policy))
-                scale(record["loss"].sum()).backward()
+                loss = record["loss"].sum()
+                if self.balancing and routing:
+                    record["aux_loss"] = self.balancing.loss(routing, step_load)[None]
+                    loss = loss + self.balancing.coefficient * record["aux_loss"].sum()
+                scale(loss).backward()
                 if vision := engine.policy.vision:
                     vision.tower.finish(image for image, last in last_use.items() if last == number)
             record["computed"] = torch.tensor([scores.computed])
             records.append({name: values.detach().cpu() for name, values in record.items()})
         return records
+
+    def _forward(self, batch: Batch, part: Sequence[Episode], describe: bool) -> tuple[TokenScores, Routing | None]:
+        """Score one micro-batch. It has a routing if there is a load-balancing loss, unless it is empty."""
+        engine = self.engine
+        if not self.balancing or not part:
+            return engine.forward(part, batch.temperature, describe), None
+        with recorded_router_logits(engine.policy.model) as logits:
+            scores = engine.forward(part, batch.temperature, describe)
+        step_tokens = sum(len(batch.episodes[index].context) for index in self._trained(batch))
+        shares = torch.from_numpy(engine.scorer.multiplicities(part) / step_tokens).float().to(scores.logprobs.device)
+        return scores, Routing([values[: len(shares)] for values in logits], shares)
+
+    @torch.no_grad()
+    def _own_loads(self, batch: Batch, budget: int) -> list[Tensor]:
+        """The experts' load in each of this worker's micro-batches. The first backward pass needs the whole step's."""
+        assert self.balancing
+        parts = ([batch.episodes[index] for index in members] for members in self._memberships(batch, budget))
+        routings = (self._forward(batch, part, describe=False)[1] for part in parts)
+        return [self.balancing.load(routing).cpu() for routing in routings if routing]
 
     @torch.no_grad()
     def _reference_scores(

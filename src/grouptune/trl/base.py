@@ -23,6 +23,7 @@ from grouptune.distributed.workers import launched_workers, propagating_failures
 from grouptune.errors import InputError, TrainingError
 from grouptune.models.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
+from grouptune.models.routers import balancing_coefficient
 from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.settings import Recipe
@@ -78,6 +79,8 @@ class Trainer(ABC):
         self._shards = self._fsdp.shards and self._workers.count > 1
         with running():
             self.model, self._dtype = self._prepared(model, peft_config, quantization_config)
+        self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
+        self.aux_loss_enabled = self.router_aux_loss_coef != 0
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model

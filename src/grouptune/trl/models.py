@@ -61,9 +61,6 @@ def prepare_model(
     if any(getattr(module, "gradient_checkpointing", False) for module in network.modules()):
         network.gradient_checkpointing_disable()  # its own would run the backward pass without the tree
         args.gradient_checkpointing = True
-    balancing = getattr(network.config.get_text_config(), "router_aux_loss_coef", 0)
-    if balancing and args.router_aux_loss_coef is None:
-        log.warning("Unlike TRL, grouptune adds no load-balancing loss. Set router_aux_loss_coef=0 to confirm that.")
     return model, dtype
 
 

@@ -29,7 +29,7 @@ HONOURED = _names("""
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint
     load_best_model_at_end metric_for_best_model greater_is_better
     push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_revision
-    do_train do_eval do_predict fsdp fsdp_config
+    do_train do_eval do_predict fsdp fsdp_config router_aux_loss_coef
 
     num_generations num_generations_eval generation_batch_size steps_per_generation num_iterations
     max_prompt_length max_completion_length temperature top_p top_k min_p generation_kwargs chat_template_kwargs
@@ -73,7 +73,7 @@ NOTICED = _names("""
 """)
 
 _BY_REASON = {
-    "the loss has no such term": "label_smoothing_factor neftune_noise_alpha router_aux_loss_coef entropy_coef "
+    "the loss has no such term": "label_smoothing_factor neftune_noise_alpha entropy_coef "
     "use_adaptive_entropy top_entropy_quantile compute_loss_func",
     "the optimizer is AdamW, set by the config": "optim_args optim_target_modules optimizers optimizer_cls_and_kwargs",
     "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "

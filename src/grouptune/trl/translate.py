@@ -133,6 +133,7 @@ def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections:
         "keep_checkpoints": max(args.save_total_limit or 0, 0) or UNLIMITED,
         "activation_checkpointing": bool(args.gradient_checkpointing),
     }
+    sections["objective"] = sections.get("objective", {}) | {"router_aux_loss_coef": args.router_aux_loss_coef}
     data |= {"train": None, "seed": args.data_seed}
     return load_recipe(
         {"output_dir": args.output_dir, "seed": args.seed, "data": data, "optimizer": optimizer, "run": run, **sections}

@@ -21,8 +21,8 @@ class GrpoBatch(Batch):
     def trained(self) -> list[int]:
         """Without a KL term, an advantage of 0 gives no gradient. Such an episode still counts in the weights."""
         if self.objective.beta or self.diagnostics:
-            return super().trained()
-        return [index for index in super().trained() if self.advantages[index] != 0]
+            return self.unmasked()
+        return [index for index in self.unmasked() if self.advantages[index] != 0]
 
     def loss(self, part: MicroBatch) -> Record:
         episodes, logprobs = [self.episodes[index] for index in part.members], part.scores.logprobs
