@@ -15,6 +15,7 @@ import grouptune
 from grouptune.errors import InputError
 from grouptune.models import adapters
 from grouptune.models.adapters import add_adapter
+from grouptune.sampling.generate import Batching
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
@@ -34,6 +35,7 @@ FAMILIES = {
     "deepseek_v4": {**tiny.SHAPE, **EXPERTS, "head_dim": 32, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2},
     "jamba": {**tiny.GATED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
     "phimoe": {**tiny.GATED, "num_local_experts": 4},
+    "laguna": {**tiny.GATED, **tiny.EXPERTS, "head_dim": 8, "shared_expert_intermediate_size": 16},
     "falcon": tiny.SHAPE,
 }
 
@@ -73,6 +75,22 @@ def test_every_adapted_layer_learns_and_plain_peft_loads_them(family, adapted, l
     model.save_pretrained(tmp_path / "adapter")
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter")
     assert_close(found, tiny.stock_logprobs(plain.to(tiny.DEVICE), episodes), atol=1e-4, rtol=1e-4)
+
+
+def test_a_kernel_for_a_whole_layer_does_not_skip_its_adapters_in_training(monkeypatch):
+    model, episodes = tiny.make_model("mamba"), tiny.random_episodes(2, longest=5)[:3]
+    add_adapter(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    engine, expected = tiny.engine(model, batching=Batching.ROWS), tiny.stock_logprobs(model, episodes)
+    monkeypatch.setattr(f"{type(model).__module__}.mamba_inner_fn", lambda states, *_, **__: states[:, :32].mT)
+    model.train()
+    assert not torch.allclose(tiny.stock_logprobs(model, episodes), expected, atol=0.01)
+    assert_close(tiny.logprobs(engine, episodes), expected)
+
+
+def test_a_layer_that_peft_would_not_reload_is_left_out(tmp_path):
+    model = add_adapter(tiny.make_model("laguna"), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert_close(PeftModel.from_pretrained(tiny.make_model("laguna"), tmp_path).state_dict(), model.state_dict())
 
 
 def test_elsewhere_the_adapter_is_pefts_own_with_the_same_random_values():

@@ -77,7 +77,7 @@ CASES = {
     "hybrid": ["model.name=qwen3_next", "objective.beta=0.1"],
     "state-space": [*SFT, "model.name=falcon_h1", "run.activation_checkpointing=true"],
     "padded-path": ["model.name=bloom"],
-    "experts": [*EXPERTS, "run.activation_checkpointing=true"],
+    "experts-checkpointed": [*EXPERTS, "run.activation_checkpointing=true"],
     "experts-lora-tied-groups": [*EXPERTS, "adapter.rank=2", "data.train=tied.jsonl", "run.prompts_per_step=2"],
     "experts-a-worker-with-no-group": [*EXPERTS, "run.prompts_per_step=1"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],

@@ -1,9 +1,8 @@
 """Finds the linear layers on which LoRA would fail or have no effect, so that "all-linear" can leave them out."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -12,25 +11,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from grouptune.models.patching import Patch, Stage, patched
-
 TRIAL_TOKENS = 3
 
 
 @torch.no_grad()
 def unadaptable_layers(model: PreTrainedModel) -> list[str]:
-    """The names of the linear layers that peft refuses, that are no plain projection, or that the model bypasses."""
+    """The names of the linear layers that peft refuses or cannot reload, are no plain projection, or are bypassed."""
     head = model.get_output_embeddings()  # "all-linear" leaves it out anyway
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head}
-    # The adapter's starting values come from the same generators as any dropout here.
+    # The trials must not change the adapter's random starting values.
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         refused = {own for own in {_own_name(name) for name in layers} if _is_refused(model, own)}
-        bypassed = _bypassed(model, list(layers.values()))
+        bypassed, lost = _bypassed(model, list(layers.values())), _lost_in_loading(model, layers)
         return [
             name
             for name, layer in layers.items()
-            if _own_name(name) in refused or layer in bypassed or _has_other_shapes(model, name, layer)
+            if _own_name(name) in refused or name in lost or layer in bypassed or _has_other_shapes(model, name, layer)
         ]
 
 
@@ -62,41 +59,46 @@ def _has_other_shapes(model: PreTrainedModel, name: str, layer: nn.Linear) -> bo
     return not isinstance(output, Tensor) or output.shape != (2, TRIAL_TOKENS, layer.out_features)
 
 
-class _WeightWatcher(TorchFunctionMode):
-    """Notes each layer whose weight goes into a computation outside the layer's own `forward`."""
+def _lost_in_loading(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
+    """The layers whose saved adapters peft would not find again, because it takes them for an older checkpoint's."""
+    try:
+        from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+    except ImportError:  # this version renames nothing
+        return set()
+    keys = {name: f"base_model.model.{name}.lora_A.weight" for name in names}
+    saved = {key: torch.zeros(1, 1) for key in keys.values()}
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, LoraConfig(r=1), saved)
+    return {name for name, key in keys.items() if key not in loaded}
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+
+class _OperandWatcher(TorchFunctionMode):
+    """Notes the `id` of everything that goes into a computation."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._owners = {id(layer.weight): layer for layer in layers}
-        self._is_inside = False
-        self.bypassed: set[nn.Linear] = set()
-
-    def inside(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        self._is_inside = True
-        try:
-            return forward(*inputs, **options)
-        finally:
-            self._is_inside = False
+        self.operands: set[int] = set()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if not self._is_inside and isinstance(result, Tensor):  # so not the question for a weight's dtype
-            operands = map(id, (*args, *(kwargs or {}).values()))
-            self.bypassed.update(self._owners[key] for key in operands if key in self._owners)
+        if isinstance(result, Tensor):  # so not the question for a weight's dtype
+            self.operands.update(map(id, (*args, *(kwargs or {}).values())))
         return result
 
 
 def _bypassed(model: PreTrainedModel, layers: Sequence[nn.Linear]) -> set[nn.Linear]:
-    """The layers whose weights the model multiplies by itself in a pass over some text, which would skip an adapter."""
-    watcher, modes = _WeightWatcher(layers), {module: module.training for module in model.modules()}
-    patches = [Patch(Stage.KERNELS, layer, "forward", partial(partial, watcher.inside)) for layer in layers]
+    """The layers that a pass over some text never calls, though it computes with their weights."""
+    watcher, called = _OperandWatcher(), set[nn.Linear]()
+    modes = {module: module.training for module in model.modules()}
     ids = torch.arange(TRIAL_TOKENS, device=model.device)[None] + model.config.get_text_config().vocab_size // 4
-    model.train()  # only then do state-space layers hand their weights to a fused kernel
+    # In training mode the answer would depend on the installed kernels, and a run could not move between machines.
+    model.eval()
     # A model without values may not run, and the start-up comparison reports one that cannot run at all.
-    with suppress(Exception), patched(patches), watcher:
+    with ExitStack() as hooks, suppress(Exception), watcher:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.add(own)))
         model(input_ids=ids, use_cache=False)
     for module, mode in modes.items():
         module.training = mode
-    return watcher.bypassed
+    return {layer for layer in layers if layer not in called and id(layer.weight) in watcher.operands}

@@ -5,18 +5,25 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from grouptune.backends.protocol import Backend
 from grouptune.episodes import Episode
+from grouptune.models.layers import source_modules
+from grouptune.models.patching import Patch, Stage, replacing
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
 from grouptune.tree.prefix_tree import Run, new_positions
+
+# In training, mamba-ssm's kernels for a whole layer read its projections' weights. Giving None declines.
+WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,17 @@ class PaddedScorer(Scorer):
         policy, batch = self.policy, pack_padded(episodes)
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
         inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
-        return _predicting(policy.backend, policy.features(policy.model.base_model, inputs), batch.predictors)
+        features = policy.features(policy.model.base_model, inputs, self._calling_adapters)
+        return _predicting(policy.backend, features, batch.predictors)
+
+    @cached_property
+    def _calling_adapters(self) -> list[Patch]:
+        """Patches that turn off the kernels that would skip an adapter."""
+        model = self.policy.model
+        if not any(isinstance(module, LoraLayer) for module in model.modules()):
+            return []
+        places = ((source, name) for name in WHOLE_LAYER_KERNELS for source in source_modules(model, name))
+        return [replacing(Stage.KERNELS, source, name, lambda *_, **__: None) for source, name in places]
 
     def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
         copies = Counter(episode.context for episode in episodes)
