@@ -17,10 +17,8 @@ from grouptune.sampling.generate import Batching
 from grouptune.training.balancing import choose_balancing
 from grouptune.training.update import Updater
 
-MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8, "shared_intermediate_size": 16}
 FAMILIES = {
     "mixtral": {**tiny.GATED, "num_local_experts": 4},
-    "granitemoehybrid": {**tiny.GATED, **MAMBA, "num_local_experts": 4, "layer_types": ["mamba", "attention"]},
     "doge": {**tiny.GATED, "is_moe": True, "num_experts": 16, "num_experts_per_tok": 2},
     "lfm2_moe": {**tiny.GATED, **tiny.EXPERTS, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
 }
@@ -45,6 +43,8 @@ def stock_aux_loss(model, episodes):
         ("qwen2_moe", {"batching": Batching.ROWS}),
         ("gpt_oss", {"budget": 25, "checkpointed": True}),
         ("mixtral", {"budget": 25, "checkpointed": True, "lora": True}),
+        ("qwen3_next", {"budget": 25, "checkpointed": True}),
+        ("granitemoehybrid", {}),
         ("granitemoehybrid", {"budget": 60, "batching": Batching.ROWS, "checkpointed": True}),
     ],
     ids=str,

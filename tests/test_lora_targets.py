@@ -19,19 +19,6 @@ from grouptune.sampling.generate import Batching
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
-    "falcon_h1": {**tiny.GATED, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
-    "nemotron_h": {
-        **EXPERTS,
-        **{key: value for key, value in tiny.GATED.items() if key != "num_hidden_layers"},
-        "layers_block_type": ["mamba", "attention", "moe"],
-        "head_dim": 8,
-        "mamba_num_heads": 4,
-        "mamba_head_dim": 8,
-        "ssm_state_size": 4,
-        "n_groups": 1,
-        "chunk_size": 8,
-        "moe_shared_expert_intermediate_size": 16,
-    },
     "deepseek_v4": {**tiny.SHAPE, **EXPERTS, "head_dim": 32, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2},
     "jamba": {**tiny.GATED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
     "phimoe": {**tiny.GATED, "num_local_experts": 4},
