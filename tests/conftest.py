@@ -5,6 +5,7 @@ from pathlib import Path
 # Triton reads this when it is first imported. Without a GPU, the CUDA kernels run in its interpreter.
 if os.environ.get("GROUPTUNE_TEST_DEVICE") != "cuda":
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the interpreter cannot follow an address on a GPU
 
 import pytest
 import tiny

@@ -1,6 +1,9 @@
 """The CUDA engine as a whole. Without a GPU, a captured step is its fused trace, under the interpreter."""
 
+import gc
 import time
+import warnings
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,6 +16,8 @@ from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from grouptune.sampling.runner import ModelRunner
 
 triton = pytest.importorskip("triton")
 
@@ -240,6 +245,7 @@ def test_a_failed_capture_ends_and_leaves_the_callers_stream(monkeypatch, failin
         raise RuntimeError("the capture was invalidated")
 
     def step():
+        assert not gc.isenabled()
         state.runs += 1
         if state.runs == failing_run:
             raise RuntimeError("called a synchronizing CUDA operation" if state.mode else "not permitted")
@@ -252,6 +258,51 @@ def test_a_failed_capture_ends_and_leaves_the_callers_stream(monkeypatch, failin
     with pytest.raises(Exception, match={2: "waits for the device", 3: "not permitted", None: "invalid"}[failing_run]):
         graphs.capture_graph(step, side)
     assert (state.stream, state.is_capturing, state.mode, state.runs) == (own, False, 0, failing_run or 3)
+    assert gc.isenabled()
+
+
+def test_a_trace_keeps_none_of_its_results():
+    def step():
+        doubled = ones * 2
+        results.append(weakref.ref(doubled))
+        total.copy_(doubled + 1)
+
+    ones, total, results = torch.ones(3, device=tiny.DEVICE), torch.zeros(3, device=tiny.DEVICE), []
+    with torch.inference_mode():
+        graph = tracing.trace(step)
+        assert results[0]() is None
+        ones.fill_(2)
+        tracing.runnable(graph)()
+    assert total.tolist() == [5] * 3
+
+
+@without_gpu
+def test_a_samplers_graphs_go_with_it_and_do_not_wait_for_the_collector(monkeypatch):
+    Counts(monkeypatch)
+    sampler = engines(make_model(lora=True))[0].sampler
+    gc.disable()
+    try:
+        sample(sampler, [Request(LONG, 3, 0)], Distribution(), NEVER, 8)
+        parts = [weakref.ref(each) for each in (*sampler._runner._steps._steps.values(), sampler._runner._merged)]
+        del sampler
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()
+
+
+@without_gpu
+def test_small_batches_stay_captured_if_a_larger_one_cannot_be(monkeypatch, captures):
+    def waits_with_many_rows(_, inputs):
+        if inputs[0].shape[1] > 8:
+            inputs[0].sum().item()
+
+    Counts(monkeypatch)
+    engine, bursts = engines(make_model())[0], []
+    engine.policy.model.model.norm.register_forward_pre_hook(waits_with_many_rows)
+    monkeypatch.setattr(ModelRunner, "decode", lambda _, runs, burst: bursts.append(len(runs)))
+    for answers in (12, 5):
+        sample(engine.sampler, [Request((key,), 3, key) for key in range(answers)], Distribution(), NEVER, 32)
+    assert ([replay is not None for replay in captures], bursts[:1]) == ([True, False], [5])
 
 
 @with_gpu
@@ -266,10 +317,10 @@ def test_the_gpu_works_on_after_a_failed_capture():
 
 
 @with_gpu
-@pytest.mark.filterwarnings("always")
 def test_the_gpu_is_waited_for_once_in_eight_tokens(recwarn):
     engine, requests = engines(make_model(lora=True))[0], [Request(LONG, 64, key) for key in range(8)]
     sample(engine.sampler, requests, Distribution(), NEVER, 8)
+    warnings.simplefilter("always")
     torch.cuda.set_sync_debug_mode("warn")
     try:
         sample(engine.sampler, requests, Distribution(), NEVER, 8)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 import grouptune
 from grouptune import InputError
-from grouptune.backends.cuda.backend import CudaBackend
+from grouptune.backends.cuda.device import PlainCudaBackend
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.recipe.loading import load_recipe
 from grouptune.training import fit
@@ -145,9 +145,9 @@ def test_a_script_is_refused_in_its_own_words_and_the_advice_is_accepted(large, 
 
 
 def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own(monkeypatch):
-    monkeypatch.setattr(CudaBackend, "free_memory", lambda _: 5)
+    monkeypatch.setattr(PlainCudaBackend, "free_memory", lambda _: 5)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2)
-    assert fit.memory_limit(CudaBackend(torch.device("cuda"), torch.bfloat16)) == 7
+    assert fit.memory_limit(PlainCudaBackend(torch.device("cuda"), torch.bfloat16)) == 7
 
 
 def test_on_the_cpu_the_limit_is_the_whole_memory_and_not_what_is_free(project, monkeypatch):

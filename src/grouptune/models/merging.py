@@ -30,7 +30,7 @@ class MergedProjections:
     def in_use(self) -> Iterator[list[Patch]]:
         """Around a forward pass, which must install the patches that this yields."""
         if self._groups is not None:
-            yield [patch for group in self._groups for patch in group.patches]
+            yield [patch for group in self._groups for patch in group.patches()]
             return
         siblings, calls, latest = list[list[nn.Module]](), Counter[nn.Module](), None
 
@@ -83,11 +83,11 @@ class _Group:
         self._bias = first.new_zeros(sum(self._widths)) if any(layer.bias is not None for layer in layers) else None
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}  # the outputs for those inputs, by the layer's place in the group
-        self.patches = [
-            replacing(Stage.MERGING, layer, "forward", partial(self._output, place))
-            for place, layer in enumerate(layers)
-        ]
         self.refresh()
+
+    def patches(self) -> Iterator[Patch]:
+        for place, layer in enumerate(self._layers):
+            yield replacing(Stage.MERGING, layer, "forward", partial(self._output, place))
 
     def refresh(self) -> None:
         for layer, weight in zip(self._layers, self._weight.split(self._widths), strict=True):

@@ -1,5 +1,6 @@
 """Decode steps that are captured once for a batch size, and replayed with other inputs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,10 +37,11 @@ class DecodeStep:
 
 
 class DecodeSteps:
-    def __init__(self, model: TreeModel, forward: Forward) -> None:
-        self._model, self._backend, self._forward = model, model.policy.backend, forward
+    def __init__(self, model: TreeModel) -> None:
+        self._model, self._backend = model, model.policy.backend
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and by whether activations are kept
-        self._can_capture, self._longest_path = True, FIRST_LONGEST_PATH
+        self._longest_path = FIRST_LONGEST_PATH
+        self._too_many = math.inf  # the fewest rows that could not be captured. Experts take another way with more
 
     def forget(self) -> None:
         self._steps = {}
@@ -53,24 +55,25 @@ class DecodeSteps:
             self._longest_path = 2 * longest_path
             self.caches_moved()
 
-    def get(self, sequences: int, padding: Run) -> DecodeStep | None:
-        """A step with room for this many, or None if the backend or the model has none."""
-        if not self._can_capture or not (rows := self._backend.captured_rows(sequences)):
+    def get(self, sequences: int, padding: Run, forward: Forward) -> DecodeStep | None:
+        """A step of `forward` with room for this many, or None if the backend or the model has none."""
+        if not (rows := self._backend.captured_rows(sequences)) or rows >= self._too_many:
             return None
         if (key := (rows, self._model.activations.is_recording)) not in self._steps:
-            if step := self._capture([padding] * rows):
+            if step := self._capture([padding] * rows, forward):
                 self._steps[key] = step
-            self._can_capture = step is not None
+            else:
+                self._too_many = rows
         return self._steps.get(key)
 
-    def _capture(self, padding: Sequence[Run]) -> DecodeStep | None:
+    def _capture(self, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:
         """On padding alone, because a capture runs the step several times, and a recurrent state would move on."""
         plans = [mixer.plan_decoding(len(padding), self._longest_path) for mixer in self._model.mixers]
         for plan in plans:
             plan.update(padding)
         unkept = self._model.activations.take_rows(0, len(padding))
         inputs = self._backend.upload(pass_inputs(padding, [0] * len(padding), unkept))
-        forward = partial(self._forward, inputs, plans)
-        forward()  # what is allocated, compiled or found out at first use must not be in the capture
-        replay = self._backend.capture(forward)
+        step = partial(forward, inputs, plans)
+        step()  # what is allocated, compiled or found out at first use must not be in the capture
+        replay = self._backend.capture(step)
         return DecodeStep(inputs, plans, replay) if replay else None

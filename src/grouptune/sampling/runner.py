@@ -35,7 +35,7 @@ class ModelRunner:
 
     def __init__(self, model: TreeModel) -> None:
         self._model, self._backend, self._activations = model, model.policy.backend, model.activations
-        self._cache, self._steps = KvCache(self._backend), DecodeSteps(model, self._forward)
+        self._cache, self._steps = KvCache(self._backend), DecodeSteps(model)
         self._merged = MergedProjections(model.trunk, self._backend)
         self._activation_rows = np.empty(0, dtype=np.int64)  # by node. Nodes are used again, and those rows are not
         self._weight_addresses: list[int] = []
@@ -148,9 +148,9 @@ class ModelRunner:
     def _step(self, sequences: int) -> DecodeStep | None:
         if self._backend.captures_outlive_caches:  # all sizes at once, so that no later step of the run is held up
             size = 0
-            while size < self.most_sequences and (step := self._steps.get(size + 1, self._padding)):
+            while size < self.most_sequences and (step := self._steps.get(size + 1, self._padding, self._forward)):
                 size = step.inputs.shape[1]
-        return self._steps.get(sequences, self._padding)
+        return self._steps.get(sequences, self._padding, self._forward)
 
     def _forward(self, inputs: Tensor, plans: Sequence[MixerPlan], images: Sequence[Image] = ()) -> None:
         cache = CacheWriter(self._cache, inputs[NODES])

@@ -92,9 +92,13 @@ def cut_padded(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
     """
     batches: list[list[int]] = []
     images = [[image.token for image in episode.images] for episode in episodes]
-    for index in sorted(range(len(episodes)), key=lambda index: (images[index], -episodes[index].chosen[-1])):
+    for index in sorted(range(len(episodes)), key=lambda index: (images[index], -len(episodes[index].context))):
         first = batches[-1][0] if batches else index
-        if batches and images[index] == images[first] and (len(batches[-1]) + 1) * episodes[first].chosen[-1] <= budget:
+        if (
+            batches
+            and images[index] == images[first]
+            and (len(batches[-1]) + 1) * len(episodes[first].context) <= budget
+        ):
             batches[-1].append(index)
         else:
             batches.append([index])

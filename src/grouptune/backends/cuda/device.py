@@ -1,5 +1,6 @@
 """An NVIDIA GPU with PyTorch's own kernels, which is all there is where Triton is not installed."""
 
+import gc
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class PlainCudaBackend(ReferenceBackend):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def free_memory(self) -> int:
+        gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
         self.release_memory()
         return torch.cuda.mem_get_info(self.device)[0]
 

@@ -129,6 +129,10 @@ def _is_same(left: Any, right: Any) -> bool:
 
 def _are_alike(*arguments: Any) -> bool:
     """True for tensors of one shape and floating-point dtype."""
-    values = [each.meta.get("value") if isinstance(each, fx.Node) else each for each in arguments]
-    tensors = [value for value in values if isinstance(value, Tensor) and value.is_floating_point() and value.ndim]
-    return len(tensors) == len(values) and len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
+    likes = {(each.shape, each.dtype) if isinstance(each, Tensor) else _like(each) for each in arguments}
+    like = likes.pop()
+    return not likes and like is not None and len(like[0]) > 0 and like[1].is_floating_point
+
+
+def _like(argument: Any) -> tuple[torch.Size, torch.dtype] | None:
+    return argument.meta.get("like") if isinstance(argument, fx.Node) else None

@@ -1,7 +1,9 @@
 """Captures a function as a CUDA graph."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import torch
 
@@ -10,12 +12,13 @@ from grouptune.backends.cuda.tracing import NotCapturableError
 
 def capture_graph(step: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
     """Warm up and capture on `stream`. Whatever happens, the caller is on its own stream again afterwards."""
-    graph, own = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    own = torch.cuda.current_stream()
     stream.wait_stream(own)
     try:
-        with torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
+        with _without_garbage(), torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
             step()  # kernels are compiled, and cuBLAS makes its workspace for this stream
             _refuse_waits(step)
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")  # NCCL has threads of its own
             try:
                 step()
@@ -26,7 +29,29 @@ def capture_graph(step: Callable[[], None], stream: torch.cuda.Stream) -> Callab
             graph.capture_end()
     finally:
         own.wait_stream(stream)
-    return graph.replay
+    return _Captured(graph, step)
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    step: Callable[[], None]  # holds the tensors whose addresses the graph has
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+@contextmanager
+def _without_garbage() -> Iterator[None]:
+    """An old graph that is collected within a capture spoils it, and one collected later frees its cuBLAS workspace."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _refuse_waits(step: Callable[[], None]) -> None:

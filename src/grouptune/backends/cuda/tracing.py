@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from grouptune.backends.cuda.movable import is_movable
 
@@ -29,7 +30,7 @@ _tracer = ContextVar["_Tracer | None"]("tracer", default=None)
 
 
 def trace(step: Callable[[], None]) -> fx.Graph:
-    """Run `step`, and return its operations. Each node has the result of this run as `meta["value"]`.
+    """Run `step`, and return its operations. The node of a tensor has its shape and dtype as `meta["like"]`.
 
     A tensor that the step did not make, such as a weight, stands in the arguments as itself.
     """
@@ -45,8 +46,6 @@ def trace(step: Callable[[], None]) -> fx.Graph:
 
 def runnable(graph: fx.Graph) -> Callable[[], None]:
     """A function that does the graph's operations, and frees each result after its last use."""
-    for node in graph.nodes:
-        node.meta.clear()
     interpreter = fx.Interpreter(nn.Module(), graph=graph)
     interpreter.extra_traceback = False
     return interpreter.run
@@ -88,7 +87,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self._nodes: dict[int, fx.Node] = {}  # by the id of the tensor, which the node keeps alive
+        self._nodes: Any = WeakIdKeyDictionary()  # by tensor. Kept alive, a step's results could outweigh the model
 
     def __torch_dispatch__(
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -117,12 +116,11 @@ class _Tracer(TorchDispatchMode):
 
     def _argument(self, tensor: Tensor) -> fx.Node | Tensor:
         # A graph would go on reading the memory that a parameter has now, and so does its detached twin.
-        return self._nodes.get(id(tensor)) or (tensor if is_movable(tensor) else tensor.detach())
+        return self._nodes.get(tensor) or (tensor if is_movable(tensor) else tensor.detach())
 
     def _note(self, node: fx.Node, result: Any) -> None:
-        node.meta["value"] = result
         if isinstance(result, Tensor):
-            self._nodes[id(result)] = node
+            self._nodes[result], node.meta["like"] = node, (result.shape, result.dtype)
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
                 self._note(self.graph.call_function(getitem, (node, index)), part)
