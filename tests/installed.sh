@@ -17,6 +17,8 @@ PYTHONPATH="$checkout/tests" python -c "import tiny; tiny.save_model('tiny')"
 printf 'text,label\r\n"Good, very good",joy\r\nToo bad,sadness\r\nAt last!,joy\r\nIt broke,sadness\r\n' >mine.csv
 settings=(model.name=tiny data.train=mine.csv data.eval=mine.csv sampling.max_tokens=8 run.steps=2 output_dir=run)
 
+python "$checkout/tests/every_recipe.py"
+
 grouptune init label
 grouptune check label.toml "${settings[@]}"
 grouptune train label.toml "${settings[@]}" 2>&1 | tee train.log

@@ -3,11 +3,9 @@ import subprocess
 import sys
 
 import pytest
-import tiny_vision
 from typer.testing import CliRunner
 
 from grouptune.cli import app
-from grouptune.recipe.starter import STARTERS
 from grouptune.report.terminal import describe_evaluation
 
 
@@ -97,27 +95,6 @@ def test_help_does_not_import_torch():
     )
     assert "train" in result.stdout
     assert " torch" not in result.stderr
-
-
-@pytest.mark.parametrize("task", STARTERS)
-def test_a_starter_trains_as_it_is_written_and_exports(task, tmp_path, model_folder, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "T", "question": "Q", "answer": 1, "messages": chat}))
-    (tmp_path / "train.csv").write_text("text,label\nT,positive\n")
-    if task == "boxes":
-        model_folder = tiny_vision.save_model(tmp_path / "model")
-        tiny_vision.photo(0).save("1.png")
-        (tmp_path / "train.jsonl").write_text(json.dumps({"image": "1.png", "label": "cat", "bbox": [1, 2, 9, 9]}))
-    assert run("init", task).exit_code == 0
-    assert "exists already" in run("init", task).stderr
-    assert (
-        run("train", f"{task}.toml", f"model.name={model_folder}", "run.steps=1", "sampling.max_tokens=3").exit_code
-        == 0
-    )
-    assert run("export", f"runs/{task}", "plain").exit_code == 0
-    assert (tmp_path / "plain" / "model.safetensors").is_file()
-    assert run("export", "runs/none", "other").exit_code == 2
 
 
 def test_written_answers_are_read_as_the_recipes_other_files_are(project):

@@ -47,7 +47,8 @@ def imported(file):
     "path", [path for path in SOURCE.iterdir() if path.stem not in ("__pycache__", "py")], ids=lambda path: path.stem
 )
 def test_a_package_imports_only_what_it_may(path):
-    names = [name for file in ([path] if path.is_file() else path.rglob("*.py")) for name in imported(file)]
+    files = [path] if path.is_file() else path.rglob("*.py")
+    names = [name for file in files if "starters" not in file.parts for name in imported(file)]  # those are users' code
     own = {name.split(".")[1] for name in names if name.startswith("grouptune.")}
     assert own - below(path.stem) - HELPERS == set()
     assert not [name for name in names if name.partition(".")[0] == "trl"]

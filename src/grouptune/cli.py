@@ -14,7 +14,7 @@ import typer
 import grouptune
 from grouptune.errors import InputError, TrainingError
 from grouptune.interrupts import Interrupted
-from grouptune.recipe.starter import write_starter
+from grouptune.recipe.starter import STARTERS, summary, write_starter
 from grouptune.report.terminal import describe_evaluation, printable
 from grouptune.runlog.files import to_json
 
@@ -126,11 +126,21 @@ def serve(
 
 
 @app.command()
-def init(task: Annotated[str, typer.Argument(help="label, math, boxes, custom or sft")]) -> None:
-    """Write a commented starter recipe, TASK.toml, in this folder."""
+def init(task: Annotated[str | None, typer.Argument(help="Leave it out to list the recipes.")] = None) -> None:
+    """Write the recipe TASK in this folder, with its code and any sample rows."""
+    if task is None:
+        width = max(map(len, STARTERS))
+        typer.echo("\n".join(f"{name:<{width}}  {summary(name)}" for name in STARTERS))
+        return
     with _report_errors():
         written = write_starter(task, Path())
-        typer.echo(f"Wrote {' and '.join(map(str, written))}. Edit the data lines, then: grouptune train {written[0]}")
+    typer.echo(f"Wrote {', '.join(map(str, written.recipes + written.code))}")
+    if written.samples:
+        typer.echo(f"Wrote sample data, to replace with your own: {', '.join(map(str, written.samples))}")
+    if written.own_data:
+        typer.echo(f"Wrote no sample data, because {written.own_data[0]} exists already")
+    typer.echo(f"Try it:   grouptune check {written.recipes[0]}")
+    typer.echo(f"Train it: grouptune train {' '.join(map(str, written.recipes))}")
 
 
 def _split_recipes_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -1,25 +1,54 @@
-"""Commented recipes to start from."""
+"""The recipes that `grouptune init` writes.
 
-from importlib.resources import files
+Each is a folder of `starters/`, with NAME.toml, whose first line says what it is for. Beside that it may hold a warm
+start NAME-sft.toml, Python files, and sample rows: all its other files.
+"""
+
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from grouptune.errors import InputError, suggestion
 
 STARTERS = {
-    "label": ["label.toml"],
-    "math": ["math.toml"],
-    "boxes": ["boxes.toml"],
-    "custom": ["custom.toml", "my_rewards.py"],
-    "sft": ["sft.toml"],
+    folder.name: folder
+    for folder in sorted(Path(__file__).with_name("starters").iterdir())
+    if (folder / f"{folder.name}.toml").is_file()
 }
 
 
-def write_starter(task: str, folder: Path) -> list[Path]:
-    if task not in STARTERS:
-        raise InputError(f"there is no starter {task!r}. {suggestion(task, STARTERS)}")
-    paths = [folder / name for name in STARTERS[task]]
-    if taken := [path for path in paths if path.exists()]:
-        raise InputError(f"{taken[0]} exists already")
-    for path in paths:
-        path.write_bytes((files("grouptune.recipe") / "starters" / path.name).read_bytes())
-    return paths
+@dataclass(frozen=True)
+class Written:
+    """What `write_starter` did. The paths are relative to the folder that it wrote in."""
+
+    recipes: list[Path]  # in the order in which they run
+    code: list[Path]
+    samples: list[Path]
+    own_data: list[Path]  # files that were there already, and because of which no sample was written
+
+
+def summary(name: str) -> str:
+    """One line on what the starter teaches."""
+    return (STARTERS[name] / f"{name}.toml").read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def write_starter(name: str, folder: Path) -> Written:
+    """Copy a starter's files into `folder`, and overwrite nothing."""
+    if name not in STARTERS:
+        raise InputError(f"there is no starter {name!r}. {suggestion(name, STARTERS)}")
+    source = STARTERS[name]
+    paths = [path.relative_to(source) for path in source.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    paths.sort(key=str)  # NAME-sft.toml comes before NAME.toml
+    recipes, code = ([path for path in paths if path.suffix == suffix] for suffix in (".toml", ".py"))
+    if taken := [path for path in (*recipes, *code) if (folder / path).exists()]:
+        raise InputError(f"{folder / taken[0]} exists already")
+    samples = [path for path in paths if path not in (*recipes, *code)]
+    own_data = [path for path in samples if (folder / path).exists()]
+    written = Written(recipes, code, [] if own_data else samples, own_data)
+    try:
+        for path in (*written.samples, *code, *recipes):
+            (folder / path).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / path, folder / path)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be written: {error.strerror}") from None
+    return written
