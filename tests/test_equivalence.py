@@ -166,11 +166,12 @@ def test_spare_ids_get_no_gradient(backend):
     assert_close(found, tiny.take_gradients(model), atol=1e-5, rtol=0)
 
 
-def test_a_head_that_the_config_does_not_describe_is_caught():
+@pytest.mark.parametrize(("change", "is_projection"), [(lambda logits: logits * 1.1, True), (torch.asinh, False)])
+def test_a_head_that_the_config_does_not_describe_is_caught(change, is_projection):
     model = tiny.make_model()
-    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=output.logits * 1.1))
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=change(output.logits)))
     engine, episodes = tiny.engine(model), tiny.random_episodes(0)
-    assert engine.policy.head.layer is None
+    assert (engine.policy.head.layer is not None, tiny.shares(engine)) == (is_projection, is_projection)
     assert_same_as_stock(model, episodes, tiny.logprobs(engine, episodes))
 
 

@@ -1,14 +1,18 @@
 """A model's output head: from the last layer's features to logits and log-probs."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend, Projection
+from grouptune.models.patching import Stage, patched, replacing
 
 DESCRIBED_ROWS = 64
+TINY_LOGIT, HUGE_LOGIT = 2.0**-10, 2.0**20  # a soft cap leaves the first as it is, and makes the second the cap
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Head:
     vocabulary: int | None = None  # ids from here on have no token, and get no probability
     scale: float = 1.0
     softcap: float | None = None
+    reads_trunk: bool = True  # otherwise the model does more between its trunk and `layer`, as BERT does
 
     @classmethod
     def of(cls, model: PreTrainedModel, vocabulary: int | None) -> "Head":
@@ -26,6 +31,41 @@ class Head:
         scale /= getattr(config, "logits_scaling", None) or 1.0
         softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(model.get_output_embeddings(), vocabulary, scale, softcap)
+
+    def traced(self, model: PreTrainedModel, tokens: Sequence[int]) -> "Head":
+        """For a head that the config does not describe. It reads whatever the model gives `layer`.
+
+        Its scale and cap are what the model makes of a tiny and a huge output of that layer.
+        """
+        layer = self.layer
+        assert layer is not None
+
+        def known_outputs(features: Tensor) -> Tensor:
+            outputs = features.new_full((*features.shape[:-1], layer.out_features), TINY_LOGIT, dtype=torch.float32)
+            outputs[..., 1] = HUGE_LOGIT
+            return outputs
+
+        with patched([replacing(Stage.KERNELS, layer, "forward", known_outputs)]):
+            logits = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits
+        tiny, huge = logits[0, 0, :2].tolist()
+        scale = tiny / TINY_LOGIT
+        return replace(self, scale=scale, softcap=huge if huge < scale * HUGE_LOGIT / 2 else None, reads_trunk=False)
+
+    def features(self, model: PreTrainedModel, trunk: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        """One forward pass of `trunk`, or of as much of the model as comes before this head: [batch, tokens, width]."""
+        if self.layer is None:
+            return model(**inputs, use_cache=False).logits
+        if self.reads_trunk:
+            return trunk(**inputs, use_cache=False).last_hidden_state.to(self.layer.weight.dtype)
+        given: list[Tensor] = []
+
+        def skip(features: Tensor) -> Tensor:
+            given.append(features)
+            return features[..., :1].detach().clone()  # the model may scale its logits in place
+
+        with patched([replacing(Stage.KERNELS, self.layer, "forward", skip)]):
+            model(**inputs, use_cache=False)
+        return given[-1].to(self.layer.weight.dtype)
 
     def logits(self, backend: Backend, features: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, for a few rows such as a decode step's."""

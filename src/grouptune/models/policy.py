@@ -67,10 +67,7 @@ class Policy:
             for block in (self.checkpointed_blocks if torch.is_grad_enabled() else ())
         ]
         with patched(patches, checkpointing):
-            if self.head.layer is None:
-                return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-            features = trunk(**inputs, use_cache=False).last_hidden_state
-        return features.to(self.head.layer.weight.dtype).flatten(0, 1)
+            return self.head.features(self.model, trunk, inputs).flatten(0, 1)
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:

@@ -4,9 +4,11 @@ Recurrent layers, ALiBi and unusual heads give wrong numbers on a tree and raise
 model is trusted: each is compared with itself on a small forked tree.
 """
 
+import inspect
 import logging
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,6 +32,7 @@ from grouptune.models.tree_model import TreeModel
 log = logging.getLogger(__name__)
 
 EAGER_ATTENTION = "eager_attention_forward"
+ATTENTION_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 PROBE_WINDOW = 5
 FORK = 3  # the second episode leaves the first after this many tokens
 # As shares of the logits' spread: for the largest error in fp32, and else for the mean one.
@@ -47,6 +50,7 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     config = model.config.get_text_config()
     episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
     model.eval()
+    _drop_stray_window(model)
     with torch.no_grad(), patched(_fp32_attention(model), without_installed_kernels(model)), _short_window(config):
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
         expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
@@ -57,16 +61,33 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
         if _differ(model, expected[:FORK], expected[len(episodes[0].chosen) :][:FORK]):
             raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
-        if type(policy.head.layer) is not nn.Linear or _disagreement(PaddedScorer(policy), episodes, expected):
-            policy = replace(policy, head=Head(None, vocabulary))
+        policy = replace(policy, head=_right_head(policy, episodes, expected))
+        if policy.head.layer is None:
             obstacle: str | None = "its output head is not a plain projection"
-        elif policy.vision and not policy.vision.shares:
+        elif policy.vision and not (policy.vision.shares and policy.head.reads_trunk):
             obstacle = "the way in which it reads images is not known"
         else:
-            obstacle = _obstacle_in(model) or _disagreement(TreeScorer(TreeModel(policy)), episodes, expected)
+            obstacle = _obstacle_in(model) or _obstacle_on_tree(policy, episodes, expected)
     if obstacle:
         log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower padded path.")
     return policy, obstacle is None
+
+
+def _right_head(policy: Policy, episodes: list[Episode], expected: Tensor) -> Head:
+    """The cheapest that gives the `expected` logits: the config's, a traced one, or the model's whole logits."""
+
+    def is_right(head: Head) -> bool:
+        return not _disagreement(PaddedScorer(replace(policy, head=head)), episodes, expected)
+
+    if type(policy.head.layer) is nn.Linear:
+        if is_right(policy.head):
+            return policy.head
+        with suppress(Exception):  # the model may do anything with its logits
+            if is_right(traced := policy.head.traced(policy.model, episodes[0].context)):
+                return traced
+    if not is_right(whole := Head(None, policy.head.vocabulary)):
+        log.warning("This model gives other logits in a padded batch than for each text alone. Its loss may be off.")
+    return whole
 
 
 def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
@@ -90,6 +111,14 @@ def _obstacle_in(model: PreTrainedModel) -> str | None:
     return None
 
 
+def _obstacle_on_tree(policy: Policy, episodes: list[Episode], expected: Tensor) -> str | None:
+    model = TreeModel(policy)
+    disagreement = _disagreement(TreeScorer(model), episodes, expected)
+    if disagreement and not model.is_recurrent and not source_modules(model.trunk, ATTENTION_INTERFACE):
+        return "its layers do not use transformers' attention interface"
+    return disagreement
+
+
 def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> str | None:
     """How the scorer fails to give the `expected` logits, if it does."""
     policy = scorer.policy
@@ -97,7 +126,7 @@ def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> 
         features = scorer.features(episodes)
         logits = policy.head.logits(policy.backend, features.values[features.rows])
     except Exception as failure:  # model code that was not written for this call may raise anything
-        return first_line(failure)
+        return f"it fails on a tree: {first_line(failure)}"
     if not logits.isfinite().all():
         return "its logits on a tree are NaN or infinite"
     if _differ(policy.model, logits, expected):
@@ -118,11 +147,20 @@ def _forked_episodes(vocabulary: int) -> list[Episode]:
     return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:FORK] + branch, other)]
 
 
+def _drop_stray_window(model: PreTrainedModel) -> None:
+    """Unset a window that no layer reads, as in a Mistral saved as a Llama. The cache of `generate` would apply it."""
+    config = model.config.get_text_config()
+    if getattr(config, "sliding_window", None):
+        with suppress(OSError, TypeError):  # without the source, nothing is known
+            if not any("sliding_window" in inspect.getsource(source) for source in source_modules(model, "__name__")):
+                config.sliding_window = None
+
+
 @contextmanager
 def _short_window(config: PreTrainedConfig) -> Iterator[None]:
     """A real window is longer than the probe, which could then not tell whether it is honoured."""
     window = getattr(config, "sliding_window", None)
-    if not window:
+    if not window or window >= (getattr(config, "max_position_embeddings", None) or math.inf):  # no text outgrows it
         yield
         return
     config.sliding_window = PROBE_WINDOW

@@ -144,6 +144,8 @@ class PaddedScorer(Scorer):
     def features(self, episodes: Sequence[Episode]) -> Features:
         policy, batch = self.policy, pack_padded(episodes)
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
+        # No text sees the padding on its right, and some models take any that the mask shows to be on the left.
+        mask = mask if episodes[0].images else torch.ones_like(mask)
         inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
         features = policy.features(policy.model.base_model, inputs, self._calling_adapters)
         return _predicting(policy.backend, features, batch.predictors)

@@ -13,6 +13,7 @@ from grouptune.models.mixers.recurrent import RecurrentMixer
 from grouptune.models.mixers.registry import mixers_for
 from grouptune.models.patching import Patch
 from grouptune.models.policy import Policy
+from grouptune.models.positions import at_positions, position_tables
 from grouptune.tree.prefix_tree import Run
 
 
@@ -24,6 +25,7 @@ class TreeModel:
         self.mixers = mixers_for(policy.model, policy.backend)
         self.is_recurrent = any(isinstance(mixer, RecurrentMixer) for mixer in self.mixers)
         self.trunk = policy.model.get_decoder() if policy.vision else policy.model.base_model
+        self._position_tables = position_tables(self.trunk)
         self.activations = ActivationCache(self.trunk, policy.backend, activation_budget)
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> list[MixerPlan]:
@@ -43,4 +45,5 @@ class TreeModel:
         inputs: dict[str, Any] = vision.embed(tokens[None], images) if vision else {"input_ids": tokens[None]}
         inputs["position_ids"] = positions
         mixing = [patch for plan in plans for patch in plan.patches(cache)]
-        return self.policy.features(self.trunk, inputs, [*mixing, *patches])
+        placing = [at_positions(table, positions) for table in self._position_tables]
+        return self.policy.features(self.trunk, inputs, [*placing, *mixing, *patches])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from grouptune.backends.precision import exact_fp32
 from grouptune.backends.protocol import Backend, FastPath
 from grouptune.distributed.workers import Workers
 from grouptune.episodes import Episode
-from grouptune.errors import first_line
+from grouptune.errors import InputError, first_line
 from grouptune.models.patching import patched
 from grouptune.models.policy import Policy
 from grouptune.models.scorers import PaddedScorer, Scorer, sampled_logprobs
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 # The error's size as a share of the values' spread. A wrong mask gives about 1.
 TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.15
 LOW_PRECISION_GRADIENT_TOLERANCE = 0.5  # a gradient has been rounded on its way through every layer twice
+GENERATE_TOLERANCE, GENERATE_NATS = 0.3, 0.1  # beyond any dtype's rounding: a model that fails these is refused
 SAMPLED_TOKENS = 4
 PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
 WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
@@ -45,7 +46,8 @@ def verified_backend(
         return backend.keeping(())
     oracle = parts_on(backend.keeping(()))[0]
     oracle.policy.model.eval()
-    expected = _numbers(oracle)
+    with _refusing_failures(oracle.policy, "a trial pass with gradients"):
+        expected = _numbers(oracle)
 
     def problem(fast_paths: Sequence[FastPath]) -> str | None:
         try:
@@ -83,21 +85,42 @@ def safe_batching(policy: Policy) -> Batching:
     # Padding shows most on a short prompt. An odd amount of it moves the borders of any blocks of tokens.
     uneven = [tokens[:1], tokens[:2], tokens[: len(tokens) // 2], tokens[1:][: len(tokens) // 2], tokens]
 
-    def error(batching: Batching, prompts: Sequence[list[int]]) -> float:
+    def logprobs(batching: Batching, prompts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
         requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([*prompts, *prompts])]
-        return _error(*_sample_and_score(GenerateSampler(policy, batching), PaddedScorer(policy), requests))
+        return _sample_and_score(GenerateSampler(policy, batching), PaddedScorer(policy), requests)
 
     def is_right(batching: Batching, prompts: Sequence[list[int]]) -> bool:
         with suppress(Exception):  # model code that was not written for this call may raise anything
-            return error(batching, prompts) <= allowed
+            return _error(*logprobs(batching, prompts)) <= allowed
         return False
 
-    allowed = max(TOLERANCE, 3 * error(Batching.SINGLE, alike))  # in low precision, that is its rounding
+    with _refusing_failures(policy, "a trial of its own `generate`"):
+        sampled, scored = logprobs(Batching.SINGLE, alike)
+    # A confident model's log-probs have hardly any spread, so the error must be large in nats as well.
+    if (alone := _error(sampled, scored)) > GENERATE_TOLERANCE and (sampled - scored).abs().mean() > GENERATE_NATS:
+        raise InputError(
+            f"this {policy.model.config.model_type} model's `generate` gives other log-probs than its forward pass, "
+            "so it cannot learn from its own samples. SFT works."
+        )
+    allowed = max(TOLERANCE, 3 * alone)  # in low precision, that is its rounding
     for batching in (Batching.SHARED_PREFILL, Batching.ROWS):
         if is_right(batching, alike):
             return padded if is_right(padded := batching | Batching.LEFT_PADDING, uneven) else batching
     log.warning("This model gives other numbers in a batch, so it writes one answer at a time.")
     return Batching.SINGLE
+
+
+@contextmanager
+def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
+    """Around a trial that has no slower way to fall back on."""
+    try:
+        yield
+    except Exception as failure:  # model code raises many kinds
+        if policy.backend.is_out_of_memory(failure):
+            raise
+        raise InputError(
+            f"this {policy.model.config.model_type} model fails {trial}: {first_line(failure)}"
+        ) from failure
 
 
 def _numbers(scorer: Scorer) -> Numbers:
