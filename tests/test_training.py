@@ -242,7 +242,7 @@ def test_answers_end_where_the_models_context_does(project):
 
 
 def test_a_model_with_nothing_to_train_is_refused(project, monkeypatch):
-    monkeypatch.setattr(starting, "load_model", lambda *_: tiny.make_model().requires_grad_(False))
+    monkeypatch.setattr(starting, "load_model", lambda *_, **__: tiny.make_model().requires_grad_(False))
     with pytest.raises(grouptune.InputError, match="no trainable parameters"):
         grouptune.train(project)
 

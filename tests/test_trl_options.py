@@ -60,8 +60,8 @@ def test_every_honoured_option_is_read():
     code = "".join([*(path.read_text() for path in ours), *map(inspect.getsource, readers)])
     arguments = {*defaults(GRPOTrainer), *defaults(SFTTrainer)}
     unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self)\.{name}\b|"{name}"', code)]
-    # Dropout is always off, the flags are for scripts to read, and TrainingArguments itself acts on the rest.
-    assert set(unread) <= {"disable_dropout", "do_train", "do_eval", "do_predict", "activation_checkpointing", "tf32"}
+    always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
+    assert set(unread) - always_so - for_scripts <= {"activation_checkpointing", "tf32"}  # TrainingArguments acts
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED))

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +15,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from grouptune.errors import InputError, first_line
 from grouptune.models.lora_targets import unadaptable_layers
+from grouptune.models.sources import Source
 from grouptune.models.vision.families import tower_modules
 from grouptune.recipe.settings import AdapterSettings
 
@@ -41,10 +41,10 @@ def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def saved_quantization(folder: str, dtype: torch.dtype) -> BitsAndBytesConfig | None:
-    if not (file := Path(folder) / QUANTIZATION_FILE).is_file():
+def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+    if not source.file(ADAPTER_CONFIG) or not (file := source.file(QUANTIZATION_FILE)):
         return None
-    require_bitsandbytes(f"the adapter {folder}")
+    require_bitsandbytes(f"the adapter {source.name}")
     return BitsAndBytesConfig.from_dict(json.loads(file.read_text()) | {"bnb_4bit_compute_dtype": dtype})
 
 

@@ -1,18 +1,15 @@
 """Load a model and its tokenizer, with errors that name the cause."""
 
-import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -25,10 +22,9 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
-from transformers.utils import find_adapter_config_file
 
 from grouptune.backends.choice import choose_device, choose_dtype
-from grouptune.errors import InputError, first_line
+from grouptune.errors import InputError
 from grouptune.models.adapters import (
     ADAPTER_CONFIG,
     Model,
@@ -39,7 +35,15 @@ from grouptune.models.adapters import (
     require_bitsandbytes,
     saved_quantization,
 )
-from grouptune.models.vision.families import load_processor, placeholders, takes_images, tower_parameters, tower_pattern
+from grouptune.models.sources import Source, as_input_errors, without_place
+from grouptune.models.vision.families import (
+    PROCESSOR_FILES,
+    load_processor,
+    placeholders,
+    takes_images,
+    tower_parameters,
+    tower_pattern,
+)
 from grouptune.recipe.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -66,37 +70,53 @@ def load_info(
     chat_template: str | None = None,
     processor_options: Mapping[str, Any] | None = None,
     trusted: bool = False,
+    **hub: Any,
 ) -> ModelInfo:
+    """`hub` holds the options of a `Source`, such as `revision`."""
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
-    base = base_model_name(name) or name
-    with _as_input_errors(f"model {base}"):
-        config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
-        own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trusted)
+    source = Source.of(name, hub)
+    base = source.base() or source
+    words, pictures = tokenizer_source(source), processor_source(source)
+    with as_input_errors(f"model {base.name}"):
+        config = AutoConfig.from_pretrained(base.name, trust_remote_code=trusted, **base.options)
+        tokenizer = AutoTokenizer.from_pretrained(words.name, trust_remote_code=trusted, **words.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
         raise InputError(f"model {name}: it has no tokenizer files")
     processor: ProcessorMixin | str = NO_VISION
     if takes_images(config):
         processor = load_processor(
-            name if has_processor(name) else base, processor_options or {}, trust_remote_code=trusted
+            pictures.name, processor_options or {}, trust_remote_code=trusted, **pictures.options
         )
-    if not isinstance(processor, str) and own_tokenizer and not has_processor(name):  # an adapter trained on text
+    if not isinstance(processor, str) and words == source != pictures:  # an adapter trained on text
         processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template or processor.chat_template
     elif not isinstance(processor, str):
         tokenizer = processor.tokenizer
     if chat_template:
-        tokenizer.chat_template = read_chat_template(chat_template)
+        tokenizer.chat_template = read_chat_template(chat_template, **without_place(hub))
         if not isinstance(processor, str):
             processor.chat_template = tokenizer.chat_template
     try:
-        generation = GenerationConfig.from_pretrained(
-            name if (Path(name) / "generation_config.json").is_file() else base
-        )
+        holder = _holder(source, "generation_config.json")
+        generation = GenerationConfig.from_pretrained(holder.name, **holder.options)
     except OSError:  # the file is optional
         generation = GenerationConfig.from_model_config(config)
     info = describe_model(config, generation, tokenizer, processor)
-    return info if base == name else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
+    return info if base is source else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
+
+
+def tokenizer_source(source: Source) -> Source:
+    return _holder(source, "tokenizer_config.json")
+
+
+def processor_source(source: Source) -> Source:
+    return _holder(source, *PROCESSOR_FILES)
+
+
+def _holder(source: Source, *files: str) -> Source:
+    """`source`, or its base model if it is an adapter that has none of these files."""
+    base = source.base()
+    return source if base is None or any(map(source.file, files)) else base
 
 
 def describe_model(
@@ -119,10 +139,6 @@ def describe_model(
         None if isinstance(processor, str) else processor,
         processor if isinstance(processor, str) else "",
     )
-
-
-def has_processor(folder: str) -> bool:
-    return any(Path(folder).glob("*processor_config.json"))
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
@@ -148,17 +164,27 @@ def load_model(
     If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
     stored dtype, and the ranks share those pages.
     """
-    dtype, base = choose_dtype(settings.dtype, device or choose_device(settings.device)), base_model_name(name)
+    dtype, source = choose_dtype(settings.dtype, device or choose_device(settings.device)), Source.of(name, options)
+    base = source.base()
+    if adapter and not base:  # a new adapter records the revision that it is trained on
+        source = Source.of(source.name, {"revision": adapter.revision, **source.options})
+        adapter = replace(adapter, revision=source.options.get("revision"))
+        if subfolder := source.options.get("subfolder"):
+            log.warning(
+                f"An adapter cannot record its base's subfolder. To load it later, put {subfolder} in a folder."
+            )
     defaults = {
         "trust_remote_code": settings.trust_remote_code,
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
-        "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(name, dtype),
+        "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(source, dtype),
     }
-    network = load_network(base or name, device, bool(base) and _is_text_only_adapter(name), **defaults | options)
+    options = defaults | without_place(options) | dict((base or source).options)
+    network = load_network((base or source).name, device, bool(base) and _is_text_only_adapter(source), **options)
     if base:
         if adapter:
             log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
-        model = _with_adapter(network, name, is_trainable=True)
+        model = _with_adapter(network, source, is_trainable=True)
+        model.active_peft_config.revision = base.options.get("revision")
     elif adapter:
         model = add_adapter(
             network, replace(adapter, exclude_modules=tower_pattern(network)) if freeze_tower else adapter
@@ -172,18 +198,19 @@ def load_model(
 
 def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
     """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
-    base, cpu = base_model_name(name), torch.device("cpu")
+    base = (source := Source(name)).base()
     network = load_network(
-        base or name,
-        cpu,
-        bool(base) and _is_text_only_adapter(name),
+        (base or source).name,
+        torch.device("cpu"),
+        bool(base) and _is_text_only_adapter(source),
         dtype=torch.float32,
         trust_remote_code=trusted,
-        quantization_config=saved_quantization(name, torch.float32),
+        quantization_config=saved_quantization(source, torch.float32),
+        **(base or source).options,
     )
     if is_quantised(network):
         network = network.dequantize(torch.float32)
-    return merged(_with_adapter(network, name, torch_device="cpu")) if base else network
+    return merged(_with_adapter(network, source, torch_device="cpu")) if base else network
 
 
 def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
@@ -191,9 +218,11 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
     options = {"trust_remote_code": False, "use_safetensors": True} | {
         k: v for k, v in options.items() if v is not None
     }
-    with _as_input_errors(f"model {name}"):
-        hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
-        config = AutoConfig.from_pretrained(name, **hub)
+    with as_input_errors(f"model {name}"):
+        source = Source.of(name, options)
+        config = AutoConfig.from_pretrained(
+            source.name, trust_remote_code=options["trust_remote_code"], **source.options
+        )
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # for the padded path: SDPA cannot cap attention scores
         if own := getattr(config, "quantization_config", None):
@@ -205,6 +234,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
         is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
         kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
         model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    source.note_on(model)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise InputError(
             f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
@@ -217,61 +247,44 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
     return model.to(device)
 
 
-def _with_adapter(network: PreTrainedModel, name: str, **options: Any) -> PeftModel:
-    with _as_input_errors(f"adapter {name}"):
+def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> PeftModel:
+    with as_input_errors(f"adapter {source.name}"):
+        folder = source.adapter_folder()
         # An adapter that was trained with added tokens holds the whole, larger tables.
         table = network.get_input_embeddings()
         place = next(path for path, module in network.named_modules() if module is table)
-        for key, values in load_peft_weights(name, device="cpu").items():
+        for key, values in load_peft_weights(folder, device="cpu").items():
             is_table = f".{place}." in key and key.endswith(".weight") and values.shape[1:] == table.weight.shape[1:]
             if is_table and len(values) != network.get_input_embeddings().weight.shape[0]:
                 network.resize_token_embeddings(len(values), mean_resizing=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones
-            return PeftModel.from_pretrained(network, name, **options)
+            return PeftModel.from_pretrained(network, folder, **options)
 
 
-def _is_text_only_adapter(name: str) -> bool:
+def _is_text_only_adapter(source: Source) -> bool:
     """True if the adapter was trained on a model loaded without a vision tower.
 
     Some models load with or without theirs, and an adapter fits only the form that it was trained on.
     """
-    with _as_input_errors(f"adapter {name}"):
-        return not any("language_model" in key for key in load_peft_weights(name, device="cpu"))
+    with as_input_errors(f"adapter {source.name}"):
+        return not any("language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu"))
 
 
 def base_model_name(name: str) -> str | None:
     """The name of the base model if `name` is an adapter, else None."""
-    with _as_input_errors(f"model {name}"):
-        file = find_adapter_config_file(name)
-        base = json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"] if file else None
-    if file and not base:
-        raise InputError(f"adapter {name}: its base model was never saved. Save that, and name it in {ADAPTER_CONFIG}")
-    return base
+    return base.name if (base := Source(name).base()) else None
 
 
-def read_chat_template(source: str) -> str | dict[str, str]:
+def read_chat_template(source: str, **hub: Any) -> str | dict[str, str]:
     if "{%" in source or "{{" in source:
         raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
-    with _as_input_errors(f"model.chat_template {source}"):
+    with as_input_errors(f"model.chat_template {source}"):
         if source.endswith(".jinja") or os.path.isfile(source):
             return Path(source).read_text(encoding="utf-8-sig")
         template: str | dict[str, str] | None = AutoTokenizer.from_pretrained(
-            source, trust_remote_code=False
+            source, trust_remote_code=False, **Source.of(source, hub).options
         ).chat_template
     if not template:
         raise InputError(f"model.chat_template {source}: this model has no chat template")
     return template
-
-
-@contextmanager
-def _as_input_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{what}: it comes with code of its own. If you trust that, set model.trust_remote_code = true, "
-                "or for export --trust-remote-code."
-            ) from None
-        raise InputError(f"{what}: cannot be loaded: {first_line(error)}") from error

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from grouptune.errors import InputError
 from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
+from grouptune.models.sources import cached_source
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
 MODEL_FILE = "model.safetensors"
@@ -28,7 +29,7 @@ def save_model(
     adapter: Mapping[str, Tensor] | None = None,  # the state to take an adapter from, if not the model's own
 ) -> None:
     if isinstance(model, PeftModel):
-        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter)
+        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter, **_tables_rule(model))
         _add_resized_tables(folder / ADAPTER_FILE, model, adapter)
     else:
         # Many published configs fail the validation that saving does.
@@ -40,6 +41,17 @@ def save_model(
     save_settings(folder, model, tokenizer, stop_ids, processor)
 
 
+def _tables_rule(model: PeftModel) -> dict[str, bool | str]:
+    """Tells peft not to save the embedding tables, if they are known to be the base model's.
+
+    To find that out itself, it would ask the Hub at every save, with no token and for the wrong revision.
+    """
+    network = model.get_base_model()
+    layers = (network.get_input_embeddings(), network.get_output_embeddings())
+    is_adapted = any(type(layer).__module__.startswith("peft") for layer in layers)
+    return {"save_embedding_layers": "auto" if is_adapted or _is_resized(model) is not False else False}
+
+
 def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor] | None) -> None:
     """Add the resized tables that peft left out of `file`. Loading would draw their new rows at random."""
     if tables := _resized_tables(model):
@@ -49,15 +61,22 @@ def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor
             save_file(copies, file, {"format": "pt"})
 
 
+def _is_resized(model: PeftModel) -> bool | None:
+    """Whether tokens were added to those of the base model. None if that model's config is not on this machine."""
+    network = model.get_base_model()
+    options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
+    try:
+        stored = type(network.config).from_pretrained(network.name_or_path, **options)
+    except (OSError, ValueError):
+        return None
+    return len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, network.config)}) > 1
+
+
 def _resized_tables(model: PeftModel) -> list[str]:
     """The names of the frozen embedding tables, if tokens were added to those of the base model. Else none."""
+    if not _is_resized(model):
+        return []
     network = model.get_base_model()
-    try:
-        stored = type(network.config).from_pretrained(network.name_or_path, local_files_only=True)
-    except (OSError, ValueError):  # the base model was never saved
-        return []
-    if len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, network.config)}) == 1:
-        return []
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
     frozen = {id(values) for layer in layers for values in layer.parameters() if not values.requires_grad}
     return [name for name, values in model.named_parameters() if id(values) in frozen]
@@ -86,7 +105,7 @@ def save_settings(
         quantization.to_json_file(folder / QUANTIZATION_FILE)
     (processor or tokenizer).save_pretrained(folder)
     if processor is None and takes_images(model.config):
-        copy_processor_files(model.config.name_or_path, folder)
+        copy_processor_files(cached_source(model), folder)
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -111,7 +130,7 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes).values()}
+    wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes, **_tables_rule(model)).values()}
     wanted |= {id(shapes[name]) for name in _resized_tables(model)}
     return {name: full_tensor(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
 
@@ -122,7 +141,7 @@ def load_into(model: Model, folder: Path) -> None:
         saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
         state = model.state_dict()
         tables = {name: state[name] for name in _resized_tables(model) if name in saved}
-        own = get_peft_model_state_dict(model) | tables
+        own = get_peft_model_state_dict(model, **_tables_rule(model)) | tables
         # An older run may have adapted layers that the model bypasses. Those never left zero.
         idle = {key.partition(".lora_B.")[0] for key in saved.keys() - own.keys() if not saved[key].any()}
         saved = {key: values for key, values in saved.items() if key.partition(".lora_")[0] not in idle}

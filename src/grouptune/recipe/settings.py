@@ -122,6 +122,7 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     name: Location
+    revision: Text | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     chat_template: Location | None = None

@@ -90,7 +90,11 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
         job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
         log.info(f"Evaluating {name}")
         model = load_model(
-            name, settings.model, choose_device(settings.model.device), freeze_tower=True
+            name,
+            settings.model,
+            choose_device(settings.model.device),
+            freeze_tower=True,
+            revision=settings.model.revision,
         ).requires_grad_(False)
         return Learner(job, model).evaluate(job.method, TrainerState()).metrics
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.pytorch_utils import Conv1D
 
 from grouptune.models.adapters import add_adapter, saved_quantization
-from grouptune.models.loading import base_model_name
+from grouptune.models.sources import Source, without_place
 from grouptune.models.vision.families import takes_images, tower_parameters, tower_pattern
 
 FP32 = 4
@@ -91,12 +91,12 @@ def count_weights(plan: ModelPlan) -> WeightCounts | None:
 
 def _count_weights(plan: ModelPlan) -> WeightCounts:
     adapter, bits = plan.adapter, plan.bits
-    if base := base_model_name(plan.name):
-        adapter = replace(PeftConfig.from_pretrained(plan.name), inference_mode=False)
-        if rounding := saved_quantization(plan.name, torch.float32):
+    if base := (source := Source.of(plan.name, plan.options)).base():
+        adapter = replace(PeftConfig.from_pretrained(source.adapter_folder()), inference_mode=False)
+        if rounding := saved_quantization(source, torch.float32):
             bits = bits or quantised_bits(rounding.to_dict())
-    options = {"trust_remote_code": False, **plan.options}
-    config = AutoConfig.from_pretrained(base or plan.name, **options)
+    options = {"trust_remote_code": False, **without_place(plan.options), **(base or source).options}
+    config = AutoConfig.from_pretrained((base or source).name, **options)
     stored = getattr(config, "quantization_config", None)
     kind = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
     with torch.device("meta"):

@@ -36,7 +36,10 @@ class Host(Protocol):
     def saves_optimizer(self) -> bool: ...
 
     def on(self, event: str, state: TrainerState, **details: Any) -> None:
-        """Handle a `transformers.TrainerCallback` event, named without "on_", or the extra event "samples"."""
+        """Handle a `transformers.TrainerCallback` event, named without "on_", or one of two others.
+
+        "samples" has the `groups` to show, and "checkpoint" has the `folder` that rank 0 is writing.
+        """
 
 
 class RecipeHost:

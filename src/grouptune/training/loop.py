@@ -68,7 +68,9 @@ class Loop:
             if host.best and host.best.restore and state.best_model_checkpoint:
                 self._restore_best(host.best.metric, Path(state.best_model_checkpoint))
             summary = self._summary(state.global_step - first_step, time.perf_counter() - start)
+            summary |= self._unlogged_metrics()
             self._log(summary)
+            self._show_samples()
             host.on("train_end", state)
         return summary
 
@@ -198,6 +200,7 @@ class Loop:
                 self.optimizer.save(folder)
                 self._learner.save_reference(folder)
             self._workers.on_rank_zero(lambda: self._progress.write(folder))
+            self._workers.on_rank_zero(lambda: self._host.on("checkpoint", state, folder=folder))
             self.seal(folder)
         self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
         self._workers.on_rank_zero(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
@@ -217,6 +220,11 @@ class Loop:
             self._learner.load(folder)
         outcome = "so its model is kept" if folder else f"but {recorded} is gone, so the last model is kept"
         self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")
+
+    def _unlogged_metrics(self) -> Metrics:
+        """Those of the steps since the last log. As in TRL, only a row of its own has a loss."""
+        merged = merge_rows(self._progress.unlogged)
+        return {name: value for name, value in merged.items() if name not in ("loss", "grad_norm", "learning_rate")}
 
     def _summary(self, steps: int, seconds: float) -> Metrics:
         return {

@@ -19,8 +19,9 @@ from grouptune.training.memory import fits_unsharded
 
 def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
     model = recipe.model
+    name = name or model_source(model.name)
     return load_info(
-        name or model_source(model.name), model.chat_template, recipe.images.processor, model.trust_remote_code
+        name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
     )
 
 
@@ -49,14 +50,14 @@ def _model_plan(recipe: Recipe) -> ModelPlan:
         lora_config(recipe.adapter) if recipe.adapter else None,
         4 if recipe.model.quantization else None,
         recipe.images.tower == "frozen",
-        {"trust_remote_code": recipe.model.trust_remote_code},
+        {"trust_remote_code": recipe.model.trust_remote_code, "revision": recipe.model.revision},
     )
 
 
 def _starting_model(recipe: Recipe, device: torch.device | None) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
     plan = _model_plan(recipe)
-    model = load_model(plan.name, recipe.model, device, plan.adapter, plan.freezes_tower)
+    model = load_model(plan.name, recipe.model, device, plan.adapter, plan.freezes_tower, **plan.options)
     tower = tower_parameters(unwrap_model(model))
     if tower and not plan.freezes_tower and not any(parameter.requires_grad for parameter in tower):
         raise InputError('images.tower is "trained", but the adapter has no layer in the tower')

@@ -1,7 +1,65 @@
-"""TRL's GRPO and SFT interface on grouptune's loop. docs/switching.md lists what differs."""
+"""TRL's interface on grouptune's loop. docs/switching.md lists what differs."""
+
+import sys
 
 from grouptune.trl.configs import GRPOConfig, SFTConfig
+from grouptune.trl.data_utils import (
+    apply_chat_template,
+    extract_prompt,
+    is_conversational,
+    is_conversational_from_value,
+    maybe_apply_chat_template,
+    maybe_convert_to_chatml,
+    maybe_extract_prompt,
+    maybe_unpair_preference_dataset,
+    unpair_preference_dataset,
+)
 from grouptune.trl.doctor import DoctorCallback
+from grouptune.trl.model_config import ModelConfig, get_kbit_device_map, get_peft_config, get_quantization_config
+from grouptune.trl.models import clone_chat_template
+from grouptune.trl.parser import TrlParser
+from grouptune.trl.script_arguments import (
+    DatasetConfig,
+    DatasetMixtureConfig,
+    ScriptArguments,
+    get_dataset,
+    init_zero_verbose,
+)
 from grouptune.trl.trainers import GRPOTrainer, SFTTrainer
 
-__all__ = ["DoctorCallback", "GRPOConfig", "GRPOTrainer", "SFTConfig", "SFTTrainer"]
+__all__ = [
+    "DatasetConfig",
+    "DatasetMixtureConfig",
+    "DoctorCallback",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "ModelConfig",
+    "SFTConfig",
+    "SFTTrainer",
+    "ScriptArguments",
+    "TrlParser",
+    "apply_chat_template",
+    "clone_chat_template",
+    "extract_prompt",
+    "get_dataset",
+    "get_kbit_device_map",
+    "get_peft_config",
+    "get_quantization_config",
+    "init_zero_verbose",
+    "is_conversational",
+    "is_conversational_from_value",
+    "maybe_apply_chat_template",
+    "maybe_convert_to_chatml",
+    "maybe_extract_prompt",
+    "maybe_unpair_preference_dataset",
+    "unpair_preference_dataset",
+]
+
+# Scripts also import these names from TRL's inner modules, so each of those paths leads here.
+_METHODS = [name.removesuffix("Trainer").lower() for name in __all__ if name.endswith("Trainer")]
+_INNER_MODULES = [
+    *("chat_template_utils", "scripts", "scripts.utils", "trainer", "trainer.utils", "trainer.model_config"),
+    *(f"trainer.{method}_{part}" for method in _METHODS for part in ("config", "trainer")),
+    *("experimental", "experimental.openenv", *(f"experimental.{method}" for method in _METHODS)),
+]
+sys.modules.update({f"{__name__}.{path}": sys.modules[__name__] for path in _INNER_MODULES})

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import transformers
 from peft import PeftConfig, PeftModel
-from transformers import TrainerCallback, trainer_pt_utils
+from transformers import TrainerCallback, TrainingArguments, get_scheduler, trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import TrainOutput
@@ -33,22 +33,29 @@ from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
+from grouptune.trl.accelerator import Accelerator
+from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
 from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
-from grouptune.trl.hub import Hub, write_model_card
+from grouptune.trl.hub import Hub, as_words, write_model_card
+from grouptune.trl.lookahead import review_later_uses
 from grouptune.trl.models import load_processing_class, loading_options, prepare_model, stop_generation_at
 from grouptune.trl.output import checkpoint_to_resume, clear_for_parts, move_old_adapter_aside
 from grouptune.trl.sharding import Fsdp
 from grouptune.trl.translate import OPTIMIZERS
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
-OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card")
+OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
 
 
 class Trainer(ABC):
     _method: ClassVar[str]
+    # What scripts ask before they save. The reference is a copy of the trainable values, and no model of its own.
+    is_deepspeed_enabled = is_fsdp_xla_enabled = False
+    deepspeed = None
+    ref_model: Any = None
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("grouptune."):
@@ -87,9 +94,19 @@ class Trainer(ABC):
         self._last_learner: Learner | None = None  # of the last run: its fp32 masters and its KL reference
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
-        everyone = [*standard, *(callbacks or ()), *[self._hub] * (args.push_to_hub and self._workers.is_first)]
+        everyone = [
+            *standard,
+            *(callbacks or ()),
+            *[self._hub] * (self._hub.acts_in_training and self._workers.is_first),
+        ]
         self.callback_handler = CallbackHandler(everyone, self.model, self.processing_class, None, None)
         self._host = CallbackHost(args, self.callback_handler)
+        self.accelerator = Accelerator(args, self._workers, self._dtype)
+        self.is_fsdp_enabled = self._shards
+        unwrap_model(self.model).add_model_tags(["grouptune", self._method])
+        for option in {field.name for field in fields(args)} - {field.name for field in fields(TrainingArguments)}:
+            if not hasattr(type(self), option):  # TRL's trainers have most of their options as attributes
+                vars(self).setdefault(option, getattr(args, option))
         self._host.on("init_end", TrainerState())
 
     def _prepared(self, model: str | Model, adapter: PeftConfig | None, quantization: Any) -> tuple[Model, str]:
@@ -125,8 +142,41 @@ class Trainer(ABC):
     def control(self) -> transformers.TrainerControl:
         return self._host.control
 
+    @property
+    def optimizer(self) -> Any:
+        """That of the present or last run, or None before the first."""
+        return self.callback_handler.optimizer
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self.callback_handler.lr_scheduler
+
+    @property
+    def model_wrapped(self) -> Model:
+        return self.model
+
+    @property
+    def tokenizer(self) -> Any:
+        """The name of `processing_class` in earlier versions of transformers."""
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.processing_class, self._tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
+
+    @property
+    def hub_model_id(self) -> str | None:
+        return self._hub.model_id
+
+    @property
+    def is_in_train(self) -> bool:
+        return self._learner is not None
+
     @running()
-    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
+        review_later_uses(self)
         self.args.review(announce=False)  # scripts change their config after making it
         if Fsdp.of(self.args).shards != self._fsdp.shards:
             raise InputError("fsdp must be set before the trainer is made, because it decides where the model loads")
@@ -141,6 +191,7 @@ class Trainer(ABC):
         job.has_images |= any(other.has_images for other in held_out.values())
         stop_generation_at(self.model, job.codec.stop_ids)
         run = Path(job.recipe.output_dir)
+        self.callback_handler.optimizer = self.callback_handler.lr_scheduler = None  # frees the last run's moments
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
         with propagating_failures(self._workers), locked(run, self._workers):
             resume = self._workers.on_rank_zero(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
@@ -151,12 +202,16 @@ class Trainer(ABC):
                 if self._adapter_base is None:
                     self.model.name_or_path = ""  # or an adapter on it would later be merged into the untrained model
                 loop = Loop(job, learner, self._host, resume)
-                self.callback_handler.optimizer = loop.optimizer.adam
-                try:
-                    summary = loop.run()
-                finally:
-                    self.callback_handler.optimizer = None
+                self._show_optimizer(loop.optimizer.adam, job.steps)
+                if resume and self.args.restore_callback_states_from_checkpoint:
+                    restore_callback_states(resume.path, self.callback_handler.callbacks)
+                summary = loop.run()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
+
+    def _show_optimizer(self, optimizer: Any, steps: int) -> None:
+        args, handler = self.args, self.callback_handler
+        schedule = args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs or {}
+        handler.optimizer, handler.lr_scheduler = optimizer, get_scheduler(args.lr_scheduler_type, optimizer, *schedule)
 
     @running()
     def evaluate(
@@ -176,10 +231,16 @@ class Trainer(ABC):
         self._host.on("evaluate", state, metrics=metrics)
         return metrics
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        self._save(Path(output_dir or self.args.output_dir))
-        if self.args.push_to_hub:
-            self.push_to_hub("Model save")
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        self._save(folder := Path(output_dir or self.args.output_dir))
+        if not self.args.push_to_hub or _internal_call:
+            return
+        if folder.resolve() != (run := Path(self.args.output_dir)).resolve():
+            self._save(run)
+        if self._workers.is_first:
+            self.create_model_card()
+            upload = partial(self._hub.upload, run, commit_message="Model save")
+            self._hub.attempt("the model", upload, f"It is saved in {run}, and push_to_hub() tries again.")
 
     def push_to_hub(
         self,
@@ -198,18 +259,43 @@ class Trainer(ABC):
         return self._hub.upload(folder, token, private, run_as_future=not blocking, **options)
 
     def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+        self,
+        model_name: str | None = None,
+        dataset_name: str | None = None,
+        tags: str | list[str] | None = None,
+        **more: Any,
     ) -> None:
+        """`more` takes the arguments of transformers' method, such as `license`, `language` and `dataset_tags`."""
         folder = Path(self.args.output_dir)
         name = model_name or Path(self.args.hub_model_id or folder.absolute()).name
+        facts = {key: more.get(key) for key in ("license", "language")} | {
+            "datasets": as_words(dataset_name or more.get("dataset_tags")) or None,
+            "tags": [*as_words(self.model.model_tags), *as_words(tags)],
+        }
         if self._workers.is_first:
-            write_model_card(folder, name, self.model.config.name_or_path, self._method, dataset_name, tags)
+            write_model_card(folder, name, self.model.config.name_or_path, self._method, facts)
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)
 
     def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.remove_callback(callback)
+
+    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
+        return self.callback_handler.pop_callback(callback)
+
+    def log(self, logs: Mapping[str, float], start_time: float | None = None) -> None:
+        """Add a row of the script's own to the log, and send it to the trackers."""
+        row = {**logs, "epoch": self.state.epoch or 0.0}
+        self.state.log_history.append({**row, "step": self.state.global_step})
+        self.callback_handler.call_event("on_log", self.args, self.state, self.control, logs=row)
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        if self._workers.is_first:
+            self._hub.repository(token)
+
+    def end(self) -> None:
+        self.accelerator.end_training()
 
     def is_world_process_zero(self) -> bool:
         return self._workers.is_first
@@ -220,6 +306,9 @@ class Trainer(ABC):
     log_metrics = trainer_pt_utils.log_metrics
     save_metrics = trainer_pt_utils.save_metrics
     save_state = trainer_pt_utils.save_state
+    get_learning_rates = trainer_pt_utils.get_learning_rates
+    get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
+    get_optimizer_group = trainer_pt_utils.get_optimizer_group
 
     @running()
     def _save(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 They are `TrainingArguments`, which transformers' callbacks expect.
 """
 
+import inspect
 import os
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
@@ -16,6 +17,7 @@ from grouptune.errors import InputError, suggestion
 from grouptune.trl.options import given_options, review
 from grouptune.trl.sharding import review_launcher
 
+LIBRARIES = ("grouptune.", "trl.", "transformers.")
 RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "no_cuda": "use_cpu",
@@ -33,7 +35,7 @@ class Config(TrainingArguments):
     model_init_kwargs: dict[str, Any] | str | None = None
     trust_remote_code: bool = False
     router_aux_loss_coef: float | None = None
-    pad_to_multiple_of: int | str | None = "auto"
+    pad_to_multiple_of: str | None = "auto"  # or a number. With int in the type, argument parsers fail on the default
 
     # From earlier versions of transformers.
     evaluation_strategy: str | None = None
@@ -45,8 +47,9 @@ class Config(TrainingArguments):
     group_by_length: bool = False
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
-        known = [field.name for field in fields(cls)]
-        if unknown := [name for name in options if name not in known]:
+        known = inspect.signature(cls.__init__).parameters  # a script's subclass may have its own
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+        if unknown := [name for name in options if name not in known and not takes_any]:
             raise InputError(f"{cls.__name__} has no option {unknown[0]!r}. {suggestion(unknown[0], known)}")
         return super().__new__(cls)
 
@@ -69,20 +72,31 @@ class Config(TrainingArguments):
             self.use_cpu or launched_on_cpu() or (launched_world_size() > 1 and not torch.cuda.is_available())
         )
         super().__post_init__()
+        self.review(announce=False)  # transformers has now read accelerator_config
         load_weights_on_every_worker()  # the script may load a model next
         if self.bf16 is None and not self.fp16 and self.mixed_precision in ("bf16", "fp16"):  # accelerate's
             setattr(self, self.mixed_precision, True)
 
     def review(self, announce: bool) -> None:
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith(LIBRARIES))
         review(given_options(self, ours), announce)
 
     @classmethod
     def of(cls, args: TrainingArguments) -> Self:
-        """`args` as this class. It may be plain `TrainingArguments`, or a config that was imported from TRL."""
+        """`args` as this class. It may be plain `TrainingArguments`, a config of TRL's, or a subclass of either.
+
+        The two share their attributes, so the script's own fields are kept, and its later changes count.
+        """
         if isinstance(args, cls):
             return args
-        return cls(**{field.name: getattr(args, field.name) for field in fields(args) if field.init})
+        known = {field.name for field in fields(cls) if field.init}
+        library = next(kind for kind in type(args).__mro__ if kind.__module__.startswith(LIBRARIES))
+        if foreign := sorted(given_options(args, library).keys() - known):
+            raise InputError(f"{cls.__name__} has no option {foreign[0]!r}, which this {library.__name__} sets")
+        config = cls(**{name: value for name, value in vars(args).items() if name in known})
+        vars(args).update(vars(config))
+        config.__dict__ = vars(args)
+        return config
 
 
 @dataclass

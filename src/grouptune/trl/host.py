@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from grouptune.runlog.reading import Dialect
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import TrainerState
 from grouptune.training.host import BestRule
+from grouptune.trl.callback_states import save_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.doctor import DoctorCallback
 
@@ -58,6 +60,11 @@ class CallbackHost:
         if event == "samples":
             self._log_completions(details["groups"])
             return
+        if event == "checkpoint":
+            save_callback_states(details["folder"], self._handler.callbacks)
+            return
+        if event in ("train_begin", "step_end"):
+            self._advance_scheduler(state.global_step)
         if "logs" in details:
             details["logs"] = {name: value for name, value in details["logs"].items() if name != "step"}
         self.control = getattr(self._handler, f"on_{event}")(self._args, self.state, self.control, **details)
@@ -65,6 +72,12 @@ class CallbackHost:
             self.control.should_evaluate = True
         if self.control.should_epoch_stop:
             raise InputError("a callback set should_epoch_stop, which is not supported; should_training_stop is")
+
+    def _advance_scheduler(self, step: int) -> None:
+        """The loop sets each step's rate itself. The scheduler follows it, for callbacks and scripts to read."""
+        self._handler.lr_scheduler.last_epoch = step - 1
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
+            self._handler.lr_scheduler.step()
 
     def _log_completions(self, groups: Sequence[SavedGroup]) -> None:
         """Send the answers to the trackers that transformers' callbacks have started."""

@@ -1,14 +1,22 @@
 """Uploads to the Hugging Face Hub."""
 
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback, TrainerState
 
+from grouptune.errors import InputError, first_line
+from grouptune.models.sources import LOG_IN
+from grouptune.runlog.samples import SAMPLES_FOLDER
 from grouptune.runs.checkpoints import ENGINE_FILE, OPTIMIZER_FILE, PROGRESS_FILE, REFERENCE_FILE, checkpoint_path
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
+
+log = logging.getLogger(__name__)
 
 LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE]
 # A sharded run writes its tensors in numbered parts, with an index.
@@ -16,18 +24,27 @@ FOR_RESUMING = [PROGRESS_FILE, ENGINE_FILE, *(f"{Path(name).stem}*" for name in 
 
 
 class Hub(TrainerCallback):
-    """Uploads folders to the Hub. As a callback, it uploads checkpoints according to `hub_strategy`."""
+    """Uploads folders to the Hub. As a callback, it uploads checkpoints according to `hub_strategy`, and answers.
+
+    An upload that fails during training is tried again at the next save, and at the end.
+    """
 
     def __init__(self, args: Config) -> None:
-        self._args = args
+        self._args, self._answers_repository = args, getattr(args, "log_completions_hub_repo", None)
+        self.model_id: str | None = args.hub_model_id  # with its owner, once the Hub has been asked
+        self._owed: dict[str, tuple[Path, Callable[[], Any]]] = {}  # by what each is. A newer one takes its place
+
+    @property
+    def acts_in_training(self) -> bool:
+        return bool(self._args.push_to_hub or self._answers_repository)
 
     def repository(self, token: str | None = None, private: bool | None = None) -> tuple[HfApi, str]:
         args = self._args
         api = HfApi(token=token or args.hub_token)
         name = args.hub_model_id or Path(args.output_dir).absolute().name
-        return api, api.create_repo(
-            name, private=args.hub_private_repo if private is None else private, exist_ok=True
-        ).repo_id
+        private = args.hub_private_repo if private is None else private
+        self.model_id = repository = api.create_repo(name, private=private, exist_ok=True).repo_id
+        return api, repository
 
     def upload(self, folder: Path, token: str | None = None, private: bool | None = None, **options: Any) -> Any:
         api, repository = self.repository(token, private)
@@ -35,33 +52,79 @@ class Hub(TrainerCallback):
         defaults = {"revision": self._args.hub_revision, "ignore_patterns": LOCAL_ONLY + with_answers}
         return api.upload_folder(repo_id=repository, folder_path=folder, **defaults | options)
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.repository()  # a bad token should show now, and not after the training
+    def attempt(self, what: str, upload: Callable[[], Any], advice: str) -> bool:
+        """Run `upload`, and only warn if it fails. True if it worked."""
+        try:
+            upload()
+        except Exception as error:  # from the network, the server or the transfer library: there is no common class
+            log.warning(f"Uploading {what} failed: {self._describe(error)}. {advice}")
+            return False
+        return True
+
+    def on_train_begin(self, args: Config, *_: Any, **__: Any) -> None:
+        """Make the repositories: a bad token should show now, and not after the training."""
+        try:
+            if args.push_to_hub:
+                api, repository = self.repository()
+                if args.hub_revision and not args.hub_revision.startswith("refs/"):
+                    api.create_branch(repository, branch=args.hub_revision, exist_ok=True)
+            if self._answers_repository:
+                self._answers_repository = (
+                    HfApi(token=args.hub_token)
+                    .create_repo(
+                        self._answers_repository, repo_type="dataset", private=args.hub_private_repo, exist_ok=True
+                    )
+                    .repo_id
+                )
+        except Exception as error:
+            raise InputError(
+                f"cannot push to the Hub: {self._describe(error)}. For a token that may write, {LOG_IN}."
+            ) from None
 
     def on_save(self, args: Config, state: TrainerState, *_: Any, **__: Any) -> None:
         folder = checkpoint_path(Path(args.output_dir), state.global_step)
-        message = f"Training in progress, step {state.global_step}"
-        if args.hub_strategy != "end":
-            self.upload(folder, commit_message=message, ignore_patterns=FOR_RESUMING)
-        if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        upload = partial(self.upload, folder, commit_message=f"Training in progress, step {state.global_step}")
+        if args.push_to_hub and args.hub_strategy != "end":
+            self._owed["the model"] = folder, partial(upload, ignore_patterns=FOR_RESUMING)
+        if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             name = "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name
-            self.upload(folder, commit_message=f"{message}, checkpoint", path_in_repo=name)
+            self._owed[name] = folder, partial(upload, path_in_repo=name)
+        self._upload_owed("Training goes on, and the next save tries again.")
+
+    def on_train_end(self, args: Config, *_: Any, **__: Any) -> None:
+        self._upload_owed(f"The files are in {args.output_dir}.")
+
+    def _upload_owed(self, advice: str) -> None:
+        if self._answers_repository:
+            answers, api = Path(self._args.output_dir) / SAMPLES_FOLDER, HfApi(token=self._args.hub_token)
+            upload = partial(api.upload_folder, repo_id=self._answers_repository, repo_type="dataset")
+            self._owed["the answers"] = answers, partial(upload, folder_path=answers)
+        for what, (folder, owed) in list(self._owed.items()):
+            if not folder.is_dir() or self.attempt(what, owed, advice):  # save_total_limit may have removed it
+                del self._owed[what]
+
+    def _describe(self, error: Exception) -> str:
+        text, token = first_line(error).rstrip("."), self._args.hub_token
+        return text.replace(token, "***") if token else text
 
 
-def write_model_card(
-    folder: Path, name: str, base: str, method: str, dataset: str | None, tags: str | list[str] | None
-) -> None:
-    """Write a model card to README.md, unless there is one already, which the user may have written."""
-    if (folder / "README.md").exists():
-        return
-    on_hub = bool(base) and not Path(base).exists()
-    data = ModelCardData(
-        library_name="transformers",
-        base_model=base if on_hub else None,
-        datasets=dataset,
-        tags=["grouptune", method, *([tags] if isinstance(tags, str) else tags or [])],
-    )
-    start = f"`{base}`, trained" if on_hub else "Trained"
-    ModelCard(f"---\n{data.to_yaml()}\n---\n\n# {name}\n\n{start} with {method.upper()} by grouptune.\n").save(
-        folder / "README.md"
-    )
+def write_model_card(folder: Path, name: str, base: str, method: str, facts: Mapping[str, Any]) -> None:
+    """Write a model card to README.md. One that is there already keeps its text and its metadata, and gets `facts`.
+
+    `facts` holds fields of `ModelCardData`.
+    """
+    on_hub, file = bool(base) and not Path(base).exists(), folder / "README.md"
+    if file.exists():
+        card = ModelCard.load(file, ignore_metadata_errors=True)
+    else:
+        data = ModelCardData(library_name="transformers", base_model=base if on_hub else None)
+        start = f"`{base}`, trained" if on_hub else "Trained"
+        card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n# {name}\n\n{start} with {method.upper()} by grouptune.\n")
+    card.data.tags = list(dict.fromkeys([*as_words(card.data.tags), *facts["tags"]]))
+    for key, value in facts.items():
+        card.data[key] = card.data.get(key) or value
+    card.save(file)
+
+
+def as_words(words: str | Iterable[str] | None) -> list[str]:
+    return [words] if isinstance(words, str) else list(words or ())

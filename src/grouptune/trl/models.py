@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from grouptune.backends.choice import choose_device
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model, add_adapter, is_quantised, unwrap_model
-from grouptune.models.loading import base_model_name, load_model, read_chat_template
+from grouptune.models.loading import load_model, read_chat_template, tokenizer_source
+from grouptune.models.sources import Source, as_input_errors, without_place
 from grouptune.models.vision.families import load_processor
 from grouptune.recipe.settings import ModelSettings
 from grouptune.trl.configs import Config, SFTConfig
@@ -85,20 +85,23 @@ def _prepare_loaded_model(
 def load_processing_class(
     model: str | os.PathLike[str] | Model, args: Config, with_images: bool
 ) -> PreTrainedTokenizerBase | ProcessorMixin:
-    if not isinstance(model, str | os.PathLike):
-        name, options = model.config.name_or_path, {"trust_remote_code": args.trust_remote_code}
+    options = loading_options(args)
+    if isinstance(model, str | os.PathLike):
+        source = Source.of(os.fspath(model), options)
     else:
-        name, options = os.fspath(model), loading_options(args)
-        if not (Path(name) / "tokenizer_config.json").is_file():
-            name = base_model_name(name) or name
-    if not name:
+        revision = model.active_peft_config.revision if isinstance(model, PeftModel) else None
+        source = Source.of(model.config.name_or_path, without_place(options) | {"revision": revision})
+    if not source.name:
         raise InputError("the model does not say where its tokenizer is; pass processing_class")
-    hub = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
-    if with_images and isinstance(processor := load_processor(name, {}, **hub), ProcessorMixin):
+    source, trust = tokenizer_source(source), {"trust_remote_code": options["trust_remote_code"]}
+    if with_images and isinstance(
+        processor := load_processor(source.name, {}, **trust, **source.options), ProcessorMixin
+    ):
         return processor
     if with_images:
         log.warning(f"Only text can be trained: {processor}.")
-    return AutoTokenizer.from_pretrained(name, **hub)
+    with as_input_errors(f"the tokenizer of {source.name}"):
+        return AutoTokenizer.from_pretrained(source.name, **trust, **source.options)
 
 
 def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTConfig) -> None:
@@ -106,7 +109,7 @@ def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTCon
     if source and os.path.isfile(source):
         tokenizer.chat_template = read_chat_template(source)
     elif source:
-        _clone_template(model, tokenizer, source)
+        _clone_template(model, tokenizer, Source.of(source, without_place(loading_options(args))))
     for option in ("eos_token", "pad_token"):
         if (token := getattr(args, option)) is not None:
             if token not in tokenizer.get_vocab():
@@ -122,14 +125,28 @@ def stop_generation_at(model: Model, stop_ids: frozenset[int]) -> None:
         model.generation_config.eos_token_id = own + new
 
 
-def _clone_template(model: Model, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-    """Copy the chat template of the model `name`, with its added tokens and its end token."""
-    tokenizer.chat_template = read_chat_template(name)
-    source, known = AutoTokenizer.from_pretrained(name), tokenizer.get_vocab()
-    if new := [token for token in source.added_tokens_decoder.values() if token.content not in known]:
+def clone_chat_template(
+    model: Model, tokenizer: PreTrainedTokenizerBase, source_tokenizer_path: str, resize_to_multiple_of: int | None = 64
+) -> tuple[Model, PreTrainedTokenizerBase, list[int]]:
+    """Give both the chat template of another model. Returns them, and the ids of the tokens that it added."""
+    added = _clone_template(model, tokenizer, Source(source_tokenizer_path), resize_to_multiple_of)
+    model.config.get_text_config().eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    return model, tokenizer, added
+
+
+def _clone_template(
+    model: Model, tokenizer: PreTrainedTokenizerBase, source: Source, multiple: int | None = 64
+) -> list[int]:
+    """Copy a model's chat template, with its added tokens and its end token. Returns the ids of the new tokens."""
+    tokenizer.chat_template = read_chat_template(source.name, **source.options)
+    donor, known = AutoTokenizer.from_pretrained(source.name, **source.options), tokenizer.get_vocab()
+    if new := [token for token in donor.added_tokens_decoder.values() if token.content not in known]:
         if isinstance(model, PeftModel):
-            raise InputError(f"chat_template_path={name!r} adds tokens, whose embeddings an adapter would not train")
+            raise InputError(
+                f"chat_template_path={source.name!r} adds tokens, whose embeddings an adapter would not train"
+            )
         tokenizer.add_tokens(new)
         if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64)
-    tokenizer.eos_token = source.eos_token
+            model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=multiple)
+    tokenizer.eos_token = donor.eos_token
+    return tokenizer.convert_tokens_to_ids([token.content for token in new])

@@ -28,7 +28,8 @@ HONOURED = _names("""
     eval_strategy evaluation_strategy eval_steps eval_delay eval_on_start
     save_strategy save_steps save_total_limit save_only_model resume_from_checkpoint
     load_best_model_at_end metric_for_best_model greater_is_better
-    push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_revision
+    push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_revision log_completions_hub_repo
+    restore_callback_states_from_checkpoint enable_jit_checkpoint
     do_train do_eval do_predict fsdp fsdp_config router_aux_loss_coef
 
     num_generations num_generations_eval generation_batch_size steps_per_generation num_iterations
@@ -69,23 +70,19 @@ NOTICED = _names("""
     log_level log_level_replica disable_tqdm debug skip_memory_metrics logging_nan_inf_filter
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
     ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
-    preprocess_logits_for_metrics
+    preprocess_logits_for_metrics ignore_data_skip optim_args optim_target_modules accelerator_config
 """)
 
 _BY_REASON = {
     "the loss has no such term": "label_smoothing_factor neftune_noise_alpha entropy_coef "
     "use_adaptive_entropy top_entropy_quantile compute_loss_func",
-    "the optimizer is AdamW, set by the config": "optim_args optim_target_modules optimizers optimizer_cls_and_kwargs",
+    "the optimizer is AdamW, set by the config": "optimizers optimizer_cls_and_kwargs",
     "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "
     "vllm_guided_decoding_regex rollout_func",
     "the reference is the starting policy": "sync_ref_model",
-    "workers hold the whole model, or shard it with fsdp=True": "deepspeed parallelism_config accelerator_config",
+    "workers hold the whole model, or shard it with fsdp=True": "deepspeed parallelism_config",
     "there are no padded batches or whole logits": "data_collator compute_metrics",
     "the head computes in the model's dtype; bf16=False gives fp32": "cast_lm_head_to_fp32",
-    "a resumed run goes on with the next rows and fresh callbacks": "ignore_data_skip "
-    "restore_callback_states_from_checkpoint",
-    "checkpoints follow save_strategy only": "enable_jit_checkpoint",
-    "answers are saved in output_dir/samples": "log_completions_hub_repo",
 }
 REFUSED = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 
@@ -96,6 +93,10 @@ def review(given: Mapping[str, Any], announce: bool = True) -> None:
         if name not in HONOURED and name not in NOTICED:
             reason = REFUSED.get(name, "it is newer than this version of grouptune")
             raise InputError(f"{name}={value!r:.60} is not supported: {reason}")
+    if getattr(launch := given.get("accelerator_config"), "split_batches", False):
+        raise InputError("accelerator_config's split_batches is not supported: give the batch size of one worker")
+    if "num_steps" in (getattr(launch, "gradient_accumulation_kwargs", None) or {}):
+        raise InputError("accelerator_config's num_steps is not supported: give gradient_accumulation_steps")
     unused = NOTICED if "fsdp" in given else NOTICED | {"fsdp_config"}
     if announce and (idle := sorted(given.keys() & unused)):
         log.warning(f"grouptune has no use for {', '.join(idle)}: the training is the same without.")

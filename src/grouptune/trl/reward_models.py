@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from grouptune.episodes import Chat
 from grouptune.errors import InputError
+from grouptune.models.sources import Source, as_input_errors, without_place
 from grouptune.runlog.samples import content_text
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.models import device_for, loading_options
@@ -19,19 +20,21 @@ class RewardModel:
     def __init__(
         self, model: str | PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, args: GRPOConfig
     ) -> None:
+        options = without_place(loading_options(args))
         if isinstance(model, str):
-            options = {key: value for key, value in loading_options(args).items() if key != "revision"}
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                model, num_labels=1, output_loading_info=True, **options
-            )
+            with as_input_errors(f"reward model {model}"):
+                model, report = AutoModelForSequenceClassification.from_pretrained(
+                    model, num_labels=1, output_loading_info=True, **options
+                )
             if report["missing_keys"]:
                 raise InputError(
                     f"{model.name_or_path} is not a reward model: its scores would come from random weights"
                 )
         self.__name__ = model.config.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
         self._model = model.to(device_for(args)) if getattr(model, "hf_quantizer", None) is None else model
+        source = Source.of(model.config.name_or_path, options)
         self._tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-            model.config.name_or_path, trust_remote_code=args.trust_remote_code
+            source.name, trust_remote_code=args.trust_remote_code, **source.options
         )
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token

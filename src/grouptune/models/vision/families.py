@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from grouptune.errors import InputError, first_line, suggestion
+from grouptune.models.sources import Source
 
 # These put the tower's output in the placeholders' places, and are plain causal models from there on.
 SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
@@ -103,8 +104,8 @@ def _update_tokens_per_tile(processor: ProcessorMixin, usual_edge: int) -> None:
     processor.image_seq_len = (edge // pixels) ** 2
 
 
-def copy_processor_files(name: str, folder: Path) -> None:
+def copy_processor_files(source: Source, folder: Path) -> None:
     """Copy the files of a processor that cannot be loaded here, so that the saved model takes images elsewhere."""
     for file in PROCESSOR_FILES:
         with suppress(OSError, ValueError):  # each is optional
-            shutil.copyfile(cached_file(name, file, local_files_only=True), folder / file)
+            shutil.copyfile(cached_file(source.name, file, **source.options), folder / file)
