@@ -52,6 +52,7 @@ class Image:
     patches: tuple[int, ...] | None  # in time, height and width, for models that give them positions
     row: int = field(compare=False)
     load: Callable[[], PIL.Image.Image] = field(compare=False)
+    can_recur: bool = field(default=True, compare=False)  # False if no later step will show the same pixels
 
     @property
     def token(self) -> int:

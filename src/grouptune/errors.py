@@ -11,6 +11,10 @@ class InputError(ValueError):
     """A recipe, data file, model or reward that the user must correct. Exit status 2."""
 
 
+class RowError(InputError):
+    """A row that cannot be used. If a run meets one, the weights are sound, so the loop saves them before it stops."""
+
+
 class TrainingError(RuntimeError):
     """A run that started but cannot usefully go on. Exit status 1."""
 

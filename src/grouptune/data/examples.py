@@ -3,21 +3,24 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from grouptune.boxes import Box
+from grouptune.data.augmentation import Augmentation
 from grouptune.data.chat_template import ASKING
 from grouptune.data.chats import ROLES, images_in, read_chat, read_template_kwargs, with_text_appended, without_images
 from grouptune.data.codec import Codec, TemplateInputs
-from grouptune.data.gold_boxes import read_boxes, write_boxes
+from grouptune.data.generated import EndlessTable
+from grouptune.data.gold_boxes import read_boxes, with_boxes, write_boxes
 from grouptune.data.left_out import LeftOut, Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.data.turn_separators import plain_text
 from grouptune.episodes import Chat, Image, Prompt, Row, is_missing
-from grouptune.errors import InputError
+from grouptune.errors import InputError, RowError
 from grouptune.recipe.settings import DataSettings, ImageSettings
 
 OPEN_TAG = re.compile(r"<[\w-]+>\s*\Z")
@@ -47,6 +50,7 @@ class Examples:
         self.has_images = False  # among the rows that have been read
         self.left_out = LeftOut(table, codec)  # of those rows too
         self._codec, self._image_settings = codec, images
+        self._augmentation_key: tuple[int, int] | None = None
         self._kept_tokens = settings.max_length if settings.cut_prompts else None
         prompt = settings.prompt
         self._frame = prompt if isinstance(prompt, str) else ""
@@ -63,6 +67,10 @@ class Examples:
                 table.require(name, key)
         usual = [column for column in table.columns if str(column).lower() in IMAGE_COLUMNS]
         self._image_columns = usual if images.column is None else [images.column] if images.column else []
+
+    def augment_for(self, seed: int, step: int) -> None:
+        """From now on, change pictures as `images.augment` asks, in the way that the seed, step and row decide."""
+        self._augmentation_key = (seed, step) if self._image_settings.augment else None
 
     def prompt(self, index: int) -> Prompt:
         self._require_prompt()
@@ -173,7 +181,7 @@ class Examples:
         return self._codec.escape(value, self._frame)
 
     def _chat(self, messages: Any, column: str, index: int, images: Sequence[Image] = ()) -> Chat:
-        chat = read_chat(messages, column, images, partial(self._image, index))
+        chat = read_chat(messages, column, images, lambda cell: self._shown(self._image(index, cell))[0])
         if not self._codec.has_chat_template:
             raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
         for number, message in enumerate(chat, 1):
@@ -186,7 +194,16 @@ class Examples:
 
     def _image(self, index: int, cell: Any) -> Image:
         self.has_images = True
-        return self._codec.require_images().read(cell, self.table.folder, index)
+        image = self._codec.require_images().read(cell, self.table.folder, index)
+        return replace(image, can_recur=not isinstance(self.table, EndlessTable))
+
+    def _shown(self, image: Image, boxes: tuple[Box, ...] = ()) -> tuple[Image, tuple[Box, ...]]:
+        """A picture and its gold boxes after any augmentation."""
+        if not self._augmentation_key:
+            return image, boxes
+        rng = np.random.default_rng([*self._augmentation_key, image.row])
+        change = Augmentation.draw(self._image_settings.augment, image.size, boxes, rng)
+        return self._codec.require_images().augmented(image, change), tuple(map(change.box, boxes))
 
     @contextmanager
     def _reading(self, index: int) -> Iterator[Source]:
@@ -195,7 +212,7 @@ class Examples:
         try:
             yield self._source(index, row)
         except InputError as error:
-            raise InputError(f"{self.table.place(index)}: {error}") from None
+            raise RowError(f"{self.table.place(index)}: {error}") from None
 
     def _source(self, index: int, row: Row) -> Source:
         cells = [row[column] for column in self._image_columns if not _is_blank(row[column]) and row[column] != []]
@@ -210,11 +227,13 @@ class Examples:
                 self.left_out.note(index, f"{name!r} of 'chat_template_kwargs', which the chat template does not use")
         column, box_format = self._image_settings.boxes, self._image_settings.box_format
         if not column or not box_format or _is_blank(row[column]):
-            return Source(index, row, row, images, None, kwargs)
+            return Source(index, row, row, tuple(self._shown(image)[0] for image in images), None, kwargs)
         if len(images) != 1:
             raise InputError(f"gold boxes need exactly one image, and the row has {len(images)}")
-        boxes = read_boxes(row[column], box_format, images[0].size)
-        return Source(index, row, {**row, column: write_boxes(row[column], boxes, images[0])}, images, boxes, kwargs)
+        image, boxes = self._shown(images[0], read_boxes(row[column], box_format, images[0].size))
+        if self._augmentation_key:  # users' rewards read the row
+            row = {**row, column: with_boxes(row[column], boxes, box_format)}
+        return Source(index, row, {**row, column: write_boxes(row[column], boxes, image)}, (image,), boxes, kwargs)
 
 
 def _is_blank(cell: Any) -> bool:

@@ -22,6 +22,19 @@ def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
     return json.dumps(written[0] if _parse_cell(cell)[1] else written)
 
 
+def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
+    """A copy of `cell` in the same form, that holds `boxes` in place of its own."""
+    if isinstance(cell, Mapping):
+        return {**cell, "bbox": with_boxes(cell["bbox"], boxes, box_format)}
+    is_bare = _parse_cell(cell)[1]
+    values = [[x1, y1, x2, y2] if box_format == "xyxy" else [x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes]
+    if isinstance(cell, str):
+        return json.dumps(values[0] if is_bare else values)
+    if is_bare:
+        return values[0]
+    return [{**old, "bbox": new} if isinstance(old, Mapping) else new for old, new in zip(cell, values, strict=True)]
+
+
 def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
     """The cell's boxes as a list, and whether the cell held one bare box."""
     if isinstance(cell, str):  # as a CSV file has it

@@ -1,7 +1,8 @@
 """A row's images -> their placeholder tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import PIL.Image
 from transformers import ProcessorMixin
 
 from grouptune.boxes import Size
+from grouptune.data.augmentation import Augmentation
 from grouptune.data.photos import open_photo
 from grouptune.episodes import Image
 from grouptune.errors import InputError, first_line
@@ -30,7 +32,14 @@ class ImageCodec:
 
     def read(self, cell: Any, folder: Path, row: int) -> Image:
         """An `Image` for a cell. The whole file is decoded, which finds any damage, but the pixels are not kept."""
-        load = partial(open_photo, cell, folder)
+        return self._describe(partial(open_photo, cell, folder), row)
+
+    def augmented(self, image: Image, change: Augmentation) -> Image:
+        """The changed picture. Its digest is that of its own pixels, so no cache mistakes it for the original."""
+        changed = self._describe(partial(change.picture, image.load), image.row)
+        return replace(changed, can_recur=image.can_recur and change.can_recur)
+
+    def _describe(self, load: Callable[[], PIL.Image.Image], row: int) -> Image:
         photo = load()
         content = hashlib.sha256(repr(photo.size).encode())
         content.update(photo.tobytes())

@@ -7,6 +7,26 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+SPARE_ROWS = 50_000_000, 100_000_000  # of an endless table: far beyond those that steps take in turn
+
+
+class EndlessOrder:
+    """The rows of each step, from a table without end: each row is taken once, and the whole run is one epoch."""
+
+    def __init__(self, per_step: int, steps: int, seed: int) -> None:
+        self._per_step, self.steps_per_epoch, self._seed = per_step, steps, seed
+
+    def rows(self, step: int) -> list[int]:
+        """The row indices of `step`, which counts from 1."""
+        return list(range((step - 1) * self._per_step, step * self._per_step))
+
+    def draws(self, step: int) -> Iterator[list[int]]:
+        """Yield the step's rows, and then endless batches of random spare rows. Later steps are not affected."""
+        yield self.rows(step)
+        rng = np.random.default_rng([self._seed, step])
+        while True:
+            yield rng.integers(*SPARE_ROWS, size=self._per_step).tolist()
+
 
 class RowOrder:
     """The rows of each step. An epoch draws as many rows as there are, and its last step may be short.

@@ -4,12 +4,14 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from grouptune.data.files import load_table
+from grouptune.data.generated import SeededTable, generated_table
 from grouptune.data.table import Table
 from grouptune.data.template import Template
-from grouptune.recipe.settings import GOLD_COLUMNS, Recipe
+from grouptune.recipe.settings import GOLD_COLUMNS, Recipe, is_generated
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,20 @@ def load_source(recipe: Recipe, key: Literal["train", "eval"]) -> Table:
     """All the rows of `data.train` or `data.eval`."""
     data = recipe.data
     source, split = (data.train, data.train_split) if key == "train" else (data.eval, data.eval_split)
+    if is_generated(source):
+        source = _generated(recipe, key, is_held_out=key == "eval")
     return load_table(source, split, data.subset, data.delimiter, data.encoding, _wanted_columns(recipe))
+
+
+def hold_out(train: Table, recipe: Recipe, count: int) -> tuple[Table, Table]:
+    """The rows of `data.train` that are left to train on, and `count` others."""
+    if isinstance(train, SeededTable):
+        return train, _generated(recipe, "train", is_held_out=True)
+    return train.split(count)
+
+
+def _generated(recipe: Recipe, key: Literal["train", "eval"], is_held_out: bool) -> Table:
+    return replace(generated_table(recipe, key, is_held_out), wanted=tuple(_wanted_columns(recipe)))
 
 
 def warn_of_suspect_cells(table: Table, recipe: Recipe) -> None:

@@ -20,7 +20,7 @@ from grouptune.data.arrow_nulls import without_added_nulls
 from grouptune.data.column_names import with_wanted_names
 from grouptune.data.photos import UNREADABLE
 from grouptune.episodes import Row, label_text
-from grouptune.errors import InputError, first_line, json_fault, suggestion
+from grouptune.errors import InputError, RowError, first_line, json_fault, suggestion
 
 MAX_ROW_CHARACTERS = 16_000_000  # some four million tokens
 MAX_NESTING = 64
@@ -47,10 +47,12 @@ class Table:
 
     def __getitem__(self, index: int) -> Row:
         try:
-            record = self.records[int(self.kept[index])]
+            record = self.records[self._record_number(index)]
             if self.arrow_features is not None:
                 record = without_added_nulls(record, self.arrow_features)
             row = with_wanted_names(self.decode(record), self.wanted)
+        except RowError:  # of a function that makes rows, which names the row itself
+            raise
         except json.JSONDecodeError as error:
             raise InputError(f"{self.place(index)}: {describe_json_error(error)}") from None
         except RecursionError:
@@ -58,9 +60,9 @@ class Table:
         except UNREADABLE as error:  # `datasets` decodes an image when its row is read
             raise InputError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
         if not isinstance(row, Mapping):
-            raise InputError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
+            raise RowError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
         if excess := _limit_violation(row):
-            raise InputError(f"{self.place(index)}: {excess}")
+            raise RowError(f"{self.place(index)}: {excess}")
         return row
 
     def __iter__(self) -> Iterator[Row]:
@@ -69,6 +71,9 @@ class Table:
     def place(self, index: int) -> str:
         record = self.kept[index]
         return f"{self.name}, {self.unit} {self.numbers[record] if self.numbers else record + self.first_number}"
+
+    def _record_number(self, index: int) -> int:
+        return int(self.kept[index])
 
     @cached_property
     def columns(self) -> list[str]:

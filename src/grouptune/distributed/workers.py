@@ -20,7 +20,7 @@ from torch import Tensor
 
 from grouptune.backends.choice import choose_device
 from grouptune.distributed.launchers import adopt_mpi_ranks, launched_world_size, load_weights_on_every_worker
-from grouptune.errors import InputError, Outage, TrainingError, first_line
+from grouptune.errors import InputError, Outage, RowError, TrainingError, first_line
 from grouptune.interrupts import Interrupted
 
 T = TypeVar("T")
@@ -184,6 +184,6 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
 def _error_for_other_ranks(error: BaseException, rank: int) -> BaseException:
     if isinstance(error, Interrupted):
         return error
-    if type(error) in (InputError, TrainingError, Outage):
+    if type(error) in (InputError, RowError, TrainingError, Outage):
         return type(error)(f"worker {rank}: {error}")
     return TrainingError(f"worker {rank}: {type(error).__name__}: {first_line(error)}")

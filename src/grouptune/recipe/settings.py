@@ -25,6 +25,7 @@ FILE_SUFFIXES = (
     *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".db", ".sqlite", ".xml", ".yaml", ".yml", ".toml", ".md", ".tab"),
     *(".dat", ".pdf", ".docx", ".html"),
 )
+GYM_PREFIX = "reasoning-gym:"
 GOLD_COLUMNS = {"label": "label", "math": "answer"}  # the column that each built-in reward reads by default
 
 
@@ -72,6 +73,15 @@ def is_address(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
 
 
+def is_generated(source: Any) -> bool:
+    """True if a recipe's data source is a function, the name of one, or a task of reasoning-gym."""
+    return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
+
+
+def _data_source(value: Any, info: ValidationInfo) -> Any:
+    return _code_source(value, info) if is_generated(value) else _path_or_hub_id(value, info)
+
+
 def _code_source(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, str) and ".py:" in value and not is_address(value):
         file, _, function = value.rpartition(":")
@@ -111,7 +121,7 @@ Schedule = Literal[
 TemplateText = Annotated[Text, AfterValidator(_template_text)]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[
-    Any, AfterValidator(_without_escapes), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_object)
+    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
 ]
 Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
 
@@ -146,6 +156,7 @@ class MessageTemplate(Section):
 class DataSettings(Section):
     train: DataSource = None
     eval: DataSource = None
+    source_kwargs: dict[str, Any] = {}
     subset: Text | None = None
     train_split: Text = "train"
     eval_split: Text = "test"
@@ -173,6 +184,12 @@ class DataSettings(Section):
             raise ValueError("packing needs max_length, and cannot be combined with balance")
         return self
 
+    @model_validator(mode="after")
+    def _check_source_kwargs(self) -> Self:
+        if self.source_kwargs and not is_generated(self.train) and not is_generated(self.eval):
+            raise ValueError("source_kwargs is for rows from a function or from reasoning-gym")
+        return self
+
 
 class ImageSettings(Section):
     column: str | None = None
@@ -180,6 +197,7 @@ class ImageSettings(Section):
     box_format: Literal["xyxy", "xywh"] | None = None
     grid: Count | None = None
     tower: Literal["frozen", "trained"] = "frozen"
+    augment: list[Literal["horizontal_flip", "vertical_flip", "crop", "color"]] = []
     processor: dict[str, Any] = {}
     cache_gb: NonNegative = 4.0
 
@@ -267,6 +285,8 @@ class ObjectiveSettings(Section):
 class OptimizerSettings(Section):
     name: Literal["adamw", "adamw_8bit"] = "adamw"
     learning_rate: NonNegative = 1e-5
+    tower_learning_rate: NonNegative | None = None
+    connector_learning_rate: NonNegative | None = None
     schedule: Schedule = "constant"
     schedule_kwargs: dict[str, Any] = {}
     warmup_steps: NonNegative = 0
@@ -316,6 +336,10 @@ class Recipe(Section):
     run: RunSettings = RunSettings()
 
     @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
+
+    @property
     def has_held_out(self) -> bool:
         generated = self.environment and self.environment.eval_episodes
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
@@ -351,6 +375,8 @@ class Recipe(Section):
             raise ValueError(f'data.{min(supervised)} is for method = "sft"')
         if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
             raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")
+        if self.optimizer.tower_learning_rate and self.images.tower == "frozen":
+            raise ValueError('optimizer.tower_learning_rate needs images.tower = "trained"')
         if self.run.keep_best and not self.has_held_out:
             raise ValueError("run.keep_best needs held-out rows; set data.eval or data.hold_out")
         return self

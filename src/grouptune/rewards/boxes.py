@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 
 from grouptune.boxes import Box, find_boxes, overlaps, rescale
 from grouptune.episodes import Answer, Prompt
-from grouptune.errors import InputError
+from grouptune.errors import RowError
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
@@ -38,7 +38,7 @@ class BoxReward:
 class IouReward(BoxReward):
     def check(self, prompt: Prompt) -> None:
         if prompt.boxes is not None and len(prompt.boxes) != 1:
-            raise InputError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
+            raise RowError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
 
     def _score(self, predicted: Sequence[Box], gold: Sequence[Box]) -> float:
         return float(overlaps(predicted, gold)[0, 0]) if len(predicted) == 1 else 0.0

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from grouptune.models.adapters import add_adapter, saved_quantization
 from grouptune.models.sources import Source, without_place
 from grouptune.models.vision.families import takes_images, tower_parameters, tower_pattern
+from grouptune.models.vision.parts import Part, parameters_of
 
 FP32 = 4
 MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}  # of Adam's two moments together
@@ -29,6 +30,7 @@ class ModelPlan:
     bits: int | None = None  # to which bitsandbytes will round it
     freezes_tower: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # for `AutoConfig.from_pretrained`
+    frozen_parts: Collection[Part] = ()  # frozen after loading, with any adapter in them
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ def _count_weights(plan: ModelPlan) -> WeightCounts:
     tower = set(tower_parameters(network))
     counted = set(network.parameters()) - (tower if base else set())  # a saved adapter may do without the tower
     frozen = {weight for weight in counted if not weight.requires_grad or (plan.freezes_tower and weight in tower)}
+    frozen |= counted & set(parameters_of(network, plan.frozen_parts).values())
     return WeightCounts(
         _size(counted - frozen - quantised),
         _size(frozen - quantised),

@@ -2,13 +2,15 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from functools import cached_property
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
+from grouptune.data.generated import EndlessTable
 from grouptune.data.images import ImageCodec
-from grouptune.data.order import RowOrder
-from grouptune.data.sources import load_source, warn_of_suspect_cells
+from grouptune.data.order import EndlessOrder, RowOrder
+from grouptune.data.sources import hold_out, load_source, warn_of_suspect_cells
 from grouptune.data.supervised import SupervisedExamples
 from grouptune.data.table import Table
 from grouptune.distributed.workers import ALONE, Workers
@@ -46,7 +48,7 @@ def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
     elif for_training or data.eval is None:
         train = load_source(recipe, "train")
         if data.hold_out:
-            train, held_out = train.split(data.hold_out)
+            train, held_out = hold_out(train, recipe, data.hold_out)
     if data.eval is not None:
         held_out = load_source(recipe, "eval")
     tables = {"data.train": train.sample(data.train_rows, data.balance)} if train and for_training else {}
@@ -59,6 +61,12 @@ class Job:
         self.workers = workers
         self.recipe, self.processor, data = recipe, info.processor, recipe.data
         self.tables = _load_tables(recipe, for_training)
+        self.is_endless = isinstance(self.tables.get("data.train"), EndlessTable)
+        if self.is_endless and (data.balance or data.packing or not recipe.run.steps):
+            raise InputError(
+                "the rows of data.train have no end, so they need run.steps, and cannot be balanced or packed. "
+                "Or take a fixed number of them, with data.train_rows."
+            )
         self.has_held_out = recipe.has_held_out
         self.codec = make_codec(recipe, info)
 
@@ -103,20 +111,33 @@ class Job:
         """The columns of the training rows of which nothing reaches the model."""
         return self._examples[0].unread_columns() if self._examples[0] else []
 
-    def images_of(self, row: int) -> tuple[Image, ...]:
+    def draws(self, steps_taken: int) -> Iterator[list[int]]:
+        """The rows for the next step, and then spare ones. Their pictures are from now on augmented for that step."""
+        return self.order.draws(self._start_draw(steps_taken))
+
+    def _start_draw(self, steps_taken: int) -> int:
         assert self._examples[0] is not None
+        number = steps_taken // self.method.updates + 1  # the updates on one set of answers share it
+        self._examples[0].augment_for(self.recipe.data_seed, number)
+        return number
+
+    def images_of(self, steps_taken: int, row: int) -> tuple[Image, ...]:
+        """A training row's images, as the next step shows them."""
+        assert self._examples[0] is not None
+        self._start_draw(steps_taken)
         if self.recipe.environment:
             return self._examples[0].opening(row, [{"role": "user", "content": ""}], ()).images
         return self._examples[0].prompt(row).images
 
     @cached_property
-    def order(self) -> RowOrder:
+    def order(self) -> RowOrder | EndlessOrder:
         data, rows, per_step = self.recipe.data, self.method.rows, self.recipe.run.prompts_per_step
+        if self.is_endless:
+            return EndlessOrder(per_step, math.ceil(self.steps / self.method.updates), self.recipe.data_seed)
         if data.drop_last and len(rows) < per_step:
             raise InputError(f"a step takes {per_step} rows, and there are only {len(rows)}")
         classes = self.tables["data.train"].classes(data.balance) if data.balance else None
-        seed = self.recipe.seed if data.seed is None else data.seed
-        return RowOrder(rows, per_step, seed, data.shuffle, classes, data.drop_last)
+        return RowOrder(rows, per_step, self.recipe.data_seed, data.shuffle, classes, data.drop_last)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -124,8 +145,8 @@ class Job:
 
     @property
     def steps(self) -> int:
-        by_epochs = math.ceil(round((self.recipe.run.epochs or 1) * self.steps_per_epoch, 9))
-        return self.recipe.run.steps or by_epochs
+        run = self.recipe.run
+        return run.steps or math.ceil(round((run.epochs or 1) * self.steps_per_epoch, 9))
 
     def fresh_state(self) -> TrainerState:
         run = self.recipe.run

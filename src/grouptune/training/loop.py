@@ -11,8 +11,9 @@ import torch
 from transformers import TrainerControl, set_seed
 
 from grouptune import interrupts
-from grouptune.errors import InputError, Outage, suggestion
+from grouptune.errors import InputError, Outage, RowError, suggestion
 from grouptune.methods.protocol import Stopwatch
+from grouptune.models.vision.parts import rates_by_parameter
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.samples import SavedGroup, write_samples
@@ -35,13 +36,14 @@ class Loop:
         self._run, self._workers = Path(job.recipe.output_dir), job.workers
         self._engine, self._updater = learner.engine, learner.updater()
         scales_loss = learner.engine.backend.dtype == torch.float16
-        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, scales_loss, job.workers)
+        rates = rates_by_parameter(self._engine.policy.model, job.recipe)
+        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, scales_loss, job.workers, rates)
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
             learner.resume(resume)
             self.optimizer.load(resume.path)
             self.state = self.state.continuing(TrainerState.read(resume.path))
-            self._progress = Progress.read(resume.path, job.method, job.images_of)
+            self._progress = Progress.read(resume.path, job.method, partial(job.images_of, self.state.global_step))
         self._saved_step = self.state.global_step
         self._flos_per_token = 6 * self._engine.policy.model.num_parameters(exclude_embeddings=True)  # as transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
@@ -77,6 +79,7 @@ class Loop:
     def _headline(self) -> str:
         recipe, engine, workers = self._job.recipe, self._engine, self._workers.count
         subject = "an environment" if recipe.data.train is None else f"{len(self._job.method.rows):,} rows"
+        subject = "generated rows" if self._job.is_endless else subject
         facts = [engine.backend.name, str(engine.budget)]
         facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)
         steps = f"from step {self.state.global_step} to {self.state.max_steps}"
@@ -84,21 +87,21 @@ class Loop:
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:
-        """Save a checkpoint at an outage or an interrupt.
+        """Save a checkpoint at an outage, a bad row or an interrupt.
 
-        Both are raised before an update begins or after it has ended, and for all workers at once.
+        Each is raised before an update begins or after it has ended, and for all workers at once.
         """
         try:
             yield
-        except (Outage, interrupts.Interrupted) as cause:
+        except (Outage, RowError, interrupts.Interrupted) as cause:
             if not (step := self.state.global_step):
                 raise
             self._learner.weights.drop_gradients()
             if step != self._saved_step:
                 self._save_checkpoint()
             saved = f"Step {step} is saved, and the run can resume."
-            if isinstance(cause, Outage):
-                raise Outage(f"{cause}\n{saved}") from cause
+            if isinstance(cause, Outage | RowError):
+                raise type(cause)(f"{cause}\n{saved}") from cause
             self._reporter.view.say(saved)
             raise
 
@@ -109,7 +112,7 @@ class Loop:
         set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
         watch = Stopwatch(engine.backend)
         with engine.one_step(state.global_step):
-            draws = job.order.draws(state.global_step // job.method.updates + 1)
+            draws = job.draws(state.global_step)
             batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
             metrics = self._updater.backward(batch, watch, self.optimizer.scale)
         self._workers.run_on_all(interrupts.check)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -36,16 +36,23 @@ class Optimizer:
         total_steps: int,
         scale_loss: bool,
         workers: Workers = ALONE,
+        own_rates: Mapping[str, float] | None = None,
     ) -> None:
+        """`own_rates` gives some parameters, by name, another peak rate. All follow one schedule, in proportion."""
         self._weights, self._settings, self._workers = weights, settings, workers
         self._tensors = list(weights.tensors.values())
-        groups: list[dict[str, Any]] = [
-            {"params": [tensor for tensor in self._tensors if tensor.ndim > 1]},
-            {"params": [tensor for tensor in self._tensors if tensor.ndim <= 1], "weight_decay": 0.0},  # norms, biases
-        ]
+        by_rate: dict[float, list[Tensor]] = {settings.learning_rate: []}
+        for name, tensor in weights.tensors.items():
+            by_rate.setdefault((own_rates or {}).get(name, settings.learning_rate), []).append(tensor)
+        self._main_rate = settings.learning_rate or max(by_rate)  # which is logged, and which the schedule knows
+        groups: list[dict[str, Any]] = []
+        for rate, tensors in by_rate.items():
+            vectors = [tensor for tensor in tensors if tensor.ndim <= 1]  # norms and biases
+            groups.append({"params": [tensor for tensor in tensors if tensor.ndim > 1], "peak_rate": rate})
+            groups.append({"params": vectors, "peak_rate": rate, "weight_decay": 0.0})
         self.adam = _adam_class(settings.name)(
             groups,
-            lr=settings.learning_rate,
+            lr=self._main_rate,
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay,
@@ -69,9 +76,9 @@ class Optimizer:
 
         `before_update` finds this worker's gradients on the model's parameters, not yet clipped, and may change them.
         """
-        rate = self._settings.learning_rate * self._schedule(step - 1)
+        share = self._schedule(step - 1)
         for group in self.adam.param_groups:
-            group["lr"] = rate
+            group["lr"] = group["peak_rate"] * share
         for gradient in self._weights.gradients().values():
             if self._scales_loss:
                 gradient /= self._scale
@@ -91,7 +98,7 @@ class Optimizer:
         self._count_skip(step, finite)
         return {
             "grad_norm": norm.item(),
-            "learning_rate": rate,
+            "learning_rate": self._main_rate * share,
             "weight_change": fmean(self._workers.gather((self._weights.sample() - before).abs().mean().item())),
             "skipped_step": int(not finite),
         }

@@ -8,6 +8,7 @@ from grouptune.errors import InputError
 from grouptune.models.adapters import Model, is_quantised, lora_config, unwrap_model
 from grouptune.models.loading import ModelInfo, load_info, load_model
 from grouptune.models.vision.families import tower_parameters
+from grouptune.models.vision.parts import Part, parameters_of, peak_rates
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
 from grouptune.training.fit import require_fit
@@ -45,12 +46,14 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
 
 
 def _model_plan(recipe: Recipe) -> ModelPlan:
+    frozen = set(Part) - peak_rates(recipe).keys()
     return ModelPlan(
         model_source(recipe.model.name),
         lora_config(recipe.adapter) if recipe.adapter else None,
         4 if recipe.model.quantization else None,
-        recipe.images.tower == "frozen",
+        frozen >= {Part.ENCODER, Part.CONNECTOR},
         {"trust_remote_code": recipe.model.trust_remote_code, "revision": recipe.model.revision},
+        frozen,
     )
 
 
@@ -58,7 +61,15 @@ def _starting_model(recipe: Recipe, device: torch.device | None) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
     plan = _model_plan(recipe)
     model = load_model(plan.name, recipe.model, device, plan.adapter, plan.freezes_tower, **plan.options)
-    tower = tower_parameters(unwrap_model(model))
+    network = unwrap_model(model)
+    for parameter in parameters_of(network, plan.frozen_parts).values():
+        parameter.requires_grad_(False)
+    if recipe.optimizer.connector_learning_rate:
+        connector = parameters_of(network, [Part.CONNECTOR]).values()
+        if not any(parameter.requires_grad for parameter in connector):
+            cause = "the adapter has no layer in the connector" if connector else "the model has no known connector"
+            raise InputError(f"optimizer.connector_learning_rate is set, but {cause}")
+    tower = tower_parameters(network)
     if tower and not plan.freezes_tower and not any(parameter.requires_grad for parameter in tower):
         raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
     return model

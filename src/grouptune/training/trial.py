@@ -54,7 +54,8 @@ class _Stepper:
         """Take a step on few rows. Returns its batch, its metrics and the seconds that a whole step would take."""
         order, engine = self._job.order, self._engine
         rows, start, watch = [], time.perf_counter(), Stopwatch(engine.backend)
-        draws = (draw[: self._most] for draw in order.draws(number if order.steps_per_epoch > number else 1))
+        steps_taken = (number - 1) * method.updates if order.steps_per_epoch > number else 0
+        draws = (draw[: self._most] for draw in self._job.draws(steps_taken))
         batches: Sequence[Batch] = ()
         for update in range(method.updates):
             with engine.one_step((number - 1) * method.updates + update):

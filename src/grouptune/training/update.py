@@ -90,14 +90,16 @@ class Updater:
             with watch.stage("update"):
                 scores, routing = self._forward(batch, parts[number], batch.diagnostics)
                 if not parts[number]:
-                    (scores.logprobs.sum() * 0).backward()
+                    if scores.logprobs.requires_grad:
+                        (scores.logprobs.sum() * 0).backward()
                     continue
                 record = batch.loss(MicroBatch(memberships[number], scores, reference, is_on_policy))
                 loss = record["loss"].sum()
                 if self.balancing and routing:
                     record["aux_loss"] = self.balancing.loss(routing, step_load)[None]
                     loss = loss + self.balancing.coefficient * record["aux_loss"].sum()
-                scale(loss).backward()
+                if loss.requires_grad:  # not for text alone, under a frozen language model
+                    scale(loss).backward()
                 if vision := engine.policy.vision:
                     vision.tower.finish(image for image, last in last_use.items() if last == number)
             record["computed"] = torch.tensor([scores.computed])

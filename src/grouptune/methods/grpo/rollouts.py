@@ -17,7 +17,7 @@ from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
 from grouptune.methods.grpo.groups import Group, Rollout, joined
 from grouptune.methods.grpo.previews import saved_groups
-from grouptune.methods.grpo.row_checks import longest_prompt
+from grouptune.methods.grpo.row_checks import check_prompt, longest_prompt
 from grouptune.methods.protocol import Ranks, Stopwatch
 from grouptune.models.loading import ModelInfo
 from grouptune.objectives.advantages import weighted_total
@@ -149,6 +149,7 @@ class Rollouts:
         sampling, prompts, requests = self._recipe.sampling, [], []
         for group in groups:
             prompt = group[0].examples.prompt(group[0].row)
+            check_prompt(prompt, self._recipe, self.rewards, self._context_length)  # a generated row may be new
             room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
             prompts += [prompt] * len(group)
             requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 
 from grouptune.data.examples import Examples
-from grouptune.episodes import label_text
-from grouptune.errors import InputError
+from grouptune.episodes import Prompt, label_text
+from grouptune.errors import InputError, RowError
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.boxes import BoxReward
 from grouptune.rewards.label import LabelReward
@@ -36,20 +36,22 @@ def longest_prompt(
                 f"The reward {name!r} will not score {len(empty)} rows with an empty {reward.column!r}, "
                 f"the first at {table.place(empty[0])}."
             )
-    limits = {"data.max_length": recipe.data.max_length}
-    limits["the model's context"] = context_length and context_length - 1
     longest = 0
     for index in range(len(table)):
         if recipe.environment and recipe.environment.use:
             examples.check(index)
             continue
-        prompt = examples.prompt(index)
-        for reward in rewards.values():
-            if isinstance(reward, BoxReward):
-                reward.check(prompt)
-        length = len(prompt.tokens)
-        longest = max(longest, length)
-        for name, limit in limits.items():
-            if limit and length > limit:
-                raise InputError(f"{table.place(index)}: the prompt has {length} tokens; {name} allows {limit}")
+        check_prompt(prompt := examples.prompt(index), recipe, rewards, context_length)
+        longest = max(longest, len(prompt.tokens))
     return longest
+
+
+def check_prompt(prompt: Prompt, recipe: Recipe, rewards: Mapping[str, Reward], context_length: int | None) -> None:
+    """Refuse a prompt that is too long, or whose gold boxes a reward cannot score."""
+    for reward in rewards.values():
+        if isinstance(reward, BoxReward):
+            reward.check(prompt)
+    limits = {"data.max_length": recipe.data.max_length, "the model's context": context_length and context_length - 1}
+    for name, limit in limits.items():
+        if limit and len(prompt.tokens) > limit:
+            raise RowError(f"{prompt.place}: the prompt has {len(prompt.tokens)} tokens; {name} allows {limit}")

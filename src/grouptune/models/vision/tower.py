@@ -1,23 +1,28 @@
 """Runs the vision tower once for each image in a step, for sampling and all micro-batches together."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, ProcessorMixin
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from grouptune.backends.protocol import Backend
 from grouptune.episodes import Image
 from grouptune.models.layers import kernel_patches
-from grouptune.models.patching import patched
+from grouptune.models.patching import Patch, Stage, patched
 from grouptune.models.vision.attention import tower_attention_patches
 from grouptune.models.vision.families import tower_modules, tower_parameters
 from grouptune.models.vision.feature_cache import FeatureCache
+
+# Their connector reads only the last hidden state of `vision_model`, which can thus be kept if that is frozen.
+SEPARATE_ENCODER = ("idefics3", "smolvlm")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Tower:
     def __init__(
         self, model: PreTrainedModel, processor: ProcessorMixin, backend: Backend, cache_bytes: float, graph_bytes: int
     ) -> None:
-        """A frozen tower keeps up to `cache_bytes` of its outputs on disk.
+        """A frozen tower, or a frozen encoder, keeps up to `cache_bytes` of its outputs on disk.
 
         A trained one keeps up to `graph_bytes` of activations. Later images run again for their gradient.
         """
@@ -39,6 +44,10 @@ class Tower:
         self._cache_bytes, self._graph_bytes = cache_bytes, graph_bytes
         self._parameters = tower_parameters(model)
         self._is_trained = any(parameter.requires_grad for parameter in self._parameters)
+        self._frozen_encoder = None  # under a connector that learns
+        if self._is_trained and model.config.model_type in SEPARATE_ENCODER:
+            encoder = model.base_model.vision_model
+            self._frozen_encoder = None if any(value.requires_grad for value in encoder.parameters()) else encoder
         self._outputs: dict[tuple[int, bool], _Output] | None = None  # in a step: by image, and whether the reference's
         self._is_reference = False
         self._patches = [patch for part in tower_modules(model).values() for patch in kernel_patches(part, backend)]
@@ -88,11 +97,22 @@ class Tower:
     def _without_gradient(self, image: Image) -> Tensor:
         if self._is_trained:
             return self._encode(image)
+        return self._cached(image, tower_modules(self._model).values(), partial(self._encode, image))
+
+    def _cached(self, image: Image, frozen: Iterable[nn.Module], compute: Callable[[], Tensor]) -> Tensor:
+        """What the `frozen` modules compute of an image, from the disk if it is there."""
         if (features := self._cache.get(image.digest)) is None:
-            for module in tower_modules(self._model).values():
+            for module in frozen:
                 module.eval()  # what is kept must not depend on dropout
-            self._cache.put(image.digest, features := self._encode(image))
+            features = compute()
+            if image.can_recur:  # the others would only push useful ones out
+                self._cache.put(image.digest, features)
         return features.to(self._model.device)
+
+    def _cached_encoder(self, image: Image, forward: Callable[..., Any], **inputs: Any) -> BaseModelOutputWithPooling:
+        assert self._frozen_encoder is not None
+        states: Any = self._cached(image, [self._frozen_encoder], lambda: forward(**inputs).last_hidden_state)
+        return BaseModelOutputWithPooling(last_hidden_state=states)
 
     @torch.enable_grad()
     def _with_graph(self, image: Image) -> _Output:
@@ -114,7 +134,8 @@ class Tower:
 
     def _encode(self, image: Image) -> Tensor:
         inputs = self._processor.image_processor([[image.load()]], return_tensors="pt").to(self._model.device)
-        with patched(self._patches):
+        encoder, wrap = self._frozen_encoder, partial(partial, self._cached_encoder, image)
+        with patched(self._patches, [Patch(Stage.ACTIVATION_CACHE, encoder, "forward", wrap)] if encoder else []):
             output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat(list(level)).view(image.length, -1) for level in levels])
@@ -128,6 +149,6 @@ class Tower:
         digest.update(
             repr(sorted(item for item in shape.items() if "dtype" not in item[0] and item[0][0] != "_")).encode()
         )
-        for parameter in self._parameters:
+        for parameter in self._frozen_encoder.parameters() if self._frozen_encoder else self._parameters:
             digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
         return FeatureCache(digest.hexdigest(), self._cache_bytes)
