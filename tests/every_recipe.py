@@ -8,7 +8,9 @@ import json
 import tempfile
 import tomllib
 from pathlib import Path
+from unittest import mock
 
+import datasets
 import tiny
 import tiny_vision
 from typer.testing import CliRunner
@@ -16,8 +18,21 @@ from typer.testing import CliRunner
 from grouptune.cli import app
 from grouptune.recipe.starter import STARTERS
 
-NEED_THE_HUB = set()  # for their data
 CONTEXT = 4096  # a tiny model's tokens are bytes
+
+
+def stand_in_set(name, *_, split):
+    """A few rows in the columns of a hub set, so that nothing is downloaded."""
+    numbers = range(8)
+    if name == "openai/gsm8k":
+        return datasets.Dataset.from_list([{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in numbers])
+    if name == "databricks/databricks-dolly-15k":
+        return datasets.Dataset.from_list(
+            [{"instruction": "Say", "context": "a" * n, "response": "b"} for n in numbers]
+        )
+    assert name == "google-research-datasets/go_emotions"
+    rows = datasets.Dataset.from_list([{"text": f"{split} {n}", "labels": [n % 3, 0][: 1 + n // 4]} for n in numbers])
+    return rows.cast_column("labels", datasets.List(datasets.ClassLabel(names=["love", "pride", "grief"])))
 
 
 def run(*arguments):
@@ -44,19 +59,22 @@ def made_small(recipe, models):
         changes += ["images.processor={}"]
     if "environment" in recipe:
         changes += ["environment.eval_episodes=2", "environment.max_turns=2"]
-    if "eval" in data or "hold_out" in data:
+    if "eval" in data:
         changes += ["data.eval_rows=2"]
-    if "train" in data:
-        changes += ["data.train_rows=4"] * (data["train"].endswith("random_play"))  # its rows are long
+    if "hold_out" in data:
+        changes += ["data.hold_out=2"]
+    if data.get("train", "").startswith("random_play.py"):  # its rows are long
+        changes += ["data.source_kwargs.episodes=4"]
     return changes
 
 
-def try_recipe(name, models, *overrides):
+@mock.patch("datasets.load_dataset", stand_in_set)
+def try_recipe(name, models):
     """In the working directory. Returns the folder of its last run."""
     files = run("init", name).rpartition("grouptune train ")[2].split()
     for file in files:
         recipe = tomllib.loads(Path(file).read_text(encoding="utf-8"))
-        changes = [*made_small(recipe, models), *overrides]
+        changes = made_small(recipe, models)
         assert "Time: about" in run("check", file, *changes)
         run("train", file, *changes)
         state = json.loads(Path(recipe["output_dir"], "final", "trainer_state.json").read_text())
@@ -67,6 +85,6 @@ def try_recipe(name, models, *overrides):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as top:
         tiny_models = save_models(Path(top))
-        for starter in sorted(STARTERS.keys() - NEED_THE_HUB):
+        for starter in STARTERS:
             with contextlib.chdir(tempfile.mkdtemp(dir=top)):
                 print(f"{starter}: trained two steps in {try_recipe(starter, tiny_models)}", flush=True)

@@ -17,8 +17,6 @@ PYTHONPATH="$checkout/tests" python -c "import tiny; tiny.save_model('tiny')"
 printf 'text,label\r\n"Good, very good",joy\r\nToo bad,sadness\r\nAt last!,joy\r\nIt broke,sadness\r\n' >mine.csv
 settings=(model.name=tiny data.train=mine.csv data.eval=mine.csv sampling.max_tokens=8 run.steps=2 output_dir=run)
 
-python "$checkout/tests/every_recipe.py"
-
 grouptune init label
 grouptune check label.toml "${settings[@]}"
 grouptune train label.toml "${settings[@]}" 2>&1 | tee train.log
@@ -29,3 +27,7 @@ grouptune export run mine
 python -c "
 from transformers import pipeline
 print(pipeline('text-generation', 'mine')([{'role': 'user', 'content': 'Hello'}], max_new_tokens=3))"
+
+# Only now comes an extra, so that all of the above has worked without one.
+env -u CC pip install --quiet --no-compile --constraint "$checkout/constraints.txt" reasoning-gym
+python "$checkout/tests/every_recipe.py"
