@@ -18,7 +18,8 @@ def test_every_key_is_in_the_manual():
     keys = list(_known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     tables = MANUAL + "".join(
-        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("objectives.md", "images.md", "environments.md")
+        (ROOT / "docs" / name).read_text(encoding="utf-8")
+        for name in ("objectives.md", "images.md", "environments.md", "preferences.md", "distillation.md")
     )
     assert [key for key in leaves if f"`{key}`" not in tables] == []
 

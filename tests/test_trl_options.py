@@ -20,6 +20,7 @@ from grouptune.trl.options import HONOURED, NOTICED, REFUSED
 from grouptune.trl.sharding import Fsdp
 
 MANUAL = (Path(__file__).parent.parent / "docs" / "trl-options.md").read_text(encoding="utf-8")
+KINDS = "(GRPO|SFT|DPO|KTO|Reward|RLOO|Distillation)(Config|Trainer)"
 
 
 def defaults(thing):
@@ -28,7 +29,7 @@ def defaults(thing):
     return {name: parameter.default for name, parameter in inspect.signature(thing).parameters.items()}
 
 
-@pytest.mark.parametrize("name", ["GRPOConfig", "SFTConfig", "GRPOTrainer", "SFTTrainer"])
+@pytest.mark.parametrize("name", [name for name in grouptune.trl.__all__ if re.fullmatch(KINDS, name)])
 def test_every_option_exists_with_trls_default_and_has_one_fate(name):
     ours, theirs = (defaults(getattr(module, name)) for module in (grouptune.trl, trl))
     assert {option: ours.get(option, "missing") for option in theirs} == theirs
@@ -58,8 +59,10 @@ def test_every_honoured_option_is_read():
     ours = [path for path in Path(grouptune.trl.__file__).parent.glob("*.py") if path.name != "options.py"]
     readers = [transformers.trainer_callback, transformers.integrations.integration_utils]
     code = "".join([*(path.read_text() for path in ours), *map(inspect.getsource, readers)])
-    arguments = {*defaults(GRPOTrainer), *defaults(SFTTrainer)}
-    unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self)\.{name}\b|"{name}"', code)]
+    arguments = {
+        key for name in grouptune.trl.__all__ if "Trainer" in name for key in defaults(getattr(grouptune.trl, name))
+    }
+    unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self|config)\.{name}\b|"{name}"', code)]
     always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
     assert set(unread) - always_so - for_scripts <= {"activation_checkpointing", "tf32"}  # TrainingArguments acts
 

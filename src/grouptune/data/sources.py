@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from grouptune.data.files import load_table
 from grouptune.data.generated import SeededTable, generated_table
+from grouptune.data.row_kinds import PAIR, RANKED
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.recipe.settings import GOLD_COLUMNS, Recipe, is_generated
@@ -88,8 +89,12 @@ def _wanted_columns(recipe: Recipe) -> list[str]:
     names = [*_template_fields(recipe), data.balance, recipe.images.column, recipe.images.boxes]
     if not data.prompt and not (recipe.environment and recipe.environment.use):
         names.append("prompt")
-    if recipe.method == "grpo":
+    if recipe.samples_answers:
         names += [reward.column or GOLD_COLUMNS.get(str(reward.use)) for reward in recipe.rewards]
+    elif recipe.method in ("dpo", "reward"):
+        names += [*PAIR, RANKED]
+    elif recipe.method == "kto":
+        names += ["label", None if data.completion else "completion"]
     elif not data.completion:
         names += ["completion"] if data.prompt else ["completion", "messages", data.text_column]
     return list(dict.fromkeys(filter(None, names)))

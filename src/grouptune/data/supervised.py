@@ -21,7 +21,61 @@ IGNORED_LABEL = -100
 MASK_COLUMNS = ("completion_mask", "assistant_masks")
 
 
-class SupervisedExamples(Examples):
+class AnswerExamples(Examples):
+    """Rows that hold answers as well as prompts."""
+
+    def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
+        """The row's episodes within `max_length`."""
+        raise NotImplementedError
+
+    def _whole_chat(self, source: Source, chat: Chat) -> str:
+        def whole(chat: Chat, inputs: TemplateInputs) -> Rendering:
+            return Rendering(TurnWriter(self._codec, inputs).whole(chat))
+
+        text = whole(chat, inputs := _template_inputs(source)).text
+        self.left_out.check(source.index, chat, inputs, whole, "whole")
+        return text
+
+    def _exchanges(
+        self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
+    ) -> list[Episode]:
+        """Episodes that train on the messages of each span, given as its start and end.
+
+        Each span follows the exact prompt that sampling would give it, so the template needs no generation marks.
+        Spans join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
+        they stay apart, and the prefix tree shares what they still have in common.
+        """
+
+        def exchanges(chat: Chat, inputs: TemplateInputs) -> list[Exchange]:
+            writer = TurnWriter(self._codec, inputs)
+            return [writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans]
+
+        def rendering(chat: Chat, inputs: TemplateInputs) -> Rendering:
+            parts = exchanges(chat, inputs)
+            trained = {place: part.written for span, part in zip(spans, parts, strict=True) for place in range(*span)}
+            return Rendering("".join(part.prompt + part.written for part in parts), trained)
+
+        found = exchanges(chat, inputs := _template_inputs(source))
+        self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
+        episodes: list[Episode] = []
+        for (start, _), exchange in zip(spans, found, strict=True):
+            prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]))
+            written = self._with_chat_eos(self._codec.encode_after(exchange.prompt, exchange.written))
+            episode = trained_from(len(prompt), prompt + written, images)
+            if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
+                episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
+            episodes.append(episode)
+        return episodes
+
+    def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return ids if self._codec.turn_ends.answer else self._with_eos(ids)
+
+    def _with_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        end = self._codec.tokenizer.eos_token_id
+        return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
+
+
+class SupervisedExamples(AnswerExamples):
     def __init__(
         self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
     ) -> None:
@@ -51,8 +105,8 @@ class SupervisedExamples(Examples):
                 raise InputError("an image needs messages, or a prompt and a completion")
             whole = self._read(source)
             if self._train_on == "all":
-                whole = [_trained_from(1, episode.tokens, episode.images) for episode in whole]
-            cut = [_truncate(episode, max_length or len(episode.tokens)) for episode in whole]
+                whole = [trained_from(1, episode.tokens, episode.images) for episode in whole]
+            cut = [truncate(episode, max_length or len(episode.tokens)) for episode in whole]
         return [episode for episode in cut if episode.chosen]
 
     def _read_columns(self) -> set[str]:
@@ -73,19 +127,15 @@ class SupervisedExamples(Examples):
         if row.get(self._text_column) == "":  # corpora have blank lines
             return []
         text = require_text(row.get(self._text_column), repr(self._text_column))
-        return [_trained_from(1, self._with_eos(self._codec.encode(text)))]
+        return [trained_from(1, self._with_eos(self._codec.encode(text)))]
 
     def _conversation(self, source: Source) -> list[Episode]:
         chat = self._chat(source.row.get(self._chat_column), self._chat_column, source.index, source.images)
         if self._train_on in ("assistant", "completion"):
             return self._assistant_turns(source, chat, first=1 if self._train_on == "assistant" else len(chat) - 1)
 
-        def whole(chat: Chat, inputs: TemplateInputs) -> Rendering:
-            return Rendering(TurnWriter(self._codec, inputs).whole(chat))
-
-        text = whole(chat, inputs := _template_inputs(source)).text
-        self.left_out.check(source.index, chat, inputs, whole, "whole")
-        return [_trained_from(1, self._with_chat_eos(self._codec.encode(text, images_in(chat))), images_in(chat))]
+        text = self._whole_chat(source, chat)
+        return [trained_from(1, self._with_chat_eos(self._codec.encode(text, images_in(chat))), images_in(chat))]
 
     def _tokenized(self, source: Source) -> list[Episode]:
         row = source.row
@@ -111,7 +161,7 @@ class SupervisedExamples(Examples):
                 completion = self._completion.fill(row, self._escape)
             text = require_text(completion, "the completion of a plain prompt")
             ids = self._codec.encode(prompt := self._plain_prompt(source, content))
-            return [_trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(prompt, text)))]
+            return [trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(prompt, text)))]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
         completion = self._chat(completion, "completion", source.index)
@@ -132,55 +182,17 @@ class SupervisedExamples(Examples):
             raise InputError("there is no assistant message to train on")
         return self._exchanges(source, chat, turns, may_continue=False)
 
-    def _exchanges(
-        self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
-    ) -> list[Episode]:
-        """Episodes that train on the messages of each span, given as its start and end.
-
-        Each span follows the exact prompt that sampling would give it, so the template needs no generation marks.
-        Spans join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
-        they stay apart, and the prefix tree shares what they still have in common.
-        """
-
-        def exchanges(chat: Chat, inputs: TemplateInputs) -> list[Exchange]:
-            writer = TurnWriter(self._codec, inputs)
-            return [writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans]
-
-        def rendering(chat: Chat, inputs: TemplateInputs) -> Rendering:
-            parts = exchanges(chat, inputs)
-            trained = {place: part.written for span, part in zip(spans, parts, strict=True) for place in range(*span)}
-            return Rendering("".join(part.prompt + part.written for part in parts), trained)
-
-        found = exchanges(chat, inputs := _template_inputs(source))
-        self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
-        episodes: list[Episode] = []
-        for (start, _), exchange in zip(spans, found, strict=True):
-            prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]))
-            written = self._with_chat_eos(self._codec.encode_after(exchange.prompt, exchange.written))
-            episode = _trained_from(len(prompt), prompt + written, images)
-            if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
-                episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
-            episodes.append(episode)
-        return episodes
-
-    def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        return ids if self._codec.turn_ends.answer else self._with_eos(ids)
-
-    def _with_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
-        end = self._codec.tokenizer.eos_token_id
-        return ids if end is None or (ids and ids[-1] in self._codec.stop_ids) else (*ids, end)
-
 
 def _template_inputs(source: Source) -> TemplateInputs:
     return TemplateInputs(read_objects(source.row, "tools"), source.template_kwargs)
 
 
-def _trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
+def trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
     """An episode that trains on the tokens from `start` on, except image tokens, which are input only."""
     return Episode(tokens, tuple(place for place in range(start, len(tokens)) if tokens[place] >= 0), images=images)
 
 
-def _truncate(episode: Episode, length: int) -> Episode:
+def truncate(episode: Episode, length: int) -> Episode:
     if min(episode.tokens[length:], default=0) < 0:
         raise InputError(f"the row has {len(episode.tokens)} tokens, and keeping {length} would cut an image")
     return replace(

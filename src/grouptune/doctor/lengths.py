@@ -24,6 +24,8 @@ SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and h
     ),
 )
 def truncation(log: RunLog) -> Finding | None:
+    if log.kind == "distillation":  # the teacher judges every token, of a cut answer too
+        return None
     truncated = log[Metric.TRUNCATED]
     if not truncated:
         return _mean_length_at_the_cap(log)
@@ -52,7 +54,7 @@ def truncation(log: RunLog) -> Finding | None:
 )
 def length_drift(log: RunLog) -> Finding | None:
     length = log[Metric.LENGTH]
-    if len(length) < MIN_ROWS or length.values.min() <= 0:
+    if log.kind == "distillation" or len(length) < MIN_ROWS or length.values.min() <= 0:
         return None
     start, end = length.head(0.1, 4), length.tail(0.15, 4)
     ratio = end.median / start.median

@@ -95,6 +95,8 @@ def _loss_dropped_to_zero(log: RunLog) -> Finding | None:
     zeros = loss[loss.values.nonzero()[0].max(initial=-1) + 1 :]
     if log.kind == "rl" or not 3 <= len(zeros) < len(loss) or (before := loss[: -len(zeros)][-3:].median) < 0.1:
         return None
+    if log.kind == "preference" and len(log[Metric.PREFERENCE_MARGIN].between(*zeros.span)) == len(zeros):
+        return None  # the model's numbers are finite, and a hinge loss does reach 0
     evidence = f"The loss drops from {figure(before)} to exactly 0 and stays there, which is how the Trainer logs NaN."
     return finding(log, "nonfinite", "error", zeros.span, evidence, loss)
 

@@ -51,7 +51,7 @@ def weights_frozen(log: RunLog) -> Finding | None:
 )
 def reference_mismatch(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
-    if not kl:
+    if not kl or log.kind == "preference":  # KTO logs its baseline under this name, which is no penalty
         return None
     step, first = kl.span[0], kl.values[0]
     if step <= 1 and first >= 0.1:  # dropout and rounding give about 0.001
@@ -91,7 +91,7 @@ def sampler_mismatch(log: RunLog) -> Finding | None:
 def kl_dominates(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
     late = kl.tail(0.5, MIN_ROWS)
-    if len(kl) < 2 * MIN_ROWS or late.median < 0.01 or rises(log[Metric.REWARD], 0.01):
+    if log.kind == "preference" or len(kl) < 2 * MIN_ROWS or late.median < 0.01 or rises(log[Metric.REWARD], 0.01):
         return None
     # Where all groups tie, the gradient is the penalty's alone.
     penalty_only, both = _norms_by_signal(log)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grouptune.backends.protocol import Backend
 from grouptune.episodes import Episode
-from grouptune.models.scorers import TokenScores
+from grouptune.models.scorers import Reader, Scorer, TokenScores
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState
 from grouptune.sampling.protocol import Sampler
@@ -39,6 +39,7 @@ class Batch(ABC):
     """The episodes of one optimizer step, and their loss. Each method has a subclass."""
 
     uses_dropout: ClassVar[bool]
+    asks_for_reference: ClassVar[bool] = True  # in each `MicroBatch`. False if `collect` has scored the reference
     episodes: Sequence[Episode]
     weights: Tensor  # [episodes]: what each chosen token counts for. Fixed for the whole step, so micro-batches add up
     temperature: float = 1.0
@@ -46,6 +47,7 @@ class Batch(ABC):
     metrics: Metrics = field(default_factory=dict)  # of collecting it
     samples: Sequence[SavedGroup] = ()
     sampled_by: Sequence[int] = ()  # the rank of the worker that sampled each episode
+    rows: Sequence[int] = ()  # a number for each episode. Those with the same one share a micro-batch and a worker
 
     def unmasked(self) -> list[int]:
         """The indices of the episodes that count in the step."""
@@ -54,6 +56,10 @@ class Batch(ABC):
     def trained(self) -> list[int]:
         """Those of them to which `loss` gives a gradient. The others need not be computed."""
         return self.unmasked()
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        """The `Reader` that gives `loss` its scores."""
+        return scorer.score(episodes, self.temperature, self.diagnostics)
 
     @abstractmethod
     def loss(self, part: MicroBatch) -> Record:
@@ -120,6 +126,24 @@ class Engine(Protocol):
 
     def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
         """Of each episode, without gradients and on the CPU. The workers share the work, and all get the result."""
+
+    def read_each(
+        self,
+        read: Reader,
+        episodes: Sequence[Episode],
+        rows: Sequence[int] = (),
+        *,
+        owners: Sequence[int] = (),
+        as_reference: bool = False,
+    ) -> list[TokenScores]:
+        """As `score`, with any reader, by the policy or by its reference.
+
+        `rows` are as in `Batch`. `owners` are the ranks that must read each episode, since only they have its pictures.
+        """
+
+    @property
+    def frozen_scorer(self) -> Scorer | None:
+        """Of the second model that the recipe names, if any: a teacher, or a reference."""
 
 
 class Method(Protocol):

@@ -127,6 +127,8 @@ def is_quantised(network: PreTrainedModel) -> bool:
 def merged(model: PeftModel) -> PreTrainedModel:
     network = model.get_base_model()
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
+    if head is None:  # a classifier
+        return model.merge_and_unload()
     adapted = type(head) is not nn.Linear or type(embedding).__module__.startswith("peft")
     if adapted and network.config.tie_word_embeddings:
         # What is merged into one of two tied tables would otherwise change the other too.

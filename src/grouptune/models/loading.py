@@ -15,6 +15,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -35,6 +36,7 @@ from grouptune.models.adapters import (
     require_bitsandbytes,
     saved_quantization,
 )
+from grouptune.models.classifiers import HEAD, holds_classifier, is_classifier
 from grouptune.models.sources import Source, as_input_errors, without_place
 from grouptune.models.vision.families import (
     PROCESSOR_FILES,
@@ -204,6 +206,7 @@ def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
         torch.device("cpu"),
         bool(base) and _is_text_only_adapter(source),
         dtype=torch.float32,
+        num_labels=1 if holds_classifier(name) else None,
         trust_remote_code=trusted,
         quantization_config=saved_quantization(source, torch.float32),
         **(base or source).options,
@@ -233,7 +236,13 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
             options["device_map"] = {"": device or choose_device()}
         is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
         kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
-        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+        if "num_labels" not in options and holds_classifier(name):
+            raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
+        loader = AutoModelForSequenceClassification if "num_labels" in options else kind
+        model, report = loader.from_pretrained(name, output_loading_info=True, **options)
+    if is_classifier(model):  # its head may be new, and saving reads the stop tokens
+        report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(f"{HEAD}.")]
+        model.generation_config = GenerationConfig()
     source.note_on(model)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise InputError(

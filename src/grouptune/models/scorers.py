@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from grouptune.models.patching import Patch, Stage, replacing
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
-from grouptune.tree.prefix_tree import Run, new_positions
+from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run, new_positions
 
 # In training, mamba-ssm's kernels for a whole layer read its projections' weights. Giving None declines.
 WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
@@ -45,6 +46,29 @@ class TokenScores:
     are_samplers: bool = False  # the values were taken over from the sampler, so they are no check of it
     entropies: Tensor | None = None  # these two only on request
     hits: Tensor | None = None  # whether the token is the likeliest
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # what a method's own `Reader` adds
+
+    def split(self, lengths: Sequence[int]) -> list["TokenScores"]:
+        """The scores of each episode, on the CPU. `lengths` are their numbers of chosen tokens."""
+        parts = {name: values.cpu().split(list(lengths)) for name, values in self._by_token().items()}
+        return [self._with({name: own[n].clone() for name, own in parts.items()}) for n in range(len(lengths))]
+
+    @staticmethod
+    def joined(parts: Sequence["TokenScores"]) -> "TokenScores":
+        """The inverse of `split`."""
+        values = [part._by_token() for part in parts]
+        return parts[0]._with({name: torch.cat([own[name] for own in values]) for name in values[0]})
+
+    def _by_token(self) -> dict[str, Tensor]:
+        return {name: values for name, values in vars(self).items() if isinstance(values, Tensor)} | dict(self.extras)
+
+    def _with(self, by_token: Mapping[str, Tensor]) -> "TokenScores":
+        own: dict[str, Any] = {name: values for name, values in by_token.items() if name not in self.extras}
+        return replace(self, **own, extras={name: by_token[name] for name in self.extras})
+
+
+# Scores one micro-batch. A method whose loss needs more of the head than log-probs has its own.
+Reader = Callable[["Scorer", Sequence[Episode]], TokenScores]
 
 
 class Scorer(ABC):
@@ -56,6 +80,13 @@ class Scorer(ABC):
     @abstractmethod
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         """Indices of `episodes`, in parts that compute at most `budget` tokens unless one episode alone has more."""
+
+    @abstractmethod
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        """Indices of `rows`, in parts that compute at most `budget` tokens unless one row alone has more.
+
+        The episodes of a row have the same images.
+        """
 
     @abstractmethod
     def features(self, episodes: Sequence[Episode]) -> Features:
@@ -76,7 +107,13 @@ class Scorer(ABC):
 
     def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
         """Score one micro-batch. With `describe`, there are entropies and hits too."""
-        policy, features = self.policy, self.features(episodes)
+        return self.score_features(self.features(episodes), episodes, temperature, describe)
+
+    def score_features(
+        self, features: Features, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False
+    ) -> TokenScores:
+        """The head's part of `score`."""
+        policy = self.policy
         head, backend, rows = policy.head, policy.backend, features.rows
         tokens = torch.tensor([token for episode in episodes for token in episode.chosen_tokens], device=policy.device)
         known = sampled_logprobs(episodes, policy.device) if features.are_samplers else None
@@ -97,6 +134,21 @@ class TreeScorer(Scorer):
 
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return cut_tree(episodes, budget)
+
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        def size_with(tree: PrefixTree, row: Sequence[Episode]) -> int:
+            for episode in row:
+                tree.extend(ROOT, episode.context)
+            return len(tree)
+
+        parts: list[list[int]] = []
+        tree = PrefixTree()
+        for index in sorted(range(len(rows)), key=lambda index: rows[index][0].context):
+            if not parts or size_with(tree, rows[index]) > budget:
+                size_with(tree := PrefixTree(), rows[index])
+                parts.append([])
+            parts[-1].append(index)
+        return parts
 
     @property
     def reuses_sampling(self) -> bool:
@@ -140,6 +192,10 @@ class PaddedScorer(Scorer):
 
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return cut_padded(episodes, budget)
+
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        longest = [max(row, key=lambda episode: episode.chosen[-1]) for row in rows]
+        return cut_padded(longest, budget // max(map(len, rows), default=1))
 
     def features(self, episodes: Sequence[Episode]) -> Features:
         policy, batch = self.policy, pack_padded(episodes)

@@ -101,6 +101,16 @@ def _serialize_object(value: Any) -> str | None:
     return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
 
 
+def _name_or_model(value: Any) -> Any:
+    if value is not None and not (isinstance(value, str) and value) and not hasattr(value, "config"):
+        raise ValueError(f"give a model's name or folder, not {value!r:.80}")
+    return value
+
+
+def _serialize_model(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else f"<model {value.config.name_or_path}>"
+
+
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -122,6 +132,9 @@ TemplateText = Annotated[Text, AfterValidator(_template_text)]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[
     Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
+]
+SecondModel = Annotated[
+    Any, AfterValidator(_name_or_model), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_model)
 ]
 Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
 
@@ -209,7 +222,7 @@ class ImageSettings(Section):
 
 
 class SamplingSettings(Section):
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Count = 8
     max_tokens: Count = 256
     temperature: Positive = 1.0
     top_k: Annotated[int, Field(ge=0)] = 0
@@ -233,6 +246,7 @@ class RewardSettings(Section):
     free_tokens: Annotated[int, Field(ge=0)] = 0
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
     count_cost: NonNegative = 0.5
+    model: Location | None = None
 
 
 class EnvironmentSettings(Section):
@@ -280,6 +294,29 @@ class ObjectiveSettings(Section):
     vespo_k: Pair = (2.0, 3.0)
     vespo_lambda: Pair = (3.0, 2.0)
     router_aux_loss_coef: NonNegative | None = None
+    normalise_advantages: bool = False
+    reward_range: Annotated[tuple[float, float], Field(strict=False)] | None = None
+
+
+class PreferenceSettings(Section):
+    loss: Text | Annotated[dict[Text, float], Field(min_length=1)] | None = None
+    beta: Positive = 0.1
+    reference: SecondModel = None
+    label_smoothing: Fraction = 0.0
+    f_divergence: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
+    f_alpha: float = 0.5
+    ld_alpha: NonNegative | None = None
+    weighting: bool = False
+    discopop_tau: Positive = 0.05
+    desirable_weight: NonNegative = 1.0
+    undesirable_weight: NonNegative = 1.0
+    center_rewards: NonNegative = 0.0
+
+
+class DistillationSettings(Section):
+    teacher: SecondModel = None
+    answers: Literal["sampled", "given"] = "sampled"
+    beta: Annotated[float, Field(ge=0, le=1)] = 1.0
 
 
 class OptimizerSettings(Section):
@@ -321,7 +358,7 @@ class RunSettings(Section):
 
 
 class Recipe(Section):
-    method: Literal["grpo", "sft"] = "grpo"
+    method: Literal["grpo", "sft", "rloo", "dpo", "kto", "reward", "distill"] = "grpo"
     output_dir: Annotated[Text, AfterValidator(_without_escapes), AfterValidator(_path)]
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
@@ -332,6 +369,8 @@ class Recipe(Section):
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
     objective: ObjectiveSettings = ObjectiveSettings()
+    preference: PreferenceSettings = PreferenceSettings()
+    distillation: DistillationSettings = DistillationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     run: RunSettings = RunSettings()
 
@@ -343,6 +382,14 @@ class Recipe(Section):
     def has_held_out(self) -> bool:
         generated = self.environment and self.environment.eval_episodes
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
+
+    @property
+    def uses_rewards(self) -> bool:
+        return self.method in ("grpo", "rloo")
+
+    @property
+    def samples_answers(self) -> bool:
+        return self.uses_rewards or (self.method == "distill" and self.distillation.answers == "sampled")
 
     @property
     def max_episode_tokens(self) -> int:
@@ -366,12 +413,16 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_method_settings(self) -> Self:
-        if self.method == "sft" and self.environment:
+        if self.environment and not self.samples_answers:
             raise ValueError('[environment] is for method = "grpo"')
-        if self.method == "grpo" and not self.rewards and not (self.environment and self.environment.use):
-            raise ValueError("GRPO needs at least one [[rewards]] table, or an environment")
+        if self.uses_rewards and not self.rewards and not (self.environment and self.environment.use):
+            raise ValueError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
+        if self.uses_rewards and self.sampling.group_size < 2:
+            raise ValueError("sampling.group_size: an answer is weighed against its group, which needs at least 2")
+        if self.method == "distill" and self.distillation.teacher is None:
+            raise ValueError("the key 'distillation.teacher' is missing")
         supervised = {"completion", "text_column", "train_on", "packing"} & self.data.model_fields_set
-        if self.method == "grpo" and supervised:
+        if self.uses_rewards and supervised:
             raise ValueError(f'data.{min(supervised)} is for method = "sft"')
         if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
             raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")

@@ -27,11 +27,14 @@ def charts_of(log: RunLog) -> list[Chart]:
     reward = log[Metric.REWARD]
     is_one_reward = len(log.rewards) == 1 and _are_alike(next(iter(log.rewards.values())), reward)
     inferred_ties = {"all tied": log.ties} if not log[Metric.TIES] and log.ties.values.any() else {}
+    accuracy = log[Metric.PREFERENCE_ACCURACY] or (log["accuracy"] if log.kind == "preference" else Series())
+    accuracies = {"accuracy": accuracy, "held out": log[f"eval_{accuracy.name}"]} if accuracy else {}
     charts = [
         Chart("Reward", {"reward": reward, "eval_reward": log[Metric.HELD_OUT_REWARD]}),
         Chart("Each reward", {} if is_one_reward else log.rewards),
         *([] if log.kind == "rl" else [loss]),
-        Chart("Preferred answer wins", {"accuracy": log[Metric.PREFERENCE_ACCURACY]}),
+        Chart("Preferred answer wins", accuracies),
+        Chart("Same likeliest token as the teacher", {"agreement": log[Metric.TEACHER_AGREEMENT]}),
         Chart("Preference margin", {"margin": log[Metric.PREFERENCE_MARGIN]}),
         Chart("Groups that tie", {"tied": log[Metric.TIES]}),
         Chart("Steps in which every group ties", inferred_ties),

@@ -10,6 +10,7 @@ KINDS = {
     "rl": "RL run",
     "preference": "Preference run",
     "supervised": "Supervised run",
+    "distillation": "Distillation run",
     "unknown": "Run of unknown kind",
 }
 

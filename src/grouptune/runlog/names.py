@@ -5,7 +5,7 @@ from collections.abc import Collection
 from enum import Enum
 from typing import Literal
 
-Kind = Literal["rl", "preference", "supervised", "unknown"]
+Kind = Literal["rl", "preference", "supervised", "distillation", "unknown"]
 
 
 class Metric(Enum):
@@ -28,6 +28,7 @@ class Metric(Enum):
     TRUNCATED = ("completions/clipped_ratio", "clipped_completions_ratio")  # not clip_ratio, which is the policy's
     PREFERENCE_MARGIN = ("rewards/margins", "margin")
     PREFERENCE_ACCURACY = ("rewards/accuracies",)
+    TEACHER_AGREEMENT = ("teacher_agreement",)
     SAMPLER_GAP = ("sampling/sampling_logp_difference/mean",)
     WEIGHT_CHANGE = ("weight_change",)
     COMMONEST_ANSWER = ("frac_commonest_answer",)
@@ -42,6 +43,8 @@ _REWARD_FUNCTION = re.compile(r"rewards/(.+)/mean|rewards/([^/]+)", re.DOTALL)
 def kind_of(names: Collection[str]) -> Kind:
     if not _PREFERENCE_SIGNS.isdisjoint(names):  # first, since online DPO logs scores too
         return "preference"
+    if any(name.endswith("teacher_agreement") for name in names):  # its rewards only measure
+        return "distillation"
     if any(name in names for name in (*Metric.REWARD.value, *Metric.HELD_OUT_REWARD.value, *Metric.LENGTH.value)):
         return "rl"
     return "supervised" if "loss" in names or held_out_losses(names) else "unknown"

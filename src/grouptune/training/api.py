@@ -21,7 +21,7 @@ from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
-from grouptune.training.starting import model_info, starting_learner
+from grouptune.training.starting import head_options, model_info, starting_learner
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,11 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     settings = load_recipe(recipe, overrides)
     if not settings.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
-    overridden = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
+    others = [override for override in overrides if override.partition("=")[0].strip() != "model.name"]
+    overridden = len(others) < len(overrides)
+    if settings.method in ("dpo", "kto") and settings.preference.reference is None:  # the model that the run began with
+        preference = settings.preference.model_copy(update={"reference": load_recipe(recipe, others).model.name})
+        settings = settings.model_copy(update={"preference": preference})
     with propagating_failures(workers := launched_workers(settings.model.device)):
         # A machine that does not see the run must fail, and not score the starting model.
         trained = None if overridden else workers.on_rank_zero(lambda: newest_model(Path(settings.output_dir)))
@@ -94,6 +98,7 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
             settings.model,
             choose_device(settings.model.device),
             freeze_tower=True,
+            **head_options(settings),
             revision=settings.model.revision,
         ).requires_grad_(False)
         return Learner(job, model).evaluate(job.method, TrainerState()).metrics

@@ -50,7 +50,7 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     backend = choose_backend(choose_device(recipe.model.device) if shard else model.device, recipe.model.dtype)
     # A model that will be sharded is still on the CPU.
     plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.keeping(())
-    vision = _vision(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
+    vision = vision_for(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()
     policy, shares = probe(Policy(model, plain, Head.of(model, method.vocabulary), vision, blocks))
     path: Path = tree_path
@@ -80,7 +80,7 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     return Engine(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 
 
-def _vision(job: Job, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
+def vision_for(job: Job, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
     if job.has_images and not takes_images(model.config):
         raise InputError(f"adapter {job.recipe.model.name}: it was made for the model without its vision tower")
     if job.processor and (job.has_images or model.config.model_type in SHARING_FAMILIES):

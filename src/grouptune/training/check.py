@@ -36,12 +36,21 @@ from grouptune.training.trial import Trial, run_trial
 log = logging.getLogger(__name__)
 
 SHOWN_ANSWERS = 4
+STARTING_VALUES = {
+    "loss": "Loss at the start: {:.3f}",
+    "logps/chosen": "Log-prob of a preferred answer: {:.1f}",
+    "logps/rejected": "Log-prob of a rejected answer: {:.1f}",
+    "teacher_agreement": "The student's likeliest token is the teacher's at {:.0%} of the positions",
+    "completions/clipped_ratio": "Cut off: {:.0%} of the answers",
+}
 
 
 @running()
 def check_recipe(recipe: Recipe) -> str:
     job = Job(recipe, model_info(recipe))
     trial = run_trial(job, starting_learner(job))
+    if not recipe.uses_rewards:  # a student's samples are not judged by their rewards
+        trial = replace(trial, groups=())
     state = {"log_history": trial.log_history}
     findings = preflight(
         RunLog.from_state(state, "the trial", "recipe", recipe_facts(recipe.model_dump())), trial.groups
@@ -106,7 +115,7 @@ def _answers(trial: Trial) -> list[str]:
 def _statistics(trial: Trial) -> str:
     row = merge_rows(trial.log_history)
     if not trial.groups:
-        return f"Loss at the start: {row['loss']:.3f}"
+        return "\n".join(line.format(row[name]) for name, line in STARTING_VALUES.items() if name in row)
     return "\n".join(
         [
             *_reward_lines(trial.groups),

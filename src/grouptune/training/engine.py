@@ -1,11 +1,10 @@
 """The parts that were chosen at start-up, working together on all workers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from grouptune import interrupts
 from grouptune.backends.budget import Budget
 from grouptune.distributed.workers import Workers
 from grouptune.episodes import Episode
-from grouptune.models.scorers import Scorer, TokenScores
+from grouptune.models.scorers import Reader, Scorer, TokenScores
 from grouptune.models.weights import MasterWeights
 from grouptune.sampling.protocol import Sampler
 from grouptune.tree.prefix_tree import count_nodes
@@ -34,6 +33,8 @@ class Engine:
         self.scorer, self.sampler, self.weights, self.workers, self.budget = scorer, sampler, weights, workers, budget
         self.policy, self.backend = scorer.policy, scorer.policy.backend
         self.weights_version = 0
+        self.reference: Mapping[str, Tensor] | None = None  # a snapshot of the starting weights
+        self.frozen_scorer: Scorer | None = None
 
     @contextmanager
     def one_step(self, weights_version: int) -> Iterator[None]:
@@ -48,10 +49,29 @@ class Engine:
         with self.weights.gathered():
             yield self.sampler
 
-    @torch.no_grad()
     def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
+        return self.read_each(lambda scorer, part: scorer.score(part, 1.0, describe), episodes)
+
+    @torch.no_grad()
+    def read_each(
+        self,
+        read: Reader,
+        episodes: Sequence[Episode],
+        rows: Sequence[int] = (),
+        *,
+        owners: Sequence[int] = (),
+        as_reference: bool = False,
+    ) -> list[TokenScores]:
         self.policy.model.eval()
-        shares = self.on_each_worker(partial(self._score_own_share, episodes, describe), self.sampler.release_memory)
+        with ExitStack() as stack:
+            if as_reference and self.frozen_scorer:
+                read = partial(_read_by, self.frozen_scorer, read)
+            elif as_reference:
+                assert self.reference is not None
+                stack.enter_context(self.weights.restored(self.reference))
+                stack.enter_context(self.policy.as_reference())
+            work = partial(self._read_own_share, read, episodes, owners, rows)
+            shares = self.on_each_worker(work, self.sampler.release_memory)
         self.workers.run_on_all(interrupts.check)
         by_index = {index: scores for share in shares for index, scores in share.items()}
         return [by_index[index] for index in range(len(episodes))]
@@ -63,45 +83,69 @@ class Engine:
         return self.workers.run_on_all(lambda: self.budget.fit(self.backend, work, undo))
 
     def own_micro_batches(
-        self, episodes: Sequence[Episode], budget: int, owners: Sequence[int] = ()
+        self, episodes: Sequence[Episode], budget: int, owners: Sequence[int] = (), rows: Sequence[int] = ()
     ) -> list[list[int]]:
         """This worker's micro-batches, as indices of `episodes`. `owners` gives each a rank, or else they are balanced.
 
-        A sharded model needs as many passes from every worker, so some may be empty.
+        Episodes with the same number in `rows` stay together. A sharded model needs as many passes from every worker,
+        so some micro-batches may be empty.
         """
-        own = [index for index, owner in enumerate(owners or self._balanced(episodes)) if owner == self.workers.rank]
-        parts = self.scorer.micro_batches([episodes[index] for index in own], budget)
+        owners = owners or self._balanced(episodes, rows)
+        own = [index for index, owner in enumerate(owners) if owner == self.workers.rank]
+        if rows:
+            members = _grouped(own, rows)
+            cut = self.scorer.micro_batches_of_rows([[episodes[index] for index in row] for row in members], budget)
+            parts = [[index for place in part for index in members[place]] for part in cut]
+        else:
+            cut = self.scorer.micro_batches([episodes[index] for index in own], budget)
+            parts = [[own[place] for place in part] for part in cut]
         passes = max(self.workers.gather(len(parts))) if self.weights.is_sharded else len(parts)
-        return [[own[place] for place in part] for part in parts] + [[] for _ in range(passes - len(parts))]
+        return parts + [[] for _ in range(passes - len(parts))]
 
     def forward(self, episodes: Sequence[Episode], temperature: float, describe: bool) -> TokenScores:
         """Score one micro-batch on this worker."""
+        return self.read(lambda scorer, part: scorer.score(part, temperature, describe), episodes)
+
+    def read(self, read: Reader, episodes: Sequence[Episode]) -> TokenScores:
+        """As `forward`, with any reader."""
         if not self.weights.is_sharded:  # or the other workers would wait for this one
             interrupts.check()
         # FSDP looks for the tensors in a pass's result, and finds them in a dict.
-        fields = self.weights.run(lambda: vars(self.scorer.score(episodes or [FILLER], temperature, describe)))
-        return TokenScores(**fields)
+        return TokenScores(**self.weights.run(lambda: vars(read(self.scorer, episodes or [FILLER]))))
 
-    def _score_own_share(self, episodes: Sequence[Episode], describe: bool, budget: int) -> dict[int, TokenScores]:
-        scored = {}
-        for members in self.own_micro_batches(episodes, budget):
-            scores, start = self.forward([episodes[index] for index in members], 1.0, describe), 0
-            by_token = {name: values.cpu() for name, values in vars(scores).items() if isinstance(values, Tensor)}
-            for index in members:
-                span = slice(start, start := start + len(episodes[index].chosen))
-                own: dict[str, Any] = {name: values[span].clone() for name, values in by_token.items()}
-                scored[index] = replace(scores, **own)
+    def _read_own_share(
+        self, read: Reader, episodes: Sequence[Episode], owners: Sequence[int], rows: Sequence[int], budget: int
+    ) -> dict[int, TokenScores]:
+        scored: dict[int, TokenScores] = {}
+        for members in self.own_micro_batches(episodes, budget, owners, rows):
+            scores = self.read(read, part := [episodes[index] for index in members])
+            if part:
+                scored |= zip(members, scores.split([len(episode.chosen) for episode in part]), strict=True)
         return scored
 
-    def _balanced(self, episodes: Sequence[Episode]) -> list[int]:
+    def _balanced(self, episodes: Sequence[Episode], rows: Sequence[int]) -> list[int]:
         """A rank for each episode, so that all have about as many distinct tokens. A prompt's answers stay together."""
         if self.workers.count == 1:
             return [0] * len(episodes)
         # An episode that was not sampled has no group.
         prompts = [episode.tokens[: episode.chosen[0]] if episode.logprobs else episode.tokens for episode in episodes]
-        groups = defaultdict(list)
-        for prompt, episode in zip(prompts, episodes, strict=True):
-            groups[prompt].append(episode.context)
-        ranks = self.workers.assign_ranks([count_nodes(contexts) for contexts in groups.values()])
-        owners = dict(zip(groups, ranks, strict=True))
-        return [owners[prompt] for prompt in prompts]
+        groups = _grouped(range(len(episodes)), rows or prompts)
+        ranks = self.workers.assign_ranks([count_nodes([episodes[i].context for i in group]) for group in groups])
+        owners = {index: rank for group, rank in zip(groups, ranks, strict=True) for index in group}
+        return [owners[index] for index in range(len(episodes))]
+
+
+def _grouped(indices: Iterable[int], keys: Sequence[Hashable]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index in indices:
+        groups[keys[index]].append(index)
+    return list(groups.values())
+
+
+def _read_by(frozen: Scorer, read: Reader, _: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+    """Read a micro-batch that was cut for the policy's scorer. A padded one takes only one set of images at a time."""
+    scored: dict[int, TokenScores] = {}
+    for members in frozen.micro_batches(episodes, len(episodes) * max(len(item.context) for item in episodes)):
+        part = [episodes[index] for index in members]
+        scored |= zip(members, read(frozen, part).split([len(episode.chosen) for episode in part]), strict=True)
+    return TokenScores.joined([scored[index] for index in range(len(episodes))])

@@ -80,7 +80,7 @@ def _remedies(
 ) -> Iterator[str]:
     """Each set of changes that brings the state within `room`, and none of whose changes could be left out."""
     is_open = {
-        "reference": state.has_reference,
+        "reference": state.has_reference and not state.needs_reference,
         "moments": state.optimizer == "adamw",
         "adapter": not weights.has_adapter,
         "dtype": state.dtype.itemsize == FP32,

@@ -56,6 +56,7 @@ class StatePlan:
     has_reference: bool
     samples: bool
     shards: int = 1
+    needs_reference: bool = False  # the method cannot do without it
 
 
 def state_bytes(weights: WeightCounts, plan: StatePlan) -> int:

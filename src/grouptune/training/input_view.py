@@ -1,6 +1,7 @@
 """What `grouptune check` shows of the model's input: a row with its trained tokens marked, and what is left out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from grouptune.data.codec import Codec
@@ -10,13 +11,18 @@ from grouptune.training.job import Job
 
 OPEN, CLOSE = "⟦", "⟧"
 LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so that the data cannot forge a mark
+APART = "and apart, because the chat template rewrites the earlier turns:"
+WORSE = "which is preferred to:"
 
 
 def describe_input(job: Job, example: Sequence[Episode]) -> str:
     lines = [f"A row, as the model reads it, with the trained tokens in {OPEN} {CLOSE}:"]
+    if job.recipe.method == "reward":
+        lines = ["A row, as the model reads it. Each text is scored at its last token:"]
     for number, episode in enumerate(example):
-        lines += ["and apart, because the chat template rewrites the earlier turns:"] * (number > 0)
-        lines.append(quoted(_marked(job.codec, episode)))
+        lines += [WORSE if job.recipe.method in ("dpo", "reward") else APART] * (number > 0)
+        shown = replace(episode, chosen=()) if job.recipe.method == "reward" else episode
+        lines.append(quoted(_marked(job.codec, shown)))
     if spelt := sorted({token for episode in example for token in job.codec.spelt_out(episode.tokens)}):
         lines.append(f"Spelt out in ordinary tokens where the data or an answer has them: {' '.join(spelt)}")
     if columns := job.unread_columns():

@@ -6,23 +6,21 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples
 from grouptune.data.generated import EndlessTable
 from grouptune.data.images import ImageCodec
 from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources import hold_out, load_source, warn_of_suspect_cells
-from grouptune.data.supervised import SupervisedExamples
+from grouptune.data.supervised import AnswerExamples
 from grouptune.data.table import Table
 from grouptune.distributed.workers import ALONE, Workers
 from grouptune.episodes import Episode, Image
 from grouptune.errors import InputError
-from grouptune.methods.grpo.method import Grpo
-from grouptune.methods.protocol import Method
-from grouptune.methods.sft import Sft
+from grouptune.methods.choice import build_method
 from grouptune.models.loading import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
 from grouptune.training.recipe_names import check_names
+from grouptune.training.vocabularies import require_same_tokens
 
 log = logging.getLogger(__name__)
 
@@ -71,24 +69,14 @@ class Job:
         self.codec = make_codec(recipe, info)
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
-        self.method: Method
-        if recipe.method == "grpo":
-            self._examples = [Examples(table, data, self.codec, recipe.images) if table else None for table in tables]
-            self.method = Grpo(recipe, self.codec, info, self._examples[0], self._examples[1], workers)
-        else:
-            if unused := sorted({"sampling", "rewards", "objective"} & recipe.model_fields_set):
-                log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
-            examples = [
-                SupervisedExamples(table, data, self.codec, recipe.images) if table else None for table in tables
-            ]
-            self.method = Sft(recipe, info.context_length, examples[0], examples[1], workers)
-            self._examples = list(examples)
+        self.method, self._examples = build_method(recipe, self.codec, info, tables, workers)
         for table in self.tables.values():
             warn_of_suspect_cells(table, recipe)
         self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
         for line in self.left_out:
             log.warning(line)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
+        require_same_tokens(recipe, info, self.has_images)
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
@@ -101,8 +89,8 @@ class Job:
         return first
 
     def first_row_episodes(self) -> list[Episode]:
-        """The episodes of the first row that SFT trains on. Empty for a method that samples its episodes."""
-        if not isinstance(examples := self._examples[0], SupervisedExamples):
+        """The episodes of the first row that is trained on. Empty for a method that samples its episodes."""
+        if not isinstance(examples := self._examples[0], AnswerExamples):
             return []
         rows = (examples.episodes(row, self.method.longest_episode) for row in range(len(examples.table)))
         return next(filter(None, rows))

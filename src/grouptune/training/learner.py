@@ -12,6 +12,7 @@ from grouptune.distributed.tensor_files import read_tensors, stored_parts, write
 from grouptune.errors import InputError
 from grouptune.methods.protocol import Evaluation, Method
 from grouptune.models.adapters import Model, is_quantised, unwrap_model
+from grouptune.models.classifiers import as_language_model
 from grouptune.models.saving import (
     MODEL_FILE,
     adapter_tensors,
@@ -26,6 +27,7 @@ from grouptune.runlog.state import TrainerState
 from grouptune.runs.checkpoints import REFERENCE_FILE, Checkpoint
 from grouptune.training.assembly import assemble_engine
 from grouptune.training.balancing import choose_balancing
+from grouptune.training.frozen import frozen_scorer
 from grouptune.training.job import Job
 from grouptune.training.update import Updater
 
@@ -45,13 +47,17 @@ class Learner:
         To be sharded, it comes on the CPU.
         """
         self._job, self.model, self._workers = job, model, job.workers
-        network = unwrap_model(model)
+        network, balancing = unwrap_model(model), job.recipe.objective.router_aux_loss_coef
+        if job.recipe.method == "reward":
+            network, balancing = as_language_model(network, job.codec.tokenizer), balancing or 0.0
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
-        self._balancing = choose_balancing(network, job.recipe.objective.router_aux_loss_coef)
+        self._balancing = choose_balancing(network, balancing)
+        frozen = frozen_scorer(job)  # first, so that the token budget allows for its memory
         self.engine = assemble_engine(job, network, token_budget, shard)
         self.weights = self.engine.weights
+        self.engine.frozen_scorer = frozen
 
     @cached_property
     def start(self) -> Start:
@@ -65,6 +71,7 @@ class Learner:
             raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
         if not self.weights.tensors:
             raise InputError(f"model {name}: it has no trainable parameters")
+        self.engine.reference = self.start.reference
         updater = Updater(self.engine, self.start.reference, self._balancing)
         if self.engine.backend.reserves_gradients:
             self.weights.reserve_gradients(self.engine.backend)
@@ -78,6 +85,7 @@ class Learner:
 
     def evaluate(self, method: Method, state: TrainerState, prefix: str = "eval") -> Evaluation:
         """Evaluate the method on its held-out rows. The metrics have their names in the log."""
+        self.engine.reference = self.start.reference
         start = time.perf_counter()
         evaluation = method.evaluate(self.engine, state)
         seconds = time.perf_counter() - start

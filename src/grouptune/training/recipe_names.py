@@ -3,11 +3,13 @@
 from grouptune.doctor.diagnose import CODES
 from grouptune.errors import InputError, suggestion
 from grouptune.objectives.losses import LOSSES
+from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import check_reward
 
 
 def check_names(recipe: Recipe) -> None:
+    check_method_keys(recipe)
     for reward in recipe.rewards:
         check_reward(reward)
     if (loss := recipe.objective.loss) not in LOSSES:

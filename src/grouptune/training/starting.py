@@ -1,11 +1,14 @@
 """A recipe's starting model, whole on each worker or sharded over them."""
 
+from typing import Any
+
 import torch
 from transformers import set_seed
 
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model, is_quantised, lora_config, unwrap_model
+from grouptune.models.classifiers import with_trained_head
 from grouptune.models.loading import ModelInfo, load_info, load_model
 from grouptune.models.vision.families import tower_parameters
 from grouptune.models.vision.parts import Part, parameters_of, peak_rates
@@ -30,7 +33,14 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
     recipe, device = job.recipe, choose_device(job.recipe.model.device)
     backend, method = choose_backend(device, recipe.model.dtype), job.method
     shards = job.workers.count if recipe.run.shard else 1
-    state = StatePlan(backend.dtype, recipe.optimizer.name, method.uses_reference, method.uses_sampler, shards)
+    state = StatePlan(
+        backend.dtype,
+        recipe.optimizer.name,
+        method.uses_reference,
+        method.uses_sampler,
+        shards,
+        not recipe.uses_rewards,
+    )
     job.workers.run_on_all(lambda: require_fit(_model_plan(recipe), state, backend, "recipe"))
     if shards > 1:
         model = _starting_model(recipe, None)  # which reads next to nothing
@@ -45,11 +55,17 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
     return Learner(job, _starting_model(recipe, device), token_budget)
 
 
+def head_options(recipe: Recipe) -> dict[str, Any]:
+    """The arguments of `load_model` that give the head which the recipe's method trains."""
+    return {"num_labels": 1} if recipe.method == "reward" else {}
+
+
 def _model_plan(recipe: Recipe) -> ModelPlan:
+    adapter = lora_config(recipe.adapter) if recipe.adapter else None
     frozen = set(Part) - peak_rates(recipe).keys()
     return ModelPlan(
         model_source(recipe.model.name),
-        lora_config(recipe.adapter) if recipe.adapter else None,
+        with_trained_head(adapter) if adapter and recipe.method == "reward" else adapter,
         4 if recipe.model.quantization else None,
         frozen >= {Part.ENCODER, Part.CONNECTOR},
         {"trust_remote_code": recipe.model.trust_remote_code, "revision": recipe.model.revision},
@@ -60,7 +76,9 @@ def _model_plan(recipe: Recipe) -> ModelPlan:
 def _starting_model(recipe: Recipe, device: torch.device | None) -> Model:
     set_seed(recipe.seed % 2**32)  # for a new adapter's weights
     plan = _model_plan(recipe)
-    model = load_model(plan.name, recipe.model, device, plan.adapter, plan.freezes_tower, **plan.options)
+    model = load_model(
+        plan.name, recipe.model, device, plan.adapter, plan.freezes_tower, **plan.options, **head_options(recipe)
+    )
     network = unwrap_model(model)
     for parameter in parameters_of(network, plan.frozen_parts).values():
         parameter.requires_grad_(False)

@@ -70,7 +70,9 @@ class Updater:
         # What the sampler has computed is worth more than an even split, and only its worker has the pictures.
         stays = (self._is_on_policy(batch) and engine.scorer.reuses_sampling) or any(item.images for item in episodes)
         owners = [batch.sampled_by[index] for index in trained] if stays and batch.sampled_by else []
-        return [[trained[place] for place in part] for part in engine.own_micro_batches(episodes, budget, owners)]
+        rows = [batch.rows[index] for index in trained] if batch.rows else []
+        parts = engine.own_micro_batches(episodes, budget, owners, rows)
+        return [[trained[place] for place in part] for part in parts]
 
     def _own_share(
         self, batch: Batch, loads: list[Tensor], watch: Stopwatch, scale: Scale, budget: int
@@ -88,10 +90,10 @@ class Updater:
         engine.weights.start_gradients()
         for number, reference in enumerate(references):
             with watch.stage("update"):
-                scores, routing = self._forward(batch, parts[number], batch.diagnostics)
+                scores, routing = self._forward(batch, parts[number])
                 if not parts[number]:
-                    if scores.logprobs.requires_grad:
-                        (scores.logprobs.sum() * 0).backward()
+                    if (outputs := torch.cat([scores.logprobs, *scores.extras.values()])).requires_grad:
+                        (outputs.sum() * 0).backward()
                     continue
                 record = batch.loss(MicroBatch(memberships[number], scores, reference, is_on_policy))
                 loss = record["loss"].sum()
@@ -106,13 +108,13 @@ class Updater:
             records.append({name: values.detach().cpu() for name, values in record.items()})
         return records
 
-    def _forward(self, batch: Batch, part: Sequence[Episode], describe: bool) -> tuple[TokenScores, Routing | None]:
+    def _forward(self, batch: Batch, part: Sequence[Episode]) -> tuple[TokenScores, Routing | None]:
         """Score one micro-batch. It has a routing if there is a load-balancing loss, unless it is empty."""
         engine = self.engine
         if not self.balancing or not part:
-            return engine.forward(part, batch.temperature, describe), None
+            return engine.read(batch.read, part), None
         with recorded_router_logits(engine.policy.model) as logits:
-            scores = engine.forward(part, batch.temperature, describe)
+            scores = engine.read(batch.read, part)
         step_tokens = sum(len(batch.episodes[index].context) for index in self._trained(batch))
         shares = torch.from_numpy(engine.scorer.multiplicities(part) / step_tokens).float().to(scores.logprobs.device)
         return scores, Routing([values[: len(shares)] for values in logits], shares)
@@ -122,7 +124,7 @@ class Updater:
         """The experts' load in each of this worker's micro-batches. The first backward pass needs the whole step's."""
         assert self.balancing
         parts = ([batch.episodes[index] for index in members] for members in self._memberships(batch, budget))
-        routings = (self._forward(batch, part, describe=False)[1] for part in parts)
+        routings = (self._forward(replace(batch, diagnostics=False), part)[1] for part in parts)
         return [self.balancing.load(routing).cpu() for routing in routings if routing]
 
     @torch.no_grad()
@@ -130,7 +132,7 @@ class Updater:
         self, batch: Batch, parts: Sequence[Sequence[Episode]], watch: Stopwatch
     ) -> Sequence[TokenScores | None]:
         """All of them come first, so that the reference's weights can take the memory that the gradients will need."""
-        if self.reference is None:
+        if self.reference is None or not batch.asks_for_reference:
             return [None] * len(parts)
         with watch.stage("reference"), self.engine.weights.restored(self.reference), self.engine.policy.as_reference():
             return [self.engine.forward(part, batch.temperature, batch.diagnostics) for part in parts]

@@ -18,6 +18,10 @@ from grouptune.trl.doctor import DoctorCallback
 from grouptune.trl.model_config import ModelConfig, get_kbit_device_map, get_peft_config, get_quantization_config
 from grouptune.trl.models import clone_chat_template
 from grouptune.trl.parser import TrlParser
+from grouptune.trl.preference_configs import DPOConfig, KTOConfig, RewardConfig
+from grouptune.trl.preference_trainers import DPOTrainer, KTOTrainer, RewardTrainer
+from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
+from grouptune.trl.sampling_trainers import DistillationTrainer, RLOOTrainer
 from grouptune.trl.script_arguments import (
     DatasetConfig,
     DatasetMixtureConfig,
@@ -28,12 +32,22 @@ from grouptune.trl.script_arguments import (
 from grouptune.trl.trainers import GRPOTrainer, SFTTrainer
 
 __all__ = [
+    "DPOConfig",
+    "DPOTrainer",
     "DatasetConfig",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
     "DoctorCallback",
     "GRPOConfig",
     "GRPOTrainer",
+    "KTOConfig",
+    "KTOTrainer",
     "ModelConfig",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
     "ScriptArguments",

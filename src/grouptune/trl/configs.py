@@ -102,6 +102,7 @@ class Config(TrainingArguments):
 @dataclass
 class GRPOConfig(Config):
     _VALID_DICT_FIELDS: ClassVar = [*Config._VALID_DICT_FIELDS, "generation_kwargs", "chat_template_kwargs"]
+    _smallest_group: ClassVar = 2
 
     learning_rate: float = 1e-6
     remove_unused_columns: bool | None = False
@@ -205,10 +206,10 @@ class GRPOConfig(Config):
             raise InputError(
                 "generation_batch_size must be per_device_train_batch_size x workers x steps_per_generation"
             )
-        if self.num_generations < 2 or self.generation_batch_size % self.num_generations:
+        if self.num_generations < self._smallest_group or self.generation_batch_size % self.num_generations:
             raise InputError(
-                f"num_generations ({self.num_generations}) must be at least 2, and must divide the "
-                f"{self.generation_batch_size} answers of a batch"
+                f"num_generations ({self.num_generations}) must be at least {self._smallest_group}, and must divide "
+                f"the {self.generation_batch_size} answers of a batch"
             )
 
 

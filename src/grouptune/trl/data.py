@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 
 from grouptune.data.examples import IMAGE_COLUMNS
+from grouptune.data.row_kinds import refuse_rows
 from grouptune.data.table import Table
 from grouptune.episodes import Row
 from grouptune.errors import InputError
@@ -55,6 +56,7 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     elif column := next((name for name in ("conversations", "messages") if name in columns), None):
         read = lambda row: {**_column_selector(*kept)(row), "messages": row.get(column)}  # noqa: E731
     else:
+        refuse_rows(table, "sft", ["ranked"] * (args.dataset_text_field not in columns))
         table.require(args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
         read = lambda row: {"text": row.get(args.dataset_text_field)}  # noqa: E731
     return replace(table, decode=lambda row: {**_column_selector(*IMAGE_COLUMNS)(row), **read(row)}), train_on

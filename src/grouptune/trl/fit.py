@@ -10,6 +10,8 @@ from grouptune.training.fit import require_fit
 from grouptune.training.footprint import ModelPlan, StatePlan, quantised_bits
 from grouptune.trl.configs import Config, GRPOConfig
 from grouptune.trl.models import device_for, loading_options
+from grouptune.trl.preference_configs import DPOConfig, KTOConfig
+from grouptune.trl.sampling_configs import DistillationConfig
 from grouptune.trl.translate import OPTIMIZERS
 
 
@@ -28,5 +30,7 @@ def require_script_fit(name: str, args: Config, adapter: PeftConfig | None, quan
     else:
         dtype = backend.dtype
     is_grpo = isinstance(args, GRPOConfig)
-    state = StatePlan(dtype, OPTIMIZERS[args.optim], is_grpo and args.beta > 0, is_grpo, shards)
+    is_preference = isinstance(args, DPOConfig | KTOConfig)
+    has_penalty = isinstance(args, GRPOConfig) and args.beta > 0 and not isinstance(args, DistillationConfig)
+    state = StatePlan(dtype, OPTIMIZERS[args.optim], is_preference or has_penalty, is_grpo, shards, is_preference)
     require_fit(ModelPlan(name, adapter, bits, options=options), state, backend, "trl")

@@ -16,6 +16,7 @@ from grouptune.models.sources import Source, as_input_errors, without_place
 from grouptune.models.vision.families import load_processor
 from grouptune.recipe.settings import ModelSettings
 from grouptune.trl.configs import Config, SFTConfig
+from grouptune.trl.preference_configs import RewardConfig
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def load_processing_class(
         return AutoTokenizer.from_pretrained(source.name, **trust, **source.options)
 
 
-def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTConfig) -> None:
+def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: SFTConfig | RewardConfig) -> None:
     source = args.chat_template_path
     if source and os.path.isfile(source):
         tokenizer.chat_template = read_chat_template(source)

@@ -43,6 +43,11 @@ HONOURED = _names("""
     max_length max_seq_length truncation_mode dataset_text_field completion_only_loss assistant_only_loss
     packing packing_strategy chat_template_path eos_token pad_token
 
+    loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting discopop_tau
+    desirable_weight undesirable_weight center_rewards_coefficient ref_model
+    normalize_advantages reward_clip_range
+    teacher_model teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs
+
     model args train_dataset eval_dataset processing_class tokenizer callbacks peft_config quantization_config
     reward_funcs reward_processing_classes formatting_func tools environment_factory max_tool_calling_iterations
 """)
@@ -71,6 +76,7 @@ NOTICED = _names("""
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
     ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
     preprocess_logits_for_metrics ignore_data_skip optim_args optim_target_modules accelerator_config
+    precompute_ref_log_probs precompute_ref_batch_size
 """)
 
 _BY_REASON = {

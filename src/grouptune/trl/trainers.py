@@ -48,7 +48,7 @@ class GRPOTrainer(Trainer):
     ) -> None:
         _review_arguments(optimizers, rollout_func=rollout_func)
         args = GRPOConfig.of(args) if args else GRPOConfig(_default_folder(model, "GRPO"))
-        if args.metric_for_best_model in ("loss", "eval_loss"):
+        if args.metric_for_best_model in ("loss", "eval_loss") and self._method != "distill":
             raise InputError("GRPO's held-out loss says nothing of quality; set metric_for_best_model='reward'")
         sources = _as_list(reward_funcs)
         tokenizers = _as_list(reward_processing_classes) or [None] * len(sources)

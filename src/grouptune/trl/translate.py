@@ -36,10 +36,13 @@ def grpo_recipe(
     context_length: int | None,
     tools: Sequence[Callable[..., Any]] = (),
     pool: Pool | None = None,
+    objective: Mapping[str, Any] | None = None,
+    **sections: Any,
 ) -> Recipe:
+    """Another method that samples as GRPO does gives its own `sections`, and its changes to the `objective`."""
     weights = [1.0] * len(rewards) if args.reward_weights is None else args.reward_weights
     own = pool.rewards() if pool else []
-    if not (rewards or own) or len(weights) != len(rewards):
+    if not (rewards or own or "distillation" in sections) or len(weights) != len(rewards):
         raise InputError(f"there are {len(rewards)} reward_funcs and {len(weights)} reward_weights")
     rewards, weights = [*rewards, *own], [*weights, *[1.0] * len(own)]
     sampling, iterations = _sampling(args, context_length), args.max_tool_calling_iterations
@@ -83,11 +86,13 @@ def grpo_recipe(
             "sapo_temperatures": (args.sapo_temperature_pos, args.sapo_temperature_neg),
             "vespo_k": (args.vespo_k_pos, args.vespo_k_neg),
             "vespo_lambda": (args.vespo_lambda_pos, args.vespo_lambda_neg),
+            **(objective or {}),
         },
         run={
             "prompts_per_step": answers // args.num_generations,
             "print_samples": _samples_to_print(args),
         },
+        **sections,
     )
 
 

@@ -1,0 +1,55 @@
+"""A recipe's method, with the reader that its rows need."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from grouptune.data.codec import Codec
+from grouptune.data.examples import Examples
+from grouptune.data.preferences import MarkedExamples, RankedExamples, RewardExamples
+from grouptune.data.row_kinds import require_rows_for_method
+from grouptune.data.supervised import SupervisedExamples
+from grouptune.data.table import Table
+from grouptune.methods.distillation.method import GivenDistillation, SampledDistillation
+from grouptune.methods.grpo.method import Grpo
+from grouptune.methods.preference.dpo import Dpo
+from grouptune.methods.preference.kto import Kto
+from grouptune.methods.preference.reward import RewardModelling
+from grouptune.methods.protocol import Method, Ranks
+from grouptune.methods.rloo import Rloo
+from grouptune.methods.sft import Sft
+from grouptune.models.loading import ModelInfo
+from grouptune.recipe.settings import Recipe
+
+log = logging.getLogger(__name__)
+
+E = TypeVar("E", bound=Examples)
+
+
+def build_method(
+    recipe: Recipe, codec: Codec, info: ModelInfo, tables: Sequence[Table | None], workers: Ranks
+) -> tuple[Method, Sequence[Examples | None]]:
+    """`tables` are the training and the held-out rows. Each is checked, and comes back with its reader."""
+    for table in filter(None, tables):
+        require_rows_for_method(table, recipe)
+
+    def read(reader: type[E]) -> tuple[E | None, E | None]:
+        train, held_out = (reader(table, recipe.data, codec, recipe.images) if table else None for table in tables)
+        return train, held_out
+
+    if recipe.samples_answers:
+        kinds: dict[str, Callable[..., Method]] = {"grpo": Grpo, "rloo": Rloo, "distill": SampledDistillation}
+        return kinds[recipe.method](recipe, codec, info, *(prompts := read(Examples)), workers), prompts
+    if recipe.method == "dpo":
+        return Dpo(recipe, info.context_length, *(ranked := read(RankedExamples)), workers), ranked
+    if recipe.method == "kto":
+        return Kto(recipe, info.context_length, *(marked := read(MarkedExamples)), workers), marked
+    if recipe.method == "reward":
+        return RewardModelling(recipe, info.context_length, *(texts := read(RewardExamples)), workers), texts
+    answers = read(SupervisedExamples)
+    if recipe.method == "distill":
+        return GivenDistillation(recipe, codec, info.context_length, *answers, workers), answers
+    unused = {"sampling", "rewards"} & recipe.model_fields_set
+    if unused := unused | ({"objective"} if recipe.objective.model_fields_set - {"router_aux_loss_coef"} else set()):
+        log.warning(f"SFT does not use the recipe's {' or '.join(sorted(unused))}.")
+    return Sft(recipe, info.context_length, *answers, workers), answers

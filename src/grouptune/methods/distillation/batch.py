@@ -1,0 +1,79 @@
+"""The divergence from a teacher at every trained token, without ever holding either model's whole logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from grouptune.episodes import Episode
+from grouptune.methods.protocol import Batch, MicroBatch, Record
+from grouptune.models.policy import Policy
+from grouptune.models.scorers import Features, Scorer, TokenScores
+from grouptune.objectives.divergence import jensen_shannon
+from grouptune.runlog.state import Metrics
+
+# Logits in a chunk of rows. Its backward pass holds about ten tensors of this size.
+CPU_CHUNK_ELEMENTS = 2**22
+GPU_CHUNK_ELEMENTS = 2**25
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationBatch(Batch):
+    uses_dropout = False
+    teacher: Scorer
+    beta: float
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        """Each token's "divergence", and no log-probs. A position that several episodes share is compared once."""
+        student = scorer.features(episodes)
+        targets, policy = self._teacher_features(episodes, student), scorer.policy
+        elements = CPU_CHUNK_ELEMENTS if targets.is_cpu else GPU_CHUNK_ELEMENTS
+        size = max(1, elements // policy.model.config.get_text_config().vocab_size)
+        chunks = [
+            checkpoint(self._compare, policy, own, target, use_reentrant=False, preserve_rng_state=False)
+            for own, target in zip(student.values.split(size), targets.split(size), strict=True)
+        ]
+        divergences, entropies, agreements = torch.cat(chunks, dim=1)[:, student.rows]
+        return TokenScores(
+            torch.zeros_like(entropies),
+            student.computed,
+            entropies=entropies.detach(),
+            extras={"divergence": divergences, "agreement": agreements.detach()},
+        )
+
+    def loss(self, part: MicroBatch) -> Record:
+        scores = part.scores
+        assert scores.entropies is not None
+        return {
+            "loss": scores.extras["divergence"] * self.by_token(self.weights, part),
+            "entropy": scores.entropies,
+            "teacher_agreement": scores.extras["agreement"],
+        }
+
+    def update_metrics(self, record: Record) -> Metrics:
+        return {name: record[name].double().mean().item() for name in ("entropy", "teacher_agreement")}
+
+    @torch.no_grad()
+    def _teacher_features(self, episodes: Sequence[Episode], student: Features) -> Tensor:
+        """[the student's rows, the teacher's width]. On the tree this is one pass, over the student's own nodes."""
+        rows = student.rows.split([len(episode.chosen) for episode in episodes])
+        result = None
+        for members in self.teacher.micro_batches(episodes, student.computed):
+            features = self.teacher.features([episodes[index] for index in members])
+            if result is None:
+                result = features.values.new_zeros(len(student.values), features.values.shape[1])
+            result[torch.cat([rows[index] for index in members])] = features.values[features.rows]
+        assert result is not None
+        return result
+
+    def _compare(self, student: Policy, features: Tensor, teacher_features: Tensor) -> Tensor:
+        """[3, rows]: the divergence, the student's entropy, and whether both find the same token likeliest."""
+        own, target = (
+            (policy.head.logits(policy.backend, values) / self.temperature).log_softmax(-1)
+            for policy, values in ((student, features), (self.teacher.policy, teacher_features))
+        )
+        with torch.no_grad():
+            entropies, agreements = -(own.exp() * own).sum(-1), own.argmax(-1) == target.argmax(-1)
+        return torch.stack([jensen_shannon(own, target, self.beta), entropies, agreements])

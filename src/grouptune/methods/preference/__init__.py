@@ -1,0 +1,1 @@
+"""Methods that learn from judged answers: DPO, KTO and reward models."""

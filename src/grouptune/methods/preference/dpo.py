@@ -1,0 +1,147 @@
+"""Direct preference optimisation: make each better answer gain on each worse one, relative to a reference."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.data.preferences import Judged
+from grouptune.episodes import Episode
+from grouptune.errors import InputError, suggestion
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
+from grouptune.methods.preference.scores import (
+    answer_lengths,
+    by_answer,
+    described_tokens,
+    read_described,
+    read_logprobs,
+)
+from grouptune.methods.protocol import Engine, MicroBatch, Record
+from grouptune.models.scorers import Scorer, TokenScores
+from grouptune.objectives.preferences import (
+    LIKELIHOOD,
+    ON_SCORES,
+    PAIR_LOSSES,
+    SORTING,
+    PairObjective,
+    Side,
+    pair_losses,
+)
+from grouptune.recipe.settings import PreferenceSettings, Recipe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """A step's loss with its gradient by each token's log-prob. Given this, micro-batches need not see each other."""
+
+    row_losses: Tensor  # [rows]
+    slopes: Sequence[Tensor]  # [chosen tokens] for each episode
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoBatch(JudgedBatch):
+    objective: PairObjective
+    reference: Sequence[Tensor]  # the log-probs of each episode's chosen tokens
+    tangent: Tangent | None = None
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        return (read_described if self.diagnostics or self.objective.weighting else read_logprobs)(scorer, episodes)
+
+    def loss(self, part: MicroBatch) -> Record:
+        pairs, lengths, beta = Pairs.of(self, part), answer_lengths(self, part), self.objective.beta
+        chosen, rejected = self._sides(part, pairs, lengths)
+        metrics = {
+            "rewards/chosen": beta * chosen.log_ratio,
+            "rewards/rejected": beta * rejected.log_ratio,
+            "rewards/margins": beta * (chosen.log_ratio - rejected.log_ratio),
+            "rewards/accuracies": (chosen.log_ratio > rejected.log_ratio).double(),
+            "logps/chosen": chosen.logprobs,
+            "logps/rejected": rejected.logprobs,
+        }
+        record = {name: pairs.row_means(values) for name, values in metrics.items()}
+        if self.diagnostics and part.scores.hits is not None:
+            is_best = torch.isin(torch.repeat_interleave(lengths), pairs.best)
+            record |= described_tokens(part.scores, is_best) | {"mean_token_accuracy": part.scores.hits.cpu()[is_best]}
+        if self.tangent is None:
+            return record | {
+                "loss": self._row_losses(part, pairs, lengths, pair_losses(chosen, rejected, self.objective))
+            }
+        logprobs, slopes = part.scores.logprobs.cpu(), torch.cat([self.tangent.slopes[i] for i in part.members])
+        values = self.tangent.row_losses[[self.rows[part.members[place]] for place in pairs.best.tolist()]]
+        return record | {"loss": values + (logprobs - logprobs.detach()) @ slopes / len(values)}
+
+    def with_tangent(self, engine: Engine) -> "DpoBatch":
+        """For a loss that couples the pairs. It costs one more forward pass."""
+        whole = self.whole(engine)
+        logprobs = whole.scores.logprobs.requires_grad_()
+        losses = self.loss(whole)["loss"]
+        slopes = torch.autograd.grad(losses.sum(), logprobs)[0].split(answer_lengths(self, whole).tolist())
+        return replace(self, tangent=Tangent(losses.detach(), slopes))
+
+    def _sides(self, part: MicroBatch, pairs: Pairs, lengths: Tensor) -> tuple[Side, Side]:
+        reference = torch.cat([self.reference[index] for index in part.members])
+        tables = [by_answer(values, lengths) for values in (part.scores.logprobs, reference)]
+        # LD-DPO discounts the tokens by which one answer of a pair is the longer.
+        is_extra = torch.arange(int(lengths.max())) >= lengths[pairs.chosen].minimum(lengths[pairs.rejected])[:, None]
+        discount = self.objective.ld_alpha
+        factors = is_extra.new_ones((), dtype=torch.float64).where(~is_extra, 1.0 if discount is None else discount)
+
+        def side(answers: Tensor) -> Side:
+            own, of_reference = ((table[answers] * factors).sum(-1) for table in tables)
+            return Side(own, of_reference, lengths[answers])
+
+        return side(pairs.chosen), side(pairs.rejected)
+
+    def _row_losses(self, part: MicroBatch, pairs: Pairs, lengths: Tensor, losses: Tensor) -> Tensor:
+        """[rows]: each row's share of the step's loss, from the `losses` of its pairs."""
+        scores, weights = part.scores, torch.ones_like(losses)
+        if self.objective.weighting:  # WPO: a pair counts by how likely the policy is to write it
+            aligned = by_answer(scores.logprobs.detach() - scores.extras["log_collision"], lengths).sum(-1) / lengths
+            weights = (aligned[pairs.chosen] + aligned[pairs.rejected]).exp()
+        shares = pairs.row_means(losses * weights) / (self.rows[-1] + 1)
+        if LIKELIHOOD not in self.objective.losses:
+            return shares
+        best = dict(zip(reversed(self.rows), reversed(self.episodes), strict=True)).values()
+        likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / sum(len(item.chosen) for item in best)
+        return shares - self.objective.losses[LIKELIHOOD] * likelihoods * pairs.row_means(weights).mean()
+
+
+class Dpo(JudgedMethod):
+    accuracy = "rewards/accuracies"
+
+    def __init__(self, recipe: Recipe, *sources: Any) -> None:
+        self._objective = pair_objective(recipe.preference)
+        super().__init__(recipe, *sources)
+
+    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> DpoBatch:
+        own = self._fields(rows)
+        # In the update's own micro-batches, so that at the start the policy's log-probs equal these exactly.
+        reference = engine.read_each(read_logprobs, own["episodes"], own["rows"], as_reference=True)
+        batch = DpoBatch(**own, objective=self._objective, reference=[scores.logprobs for scores in reference])
+        return batch.with_tangent(engine) if self._objective.couples_pairs and torch.is_grad_enabled() else batch
+
+
+def pair_objective(settings: PreferenceSettings) -> PairObjective:
+    """The objective that the settings describe. Those that do not go together raise InputError."""
+    losses = settings.loss if isinstance(settings.loss, dict) else {settings.loss or "sigmoid": 1.0}
+    known, smoothing = [*PAIR_LOSSES, LIKELIHOOD], settings.label_smoothing
+    for name in losses:
+        if name not in known:
+            raise InputError(f"DPO has no loss {name!r}. {suggestion(name, known)}")
+        if settings.f_divergence != "reverse_kl" and name not in (*ON_SCORES, LIKELIHOOD):
+            raise InputError(f"the loss {name!r} is defined for the f-divergence 'reverse_kl' only")
+        if settings.weighting and name in SORTING:
+            raise InputError(f"the loss {name!r} sorts the pairs, so they cannot be weighted")
+        if name in ("robust", "udpo") and smoothing >= 0.5:
+            raise InputError(f"the loss {name!r} needs a label_smoothing below 0.5")
+        if name == "exo_pair" and not smoothing:
+            raise InputError("the loss 'exo_pair' needs a label_smoothing above 0, such as 0.001")
+    if smoothing and not losses.keys() & {"robust", "udpo", "exo_pair", *SORTING}:
+        log.warning("label_smoothing changes only the losses robust, udpo, exo_pair, aot and aot_unpaired.")
+    others = (field.name for field in fields(PairObjective) if field.name != "losses")
+    return PairObjective(losses, **{name: getattr(settings, name) for name in others})

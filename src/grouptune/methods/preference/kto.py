@@ -1,0 +1,100 @@
+"""KTO: raise the answers that are marked good and lower the others, relative to a reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.data.preferences import Judged
+from grouptune.data.supervised import trained_from, truncate
+from grouptune.episodes import Episode
+from grouptune.errors import InputError, suggestion
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod
+from grouptune.methods.preference.scores import (
+    answer_lengths,
+    by_answer,
+    described_tokens,
+    read_described,
+    read_logprobs,
+)
+from grouptune.methods.protocol import Engine, MicroBatch, Record
+from grouptune.models.scorers import Scorer, TokenScores
+from grouptune.objectives.preferences import KTO_LOSSES, kto_losses
+from grouptune.recipe.settings import PreferenceSettings, Recipe
+from grouptune.runlog.state import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class KtoBatch(JudgedBatch):
+    settings: PreferenceSettings
+    is_good: Tensor  # [episodes]
+    reference: Tensor  # [episodes]: each answer's log-prob
+    baseline: float  # an estimate of the KL from the policy to the reference, for a whole answer
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        return (read_described if self.diagnostics else read_logprobs)(scorer, episodes)
+
+    def loss(self, part: MicroBatch) -> Record:
+        settings, members, lengths = self.settings, list(part.members), answer_lengths(self, part)
+        logprobs, is_good = by_answer(part.scores.logprobs, lengths).sum(-1), self.is_good[members]
+        log_ratios = logprobs - self.reference[members]
+        weights = self.weights[members] * torch.where(is_good, settings.desirable_weight, settings.undesirable_weight)
+        record = {"loss": weights * kto_losses(log_ratios, is_good, self.baseline, settings.beta)}
+        for side, own in (("chosen", is_good), ("rejected", ~is_good)):
+            record |= {f"rewards/{side}": settings.beta * log_ratios[own], f"logps/{side}": logprobs[own]}
+        if self.diagnostics:
+            record |= described_tokens(part.scores, is_good.repeat_interleave(lengths))
+        return record | {"kl": torch.full_like(logprobs, self.baseline)}
+
+    def update_metrics(self, record: Record) -> Metrics:
+        metrics = super().update_metrics(record)
+        if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
+            metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+        return metrics
+
+
+class Kto(JudgedMethod):
+    def __init__(self, recipe: Recipe, *sources: Any) -> None:
+        self._has_baseline = kto_loss_name(recipe) == "kto"
+        super().__init__(recipe, *sources)
+
+    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> KtoBatch:
+        own = self._fields(rows)
+        episodes, numbers = own["episodes"], own["rows"]
+        mismatched = self._mismatched(rows) if self._has_baseline and len(rows) > 1 else []
+        # A prompt is read once for its own answer and for the mismatched one.
+        both = engine.read_each(
+            read_logprobs, episodes + mismatched, numbers + numbers[: len(mismatched)], as_reference=True
+        )
+        reference, baseline = _sums(both), 0.0
+        if mismatched:
+            gaps = _sums(engine.read_each(read_logprobs, mismatched)) - reference[len(rows) :]
+            baseline = gaps.mean().clamp(min=0).item()
+        is_good = torch.tensor([row.is_good for row in rows])
+        return KtoBatch(
+            **own, settings=self._settings, is_good=is_good, reference=reference[: len(rows)], baseline=baseline
+        )
+
+    def _mismatched(self, rows: Sequence[Judged]) -> list[Episode]:
+        """Each prompt with the answer of the row before it. Those are not trained, so they show the policy's drift."""
+        joined = (
+            trained_from(own.chosen[0], own.tokens[: own.chosen[0]] + other.answer, own.images)
+            for own, other in zip((row.episodes[0] for row in rows), [rows[-1], *rows[:-1]], strict=True)
+        )
+        return [truncate(episode, self._max_length or len(episode.tokens)) for episode in joined]
+
+
+def kto_loss_name(recipe: Recipe) -> str:
+    """The recipe's loss, or InputError if KTO cannot use it."""
+    name = recipe.preference.loss or "kto"
+    if not isinstance(name, str) or name not in KTO_LOSSES:
+        raise InputError(f"KTO has no loss {name!r}. {suggestion(str(name), KTO_LOSSES)}")
+    if name == "kto" and recipe.run.prompts_per_step < 2:
+        raise InputError("KTO estimates its KL from the other rows of a step, so a step needs at least 2")
+    return name
+
+
+def _sums(scores: Sequence[TokenScores]) -> Tensor:
+    return torch.stack([own.logprobs.double().sum() for own in scores])

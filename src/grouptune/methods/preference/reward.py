@@ -1,0 +1,56 @@
+"""Training a reward model: a score for a whole text, which should be higher for the better answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouptune.data.preferences import Judged
+from grouptune.episodes import Episode
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
+from grouptune.methods.protocol import Engine, MicroBatch, Record
+from grouptune.models.classifiers import scalar_head
+from grouptune.models.scorers import Scorer, TokenScores
+from grouptune.objectives.preferences import reward_losses
+from grouptune.runlog.state import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardBatch(JudgedBatch):
+    margins: Tensor  # [episodes]: that of each one's row
+    centring: float
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        """An episode has one "reward", and no log-prob."""
+        features = scorer.features(episodes)
+        rewards = scalar_head(scorer.policy.model)(features.values)[features.rows, 0].float()
+        return TokenScores(torch.zeros_like(rewards), features.computed, extras={"reward": rewards})
+
+    def loss(self, part: MicroBatch) -> Record:
+        pairs, rewards, members = Pairs.of(self, part), part.scores.extras["reward"].cpu().double(), list(part.members)
+        chosen, rejected = rewards[pairs.chosen], rewards[pairs.rejected]
+        losses = reward_losses(chosen, rejected, self.margins[members][pairs.chosen], self.centring)
+        return {
+            "loss": pairs.row_means(losses) * self.weights[members][pairs.best],
+            "accuracy": pairs.row_means((chosen > rejected).double()),
+            "margin": pairs.row_means(chosen - rejected),
+            "mean_reward": rewards,
+        }
+
+    def update_metrics(self, record: Record) -> Metrics:
+        rewards = record["mean_reward"]
+        return super().update_metrics(record) | {"min_reward": rewards.min().item(), "max_reward": rewards.max().item()}
+
+
+class RewardModelling(JudgedMethod):
+    accuracy = "accuracy"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.uses_reference = False
+
+    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> RewardBatch:
+        margins = torch.tensor([row.margin for row in rows for _ in row.episodes], dtype=torch.float64)
+        return RewardBatch(**self._fields(rows), margins=margins, centring=self._settings.center_rewards)

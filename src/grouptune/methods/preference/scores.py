@@ -1,0 +1,58 @@
+"""What DPO and KTO read from the head, and their sums over each answer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grouptune.episodes import Episode
+from grouptune.methods.protocol import Batch, MicroBatch, Record
+from grouptune.models.head import DESCRIBED_ROWS
+from grouptune.models.scorers import Scorer, TokenScores
+
+
+def read_logprobs(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+    return scorer.score(episodes)
+
+
+def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+    """With entropies and hits, and as extras the "mean_logit" and "log_collision": log sum p^2 over the vocabulary."""
+    policy, features = scorer.policy, scorer.features(episodes)
+    logprobs = scorer.score_features(features, episodes).logprobs
+    # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
+    statistics = logprobs.new_empty(3, len(features.values))
+    likeliest = features.rows.new_empty(len(features.values))
+    with torch.no_grad():
+        for start in range(0, len(features.values), DESCRIBED_ROWS):
+            span = slice(start, start + DESCRIBED_ROWS)
+            logits = policy.head.logits(policy.backend, features.values[span])
+            likeliest[span], statistics[0, span] = logits.argmax(-1), logits.mean(-1)
+            probabilities = (every := logits.log_softmax(-1)).exp()
+            statistics[1, span] = -(probabilities * every.nan_to_num()).sum(-1)
+            statistics[2, span] = probabilities.square().sum(-1).log()
+    means, entropies, collisions = statistics[:, features.rows]
+    tokens = torch.tensor([token for episode in episodes for token in episode.chosen_tokens], device=policy.device)
+    extras = {"mean_logit": means, "log_collision": collisions}
+    hits = likeliest[features.rows] == tokens
+    return TokenScores(logprobs, features.computed, entropies=entropies, hits=hits, extras=extras)
+
+
+def answer_lengths(batch: Batch, part: MicroBatch) -> Tensor:
+    """[episodes of the part]."""
+    return torch.tensor([len(batch.episodes[index].chosen) for index in part.members])
+
+
+def by_answer(values: Tensor, lengths: Tensor) -> Tensor:
+    """[tokens] -> [answers, longest], with zeros after each answer's end.
+
+    It is float64 on the CPU: the losses take small differences of long sums.
+    """
+    return pad_sequence(list(values.cpu().double().split(lengths.tolist())), batch_first=True)
+
+
+def described_tokens(scores: TokenScores, is_chosen: Tensor) -> Record:
+    """TRL's statistics of single tokens. `is_chosen` is [tokens], and true within a preferred answer."""
+    assert scores.entropies is not None
+    logits = scores.extras["mean_logit"].cpu()
+    return {"entropy": scores.entropies, "logits/chosen": logits[is_chosen], "logits/rejected": logits[~is_chosen]}

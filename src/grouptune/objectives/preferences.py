@@ -1,0 +1,205 @@
+"""Losses on preferred and rejected answers, under TRL's names. Each gives one value for each pair or answer."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+MAX_EXPONENT = 80.0  # fp32 overflows at 88
+
+
+@dataclass(frozen=True)
+class PairObjective:
+    losses: Mapping[str, float] = field(default_factory=lambda: {"sigmoid": 1.0})  # the weight of each
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    f_divergence: str = "reverse_kl"
+    f_alpha: float = 0.5
+    ld_alpha: float | None = None
+    weighting: bool = False
+    discopop_tau: float = 0.05
+
+    @property
+    def couples_pairs(self) -> bool:
+        """True if a pair's loss depends on the model's scores of the step's other pairs."""
+        return not SORTING.isdisjoint(self.losses) or (self.weighting and LIKELIHOOD in self.losses)
+
+
+@dataclass(frozen=True)
+class Side:
+    """The better or the worse answers of some pairs. Each field is [pairs]."""
+
+    logprobs: Tensor
+    reference: Tensor
+    lengths: Tensor
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.logprobs - self.reference
+
+    def score(self, objective: PairObjective) -> Tensor:
+        """f'(ratio) for the objective's f-divergence, shifted to be 0 at the reference (arXiv:2309.16240)."""
+        if objective.f_divergence == "js_divergence":
+            return math.log(2) - softplus(-self.log_ratio)
+        # The forward KL is the alpha-divergence at 0, and the reverse KL at 1.
+        power = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(objective.f_divergence, objective.f_alpha) - 1
+        if abs(power) < 1e-6:
+            return self.log_ratio
+        return (power * self.log_ratio).clamp(max=MAX_EXPONENT).expm1() / power
+
+
+PairLoss = Callable[[Side, Side, PairObjective], Tensor]
+
+
+def _margin(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    return objective.beta * (chosen.score(objective) - rejected.score(objective))
+
+
+def _gap_per_token(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    return chosen.score(objective) / chosen.lengths - rejected.score(objective) / rejected.lengths
+
+
+def _smoothed(margin: Tensor, flipped: float) -> Tensor:
+    """The logistic loss, if this share of the labels is taken to be the wrong way round."""
+    return torch.lerp(softplus(-margin), softplus(margin), flipped)
+
+
+def _sigmoid(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """DPO (Rafailov et al., 2023, arXiv:2305.18290)."""
+    return softplus(-_margin(chosen, rejected, objective))
+
+
+def _sigmoid_norm(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """DPO on each answer's mean over its tokens."""
+    return softplus(-objective.beta * _gap_per_token(chosen, rejected, objective))
+
+
+def _hinge(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """No gradient once the margin has reached 1."""
+    return (1 - _margin(chosen, rejected, objective)).relu()
+
+
+def _ipo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """IPO: a regression of the gap on a fixed target."""
+    return (_gap_per_token(chosen, rejected, objective) - 0.5 / objective.beta).square()
+
+
+def _exo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """EXO: the KL from the model's preference to the smoothed label."""
+    margin, flipped = _margin(chosen, rejected, objective), objective.label_smoothing
+    outcomes = (margin, 1 - flipped), (-margin, flipped)
+    return torch.stack([odds.sigmoid() * (-softplus(-odds) - math.log(label)) for odds, label in outcomes]).sum(0)
+
+
+def _robust(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """Robust DPO: unbiased when a known share of the labels is flipped."""
+    flipped = objective.label_smoothing
+    return _smoothed(_margin(chosen, rejected, objective), -flipped / (1 - 2 * flipped))
+
+
+def _udpo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """The scaled likelihood of a label that may have been flipped."""
+    margin, odds = _margin(chosen, rejected, objective), objective.label_smoothing / (1 - objective.label_smoothing)
+    if not odds:
+        return softplus(-margin)
+    # sigmoid(m) + odds x sigmoid(-m) = sigmoid(m) x (1 + odds x exp(-m))
+    return (1 + odds**0.5) / (1 - odds**0.5) * (softplus(-margin) - softplus(math.log(odds) - margin))
+
+
+def _discopop(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """DiscoPOP: logistic for a negative margin, and exponential for a positive one."""
+    margin = _margin(chosen, rejected, objective)
+    exponential = (-margin).clamp(max=MAX_EXPONENT).exp()
+    return torch.lerp(softplus(-margin), exponential, (margin / objective.discopop_tau).sigmoid())
+
+
+def _nca(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """NCA: on each reward itself, and not only on their difference."""
+    good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
+    return softplus(-good) + (softplus(good) + softplus(bad)) / 2
+
+
+def _bco(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """BCO: the reward is the logit of a classifier of single answers."""
+    return softplus(-objective.beta * chosen.log_ratio) + softplus(objective.beta * rejected.log_ratio)
+
+
+def _sppo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """SPPO with hard labels: a regression of the rewards on 1/2 and -1/2."""
+    target = 0.5 / objective.beta
+    return (chosen.log_ratio - target).square() + (rejected.log_ratio + target).square()
+
+
+def _apo_zero(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """APO for chosen answers that are better than the model's own: they go up, and the rejected go down."""
+    return (-objective.beta * chosen.log_ratio).sigmoid() + (objective.beta * rejected.log_ratio).sigmoid()
+
+
+def _apo_down(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """APO for chosen answers that are worse than the model's own: both go down, the rejected further."""
+    good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
+    return good.sigmoid() + (bad - good).sigmoid()
+
+
+def _aot(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """AOT: each quantile of the policy's gaps should exceed that of the reference's."""
+    gaps = _at_same_rank(chosen.logprobs - rejected.logprobs, chosen.reference - rejected.reference)
+    return _smoothed(objective.beta * gaps, objective.label_smoothing)
+
+
+def _aot_unpaired(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """AOT: each quantile of the chosen answers' rewards should exceed that of the rejected ones'."""
+    return _smoothed(objective.beta * _at_same_rank(chosen.log_ratio, rejected.log_ratio), objective.label_smoothing)
+
+
+def _at_same_rank(values: Tensor, others: Tensor) -> Tensor:
+    """Each of `values` minus the one of `others` that has the same rank."""
+    return values - others.sort(stable=True).values[values.argsort(stable=True).argsort()]
+
+
+ON_SCORES: dict[str, PairLoss] = {  # these take any f-divergence
+    "sigmoid": _sigmoid,
+    "sigmoid_norm": _sigmoid_norm,
+    "hinge": _hinge,
+    "ipo": _ipo,
+    "exo_pair": _exo,
+    "robust": _robust,
+    "udpo": _udpo,
+    "discopop": _discopop,
+}
+PAIR_LOSSES: dict[str, PairLoss] = {
+    **ON_SCORES,
+    "nca_pair": _nca,
+    "bco_pair": _bco,
+    "sppo_hard": _sppo,
+    "apo_zero": _apo_zero,
+    "apo_down": _apo_down,
+    "aot": _aot,
+    "aot_unpaired": _aot_unpaired,
+}
+SORTING = frozenset(["aot", "aot_unpaired"])
+LIKELIHOOD = "sft"  # the cross-entropy of the best answers. It is a mean over tokens, and not over pairs
+KTO_LOSSES = ("kto", "apo_zero_unpaired")
+
+
+def pair_losses(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+    """[pairs]: the weighted sum of the objective's losses, but for `LIKELIHOOD`."""
+    terms = (
+        weight * PAIR_LOSSES[name](chosen, rejected, objective)
+        for name, weight in objective.losses.items()
+        if name != LIKELIHOOD
+    )
+    return sum(terms, torch.zeros_like(chosen.logprobs))
+
+
+def kto_losses(log_ratios: Tensor, is_good: Tensor, baseline: float, beta: float) -> Tensor:
+    """KTO: a gain over the baseline saturates, as does a loss (Ethayarajh et al., 2024, arXiv:2402.01306)."""
+    return (beta * torch.where(is_good, baseline - log_ratios, log_ratios - baseline)).sigmoid()
+
+
+def reward_losses(chosen: Tensor, rejected: Tensor, margins: Tensor, centring: float) -> Tensor:
+    """The Bradley-Terry loss of a reward model. It fixes only differences, so `centring` draws the sum toward 0."""
+    return softplus(rejected + margins - chosen) + centring * (chosen + rejected).square()
