@@ -170,7 +170,7 @@ def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, fami
     backend = kernel_backend(dtype)
     (first, captured), (second, captured_in_all) = run(backend)
     assert (captures["replayed"] > 40) if is_repeatable else not captures["replayed"]
-    assert captured == captured_in_all == (3 if is_repeatable else 1)  # 8, 16 and 24 rows
+    assert captured == captured_in_all == 3  # 8, 16 and 24 rows, each tried once
     assert first != second
     expected = [episodes for episodes, _ in run(backend.keeping(set(FastPath) - {FastPath.CAPTURE}))]
     if family in ("gpt2", "phi"):  # PyTorch's own products and norms may round by the number of rows

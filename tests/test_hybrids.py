@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import test_vision
 import tiny
 import tiny_vision
 import torch
@@ -212,3 +213,27 @@ def test_text_training_of_a_multimodal_checkpoint_exports_a_whole_model(monkeypa
     assert any("linear_attn" in name for name in changed)
     assert not any("visual" in name for name in changed)
     assert list((project.parent / "plain").glob("*processor_config.json"))
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_the_update_reuses_the_samplers_products_also_of_nodes_computed_twice(family):
+    engine, prompts = tiny.engine(tiny.make_model(family)), [LONG, LONG[:20], (*LONG[:30], 4), (*LONG[:9], 4)] * 2
+    with engine.one_step(1):
+        episodes = sample(
+            engine.sampler, [Request(each, 4, key) for key, each in enumerate(prompts)], Distribution(), NEVER, 2
+        )
+        assert engine.scorer.score(episodes).are_samplers == bool(engine.backend.cached_micro_batches)
+        assert_stock_numbers(engine, episodes)
+
+
+def test_an_image_is_read_again_when_a_prompt_forks_from_a_node_without_a_state(monkeypatch):
+    engine, _, prompts = test_vision.setting("qwen3_5")
+    passes, prompt = calls_of(monkeypatch, ModelRunner, "compute"), next(each for each in prompts if each.images)
+    requests = [Request((*prompt.tokens, last), 3, last, prompt.images) for last in (5, 6, 7)]
+    with engine.one_step(1), torch.no_grad():
+        episodes = sample(engine.sampler, requests, Distribution(), NEVER, 1)
+        scored = tiny.logprobs(engine, episodes).tolist()
+    assert [logprob for item in episodes for logprob in item.logprobs] == pytest.approx(scored, abs=1e-4)
+    assert [len(tokens) > len(prompt.tokens) for _, _, tokens, _ in passes].count(
+        True
+    ) == 2  # the third finds the fork's

@@ -180,7 +180,7 @@ def test_attention_while_decoding(bench, window, size):
     order, options = np.random.default_rng(0).permutation(300), AttentionOptions(0.3, window)
     runs = [Run(order[300 - length :], length - 1) for length in (1, 2, 15, 16, 17, 33, 300)]
     query, key, value = (bench.numbers(*shape, size).detach() for shape in ((7, 6), (300, 2), (300, 2)))
-    plan = bench.backend.plan_decoding(len(runs), 300, 300)
+    plan = bench.backend.plan_decoding(len(runs), 300)
     plan.update(runs)
     expected = REFERENCE.plan_attention(runs, True).attend(query.float(), key.float(), value.float(), options)
     bench.assert_near(plan.attend(query, key, value, options), expected)

@@ -100,7 +100,7 @@ def test_check_names_a_dead_reward_and_a_short_cap_and_writes_nothing(project, t
 
 def test_check_shows_what_sft_trains_on(project):
     output = run("check", project.with_stem("sft")).stdout
-    assert re.search(r"trained after it:\n    \| [xyz]<\|im_end\|>", output)
+    assert re.search(r"assistant\n    \| ⟦[xyz]<\|im_end\|>", output)
 
 
 def test_check_scores_written_answers_without_the_weights(project, monkeypatch):
