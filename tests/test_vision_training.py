@@ -195,8 +195,8 @@ def test_a_model_learns_to_place_a_bright_square_by_looking(tmp_path):
             "method": "sft",
             "model": {"name": start, "dtype": "float32"},
             "data": data | {"completion": "{bbox}"},
-            "optimizer": {"learning_rate": 1e-2, "connector_learning_rate": 1e-2, "schedule": "linear"},
-            "run": {"steps": 200, "prompts_per_step": 16, "save_every": 1000, "log_every": 20},
+            "optimizer": {"learning_rate": 5e-3, "connector_learning_rate": 1e-2, "schedule": "linear"},
+            "run": {"steps": 400, "prompts_per_step": 16, "save_every": 1000, "log_every": 20},
         }
     )
     before, after = weights(tmp_path / "model"), weights(result.model_dir)

@@ -48,6 +48,13 @@ def dies(completion_ids, trainer_state, **_):
         os.kill(os.getpid(), signal.SIGKILL)
     return [sum(ids) % 11 for ids in completion_ids]
 
+def drawn(seed):
+    from PIL import Image
+    return {"text": str(seed), "tied": False, "image": Image.effect_mandelbrot((24, 16), (-2, -1, seed % 7, 1), 9)}
+
+def ends_late(seed):
+    return {"text": None if seed == 100_000_067 else str(seed), "tied": False}
+
 class Game:
     def reset(self, seed, row):
         return f"task {seed}"
@@ -74,6 +81,8 @@ CASES = {
     "a-worker-with-tied-groups": ["data.train=tied.jsonl", "run.prompts_per_step=2"],
     "a-worker-with-no-group": ["run.prompts_per_step=1"],
     "a-worker-with-no-image": [*PHOTOS, "run.prompts_per_step=2", "objective.beta=0.1"],
+    "generated-augmented": [*PHOTOS, "data.train=code.py:drawn", "images.augment=['crop', 'horizontal_flip']"],
+    "connector-alone": [*PHOTOS[:3], *SFT, "optimizer.learning_rate=0", "optimizer.connector_learning_rate=1e-2"],
     "hybrid": ["model.name=qwen3_next", "objective.beta=0.1"],
     "state-space": [*SFT, "model.name=falcon_h1", "run.activation_checkpointing=true"],
     "padded-path": ["model.name=bloom"],
@@ -162,6 +171,8 @@ def outcomes(recipe):
             jobs[f"{case}-from-one-{mode}"] = [*CASES[case], shard]
             jobs[f"{case}-to-one-{mode}"] = [*CASES[case], shard, "run.steps=1"]
         jobs |= {f"{how}-{mode}": [f"rewards.0.use=code.py:{how}", shard] for how in ("stops", "refuses")}
+        late = ["data.train=code.py:ends_late", "run.prompts_per_step=64", "sampling.group_size=2"]
+        jobs[f"bad-row-{mode}"] = [*late, "sampling.max_tokens=1", "run.token_budget=1000", shard]
     jobs["bf16"] = [*CASES["grpo"], "run.shard=true", "model.dtype=bfloat16", "run.activation_checkpointing=true"]
     file = write_jobs(recipe.with_name("jobs.json"), recipe, jobs)
     done = launch(SCRIPTS / "on_workers.py", file)
@@ -388,3 +399,11 @@ def test_work_is_shared_out_evenly():
     costs = [9, 1, 4, 4, 7, 2, 3]
     owners = Workers(0, 3).assign_ranks(costs)
     assert [sum(cost for cost, owner in zip(costs, owners, strict=True) if owner == n) for n in range(3)] == [10] * 3
+
+
+@pytest.mark.parametrize("mode", SHARDING)
+def test_a_bad_generated_row_stops_both_workers_with_a_checkpoint(recipe, outcomes, mode):
+    for outcome in outcomes[f"bad-row-{mode}"]:
+        assert "seed 100000067: there is no value for 'text'" in outcome["error"]
+        assert "Step 1 is saved" in outcome["error"]
+    assert (recipe.with_name(f"bad-row-{mode}") / "checkpoint-1").is_dir()
