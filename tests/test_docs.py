@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import grouptune
+from grouptune.data.sources import load_source
 from grouptune.recipe.loading import _known_keys, load_recipe
 from grouptune.recipe.settings import EnvironmentSettings, Recipe
 
@@ -91,3 +92,11 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.name)
 def test_shipped_recipes_are_valid(path):
     assert Path(load_recipe(path).output_dir).parent == ROOT.resolve() / "runs"
+
+
+def test_the_manuals_row_function_and_task_give_rows(tmp_path):
+    (tmp_path / "sums.py").write_text(block("data.md", "python"))
+    recipe = {"output_dir": tmp_path, "model": {"name": "any"}} | tomllib.loads(block("data.md", "toml"))
+    assert load_source(load_recipe(recipe), "train")[0]["task"] == "chain_sum"
+    recipe["data"] = {"train": f"{tmp_path}/sums.py:rows", "source_kwargs": {"largest": 0}}
+    assert load_source(load_recipe(recipe), "train")[0] == {"prompt": "0 + 0 =", "answer": 0}

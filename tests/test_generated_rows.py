@@ -141,6 +141,19 @@ def test_a_late_bad_row_saves_the_run_which_then_resumes_exactly(recipe, monkeyp
         grouptune.train(recipe.with_stem(method), *settings, "data.train=make.py:pairs")
 
 
+def test_a_step_whose_rows_are_all_too_long_stops_the_run(model_folder, tmp_path):
+    data = {"train": lambda seed: {"prompt": "a" * (1 + 9 * (seed >= 100_000_064)), "completion": "b"}, "max_length": 5}
+    recipe = {"method": "sft", "output_dir": tmp_path, "model": {"name": model_folder}, "data": data}
+    with pytest.raises(grouptune.InputError, match="step 2 has nothing to train on within 5 tokens"):
+        grouptune.train(recipe, "run.steps=2", "run.prompts_per_step=64")
+
+
+def test_a_task_that_cannot_resume_says_so(recipe, monkeypatch, caplog):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    gym_rows(recipe, "ransom_note")
+    assert "PYTHONHASHSEED=0" in caplog.text
+
+
 def gym_rows(recipe, task, *overrides):
     return load_source(load_recipe(recipe, [f"data.eval=reasoning-gym:{task}", *overrides]), "eval")
 

@@ -168,6 +168,26 @@ def test_the_connector_alone_trains_through_an_adapter_and_past_a_step_without_i
     assert result.log_history[0]["learning_rate"] == 1e-2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("idefics3", "model.dtype=bfloat16"),
+        ("idefics3", "run.activation_checkpointing=true"),
+        ("idefics3", "optimizer.name=adamw_8bit"),
+        ("llava", "objective.beta=0.1"),
+    ],
+)
+def test_grpo_trains_the_connector_alone(photo_project, family, setting):
+    start = tiny_vision.save_model(photo_project.with_name("start"), family)
+    rates = ["optimizer.learning_rate=0", "optimizer.connector_learning_rate=1e-2"]
+    result = grouptune.train(photo_project, "model.name=start", setting, AUGMENT, *rates)
+    before, after = (AutoModelForImageTextToText.from_pretrained(name) for name in (start, result.model_dir))
+    rounded = before.bfloat16().state_dict()  # as frozen weights are, under that dtype
+    moved = {name for name, values in after.bfloat16().state_dict().items() if not values.equal(rounded[name])}
+    assert moved == parameters_of(before, [Part.CONNECTOR]).keys()
+
+
 @pytest.mark.parametrize(
     ("key", "message"), [("tower", 'needs images.tower = "trained"'), ("connector", "no known connector")]
 )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib.util
+import logging
+import os
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -9,8 +11,12 @@ from typing import Any
 from grouptune.episodes import Row
 from grouptune.errors import InputError, first_line, suggestion
 
+log = logging.getLogger(__name__)
+
 # Some tasks read files when their data set is made, and others make all its entries at once. So sets are small.
 SEEDS_PER_SET = 64
+# These draw from sets of strings, whose order differs from one process to the next.
+HASH_DEPENDENT_TASKS = ("isomorphic_strings", "polynomial_multiplication", "ransom_note", "word_ladder")
 
 
 def gym_task(task: str, options: Mapping[str, Any]) -> Callable[[int], Row]:
@@ -24,6 +30,9 @@ def gym_task(task: str, options: Mapping[str, Any]) -> Callable[[int], Row]:
     known = [field.name for field in dataclasses.fields(DATASETS[task][1]) if field.name not in ("seed", "size")]
     if unknown := sorted(options.keys() - known):
         raise InputError(f"data.source_kwargs: {task} has no option {unknown[0]!r}. {suggestion(unknown[0], known)}")
+
+    if task in HASH_DEPENDENT_TASKS and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        log.warning(f"The rows of {task} differ between processes. To resume or use workers, set PYTHONHASHSEED=0.")
 
     @lru_cache(1)
     def entries_from(first_seed: int) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from grouptune.data.supervised import SupervisedExamples, pack
 from grouptune.episodes import Episode
-from grouptune.errors import InputError
+from grouptune.errors import InputError, RowError
 from grouptune.methods.protocol import (
     IMAGE_ROWS_AT_ONCE,
     Batch,
@@ -86,6 +86,8 @@ class Sft:
             rows = [row for number in rows for row in self._packs[number]]
         with watch.stage("data"):
             episodes = [episode for row in rows for episode in self._train.episodes(row, self._max_length)]
+        if not episodes:  # generated rows are not all checked beforehand
+            raise RowError(f"step {state.global_step + 1} has nothing to train on within {self._max_length} tokens")
         lengths = torch.tensor([len(episode.chosen) for episode in episodes])
         weights = token_weights("dapo", lengths, max_tokens=0)
         return [SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics)]
