@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
-from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, MultitaskPromptTuningConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -207,7 +207,7 @@ def test_activation_checkpointing_keeps_far_fewer_values():
 
 
 def test_an_adapter_that_acts_outside_the_layers_is_refused():
-    model = get_peft_model(tiny.make_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    model = get_peft_model(tiny.make_model(), MultitaskPromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(grouptune.InputError, match="only LoRA"):
         unwrap_model(model)
 

@@ -103,6 +103,18 @@ def test_bursts_draw_what_the_reference_does_and_follow_new_weights(captures, fa
     assert not any(tensor.untyped_storage().nbytes() for tensor in ours.sampler._runner._cache.by_node.tensors)
 
 
+def test_a_repetition_penalty_counts_the_tokens_of_its_own_burst(captures):
+    requests, rules = [Request((7, 8), 7, key) for key in range(2)], StopRules(frozenset())
+    ours, reference = engines(make_model(num_hidden_layers=1))
+    found, expected, plain = (
+        sample(engine.sampler, requests, Distribution(repetition_penalty=penalty), rules, 2)
+        for engine, penalty in ((ours, 0.05), (reference, 0.05), (reference, 1.0))
+    )
+    assert_same_episodes(found, expected)
+    assert [item.tokens for item in found] != [item.tokens for item in plain]
+    assert all(captures)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1"])
 def test_a_recurrent_state_stops_with_its_answer_in_the_middle_of_a_burst(captures, family):

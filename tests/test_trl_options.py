@@ -15,6 +15,7 @@ import grouptune.trl
 import grouptune.trl.rewards
 from grouptune import InputError
 from grouptune.backends.choice import choose_device
+from grouptune.recipe.extras import Extras
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.options import HONOURED, NOTICED, REFUSED
 from grouptune.trl.sharding import Fsdp
@@ -62,6 +63,7 @@ def test_every_honoured_option_is_read():
     arguments = {
         key for name in grouptune.trl.__all__ if "Trainer" in name for key in defaults(getattr(grouptune.trl, name))
     }
+    arguments |= Extras.model_fields.keys()  # these are taken from the config by name
     unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self|config)\.{name}\b|"{name}"', code)]
     always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
     assert set(unread) - always_so - for_scripts <= {"activation_checkpointing", "tf32"}  # TrainingArguments acts
@@ -86,7 +88,7 @@ def test_a_refused_option_is_named(name):
         ({"reward_weights": [1, 2]}, "2 reward_weights"),
         ({"loss_type": "ppo"}, "'ppo'"),
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
-        ({"load_best_model_at_end": True, "save_strategy": "best"}, "metric_for_best_model='reward'"),
+        ({"accelerator_config": {"split_batches": True}}, "split_batches"),
     ],
 )
 def test_an_unsupported_value_is_refused_before_the_model_loads(options, message):
@@ -95,7 +97,7 @@ def test_an_unsupported_value_is_refused_before_the_model_loads(options, message
 
 
 @pytest.mark.parametrize(
-    "options", [{"loss_type": "dft"}, {"truncation_mode": "keep_end"}, {"packing_strategy": "wrapped"}], ids=str
+    "options", [{"loss_type": "hinge"}, {"truncation_mode": "middle"}, {"packing_strategy": "tight"}], ids=str
 )
 def test_an_unsupported_sft_value_is_refused(options):
     with pytest.raises(InputError, match=f"{next(iter(options))}="):

@@ -245,8 +245,8 @@ def test_max_prompt_length_keeps_the_end_of_a_prompt(grpo):
 
 def test_an_option_that_is_set_late_is_still_refused(sft):
     trainer = sft()
-    trainer.args.neftune_noise_alpha = 5
-    with pytest.raises(InputError, match="neftune_noise_alpha"):
+    trainer.args.deepspeed = "zero3.json"
+    with pytest.raises(InputError, match="deepspeed"):
         trainer.train()
 
 

@@ -16,7 +16,7 @@ import transformers
 import trl
 import yaml
 from datasets import Dataset
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import grouptune.trl
 from grouptune import InputError
@@ -24,9 +24,15 @@ from grouptune.trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments,
 
 PLAIN = {"use_cpu": True, "bf16": False, "max_steps": 2, "learning_rate": 1e-2}
 TEXTS = [{"text": f"Text {number}"} for number in range(4)]
+PROMPTS = [{"prompt": f"Q{number}"} for number in range(4)]
 ROWS = {
     "sft": TEXTS,
-    "grpo": [{"prompt": f"Q{number}"} for number in range(4)],
+    "grpo": PROMPTS,
+    "dpo": [{"prompt": f"Q{number}", "chosen": " yes", "rejected": " no"} for number in range(4)],
+    "kto": [{"prompt": f"Q{number}", "completion": f" {number}", "label": number < 2} for number in range(4)],
+    "reward": [{"chosen": f"Q{number} yes", "rejected": f"Q{number} no"} for number in range(4)],
+    "rloo": PROMPTS,
+    "distillation": PROMPTS,
 }
 
 
@@ -51,7 +57,12 @@ def test_trls_own_script_trains_from_a_yaml_file_and_saves(name, model_folder, t
     config = {**PLAIN, "model_name_or_path": model_folder, "output_dir": "out", "learning_rate": "1e-2"}
     config |= {"datasets": [{"path": "json", "data_files": "rows.jsonl"}], "test_split_size": 0.25}
     config |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_train_batch_size": 4}
-    if name == "grpo":
+    if name == "distillation":
+        config |= {
+            "teacher_model_name_or_path": tiny.save_model(tmp_path / "teacher", "qwen2"),
+            "max_completion_length": 4,
+        }
+    if name in ("grpo", "rloo"):
         config |= {"reward_funcs": [f"{__name__}.odd"], "num_generations": 4, "max_completion_length": 4}
         config |= {"use_peft": True, "lora_target_modules": "all-linear"}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
@@ -62,7 +73,8 @@ def test_trls_own_script_trains_from_a_yaml_file_and_saves(name, model_folder, t
     monkeypatch.setattr(sys, "argv", ["script.py", "--config", "config.yaml", "--max_steps", "3"])
     runpy.run_path(str(script), run_name="__main__")
     ids = torch.arange(4, 20)[None]
-    start, trained = (AutoModelForCausalLM.from_pretrained(folder)(ids).logits for folder in (model_folder, "out"))
+    kind = AutoModelForSequenceClassification if name == "reward" else AutoModelForCausalLM
+    start, trained = (kind.from_pretrained(folder).base_model(ids)[0] for folder in (model_folder, "out"))
     assert not torch.allclose(trained, start, atol=1e-3)
     assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 3
 

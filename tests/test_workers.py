@@ -340,6 +340,12 @@ def scripts(recipe, folder, names, **options):
     return SCRIPTS / "trl_scripts.py", recipe.with_name("model"), folder, json.dumps(options), *names
 
 
+def test_the_options_that_only_scripts_have_work_in_shards(recipe, tmp_path):
+    done = launch(*scripts(recipe, tmp_path, names := ["extras", "smoothed"], fsdp=True))
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert_scripts_as_one_process(recipe, tmp_path, names, is_sharded=True)
+
+
 def test_scripts_shard_by_their_config(recipe, tmp_path):
     names, settings = ["grpo", "lora", "sft", "resumed"], {"activation_checkpointing": True, "cpu_offload": True}
     done = launch(*scripts(recipe, tmp_path, [*names, "eight_bit"], fsdp="full_shard auto_wrap", fsdp_config=settings))

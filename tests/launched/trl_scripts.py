@@ -60,6 +60,31 @@ def lora(model, folder, **options):
     return trained(GRPOTrainer(model, spread, config(GRPOConfig, folder, **options), ROWS, peft_config=adapter))
 
 
+def extras(model, folder, **options):
+    """The options that only a script has, with a resume in between, and the accelerator."""
+    options |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "beta": 1.0, "repetition_penalty": 1.2}
+    options |= {"use_adaptive_entropy": True, "entropy_coef": 0.1, "entropy_target": 9.0, "top_entropy_quantile": 0.5}
+    options |= {"num_iterations": 2, "lr_scheduler_type": "constant"}
+    GRPOTrainer(model, spread, config(GRPOConfig, folder, max_steps=1, **options), ROWS).train()
+    trainer = GRPOTrainer(model, spread, config(GRPOConfig, folder, **options), ROWS)
+    outcome = trained(trainer, resume_from_checkpoint=True)
+    trainer.accelerator.wait_for_everyone()
+    assert trainer.accelerator.gather(torch.tensor([RANK])).tolist() == list(range(WORKERS))
+    assert trainer.accelerator.is_main_process == (RANK == 0)
+    losses = [trainer.evaluate(ROWS[:4])["eval_loss"]]
+    trainer.end()
+    return outcome | {"losses": losses}
+
+
+def smoothed(model, folder, **options):
+    def top_logit(prediction):
+        return {"top": prediction.predictions.max()}
+
+    args = config(SFTConfig, folder, label_smoothing_factor=0.1, eval_strategy="epoch", **options)
+    trainer = SFTTrainer(model, args, train_dataset=ROWS, eval_dataset=ROWS, compute_metrics=top_logit)
+    return trained(trainer) | {"losses": [trainer.evaluate()[name] for name in ("eval_loss", "eval_top")]}
+
+
 def sft(model, folder, **options):
     """Evaluates before and after, and saves from a callback."""
     trainer = SFTTrainer(model, config(SFTConfig, folder, **options), train_dataset=ROWS, eval_dataset=ROWS)

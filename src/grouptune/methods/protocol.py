@@ -57,6 +57,10 @@ class Batch(ABC):
         """Those of them to which `loss` gives a gradient. The others need not be computed."""
         return self.unmasked()
 
+    def prepared(self, engine: "Engine", latest: Metrics) -> "Batch":
+        """The batch as its update needs it, on the present weights. `latest` has each metric's last value so far."""
+        return self
+
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
         """The `Reader` that gives `loss` its scores."""
         return scorer.score(episodes, self.temperature, self.diagnostics)
@@ -121,6 +125,9 @@ class Engine(Protocol):
     @property
     def backend(self) -> Backend: ...
 
+    @property
+    def weights_version(self) -> int: ...
+
     def sampling(self) -> AbstractContextManager[Sampler]:
         """In this block, each worker may sample as much as it likes."""
 
@@ -146,7 +153,12 @@ class Engine(Protocol):
         """Of the second model that the recipe names, if any: a teacher, or a reference."""
 
 
-class Method(Protocol):
+class Evaluator(Protocol):
+    def evaluate(self, engine: Engine, state: TrainerState, most: int | None = None) -> Evaluation:
+        """On the held-out rows, or on the first `most` of them."""
+
+
+class Method(Evaluator, Protocol):
     rows: Sequence[int]  # the training rows that can be used
     longest_episode: int  # in tokens
     vocabulary: int | None  # how many ids the policy may choose from, if not all of its head's
@@ -161,9 +173,6 @@ class Method(Protocol):
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         """A batch that was collected before a checkpoint, and is used after it."""
-
-    def evaluate(self, engine: Engine, state: TrainerState, most: int | None = None) -> Evaluation:
-        """On the held-out rows, or on the first `most` of them."""
 
     def late_in_training(self) -> "Method | None":
         """A stand-in whose steps cost what this one's will late in a run, if that differs. `check` times it."""

@@ -5,11 +5,13 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from grouptune.data.supervised import SupervisedExamples, pack
 from grouptune.episodes import Episode
@@ -24,7 +26,7 @@ from grouptune.methods.protocol import (
     Record,
     Stopwatch,
 )
-from grouptune.models.scorers import TokenScores
+from grouptune.models.scorers import Scorer, TokenScores
 from grouptune.objectives.losses import token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import Metrics, TrainerState
@@ -34,12 +36,43 @@ log = logging.getLogger(__name__)
 EVAL_ROWS_AT_ONCE = 256
 
 
+@dataclass(frozen=True)
+class TokenLoss:
+    """The cross-entropy, or one of two variants of it."""
+
+    uses_dft: bool = False  # weighs it by the token's probability (Wu et al., 2025, arXiv:2508.05629)
+    smoothing: float = 0.0  # the share of the target that is spread over the whole vocabulary
+
+    def read(self, describe: bool, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        if not self.smoothing or self.uses_dft:
+            return scorer.score(episodes, 1.0, describe)
+        features = scorer.features(episodes)
+        means = scorer.policy.head.summaries(features.values, 1.0).mean_logprobs[features.rows]
+        return replace(scorer.score_features(features, episodes, 1.0, describe), extras={"mean_logprobs": means})
+
+    def of(self, scores: TokenScores) -> Tensor:
+        if self.uses_dft:
+            return -scores.logprobs * scores.logprobs.detach().exp()
+        return (
+            -scores.logprobs.lerp(scores.extras["mean_logprobs"], self.smoothing)
+            if self.smoothing
+            else -scores.logprobs
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class SftBatch(Batch):
     uses_dropout = True
+    token_loss: TokenLoss = field(default_factory=TokenLoss)
+
+    def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        return self.token_loss.read(self.diagnostics, scorer, episodes)
 
     def loss(self, part: MicroBatch) -> Record:
-        return {"loss": -part.scores.logprobs * self.by_token(self.weights, part), **_diagnostics(part.scores)}
+        return {
+            "loss": self.token_loss.of(part.scores) * self.by_token(self.weights, part),
+            **_diagnostics(part.scores),
+        }
 
     def update_metrics(self, record: Record) -> Metrics:
         return {name: values.double().mean().item() for name, values in record.items() if name != "loss"}
@@ -65,6 +98,7 @@ class Sft:
         workers: Ranks,
     ) -> None:
         self._workers = workers
+        self._token_loss = TokenLoss(recipe.extras.uses_dft, recipe.extras.label_smoothing_factor)
         self._train, self._held_out, self._diagnostics = train, held_out, recipe.run.diagnostics
         self._max_length = min(filter(None, (recipe.data.max_length, context_length)), default=None)
         self.rows, lengths = self._usable_rows(train) if train else ((), ())
@@ -90,11 +124,13 @@ class Sft:
             raise RowError(f"step {state.global_step + 1} has nothing to train on within {self._max_length} tokens")
         lengths = torch.tensor([len(episode.chosen) for episode in episodes])
         weights = token_weights("dapo", lengths, max_tokens=0)
-        return [SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics)]
+        return [
+            SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics, token_loss=self._token_loss)
+        ]
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         weights = torch.tensor(saved["weights"], dtype=torch.float64)
-        return SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics)
+        return SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics, token_loss=self._token_loss)
 
     def late_in_training(self) -> None:
         return None
@@ -110,9 +146,11 @@ class Sft:
                 for place, row in enumerate(held_out[start : start + at_once], start)
                 for episode in self._held_out.episodes(row, self._max_length)
             ]
-            scored = engine.score([episode for _, episode in placed], self._diagnostics)
+            scored = engine.read_each(
+                partial(self._token_loss.read, self._diagnostics), [episode for _, episode in placed]
+            )
             for (place, _), scores in zip(placed, scored, strict=True):
-                sums[place] -= scores.logprobs.double().sum().item()
+                sums[place] += self._token_loss.of(scores).double().sum().item()
                 counts[place] += len(scores.logprobs)
                 for name, values in _diagnostics(scores).items():
                     diagnostics[name] += values.double().sum().item()

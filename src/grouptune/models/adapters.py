@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 # An adapter fits the rounded weights that it was trained on, so its folder says how they were rounded.
 QUANTIZATION_FILE = "base_quantization.json"
+PROMPT_KINDS = (PeftType.PROMPT_TUNING, PeftType.PREFIX_TUNING, PeftType.P_TUNING)
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -104,13 +105,20 @@ def _excluding(config: LoraConfig, names: list[str]) -> LoraConfig:
 
 
 def unwrap_model(model: Model) -> PreTrainedModel:
-    """The transformers model inside any peft wrapper, with its adapter layers, made safe to sample from and train."""
-    network = model.get_base_model() if isinstance(model, PeftModel) else model
+    """The transformers model inside any peft wrapper, with its adapter layers, made safe to sample from and train.
+
+    Virtual tokens are added by the wrapper itself, so that stays on. It passes the model's attributes through.
+    """
+    network = model.get_base_model() if isinstance(model, PeftModel) and not has_virtual_tokens(model) else model
     if isinstance(model, PeftModel):
         config = model.active_peft_config
         # These others act in peft's own `forward`, which the tree does not go through.
-        if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
-            raise InputError(f"only LoRA adapters are supported, and not this {type(config).__name__}")
+        is_lora = isinstance(config, LoraConfig) and not config.alora_invocation_tokens
+        if not is_lora and not (config.peft_type in PROMPT_KINDS and config.task_type == "CAUSAL_LM"):
+            raise InputError(
+                f"only LoRA, and prompt, prefix and P-tuning with task_type='CAUSAL_LM', are supported, "
+                f"and not this {type(config).__name__}"
+            )
         if model.active_adapters != ["default"]:
             raise InputError(f"the active adapter must be 'default' alone, and is {model.active_adapters}")
     for module in network.modules():
@@ -120,11 +128,25 @@ def unwrap_model(model: Model) -> PreTrainedModel:
     return network
 
 
+def has_virtual_tokens(model: Model) -> bool:
+    """True under prompt tuning, prefix tuning and P-tuning."""
+    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
+
+
+def leading_virtual_tokens(model: Model) -> int:
+    """How many of the model's outputs come before the first real token's. A prefix is in the cache, and has none."""
+    if not has_virtual_tokens(model) or model.active_peft_config.peft_type == PeftType.PREFIX_TUNING:
+        return 0
+    return model.active_peft_config.num_virtual_tokens
+
+
 def is_quantised(network: PreTrainedModel) -> bool:
     return getattr(network, "hf_quantizer", None) is not None
 
 
 def merged(model: PeftModel) -> PreTrainedModel:
+    if has_virtual_tokens(model):
+        raise InputError("virtual tokens cannot be merged into weights. Load the adapter with peft.PeftModel")
     network = model.get_base_model()
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
     if head is None:  # a classifier

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend, Projection
-from grouptune.models.patching import Stage, patched, replacing
+from grouptune.models.adapters import leading_virtual_tokens
+from grouptune.models.patching import Patch, Stage, patched, replacing
+from grouptune.models.summaries import Summaries, summarise_logits, summarise_projection
 
 DESCRIBED_ROWS = 64
 TINY_LOGIT, HUGE_LOGIT = 2.0**-10, 2.0**20  # a soft cap leaves the first as it is, and makes the second the cap
@@ -22,6 +25,7 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     reads_trunk: bool = True  # otherwise the model does more between its trunk and `layer`, as BERT does
+    in_fp32: bool = False  # in any compute dtype. The weight is widened for each use
 
     @classmethod
     def of(cls, model: PreTrainedModel, vocabulary: int | None) -> "Head":
@@ -54,7 +58,7 @@ class Head:
     def features(self, model: PreTrainedModel, trunk: nn.Module, inputs: dict[str, Any]) -> Tensor:
         """One forward pass of `trunk`, or of as much of the model as comes before this head: [batch, tokens, width]."""
         if self.layer is None:
-            return model(**inputs, use_cache=False).logits
+            return model(**inputs, use_cache=False).logits[:, leading_virtual_tokens(model) :]
         if self.reads_trunk:
             return trunk(**inputs, use_cache=False).last_hidden_state.to(self.layer.weight.dtype)
         given: list[Tensor] = []
@@ -65,14 +69,16 @@ class Head:
 
         with patched([replacing(Stage.KERNELS, self.layer, "forward", skip)]):
             model(**inputs, use_cache=False)
-        return given[-1].to(self.layer.weight.dtype)
+        return given[-1][:, leading_virtual_tokens(model) :].to(self.layer.weight.dtype)
 
     def logits(self, backend: Backend, features: Tensor) -> Tensor:
         """[rows, vocabulary] in fp32, for a few rows such as a decode step's."""
         if self.layer is None:
             return features[..., : self.vocabulary].float()
         head = self._projection(self.layer)
-        return head.finish(backend.linear(features, head.weight, head.bias)[..., : head.vocabulary])
+        return head.finish(
+            backend.linear(features.to(head.weight.dtype), head.weight, head.bias)[..., : head.vocabulary]
+        )
 
     def logprobs(
         self,
@@ -86,7 +92,15 @@ class Head:
         """As `Backend.logprobs`. A row where the tree forks serves several tokens."""
         if self.layer is None:
             return (self.logits(backend, features) / temperature).log_softmax(-1)[rows, tokens]
-        return backend.logprobs(self._projection(self.layer), features, rows, tokens, temperature, known)
+        head = self._projection(self.layer)
+        return backend.logprobs(head, features.to(head.weight.dtype), rows, tokens, temperature, known)
+
+    def summaries(self, features: Tensor, temperature: float) -> Summaries:
+        """Each row's entropy and mean log-prob, with gradients. They cost two passes of their own."""
+        if self.layer is None:
+            return summarise_logits(features[..., : self.vocabulary].float() / temperature)
+        head = self._projection(self.layer)
+        return summarise_projection(head, features.to(head.weight.dtype), temperature)
 
     @torch.no_grad()
     def describe(self, backend: Backend, features: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -103,4 +117,18 @@ class Head:
     def _projection(self, layer: nn.Linear) -> Projection:
         """Read anew for each pass, because sharding exchanges a layer's parameters."""
         vocabulary = min(self.vocabulary or len(layer.weight), len(layer.weight))
-        return Projection(layer.weight, layer.bias, vocabulary, self.scale, self.softcap)
+        weight, bias = _widened(layer) if self.in_fp32 else (layer.weight, layer.bias)
+        return Projection(weight, bias, vocabulary, self.scale, self.softcap)
+
+    def patches(self, model: PreTrainedModel) -> list[Patch]:
+        """What makes the model's own head compute as this one does."""
+        if not self.in_fp32:
+            return []
+        layer = model.get_output_embeddings()
+        return [
+            replacing(Stage.KERNELS, layer, "forward", lambda features: F.linear(features.float(), *_widened(layer)))
+        ]
+
+
+def _widened(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    return layer.weight.float(), None if layer.bias is None else layer.bias.float()

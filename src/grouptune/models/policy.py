@@ -36,7 +36,7 @@ class Policy:
     @cached_property
     def kernels(self) -> list[Patch]:
         """The patches that hand the model's layers to the backend."""
-        return kernel_patches(self.model, self.backend)
+        return [*kernel_patches(self.model, self.backend), *self.head.patches(self.model)]
 
     def on(self, backend: Backend) -> "Policy":
         """The same model on another backend."""

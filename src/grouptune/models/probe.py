@@ -20,7 +20,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from grouptune.backends.precision import exact_fp32
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, first_line
-from grouptune.models.adapters import is_quantised
+from grouptune.models.adapters import has_virtual_tokens, is_quantised, leading_virtual_tokens
 from grouptune.models.head import Head
 from grouptune.models.layers import source_modules
 from grouptune.models.mixers.registry import unserved_layer_types, without_installed_kernels
@@ -53,7 +53,8 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     _drop_stray_window(model)
     with torch.no_grad(), patched(_fp32_attention(model), without_installed_kernels(model)), _short_window(config):
         inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
-        expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :, :vocabulary] for ids in inputs])
+        start = leading_virtual_tokens(model)
+        expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, start:, :vocabulary] for ids in inputs])
 
         if not expected.isfinite().all():
             advice = ' Set model.dtype to "bfloat16" or "float32".' if model.dtype == torch.float16 else ""
@@ -104,6 +105,8 @@ def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
 
 def _obstacle_in(model: PreTrainedModel) -> str | None:
     """A reason not to share that the config gives. It might show only on texts longer than the probe's."""
+    if has_virtual_tokens(model):
+        return "its adapter adds virtual tokens"
     if others := unserved_layer_types(model):
         return f"it has {min(others)} layers"
     if getattr(model.config.get_text_config(), "attention_chunk_size", None):

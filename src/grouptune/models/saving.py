@@ -12,12 +12,13 @@ from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokeniz
 from transformers.dynamic_module_utils import custom_object_save
 
 from grouptune.errors import InputError
-from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model
+from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model, has_virtual_tokens
 from grouptune.models.sources import cached_source
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
+ENCODER_FILE = "prompt_encoder.safetensors"  # peft saves only its output, from which training could not go on
 
 
 def save_model(
@@ -31,6 +32,8 @@ def save_model(
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter, **_tables_rule(model))
         _add_resized_tables(folder / ADAPTER_FILE, model, adapter)
+        if has_virtual_tokens(model):
+            save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
     else:
         # Many published configs fail the validation that saving does.
         own_config, model.generation_config = model.generation_config, GenerationConfig()
@@ -137,6 +140,11 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_into(model: Model, folder: Path) -> None:
+    if has_virtual_tokens(model):
+        encoder = load_file(folder / ENCODER_FILE) if (folder / ENCODER_FILE).is_file() else {}
+        _require_same_shapes(folder, encoder, model.prompt_encoder.state_dict())
+        model.prompt_encoder.load_state_dict(encoder)
+        return
     if isinstance(model, PeftModel):
         saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
         state = model.state_dict()

@@ -12,9 +12,12 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    PrivateAttr,
     ValidationInfo,
     model_validator,
 )
+
+from grouptune.recipe.extras import Extras
 
 LONGEST_WAIT = 1e6  # seconds
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
@@ -373,6 +376,16 @@ class Recipe(Section):
     distillation: DistillationSettings = DistillationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     run: RunSettings = RunSettings()
+    _extras: Extras = PrivateAttr(Extras())
+
+    @property
+    def extras(self) -> Extras:
+        return self._extras
+
+    def with_extras(self, extras: Extras) -> Self:
+        recipe = self.model_copy()
+        recipe._extras = extras
+        return recipe
 
     @property
     def data_seed(self) -> int:

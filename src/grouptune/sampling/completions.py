@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune import interrupts
@@ -106,6 +108,7 @@ class Burst:
         self._draws: list[Draws] = []
         self._is_stop = _stop_mask(drawer.rules.ids, logits) if length > 1 else None
         self.has_stopped = torch.zeros_like(row_ids, dtype=torch.bool)  # by a token. The host finds the other stops
+        self._seen = drawer.backend.upload(_seen_ids(completions)) if drawer.how.repetition_penalty != 1 else None
         self.draw(logits, row_ids)
 
     @property
@@ -115,7 +118,9 @@ class Burst:
 
     def draw(self, logits: Tensor, rows: Tensor) -> None:
         drawer = self._drawer
-        self._draws.append(draw(drawer.backend, logits, rows, self._noise[len(self._draws)], drawer.how))
+        self._draws.append(draw(drawer.backend, logits, rows, self._noise[len(self._draws)], drawer.how, self._seen))
+        if self._seen is not None and len(self._draws) < self.length:
+            self._seen = torch.cat([self._seen, self.tokens[:, None]], dim=1)
         if self._is_stop is not None:
             self.has_stopped |= self._is_stop[self.tokens]
 
@@ -130,6 +135,14 @@ class Burst:
                 completion.append(int(token), logprob, entropy, self._drawer.rules)
                 if completion.stop:
                     break
+
+
+def _seen_ids(completions: Sequence[Completion]) -> NDArray[np.int64]:
+    """[completions, most]: the distinct ids of each prompt and answer, except images', repeated to fill the row."""
+    of_prompt = cache(lambda prompt: {token for token in prompt if token >= 0})
+    seen = [np.fromiter(of_prompt(each.request.prompt).union(each.answer), np.int64) for each in completions]
+    width = max(map(len, seen))
+    return np.stack([np.resize(ids, width) for ids in seen])
 
 
 def _stop_mask(ids: frozenset[int], logits: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from grouptune.backends.protocol import Backend, Draws
 from grouptune.backends.reference.draws import noise_width
@@ -18,7 +18,8 @@ class Distribution:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    banned: tuple[int, ...] = ()  # like the filters, this leaves the recorded log-probs as they are
+    repetition_penalty: float = 1.0  # on the logits of the tokens in the prompt and the answer so far
+    banned: tuple[int, ...] = ()  # like the filters and the penalty, this leaves the recorded log-probs as they are
 
 
 def random_key(*parts: int | str) -> int:
@@ -26,11 +27,20 @@ def random_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def draw(backend: Backend, logits: Tensor, rows: Tensor, noise: Tensor, how: Distribution) -> Draws:
-    """Answer i draws from logits[rows[i]] with noise[i]: answers that are the same so far share a row."""
+def draw(
+    backend: Backend, logits: Tensor, rows: Tensor, noise: Tensor, how: Distribution, seen: Tensor | None = None
+) -> Draws:
+    """Answer i draws from logits[rows[i]] with noise[i]: answers that are the same so far share a row.
+
+    A repetition penalty needs `seen`, [answers, any number], with the ids that each has so far.
+    """
     if how == Distribution(how.temperature) and how.temperature:
         return backend.draw_tokens(logits, how.temperature, None, rows, noise)
-    allowed = _without(how.banned, logits)
+    allowed = logits
+    if seen is not None:
+        logits, rows = logits[rows], torch.arange(len(rows), device=rows.device)
+        allowed = RepetitionPenaltyLogitsProcessor(float(how.repetition_penalty))(seen, logits)
+    allowed = _without(how.banned, allowed)
     if how.temperature:
         candidates = _filter(allowed / how.temperature, how)
     else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from grouptune.models.adapters import has_virtual_tokens
 from grouptune.models.loading import context_limit
 from grouptune.models.patching import Patch, Stage, patched, replacing
 from grouptune.models.policy import Policy
@@ -79,7 +80,8 @@ class GenerateSampler:
         prompts = [completion.request.prompt for completion in batch]
         input_ids, mask = _left_padded(prompts, policy.device)
         # `generate` fills unset options, such as a repetition penalty, from the model's own config.
-        patches = [replacing(Stage.GENERATE, model, "generation_config", GenerationConfig())]
+        network = model.get_base_model() if has_virtual_tokens(model) else model
+        patches = [replacing(Stage.GENERATE, network, "generation_config", GenerationConfig())]
         # With this on, a mixture of experts would compute its load-balancing loss, which fails on a cache.
         patches.append(replacing(Stage.GENERATE, model.config.get_text_config(), "output_router_logits", False))
         if Batching.SHARED_PREFILL in self.batching and len(set(prompts)) < len(prompts) and not images:

@@ -1,6 +1,8 @@
 """Chooses the backend, scorer and sampler for a model. This is the only place that asks which ones they are."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +14,7 @@ from grouptune.backends.protocol import Backend, FastPath
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.distributed.shards import ShardedWeights
 from grouptune.errors import InputError, first_line
+from grouptune.models.adapters import has_virtual_tokens, leading_virtual_tokens
 from grouptune.models.head import Head
 from grouptune.models.policy import Policy, transformer_blocks
 from grouptune.models.probe import probe
@@ -28,6 +31,8 @@ from grouptune.training.job import Job
 from grouptune.training.memory import can_merge, choose_token_budget, spare_memory
 from grouptune.training.timed_paths import timed_backend
 from grouptune.training.verification import safe_batching, verified_backend
+
+log = logging.getLogger(__name__)
 
 # Makes a policy's scorer and sampler. Given a budget, they may keep that many activations between them.
 Path = Callable[[Policy, Budget | None], tuple[Scorer, Sampler]]
@@ -46,6 +51,9 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     """Probe the model, lower its precision or shard it, and verify the backend's fast paths on it."""
     recipe, method, workers = job.recipe, job.method, job.workers
     is_checkpointed = recipe.run.activation_checkpointing
+    if is_checkpointed and has_virtual_tokens(model) and not leading_virtual_tokens(model):
+        log.warning("Activation checkpointing is off: with prefix tuning, a block's second run would see its first.")
+        is_checkpointed = False
     keeps_activations = not is_checkpointed and not shard  # both say that memory is short
     backend = choose_backend(choose_device(recipe.model.device) if shard else model.device, recipe.model.dtype)
     # A model that will be sharded is still on the CPU.
@@ -53,6 +61,10 @@ def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, 
     vision = vision_for(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()
     policy, shares = probe(Policy(model, plain, Head.of(model, method.vocabulary), vision, blocks))
+    if recipe.extras.cast_lm_head_to_fp32:
+        if type(model.get_output_embeddings()) is not torch.nn.Linear:
+            raise InputError("cast_lm_head_to_fp32 needs a plain output head, with no adapter on it")
+        policy = replace(policy, head=replace(policy.head, in_fp32=True))
     path: Path = tree_path
     if not shares:
         if shard and job.has_images:  # workers would take different ways through it

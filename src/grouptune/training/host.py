@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from transformers import TrainerControl
 
-from grouptune.methods.protocol import Method
+from grouptune.methods.protocol import Evaluator
 from grouptune.recipe.settings import RunSettings
 from grouptune.runlog.reading import Dialect
 from grouptune.runlog.state import TrainerState
@@ -23,7 +23,7 @@ class BestRule:
 
 class Host(Protocol):
     control: TrainerControl  # the loop does what its flags ask, and clears them
-    evaluators: Mapping[str, Method]  # by the prefix of their metrics
+    evaluators: Mapping[str, Evaluator]  # by the prefix of their metrics
     dialect: Dialect  # whose option names the doctor's advice uses
 
     @property
@@ -49,7 +49,7 @@ class RecipeHost:
     def __init__(self, job: Job) -> None:
         self._settings: RunSettings = job.recipe.run
         self.control, self.stop_on = TrainerControl(), self._settings.stop_on
-        self.evaluators: Mapping[str, Method] = {"eval": job.method} if job.has_held_out else {}
+        self.evaluators: Mapping[str, Evaluator] = {"eval": job.method} if job.has_held_out else {}
         metric = self._settings.keep_best
         self.best = BestRule(metric, not metric.endswith("loss"), keep=True, restore=True) if metric else None
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from torch import Tensor
 
 from grouptune.distributed.tensor_files import read_tensors, stored_parts, write_tensors
 from grouptune.errors import InputError
-from grouptune.methods.protocol import Evaluation, Method
-from grouptune.models.adapters import Model, is_quantised, unwrap_model
+from grouptune.methods.protocol import Evaluation, Evaluator
+from grouptune.models.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
 from grouptune.models.classifiers import as_language_model
 from grouptune.models.saving import (
     MODEL_FILE,
@@ -50,6 +51,8 @@ class Learner:
         network, balancing = unwrap_model(model), job.recipe.objective.router_aux_loss_coef
         if job.recipe.method == "reward":
             network, balancing = as_language_model(network, job.codec.tokenizer), balancing or 0.0
+        if shard and has_virtual_tokens(model):
+            raise InputError("a model with prompt or prefix tuning cannot be sharded")
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
@@ -61,8 +64,19 @@ class Learner:
 
     @cached_property
     def start(self) -> Start:
-        is_whole = not isinstance(self.model, PeftModel)  # an adapter's reference is small, and is saved as it is
-        return Start(self._digest, self.weights.snapshot(compact=is_whole) if self._job.method.uses_reference else None)
+        uses_reference, compact = self._job.method.uses_reference, not self._saves_reference
+        return Start(self._digest, self.weights.snapshot(compact) if uses_reference else None)
+
+    @property
+    def _saves_reference(self) -> bool:
+        """An adapter's began at random, and a synced one has moved. Any other is loaded again by the model's name."""
+        return isinstance(self.model, PeftModel) or self._job.recipe.extras.sync_ref_model
+
+    @torch.no_grad()
+    def move_reference(self, share: float) -> None:
+        """Move the reference this share of the way to the policy (Gorbatovski et al., 2024, arXiv:2404.09656)."""
+        for name, values in (self.start.reference or {}).items():
+            values.copy_(values.float().lerp(self.weights.tensors[name].float(), share))
 
     def updater(self) -> Updater:
         """Call this before the first update, and before loading a checkpoint."""
@@ -83,7 +97,7 @@ class Learner:
         self.engine.sampler.release_memory()
         self.weights.release()
 
-    def evaluate(self, method: Method, state: TrainerState, prefix: str = "eval") -> Evaluation:
+    def evaluate(self, method: Evaluator, state: TrainerState, prefix: str = "eval") -> Evaluation:
         """Evaluate the method on its held-out rows. The metrics have their names in the log."""
         self.engine.reference = self.start.reference
         start = time.perf_counter()
@@ -113,8 +127,7 @@ class Learner:
                 workers.on_rank_zero(partial(save_settings, *about))
 
     def save_reference(self, folder: Path) -> None:
-        """Write an adapter's starting values, which were random. A whole model's are loaded again by its name."""
-        if self.start.reference and isinstance(self.model, PeftModel):
+        if self.start.reference and self._saves_reference:
             join = self.weights.joined if self.weights.is_sharded else None
             write_tensors(folder / REFERENCE_FILE, self.start.reference, self._workers, join)
 

@@ -13,6 +13,7 @@ from transformers import TrainerControl, set_seed
 from grouptune import interrupts
 from grouptune.errors import InputError, Outage, RowError, suggestion
 from grouptune.methods.protocol import Stopwatch
+from grouptune.models.noise import embedding_noise
 from grouptune.models.vision.parts import rates_by_parameter
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runlog.files import writing_folder
@@ -114,11 +115,16 @@ class Loop:
         with engine.one_step(state.global_step):
             draws = job.draws(state.global_step)
             batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
-            metrics = self._updater.backward(batch, watch, self.optimizer.scale)
+            batch, extras = batch.prepared(engine, progress.latest), job.recipe.extras
+            noise = 0.0 if job.method.uses_sampler else extras.neftune_noise_alpha
+            with embedding_noise(engine.policy.model, noise, max(len(episode.tokens) for episode in batch.episodes)):
+                metrics = self._updater.backward(batch, watch, self.optimizer.scale)
         self._workers.run_on_all(interrupts.check)
-        progress.batches = later
+        progress.batches, progress.latest = later, progress.latest | metrics
         with watch.stage("optimizer"):
             metrics |= self.optimizer.step(step, partial(self._host.on, "pre_optimizer_step", state))
+        if extras.sync_ref_model and step % extras.ref_model_sync_steps == 0:
+            self._learner.move_reference(extras.ref_model_mixup_alpha)
         self._host.on("optimizer_step", state)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples

@@ -19,6 +19,7 @@ class Progress:
     unlogged: list[Metrics] = field(default_factory=list)
     loss_sum: float = 0.0
     owes_evaluation: bool = False  # an interrupt came in the middle of it
+    latest: Metrics = field(default_factory=dict)  # each metric's last value, for a loss that adapts to one
 
     def write(self, folder: Path) -> None:
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
@@ -35,7 +36,9 @@ class Progress:
 
         saved = json.loads((folder / PROGRESS_FILE).read_text())
         batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
-        return cls(batches, saved["unlogged"], saved["loss_sum"], saved.get("owes_evaluation", False))
+        return cls(
+            batches, saved["unlogged"], saved["loss_sum"], saved.get("owes_evaluation", False), saved.get("latest", {})
+        )
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:

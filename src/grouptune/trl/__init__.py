@@ -20,6 +20,7 @@ from grouptune.trl.models import clone_chat_template
 from grouptune.trl.parser import TrlParser
 from grouptune.trl.preference_configs import DPOConfig, KTOConfig, RewardConfig
 from grouptune.trl.preference_trainers import DPOTrainer, KTOTrainer, RewardTrainer
+from grouptune.trl.rollouts import generate_rollout_completions
 from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
 from grouptune.trl.sampling_trainers import DistillationTrainer, RLOOTrainer
 from grouptune.trl.script_arguments import (
@@ -29,7 +30,8 @@ from grouptune.trl.script_arguments import (
     get_dataset,
     init_zero_verbose,
 )
-from grouptune.trl.trainers import GRPOTrainer, SFTTrainer
+from grouptune.trl.sft_trainer import SFTTrainer
+from grouptune.trl.trainers import GRPOTrainer
 
 __all__ = [
     "DPOConfig",
@@ -55,6 +57,7 @@ __all__ = [
     "apply_chat_template",
     "clone_chat_template",
     "extract_prompt",
+    "generate_rollout_completions",
     "get_dataset",
     "get_kbit_device_map",
     "get_peft_config",

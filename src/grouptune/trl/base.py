@@ -4,28 +4,30 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
 from peft import PeftConfig, PeftModel
-from transformers import TrainerCallback, TrainingArguments, get_scheduler, trainer_pt_utils
+from transformers import TrainerCallback, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from grouptune.data.codec import Codec
 from grouptune.data.table import Table
 from grouptune.distributed.unsharding import is_sharded, unsharded_afterwards
 from grouptune.distributed.workers import launched_workers, propagating_failures
 from grouptune.errors import InputError, TrainingError
-from grouptune.models.adapters import Model, is_quantised, unwrap_model
+from grouptune.methods.protocol import Evaluator
+from grouptune.models.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
 from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
 from grouptune.models.routers import balancing_coefficient
 from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
+from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import Metrics, TrainerState
 from grouptune.runs.folder import locked
@@ -34,9 +36,11 @@ from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
 from grouptune.trl.accelerator import Accelerator
+from grouptune.trl.attributes import ScriptAttributes
 from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
+from grouptune.trl.extras import extras_of, warn_of_idle_options
 from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub, as_words, write_model_card
@@ -50,12 +54,8 @@ TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_t
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
 
 
-class Trainer(ABC):
+class Trainer(ScriptAttributes, ABC):
     _method: ClassVar[str]
-    # What scripts ask before they save. The reference is a copy of the trainable values, and no model of its own.
-    is_deepspeed_enabled = is_fsdp_xla_enabled = False
-    deepspeed = None
-    ref_model: Any = None
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("grouptune."):
@@ -82,6 +82,8 @@ class Trainer(ABC):
         if eval_dataset is None and args.eval_strategy != "no":
             raise InputError(f"eval_strategy={args.eval_strategy.value!r} needs an eval_dataset")
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
+        self._extras()  # refuse before the model is fetched
+        warn_of_idle_options(args, self._method)
         self._fsdp = Fsdp.of(args)
         self._shards = self._fsdp.shards and self._workers.count > 1
         with running():
@@ -89,7 +91,6 @@ class Trainer(ABC):
         self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
         self.aux_loss_enabled = self.router_aux_loss_coef != 0
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
-        self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._learner: Learner | None = None  # while the loop has the model
         self._last_learner: Learner | None = None  # of the last run: its fp32 masters and its KL reference
         self._hub = Hub(args)
@@ -115,7 +116,7 @@ class Trainer(ABC):
         self._fsdp.announce(workers.count)
         args.gradient_checkpointing = args.gradient_checkpointing or self._fsdp.checkpoints_activations
         self._require_shardable(bool(quantization or loading_options(args).get("quantization_config")))
-        if is_named and self.train_dataset is not None:
+        if is_named and self._train_rows is not None:
             shards = workers.count if self._shards else 1
             workers.run_on_all(partial(require_script_fit, os.fspath(model), args, adapter, quantization, shards))
         (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
@@ -143,28 +144,6 @@ class Trainer(ABC):
         return self._host.control
 
     @property
-    def optimizer(self) -> Any:
-        """That of the present or last run, or None before the first."""
-        return self.callback_handler.optimizer
-
-    @property
-    def lr_scheduler(self) -> Any:
-        return self.callback_handler.lr_scheduler
-
-    @property
-    def model_wrapped(self) -> Model:
-        return self.model
-
-    @property
-    def tokenizer(self) -> Any:
-        """The name of `processing_class` in earlier versions of transformers."""
-        return self.processing_class
-
-    @tokenizer.setter
-    def tokenizer(self, tokenizer: Any) -> None:
-        self.processing_class, self._tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
-
-    @property
     def hub_model_id(self) -> str | None:
         return self._hub.model_id
 
@@ -186,8 +165,10 @@ class Trainer(ABC):
                     f"{type(self).__name__} overrides {name}, which training would not call; use a callback"
                 )
         job = self._job(train=self._training_table())
-        held_out = self._held_out_jobs(self.eval_dataset, "eval") if self.eval_dataset is not None else {}
-        self._host.evaluators = {prefix: other.method for prefix, other in held_out.items()}
+        if job.recipe.extras.sync_ref_model and not job.method.uses_reference:
+            raise InputError("sync_ref_model moves the trainer's own copy of the model; leave out ref_model")
+        held_out = self._held_out_jobs(self._eval_rows, "eval") if self._eval_rows is not None else {}
+        self._host.evaluators = {prefix: self._evaluator(other) for prefix, other in held_out.items()}
         job.has_images |= any(other.has_images for other in held_out.values())
         stop_generation_at(self.model, job.codec.stop_ids)
         run = Path(job.recipe.output_dir)
@@ -218,18 +199,34 @@ class Trainer(ABC):
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> Metrics:
         if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
-        if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
+            eval_dataset = self._eval_rows[eval_dataset]
+        if (dataset := self._eval_rows if eval_dataset is None else eval_dataset) is None:
             raise InputError("there is no eval_dataset to evaluate on")
-        state = TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
         metrics: Metrics = {}
         for prefix, job in self._held_out_jobs(dataset, metric_key_prefix).items():
-            with self._open_learner(job) as learner:
-                row = learner.evaluate(job.method, state, prefix).metrics | {"epoch": state.epoch}
-            self._host.on("log", state, logs=state.log(row))
+            row = self._evaluated(job, self._evaluator(job), prefix) | {"epoch": self.state.epoch or 0.0}
+            self.log(row)
             metrics |= row
-        self._host.on("evaluate", state, metrics=metrics)
+        self._host.on("evaluate", self._loop_state, metrics=metrics)
         return metrics
+
+    @running()
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """Only the metrics: there are no logits to return."""
+        job = self._job(eval=table_of(test_dataset, "test_dataset"))
+        return PredictionOutput(None, None, self._evaluated(job, job.method, metric_key_prefix))
+
+    def _evaluated(self, job: Job, evaluator: Evaluator, prefix: str) -> Metrics:
+        with self._open_learner(job) as learner:
+            if self._last_learner and self._last_learner.start.reference:
+                learner.start = self._last_learner.start
+            return learner.evaluate(evaluator, self._loop_state, prefix).metrics
+
+    @property
+    def _loop_state(self) -> TrainerState:
+        return TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         self._save(folder := Path(output_dir or self.args.output_dir))
@@ -275,15 +272,6 @@ class Trainer(ABC):
         if self._workers.is_first:
             write_model_card(folder, name, self.model.config.name_or_path, self._method, facts)
 
-    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        self.callback_handler.add_callback(callback)
-
-    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        self.callback_handler.remove_callback(callback)
-
-    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
-        return self.callback_handler.pop_callback(callback)
-
     def log(self, logs: Mapping[str, float], start_time: float | None = None) -> None:
         """Add a row of the script's own to the log, and send it to the trackers."""
         row = {**logs, "epoch": self.state.epoch or 0.0}
@@ -299,16 +287,6 @@ class Trainer(ABC):
 
     def is_world_process_zero(self) -> bool:
         return self._workers.is_first
-
-    def is_local_process_zero(self) -> bool:
-        return self.args.local_process_index == 0
-
-    log_metrics = trainer_pt_utils.log_metrics
-    save_metrics = trainer_pt_utils.save_metrics
-    save_state = trainer_pt_utils.save_state
-    get_learning_rates = trainer_pt_utils.get_learning_rates
-    get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
-    get_optimizer_group = trainer_pt_utils.get_optimizer_group
 
     @running()
     def _save(self, folder: Path) -> None:
@@ -344,7 +322,10 @@ class Trainer(ABC):
             processor = NO_VISION
         elif processor is self._tokenizer:
             processor = "processing_class is a tokenizer, and images need the model's processor"
-        return describe_model(self.model.config, self.model.generation_config, self._tokenizer, processor)
+        info = describe_model(self.model.config, self.model.generation_config, self._tokenizer, processor)
+        if info.context_length and has_virtual_tokens(self.model):
+            return replace(info, context_length=info.context_length - self.model.active_peft_config.num_virtual_tokens)
+        return info
 
     @property
     def _model_settings(self) -> Mapping[str, str]:
@@ -352,7 +333,7 @@ class Trainer(ABC):
         return {"name": self.model.config.name_or_path or "in memory", "dtype": self._dtype, "device": device}
 
     def _training_table(self) -> Table:
-        dataset, args = self.train_dataset, self.args
+        dataset, args = self._train_rows, self.args
         if dataset is None:
             raise InputError("train_dataset is missing")
         if hasattr(dataset, "__len__"):
@@ -374,7 +355,14 @@ class Trainer(ABC):
         [(key, table)] = tables.items()
         recipe, table = self._recipe_and_table(table)
         data = recipe.data.model_copy(update={key: table})
-        return Job(recipe.model_copy(update={"data": data}), self._info, key == "train", self._workers)
+        recipe = recipe.model_copy(update={"data": data}).with_extras(self._extras())
+        return Job(recipe, self._info, key == "train", self._workers)
+
+    def _extras(self) -> Extras:
+        return extras_of(self.args, self._method)
+
+    def _evaluator(self, job: Job) -> Evaluator:
+        return job.method
 
     @contextmanager
     def _open_learner(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:

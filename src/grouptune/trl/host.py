@@ -11,7 +11,7 @@ from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler
 
 from grouptune.errors import InputError
-from grouptune.methods.protocol import Method
+from grouptune.methods.protocol import Evaluator
 from grouptune.report.terminal import describe_samples
 from grouptune.runlog.files import to_json
 from grouptune.runlog.reading import Dialect
@@ -33,7 +33,7 @@ class CallbackHost:
         self.state, self.control = transformers.TrainerState(), transformers.TrainerControl()
         self.state.is_world_process_zero = args.process_index == 0
         self.state.is_local_process_zero = args.local_process_index == 0
-        self.evaluators: Mapping[str, Method] = {}
+        self.evaluators: Mapping[str, Evaluator] = {}
 
     @property
     def stop_on(self) -> set[str]:

@@ -41,7 +41,13 @@ HONOURED = _names("""
     log_completions num_completions_to_print log_unique_prompts wandb_log_unique_prompts
 
     max_length max_seq_length truncation_mode dataset_text_field completion_only_loss assistant_only_loss
-    packing packing_strategy chat_template_path eos_token pad_token
+    packing packing_strategy eval_packing chat_template_path eos_token pad_token dataset_kwargs data_collator
+    compute_metrics preprocess_logits_for_metrics per_device_eval_batch_size prediction_loss_only
+    eval_do_concat_batches include_for_metrics batch_eval_metrics label_smoothing_factor neftune_noise_alpha
+
+    repetition_penalty rollout_func cast_lm_head_to_fp32 sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
+    top_entropy_quantile entropy_coef use_adaptive_entropy
+    entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
 
     loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting discopop_tau
     desirable_weight undesirable_weight center_rewards_coefficient ref_model
@@ -64,31 +70,24 @@ NOTICED = _names("""
     use_liger_kernel liger_kernel_config use_liger use_liger_loss
     torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps auto_find_batch_size
     activation_checkpointing_kwargs gradient_checkpointing_kwargs activation_offloading
-    pad_to_multiple_of padding_free eval_packing group_by_length length_column_name
-    dataset_num_proc dataset_batch_size dataset_kwargs remove_unused_columns label_names
+    pad_to_multiple_of padding_free group_by_length length_column_name
+    dataset_num_proc dataset_batch_size remove_unused_columns label_names
     dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
     dataloader_multiprocessing_context dataloader_in_order
-    per_device_eval_batch_size bf16_full_eval fp16_full_eval prediction_loss_only eval_do_concat_batches
-    eval_use_gather_object eval_accumulation_steps include_for_metrics batch_eval_metrics
+    bf16_full_eval fp16_full_eval eval_use_gather_object eval_accumulation_steps
     average_tokens_across_devices local_rank ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
     ddp_static_graph ddp_backend ddp_timeout log_on_each_node save_on_each_node
     log_level log_level_replica disable_tqdm debug skip_memory_metrics logging_nan_inf_filter
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
-    ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
-    preprocess_logits_for_metrics ignore_data_skip optim_args optim_target_modules accelerator_config
+    ignore_data_skip optim_args optim_target_modules accelerator_config
     precompute_ref_log_probs precompute_ref_batch_size
 """)
 
 _BY_REASON = {
-    "the loss has no such term": "label_smoothing_factor neftune_noise_alpha entropy_coef "
-    "use_adaptive_entropy top_entropy_quantile compute_loss_func",
-    "the optimizer is AdamW, set by the config": "optimizers optimizer_cls_and_kwargs",
-    "answers are drawn from the distribution that is trained": "repetition_penalty vllm_structured_outputs_regex "
-    "vllm_guided_decoding_regex rollout_func",
-    "the reference is the starting policy": "sync_ref_model",
-    "workers hold the whole model, or shard it with fsdp=True": "deepspeed parallelism_config",
-    "there are no padded batches or whole logits": "data_collator compute_metrics",
-    "the head computes in the model's dtype; bf16=False gives fp32": "cast_lm_head_to_fp32",
+    "it needs an inference server": "vllm_structured_outputs_regex vllm_guided_decoding_regex",
+    "it would replace the loop's loss, which never holds whole logits": "compute_loss_func",
+    "it would replace the loop's optimizer, which is AdamW": "optimizers optimizer_cls_and_kwargs",
+    "it would replace the loop; to shard the model, set fsdp=True": "deepspeed parallelism_config",
 }
 REFUSED = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 

@@ -48,8 +48,8 @@ class _ReferenceTrainer(Trainer):
         peft_config: PeftConfig | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(optimizers, data_collator=data_collator)
-        _refuse_compute_metrics(compute_metrics)
+        _review_arguments(optimizers)
+        _refuse_padded_batches(data_collator=data_collator, compute_metrics=compute_metrics)
         if ref_model is model and not isinstance(model, str):
             raise InputError("ref_model is the model itself. Leave it out, and the reference is the starting model")
         config = self._config.of(args) if args else self._config(_default_folder(model, self._method.upper()))
@@ -140,13 +140,8 @@ class RewardTrainer(Trainer):
         peft_config: PeftConfig | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(
-            optimizers,
-            data_collator=data_collator,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-        )
-        _refuse_compute_metrics(compute_metrics)
+        _review_arguments(optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
+        _refuse_padded_batches(data_collator=data_collator, compute_metrics=compute_metrics)
         config = RewardConfig.of(args) if args else RewardConfig(_default_folder(model, "Reward"))
         self._recipe(config, UNLOADED)  # refuse before the model is fetched
         if isinstance(model, Model) and not is_classifier(unwrap_model(model)):
@@ -188,6 +183,6 @@ def _judged_recipe(
     )
 
 
-def _refuse_compute_metrics(function: Any) -> None:
-    if function:
-        raise InputError("compute_metrics is not supported here: the two answers of a pair are never padded logits")
+def _refuse_padded_batches(**functions: Any) -> None:
+    if name := next((name for name, function in functions.items() if function), None):
+        raise InputError(f"{name} is supported only by SFTTrainer: judged answers are never a padded batch")

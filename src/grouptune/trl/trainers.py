@@ -1,25 +1,28 @@
-"""`GRPOTrainer` and `SFTTrainer`, with TRL's arguments."""
+"""`GRPOTrainer`, with TRL's arguments."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
 from torch import nn
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
 from grouptune.data.table import Table
 from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model
-from grouptune.recipe.settings import Recipe
+from grouptune.recipe.extras import Extras
+from grouptune.recipe.settings import Recipe, callable_name
 from grouptune.trl.base import Trainer
-from grouptune.trl.configs import GRPOConfig, SFTConfig
-from grouptune.trl.data import Formatter, supervised_table
-from grouptune.trl.models import set_up_tokens
+from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.options import review
 from grouptune.trl.reward_models import RewardModel
-from grouptune.trl.translate import grpo_recipe, sft_recipe
+from grouptune.trl.rollouts import RolloutCaller
+from grouptune.trl.translate import grpo_recipe
+
+log = logging.getLogger(__name__)
 
 UNLOADED = {"name": "not loaded yet"}
 
@@ -46,10 +49,16 @@ class GRPOTrainer(Trainer):
         environment_factory: Any = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(optimizers, rollout_func=rollout_func)
+        _review_arguments(optimizers)
+        self.rollout_func, self._rollout_caller = rollout_func, RolloutCaller(self)
         args = GRPOConfig.of(args) if args else GRPOConfig(_default_folder(model, "GRPO"))
         if args.metric_for_best_model in ("loss", "eval_loss") and self._method != "distill":
-            raise InputError("GRPO's held-out loss says nothing of quality; set metric_for_best_model='reward'")
+            advice = (
+                f"{self._method.upper()}'s held-out loss says nothing of quality; set metric_for_best_model='reward'"
+            )
+            if self._method != "grpo":  # which logs none
+                raise InputError(advice)
+            log.warning(advice)
         sources = _as_list(reward_funcs)
         tokenizers = _as_list(reward_processing_classes) or [None] * len(sources)
         if len(tokenizers) != len(sources):
@@ -76,64 +85,18 @@ class GRPOTrainer(Trainer):
             peft_config,
         )
 
+    @property
+    def reward_func_names(self) -> list[str]:
+        return [callable_name(function) for function in self.reward_funcs]
+
+    def _extras(self) -> Extras:
+        return super()._extras().model_copy(update={"rollout": self._rollout_caller if self.rollout_func else None})
+
     def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
         return self._recipe(self.args, self._model_settings, self._info.context_length), table
 
     def _recipe(self, args: GRPOConfig, model: Mapping[str, str], context_length: int | None) -> Recipe:
         return grpo_recipe(args, model, self.reward_funcs, context_length, self.tools, self._pool)
-
-
-class SFTTrainer(Trainer):
-    _method = "sft"
-    args: SFTConfig
-
-    def __init__(
-        self,
-        model: str | Model,
-        args: TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        compute_loss_func: Any = None,
-        compute_metrics: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: Any = None,
-        preprocess_logits_for_metrics: Any = None,
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-        formatting_func: Formatter | None = None,
-        tokenizer: Any = None,
-    ) -> None:
-        _review_arguments(
-            optimizers,
-            data_collator=data_collator,
-            compute_loss_func=compute_loss_func,
-            compute_metrics=compute_metrics,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-        )
-        args = SFTConfig.of(args) if args else SFTConfig(_default_folder(model, "SFT"))
-        sft_recipe(args, UNLOADED, "auto")  # refuse before the model is fetched
-        self._formatting_func = formatting_func
-        super().__init__(
-            model,
-            args,
-            train_dataset,
-            eval_dataset,
-            processing_class or tokenizer,
-            callbacks,
-            quantization_config,
-            peft_config,
-        )
-        set_up_tokens(self.model, self._tokenizer, args)
-        if args.chat_template_path:
-            self.processing_class.chat_template = self._tokenizer.chat_template  # a processor has its own
-
-    def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
-        table, train_on = supervised_table(table, self.args, self._formatting_func)
-        return sft_recipe(self.args, self._model_settings, train_on), table
 
 
 def _review_arguments(optimizers: tuple[Any, Any], **arguments: Any) -> None:

@@ -97,10 +97,12 @@ def grpo_recipe(
 
 
 def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Recipe:
-    _choice(args, "loss_type", dict.fromkeys(["nll", "chunked_nll"]))
-    _choice(args, "truncation_mode", {"keep_start": None})
-    if args.packing:
-        _choice(args, "packing_strategy", dict.fromkeys(["bfd", "ffd"]))
+    _choice(args, "loss_type", dict.fromkeys(["nll", "chunked_nll", "dft"]))
+    _choice(args, "truncation_mode", dict.fromkeys(["keep_start", "keep_end"]))
+    strategies = dict.fromkeys(["bfd", "ffd", "bfd_split", "bfd-requeue"], True) | {"wrapped": False}
+    fills_packs = args.packing and _choice(args, "packing_strategy", strategies)  # wrapped rows come cut to size
+    if args.packing and not args.max_length:
+        raise InputError("packing needs max_length")
     return _recipe(
         args,
         method="sft",
@@ -110,7 +112,7 @@ def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Reci
             "drop_last": args.dataloader_drop_last,
             "max_length": args.max_length,
             "train_on": train_on,
-            "packing": args.packing,
+            "packing": fills_packs,
         },
         run={
             "prompts_per_step": args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps,
@@ -175,8 +177,12 @@ def _sampling(args: GRPOConfig, context_length: int | None) -> dict[str, Any]:
     for key, value in (args.generation_kwargs or {}).items():
         if key in GENERATION_KEYS:
             sampling[GENERATION_KEYS[key]] = [value] if isinstance(value, str) else value
-        elif (key, value) not in (("do_sample", True), ("temperature", args.temperature)):
-            raise InputError(f"generation_kwargs[{key!r}] is not supported. These are: {', '.join(GENERATION_KEYS)}")
+        elif key != "repetition_penalty" and (key, value) not in (
+            ("do_sample", True),
+            ("temperature", args.temperature),
+        ):
+            known = ", ".join([*GENERATION_KEYS, "repetition_penalty"])
+            raise InputError(f"generation_kwargs[{key!r}] is not supported. These are: {known}")
     return sampling
 
 

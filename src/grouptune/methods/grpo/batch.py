@@ -32,7 +32,7 @@ class GrpoBatch(Batch):
         old = logprobs.detach() if part.is_on_policy else sampled
         episode_of = torch.repeat_interleave(lengths).to(logprobs.device)
         tokens = Tokens(logprobs, old, self.by_token(self.advantages, part), episode_of)
-        losses = policy_loss(tokens, self.objective)
+        losses = self._policy_losses(part, policy_loss(tokens, self.objective))
         record = {"lengths": lengths, "logprobs": logprobs, "advantages": tokens.advantages}
         record["ratio"] = importance_ratio(tokens, self.objective)
         if part.is_on_policy and not part.scores.are_samplers:
@@ -46,6 +46,10 @@ class GrpoBatch(Batch):
         if part.reference and part.reference.entropies is not None:
             record["reference_entropy"] = part.reference.entropies
         return record | {"loss": losses * self.by_token(self.weights, part)}
+
+    def _policy_losses(self, part: MicroBatch, losses: Tensor) -> Tensor:
+        """A subclass may mask the tokens' losses, before the KL penalty is added."""
+        return losses
 
     def update_metrics(self, record: Record) -> Metrics:
         metrics = {"kl": record["kl"].mean().item()} if "kl" in record else {}

@@ -1,9 +1,11 @@
 """GRPO: sample a group of answers for each row, and weigh each answer against its group."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from itertools import cycle
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,16 @@ from torch import Tensor
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
-from grouptune.episodes import Episode, label_text
+from grouptune.episodes import Episode, Image, label_text
 from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.methods.grpo.entropy import EntropyBatch
 from grouptune.methods.grpo.groups import Group, Rollout, joined
 from grouptune.methods.grpo.metrics import answer_metrics, conversation_metrics, recall_metrics, reward_metrics
+from grouptune.methods.grpo.own_rollouts import rescored
 from grouptune.methods.grpo.rollouts import Rollouts
-from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, Ranks, Stopwatch
+from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, MicroBatch, Ranks, Stopwatch
 from grouptune.models.loading import ModelInfo
+from grouptune.models.scorers import TokenScores, sampled_logprobs
 from grouptune.objectives.advantages import group_advantages, spread, standardised_total, tied, weighted_total
 from grouptune.objectives.losses import Objective, token_weights
 from grouptune.recipe.settings import Recipe
@@ -62,7 +67,15 @@ class Grpo:
         self, engine: Engine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         with engine.sampling() as sampler:
-            return self._collect(sampler, draws, state, watch)
+            batches = self._collect(sampler, draws, state, watch)
+        if not self._recipe.extras.rollout:
+            return batches
+        with watch.stage("sample"):
+            distinct = batches[: self._recipe.objective.minibatches]
+            scored = [rescored(engine, batch.episodes, self._temperature) for batch in distinct]
+        entropy = fmean(value for episodes in scored for episode in episodes for value in episode.entropies)
+        batches[0] = replace(batches[0], metrics=batches[0].metrics | {"entropy": entropy})
+        return [replace(batch, episodes=episodes) for batch, episodes in zip(batches, cycle(scored))]
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         weights, advantages = (torch.tensor(saved[key], dtype=torch.float64) for key in ("weights", "advantages"))
@@ -121,11 +134,52 @@ class Grpo:
                 ]
             )
         metrics = self._metrics(rollout, with_errors=True)
+        if self._recipe.extras.evaluates_loss:
+            metrics |= self._held_out_loss(engine, rollout.groups)
         for values, (name, reward) in zip(rollout.scores.values.T, self._rollouts.rewards.items(), strict=True):
             if isinstance(reward, LabelReward):
                 labels = [label_text(answer.prompt.row.get(reward.column)) for answer in rollout.answers]
                 metrics |= recall_metrics(name, labels, values)
         return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups])
+
+    def _held_out_loss(self, engine: Engine, groups: Sequence[Group]) -> Metrics:
+        """The loss and the KL that an update on these groups would log, without any entropy term.
+
+        The sampler's log-probs stand for the policy's, so only a KL penalty costs a pass.
+        """
+        assert self._held_out is not None
+        episodes, temperature = [e for group in groups for e in group.episodes], self._recipe.sampling.eval_temperature
+        if self._recipe.extras.rollout:
+            episodes = rescored(engine, episodes, temperature)
+        entropy = {"entropy": fmean([value for episode in episodes for value in episode.entropies] or [0.0])}
+        weights = token_weights(self._objective.loss, self._lengths(episodes), self._recipe.max_episode_tokens)
+        batch = GrpoBatch(
+            episodes=episodes, weights=weights, advantages=self._advantages(groups), objective=self._objective
+        )
+        if not (counted := [episodes[place] for place in batch.unmasked()]):
+            return {"loss": 0.0, **entropy}
+        reference = None
+        if self.uses_reference:
+            with_pictures = [replace(e, images=self._pictures(e.images[0].row)) if e.images else e for e in counted]
+            read = engine.read_each(
+                lambda scorer, part: scorer.score(part, temperature), with_pictures, as_reference=True
+            )
+            reference = TokenScores.joined(read)
+        scores = TokenScores(sampled_logprobs(counted, torch.device("cpu")), computed=0, are_samplers=True)
+        record = batch.loss(MicroBatch(batch.unmasked(), scores, reference, is_on_policy=True))
+        return {"loss": record["loss"].sum().item(), **entropy} | batch.update_metrics(record)
+
+    def _pictures(self, row: int) -> tuple[Image, ...]:
+        """Those of a held-out row. Its episodes have let go of them."""
+        assert self._held_out is not None
+        if self._recipe.environment:
+            return self._held_out.opening(row, [{"role": "user", "content": ""}], ()).images
+        return self._held_out.prompt(row).images
+
+    def _lengths(self, episodes: Sequence[Episode]) -> Tensor:
+        """The number of each episode's tokens that count."""
+        masks = self._recipe.objective.mask_truncated
+        return torch.tensor([0 if masks and episode.is_truncated else len(episode.chosen) for episode in episodes])
 
     def _metrics(self, rollout: Rollout, with_errors: bool = False) -> Metrics:
         metrics = reward_metrics(list(self._rollouts.rewards), rollout.scores, rollout.totals, with_errors)
@@ -144,8 +198,7 @@ class Grpo:
         settings = self._recipe.objective
         episodes = [episode for group in groups for episode in group.episodes]
         workers = [group.worker for group in groups for _ in group.episodes]
-        masked = [settings.mask_truncated and episode.is_truncated for episode in episodes]
-        lengths = torch.tensor([len(episode.chosen) for episode in episodes]).masked_fill(torch.tensor(masked), 0)
+        lengths = self._lengths(episodes)
         weights = token_weights(settings.loss, lengths, self._recipe.max_episode_tokens) * settings.minibatches
         # Rows are in a random order already, and cutting between groups keeps their prompts shared.
         batches = []
@@ -157,7 +210,10 @@ class Grpo:
         return batches * settings.passes
 
     def _batch(self, episodes: Sequence[Episode], weights: Tensor, advantages: Tensor) -> GrpoBatch:
-        return GrpoBatch(
+        extras = self._recipe.extras
+        uses_entropy = extras.has_entropy_bonus or extras.top_entropy_quantile < 1
+        kind: Callable[..., GrpoBatch] = partial(EntropyBatch, settings=extras) if uses_entropy else GrpoBatch
+        return kind(
             episodes=episodes,
             weights=weights,
             advantages=advantages,

@@ -1,8 +1,14 @@
 """Rows -> groups of sampled answers with their rewards."""
 
+import copy
+import inspect
+import itertools
 import math
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,6 +22,7 @@ from grouptune.envs.turns import EpisodeSpec
 from grouptune.episodes import Answer, Episode, Stop
 from grouptune.errors import InputError
 from grouptune.methods.grpo.groups import Group, Rollout, joined
+from grouptune.methods.grpo.own_rollouts import read_rollouts
 from grouptune.methods.grpo.previews import saved_groups
 from grouptune.methods.grpo.row_checks import check_prompt, longest_prompt
 from grouptune.methods.protocol import Ranks, Stopwatch
@@ -42,6 +49,11 @@ class Rollouts:
         tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
         columns = [column for column in tables[0].columns if column in tables[-1].columns]
         columns += ["environments"] * bool(environment and environment.use)
+        if recipe.extras.rollout:  # it may give the rewards any column
+            functions = [reward.use for reward in recipe.rewards if callable(reward.use)]
+            columns += [name for function in functions for name in inspect.signature(function).parameters]
+            if environment or any(examples.has_images for examples in sources):
+                raise InputError("rollout_func cannot be combined with tools, environment_factory or images")
         self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer)
         weights = [reward.weight for reward in recipe.rewards]
         if environment and environment.use and not isinstance(environment.use, Pool):
@@ -72,7 +84,9 @@ class Rollouts:
     ) -> Rollout:
         """Sample and reward `size` answers to each row. `key` names the occasion, and decides the random draws."""
         sampling = self._recipe.sampling
-        how = Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        how = Distribution(
+            temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._recipe.extras.repetition_penalty
+        )
         drawn: Counter[int] = Counter()  # a row that comes twice gets new answers
         groups = []
         for row in rows:
@@ -121,7 +135,8 @@ class Rollouts:
 
         rows, size = [group[0].row for group in groups], len(groups[0])
         with watch.stage("sample"):
-            answers = self._at_once.fit(sampler.backend, write)
+            is_own = self._recipe.extras.rollout is not None
+            answers = self._own_answers(sampler, groups, how) if is_own else self._at_once.fit(sampler.backend, write)
         with watch.stage("reward"):
             scores = self._runner.score(answers, state)
 
@@ -155,6 +170,33 @@ class Rollouts:
             requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]
         episodes = sample(sampler, requests, how, self._stop_rules, at_once)
         return [Answer(prompt, episode, self._text(episode)) for prompt, episode in zip(prompts, episodes, strict=True)]
+
+    def _own_answers(
+        self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution
+    ) -> list[Answer]:
+        """Those of the script's own function, which gets each prompt once for each answer."""
+        function, sampling, numbers = self._recipe.extras.rollout, self._recipe.sampling, itertools.count()
+        assert function is not None
+
+        def write(prompts: Sequence[Sequence[int]], changes: Mapping[str, Any]) -> list[Episode]:
+            own, context = dict(changes), self._context_length or sys.maxsize
+            most, stops = own.pop("max_tokens", sampling.max_tokens), own.pop("stop", self._stop_rules.strings)
+            if (longest := max(map(len, prompts), default=0)) >= context:
+                raise InputError(f"rollout_func: a prompt of {longest} tokens fills the model's context")
+            keys = (random_key(groups[0][0].key, number) for number in numbers)
+            requests = [Request(tuple(ids), min(most, context - len(ids)), next(keys)) for ids in prompts]
+            rules = replace(self._stop_rules, strings=[stops] if isinstance(stops, str) else stops)
+            return self._at_once.fit(
+                sampler.backend, lambda size: sample(sampler, requests, replace(how, **own), rules, size)
+            )
+
+        prompts = [group[0].examples.prompt(group[0].row) for group in groups for _ in group]
+        output = function([copy.deepcopy(prompt.content) for prompt in prompts], write)
+        found = read_rollouts(output, prompts, self._codec.stop_ids, len(self._codec.tokenizer), self._context_length)
+        return [
+            Answer(prompt, episode, self._codec.decode(episode.tokens[episode.chosen[0] :]))
+            for prompt, episode in found
+        ]
 
     def _text(self, turn: Episode) -> str:
         text = self._codec.decode(turn.chosen_tokens)

@@ -1,0 +1,167 @@
+"""`SFTTrainer`, with TRL's arguments."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import numpy as np
+from peft import PeftConfig
+from transformers import TrainerCallback, TrainingArguments
+from transformers.trainer_utils import PredictionOutput
+
+from grouptune.data.examples import IMAGE_COLUMNS
+from grouptune.data.supervised import MASK_COLUMNS, SupervisedExamples
+from grouptune.data.table import Table
+from grouptune.errors import InputError
+from grouptune.methods.protocol import Evaluator
+from grouptune.models.adapters import Model
+from grouptune.recipe.settings import Recipe
+from grouptune.training.job import Job, make_codec
+from grouptune.training.run_context import running
+from grouptune.trl.base import Trainer
+from grouptune.trl.configs import SFTConfig
+from grouptune.trl.data import Formatter, supervised_table, table_of
+from grouptune.trl.models import set_up_tokens
+from grouptune.trl.predictions import Predictor
+from grouptune.trl.token_rows import (
+    PaddingCollator,
+    TokenRow,
+    as_columns,
+    collated,
+    split,
+    table_of_token_rows,
+    token_rows,
+    wrapped,
+)
+from grouptune.trl.trainers import UNLOADED, _default_folder, _review_arguments
+from grouptune.trl.translate import sft_recipe
+
+
+class SFTTrainer(Trainer):
+    _method = "sft"
+    args: SFTConfig
+
+    def __init__(
+        self,
+        model: str | Model,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: Any = None,
+        peft_config: PeftConfig | None = None,
+        formatting_func: Formatter | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        _review_arguments(
+            optimizers, compute_loss_func=compute_loss_func, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs
+        )
+        args = SFTConfig.of(args) if args else SFTConfig(_default_folder(model, "SFT"))
+        sft_recipe(args, UNLOADED, "auto")  # refuse before the model is fetched
+        self._formatting_func = formatting_func
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        processor = processing_class or tokenizer
+        super().__init__(
+            model, args, train_dataset, eval_dataset, processor, callbacks, quantization_config, peft_config
+        )
+        set_up_tokens(self.model, self._tokenizer, args)
+        if args.chat_template_path:
+            self.processing_class.chat_template = self._tokenizer.chat_template  # a processor has its own
+        filler = self._tokenizer.pad_token_id
+        self._padding = PaddingCollator((self._tokenizer.eos_token_id or 0) if filler is None else filler)
+        self.data_collator = data_collator or self._padding
+
+    @running()
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """The rows' padded logits, or what `preprocess_logits_for_metrics` makes of them, with labels and metrics."""
+        job = self._job(eval=table_of(test_dataset, "test_dataset"))
+        predictor = replace(self._predictor(job), keeps_predictions=True)
+        metrics, found = self._evaluated(job, predictor, metric_key_prefix), predictor.predictions
+        return PredictionOutput(found and found.predictions, found and found.label_ids, metrics)
+
+    def _evaluator(self, job: Job) -> Evaluator:
+        return self._predictor(job) if self.compute_metrics and not self.args.prediction_loss_only else job.method
+
+    def _predictor(self, job: Job) -> Predictor:
+        if job.has_images:
+            raise InputError("compute_metrics and predict are not supported for rows with images")
+        examples = SupervisedExamples(job.tables["data.eval"], job.recipe.data, job.codec)
+        rows = [row for _, row in token_rows(examples, job.method.longest_episode)]
+        functions = self.compute_metrics, self.preprocess_logits_for_metrics
+        return Predictor(job.method, rows, self.model, self._padding, self.args, *functions)
+
+    def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
+        rows: Iterable[TokenRow] | None
+        if self.data_collator is self._padding:
+            rows = self._recut(table)
+        elif self._takes_raw_rows(table):
+            rows = (collated(self.data_collator, row) for row in table)
+        else:
+            prepared = self._recut(table) or (row for _, row in token_rows(self._examples(table), self.args.max_length))
+            rows = (
+                collated(self.data_collator, as_columns(row) | {"attention_mask": [1] * row.shape[1]})
+                for row in prepared
+            )
+        if rows is None:
+            return self._as_it_comes(table)
+        return sft_recipe(self.args, self._model_settings, "auto"), table_of_token_rows(table.name, rows)
+
+    def _as_it_comes(self, table: Table) -> tuple[Recipe, Table]:
+        table, train_on = supervised_table(table, self.args, self._formatting_func)
+        return sft_recipe(self.args, self._model_settings, train_on), table
+
+    def _examples(self, table: Table) -> SupervisedExamples:
+        recipe, table = self._as_it_comes(table)
+        return SupervisedExamples(table, recipe.data, make_codec(recipe, self._info), recipe.images)
+
+    def _recut(self, table: Table) -> list[TokenRow] | None:
+        """The sequences, if the config cuts them in another way than by keeping each row's start."""
+        args, is_training = self.args, table.name == "train_dataset"
+        packs = args.packing if is_training or args.eval_packing is None else args.eval_packing
+        is_usual = args.packing_strategy in ("bfd", "ffd") if packs else args.truncation_mode == "keep_start"
+        if is_usual or not args.max_length:
+            return None
+        rows = [row for _, row in token_rows(self._examples(table))]
+        if not packs:
+            return [row[:, -args.max_length :] for row in rows]
+        if args.shuffle_dataset:
+            rows = [rows[place] for place in np.random.default_rng(args.seed).permutation(len(rows))]
+        return list((wrapped if args.packing_strategy == "wrapped" else split)(rows, args.max_length))
+
+    def _takes_raw_rows(self, table: Table) -> bool:
+        """True if TRL would leave the tokenizing to the collator."""
+        options = self.args.dataset_kwargs if isinstance(self.args.dataset_kwargs, dict) else {}
+        return bool(options.get("skip_prepare_dataset") or (len(table) and table[0].keys() & set(IMAGE_COLUMNS)))
+
+    @running()
+    def _shown(self, dataset: Any, name: str) -> Any:
+        """With `input_ids` and `labels`, as in TRL. Rows that would be packed without being cut stay apart."""
+        if isinstance(dataset, dict):
+            return {key: self._shown(rows, name) for key, rows in dataset.items()}
+        if not hasattr(dataset, "__len__") or self._takes_raw_rows(table := table_of(dataset, name)):
+            return dataset
+        if (recut := self._recut(table)) is not None:
+            return datasets.Dataset.from_list([as_columns(row) for row in recut])
+        found = list(token_rows(self._examples(table), self.args.max_length))
+        if not isinstance(dataset, datasets.Dataset) or dataset.format["type"]:
+            return [{**table[index], **as_columns(row)} for index, row in found]
+        replaced = {"input_ids", "labels", "attention_mask", *MASK_COLUMNS} & set(dataset.column_names)
+        rows = dataset.select([index for index, _ in found], keep_in_memory=True)
+        return rows.map(
+            lambda _, place: as_columns(found[place][1]),
+            with_indices=True,
+            remove_columns=sorted(replaced),
+            keep_in_memory=True,
+            new_fingerprint=os.urandom(8).hex(),  # or it would hash all the tokens
+        )
