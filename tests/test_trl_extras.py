@@ -43,6 +43,16 @@ def test_grpos_gradients_and_metrics_equal_trls(options, folder, tmp_path, monke
     compare_grpo(folder, tmp_path, monkeypatch, options)
 
 
+def test_dpo_follows_a_synced_reference_as_trl_does(model_folder, tmp_path):
+    rows, curves = Dataset.from_list([{"prompt": "Q", "chosen": " yes", "rejected": " no"}] * 8), []
+    for module in (grouptune.trl, trl):
+        args = module.DPOConfig(str(tmp_path / module.__name__), **SHORT | SYNCED | {"beta": 0.1, "max_steps": 4})
+        trainer = module.DPOTrainer(model_folder, args=args, train_dataset=rows)
+        trainer.train()
+        curves.append(column(trainer, "rewards/margins"))
+    assert curves[0] == pytest.approx(curves[1], abs=1e-4)
+
+
 def test_a_synced_reference_and_an_adaptive_coefficient_survive_a_resume(model_folder, tmp_path):
     def train(name, resume=None, callbacks=None):
         options = SAMPLING | ADAPTIVE | SYNCED | {"max_steps": 5, "num_iterations": 2}

@@ -208,25 +208,51 @@ def test_what_a_script_reads_during_and_after_training_is_as_in_trl(model_folder
     assert seen[0] == seen[1]
 
 
-def test_what_would_fail_after_training_fails_before_it(model_folder, tmp_path, caplog):
-    def script(trainer):
-        trainer.train()
-        trainer.accelerator.backward(0)
+def saves_by_hand(name, trainer):
+    trainer.save_model(name, safe=True)
 
-    def careful(trainer):
-        trainer.train()
-        trainer.note = "mine"
-        if not trainer.note:
-            trainer.hyperparameter_search()
-        trainer = "something else"
-        return trainer.upper()
 
-    built = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
-    with pytest.raises(InputError, match=r"line \d+, uses trainer.accelerator.backward"):
-        script(built)
-    assert built.state.global_step == 0
-    assert careful(built) == "SOMETHING ELSE"
-    assert "uses trainer.hyperparameter_search" in caplog.text
+def steps_by_hand(trainer):
+    trainer.train()
+    trainer.accelerator.backward(0)
+
+
+def passes_it_on(own):
+    own.train()
+    saves_by_hand("folder", own)
+
+
+def evaluates_nothing(trainer):
+    trainer.train()
+    print(trainer.evaluate())
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (steps_by_hand, "uses trainer.accelerator.backward"),
+        (passes_it_on, "calls trainer.save_model: .* argument 'safe'"),
+        (evaluates_nothing, "calls trainer.evaluate, and there is no eval_dataset"),
+    ],
+)
+def test_what_would_fail_after_training_fails_before_it(script, message, model_folder, tmp_path):
+    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
+    with pytest.raises(InputError, match=rf"line \d+, {message}"):
+        script(trainer)
+    assert trainer.state.global_step == 0
+
+
+def test_what_may_not_run_gets_a_warning_and_a_scripts_own_weights_are_saved(model_folder, tmp_path, caplog):
+    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
+    trainer.train()
+    trainer.note = "mine"
+    if not trainer.note:
+        trainer.hyperparameter_search()
+    trainer._save(tmp_path, state_dict={name: 0 * values for name, values in trainer.model.state_dict().items()})
+    trainer = "something else"
+    assert trainer.upper() not in caplog.text
+    assert caplog.text.count("uses trainer.") == caplog.text.count("uses trainer.hyperparameter_search") == 1
+    assert not AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight.any()
 
 
 def test_early_stopping_keeps_its_count_across_a_resume(model_folder, tmp_path):

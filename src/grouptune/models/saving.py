@@ -27,18 +27,18 @@ def save_model(
     tokenizer: PreTrainedTokenizerBase,
     stop_ids: frozenset[int],
     processor: ProcessorMixin | None,
-    adapter: Mapping[str, Tensor] | None = None,  # the state to take an adapter from, if not the model's own
+    state: Mapping[str, Tensor] | None = None,  # to take the weights from, if not the model's own
 ) -> None:
     if isinstance(model, PeftModel):
-        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=adapter, **_tables_rule(model))
-        _add_resized_tables(folder / ADAPTER_FILE, model, adapter)
+        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state, **_tables_rule(model))
+        _add_resized_tables(folder / ADAPTER_FILE, model, state)
         if has_virtual_tokens(model):
             save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
     else:
         # Many published configs fail the validation that saving does.
         own_config, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=state and dict(state))
         finally:
             model.generation_config = own_config
     save_settings(folder, model, tokenizer, stop_ids, processor)

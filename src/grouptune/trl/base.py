@@ -229,15 +229,21 @@ class Trainer(ScriptAttributes, ABC):
         return TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        self._save(folder := Path(output_dir or self.args.output_dir))
+        self._save_to(folder := Path(output_dir or self.args.output_dir))
         if not self.args.push_to_hub or _internal_call:
             return
         if folder.resolve() != (run := Path(self.args.output_dir)).resolve():
-            self._save(run)
+            self._save_to(run)
         if self._workers.is_first:
             self.create_model_card()
             upload = partial(self._hub.upload, run, commit_message="Model save")
             self._hub.attempt("the model", upload, f"It is saved in {run}, and push_to_hub() tries again.")
+
+    def _save(self, output_dir: str | None = None, state_dict: Mapping[str, Any] | None = None) -> None:
+        """transformers' private method, which many scripts call with a copy of the weights."""
+        self._save_to(folder := Path(output_dir or self.args.output_dir))
+        if state_dict is not None and self._workers.is_first:
+            save_model(folder, self.model, self._tokenizer, self._stop_ids, self._info.processor, state_dict)
 
     def push_to_hub(
         self,
@@ -248,7 +254,7 @@ class Trainer(ScriptAttributes, ABC):
         private: bool | None = None,
         **card: Any,
     ) -> Any:
-        self._save(folder := Path(self.args.output_dir))
+        self._save_to(folder := Path(self.args.output_dir))
         if not self._workers.is_first:
             return None
         self.create_model_card(**card)
@@ -289,7 +295,7 @@ class Trainer(ScriptAttributes, ABC):
         return self._workers.is_first
 
     @running()
-    def _save(self, folder: Path) -> None:
+    def _save_to(self, folder: Path) -> None:
         """Save the model on rank 0. A script may call this on that rank alone, unless the model is now in shards."""
         if self._shards and self._learner:
             self._workers.on_rank_zero(partial(clear_for_parts, folder, self._adapter_base))
@@ -301,12 +307,13 @@ class Trainer(ScriptAttributes, ABC):
         move_old_adapter_aside(folder, self._adapter_base)
         trained = self._last_learner.weights.unrounded if self._last_learner and not self._shards else nullcontext
         with self._learner.weights.in_full_precision() if self._learner else trained():
-            info = self._info
-            save_model(
-                folder, self.model, self._tokenizer, Codec(self._tokenizer, info.stop_ids).stop_ids, info.processor
-            )
+            save_model(folder, self.model, self._tokenizer, self._stop_ids, self._info.processor)
         if self._adapter_base is None and not self._learner:
             self.model.name_or_path = str(folder.absolute())
+
+    @property
+    def _stop_ids(self) -> frozenset[int]:
+        return Codec(self._tokenizer, self._info.stop_ids).stop_ids
 
     @property
     def _adapter_base(self) -> str | None:
