@@ -103,6 +103,7 @@ def test_bursts_draw_what_the_reference_does_and_follow_new_weights(captures, fa
     assert not any(tensor.untyped_storage().nbytes() for tensor in ours.sampler._runner._cache.by_node.tensors)
 
 
+@pytest.mark.slow
 def test_a_repetition_penalty_counts_the_tokens_of_its_own_burst(captures):
     requests, rules = [Request((7, 8), 7, key) for key in range(2)], StopRules(frozenset())
     ours, reference = engines(make_model(num_hidden_layers=1))

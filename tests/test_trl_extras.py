@@ -43,6 +43,7 @@ def test_grpos_gradients_and_metrics_equal_trls(options, folder, tmp_path, monke
     compare_grpo(folder, tmp_path, monkeypatch, options)
 
 
+@pytest.mark.slow
 def test_dpo_follows_a_synced_reference_as_trl_does(model_folder, tmp_path):
     rows, curves = Dataset.from_list([{"prompt": "Q", "chosen": " yes", "rejected": " no"}] * 8), []
     for module in (grouptune.trl, trl):
@@ -53,6 +54,7 @@ def test_dpo_follows_a_synced_reference_as_trl_does(model_folder, tmp_path):
     assert curves[0] == pytest.approx(curves[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_synced_reference_and_an_adaptive_coefficient_survive_a_resume(model_folder, tmp_path):
     def train(name, resume=None, callbacks=None):
         options = SAMPLING | ADAPTIVE | SYNCED | {"max_steps": 5, "num_iterations": 2}
@@ -130,7 +132,7 @@ def test_a_rollout_function_can_use_the_sampler_with_the_penalty_of_transformers
         trainer.train()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "bloom"])
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("bloom", marks=pytest.mark.slow)])
 def test_a_head_in_fp32_serves_the_sampler_and_the_update_in_bf16(family, tmp_path):
     model, options = tiny.make_model(family), {"bf16": True, "max_steps": 1, "cast_lm_head_to_fp32": True}
     args = GRPOConfig(str(tmp_path), **SAMPLING | options, repetition_penalty=1.3)
@@ -190,6 +192,7 @@ def test_sfts_losses_equal_trls(options, arguments, model_folder, tmp_path):
     assert curves[0] == pytest.approx(curves[1], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_tokenized_rows_predictions_and_a_scripts_metrics_equal_trls(model_folder, tmp_path):
     def accuracy(prediction):
         labels = prediction.label_ids[:, 1:]
@@ -215,6 +218,7 @@ def test_a_collator_that_makes_pixels_is_refused_before_the_first_step(model_fol
         trainer.train()
 
 
+@pytest.mark.slow
 def test_a_prompt_encoder_resumes_exactly_and_peft_loads_what_it_saves(model_folder, tmp_path):
     def train(name, resume=None, callbacks=None):
         adapter = prompt_adapter(PromptEncoderConfig, encoder_hidden_size=8)
@@ -230,6 +234,7 @@ def test_a_prompt_encoder_resumes_exactly_and_peft_loads_what_it_saves(model_fol
     assert_close(loaded(input_ids=ids).logits, whole.model.eval()(input_ids=ids).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "bf16"), [(PromptTuningConfig, False), (PrefixTuningConfig, True)])
 def test_grpo_samples_with_virtual_tokens(kind, bf16, model_folder, tmp_path):
     args = GRPOConfig(

@@ -49,7 +49,9 @@ def own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize(
+    "name", [*list(ROWS)[:4], *(pytest.param(name, marks=pytest.mark.slow) for name in list(ROWS)[4:])]
+)
 def test_trls_own_script_trains_from_a_yaml_file_and_saves(name, model_folder, tmp_path, monkeypatch):
     source = (Path(trl.__file__).parent / "scripts" / f"{name}.py").read_text(encoding="utf-8")
     (script := tmp_path / "script.py").write_text(re.sub(r"\bfrom trl\b", "from grouptune.trl", source), "utf-8")
