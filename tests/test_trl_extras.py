@@ -273,3 +273,30 @@ def test_neftunes_noise_is_that_of_transformers_and_leaves_evaluation_alone(mode
 def test_a_value_that_cannot_work_is_refused_before_the_model_loads(options, message):
     with pytest.raises(InputError, match=message):
         GRPOTrainer("no/model", spread, GRPOConfig("nowhere", **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optim": "adafactor"},
+        {"optim": "sgd", "optim_args": "momentum=0.5"},
+        pytest.param({"optim": "adagrad", "optim_args": "eps=0.01"}, marks=pytest.mark.slow),
+        pytest.param({"optim": "rmsprop", "optim_args": "eps=0.1"}, marks=pytest.mark.slow),
+        {"lr_scheduler_type": "cosine_warmup_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 3e-3}, "warmup_steps": 2},
+    ],
+    ids=lambda options: next(iter(options.values())),
+)
+def test_other_optimizers_and_schedules_follow_trl_through_a_resume(model_folder, tmp_path, options):
+    def trainer(module, callbacks=None):
+        args = module.SFTConfig(
+            str(tmp_path / module.__name__), **SHORT | {"max_steps": 4, "weight_decay": 0.1} | options
+        )
+        return module.SFTTrainer(model_folder, args, train_dataset=rows, callbacks=callbacks)
+
+    rows = Dataset.from_list([{"text": "one two three"}] * 8)
+    trainer(grouptune.trl, [StopAt(2)]).train()
+    ours, theirs = trainer(grouptune.trl), trainer(trl)
+    ours.train(True)
+    theirs.train()
+    assert column(ours, "loss") == pytest.approx(column(theirs, "loss"), abs=1e-3)
+    assert column(ours, "loss")[-1] < column(ours, "loss")[0] - 0.01

@@ -66,7 +66,11 @@ def test_every_honoured_option_is_read():
     arguments |= Extras.model_fields.keys()  # these are taken from the config by name
     unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self|config)\.{name}\b|"{name}"', code)]
     always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
-    assert set(unread) - always_so - for_scripts <= {"activation_checkpointing", "tf32"}  # TrainingArguments acts
+    assert set(unread) - always_so - for_scripts <= {
+        "activation_checkpointing",
+        "optim_args",
+        "tf32",
+    }  # TrainingArguments acts
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
@@ -79,8 +83,7 @@ def test_a_refused_option_is_named(name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optim": "sgd"}, "optim='sgd' is not supported"),
-        ({"lr_scheduler_type": "cosine_warmup_with_min_lr"}, "lr_scheduler_type="),
+        ({"optim": "lomo"}, "optim='lomo' is not supported"),
         ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
         ({"generation_kwargs": {"temperature": 0.5}}, "temperature"),
         ({"gradient_accumulation_steps": 3, "steps_per_generation": 2}, "steps_per_generation=2"),

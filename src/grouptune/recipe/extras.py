@@ -9,7 +9,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Extras(BaseModel):
-    """The names and defaults are TRL's, except for the last three."""
+    """The names and defaults are TRL's, except for the last four."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -33,6 +33,7 @@ class Extras(BaseModel):
     uses_dft: bool = False  # SFT weighs each token's loss by its probability
     evaluates_loss: bool = False  # GRPO reports its loss on the held-out groups
     rollout: Callable[..., Mapping[str, Any]] | None = None  # writes the answers, as in methods/grpo/own_rollouts.py
+    optimizer: Callable[[list[dict[str, Any]]], Any] | None = None  # from groups of parameters, in place of AdamW
 
     @property
     def has_entropy_bonus(self) -> bool:

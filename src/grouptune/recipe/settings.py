@@ -126,6 +126,7 @@ Schedule = Literal[
     "linear",
     "cosine",
     "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
     "cosine_with_restarts",
     "polynomial",
     "inverse_sqrt",

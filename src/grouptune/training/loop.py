@@ -38,7 +38,15 @@ class Loop:
         self._engine, self._updater = learner.engine, learner.updater()
         scales_loss = learner.engine.backend.dtype == torch.float16
         rates = rates_by_parameter(self._engine.policy.model, job.recipe)
-        self.optimizer = Optimizer(learner.weights, job.recipe.optimizer, job.steps, scales_loss, job.workers, rates)
+        self.optimizer = Optimizer(
+            learner.weights,
+            job.recipe.optimizer,
+            job.steps,
+            scales_loss,
+            job.workers,
+            rates,
+            job.recipe.extras.optimizer,
+        )
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
             learner.resume(resume)

@@ -37,8 +37,12 @@ class Optimizer:
         scale_loss: bool,
         workers: Workers = ALONE,
         own_rates: Mapping[str, float] | None = None,
+        other: Callable[[list[dict[str, Any]]], torch.optim.Optimizer] | None = None,
     ) -> None:
-        """`own_rates` gives some parameters, by name, another peak rate. All follow one schedule, in proportion."""
+        """`own_rates` gives some parameters, by name, another peak rate. All follow one schedule, in proportion.
+
+        `other` makes a script's own choice of optimizer from the groups of parameters.
+        """
         self._weights, self._settings, self._workers = weights, settings, workers
         self._tensors = list(weights.tensors.values())
         by_rate: dict[float, list[Tensor]] = {settings.learning_rate: []}
@@ -48,16 +52,16 @@ class Optimizer:
         groups: list[dict[str, Any]] = []
         for rate, tensors in by_rate.items():
             vectors = [tensor for tensor in tensors if tensor.ndim <= 1]  # norms and biases
-            groups.append({"params": [tensor for tensor in tensors if tensor.ndim > 1], "peak_rate": rate})
+            matrices = [tensor for tensor in tensors if tensor.ndim > 1]
+            groups.append({"params": matrices, "peak_rate": rate, "weight_decay": settings.weight_decay})
             groups.append({"params": vectors, "peak_rate": rate, "weight_decay": 0.0})
-        self.adam = _adam_class(settings.name)(
-            groups,
-            lr=self._main_rate,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-        )
-        for tensor in self._tensors if settings.name == "adamw" else ():
+        adam = {
+            "lr": self._main_rate,
+            "betas": (settings.adam_beta1, settings.adam_beta2),
+            "eps": settings.adam_epsilon,
+        }
+        self.adam = other(groups) if other else _adam_class(settings.name)(groups, **adam)
+        for tensor in self._tensors if settings.name == "adamw" and not other else ():
             # AdamW would make these after the first backward pass, and they would scatter the heap that it has left.
             self.adam.state[tensor] = {
                 "step": tensor.new_zeros(()),

@@ -128,8 +128,10 @@ class Trainer(ScriptAttributes, ABC):
         return prepared, dtype
 
     def _require_shardable(self, has_quantised_weights: bool) -> None:
-        if self._shards and (has_quantised_weights or OPTIMIZERS.get(self.args.optim) == "adamw_8bit"):
-            raise InputError("FSDP does not work with quantised weights or 8-bit AdamW; leave out one or the other")
+        if self._shards and (has_quantised_weights or OPTIMIZERS.get(self.args.optim) != "adamw"):
+            raise InputError(
+                "FSDP does not work with quantised weights, 8-bit AdamW or other optimizers; leave one out"
+            )
 
     @abstractmethod
     def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:

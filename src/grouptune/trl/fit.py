@@ -17,6 +17,8 @@ from grouptune.trl.translate import OPTIMIZERS
 
 def require_script_fit(name: str, args: Config, adapter: PeftConfig | None, quantization: Any, shards: int) -> None:
     """`require_fit` for the model `name`, as a trainer with these arguments would load it."""
+    if args.optim not in OPTIMIZERS:  # only AdamW's state is counted
+        return
     options = loading_options(args)
     asked, loaded_as = options.pop("quantization_config", None), options.pop("dtype", "float32")
     bits = None

@@ -22,7 +22,7 @@ HONOURED = _names("""
     per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps
     shuffle_dataset train_sampling_strategy dataloader_drop_last
     learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio
-    optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
+    optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm
     logging_strategy logging_steps logging_first_step logging_dir report_to run_name project
     trackio_space_id trackio_bucket_id trackio_static_space_id
     eval_strategy evaluation_strategy eval_steps eval_delay eval_on_start
@@ -79,7 +79,7 @@ NOTICED = _names("""
     ddp_static_graph ddp_backend ddp_timeout log_on_each_node save_on_each_node
     log_level log_level_replica disable_tqdm debug skip_memory_metrics logging_nan_inf_filter
     include_num_input_tokens_seen log_multimodal hub_always_push overwrite_output_dir save_safetensors
-    ignore_data_skip optim_args optim_target_modules accelerator_config
+    ignore_data_skip optim_target_modules accelerator_config
     precompute_ref_log_probs precompute_ref_batch_size
 """)
 

@@ -17,6 +17,7 @@ OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw"),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw_8bit"),
 }
+OTHER_OPTIMIZERS = ("adafactor", "sgd", "adagrad", "rmsprop")  # made as transformers makes them, by `extras_of`
 SCHEDULES = {"constant_with_warmup": "constant", **{name: name for name in get_args(Schedule)}}
 SHUFFLES = {"random": True, "group_by_length": True, "sequential": False}
 GENERATION_KEYS = {
@@ -127,7 +128,7 @@ def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections:
     When to log, evaluate and save is left to transformers' own callback.
     """
     optimizer = {
-        "name": _choice(args, "optim", OPTIMIZERS),
+        "name": _choice(args, "optim", OPTIMIZERS | dict.fromkeys(OTHER_OPTIMIZERS, "adamw")),
         "learning_rate": args.learning_rate,
         "schedule": _choice(args, "lr_scheduler_type", SCHEDULES),
         "schedule_kwargs": args.lr_scheduler_kwargs or {},
