@@ -134,7 +134,11 @@ class Job:
     @property
     def steps(self) -> int:
         run = self.recipe.run
-        return run.steps or math.ceil(round((run.epochs or 1) * self.steps_per_epoch, 9))
+        if self.is_endless and run.steps:
+            return run.steps
+        # In any case, so that rows which cannot be ordered are refused before the run's folder is made.
+        by_epochs = math.ceil(round((run.epochs or 1) * self.steps_per_epoch, 9))
+        return run.steps or by_epochs
 
     def fresh_state(self) -> TrainerState:
         run = self.recipe.run
