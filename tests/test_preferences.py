@@ -8,6 +8,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
+from peft import PromptTuningConfig
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -325,3 +326,32 @@ def test_the_doctor_does_not_read_these_logs_as_grpos():
     assert codes(distilled) == ("distillation", [])
     assert codes(lambda step: {"loss": 1 / step, "rewards/chosen": step, "kl": 4.0}) == ("preference", [])
     assert "nonfinite" not in codes(lambda step: {"loss": float(step < 20), "rewards/margins": step})[1]
+
+
+def test_a_reward_models_whole_chats_need_no_common_start(recipe):
+    row = {"chosen": [USER, GOOD], "rejected": [USER | {"content": "Another"}, BAD]}
+    settings = load_recipe(recipe("reward") | {"data": {"train": [row]}})
+    job = Job(settings, model_info(settings))
+    assert ["Another" in job.codec.show(item.tokens) for item in job.first_row_episodes()] == [False, True]
+
+
+def test_a_teachers_head_may_lack_the_tokenizers_last_ids(recipe, tmp_path):
+    narrow = tiny.save_model(tmp_path / "narrow", vocab_size=261)
+    assert numbers(grouptune.train(recipe("given"), f"distillation.teacher={narrow}").log_history)
+
+
+def test_a_reference_may_have_the_tokens_that_a_script_added(model_folder, tmp_path):
+    tokenizer, models = tiny.make_tokenizer(), [AutoModelForCausalLM.from_pretrained(model_folder) for _ in range(2)]
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    args = grouptune.trl.DPOConfig(str(tmp_path), max_steps=1, bf16=False)
+    trainer = grouptune.trl.DPOTrainer(*models, args=args, train_dataset=PAIRS, processing_class=tokenizer)
+    assert trainer.train().training_loss == pytest.approx(math.log(2))
+
+
+def test_random_virtual_tokens_are_no_reference(model_folder, tmp_path):
+    args, adapter = (
+        grouptune.trl.DPOConfig(str(tmp_path)),
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    )
+    with pytest.raises(InputError, match="pass a ref_model"):
+        grouptune.trl.DPOTrainer(model_folder, args=args, train_dataset=PAIRS, peft_config=adapter).train()

@@ -265,3 +265,26 @@ def test_early_stopping_keeps_its_count_across_a_resume(model_folder, tmp_path):
         return SFTTrainer(model_folder, args, None, TEXTS, TEXTS, callbacks=[stopping]).train(resume).global_step
 
     assert (train(3, None), train(20, True)) == (3, 4)
+
+
+def test_a_script_that_leaves_early_or_sets_its_own_attribute_is_let_through(model_folder, tmp_path):
+    class Notes(transformers.TrainerCallback):
+        def on_train_end(self, *_, **__):
+            trainer.finished_at = 1
+
+    def script(trainer):
+        trainer.train()
+        print(trainer.finished_at)
+        if trainer.eval_dataset is None:
+            sys.exit(0)
+        trainer.evaluate()
+
+    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS, callbacks=[Notes()])
+    with pytest.raises(SystemExit):
+        script(trainer)
+
+
+def test_trackers_never_see_a_token_among_the_options_for_loading(tmp_path):
+    args = SFTConfig(str(tmp_path), model_init_kwargs={"token": "hf_secret", "revision": "main"})
+    assert "hf_secret" not in args.to_json_string() + str(args.to_sanitized_dict())
+    assert args.model_init_kwargs == {"token": "hf_secret", "revision": "main"}

@@ -150,7 +150,16 @@ class RewardExamples(RankedExamples):
         return Judged([Episode(ids, (end,)) for ids, end in zip(texts, ends, strict=True)], margin=_margin(source))
 
     def _texts(self, source: Source) -> list[tuple[int, ...]]:
-        codec, (prompt, answers) = self._codec, self._prompt_and_answers(source)
+        codec, answers = self._codec, _ranked_answers(source)
+        has_prompt = self._text or self._messages or isinstance(source.row.get("prompt"), list)
+        if not has_prompt and all(
+            isinstance(each, list) and not _starts_as_assistant(each) for each in answers.values()
+        ):
+            chats = [
+                self._chat(chat, name, source.index) for name, chat in answers.items()
+            ]  # they need nothing in common
+            return [codec.encode(self._whole_chat(source, chat), images_in(chat)) for chat in chats]
+        prompt, answers = self._prompt_and_answers(source)
         if not isinstance(prompt, list):
             start = "" if prompt is None else self._plain_prompt(source, prompt)
             return [self._with_eos(codec.encode(start + answer)) for answer in answers.values()]

@@ -85,8 +85,12 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
     others = [override for override in overrides if override.partition("=")[0].strip() != "model.name"]
     overridden = len(others) < len(overrides)
     if settings.method in ("dpo", "kto") and settings.preference.reference is None:  # the model that the run began with
+        if overridden and (settings.model.revision or settings.model.quantization):
+            log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
         preference = settings.preference.model_copy(update={"reference": load_recipe(recipe, others).model.name})
         settings = settings.model_copy(update={"preference": preference})
+    if overridden and not any(override.partition("=")[0].strip() == "model.revision" for override in overrides):
+        settings = settings.model_copy(update={"model": settings.model.model_copy(update={"revision": None})})
     with propagating_failures(workers := launched_workers(settings.model.device)):
         # A machine that does not see the run must fail, and not score the starting model.
         trained = None if overridden else workers.on_rank_zero(lambda: newest_model(Path(settings.output_dir)))

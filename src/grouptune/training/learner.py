@@ -53,6 +53,8 @@ class Learner:
             network, balancing = as_language_model(network, job.codec.tokenizer), balancing or 0.0
         if shard and has_virtual_tokens(model):
             raise InputError("a model with prompt or prefix tuning cannot be sharded")
+        if job.method.uses_reference and has_virtual_tokens(model):  # it would be the model with random ones
+            raise InputError("prompt or prefix tuning has no reference of its own: pass a ref_model, or in GRPO beta=0")
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)

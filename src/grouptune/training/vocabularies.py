@@ -28,6 +28,9 @@ def require_same_tokens(recipe: Recipe, info: ModelInfo, has_images: bool) -> No
             raise InputError(f"the {role} {name} has another vocabulary than {recipe.model.name}: {size:,} ids")
         return
     theirs = other.tokenizer.get_vocab()
+    if not isinstance(model, str) and model.config.get_text_config().vocab_size > max(own.values()):
+        # A script may have added tokens, and rows for them, since the model was loaded.
+        theirs = {token: number for token, number in own.items() if number >= len(theirs)} | theirs
     if differing := own.items() ^ theirs.items():
         token = min(differing, key=lambda item: (item[1], item[0]))[0]
         raise InputError(

@@ -77,6 +77,13 @@ class Config(TrainingArguments):
         if self.bf16 is None and not self.fp16 and self.mixed_precision in ("bf16", "fp16"):  # accelerate's
             setattr(self, self.mixed_precision, True)
 
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers record. transformers hides `hub_token`, and not a token among the options for loading."""
+        return {
+            name: value | {"token": "<TOKEN>"} if isinstance(value, dict) and value.get("token") else value
+            for name, value in super().to_dict().items()
+        }
+
     def review(self, announce: bool) -> None:
         ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith(LIBRARIES))
         review(given_options(self, ours), announce)

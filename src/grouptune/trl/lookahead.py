@@ -4,12 +4,14 @@ import ast
 import inspect
 import linecache
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
 from huggingface_hub import get_token
+from transformers import Trainer
 
 from grouptune.errors import InputError
 from grouptune.models.sources import LOG_IN
@@ -36,7 +38,8 @@ class _Rest:
 def review_later_uses(trainer: Any) -> None:
     """Raise InputError if the callers' later lines use `trainer` in a way that is sure to fail.
 
-    A use under a condition only gets a warning. Code whose source cannot be read is let through.
+    A use under a condition, or of an attribute that the script may yet set, only gets a warning.
+    Code whose source cannot be read is let through.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -69,7 +72,8 @@ def _problems(rest: _Rest, trainer: Any) -> Iterator[tuple[str, bool]]:
             continue
         exists = hasattr(type(owner), use.attr) or hasattr(owner, use.attr)
         if use is node and not exists:
-            yield f"{place} uses {ast.unparse(use)}, which grouptune's trainers do not have", is_sure
+            is_fatal = is_sure and (owner is not trainer or _is_of_transformers(use.attr))
+            yield f"{place} uses {ast.unparse(use)}, which grouptune's trainers do not have", is_fatal
         elif isinstance(node, ast.Call) and exists and (fault := _fault(node, getattr(owner, use.attr))):
             yield f"{place} calls {ast.unparse(use)}: {fault}", is_sure
         elif isinstance(node, ast.Call) and is_sure and (lack := _lack(node, use.attr, trainer)):
@@ -132,8 +136,19 @@ def _walk(parent: ast.AST, line: int, is_sure: bool) -> Iterator[tuple[ast.AST, 
             if not isinstance(node, SCOPES):
                 yield node, block_is_sure
                 yield from _walk(node, line, block_is_sure)
-                leaves = any(isinstance(inner, ast.Return) and inner.lineno > line for inner in ast.walk(node))
+                leaves = any(_leaves(inner) and getattr(inner, "lineno", 0) > line for inner in ast.walk(node))
                 block_is_sure &= not leaves
+
+
+def _leaves(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).rpartition(".")[2] in ("exit", "_exit", "quit")
+    return isinstance(node, ast.Return | ast.Raise | ast.Continue | ast.Break | ast.Assert)
+
+
+def _is_of_transformers(attribute: str) -> bool:
+    """Any other attribute may be the script's own, which a callback sets while it trains."""
+    return hasattr(Trainer, attribute) or bool(re.search(rf"self\.{attribute}\b", inspect.getsource(Trainer)))
 
 
 def _catches(block: ast.With) -> bool:

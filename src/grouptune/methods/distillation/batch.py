@@ -70,10 +70,10 @@ class DistillationBatch(Batch):
 
     def _compare(self, student: Policy, features: Tensor, teacher_features: Tensor) -> Tensor:
         """[3, rows]: the divergence, the student's entropy, and whether both find the same token likeliest."""
-        own, target = (
-            (policy.head.logits(policy.backend, values) / self.temperature).log_softmax(-1)
-            for policy, values in ((student, features), (self.teacher.policy, teacher_features))
-        )
+        pairs = (student, features), (self.teacher.policy, teacher_features)
+        logits = [policy.head.logits(policy.backend, values) for policy, values in pairs]
+        width = min(each.shape[1] for each in logits)  # a head may lack the tokenizer's last ids
+        own, target = ((each[:, :width] / self.temperature).log_softmax(-1) for each in logits)
         with torch.no_grad():
             entropies, agreements = -(own.exp() * own).sum(-1), own.argmax(-1) == target.argmax(-1)
         return torch.stack([jensen_shannon(own, target, self.beta), entropies, agreements])
