@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 from transformers import AutoConfig, AutoModel
-from workloads import GROUP_SIZE, Workload
+from workloads import TEACHER, Workload
 
 from grouptune.backends.protocol import Backend
 
@@ -47,12 +47,16 @@ class Machine:
 def work_of(row: dict[str, float], before: dict[str, float], workload: Workload) -> dict[str, float]:
     """From two rows of the log. A product costs 2 for each weight and token, and its backward pass twice that."""
     trunk, head, tower = _weights(workload.model)
-    episodes = workload.prompts_per_step * (GROUP_SIZE if workload.max_tokens else 1)
+    episodes = workload.episodes_per_step
     distinct = (row["num_tokens"] - before["num_tokens"] - episodes) * (1 - row["frac_tokens_shared"])
     sampled = min(distinct, episodes * row.get("completions/mean_length", 0))
-    forward = 2 * (trunk * distinct + head * (sampled or distinct) + tower * workload.prompts_per_step)
+    # In DPO, sharing saves about one copy of each prompt. The head runs on the other distinct tokens.
+    prompts = (row["num_tokens"] - before["num_tokens"] - episodes) * row["frac_tokens_shared"]
+    scored = distinct - prompts if workload.method == "dpo" else sampled or distinct
+    forward = 2 * (trunk * distinct + head * scored + tower * workload.prompts_per_step)
+    teacher_trunk, teacher_head, _ = _weights(TEACHER) if workload.method == "distill" else (0, 0, 0)
     return {
-        "flops": forward * (4 if workload.beta else 3),
+        "flops": forward * (4 if workload.beta else 3) + 2 * (teacher_trunk * distinct + teacher_head * scored),
         "decode_flops": 2 * (trunk + head) * sampled,
         "weights_read": (trunk + head) * row.get("completions/max_length", 0),
     }

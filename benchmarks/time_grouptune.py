@@ -6,7 +6,18 @@ import tempfile
 from itertools import pairwise
 
 from limit import work_of
-from workloads import AGENT_TURNS, GROUP_SIZE, LEARNING_RATE, SFT_LENGTH, WORKLOADS, Agent, lengths, random_reward, rows
+from workloads import (
+    AGENT_TURNS,
+    GROUP_SIZE,
+    LEARNING_RATE,
+    SFT_LENGTH,
+    TEACHER,
+    WORKLOADS,
+    Agent,
+    lengths,
+    random_reward,
+    rows,
+)
 
 import grouptune
 
@@ -22,6 +33,7 @@ def main() -> None:
     workload = WORKLOADS[options.workload]
     with tempfile.TemporaryDirectory() as folder:
         recipe = {
+            "method": workload.method,
             "output_dir": folder,
             "model": {"name": workload.model, "dtype": options.dtype},
             "data": {"train": rows(options.workload, options.steps), "shuffle": False},
@@ -33,10 +45,15 @@ def main() -> None:
             recipe["environment"] = {"use": Agent, "max_turns": AGENT_TURNS}
         if workload.max_tokens:
             recipe["sampling"] = {"group_size": GROUP_SIZE, "max_tokens": workload.max_tokens}
+        if workload.method == "grpo":
             recipe["rewards"] = [{"use": random_reward}]
             recipe["objective"] = {"loss": "dapo", "beta": workload.beta}
+        elif workload.method == "distill":
+            recipe["distillation"] = {"teacher": TEACHER}
+        elif workload.method == "dpo":
+            recipe["preference"] = {"beta": workload.beta}
         else:
-            recipe["method"], recipe["data"]["max_length"] = "sft", SFT_LENGTH
+            recipe["data"]["max_length"] = SFT_LENGTH
         history = grouptune.train(recipe, *options.set).log_history[:-1]  # without the summary
     stages = [{key: round(value, 2) for key, value in row.items() if key.startswith("time/")} for row in history]
     timings = {

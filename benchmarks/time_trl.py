@@ -9,12 +9,22 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoProcessor, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DistillationConfig,
+    DistillationTrainer,
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 from workloads import (
     AGENT_TURNS,
     GROUP_SIZE,
     LEARNING_RATE,
     SFT_LENGTH,
+    TEACHER,
     VISION_MODEL,
     WORKLOADS,
     Agent,
@@ -69,7 +79,9 @@ def main() -> None:
     workload = WORKLOADS[options.workload]
     micro_batch = options.micro_batch or workload.trl_micro_batch
     stopwatch = Stopwatch()
-    dataset = Dataset.from_list(rows(options.workload, options.steps))
+    # TRL's distillation samples once for each row, so a group is a row that is repeated.
+    copies = GROUP_SIZE if workload.method == "distill" else 1
+    dataset = Dataset.from_list([row for row in rows(options.workload, options.steps) for _ in range(copies)])
     per_step = workload.prompts_per_step * (GROUP_SIZE if workload.max_tokens else 1)
     with tempfile.TemporaryDirectory() as folder:
         common = {
@@ -82,14 +94,25 @@ def main() -> None:
             "gradient_accumulation_steps": per_step // micro_batch,
             "learning_rate": LEARNING_RATE,
             "max_steps": options.steps,
-            "shuffle_dataset": False,
             "logging_steps": 1,
             "save_strategy": "no",
             "disable_tqdm": True,
         }
-        if workload.max_tokens:
+        if workload.method == "dpo":
+            config = DPOConfig(**common, beta=workload.beta, train_sampling_strategy="sequential")
+            trainer = DPOTrainer(workload.model, args=config, train_dataset=dataset, callbacks=[stopwatch])
+        elif workload.method == "distill":
+            config = DistillationConfig(
+                **common,
+                shuffle_dataset=False,
+                max_completion_length=workload.max_tokens,
+                teacher_model_init_kwargs={"dtype": options.dtype},
+            )
+            trainer = DistillationTrainer(workload.model, TEACHER, config, dataset, callbacks=[stopwatch])
+        elif workload.method == "grpo":
             config = GRPOConfig(
                 **common,
+                shuffle_dataset=False,
                 use_transformers_continuous_batching=options.continuous_batching,
                 num_generations=GROUP_SIZE,
                 max_completion_length=workload.max_tokens,

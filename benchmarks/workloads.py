@@ -15,10 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HYBRID_MODEL = str(Path(tempfile.gettempdir(), "grouptune-benchmark-hybrid"))  # `save_hybrid_model` makes it
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SFT_LENGTH = 512
+DPO_CHARACTERS = 200  # of an answer
 AGENT_TURNS = 4
 OBSERVATION_WORDS = 40  # each of the filler's words is one token
 SYSTEM = (
@@ -36,12 +38,17 @@ Chat = list[dict[str, str]]
 @dataclass(frozen=True)
 class Workload:
     prompts_per_step: int
-    max_tokens: int  # 0 for SFT
+    max_tokens: int  # 0 if the rows hold the answers
     beta: float
     trl_micro_batch: int  # docs/benchmarks.md says how it was chosen
     generated_characters: int  # length of a prompt when there is no data folder
     model: str = MODEL
     prompts_of: str | None = None  # the workload whose rows it takes
+    method: str = "grpo"
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.prompts_per_step * {"sft": 1, "dpo": 2}.get(self.method, GROUP_SIZE)
 
 
 WORKLOADS = {
@@ -50,9 +57,11 @@ WORKLOADS = {
     "long": Workload(2, 256, 0.0, trl_micro_batch=4, generated_characters=240),
     "vision": Workload(2, 24, 0.04, trl_micro_batch=2, generated_characters=0, model=VISION_MODEL),
     "agent": Workload(2, 12, 0.04, trl_micro_batch=2, generated_characters=2950),
-    "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400),
+    "sft": Workload(16, 0, 0.0, trl_micro_batch=2, generated_characters=400, method="sft"),
+    "dpo": Workload(8, 0, 0.1, trl_micro_batch=1, generated_characters=1700, method="dpo"),
 }
 WORKLOADS["hybrid"] = replace(WORKLOADS["context"], model=HYBRID_MODEL, prompts_of="context")
+WORKLOADS["distill"] = replace(WORKLOADS["context"], beta=0.0, prompts_of="context", method="distill")
 USUAL_WORKLOADS = list(WORKLOADS)
 for _prompts in ("short", "long"):
     WORKLOADS[f"hybrid-{_prompts}"] = replace(
@@ -100,6 +109,8 @@ def rows(name: str, steps: int) -> list[dict[str, Any]]:
             {"prompt": [{"role": "user", "content": f"Find the {label}. Reply with its box."}], "image": photo}
             for label, photo in _photos(folder, count)
         ]
+    if name == "dpo":
+        return _pairs(folder, count, workload.generated_characters)
     if name == "sft" and folder:
         return _read(Path(folder) / "chat")[:count]
     if name == "sft":  # real chats differ widely in length
@@ -118,11 +129,11 @@ def rows(name: str, steps: int) -> list[dict[str, Any]]:
 
 
 def lengths(history: list[dict[str, float]], workload: Workload) -> list[float]:
-    """Each step's mean tokens in an answer or, for SFT, in a row."""
+    """Each step's mean tokens in an answer or, if the rows hold the answers, in a prompt with its answer."""
     if workload.max_tokens:
         return [row["completions/mean_length"] for row in history]
     totals = [0, *(row["num_tokens"] for row in history)]
-    return [(after - before) / workload.prompts_per_step for before, after in pairwise(totals)]
+    return [(after - before) / workload.episodes_per_step for before, after in pairwise(totals)]
 
 
 def _read(folder: Path) -> list[dict[str, Any]]:
@@ -139,11 +150,33 @@ def _photos(folder: str | None, count: int) -> list[tuple[str, Image.Image]]:
     return [(row["label"], Image.open(root / row["image"])) for row in _read(root)[:count]]
 
 
+def _pairs(folder: str | None, count: int, characters: int) -> list[dict[str, Chat]]:
+    """The chosen answer is the row's own, and the rejected one is the next row's."""
+    if folder:
+        exchanges = _long_exchanges(_read(Path(folder) / "chat"))[: count + 1]
+    else:
+        exchanges = [
+            (_generated_text(n, characters), _generated_text(count + 1 + n, characters)[32:]) for n in range(count + 1)
+        ]
+    return [
+        {
+            "prompt": [{"role": "user", "content": question}],
+            "chosen": [{"role": "assistant", "content": own[:DPO_CHARACTERS]}],
+            "rejected": [{"role": "assistant", "content": other[:DPO_CHARACTERS]}],
+        }
+        for (question, own), (_, other) in pairwise(exchanges)
+    ]
+
+
+def _long_exchanges(records: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    exchanges = ((row["messages"][0]["content"], row["messages"][1]["content"]) for row in records)
+    return [(question, answer) for question, answer in exchanges if 1400 <= len(question) <= 1700]
+
+
 def _real_texts(name: str, folder: Path) -> list[str]:
     records = _read(folder / {"short": "emotion", "context": "chat", "long": "gsm8k"}[name])
     if name == "context":
-        questions = (row["messages"][0]["content"] for row in records)
-        return [question for question in questions if 1400 <= len(question) <= 1700]
+        return [question for question, _ in _long_exchanges(records)]
     return [row["text" if name == "short" else "question"] for row in records]
 
 

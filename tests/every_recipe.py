@@ -51,6 +51,8 @@ def made_small(recipe, models):
     data, changes = recipe.get("data", {}), ["run.steps=2", "run.prompts_per_step=2"]
     if not recipe["model"]["name"].startswith("."):
         changes += [f"model.name={models['vision' if 'images' in recipe else 'text']}"]
+    if "distillation" in recipe:
+        changes += [f"distillation.teacher={models['text']}"]
     if "sampling" in recipe:
         changes += ["sampling.max_tokens=3"]
     if "group_size" in recipe.get("sampling", {}):

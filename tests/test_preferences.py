@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import tiny
-import tiny_vision
 import torch
 from peft import PromptTuningConfig
 from transformers import (
@@ -74,6 +73,15 @@ def recipe_of(case, model, teacher, folder):
         "run": {"steps": 3, "prompts_per_step": 4},
         **own,
     }
+
+
+def sharper_copy(source, folder):
+    """A teacher for a vision-language model: the same with other logits."""
+    shutil.copytree(source, folder)
+    model = AutoModelForImageTextToText.from_pretrained(source)
+    model.get_output_embeddings().weight.data.mul_(2)
+    model.save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -302,11 +310,8 @@ def test_images_reach_the_loss(case, photo_project):
         history = grouptune.train(recipe | changes, "images.tower=trained", "run.steps=2").log_history
         return [row["grad_norm"] for row in history if "loss" in row]
 
-    other = tiny_vision.save_model(photo_project.with_name("teacher"))
-    model = AutoModelForImageTextToText.from_pretrained(other)
-    model.get_output_embeddings().weight.data.mul_(2)
-    model.save_pretrained(other)
-    recipe = recipe_of(case, str(photo_project.with_name("model")), str(other), "")
+    model = photo_project.with_name("model")
+    recipe = recipe_of(case, str(model), sharper_copy(model, photo_project.with_name("teacher")), "")
     base = recipe["data"]["train"]
     different, same = losses("different", lambda n: f"{n % 3}.png"), losses("same", lambda n: "0.png")
     assert min(different) > 0

@@ -1,4 +1,4 @@
-"""Post-train Hugging Face models with GRPO and SFT, computing each distinct token once.
+"""Post-train Hugging Face models with SFT, preferences, distillation and GRPO, computing each distinct token once.
 
 The names in `__all__` are the public interface. All modules below this one are private.
 """

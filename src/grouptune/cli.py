@@ -19,7 +19,7 @@ from grouptune.report.terminal import describe_evaluation, printable
 from grouptune.runlog.files import to_json
 
 app = typer.Typer(
-    help="Post-train Hugging Face models with GRPO and SFT.",
+    help="Post-train Hugging Face models with SFT, preferences, distillation and GRPO.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
