@@ -147,6 +147,32 @@ def test_the_padded_path_gives_the_trees_numbers(case, recipe, monkeypatch):
     assert_alike(found, expected)
 
 
+@slow
+@pytest.mark.parametrize("case", ["dpo", "kto", "reward", "given"])
+def test_bf16_with_checkpointing_follows_fp32(case, recipe):
+    lean = "model.dtype=bfloat16", "run.activation_checkpointing=true"
+    runs = (grouptune.train(recipe(case, str(n)), "run.steps=1", *own) for n, own in enumerate([(), lean]))
+    exact, rounded = ({name: run.log_history[1][name] for name in ("loss", "grad_norm")} for run in runs)
+    assert rounded == pytest.approx(exact, rel=0.1)
+
+
+@slow
+@pytest.mark.parametrize("case", ["dpo", "reward", "distill"])
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_next"])
+def test_experts_and_recurrent_layers_train_alike_in_any_layout(family, case, teacher, tmp_path):
+    model = tiny.save_model(tmp_path / "model", family)
+    whole, cut = (
+        grouptune.train(
+            recipe_of(case, model, teacher, tmp_path / str(budget)), f"run.token_budget={budget}", "run.steps=2"
+        )
+        for budget in (999, 8)
+    )
+    for run in (whole, cut):  # every margin is 0 but for rounding, which a recurrent layer's gradient pass changes
+        run.log_history[1].pop("rewards/accuracies", None)
+    assert_alike(cut.log_history, whole.log_history)
+    assert whole.log_history[1]["frac_tokens_shared"] > 0
+
+
 def test_a_ranked_row_is_the_mean_of_its_pairs(recipe):
     prompt, (best, middle, worst) = RANKED[0].values()
     pairs = [
