@@ -23,8 +23,8 @@ from grouptune.trl.base import Trainer
 from grouptune.trl.models import set_up_tokens
 from grouptune.trl.preference_configs import DPOConfig, KTOConfig, RewardConfig
 from grouptune.trl.preference_data import marked_table
-from grouptune.trl.trainers import UNLOADED, _default_folder, _review_arguments
-from grouptune.trl.translate import SHUFFLES, _choice, _recipe
+from grouptune.trl.trainers import UNLOADED, default_folder, review_arguments
+from grouptune.trl.translate import SHUFFLES, meaning_of, shared_recipe
 
 
 class _ReferenceTrainer(Trainer):
@@ -48,11 +48,11 @@ class _ReferenceTrainer(Trainer):
         peft_config: PeftConfig | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(optimizers)
+        review_arguments(optimizers)
         _refuse_padded_batches(data_collator=data_collator, compute_metrics=compute_metrics)
         if ref_model is model and not isinstance(model, str):
             raise InputError("ref_model is the model itself. Leave it out, and the reference is the starting model")
-        config = self._config.of(args) if args else self._config(_default_folder(model, self._method.upper()))
+        config = self._config.of(args) if args else self._config(default_folder(model, self._method.upper()))
         self.ref_model = ref_model
         self._recipe(config, UNLOADED)  # refuse before the model is fetched
         processor = processing_class or tokenizer
@@ -79,7 +79,7 @@ class DPOTrainer(_ReferenceTrainer):
         return self._recipe(self.args, self._model_settings), table
 
     def _recipe(self, args: DPOConfig, model: Mapping[str, str]) -> Recipe:
-        _choice(args, "truncation_mode", {"keep_start": None})
+        meaning_of(args, "truncation_mode", {"keep_start": None})
         names = [args.loss_type] if isinstance(args.loss_type, str) else args.loss_type
         losses = defaultdict[str, float](float)
         for name, weight in zip(names, args.loss_weights or [1.0] * len(names), strict=True):
@@ -140,9 +140,9 @@ class RewardTrainer(Trainer):
         peft_config: PeftConfig | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
+        review_arguments(optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs)
         _refuse_padded_batches(data_collator=data_collator, compute_metrics=compute_metrics)
-        config = RewardConfig.of(args) if args else RewardConfig(_default_folder(model, "Reward"))
+        config = RewardConfig.of(args) if args else RewardConfig(default_folder(model, "Reward"))
         self._recipe(config, UNLOADED)  # refuse before the model is fetched
         if isinstance(model, Model) and not is_classifier(unwrap_model(model)):
             raise InputError("a reward model is loaded with AutoModelForSequenceClassification, and num_labels=1")
@@ -166,13 +166,13 @@ class RewardTrainer(Trainer):
 def _judged_recipe(
     args: DPOConfig | KTOConfig | RewardConfig, method: str, model: Mapping[str, str], preference: dict[str, Any]
 ) -> Recipe:
-    return _recipe(
+    return shared_recipe(
         args,
         method=method,
         model=model,
         preference=preference,
         data={
-            "shuffle": _choice(args, "train_sampling_strategy", SHUFFLES),
+            "shuffle": meaning_of(args, "train_sampling_strategy", SHUFFLES),
             "drop_last": args.dataloader_drop_last,
             "max_length": args.max_length,
         },

@@ -16,7 +16,7 @@ from grouptune.training.run_context import running
 from grouptune.training.vocabularies import require_same_tokens
 from grouptune.trl.models import IGNORED_INIT_KWARGS, device_for
 from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
-from grouptune.trl.trainers import GRPOTrainer, _default_folder
+from grouptune.trl.trainers import GRPOTrainer, default_folder
 from grouptune.trl.translate import grpo_recipe
 
 
@@ -37,7 +37,7 @@ class RLOOTrainer(GRPOTrainer):
         quantization_config: Any = None,
         peft_config: PeftConfig | None = None,
     ) -> None:
-        config = RLOOConfig.of(args) if args else RLOOConfig(_default_folder(model, "RLOO"))
+        config = RLOOConfig.of(args) if args else RLOOConfig(default_folder(model, "RLOO"))
         sources = train_dataset, eval_dataset, processing_class, reward_processing_classes
         super().__init__(model, reward_funcs, config, *sources, callbacks, optimizers, quantization_config, peft_config)
 
@@ -66,7 +66,7 @@ class DistillationTrainer(GRPOTrainer):
         tools: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        config = DistillationConfig.of(args) if args else DistillationConfig(_default_folder(model, "Distillation"))
+        config = DistillationConfig.of(args) if args else DistillationConfig(default_folder(model, "Distillation"))
         teacher = config.teacher_model_name_or_path if teacher_model is None else teacher_model
         if teacher is None or isinstance(teacher, Mapping):
             raise InputError("teacher_model must be one model, or its name")

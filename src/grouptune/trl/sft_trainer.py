@@ -35,7 +35,7 @@ from grouptune.trl.token_rows import (
     token_rows,
     wrapped,
 )
-from grouptune.trl.trainers import UNLOADED, _default_folder, _review_arguments
+from grouptune.trl.trainers import UNLOADED, default_folder, review_arguments
 from grouptune.trl.translate import sft_recipe
 
 
@@ -62,10 +62,10 @@ class SFTTrainer(Trainer):
         formatting_func: Formatter | None = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(
+        review_arguments(
             optimizers, compute_loss_func=compute_loss_func, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs
         )
-        args = SFTConfig.of(args) if args else SFTConfig(_default_folder(model, "SFT"))
+        args = SFTConfig.of(args) if args else SFTConfig(default_folder(model, "SFT"))
         sft_recipe(args, UNLOADED, "auto")  # refuse before the model is fetched
         self._formatting_func = formatting_func
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics

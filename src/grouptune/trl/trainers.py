@@ -49,9 +49,9 @@ class GRPOTrainer(Trainer):
         environment_factory: Any = None,
         tokenizer: Any = None,
     ) -> None:
-        _review_arguments(optimizers)
+        review_arguments(optimizers)
         self.rollout_func, self._rollout_caller = rollout_func, RolloutCaller(self)
-        args = GRPOConfig.of(args) if args else GRPOConfig(_default_folder(model, "GRPO"))
+        args = GRPOConfig.of(args) if args else GRPOConfig(default_folder(model, "GRPO"))
         if args.metric_for_best_model in ("loss", "eval_loss") and self._method != "distill":
             advice = (
                 f"{self._method.upper()}'s held-out loss says nothing of quality; set metric_for_best_model='reward'"
@@ -99,7 +99,7 @@ class GRPOTrainer(Trainer):
         return grpo_recipe(args, model, self.reward_funcs, context_length, self.tools, self._pool)
 
 
-def _review_arguments(optimizers: tuple[Any, Any], **arguments: Any) -> None:
+def review_arguments(optimizers: tuple[Any, Any], **arguments: Any) -> None:
     arguments["optimizers"] = optimizers if any(optimizers) else None
     review({name: value for name, value in arguments.items() if value})
 
@@ -108,5 +108,5 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _default_folder(model: str | Model, method: str) -> str:
+def default_folder(model: str | Model, method: str) -> str:
     return f"{Path(model if isinstance(model, str) else model.config.name_or_path).name}-{method}"

@@ -57,7 +57,7 @@ def grpo_recipe(
     }
     answers, minibatches = _generation_batch(args)
     aggregations = {"sum_then_normalize": False, "normalize_then_sum": True}
-    return _recipe(
+    return shared_recipe(
         args,
         model=model,
         data={
@@ -71,11 +71,11 @@ def grpo_recipe(
         environment=environment if tools or pool else None,
         rewards=[{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
         objective={
-            "loss": _choice(args, "loss_type", {name: name for name in LOSSES}),
+            "loss": meaning_of(args, "loss_type", {name: name for name in LOSSES}),
             "beta": args.beta,
             "kl_times_ratio": args.use_bias_correction_kl,
             "scale_rewards": args.scale_rewards,
-            "standardise_each_reward": _choice(args, "multi_objective_aggregation", aggregations),
+            "standardise_each_reward": meaning_of(args, "multi_objective_aggregation", aggregations),
             "mask_truncated": args.mask_truncated_completions,
             "passes": args.num_iterations,
             "minibatches": minibatches,
@@ -98,18 +98,18 @@ def grpo_recipe(
 
 
 def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Recipe:
-    _choice(args, "loss_type", dict.fromkeys(["nll", "chunked_nll", "dft"]))
-    _choice(args, "truncation_mode", dict.fromkeys(["keep_start", "keep_end"]))
+    meaning_of(args, "loss_type", dict.fromkeys(["nll", "chunked_nll", "dft"]))
+    meaning_of(args, "truncation_mode", dict.fromkeys(["keep_start", "keep_end"]))
     strategies = dict.fromkeys(["bfd", "ffd", "bfd_split", "bfd-requeue"], True) | {"wrapped": False}
-    fills_packs = args.packing and _choice(args, "packing_strategy", strategies)  # wrapped rows come cut to size
+    fills_packs = args.packing and meaning_of(args, "packing_strategy", strategies)  # wrapped rows come cut to size
     if args.packing and not args.max_length:
         raise InputError("packing needs max_length")
-    return _recipe(
+    return shared_recipe(
         args,
         method="sft",
         model=model,
         data={
-            "shuffle": _choice(args, "train_sampling_strategy", SHUFFLES) or args.shuffle_dataset,
+            "shuffle": meaning_of(args, "train_sampling_strategy", SHUFFLES) or args.shuffle_dataset,
             "drop_last": args.dataloader_drop_last,
             "max_length": args.max_length,
             "train_on": train_on,
@@ -122,15 +122,15 @@ def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Reci
     )
 
 
-def _recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections: Any) -> Recipe:
-    """Build a recipe with the settings that GRPO and SFT share.
+def shared_recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sections: Any) -> Recipe:
+    """Build a recipe with the settings that all trainers share.
 
     When to log, evaluate and save is left to transformers' own callback.
     """
     optimizer = {
-        "name": _choice(args, "optim", OPTIMIZERS | dict.fromkeys(OTHER_OPTIMIZERS, "adamw")),
+        "name": meaning_of(args, "optim", OPTIMIZERS | dict.fromkeys(OTHER_OPTIMIZERS, "adamw")),
         "learning_rate": args.learning_rate,
-        "schedule": _choice(args, "lr_scheduler_type", SCHEDULES),
+        "schedule": meaning_of(args, "lr_scheduler_type", SCHEDULES),
         "schedule_kwargs": args.lr_scheduler_kwargs or {},
         "warmup_steps": 0 if args.lr_scheduler_type == "constant" else args.warmup_steps,
         "max_grad_norm": max(args.max_grad_norm or 0, 0),
@@ -193,7 +193,7 @@ def _samples_to_print(args: GRPOConfig) -> int:
     return UNLIMITED if args.num_completions_to_print is None else args.num_completions_to_print
 
 
-def _choice(args: Config, option: str, meanings: Mapping[str, T]) -> T:
+def meaning_of(args: Config, option: str, meanings: Mapping[str, T]) -> T:
     value = getattr(args, option)
     value = getattr(value, "value", value)  # transformers turns some into enums
     if value not in meanings:
