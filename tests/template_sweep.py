@@ -30,6 +30,7 @@ STOPS = re.compile(
     r"|<\|end\|>(?!<\|start\|>)"
 )
 BLOCKS = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")]
+OTHER_MARKS = re.compile(r"\[THINK\]|<\|channel\|?>|<\|\w*thinking\|>|to=self", re.IGNORECASE)
 
 
 def user(text):
@@ -123,12 +124,15 @@ def judge(tokenizer, codec, kind, **kwargs):
     """Returns "trained", "warned" or "refused" if grouptune is right about this chat. Otherwise it raises."""
     chat, tools = CHATS[kind], TOOLS if "tool" in kind else None
     options = {"tools": tools, **kwargs}
+    row = {"messages": chat, "tools": tools, "chat_template_kwargs": kwargs}
+    has_other_marks = "</think>" not in tokenizer.chat_template and OTHER_MARKS.search(tokenizer.chat_template)
+    if has_other_marks and kind == "reasoning in the text":  # it must be trained as if it were in a field
+        chat = CHATS["reasoning"][:2]
     turns = [place for place, message in enumerate(chat) if message["role"] == "assistant"]
     prompts = [rendered(tokenizer, chat[:turn], add_generation_prompt=True, **options) for turn in turns]
     wholes = [rendered(tokenizer, chat[: turn + 1], **options) for turn in turns]
     needed = [word for message in chat if message["role"] != "system" for word in words(message)]
     can_express = all(prompts + wholes) and all(word in wholes[-1] for word in needed)
-    row = {"messages": chat, "tools": tools, "chat_template_kwargs": kwargs}
     examples = SupervisedExamples(load_table([row]), DataSettings(train_on="assistant"), codec)
     try:
         episodes = examples.episodes(0)
@@ -153,6 +157,7 @@ def judge(tokenizer, codec, kind, **kwargs):
     for turn, prompt, whole, (context, ids) in zip(turns, prompts, wholes, spans, strict=True):
         assert list(context) == tokenizer.encode(prompt, add_special_tokens=False), "not sampling's prompt"
         lost |= judge_turn(chat[turn], prompt, whole, text := tokenizer.decode(ids))
+        assert not (has_other_marks and "think>" in text), f"not the template's marks: {text!r}"
         [stop] = [token for token in ids if token in codec.stop_ids]
         assert text.rstrip().endswith(tokenizer.decode([stop])), f"goes on after its stop token: {text!r}"
         assert STOPS.findall(text) == [tokenizer.decode([stop])], f"not the model's stop token: {text!r}"

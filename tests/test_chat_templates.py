@@ -193,3 +193,28 @@ def test_a_tools_result_follows_a_call_under_a_template_that_stops_only_its_last
     turn = Episode((5, codec.tokenizer.eos_token_id), (1,), Stop.TOKEN)
     separator = codec.tokenizer.decode(turn_separator_ids(codec, turn, [result("Wet")]))
     assert separator == "<|im_end|>\n<|im_start|>environment\nWet<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4"])
+@pytest.mark.parametrize("train_on", ["all", "assistant"])
+def test_think_tags_become_the_templates_own_marks(name, train_on):
+    tagged = read(name, [user("Q"), assistant("<think>\nHm.\n</think>\n\nA")], train_on)
+    assert tagged == read(name, [user("Q"), assistant("A", reasoning_content="Hm.")], train_on)
+
+
+def test_the_header_between_two_assistants_messages_is_not_trained():
+    trained, _ = read("olmo3_think", [user("Q"), assistant("A"), assistant("B")])
+    assert trained == [trained[0], trained[0].replace("A", "B")]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<|channel|>final <|constrain|>json<|message|>{}", "{}"),
+        ("<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>final<|message|>joy", "joy"),
+        ("<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}", ""),
+    ],
+)
+@pytest.mark.parametrize("before", ["", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"])
+def test_only_the_text_of_the_answers_channel_is_the_answer(before, text, answer):
+    assert final_answer(answer_to("gptoss", before + text), "answer") == answer

@@ -15,7 +15,8 @@ import grouptune.trl
 from grouptune.cli import app
 from grouptune.data.codec import Codec
 from grouptune.data.files import load_table
-from grouptune.data.supervised import SupervisedExamples
+from grouptune.data.generated import EndlessTable, SeededRows
+from grouptune.data.supervised import SupervisedExamples, truncate
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings
 
@@ -157,3 +158,55 @@ def test_a_tag_between_the_answer_and_the_end_of_its_turn_neither_stops_sampling
     script(monkeypatch, tokenizer.encode("x<|done|><|im_end|>"))
     answer = Stage(project, f"model.name={model}").collect().samples[0].answers[0]
     assert (answer.text, answer.length) == ("x", 3)
+
+
+def examples_of(source, tokenizer=TOKENIZER, **settings):
+    codec = Codec(tokenizer, frozenset([tokenizer.eos_token_id]))
+    return SupervisedExamples(load_table(source), DataSettings(**settings), codec)
+
+
+def test_a_row_without_end_may_have_something_left_out():
+    row = {"messages": [{**user("Q"), "mood": "calm"}, assistant("A")]}
+    examples = examples_of(EndlessTable("rows", SeededRows("rows", lambda seed: row, 0), kept=range(2)))
+    assert examples.episodes(2) == examples.episodes(0)
+    assert examples.left_out.describe()[0].startswith("Left out of 1 of 2 rows")
+
+
+@pytest.mark.parametrize("settings", [{}, {"train_on": "assistant"}])
+def test_a_tools_result_in_a_completion_is_trained_only_with_a_warning(settings):
+    examples = examples_of([{"prompt": CHATS["tool call"][:1], "completion": CHATS["tool call"][1:]}], **settings)
+    [episode] = examples.episodes(0)
+    assert ("Drizzle" in TOKENIZER.decode(episode.chosen_tokens)) == (not settings)
+    assert ('data.train_on = "assistant"' in "".join(examples.left_out.describe())) == (not settings)
+
+
+def test_an_assistants_message_that_starts_the_chat_is_warned_of():
+    examples = examples_of([{"messages": [assistant("Hi"), user("Q"), assistant("A")]}], train_on="assistant")
+    assert TOKENIZER.decode(examples.episodes(0)[0].chosen_tokens) == "A<|im_end|>\n"
+    assert examples.left_out.describe()[0].startswith("Not trained in 1 of 1 rows")
+
+
+@pytest.mark.parametrize("own", [[], [{"from": "system", "value": "Own."}]])
+def test_sharegpts_system_column_is_the_system_message_of_a_chat_without_one(own):
+    turns = [*own, {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+    examples = examples_of([{"conversations": turns, "system": "Column."}])
+    expected = [{"role": "system", "content": "Own." if own else "Column."}, user("Q"), assistant("A")]
+    assert examples.episodes(0) == episodes([{"messages": expected}])
+    assert len(examples.left_out.describe()) == len(examples.unread_columns()) == len(own)
+
+
+def test_the_roles_developer_and_function_are_system_and_tool():
+    usual = [{"role": "system", "content": "Hurry."}, *CHATS["tool call"]]
+    other = [{**m, "role": {"system": "developer", "tool": "function"}.get(m["role"], m["role"])} for m in usual]
+    assert episodes([{"messages": other}]) == episodes([{"messages": usual}])
+
+
+@pytest.mark.parametrize("template", [TOOL_TEMPLATE, FORGETFUL_TEMPLATE], ids=["keeping", "forgetful"])
+def test_turns_beyond_the_length_limit_are_not_tokenized_and_change_nothing(template):
+    chat = [user("Q"), assistant("<think>" + "hm " * 30 + "</think>A")] * 12
+    examples = examples_of([{"messages": chat}], tiny.make_tokenizer(template), train_on="assistant")
+    whole = examples.episodes(0)
+    for limit in (40, 90, 150):
+        cut = [truncate(episode, limit) for episode in whole]
+        assert examples.episodes(0, limit) == [episode for episode in cut if episode.chosen]
+    assert len(examples.uncut_episodes(0, 40)[-1].tokens) < len(whole[-1].tokens)

@@ -71,7 +71,6 @@ def save_workbook(path, **sheets):
         CSV.replace("NA\n", "NA\ntext,label\n"),
         CSV.replace("NA\n", 'NA\n\ufeff"Text","Label"\n'),
         "My data\n" + CSV.replace("NA\n", "NA\nMy data\ntext,label\n"),
-        CSV.replace('"so, so",007', 'label,text\n007,"so, so"'),
         CSV.replace("NA\n", "NA\n,,,,\n"),
         CSV.replace("NA\n", "NA,,\n"),
         CSV.replace("label\n", "label,\n"),
@@ -136,6 +135,8 @@ def test_another_encoding_is_read_when_named_and_never_guessed(read, name, conte
         json.dumps(FRAME.to_dict("list")),
         json.dumps({"version": 1, "sources": [{"url": "none"}], "data": ROWS}),
         json.dumps({"test": ROWS[:1], "train": ROWS}),
+        json.dumps({"test": FRAME[:1].to_dict("list"), "train": FRAME.to_dict("list")}),
+        json.dumps({"Train": FRAME.to_dict(), "test": ROWS[:1]}),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS),
     ],
@@ -196,6 +197,7 @@ def test_a_sheets_cells_are_the_text_that_was_typed(read, tmp_path):
         ("words,name,kg\na,x,1\nb,y,5\n", "line 2 looks like a row of units"),
         ("(free text),(class),\na,x,\nb,y,\n", "line 2 looks like a row of units"),
         ("a,x,1\n ,y,5\n,x,2\n", "line 3: 'text' is empty, which leaves a gap in the template. Rows like this: 2 of 3"),
+        ("a,x,1\nb,,5\nc,y,2\n", "line 3: 'label' is empty, so a reward has no gold answer"),
         ("a,x,1\n#NAME?,y,5\n", "line 3: 'text' holds a spreadsheet's error"),
     ],
 )
@@ -221,7 +223,22 @@ def test_a_missing_file_is_not_looked_up_on_the_hub(read, name):
 
 
 @pytest.mark.parametrize(
-    "text", [r"\boxed{{}}", r"\frac", r"2 \times 3", r"a \neq b", r"\right)", r"\sqrt", r"C:\Users"]
+    "text",
+    [
+        r"\boxed{{}}",
+        r"\frac",
+        r"2 \times 3",
+        r"a \neq b",
+        r"\right)",
+        r"\sqrt",
+        r"C:\Users",
+        r"\to\infty",
+        r"\ne0",
+        r"\not",
+        r"\tag{{1}}",
+        r"\textcolor{{r}}",
+        r"$\nu = 2",
+    ],
 )
 def test_a_backslash_that_double_quotes_would_swallow_is_refused(project, text):
     recipe = project.read_text()
@@ -240,6 +257,7 @@ def test_escapes_are_checked_in_overrides_paths_and_python_and_kept_where_meant(
             load_recipe(project, [override])
     with pytest.raises(InputError, match=r'r"\.\.\." in Python'):
         load_recipe({"output_dir": "o", "model": {"name": "m"}, "data": {"train": [], "prompt": "\boxed"}})
+    assert load_recipe(project, [r'data.prompt="one\ne = 2"']).data.prompt == "one\ne = 2"
     meant = r'data.prompt="a\tb\r\nnext\ne.g.\n\nuse\u0009imes"'
     assert load_recipe(project, [meant]).data.prompt == "a\tb\r\nnext\ne.g.\n\nuse\times"
 
@@ -250,3 +268,80 @@ def test_an_unknown_encoding_and_pasted_quotes_are_named(project):
     project.write_text("method = \u201csft\u201d", encoding="utf-8")
     with pytest.raises(InputError, match="left double quotation mark"):
         load_recipe(project)
+
+
+@pytest.mark.parametrize(
+    ("document", "split"),
+    [
+        ({"train": ROWS}, "validation"),
+        ({"train": ROWS}, "test"),
+        ({"data": ROWS}, "validation"),
+        ({"train": FRAME.to_dict("list")}, "test"),
+        ({"test": ROWS, "validation": [{"other": 1}]}, "train"),
+    ],
+)
+def test_one_split_of_a_json_file_does_not_stand_in_for_another(tmp_path, document, split):
+    (path := tmp_path / "a.json").write_text(json.dumps(document))
+    with pytest.raises(InputError, match=f"no split '{split}'"):
+        load_table(str(path), split)
+
+
+def test_one_sheet_does_not_stand_in_for_another_unless_it_is_alone(tmp_path):
+    path, grid = tmp_path / "a.xlsx", [["text", "label"], *(list(row.values()) for row in ROWS)]
+    save_workbook(path, train=grid, notes=[["About"]])
+    with pytest.raises(InputError, match="no sheet 'test'"):
+        load_table(str(path), "test")
+    save_workbook(path, train=grid)
+    assert list(load_table(str(path), "test")) == ROWS
+    with pytest.raises(InputError, match="no sheet 'validation'"):
+        load_table(str(path), "validation")
+
+
+def test_held_out_rows_that_are_the_training_rows_are_warned_of(warnings_for):
+    assert "the held-out rows are the training rows" in warnings_for("a.csv", CSV, "data.eval=a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("id,body,kind\n1,hi,text\n\n2,yo,text\n3,ab,image\n", ["id", "body", "kind"]),
+        ("body,kind\nhi,image\n\nyo,text\nab,image\n", ["body", "kind"]),
+        ("kind\ntext\nimage\ntext\n", ["kind"]),
+        ("Emotions, 2024\ntext,label\na,x\n", ["text", "label"]),
+        ("Emotions, 2024\nid,text\n1,a\n", ["id", "text"]),
+        ("Title\ntext\na\nb\n", ["text"]),
+    ],
+)
+def test_a_lone_wanted_name_is_a_header_only_below_a_title(tmp_path, content, columns):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert load_table(str(path), wanted=["text"]).columns == columns
+
+
+def test_a_header_in_a_new_order_is_followed_with_a_warning(read, caplog):
+    assert list(read("a.csv", CSV.replace('"so, so",007', 'label,text\n007,"so, so"'))) == ROWS
+    [warning] = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert "line 3 is taken for a header" in warning
+    assert "['label', 'text']" in warning
+
+
+def test_a_lone_columns_value_is_kept_unless_it_is_exactly_the_header(read):
+    assert [row["text"] for row in read("a.csv", "text\na\nText\ntext\nb\n")] == ["a", "Text", "b"]
+
+
+def test_the_digest_has_the_files_own_column_names(read):
+    assert read("a.csv", "Text,label\na,b\n").digest() == load_table([{"Text": "a", "label": "b"}]).digest()
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [("text,Completion", ["text", "Completion"]), ("Prompt,Completion", ["prompt", "completion"])],
+)
+def test_no_column_is_renamed_to_replace_an_exact_text_column(tmp_path, header, columns):
+    (path := tmp_path / "a.csv").write_text(f"{header}\na,b\n")
+    recipe = load_recipe({"method": "sft", "output_dir": "o", "model": {"name": "m"}, "data": {"train": str(path)}})
+    assert load_source(recipe, "train").columns == columns
+
+
+@pytest.mark.parametrize("row", [{"numbers": [1, 2, 3]}, {"numbers": [1, 2, 3], "signs": ["+", "-"]}])
+def test_the_one_line_of_a_jsonl_file_is_one_row(read, row):
+    assert list(read("a.jsonl", json.dumps(row) + "\n")) == [row]

@@ -1,6 +1,7 @@
 """The types that the stages of a step pass to each other."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -104,6 +105,7 @@ class ReasoningMarks:
 
     def as_think_tags(self, text: str) -> str:
         """`text` with <think> and </think> in place of these marks."""
+        text = self._with_usual_channels(text)
         for mark, tag in (
             (self.start, "<think>"),
             (self.end + self.bridge, "</think>"),
@@ -112,6 +114,19 @@ class ReasoningMarks:
         ):
             text = text.replace(mark.strip(), tag) if mark.strip() else text
         return text
+
+    def _with_usual_channels(self, text: str) -> str:
+        """Where headers name a channel, the answer's loses its options, and any other channel counts as reasoning."""
+        header = re.fullmatch(r"(<[^<>]+>)(\w+)(<[^<>]+>)", self.answer_start.strip())
+        if not header or not self.start.strip().startswith(header[1]):
+            return text
+        opening, channel, closing = header.groups()
+        text = re.sub(
+            rf"(?: to=[\w.]+)?{re.escape(opening)}(\w+).{{0,200}}?{re.escape(closing)}",
+            lambda found: (self.answer_start if found[1] == channel else self.start).strip(),
+            text,
+        )
+        return text.replace((self.end + self.bridge + self.start).strip(), "\n")
 
 
 THINK_TAGS = ReasoningMarks("<think>", "</think>")

@@ -92,6 +92,9 @@ class TurnWriter:
         if whole.startswith(prompt):
             return "", whole[len(prompt) :]
         anchored = [*chat[:-1], with_text_appended(chat[-1], ANCHOR)]
+        if chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls"):
+            # A template may end the chat's last turn in its own way, and the texts would part before the next header.
+            anchored = [*chat, {"role": "user", "content": ANCHOR}]
         texts = (
             self._codec.render(anchored, as_prompt=True, may_continue=False, inputs=self._inputs),
             self._render([*anchored, *completion]),

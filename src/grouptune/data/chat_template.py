@@ -49,6 +49,11 @@ class ChatTemplate:
     def names_role(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
+    def tests_for_role(self, role: str) -> bool:
+        """True if a message's role is compared with `role`. Most templates have the word "function" for other ends."""
+        comparison = r"""role\W{0,4}(?:==|!=|in\b|not in\b)[\s(\[]*(?:['"]\w+['"],\s*)*"""
+        return bool(re.search(rf"""{comparison}['"]{re.escape(role)}['"]""", self.source))
+
     def apply(
         self,
         chat: Chat,

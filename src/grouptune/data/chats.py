@@ -1,6 +1,7 @@
 """Normalise a row's chat messages: the usual roles, parsed tool calls, and contents that are text or lists of parts."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ ROLE_ALIASES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response"], "tool"),
 }
+FALLBACK_ROLES = {"developer": "system", "function": "tool"}  # for a template that has no such role
+THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
@@ -79,6 +82,16 @@ def _read_message(given: Any, name: str) -> dict[str, Any]:
 def reasoning_of(message: Mapping[str, Any]) -> str:
     """The reasoning in a field of the message, under any of its usual names."""
     return next((message[key] for key in REASONING_FIELDS if message.get(key)), "")
+
+
+def with_reasoning_as_field(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with the <think> block that an assistant's text starts with moved into its reasoning."""
+    if message["role"] != "assistant" or not (block := THINK_BLOCK.match(message["content"])):
+        return message
+    thoughts = dict.fromkeys(filter(None, (reasoning_of(message).strip(), block[1].strip())))
+    bare = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    reasoning = {REASONING_FIELDS[0]: "\n\n".join(thoughts)} if thoughts else {}
+    return {**bare, "content": message["content"][block.end() :], **reasoning}
 
 
 def read_template_kwargs(row: Mapping[str, Any]) -> dict[str, Any]:

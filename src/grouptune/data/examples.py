@@ -11,7 +11,16 @@ import numpy as np
 from grouptune.boxes import Box
 from grouptune.data.augmentation import Augmentation
 from grouptune.data.chat_template import ASKING
-from grouptune.data.chats import ROLES, images_in, read_chat, read_template_kwargs, with_text_appended, without_images
+from grouptune.data.chats import (
+    FALLBACK_ROLES,
+    ROLES,
+    images_in,
+    read_chat,
+    read_template_kwargs,
+    with_reasoning_as_field,
+    with_text_appended,
+    without_images,
+)
 from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.data.generated import EndlessTable
 from grouptune.data.gold_boxes import read_boxes, with_boxes, write_boxes
@@ -19,7 +28,7 @@ from grouptune.data.left_out import LeftOut, Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.data.turn_separators import plain_text
-from grouptune.episodes import Chat, Image, Prompt, Row, is_missing
+from grouptune.episodes import THINK_TAGS, Chat, Image, Prompt, Row, is_missing
 from grouptune.errors import InputError, RowError
 from grouptune.recipe.settings import DataSettings, ImageSettings
 
@@ -38,6 +47,7 @@ class Source:
     images: tuple[Image, ...]
     boxes: tuple[Box, ...] | None
     template_kwargs: Mapping[str, Any]
+    max_length: int | None = None  # turns that start beyond it need not be tokenized
 
 
 class Examples:
@@ -185,11 +195,16 @@ class Examples:
         if not self._codec.has_chat_template:
             raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
         for number, message in enumerate(chat, 1):
+            if (own := message["role"].casefold()) in FALLBACK_ROLES:
+                message["role"] = own if self._codec.template.tests_for_role(own) else FALLBACK_ROLES[own]
             if (role := message["role"]) not in ROLES and not self._codec.template.names_role(role):
                 raise InputError(
                     f"message {number} of {column!r} has the role {role!r:.60}, which the chat template does not know. "
                     f"The usual ones are {', '.join(ROLES)}"
                 )
+        if (marks := self._codec.reasoning_marks) and THINK_TAGS.end not in marks.end:
+            finished = len(chat) - (column == "prompt")  # a prompt's last message is continued as it stands
+            chat[:finished] = map(with_reasoning_as_field, chat[:finished])
         return chat
 
     def _image(self, index: int, cell: Any) -> Image:

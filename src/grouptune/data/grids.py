@@ -3,6 +3,7 @@
 import json
 import logging
 import mmap
+import re
 import tempfile
 from array import array
 from collections import Counter
@@ -10,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from grouptune.data.column_names import LONGEST_NAME, count_wanted, folded
+from grouptune.data.column_names import LONGEST_NAME, USUAL_NAMES, count_wanted, folded
 from grouptune.data.stray_rows import StrayRows
 from grouptune.data.table import Table
-from grouptune.data.text_files import cache_folder
+from grouptune.data.text_files import BYTE_ORDER_MARK, cache_folder
 from grouptune.episodes import Row
 from grouptune.errors import InputError
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 HEAD_ROWS = 50  # the header is looked for among this many
 FENCE = "```"
+NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
 class GridRow(NamedTuple):
@@ -40,18 +42,37 @@ def head_of(rows: Iterable[GridRow]) -> list[GridRow]:
 
 def find_header(head: Sequence[GridRow], wanted: Collection[str]) -> int:
     """The header's index in `head`. It is the row that names most of the wanted columns, or the first below a title."""
-    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in head]
     ranks = {}
     for index, row in enumerate(head):
-        # One name alone may be a value in a row of data, so then the rows above must not look like part of the table.
-        is_set_off = row.number > head[index - 1].number + 1 + "".join(head[index - 1].cells).count("\n")
-        is_first = all(filled[i] < filled[index] or len(head[i].cells) != len(row.cells) for i in range(index))
-        if (named := count_wanted(row.cells, wanted)) > 1 or (named and (is_first or is_set_off)):
+        if (named := count_wanted(row.cells, wanted)) > 1 or (named and _has_only_titles_above(head, index, wanted)):
             ranks[index] = (named, row.extent > 1)
     if ranks:
         return max(ranks, key=ranks.__getitem__)
     wide = [index for index, row in enumerate(head) if row.extent > 1]
     return wide[0] if len(wide) > 1 and 2 * len(wide) > len(head) - wide[0] + 1 else 0
+
+
+def _has_only_titles_above(head: Sequence[GridRow], index: int, wanted: Collection[str]) -> bool:
+    """One wanted name alone may be a value in a row of data, so the rows above must not look like part of the table."""
+
+    def filled(row: GridRow) -> int:
+        return sum(bool(cell.strip()) for cell in row.cells)
+
+    def has_number(row: GridRow) -> bool:
+        return any(NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in row.cells)
+
+    row = head[index]
+    alike = [above for above in head[:index] if filled(above) >= filled(row) and len(above.cells) == len(row.cells)]
+    if not alike:
+        return True
+    place = next(place for place, cell in enumerate(row.cells) if count_wanted([cell], wanted))
+    recurs = any(other.cells != row.cells and other.cells[place : place + 1] == [row.cells[place]] for other in head)
+    if recurs or has_number(row):
+        return False
+    if filled(row) == 1:
+        is_set_off = row.number > head[index - 1].number + 1 + "".join(head[index - 1].cells).count("\n")
+        return (index == 1 or is_set_off) and sum(other.cells == row.cells for other in head) == 1
+    return has_number(alike[0]) or count_wanted(row.cells, [*wanted, *USUAL_NAMES]) > 1
 
 
 def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], delimiter: str | None = None) -> Table:
@@ -67,7 +88,7 @@ def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], deli
     names = _column_names(name, header, head[start + 1 : start + 2], from_sheet=not delimiter)
     order, repeats, strays = list(names), list[int](), StrayRows()
     header_names = {folded(header.cells[place]): place for place in names if header.cells[place].strip()}
-    numbers = array("q")
+    numbers, known_orders = array("q"), {tuple(order)}
 
     def data_rows() -> Iterator[list[str]]:
         for row in chain(head[start + 1 :], rows):
@@ -75,6 +96,12 @@ def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], deli
                 continue
             if places := _places_of_names(row, header, header_names):  # joined files may order their columns anew
                 order[:] = [places.get(place, place) for place in names]
+                if tuple(order) not in known_orders:
+                    known_orders.add(tuple(order))
+                    log.warning(
+                        f"{name}, {unit} {row.number} is taken for a header, so the rows below it are read in the "
+                        f"order {list(_first_cells(row))!r:.200}. If it is data, change or remove it."
+                    )
             if places or (titles and row.extent < header.extent and _first_cells(row) in titles):
                 repeats.append(row.number)
                 continue
@@ -127,6 +154,10 @@ def _places_of_names(row: GridRow, header: GridRow, names: dict[str, int]) -> di
     """If `row` repeats the header, in any order, its place for each of the header's places. Otherwise nothing."""
     if row.cells == header.cells:
         return {place: place for place in range(len(row.cells))}
+    if len(names) == 1:  # a lone word in another spelling is more likely a value
+        spellings = [{cell.strip().removeprefix(BYTE_ORDER_MARK) for cell in own.cells} - {""} for own in (row, header)]
+        if spellings[0] != spellings[1]:
+            return {}
     places = {}
     for place, cell in enumerate(row.cells):
         if cell.strip():

@@ -7,12 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from grouptune.data.column_names import count_wanted
+from grouptune.data.column_names import count_wanted, folded
+from grouptune.data.splits import may_stand_in, names_a_split
 from grouptune.data.table import TOO_DEEP, Table, describe_json_error
 from grouptune.data.text_files import BYTE_ORDER_MARK, read_lines, table_of_lines
 from grouptune.errors import InputError
 
 MAX_DOCUMENT_BYTES = 2**30  # unlike lines, a document is held in memory
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+TEXT_COLUMNS = ("text", "prompt", "completion", "messages")  # in one row, these are text or a chat
 NOT_BLANK = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 
 
@@ -33,7 +36,9 @@ def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) ->
     except RecursionError:
         raise InputError(f"{path}, line {line}: {TOO_DEEP}") from None
     if len(values) == 1 and isinstance(values[0], dict):
-        if (rows := _rows_inside(values[0], wanted, split, path)) is None:
+        is_line = path.suffix.lower() in LINE_SUFFIXES and "\n" not in text.strip()
+        rows = _rows_of_split(values[0], wanted, split, path)
+        if rows is None and (rows := _rows_inside(values[0], wanted, path, is_line)) is None:
             return Table(str(path), values, unit="line", first_number=line, kept=range(1))
     else:
         rows = [row for value in values for row in (value if isinstance(value, list) else [value])]
@@ -66,8 +71,40 @@ def _next_value(text: str, position: int) -> int:
     return found.start() if (found := NOT_BLANK.search(text, position)) else len(text)
 
 
-def _rows_inside(document: dict[str, Any], wanted: Collection[str], split: str, path: Path) -> list[Any] | None:
-    """The rows of a file that is one object, or None if the object is itself a row."""
+def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str, path: Path) -> list[Any] | None:
+    """The rows under one key, as in {"train": ...}, {"data": [...]} or pandas' orient="table", if any."""
+    if count_wanted(document, wanted):
+        return None
+    parts: dict[str, Any] = {}
+    for key, value in document.items():
+        is_split = folded(key) == folded(split) or names_a_split(key)
+        if isinstance(value, list) and _is_one_rows_list(key, value):
+            return None
+        is_rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+        if (is_rows and (value or is_split)) or (isinstance(value, dict) and is_split):
+            parts[key] = value
+    if not parts:
+        return None
+
+    def rows_under(key: str) -> list[Any]:
+        rows = parts[key] if isinstance(parts[key], list) else _rows_inside(parts[key], wanted, path)
+        return [parts[key]] if rows is None else rows
+
+    if named := [key for key in parts if folded(key) == folded(split)]:
+        return rows_under(named[0])
+    fitting = [key for key in parts if any(count_wanted(row, wanted) for row in rows_under(key)[:1])] or list(parts)
+    if len(fitting) > 1 or not may_stand_in(fitting[0], split):
+        raise InputError(
+            f"{path}: there is no split {split!r}, and there are rows under {list(parts)!r:.200}. "
+            "Choose with data.train_split or data.eval_split."
+        )
+    return rows_under(fitting[0])
+
+
+def _rows_inside(
+    document: dict[str, Any], wanted: Collection[str], path: Path, is_line: bool = False
+) -> list[Any] | None:
+    """The rows of an object, or None if it is itself a row. `is_line` says that it is a line of a JSON Lines file."""
     values = list(document.values())
     if values and all(isinstance(value, dict) for value in values):
         return _rows_of_nested_objects(document, wanted, path)
@@ -81,14 +118,8 @@ def _rows_inside(document: dict[str, Any], wanted: Collection[str], split: str, 
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if any(_is_one_rows_list(key, value) for key, value in lists.items()):
         return None
-    wrapped = {key: value for key, value in lists.items() if value and all(isinstance(row, dict) for row in value)}
-    if wrapped and not count_wanted(document, wanted):  # such as {"data": [...]}, or pandas' orient="table"
-        fitting = [key for key, rows in wrapped.items() if count_wanted(rows[0], wanted)] or list(wrapped)
-        if split not in wrapped and len(fitting) > 1:
-            raise InputError(
-                f"{path}: there are rows under {fitting!r:.200}. Choose with data.train_split or data.eval_split."
-            )
-        return wrapped[split if split in wrapped else fitting[0]]
+    if is_line and not count_wanted(lists, TEXT_COLUMNS):
+        return None
     if not lists or len(lists) < len(document):
         return None
     if len(lengths := {len(value): key for key, value in lists.items()}) > 1:

@@ -38,7 +38,7 @@ class LeftOut:
 
     def __init__(self, table: Table, codec: Codec) -> None:
         self._table, self._codec = table, codec
-        self._rows: dict[str, bytearray] = {}  # for each kind of part, a flag for each row
+        self._rows: dict[tuple[str, str], bytearray] = {}  # for each fate and kind of part, a flag for each row
         self._by_shape: dict[tuple[Any, ...], set[str]] = {}
 
     def check(self, index: int, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> None:
@@ -70,18 +70,20 @@ class LeftOut:
         for part in missing:
             self.note(index, part)
 
-    def note(self, index: int, part: str) -> None:
-        if part not in self._rows:
-            self._rows[part] = bytearray(len(self._table))
-        self._rows[part][index] = 1
+    def note(self, index: int, part: str, fate: str = "Left out of") -> None:
+        if index >= len(self._table):  # of rows without end, only those that are read at the start are reported
+            return
+        if (fate, part) not in self._rows:
+            self._rows[fate, part] = bytearray(len(self._table))
+        self._rows[fate, part][index] = 1
 
     def describe(self) -> list[str]:
-        """A sentence for each kind of part that was left out of the rows read so far."""
+        """A sentence for each kind of part that was noted in the rows read so far."""
         table = self._table
         return [
-            f"Left out of {rows.count(1):,} of {len(table):,} rows, the first at {table.place(rows.index(1))}: {part}."
+            f"{fate} {rows.count(1):,} of {len(table):,} rows, the first at {table.place(rows.index(1))}: {part}."
             + (self._advice() if part == REASONING else "")
-            for part, rows in sorted(self._rows.items())
+            for (fate, part), rows in sorted(self._rows.items())
         ]
 
     def _advice(self) -> str:

@@ -27,7 +27,8 @@ def load_source(recipe: Recipe, key: Literal["train", "eval"]) -> Table:
     source, split = (data.train, data.train_split) if key == "train" else (data.eval, data.eval_split)
     if is_generated(source):
         source = _generated(recipe, key, is_held_out=key == "eval")
-    return load_table(source, split, data.subset, data.delimiter, data.encoding, _wanted_columns(recipe))
+    table = load_table(source, split, data.subset, data.delimiter, data.encoding, _wanted_columns(recipe))
+    return _without_needless_fallbacks(table, recipe)
 
 
 def hold_out(train: Table, recipe: Recipe, count: int) -> tuple[Table, Table]:
@@ -38,16 +39,40 @@ def hold_out(train: Table, recipe: Recipe, count: int) -> tuple[Table, Table]:
 
 
 def _generated(recipe: Recipe, key: Literal["train", "eval"], is_held_out: bool) -> Table:
-    return replace(generated_table(recipe, key, is_held_out), wanted=tuple(_wanted_columns(recipe)))
+    table = replace(generated_table(recipe, key, is_held_out), wanted=tuple(_wanted_columns(recipe)))
+    return _without_needless_fallbacks(table, recipe)
+
+
+def _without_needless_fallbacks(table: Table, recipe: Recipe) -> Table:
+    """If supervised rows have a text or a chat under its exact name, no other column is renamed to take its place."""
+    data = recipe.data
+    if "messages" not in table.wanted or data.prompt or data.completion or recipe.samples_answers:
+        return table
+    own = replace(table, wanted=())[0]
+    if "completion" in own or not {"messages", data.text_column} & own.keys():
+        return table
+    return replace(
+        table, wanted=tuple(name for name in table.wanted if name not in ("prompt", "completion", "messages"))
+    )
+
+
+def warn_of_same_rows(train: Table, held_out: Table, recipe: Recipe) -> None:
+    """Warn if one source gave the same rows for both splits, as a file without splits does."""
+    data = recipe.data
+    is_one_source = isinstance(data.eval, str) and isinstance(data.train, str) and data.eval == data.train
+    if is_one_source and len(train) == len(held_out) and train.digest() == held_out.digest():
+        log.warning(f"{held_out.name}: the held-out rows are the training rows. data.hold_out sets some apart.")
 
 
 def warn_of_suspect_cells(table: Table, recipe: Recipe) -> None:
     """Warn once of each kind of cell that can be used, but is unlikely to be what its writer meant."""
-    fields, columns = _template_fields(recipe), _wanted_columns(recipe)
+    if_empty = dict.fromkeys(_gold_columns(recipe), "is empty, so a reward has no gold answer")
+    if_empty |= dict.fromkeys(_template_fields(recipe), "is empty, which leaves a gap in the template")
+    columns = _wanted_columns(recipe)
     counts, first = Counter[tuple[str, str]](), dict[tuple[str, str], int]()
     for index, row in enumerate(table):
         for column in columns:
-            if fault := _fault(row.get(column), column in fields, recipe.data.encoding):
+            if fault := _fault(row.get(column), if_empty.get(column), recipe.data.encoding):
                 counts[column, fault] += 1
                 first.setdefault((column, fault), index)
     for (column, fault), count in counts.items():
@@ -56,9 +81,9 @@ def warn_of_suspect_cells(table: Table, recipe: Recipe) -> None:
         )
 
 
-def _fault(cell: Any, is_field: bool, encoding: str | None) -> str | None:
-    if is_field and isinstance(cell, str) and not cell.strip():
-        return "is empty, which leaves a gap in the template"
+def _fault(cell: Any, if_empty: str | None, encoding: str | None) -> str | None:
+    if if_empty and isinstance(cell, str) and not cell.strip():
+        return if_empty
     if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
         return "holds a spreadsheet's error in place of a value"
     if encoding and any(map(MISREAD_UTF8.search, _texts(cell))):
@@ -83,6 +108,11 @@ def _template_fields(recipe: Recipe) -> list[str]:
     return [column for template in templates for column in template.columns]
 
 
+def _gold_columns(recipe: Recipe) -> list[str]:
+    names = (reward.column or GOLD_COLUMNS.get(str(reward.use)) for reward in recipe.rewards)
+    return list(filter(None, names)) if recipe.samples_answers else []
+
+
 def _wanted_columns(recipe: Recipe) -> list[str]:
     """The columns that the recipe names, or falls back on."""
     data = recipe.data
@@ -90,7 +120,7 @@ def _wanted_columns(recipe: Recipe) -> list[str]:
     if not data.prompt and not (recipe.environment and recipe.environment.use):
         names.append("prompt")
     if recipe.samples_answers:
-        names += [reward.column or GOLD_COLUMNS.get(str(reward.use)) for reward in recipe.rewards]
+        names += _gold_columns(recipe)
     elif recipe.method in ("dpo", "reward"):
         names += [*PAIR, RANKED]
     elif recipe.method == "kto":

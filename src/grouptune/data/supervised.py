@@ -1,8 +1,9 @@
 """A table's rows -> supervised episodes."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -14,11 +15,15 @@ from grouptune.data.left_out import Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.episodes import Chat, Episode, Image
-from grouptune.errors import InputError
+from grouptune.errors import InputError, RowError
 from grouptune.recipe.settings import DataSettings, ImageSettings
 
 IGNORED_LABEL = -100
 MASK_COLUMNS = ("completion_mask", "assistant_masks")
+OTHERS_MESSAGES = (
+    "messages of the completion that the model does not write, such as a tool's result. "
+    'To leave them out, set data.train_on = "assistant", or assistant_only_loss in a script'
+)
 
 
 class AnswerExamples(Examples):
@@ -46,25 +51,34 @@ class AnswerExamples(Examples):
         they stay apart, and the prefix tree shares what they still have in common.
         """
 
-        def exchanges(chat: Chat, inputs: TemplateInputs) -> list[Exchange]:
+        def exchanges(chat: Chat, inputs: TemplateInputs) -> Iterator[Exchange]:
             writer = TurnWriter(self._codec, inputs)
-            return [writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans]
+            return (writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans)
 
         def rendering(chat: Chat, inputs: TemplateInputs) -> Rendering:
-            parts = exchanges(chat, inputs)
+            parts = list(exchanges(chat, inputs))
             trained = {place: part.written for span, part in zip(spans, parts, strict=True) for place in range(*span)}
             return Rendering("".join(part.prompt + part.written for part in parts), trained)
 
-        found = exchanges(chat, inputs := _template_inputs(source))
-        self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
+        @cache
+        def last_prompt() -> tuple[int, ...]:
+            return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, may_continue, inputs))
+
+        inputs = _template_inputs(source)
+        limit = None if images_in(chat) else source.max_length  # an image beyond the limit must be refused
         episodes: list[Episode] = []
-        for (start, _), exchange in zip(spans, found, strict=True):
+        for count, ((start, end), exchange) in enumerate(zip(spans, exchanges(chat, inputs), strict=True), 1):
             prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]))
             written = self._with_chat_eos(self._codec.encode_after(exchange.prompt, exchange.written))
             episode = trained_from(len(prompt), prompt + written, images)
             if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                 episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
             episodes.append(episode)
+            # A later prompt may be shorter, if the template drops reasoning, but not if the last one starts like this.
+            if limit and count < len(spans) and len(prompt) >= limit and prompt[:limit] == last_prompt()[:limit]:
+                chat, spans = chat[:end], spans[:count]
+                break
+        self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
         return episodes
 
     def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,6 +96,7 @@ class SupervisedExamples(AnswerExamples):
         super().__init__(table, settings, codec, images)
         self._completion = Template(settings.completion, "data.completion") if settings.completion else None
         self._text_column, self._train_on = settings.text_column, settings.train_on
+        self._uses_system_column = False  # among the rows that have been read
         columns = table.columns
         is_sharegpt = "conversations" in columns and not {"messages", self._text_column} & {*columns}
         self._chat_column = "conversations" if is_sharegpt else "messages"
@@ -100,14 +115,22 @@ class SupervisedExamples(AnswerExamples):
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """The row's episodes, usually one. An episode is dropped if `max_length` cuts off all its trained tokens."""
+        whole = self.uncut_episodes(index, max_length)
+        try:
+            cut = [truncate(episode, max_length or len(episode.tokens)) for episode in whole]
+        except InputError as error:
+            raise RowError(f"{self.table.place(index)}: {error}") from None
+        return [episode for episode in cut if episode.chosen]
+
+    def uncut_episodes(self, index: int, max_length: int | None) -> list[Episode]:
+        """The row's episodes at their own length. A chat may end early, with a turn that lies beyond `max_length`."""
         with self._reading(index) as source:
             if source.images and self._read not in (self._prompt_completion, self._conversation):
                 raise InputError("an image needs messages, or a prompt and a completion")
-            whole = self._read(source)
-            if self._train_on == "all":
-                whole = [trained_from(1, episode.tokens, episode.images) for episode in whole]
-            cut = [truncate(episode, max_length or len(episode.tokens)) for episode in whole]
-        return [episode for episode in cut if episode.chosen]
+            whole = self._read(replace(source, max_length=max_length))
+        if self._train_on == "all":
+            whole = [trained_from(1, episode.tokens, episode.images) for episode in whole]
+        return [episode for episode in whole if episode.chosen]
 
     def _read_columns(self) -> set[str]:
         if self._read == self._prompt_completion:
@@ -117,7 +140,8 @@ class SupervisedExamples(AnswerExamples):
                 "tools",
             }
         if self._read == self._conversation:
-            return {self._chat_column, "tools", "chat_template_kwargs", *self._image_columns}
+            system = ["system"] if self._uses_system_column else []
+            return {self._chat_column, "tools", "chat_template_kwargs", *system, *self._image_columns}
         return {"input_ids", "labels", *MASK_COLUMNS} if self._read == self._tokenized else {self._text_column}
 
     def _plain_text(self, source: Source) -> list[Episode]:
@@ -131,11 +155,28 @@ class SupervisedExamples(AnswerExamples):
 
     def _conversation(self, source: Source) -> list[Episode]:
         chat = self._chat(source.row.get(self._chat_column), self._chat_column, source.index, source.images)
+        chat = self._with_system_column(source, chat)
+        if self._train_on == "assistant" and chat[0]["role"] == "assistant":
+            part = "the assistant's message that starts the chat, which has no prompt. Put a system message before it"
+            self.left_out.note(source.index, part, "Not trained in")
         if self._train_on in ("assistant", "completion"):
             return self._assistant_turns(source, chat, first=1 if self._train_on == "assistant" else len(chat) - 1)
 
         text = self._whole_chat(source, chat)
         return [trained_from(1, self._with_chat_eos(self._codec.encode(text, images_in(chat))), images_in(chat))]
+
+    def _with_system_column(self, source: Source, chat: Chat) -> Chat:
+        """ShareGPT's rows have their system message in a column of its own."""
+        system = source.row.get("system")
+        if not isinstance(system, str) or not system.strip() or chat[0]["content"] == system:
+            return chat
+        is_sharegpt = self._chat_column == "conversations" or source.row[self._chat_column][0].get("from")
+        if not is_sharegpt or any(message["role"] in ("system", "developer") for message in chat):
+            part = "the column 'system', which is read only for a ShareGPT chat without a system message"
+            self.left_out.note(source.index, part)
+            return chat
+        self._uses_system_column = True
+        return [{"role": "system", "content": system}, *chat]
 
     def _tokenized(self, source: Source) -> list[Episode]:
         row = source.row
@@ -174,6 +215,8 @@ class SupervisedExamples(AnswerExamples):
             raise InputError(
                 f"a completion must start with the assistant's message, not the role {completion[0]['role']!r}"
             )
+        if self._train_on != "all" and any(message["role"] != "assistant" for message in completion):
+            self.left_out.note(source.index, OTHERS_MESSAGES, "Trained in")
         return self._exchanges(source, chat, [(first, len(chat))], may_continue=True)
 
     def _assistant_turns(self, source: Source, chat: Chat, first: int) -> list[Episode]:

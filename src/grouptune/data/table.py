@@ -125,8 +125,8 @@ class Table:
 
     def digest(self) -> str:
         content = hashlib.sha256()
-        # Stored runs hold the digest of the rows with Arrow's nulls and the file's own line ends.
-        for row in replace(self, arrow_features=None, decode=self.digest_decode or self.decode):
+        # Stored runs hold the digest of the rows with Arrow's nulls, and the file's own line ends and column names.
+        for row in replace(self, arrow_features=None, wanted=(), decode=self.digest_decode or self.decode):
             content.update(json.dumps(row, sort_keys=True, default=_stable_text).encode())
         return content.hexdigest()
 

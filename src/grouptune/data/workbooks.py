@@ -13,10 +13,9 @@ from openpyxl.utils.escape import unescape
 
 from grouptune.data.column_names import count_wanted, folded
 from grouptune.data.grids import GridRow, find_header, grid_table, head_of
+from grouptune.data.splits import DEFAULT_SPLITS, may_stand_in
 from grouptune.data.table import Table
 from grouptune.errors import InputError
-
-DEFAULT_SPLITS = ("train", "test")
 
 
 def read_workbook(path: Path, wanted: Collection[str], split: str) -> Table:
@@ -32,7 +31,7 @@ def read_workbook(path: Path, wanted: Collection[str], split: str) -> Table:
 def _choose_sheet(sheets: list[Any], wanted: Collection[str], split: str, path: Path) -> Any:
     if named := [sheet for sheet in sheets if folded(sheet.title) == folded(split)]:
         return named[0]
-    if len(sheets) == 1:
+    if len(sheets) == 1 and split in DEFAULT_SPLITS:
         return sheets[0]
     ranks = {}
     for sheet in sheets:
@@ -40,7 +39,7 @@ def _choose_sheet(sheets: list[Any], wanted: Collection[str], split: str, path: 
         header = head[find_header(head, wanted)].cells if head else []
         ranks[sheet] = (count_wanted(header, wanted), sheet.sheet_state == "visible", len(head) > 1)
     best = [sheet for sheet in sheets if ranks[sheet] == max(ranks.values())]
-    if len(best) > 1 or split not in DEFAULT_SPLITS:
+    if len(best) > 1 or not may_stand_in(best[0].title, split):
         titles = [sheet.title for sheet in sheets]
         raise InputError(
             f"{path}: there is no sheet {split!r}. Name one of {titles!r:.200} in data.train_split or data.eval_split."

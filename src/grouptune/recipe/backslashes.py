@@ -8,8 +8,11 @@ from typing import Any
 ADVICE = "Put the string in single quotes, '...' or '''...''', in which a backslash is plain text."
 # \t and \n are often meant, so they count only as the start of a LaTeX command.
 LATEX = (
-    "text(?:bf|it|rm|tt|sf|style)?|t(?:imes|heta|anh?|au|frac|ilde|riangle|herefore|op)|to(?= )"
-    "|n(?:eq|abla|otin|eg|ewline|ewcommand|leq|geq|mid|oindent|onumber)|n[eu](?=[ _^{}$])"
+    "text(?:bf|it|rm|tt|sf|sc|style|color|normal|width|su(?:per|b)script)?"
+    "|t(?:imes|heta|anh?|au|ag|frac|binom|ilde|iny|riangle(?:q|left|right)?|herefore|op?)"
+    "|n(?:eq|abla|ot(?:in|ag)?|eg|ewline|ewcommand|leq|geq|mid|oindent|onumber|exists|parallel|subseteq)"
+    # A line may start with the letter e or u, as in "one\ne = 2".
+    r"|n[eu](?=[\d_^{}$]|\\[^n]| [^=:])|(?<=[ $(]\\)n[eu](?= )"
 )
 SUSPECT = re.compile(rf"\\\\|\\(?P<word>[bf][a-zA-Z]*|r[a-zA-Z]+|(?:{LATEX})(?![a-zA-Z]))")
 MARK = "\ufdd1"  # a noncharacter, which no text has

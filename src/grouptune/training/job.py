@@ -9,7 +9,7 @@ from grouptune.data.codec import Codec
 from grouptune.data.generated import EndlessTable
 from grouptune.data.images import ImageCodec
 from grouptune.data.order import EndlessOrder, RowOrder
-from grouptune.data.sources import hold_out, load_source, warn_of_suspect_cells
+from grouptune.data.sources import hold_out, load_source, warn_of_same_rows, warn_of_suspect_cells
 from grouptune.data.supervised import AnswerExamples
 from grouptune.data.table import Table
 from grouptune.distributed.workers import ALONE, Workers
@@ -49,6 +49,8 @@ def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
             train, held_out = hold_out(train, recipe, data.hold_out)
     if data.eval is not None:
         held_out = load_source(recipe, "eval")
+        if train:
+            warn_of_same_rows(train, held_out, recipe)
     tables = {"data.train": train.sample(data.train_rows, data.balance)} if train and for_training else {}
     return tables | ({"data.eval": held_out.sample(data.eval_rows, data.balance)} if held_out else {})
 
