@@ -8,8 +8,9 @@ import pytest
 
 import grouptune
 from grouptune.data.sources import load_source
+from grouptune.recipe.environment_settings import EnvironmentSettings
 from grouptune.recipe.loading import _known_keys, load_recipe
-from grouptune.recipe.settings import EnvironmentSettings, Recipe
+from grouptune.recipe.settings import Recipe
 
 ROOT = Path(__file__).parent.parent
 MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
@@ -18,10 +19,7 @@ MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 def test_every_key_is_in_the_manual():
     keys = list(_known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    tables = MANUAL + "".join(
-        (ROOT / "docs" / name).read_text(encoding="utf-8")
-        for name in ("objectives.md", "images.md", "environments.md", "preferences.md", "distillation.md")
-    )
+    tables = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     assert [key for key in leaves if f"`{key}`" not in tables] == []
 
 

@@ -10,7 +10,7 @@ import torch
 
 from grouptune.episodes import Answer, Prompt
 from grouptune.errors import InputError, TrainingError
-from grouptune.recipe.settings import RewardSettings
+from grouptune.recipe.reward_settings import RewardSettings
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 

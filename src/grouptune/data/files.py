@@ -15,7 +15,7 @@ from grouptune.data.text_files import cached_load_arguments, table_of_lines
 from grouptune.data.workbooks import read_workbook
 from grouptune.episodes import Row
 from grouptune.errors import InputError, first_line
-from grouptune.recipe.settings import DATA_SUFFIXES
+from grouptune.recipe.fields import DATA_SUFFIXES
 
 
 def load_table(

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from grouptune.data.gym_tasks import gym_task
 from grouptune.data.table import Table
 from grouptune.errors import InputError, RowError, first_line, suggestion
-from grouptune.recipe.settings import GYM_PREFIX, Recipe, callable_name
+from grouptune.recipe.fields import GYM_PREFIX, callable_name
+from grouptune.recipe.settings import Recipe
 from grouptune.usercode import Importer
 
 # Held-out rows take their seeds below SEEDS_PER_RUN, and training rows from there up, so the two never share one.

@@ -12,7 +12,9 @@ from grouptune.data.generated import SeededTable, generated_table
 from grouptune.data.row_kinds import PAIR, RANKED
 from grouptune.data.table import Table
 from grouptune.data.template import Template
-from grouptune.recipe.settings import GOLD_COLUMNS, Recipe, is_generated
+from grouptune.recipe.fields import is_generated
+from grouptune.recipe.reward_settings import GOLD_COLUMNS
+from grouptune.recipe.settings import Recipe
 
 log = logging.getLogger(__name__)
 

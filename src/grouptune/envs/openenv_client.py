@@ -11,7 +11,7 @@ from grouptune.data.template import Template
 from grouptune.envs.protocol import Unavailable
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
-from grouptune.recipe.settings import EnvironmentSettings
+from grouptune.recipe.environment_settings import EnvironmentSettings
 
 PARTS_KEY = "reward_parts"  # in an observation's metadata
 CONNECT_TIMEOUT = 10.0

@@ -18,7 +18,9 @@ from grouptune.envs.tools import CallReader, Toolbox
 from grouptune.envs.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
 from grouptune.episodes import Answer, Episode
 from grouptune.models.loading import ModelInfo
-from grouptune.recipe.settings import EnvironmentSettings, SamplingSettings, is_address
+from grouptune.recipe.environment_settings import EnvironmentSettings
+from grouptune.recipe.fields import is_address
+from grouptune.recipe.settings import SamplingSettings
 from grouptune.sampling.protocol import Feed
 from grouptune.usercode import Importer
 

@@ -9,7 +9,7 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from grouptune.envs.protocol import replace_surrogates
 from grouptune.errors import InputError, first_line
-from grouptune.recipe.settings import callable_name
+from grouptune.recipe.fields import callable_name
 
 Tool = Callable[..., Any]
 Message = dict[str, Any]

@@ -19,7 +19,7 @@ from grouptune.envs.schedule import Script
 from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
 from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
 from grouptune.errors import InputError, TrainingError, first_line
-from grouptune.recipe.settings import EnvironmentSettings
+from grouptune.recipe.environment_settings import EnvironmentSettings
 from grouptune.sampling.completions import Request
 from grouptune.sampling.draws import random_key
 from grouptune.usercode import CoroutineTimeout, finished

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
-from grouptune.recipe.settings import Recipe, Section
+from grouptune.recipe.fields import Section
+from grouptune.recipe.settings import Recipe
 from grouptune.redaction import redacted
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from grouptune.errors import InputError
-from grouptune.recipe.settings import Recipe, Section
+from grouptune.recipe.fields import Section
+from grouptune.recipe.settings import Recipe
 
 REINFORCING = ("grpo", "rloo")
 SAMPLING = (*REINFORCING, "distill")

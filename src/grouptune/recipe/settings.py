@@ -1,150 +1,30 @@
 """Every key of a recipe, with its type, range and default. docs/recipes.md explains them."""
 
-import os
-import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PrivateAttr,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, model_validator
 
+from grouptune.recipe.environment_settings import EnvironmentSettings
 from grouptune.recipe.extras import Extras
-
-LONGEST_WAIT = 1e6  # seconds
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
-# A name that ends in one of these is a file, even if it is missing. Any other dot may be part of a hub id.
-FILE_SUFFIXES = (
-    *DATA_SUFFIXES,
-    *(".jinja", ".jinja2", ".j2", ".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".pq", ".pkl", ".pickle"),
-    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".db", ".sqlite", ".xml", ".yaml", ".yml", ".toml", ".md", ".tab"),
-    *(".dat", ".pdf", ".docx", ".html"),
+from grouptune.recipe.fields import (
+    Count,
+    DataSource,
+    Encoding,
+    Fraction,
+    LocalPath,
+    Location,
+    MessageText,
+    NonNegative,
+    Pair,
+    Positive,
+    Schedule,
+    SecondModel,
+    Section,
+    TemplateText,
+    Text,
+    is_generated,
 )
-GYM_PREFIX = "reasoning-gym:"
-GOLD_COLUMNS = {"label": "label", "math": "answer"}  # the column that each built-in reward reads by default
-
-
-def _path(value: str, info: ValidationInfo) -> str:
-    folder = info.context["folder"] if info.context else Path()
-    path = folder / os.path.expanduser(value)
-    # A link keeps its own name, which says what kind of file it is.
-    return os.path.normpath(os.path.join(os.path.realpath(path.parent), path.name))
-
-
-def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
-    if not isinstance(value, str):
-        return value
-    could_be_hub_id = (
-        value.count("/") <= 1 and not value.startswith((".", "/", "~")) and not value.lower().endswith(FILE_SUFFIXES)
-    )
-    path = _path(value, info)
-    return value if could_be_hub_id and not os.path.exists(path) else path
-
-
-def _without_escapes(path: Any) -> Any:
-    if isinstance(path, str) and re.search(r"[\t\n]", path):  # as in "data\train.csv"
-        raise ValueError(f"the path {path!r:.80} holds a control character. Write / for \\, or use single quotes")
-    return path
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError(f'{name!r:.80} is not an encoding that Python knows, such as "cp1252" or "utf-16"') from None
-    return name
-
-
-def _template_text(text: str) -> str:
-    if control := re.search(r"[\a\b\f\v][a-z]+", text):  # a TOML file's are found in its source, with the others
-        raise ValueError(
-            f"{control[0]!r:.40} starts with a control character. Keep a backslash with single quotes in TOML, "
-            'or r"..." in Python'
-        )
-    return text
-
-
-def is_address(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
-
-
-def is_generated(source: Any) -> bool:
-    """True if a recipe's data source is a function, the name of one, or a task of reasoning-gym."""
-    return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
-
-
-def _data_source(value: Any, info: ValidationInfo) -> Any:
-    return _code_source(value, info) if is_generated(value) else _path_or_hub_id(value, info)
-
-
-def _code_source(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, str) and ".py:" in value and not is_address(value):
-        file, _, function = value.rpartition(":")
-        return f"{_path(file, info)}:{function}"
-    return value
-
-
-def callable_name(function: Callable[..., Any]) -> str:
-    inner = getattr(function, "func", function)  # a functools.partial has no name of its own
-    return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
-
-
-def _serialize_object(value: Any) -> str | None:
-    """The text that stands for a function or for in-memory rows in a saved recipe. Text and None pass through."""
-    if value is None or isinstance(value, str):
-        return value
-    return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
-
-
-def _name_or_model(value: Any) -> Any:
-    if value is not None and not (isinstance(value, str) and value) and not hasattr(value, "config"):
-        raise ValueError(f"give a model's name or folder, not {value!r:.80}")
-    return value
-
-
-def _serialize_model(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else f"<model {value.config.name_or_path}>"
-
-
-Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Pair = Annotated[tuple[Positive, Positive], Field(strict=False)]  # TOML has lists only
-Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
-Schedule = Literal[
-    "constant",
-    "linear",
-    "cosine",
-    "cosine_with_min_lr",
-    "cosine_warmup_with_min_lr",
-    "cosine_with_restarts",
-    "polynomial",
-    "inverse_sqrt",
-    "warmup_stable_decay",
-]
-TemplateText = Annotated[Text, AfterValidator(_template_text)]
-Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
-DataSource = Annotated[
-    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
-]
-SecondModel = Annotated[
-    Any, AfterValidator(_name_or_model), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_model)
-]
-Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+from grouptune.recipe.reward_settings import RewardSettings
 
 
 class ModelSettings(Section):
@@ -167,7 +47,7 @@ class AdapterSettings(Section):
 
 class MessageTemplate(Section):
     role: Text
-    content: Annotated[str, AfterValidator(_template_text)]
+    content: MessageText
 
 
 class DataSettings(Section):
@@ -178,7 +58,7 @@ class DataSettings(Section):
     train_split: Text = "train"
     eval_split: Text = "test"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
+    encoding: Encoding | None = None
     hold_out: Count | None = None
     train_rows: Count | None = None
     eval_rows: Count | None = None
@@ -236,46 +116,6 @@ class SamplingSettings(Section):
     eval_temperature: NonNegative = 0.0
     eval_group_size: Count = 1
     batch_size: Count = 128
-
-
-class RewardSettings(Section):
-    use: Code
-    name: Text | None = None
-    weight: float = 1.0
-    tags: Annotated[list[Tag], Field(min_length=1)] = ["think", "answer"]
-    column: Text | None = None
-    tag: Tag = "answer"
-    exact: bool = False
-    timeout: Positive = 5.0
-    free_tokens: Annotated[int, Field(ge=0)] = 0
-    threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
-    count_cost: NonNegative = 0.5
-    model: Location | None = None
-
-
-class EnvironmentSettings(Section):
-    use: Code | None = None
-    tools: list[Code] = []
-    response_template: dict[str, Any] | None = None
-    max_turns: Count = 8
-    max_tokens: Count | None = None
-    timeout: Annotated[float, Field(gt=0, le=LONGEST_WAIT)] = 60.0
-    max_outage: NonNegative = 300.0
-    threads: bool = True
-    eval_episodes: Annotated[int, Field(gt=0, le=100_000)] | None = None
-    eval_seed: Annotated[int, Field(ge=0, le=500_000)] = 0
-    action_field: Text | None = None
-    observation: Text | None = None
-
-    @model_validator(mode="after")
-    def _check_use_and_tools(self) -> Self:
-        if self.use is None and not self.tools:
-            raise ValueError("name an environment with 'use', or give 'tools'")
-        if (self.action_field or self.observation) and not is_address(self.use):
-            raise ValueError("action_field and observation are for an OpenEnv server, which 'use' names by its address")
-        if bare := [tool for tool in self.tools if isinstance(tool, str) and ".py:" not in tool]:
-            raise ValueError(f'name a tool as "file.py:function", not {bare[0]!r}')
-        return self
 
 
 class ObjectiveSettings(Section):
@@ -363,7 +203,7 @@ class RunSettings(Section):
 
 class Recipe(Section):
     method: Literal["grpo", "sft", "rloo", "dpo", "kto", "reward", "distill"] = "grpo"
-    output_dir: Annotated[Text, AfterValidator(_without_escapes), AfterValidator(_path)]
+    output_dir: LocalPath
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
     adapter: AdapterSettings | None = None

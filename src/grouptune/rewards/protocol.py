@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from grouptune.episodes import Answer, Row
-from grouptune.recipe.settings import RewardSettings
+from grouptune.recipe.reward_settings import RewardSettings
 
 
 @dataclass(frozen=True)

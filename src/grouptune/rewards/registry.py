@@ -7,7 +7,8 @@ from pathlib import Path
 
 from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
-from grouptune.recipe.settings import RewardSettings, callable_name
+from grouptune.recipe.fields import callable_name
+from grouptune.recipe.reward_settings import RewardSettings
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import BUILT_IN, Reward, Setup
 from grouptune.usercode import Importer

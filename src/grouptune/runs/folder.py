@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 
 from grouptune.distributed.workers import Workers
 from grouptune.errors import InputError
-from grouptune.recipe.settings import Recipe, is_address
+from grouptune.recipe.fields import is_address
+from grouptune.recipe.settings import Recipe
 from grouptune.redaction import redacted
 from grouptune.runlog.files import PARTIAL, to_json, write_file
 from grouptune.runlog.recipe_facts import RECIPE_FILE

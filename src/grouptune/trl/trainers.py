@@ -14,7 +14,8 @@ from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model
 from grouptune.recipe.extras import Extras
-from grouptune.recipe.settings import Recipe, callable_name
+from grouptune.recipe.fields import callable_name
+from grouptune.recipe.settings import Recipe
 from grouptune.trl.base import Trainer
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.options import review

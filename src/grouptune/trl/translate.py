@@ -6,8 +6,9 @@ from typing import Any, TypeVar, get_args
 from grouptune.envs.pool import Pool
 from grouptune.errors import InputError
 from grouptune.objectives.losses import LOSSES
+from grouptune.recipe.fields import LONGEST_WAIT, Schedule
 from grouptune.recipe.loading import load_recipe
-from grouptune.recipe.settings import LONGEST_WAIT, Recipe, Schedule
+from grouptune.recipe.settings import Recipe
 from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
 
 T = TypeVar("T")

@@ -1,0 +1,40 @@
+"""What every command prints to stderr, and its exit status."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from grouptune.errors import InputError, TrainingError
+from grouptune.interrupts import Interrupted
+from grouptune.report.terminal import printable
+
+
+def is_first_worker() -> bool:
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        if is_first_worker() or getattr(record, "is_local", False):  # the others would only repeat the first
+            typer.echo(prefix + printable(self.format(record)), err=True)
+
+
+@contextmanager
+def report_errors() -> Iterator[None]:
+    """Print log records, and turn an expected error into one message and an exit status."""
+    logger, handler = logging.getLogger("grouptune"), _StderrHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    except (InputError, TrainingError) as error:
+        typer.echo(f"error: {printable(str(error))}", err=True)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.number) from None
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,138 @@
+"""The types of a recipe's values: ranges, paths that start at the recipe's folder, and names of code."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationInfo
+
+LONGEST_WAIT = 1e6  # seconds
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
+# A name that ends in one of these is a file, even if it is missing. Any other dot may be part of a hub id.
+FILE_SUFFIXES = (
+    *DATA_SUFFIXES,
+    *(".jinja", ".jinja2", ".j2", ".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".pq", ".pkl", ".pickle"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".db", ".sqlite", ".xml", ".yaml", ".yml", ".toml", ".md", ".tab"),
+    *(".dat", ".pdf", ".docx", ".html"),
+)
+GYM_PREFIX = "reasoning-gym:"
+
+
+def _path(value: str, info: ValidationInfo) -> str:
+    folder = info.context["folder"] if info.context else Path()
+    path = folder / os.path.expanduser(value)
+    # A link keeps its own name, which says what kind of file it is.
+    return os.path.normpath(os.path.join(os.path.realpath(path.parent), path.name))
+
+
+def _path_or_hub_id(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return value
+    could_be_hub_id = (
+        value.count("/") <= 1 and not value.startswith((".", "/", "~")) and not value.lower().endswith(FILE_SUFFIXES)
+    )
+    path = _path(value, info)
+    return value if could_be_hub_id and not os.path.exists(path) else path
+
+
+def _without_escapes(path: Any) -> Any:
+    if isinstance(path, str) and re.search(r"[\t\n]", path):  # as in "data\train.csv"
+        raise ValueError(f"the path {path!r:.80} holds a control character. Write / for \\, or use single quotes")
+    return path
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'{name!r:.80} is not an encoding that Python knows, such as "cp1252" or "utf-16"') from None
+    return name
+
+
+def _template_text(text: str) -> str:
+    if control := re.search(r"[\a\b\f\v][a-z]+", text):  # a TOML file's are found in its source, with the others
+        raise ValueError(
+            f"{control[0]!r:.40} starts with a control character. Keep a backslash with single quotes in TOML, "
+            'or r"..." in Python'
+        )
+    return text
+
+
+def is_address(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
+
+
+def is_generated(source: Any) -> bool:
+    """True if a recipe's data source is a function, the name of one, or a task of reasoning-gym."""
+    return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
+
+
+def _data_source(value: Any, info: ValidationInfo) -> Any:
+    return _code_source(value, info) if is_generated(value) else _path_or_hub_id(value, info)
+
+
+def _code_source(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and ".py:" in value and not is_address(value):
+        file, _, function = value.rpartition(":")
+        return f"{_path(file, info)}:{function}"
+    return value
+
+
+def callable_name(function: Callable[..., Any]) -> str:
+    inner = getattr(function, "func", function)  # a functools.partial has no name of its own
+    return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
+
+
+def _serialize_object(value: Any) -> str | None:
+    """The text that stands for a function or for in-memory rows in a saved recipe. Text and None pass through."""
+    if value is None or isinstance(value, str):
+        return value
+    return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
+
+
+def _name_or_model(value: Any) -> Any:
+    if value is not None and not (isinstance(value, str) and value) and not hasattr(value, "config"):
+        raise ValueError(f"give a model's name or folder, not {value!r:.80}")
+    return value
+
+
+def _serialize_model(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else f"<model {value.config.name_or_path}>"
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Pair = Annotated[tuple[Positive, Positive], Field(strict=False)]  # TOML has lists only
+Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Schedule = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+TemplateText = Annotated[Text, AfterValidator(_template_text)]
+LocalPath = Annotated[Text, AfterValidator(_without_escapes), AfterValidator(_path)]
+Encoding = Annotated[Text, AfterValidator(_text_encoding)]
+MessageText = Annotated[str, AfterValidator(_template_text)]
+Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
+DataSource = Annotated[
+    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
+]
+SecondModel = Annotated[
+    Any, AfterValidator(_name_or_model), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_model)
+]
+Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainSerializer(_serialize_object)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
