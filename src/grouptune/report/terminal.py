@@ -14,14 +14,27 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from grouptune.redaction import redacted
 from grouptune.runlog.samples import SavedAnswer, SavedGroup, prompt_text
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# All that would move, reorder or hide text. Tabs, line ends and the joiners that emoji and Persian need stay.
+CONTROL_CHARACTERS = re.compile(
+    r"""[\x00-\x08\x0b-\x1f\x7f-\x9f]
+    | [\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f]  # marks, overrides and isolates of the writing direction
+    | [\u2028\u2029]  # line and paragraph separators
+    | [\u200b\u2060-\u2064\ufeff\ufff9-\ufffb\U000e0000-\U000e007f]  # invisible
+    | [\ud800-\udfff]  # lone surrogates, which JSON and file names can hold and UTF-8 cannot""",
+    re.VERBOSE,
+)
 MAX_RECALLS_SHOWN = 12
 SMOOTHING = 0.8
 
 
+def escaped(text: str) -> str:
+    """`text` with each control character written as in Python, such as \\x1b or \\u202e."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def printable(text: str) -> str:
     """`text` with control characters escaped and secrets redacted, so that it is safe to print in a terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redacted(text))
+    return escaped(redacted(text))
 
 
 def describe_evaluation(metrics: Mapping[str, float]) -> str:

@@ -21,7 +21,7 @@ def encodable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return encodable(printable(text)).replace("\n", "\\n")
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def describe_run(diagnosis: Diagnosis) -> str:
