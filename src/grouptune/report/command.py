@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 from rich.console import Console
+from rich.text import Text
 
 from grouptune.doctor.diagnose import Diagnosis, diagnose
 from grouptune.doctor.findings import SEVERITIES
 from grouptune.errors import InputError
+from grouptune.report.ranking import rank_runs, ranking_text
 from grouptune.report.summary import print_summary
 from grouptune.report.wording import one_line
 from grouptune.runlog.files import to_json
@@ -31,6 +33,8 @@ def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str 
             print(_json_line(log, diagnosis))
         else:
             print_summary(Console(), log, diagnosis)
+    if len(runs) > 1 and not as_json:
+        Console().print(Text(ranking_text(rank_runs([log for log, _ in runs]))), soft_wrap=True)
     if html and runs:
         from grouptune.report.page import write_report  # Jinja2 takes a tenth of the time that a diagnosis may
 
