@@ -1,4 +1,4 @@
-"""Tell the recipes on a command line from the overrides."""
+"""Tell the recipes and runs on a command line from the overrides."""
 
 import os
 import re
@@ -7,11 +7,11 @@ from grouptune.errors import InputError
 
 
 def split_recipes_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
-    overrides = [text for text in arguments if re.match(r"[\w.\s-]+=", text) and not os.path.isfile(text)]
-    recipes = [text for text in arguments if text not in overrides]
-    if not recipes:
-        raise InputError("name a recipe file")
-    return recipes, overrides
+    overrides = [text for text in arguments if re.match(r"[\w.\s-]+=", text) and not os.path.exists(text)]
+    paths = [text for text in arguments if text not in overrides]
+    if not paths:
+        raise InputError("name a recipe file or a run folder")
+    return paths, overrides
 
 
 def one_recipe(arguments: list[str]) -> tuple[str, list[str]]:

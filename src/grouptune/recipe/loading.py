@@ -1,4 +1,4 @@
-"""A TOML file or a mapping, with overrides -> a Recipe, or one message that says what is wrong."""
+"""A TOML file, a run folder or a mapping, with overrides -> a Recipe, or one message that says what is wrong."""
 
 import difflib
 import os
@@ -15,28 +15,60 @@ from grouptune.errors import InputError, suggestion
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
 from grouptune.recipe.fields import Section
 from grouptune.recipe.settings import Recipe
+from grouptune.recipe.stored import RECIPE_FILE, named_run, require_whole, stored_values
 from grouptune.redaction import redacted
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+Override = str | tuple[str, Any]  # "key=value", or the two parsed
 
 MAX_RECIPE_BYTES = 10_000_000
 
 
-def load_recipe(source: RecipeSource, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, runnable: bool = True) -> Recipe:
+    """With `runnable` off, a run's recipe may lack what could not be saved, such as rows that were in memory."""
     if isinstance(source, Mapping):
-        name, folder, values = "recipe", Path(), _editable_copy(source)
+        run, name, values = None, "recipe", _editable_copy(source)
     else:
-        name, folder, values = str(source), Path(source).parent, _read(Path(source))
+        run, name = named_run(source), str(source)
+        values = stored_values(run) if run else _read(Path(source))
     for override in overrides:
-        _apply_override(override, values)
+        _apply_override(*(parse_override(override) if isinstance(override, str) else override), values)
+    if run and runnable:
+        require_whole(values, run)
     try:
-        return Recipe.model_validate(values, context={"folder": folder})
+        return Recipe.model_validate(values, context={"folder": paths_start(source)})
     except ValidationError as error:
         raise InputError(redacted(f"{name}: {_explain(error)}")) from None
 
 
+def paths_start(source: RecipeSource) -> Path:
+    """The folder at which the relative paths of a recipe and its overrides start."""
+    return Path() if isinstance(source, Mapping) or named_run(source) else Path(source).parent
+
+
+def override_key(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    """The key and the value of "key=value". A value that is not valid TOML is a string."""
+    key, (_, equals, text) = override_key(override), override.partition("=")
+    if not equals or not key:
+        raise InputError(f"override {override!r} is not of the form key=value")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return key, text
+    if problem := misread_backslash(f"value = {text}"):
+        raise InputError(f"override {key}{problem.removeprefix('value')}")
+    return key, value
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
+        if path.is_dir():
+            hint = f" Its run is {path.parent}." if named_run(path.parent) else ""
+            raise InputError(f"{path} is neither a recipe nor a run folder, which has a {RECIPE_FILE}.{hint}")
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path}: a recipe may have up to 10 MB. Is this a data file?")
         values = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
@@ -75,27 +107,16 @@ def _editable_copy(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _apply_override(override: str, values: dict[str, Any]) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"override {override!r} is not of the form key=value")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text
-    else:
-        if problem := misread_backslash(f"value = {text}"):
-            raise InputError(f"override {key.strip()}{problem.removeprefix('value')}")
-
-    *parents, last = key.strip().split(".")
+def _apply_override(key: str, value: Any, values: dict[str, Any]) -> None:
+    *parents, last = key.split(".")
     table: Any = values
     try:
         for part in parents:
             table = table[int(part)] if isinstance(table, list) else table.setdefault(part, {})
-        table[int(last) if isinstance(table, list) else last] = value
+        table[int(last) if isinstance(table, list) else last] = _editable_copy(value)
     except (ValueError, IndexError, TypeError, AttributeError):
         raise InputError(
-            f"override {override!r} names nothing in the recipe. Items of a list count from 0, as in rewards.0.weight"
+            f"override {key!r} names nothing in the recipe. Items of a list count from 0, as in rewards.0.weight"
         ) from None
     if parents == ["run"] and last in ("steps", "epochs"):  # either one replaces the other
         table.pop("epochs" if last == "steps" else "steps", None)

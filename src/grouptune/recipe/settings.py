@@ -188,6 +188,8 @@ class RunSettings(Section):
     log_every: Count = 1
     keep_best: Text | None = None
     print_samples: Annotated[int, Field(ge=0)] = 0
+    report_to: list[Text] | Text = []
+    project: Text = "grouptune"
     stop_on: list[str] = []
     diagnostics: bool = False
     activation_checkpointing: bool = False
