@@ -5,10 +5,9 @@ import time
 
 import numpy as np
 import pytest
-import tiny
 import torch
+from tiny_rewards import answers, scores
 
-from grouptune.episodes import Answer, Prompt
 from grouptune.errors import InputError, TrainingError
 from grouptune.recipe.reward_settings import RewardSettings
 from grouptune.rewards.registry import build_rewards
@@ -17,18 +16,9 @@ from grouptune.rewards.runner import RewardRunner
 LABELS = ["joy", "anger", "very good", "good", "Sci/Tech", "喜び"]
 
 
-def answers(*texts, lead_in="", line=1, content="Q", **row):
-    prompt = Prompt(row, f"rows.jsonl, line {line}", content, (5,), lead_in)
-    return [Answer(prompt, tiny.episode([5], [6, 7]), text) for text in texts]
-
-
 def runner(*uses, labels=LABELS, **keys):
     settings = [RewardSettings(use=use, **keys) for use in uses]
     return RewardRunner(build_rewards(settings, [[{"label": x} for x in labels]], ["label"], max_tokens=3))
-
-
-def scores(rewards, batch):
-    return [None if math.isnan(value) else value for value in rewards.score(batch).values[:, 0].tolist()]
 
 
 @pytest.mark.parametrize(

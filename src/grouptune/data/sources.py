@@ -13,7 +13,6 @@ from grouptune.data.row_kinds import PAIR, RANKED
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.recipe.fields import is_generated
-from grouptune.recipe.reward_settings import GOLD_COLUMNS
 from grouptune.recipe.settings import Recipe
 
 log = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ def _template_fields(recipe: Recipe) -> list[str]:
 
 
 def _gold_columns(recipe: Recipe) -> list[str]:
-    names = (reward.column or GOLD_COLUMNS.get(str(reward.use)) for reward in recipe.rewards)
+    names = (reward.gold_column for reward in recipe.rewards)
     return list(filter(None, names)) if recipe.samples_answers else []
 
 
@@ -122,7 +121,7 @@ def _wanted_columns(recipe: Recipe) -> list[str]:
     if not data.prompt and not (recipe.environment and recipe.environment.use):
         names.append("prompt")
     if recipe.samples_answers:
-        names += _gold_columns(recipe)
+        names += [*_gold_columns(recipe), *(name for reward in recipe.rewards for name in reward.field_columns)]
     elif recipe.method in ("dpo", "reward"):
         names += [*PAIR, RANKED]
     elif recipe.method == "kto":

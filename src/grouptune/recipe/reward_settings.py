@@ -1,12 +1,16 @@
 """The keys of a [[rewards]] table."""
 
-from typing import Annotated
+import warnings
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from grouptune.recipe.fields import Code, Location, NonNegative, Positive, Section, Tag, Text
+from grouptune.recipe.fields import Code, LocalPath, Location, NonNegative, Positive, Section, Tag, Text
 
 GOLD_COLUMNS = {"label": "label", "math": "answer"}  # the column that each built-in reward reads by default
+
+# pydantic's models have a deprecated method of this name.
+warnings.filterwarnings("ignore", 'Field name "schema" in "RewardSettings" shadows')
 
 
 class RewardSettings(Section):
@@ -22,3 +26,14 @@ class RewardSettings(Section):
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
     count_cost: NonNegative = 0.5
     model: Location | None = None
+    fields: list[Text] = []
+    schema: LocalPath | dict[str, Any] | None = None  # type: ignore[assignment]
+
+    @property
+    def gold_column(self) -> str | None:
+        return self.column or GOLD_COLUMNS.get(str(self.use))
+
+    @property
+    def field_columns(self) -> list[str]:
+        """Those of `fields` that are columns. With a gold object in `column`, they are its keys instead."""
+        return [] if self.use == "json" and self.column else self.fields

@@ -36,13 +36,13 @@ class LabelReward:
     def _score(self, answer: Answer) -> float | None:
         if not (label := label_text(answer.prompt.row.get(self.column))):
             return None
-        gold, final = _normalize(label), " ".join(final_answer(answer, self._tag).split())
-        if gold in (_normalize(final), _normalize(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
+        gold, final = comparable(label), " ".join(final_answer(answer, self._tag).split())
+        if gold in (comparable(final), comparable(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
             return 1.0
-        return float(not self._exact and set(map(_normalize, self._mention.findall(final))) == {gold})
+        return float(not self._exact and set(map(comparable, self._mention.findall(final))) == {gold})
 
 
-def _normalize(text: str) -> str | Decimal:
+def comparable(text: str) -> str | Decimal:
     """A label in comparable form: 1,234 equals 1234 and 1.0 equals 1, but a code such as 007 does not equal 7."""
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else label_text(text)
 

@@ -1,6 +1,6 @@
 """The interface of a reward, and the registration of built-in ones."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,13 +22,28 @@ class Reward(Protocol):
         """One number for each answer, or None where the reward does not apply."""
 
 
+class Rows(Protocol):
+    """The training or held-out rows, which a reward may check before the run starts."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+    def place(self, index: int) -> str:
+        """Where a row is, for messages."""
+
+    def require(self, column: str, purpose: str) -> None:
+        """Raise InputError if no row has this column."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """The arguments for constructing a built-in reward."""
 
     settings: RewardSettings
     name: str
-    tables: Sequence[Iterable[Row]]
+    tables: Sequence[Rows]
     max_tokens: int
 
 

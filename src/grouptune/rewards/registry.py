@@ -2,15 +2,14 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from grouptune.episodes import Row
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.fields import callable_name
 from grouptune.recipe.reward_settings import RewardSettings
 from grouptune.rewards.functions import FunctionReward
-from grouptune.rewards.protocol import BUILT_IN, Reward, Setup
+from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, Setup
 from grouptune.usercode import Importer
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
@@ -31,25 +30,31 @@ def check_reward(reward: RewardSettings) -> None:
             raise InputError(f"rewards: {key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
 
 
+def reward_names(settings: Sequence[RewardSettings]) -> list[str]:
+    """Each reward's name in the log. Namesakes are numbered."""
+    names: list[str] = []
+    for reward in settings:
+        use, copy = reward.use, 1
+        name = base = reward.name or (use.rpartition(":")[2] if isinstance(use, str) else callable_name(use))
+        while name in names:
+            copy += 1
+            name = f"{base}_{copy}"
+        names.append(name)
+    return names
+
+
 def build_rewards(
     settings: Sequence[RewardSettings],
-    tables: Sequence[Iterable[Row]],
+    tables: Sequence[Rows],
     columns: Sequence[str],
     max_tokens: int,
     importer: Importer | None = None,
 ) -> dict[str, Reward]:
     rewards: dict[str, Reward] = {}
     importer = importer or Importer()
-    for reward in settings:
+    for name, reward in zip(reward_names(settings), settings, strict=True):
         check_reward(reward)
-        use = reward.use
-        name = base = reward.name or (use.rpartition(":")[2] if isinstance(use, str) else callable_name(use))
-        copy = 1
-        while name in rewards:
-            copy += 1
-            name = f"{base}_{copy}"
-
-        if not isinstance(use, str):
+        if not isinstance(use := reward.use, str):
             rewards[name] = FunctionReward(use, name, columns)
         elif ".py:" in use:
             rewards[name] = FunctionReward(importer.find(use), name, columns)

@@ -1,0 +1,39 @@
+"""Check the gold values of all rows before a run starts, so that a bad one is not met in the middle of it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from grouptune.episodes import Row, is_missing
+from grouptune.errors import InputError
+from grouptune.rewards.protocol import Setup
+
+log = logging.getLogger(__name__)
+
+
+def is_empty(value: Any) -> bool:
+    return is_missing(value) or (isinstance(value, str) and not value.strip())
+
+
+def check_gold(setup: Setup, columns: Sequence[str], read: Callable[[Row], object]) -> None:
+    """Refuse a missing column or an unreadable row, and warn of rows without a gold value.
+
+    `read` returns a row's gold value or None, and raises ValueError to say what is wrong with it.
+    """
+    named = " and ".join(map(repr, columns))
+    for table in setup.tables:
+        for column in columns:
+            table.require(column, f"the reward {setup.name!r}")
+        empty, count = [], 0
+        for count, row in enumerate(table, 1):
+            try:
+                empty += [count - 1] * (read(row) is None)
+            except ValueError as error:
+                raise InputError(f"{table.place(count - 1)}: for the reward {setup.name!r}, {error}") from None
+        if len(empty) == count:
+            raise InputError(f"{table.name}: every row has an empty {named}, which the reward {setup.name!r} needs")
+        if empty:
+            log.warning(
+                f"The reward {setup.name!r} will not score {len(empty)} rows with an empty {named}, "
+                f"the first at {table.place(empty[0])}."
+            )

@@ -1,0 +1,29 @@
+"""Score written answers with a reward as a recipe would name it."""
+
+import math
+
+import tiny
+
+from grouptune.data.table import Table
+from grouptune.episodes import Answer, Prompt
+from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.rewards.registry import build_rewards
+from grouptune.rewards.runner import RewardRunner
+
+
+def answers(*texts, lead_in="", line=1, content="Q", **row):
+    prompt = Prompt(row, f"rows.jsonl, line {line}", content, (5,), lead_in)
+    return [Answer(prompt, tiny.episode([5], [6, 7]), text) for text in texts]
+
+
+def runner_on(rows, use, **keys):
+    table = Table("rows.jsonl", rows, unit="line", kept=range(len(rows)))
+    return RewardRunner(build_rewards([RewardSettings(use=use, **keys)], [table], table.columns, max_tokens=3))
+
+
+def scores(rewards, batch):
+    return [None if math.isnan(value) else value for value in rewards.score(batch).values[:, 0].tolist()]
+
+
+def score(text, row, use, lead_in="", **keys):
+    return scores(runner_on([row], use, **keys), answers(text, lead_in=lead_in, **row))[0]
