@@ -1,5 +1,6 @@
 """What every command prints to stderr, and its exit status."""
 
+import errno
 import logging
 import os
 from collections.abc import Iterator
@@ -7,9 +8,12 @@ from contextlib import contextmanager
 
 import typer
 
-from grouptune.errors import InputError, TrainingError
+from grouptune.errors import InputError, TrainingError, system_error, system_fault
 from grouptune.interrupts import Interrupted
 from grouptune.report.terminal import printable
+
+WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def is_first_worker() -> bool:
@@ -36,5 +40,12 @@ def report_errors() -> Iterator[None]:
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except Interrupted as stop:
         raise typer.Exit(128 + stop.number) from None
+    except BrokenPipeError:  # as under `| head`. typer ends quietly
+        raise
+    except Exception as error:
+        if not isinstance(refusal := system_error(error) or error, OSError):
+            raise
+        typer.echo(f"error: {printable(system_fault(refusal))}", err=True)
+        raise typer.Exit(2 if refusal.errno in (*WRONG_PATH, *NOT_ALLOWED) else 1) from None
     finally:
         logger.removeHandler(handler)

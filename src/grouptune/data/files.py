@@ -1,5 +1,6 @@
 """Data files and hub sets -> tables, with values as they were written."""
 
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from huggingface_hub import constants
 
 from grouptune.data.csv_files import read_csv
 from grouptune.data.json_files import read_json
@@ -14,7 +16,7 @@ from grouptune.data.table import TOO_DEEP, Table
 from grouptune.data.text_files import cached_load_arguments, table_of_lines
 from grouptune.data.workbooks import read_workbook
 from grouptune.episodes import Row
-from grouptune.errors import InputError, first_line
+from grouptune.errors import InputError, cache_fault, first_line
 from grouptune.recipe.fields import DATA_SUFFIXES
 
 
@@ -53,8 +55,13 @@ def load_table(
 
 def _from_file(path: Path, split: str, delimiter: str | None, encoding: str, wanted: Sequence[str]) -> Table:
     suffix = path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"{path}: {'this is a folder; name a file in it' if path.exists() else 'No such file'}")
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if not stat.S_ISREG(mode):
+        kind = "a folder; name a file in it" if stat.S_ISDIR(mode) else "a pipe or a device; save its rows as a file"
+        raise InputError(f"{path}: this is {kind}")
     if suffix not in DATA_SUFFIXES:
         raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(DATA_SUFFIXES)}.")
     with path.open("rb") as file:
@@ -94,6 +101,10 @@ def _as_input_errors(source: str, encoding: str) -> Iterator[None]:
     except RecursionError:
         raise InputError(f"{source}: {TOO_DEEP}") from None
     except Exception as error:  # `datasets` passes on the errors of Arrow and the hub's client
+        if fault := cache_fault(
+            error, HF_DATASETS_CACHE=datasets.config.HF_DATASETS_CACHE, HF_HUB_CACHE=constants.HF_HUB_CACHE
+        ):
+            raise InputError(f"{source}: {fault}") from error
         wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
         cause = error.__cause__ if wrapped and error.__cause__ else error
         if isinstance(cause, UnicodeError):

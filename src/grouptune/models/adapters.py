@@ -28,6 +28,10 @@ PROMPT_KINDS = (PeftType.PROMPT_TUNING, PeftType.PREFIX_TUNING, PeftType.P_TUNIN
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
+# peft imports bitsandbytes for any LoRA layer, and on some CPUs that import warns of a missing 4-bit kernel. Even a
+# quantised run never calls that kernel, as it has no backward pass: see `unwrap_model`.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+
 
 def require_bitsandbytes(purpose: str) -> None:
     if importlib.util.find_spec("bitsandbytes") is None:

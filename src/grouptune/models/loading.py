@@ -23,6 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from grouptune.backends.choice import choose_device, choose_dtype
 from grouptune.errors import InputError
@@ -98,10 +99,11 @@ def load_info(
         tokenizer.chat_template = read_chat_template(chat_template, **without_place(hub))
         if not isinstance(processor, str):
             processor.chat_template = tokenizer.chat_template
-    try:
-        holder = _holder(source, "generation_config.json")
-        generation = GenerationConfig.from_pretrained(holder.name, **holder.options)
-    except OSError:  # the file is optional
+    holder = _holder(source, GENERATION_CONFIG_NAME)
+    if holder.file(GENERATION_CONFIG_NAME):  # it is optional, but one that cannot be read would lose stop tokens
+        with as_input_errors(f"model {holder.name}"):
+            generation = GenerationConfig.from_pretrained(holder.name, **holder.options)
+    else:
         generation = GenerationConfig.from_model_config(config)
     info = describe_model(config, generation, tokenizer, processor)
     return info if base is source else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))

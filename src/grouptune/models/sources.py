@@ -12,9 +12,9 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import HF_MODULES_CACHE, cached_file
 
-from grouptune.errors import InputError, first_line
+from grouptune.errors import InputError, cache_fault, causes, first_line
 
 PLACE_KEYS = ("revision", "subfolder")  # these belong to one repository
 ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # and these hold for any
@@ -104,11 +104,10 @@ def _cause(error: BaseException, name: str) -> str:
             "it comes with code of its own. If you trust that, set model.trust_remote_code = true, "
             "or for export --trust-remote-code."
         )
-    causes = [error]
-    while cause := causes[-1].__cause__:
-        causes.append(cause)
-    if any(isinstance(cause, GatedRepoError) for cause in causes):
+    if fault := cache_fault(error, HF_HUB_CACHE=constants.HF_HUB_CACHE, HF_MODULES_CACHE=HF_MODULES_CACHE):
+        return fault
+    if any(isinstance(cause, GatedRepoError) for cause in causes(error)):
         return f"it is gated. Ask for access at {constants.ENDPOINT}/{name}, and then {LOG_IN}."
-    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes(error)):
         return f"cannot be loaded: it is neither a folder nor a model at {constants.ENDPOINT}. If private, {LOG_IN}."
     return f"cannot be loaded: {first_line(error)}"

@@ -1,6 +1,5 @@
 """What surrounds every public call: quiet libraries, and plain words for a lack of memory or disk."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from grouptune.backends.reference.backend import is_out_of_memory
-from grouptune.errors import TrainingError
-
-NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+from grouptune.errors import NO_ROOM, TrainingError
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def running() -> Iterator[None]:
             ) from error
         # The writers of weights and tokenizers give the system's error as text only.
         is_writing = isinstance(error, OSError | SafetensorError) or type(error) is Exception
-        if is_writing and (cause := next((text for text in NO_ROOM if text in str(error)), None)):
+        if is_writing and (cause := next((text for text in map(os.strerror, NO_ROOM) if text in str(error)), None)):
             raise TrainingError(f"{cause}. The checkpoints so far are whole: make room, and run it again.") from error
         raise
     finally:
