@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationInfo, field_validator
 
 LONGEST_WAIT = 1e6  # seconds
+SMALLEST, LARGEST = 1e-30, 1e30  # of any number but 0. fp32 holds these, with room for a product
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
 # A name that ends in one of these is a file, even if it is missing. Any other dot may be part of a hub id.
 FILE_SUFFIXES = (
@@ -103,7 +104,14 @@ def _serialize_model(value: Any) -> str | None:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]  # a limit or an interval, for which a huge number means "never"
+Size = Annotated[int, Field(gt=0, le=1_000_000)]  # of something that is made in full, such as a step's rows
+Multiple = Annotated[int, Field(gt=0, le=65_536)]  # the same, of something that there is for each row or layer
+Steps = Annotated[int, Field(gt=0, le=10**10)]
+Epochs = Annotated[float, Field(ge=1e-6, le=1e6)]
+Rate = Annotated[float, Field(ge=0, le=1000)]  # AdamW moves each weight by about this much in a step
+Weight = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
+Seconds = Annotated[float, Field(gt=0, le=LONGEST_WAIT)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -136,3 +144,13 @@ Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainS
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @field_validator("*")
+    @classmethod
+    def _check_magnitude(cls, value: Any) -> Any:
+        """Refuse a number that fp32 would turn into 0 or infinity, under any key and whatever its own range."""
+        for number in value if isinstance(value, tuple) else (value,):
+            if isinstance(number, int | float) and number and not SMALLEST <= abs(number) <= LARGEST:
+                size = "large" if abs(number) > LARGEST else "small"
+                raise ValueError(f"the number is too {size}: other than 0, it must be from {SMALLEST} to {LARGEST}")
+        return value

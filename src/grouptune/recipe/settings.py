@@ -10,18 +10,24 @@ from grouptune.recipe.fields import (
     Count,
     DataSource,
     Encoding,
+    Epochs,
     Fraction,
     LocalPath,
     Location,
     MessageText,
+    Multiple,
     NonNegative,
     Pair,
     Positive,
+    Rate,
     Schedule,
     SecondModel,
     Section,
+    Size,
+    Steps,
     TemplateText,
     Text,
+    Weight,
     is_generated,
 )
 from grouptune.recipe.reward_settings import RewardSettings
@@ -38,7 +44,7 @@ class ModelSettings(Section):
 
 
 class AdapterSettings(Section):
-    rank: Count = 16
+    rank: Multiple = 16
     alpha: Count = 32
     dropout: Fraction = 0.0
     target_modules: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
@@ -106,7 +112,7 @@ class ImageSettings(Section):
 
 
 class SamplingSettings(Section):
-    group_size: Count = 8
+    group_size: Multiple = 8
     max_tokens: Count = 256
     temperature: Positive = 1.0
     top_k: Annotated[int, Field(ge=0)] = 0
@@ -114,7 +120,7 @@ class SamplingSettings(Section):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     stop: list[Text] = []
     eval_temperature: NonNegative = 0.0
-    eval_group_size: Count = 1
+    eval_group_size: Multiple = 1
     batch_size: Count = 128
 
 
@@ -126,9 +132,9 @@ class ObjectiveSettings(Section):
     scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
     standardise_each_reward: bool = False
     mask_truncated: bool = False
-    resample_tries: Annotated[int, Field(ge=0)] = 0
-    passes: Count = 1
-    minibatches: Count = 1
+    resample_tries: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    passes: Size = 1
+    minibatches: Size = 1
     ratio: Literal["token", "sequence"] = "token"
     epsilon: NonNegative = 0.2
     epsilon_high: NonNegative | None = None
@@ -143,7 +149,7 @@ class ObjectiveSettings(Section):
 
 
 class PreferenceSettings(Section):
-    loss: Text | Annotated[dict[Text, float], Field(min_length=1)] | None = None
+    loss: Text | Annotated[dict[Text, Weight], Field(min_length=1)] | None = None
     beta: Positive = 0.1
     reference: SecondModel = None
     label_smoothing: Fraction = 0.0
@@ -165,9 +171,9 @@ class DistillationSettings(Section):
 
 class OptimizerSettings(Section):
     name: Literal["adamw", "adamw_8bit"] = "adamw"
-    learning_rate: NonNegative = 1e-5
-    tower_learning_rate: NonNegative | None = None
-    connector_learning_rate: NonNegative | None = None
+    learning_rate: Rate = 1e-5
+    tower_learning_rate: Rate | None = None
+    connector_learning_rate: Rate | None = None
     schedule: Schedule = "constant"
     schedule_kwargs: dict[str, Any] = {}
     warmup_steps: NonNegative = 0
@@ -179,9 +185,9 @@ class OptimizerSettings(Section):
 
 
 class RunSettings(Section):
-    steps: Count | None = None
-    epochs: Positive | None = None
-    prompts_per_step: Count = 8
+    steps: Steps | None = None
+    epochs: Epochs | None = None
+    prompts_per_step: Size = 8
     save_every: Count | Literal["epoch"] = 50
     keep_checkpoints: Count = 2
     eval_every: Count | Literal["epoch"] | None = None
@@ -193,7 +199,7 @@ class RunSettings(Section):
     stop_on: list[str] = []
     diagnostics: bool = False
     activation_checkpointing: bool = False
-    token_budget: Count | None = None
+    token_budget: Annotated[int, Field(gt=0, le=10**9)] | None = None
     shard: bool | Literal["auto"] = "auto"
 
     @model_validator(mode="after")
