@@ -18,6 +18,7 @@ from grouptune.errors import InputError, first_line
 QUESTION, ANSWER, ARGUMENT, RESULT, TOOL_NAME = "qzxQuestion", "qzxAnswer", "qzxArgument", "qzxResult", "qzxTool"
 ASKING = {"role": "user", "content": QUESTION}
 ANSWERING = {"role": "assistant", "content": ANSWER}
+SCHEMA = {"name": TOOL_NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
 CALL = {"type": "function", "id": "qzxCallId", "function": {"name": TOOL_NAME, "arguments": {"key": ARGUMENT}}}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RETURNING = {"role": "tool", "name": TOOL_NAME, "tool_call_id": CALL["id"], "content": RESULT}
@@ -105,6 +106,16 @@ class ChatTemplate:
         return ARGUMENT in self.attempt([ASKING, CALLING])
 
     @cached_property
+    def shows_tools(self) -> bool:
+        return TOOL_NAME in self.attempt([ASKING], kwargs={"tools": [{"type": "function", "function": SCHEMA}]})
+
+    @cached_property
+    def needs_call_ids(self) -> bool:
+        """True if the template refuses a tool call without an id, as Mistral's older ones do."""
+        unnamed = {**CALLING, "tool_calls": [{"type": "function", "function": CALL["function"]}]}
+        return self.writes_calls and not self.attempt([ASKING, unnamed])
+
+    @cached_property
     def _wants_arguments_as_text(self) -> bool:
         """True if the template pastes a call's arguments in as they are, and so needs JSON text for them."""
         with suppress(InputError):
@@ -119,8 +130,7 @@ class ChatTemplate:
     @cached_property
     def _reads_bare_schemas(self) -> bool:
         """True if the template shows a tool's schema that is not wrapped in {"type": "function", "function": ...}."""
-        schema = {"name": TOOL_NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return TOOL_NAME in self.attempt([ASKING], kwargs={"tools": [schema]})
+        return TOOL_NAME in self.attempt([ASKING], kwargs={"tools": [SCHEMA]})
 
 
 def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from grouptune.data.chat_template import TAG, ChatTemplate
 from grouptune.data.chats import images_in, without_images
 from grouptune.data.images import ImageCodec
+from grouptune.data.long_texts import deciding_part
 from grouptune.data.reasoning import find_reasoning_marks
 from grouptune.data.turn_frames import any_token_pattern, find_turn_ends, other_framing_text, plain_framing_text
 from grouptune.episodes import Chat, Image, ReasoningMarks
@@ -47,8 +48,9 @@ class Codec:
         template_kwargs: Mapping[str, Any] | None = None,
         embedded: int | None = None,  # how many ids the model knows
         images: ImageCodec | str = "the model takes no images",  # or why there is none
+        context_length: int | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.context_length = tokenizer, context_length
         self._images = images if isinstance(images, ImageCodec) else None
         self._why_no_images = images
         self.has_chat_template = bool(tokenizer.chat_template)
@@ -115,15 +117,27 @@ class Codec:
         text = self.template.apply(messages, as_prompt and not continued, continued, tools, kwargs)
         return self._images.expand(text, images_in(chat)) if self._images else text
 
-    def encode(self, text: str, images: Sequence[Image] = ()) -> tuple[int, ...]:
-        """Tokenize the start of a sequence, with exactly one BOS if the model wants one."""
+    def shortened(self, text: str, limit: int | None, images: Sequence[Image] = (), from_end: bool = False) -> str:
+        """`text`, or if it is far over `limit` tokens, a part that is still over it and starts or ends the same."""
+        part = deciding_part(text, limit, self._ids, from_end) if limit else text
+        if len(part) < len(text) and any(part.count(image.text) < text.count(image.text) for image in images):
+            raise InputError(f"the text has {len(text):,} characters, and keeping {limit} tokens would cut an image")
+        return part
+
+    def encode(self, text: str, images: Sequence[Image] = (), limit: int | None = None) -> tuple[int, ...]:
+        """Tokenize the start of a sequence, with exactly one BOS if the model wants one.
+
+        If there are more than `limit` tokens then so has the result, but only the first `limit` can be relied on.
+        """
+        text = self.shortened(text, limit, images)
         ids = self._images.tag(self._ids(text), images) if self._images else self._ids(text)
         if self._wants_bos and ids[:1] != (self.tokenizer.bos_token_id,):
             return (self.tokenizer.bos_token_id, *ids)
         return ids
 
-    def encode_after(self, prompt: str, completion: str) -> tuple[int, ...]:
+    def encode_after(self, prompt: str, completion: str, limit: int | None = None) -> tuple[int, ...]:
         """Tokenize `completion` so that its ids follow the prompt's own, even if a token would span the boundary."""
+        prompt, completion = self.shortened(prompt, limit, from_end=True), self.shortened(completion, limit)
         # Encoded alone, a completion can gain the space that SentencePiece puts at the start of a text.
         for before in (prompt, "\n"):
             head, whole = self._ids(before), self._ids(before + completion)

@@ -16,6 +16,7 @@ from grouptune.data.chats import (
     ROLES,
     images_in,
     read_chat,
+    read_objects,
     read_template_kwargs,
     with_reasoning_as_field,
     with_text_appended,
@@ -24,7 +25,7 @@ from grouptune.data.chats import (
 from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.data.generated import EndlessTable
 from grouptune.data.gold_boxes import read_boxes, with_boxes, write_boxes
-from grouptune.data.left_out import LeftOut, Rendering
+from grouptune.data.left_out import NO_TOOLS, LeftOut, Rendering
 from grouptune.data.table import Table
 from grouptune.data.template import Template
 from grouptune.data.turn_separators import plain_text
@@ -47,7 +48,7 @@ class Source:
     images: tuple[Image, ...]
     boxes: tuple[Box, ...] | None
     template_kwargs: Mapping[str, Any]
-    max_length: int | None = None  # turns that start beyond it need not be tokenized
+    max_length: int | None = None  # in tokens. What lies beyond it need not be tokenized
 
 
 class Examples:
@@ -58,10 +59,13 @@ class Examples:
     ) -> None:
         self.table = table
         self.has_images = False  # among the rows that have been read
+        self.ignores_tools = False  # as TRL's prompts do
         self.left_out = LeftOut(table, codec)  # of those rows too
         self._codec, self._image_settings = codec, images
+        self._has_shown_tools = False
         self._augmentation_key: tuple[int, int] | None = None
         self._kept_tokens = settings.max_length if settings.cut_prompts else None
+        self._token_limit = min(filter(None, (settings.max_length, codec.context_length)), default=None)
         prompt = settings.prompt
         self._frame = prompt if isinstance(prompt, str) else ""
         self._text = Template(prompt, "data.prompt") if isinstance(prompt, str) else None
@@ -69,7 +73,9 @@ class Examples:
             (message.role, Template(message.content, "data.prompt"))
             for message in (prompt if isinstance(prompt, list) else [])
         ]
-        for template in filter(None, (self._text, *(template for _, template in self._messages))):
+        templates = list(filter(None, (self._text, *(template for _, template in self._messages))))
+        self._fields = [column for template in templates for column in template.columns]
+        for template in templates:
             for column in template.columns:
                 table.require(column, template.key)
         for key, name in (("images.column", images.column), ("images.boxes", images.boxes)):
@@ -86,14 +92,17 @@ class Examples:
         self._require_prompt()
         with self._reading(index) as source:
             content = self._content(source)
+            if isinstance(content, str):
+                self._row_tools(source, is_chat=False)
             text = self._plain_prompt(source, content) if isinstance(content, str) else self._render(source, content)
+            self._refuse_if_far_over(text, self._token_limit)
             return self._tokenized_prompt(source, content, text)
 
     def opening(self, index: int, observation: Chat, tools: Sequence[Any], continues: bool = False) -> Prompt:
         """The first prompt of a conversation: `data.prompt`, if set, followed by the environment's first observation.
 
         With neither, it is the row's own prompt. With `continues`, as in TRL, the row's prompt is always used, and
-        the observation is appended to its last message.
+        the observation is appended to its last message. A prompt that overflows the model's context may lack its end.
         """
         own: str | Chat = []
         continues &= "prompt" in self.table.columns
@@ -119,26 +128,55 @@ class Examples:
     def check(self, index: int) -> None:
         """Validate a row whose full prompt is known only once its environment has been reset."""
         with self._reading(index) as source:
+            self._row_tools(source, is_chat=self._codec.has_chat_template)
             if (self._text or self._messages) and isinstance(content := self._content(source), list):
                 # Some templates show a system message only within the user's, which the environment will give.
-                self._render(source, content if content[-1]["role"] == "user" else [*content, ASKING])
+                text = self._render(source, content if content[-1]["role"] == "user" else [*content, ASKING])
+                self._refuse_if_far_over(text, self._codec.context_length)
+
+    def _refuse_if_far_over(self, prompt: str, limit: int | None) -> None:
+        if not self._kept_tokens and len(self._codec.shortened(prompt, limit)) < len(prompt):
+            name = "the model's context" if limit == self._codec.context_length else "data.max_length"
+            raise InputError(f"the prompt has {len(prompt):,} characters; {name} allows {limit} tokens")
 
     def unread_columns(self) -> list[str]:
         """The columns of which nothing reaches the model."""
         return [column for column in self.table.columns if column not in self._read_columns()]
 
     def _read_columns(self) -> set[str]:
-        templates = filter(None, (self._text, *(template for _, template in self._messages)))
-        fields = [column for template in templates for column in template.columns]
-        return {*(fields if self._text or self._messages else ["prompt"]), *self._image_columns, "chat_template_kwargs"}
+        fields = self._fields if self._text or self._messages else ["prompt"]
+        return {*fields, *self._image_columns, "chat_template_kwargs", *["tools"] * self._has_shown_tools}
+
+    def _row_tools(self, source: Source, is_chat: bool = True) -> list[dict[str, Any]]:
+        """The schemas in the row's `tools` column. If the chat template cannot be given them, the reason is noted."""
+        if _is_blank(cell := source.row.get("tools")) or cell in ([], "[]") or "tools" in self._fields:
+            return []
+        try:
+            schemas = read_objects(source.row, "tools")
+        except InputError:  # a reward may read a column of this name
+            schemas = []
+        if not schemas or not all("name" in schema.get("function", schema) for schema in schemas):
+            reason = "it holds no list of JSON schemas"
+        elif self.ignores_tools:
+            reason = "TRL's prompts do not read it either"
+        elif not is_chat:
+            reason = "the prompt is not a list of messages"
+        elif not self._codec.template.shows_tools:
+            reason = NO_TOOLS
+        else:
+            self._has_shown_tools = True
+            return schemas
+        self.left_out.note(source.index, f"the column 'tools', because {reason}")
+        return []
 
     def _render(self, source: Source, chat: Chat, tools: Sequence[Any] = ()) -> str:
-        """The text of a prompt. What the chat template leaves out of it is noted."""
+        """The text of a prompt, with the row's tools and `tools`. What the chat template leaves out of it is noted."""
 
         def render(chat: Chat, inputs: TemplateInputs) -> Rendering:
             return Rendering(self._codec.render(chat, as_prompt=True, inputs=inputs))
 
-        text = render(chat, inputs := TemplateInputs(tools, source.template_kwargs)).text
+        by_name = {str(tool.get("function", tool)["name"]): tool for tool in (*self._row_tools(source), *tools)}
+        text = render(chat, inputs := TemplateInputs(list(by_name.values()), source.template_kwargs)).text
         self.left_out.check(source.index, chat, inputs, render)
         return text
 
@@ -151,7 +189,10 @@ class Examples:
         else:
             lead_in = tag[0] if (tag := OPEN_TAG.search(text[-100:])) else ""
         images = images_in(content)
-        tokens = self._codec.encode(text, images)
+        if self._kept_tokens:
+            tokens = self._codec.encode(self._codec.shortened(text, self._kept_tokens, images, from_end=True), images)
+        else:
+            tokens = self._codec.encode(text, images, self._codec.context_length)
         start = max(0, len(tokens) - (self._kept_tokens or len(tokens)))
         if min(tokens[:start], default=0) < 0:
             raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept_tokens} would cut an image")

@@ -25,7 +25,7 @@ class Judged:
 
     episodes: Sequence[Episode]  # the best first. Empty if the length limit leaves nothing of one of them
     is_good: bool = True  # for a row with a single answer
-    answer: tuple[int, ...] = ()  # and that answer's tokens, whatever the length limit
+    answer: tuple[int, ...] = ()  # and that answer's tokens, which may run past the length limit
     margin: float = 0.0  # by which a reward model should prefer the better answer
 
 
@@ -34,7 +34,7 @@ class JudgedExamples(AnswerExamples):
 
     def judged(self, index: int, max_length: int | None = None) -> Judged:
         with self._reading(index) as source:
-            row = self._judged(source)
+            row = self._judged(replace(source, max_length=max_length or self._token_limit))
             cut = [self._within(episode, max_length or len(episode.tokens)) for episode in row.episodes]
         return replace(row, episodes=cut if all(episode.chosen for episode in cut) else [])
 
@@ -49,8 +49,7 @@ class JudgedExamples(AnswerExamples):
 
     def _answer_episode(self, source: Source, prompt: str | Chat, answer: Any, name: str) -> Episode:
         if isinstance(prompt, str):
-            ids = self._codec.encode(text := self._plain_prompt(source, prompt))
-            return trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(text, answer)))
+            return self._plain_exchange(source, prompt, answer)
         chat = [*prompt, *self._answer_messages(source, answer, name)]
         return self._exchanges(source, chat, [(len(prompt), len(chat))], may_continue=True)[0]
 
@@ -95,8 +94,9 @@ class RankedExamples(JudgedExamples):
         if prompt is not None:
             return Judged([self._answer_episode(source, prompt, answer, name) for name, answer in answers.items()])
         # Whole texts may part in the middle of a word, so each is tokenized as it stands.
-        texts = [self._with_eos(self._codec.encode(text)) for text in answers.values()]
-        start = _common_length([self._codec.encode(_common_text(list(answers.values()))), *texts])
+        wholes = [self._codec.shortened(text, source.max_length) for text in answers.values()]
+        texts = [self._with_eos(self._codec.encode(text)) for text in wholes]
+        start = _common_length([self._codec.encode(_common_text(wholes)), *texts])
         return Judged([trained_from(max(1, start), tokens) for tokens in texts])
 
     def _prompt_and_answers(self, source: Source) -> tuple[str | Chat | None, dict[str, Any]]:
@@ -158,13 +158,15 @@ class RewardExamples(RankedExamples):
             chats = [
                 self._chat(chat, name, source.index) for name, chat in answers.items()
             ]  # they need nothing in common
-            return [codec.encode(self._whole_chat(source, chat), images_in(chat)) for chat in chats]
+            return [self._whole_chat(source, chat) for chat in chats]
         prompt, answers = self._prompt_and_answers(source)
         if not isinstance(prompt, list):
             start = "" if prompt is None else self._plain_prompt(source, prompt)
-            return [self._with_eos(codec.encode(start + answer)) for answer in answers.values()]
+            return [
+                self._with_eos(codec.encode(start + answer, limit=source.max_length)) for answer in answers.values()
+            ]
         chats = [[*prompt, *self._answer_messages(source, answer, name)] for name, answer in answers.items()]
-        return [codec.encode(self._whole_chat(source, chat), images_in(chat)) for chat in chats]
+        return [self._whole_chat(source, chat) for chat in chats]
 
     def _within(self, episode: Episode, length: int) -> Episode:
         """A text that is cut has lost what its score is about, so it is dropped."""

@@ -33,13 +33,13 @@ class AnswerExamples(Examples):
         """The row's episodes within `max_length`."""
         raise NotImplementedError
 
-    def _whole_chat(self, source: Source, chat: Chat) -> str:
+    def _whole_chat(self, source: Source, chat: Chat) -> tuple[int, ...]:
         def whole(chat: Chat, inputs: TemplateInputs) -> Rendering:
             return Rendering(TurnWriter(self._codec, inputs).whole(chat))
 
         text = whole(chat, inputs := _template_inputs(source)).text
         self.left_out.check(source.index, chat, inputs, whole, "whole")
-        return text
+        return self._codec.encode(text, images_in(chat), source.max_length)
 
     def _exchanges(
         self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
@@ -62,14 +62,16 @@ class AnswerExamples(Examples):
 
         @cache
         def last_prompt() -> tuple[int, ...]:
-            return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, may_continue, inputs))
+            return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, may_continue, inputs), limit=limit)
 
         inputs = _template_inputs(source)
         limit = None if images_in(chat) else source.max_length  # an image beyond the limit must be refused
         episodes: list[Episode] = []
         for count, ((start, end), exchange) in enumerate(zip(spans, exchanges(chat, inputs), strict=True), 1):
-            prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]))
-            written = self._with_chat_eos(self._codec.encode_after(exchange.prompt, exchange.written))
+            prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]), source.max_length)
+            written = self._with_chat_eos(
+                self._codec.encode_after(exchange.prompt, exchange.written, source.max_length)
+            )
             episode = trained_from(len(prompt), prompt + written, images)
             if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                 episode = replace(episode, chosen=episodes.pop().chosen + episode.chosen)
@@ -80,6 +82,12 @@ class AnswerExamples(Examples):
                 break
         self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
         return episodes
+
+    def _plain_exchange(self, source: Source, content: str, completion: str) -> Episode:
+        """An episode that trains on `completion` after a prompt that is no chat."""
+        ids = self._codec.encode(prompt := self._plain_prompt(source, content), limit=source.max_length)
+        written = self._codec.encode_after(prompt, completion, source.max_length)
+        return trained_from(len(ids), ids + self._with_eos(written))
 
     def _with_chat_eos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         return ids if self._codec.turn_ends.answer else self._with_eos(ids)
@@ -123,7 +131,7 @@ class SupervisedExamples(AnswerExamples):
         return [episode for episode in cut if episode.chosen]
 
     def uncut_episodes(self, index: int, max_length: int | None) -> list[Episode]:
-        """The row's episodes at their own length. A chat may end early, with a turn that lies beyond `max_length`."""
+        """The row's episodes, not yet cut. One that is longer than `max_length` may lack its end."""
         with self._reading(index) as source:
             if source.images and self._read not in (self._prompt_completion, self._conversation):
                 raise InputError("an image needs messages, or a prompt and a completion")
@@ -151,7 +159,7 @@ class SupervisedExamples(AnswerExamples):
         if row.get(self._text_column) == "":  # corpora have blank lines
             return []
         text = require_text(row.get(self._text_column), repr(self._text_column))
-        return [trained_from(1, self._with_eos(self._codec.encode(text)))]
+        return [trained_from(1, self._with_eos(self._codec.encode(text, limit=source.max_length)))]
 
     def _conversation(self, source: Source) -> list[Episode]:
         chat = self._chat(source.row.get(self._chat_column), self._chat_column, source.index, source.images)
@@ -162,8 +170,7 @@ class SupervisedExamples(AnswerExamples):
         if self._train_on in ("assistant", "completion"):
             return self._assistant_turns(source, chat, first=1 if self._train_on == "assistant" else len(chat) - 1)
 
-        text = self._whole_chat(source, chat)
-        return [trained_from(1, self._with_chat_eos(self._codec.encode(text, images_in(chat))), images_in(chat))]
+        return [trained_from(1, self._with_chat_eos(self._whole_chat(source, chat)), images_in(chat))]
 
     def _with_system_column(self, source: Source, chat: Chat) -> Chat:
         """ShareGPT's rows have their system message in a column of its own."""
@@ -201,8 +208,7 @@ class SupervisedExamples(AnswerExamples):
             if self._completion:
                 completion = self._completion.fill(row, self._escape)
             text = require_text(completion, "the completion of a plain prompt")
-            ids = self._codec.encode(prompt := self._plain_prompt(source, content))
-            return [trained_from(len(ids), ids + self._with_eos(self._codec.encode_after(prompt, text)))]
+            return [self._plain_exchange(source, content, text)]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
         completion = self._chat(completion, "completion", source.index)

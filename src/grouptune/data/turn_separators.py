@@ -17,14 +17,20 @@ def turn_separator_ids(
 ) -> tuple[int, ...]:
     """The ids that close `turn` unless it closed itself, give the observation, and open the next assistant turn.
 
-    The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning.
+    The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning. If the ids
+    overflow the model's context, they may lack their end.
     """
     if not codec.has_chat_template:
-        return codec.encode_after("\n", "\n" + plain_text(codec, observation))
+        return codec.encode_after("\n", "\n" + plain_text(codec, observation), codec.context_length)
     stand_in: dict[str, Any] = {"role": "assistant", "content": MARK}
     if is_tool_result := observation[0]["role"] == "tool":  # templates may demand the call that it answers
-        call = {"name": observation[0].get("name", "unknown"), "arguments": {"argument": MARK}}
-        stand_in |= {"content": "", "tool_calls": [{"type": "function", "function": call}]}
+        function = {"name": observation[0].get("name", "unknown"), "arguments": {"argument": MARK}}
+        calls = [{"type": "function", "function": function}]
+        if codec.template.needs_call_ids:
+            ids = [f"call{number:05}" for number in range(len(observation))]  # Mistral's have nine characters
+            calls = [{**calls[0], "id": own} for own in ids]
+            observation = [{"tool_call_id": own, **message} for own, message in zip(ids, observation, strict=True)]
+        stand_in |= {"content": "", "tool_calls": calls}
     chat = [{"role": "user", "content": "?"}, stand_in, *observation]
     inputs = TemplateInputs(kwargs=template_kwargs or {})
     rendered = codec.render(chat, as_prompt=True, may_continue=False, inputs=inputs)
@@ -46,7 +52,7 @@ def turn_separator_ids(
     elif is_tool_result:  # only the last turn of a chat ends in a stop token
         rest_of_call = codec.render(chat[:2], as_prompt=False, inputs=inputs).rpartition(MARK)[2]
         after = after[shared_length(rest_of_call, after) :]
-    return codec.encode_after(before, after)
+    return codec.encode_after(before, after, codec.context_length)
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:

@@ -39,7 +39,9 @@ def build_method(
 
     if recipe.samples_answers:
         kinds: dict[str, Callable[..., Method]] = {"grpo": Grpo, "rloo": Rloo, "distill": SampledDistillation}
-        return kinds[recipe.method](recipe, codec, info, *(prompts := read(Examples)), workers), prompts
+        for examples in filter(None, prompts := read(Examples)):
+            examples.ignores_tools = recipe.extras.is_script
+        return kinds[recipe.method](recipe, codec, info, *prompts, workers), prompts
     if recipe.method == "dpo":
         return Dpo(recipe, info.context_length, *(ranked := read(RankedExamples)), workers), ranked
     if recipe.method == "kto":

@@ -9,7 +9,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Extras(BaseModel):
-    """The names and defaults are TRL's, except for the last four."""
+    """The names and defaults are TRL's, except for the last five."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -30,6 +30,7 @@ class Extras(BaseModel):
     entropy_coef_delta: float = 0.005
     entropy_target: float = 0.2
 
+    is_script: bool = False  # as in TRL, a last turn's tool calls are not run, and prompts ignore a `tools` column
     uses_dft: bool = False  # SFT weighs each token's loss by its probability
     evaluates_loss: bool = False  # GRPO reports its loss on the held-out groups
     rollout: Callable[..., Mapping[str, Any]] | None = None  # writes the answers, as in methods/grpo/own_rollouts.py

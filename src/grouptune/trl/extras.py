@@ -24,6 +24,7 @@ def extras_of(args: Config, method: str) -> Extras:
     if penalty := (getattr(args, "generation_kwargs", None) or {}).get("repetition_penalty"):
         given["repetition_penalty"] = penalty
     own = {"uses_dft": method == "sft" and args.loss_type == "dft", "evaluates_loss": method == "grpo", "rollout": None}
+    given["is_script"] = True
     if args.optim in OTHER_OPTIMIZERS:
         kind, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
         given["optimizer"] = partial(kind, **keywords)
