@@ -152,13 +152,55 @@ def test_a_turn_without_a_call_goes_to_the_environment(tmp_path, tool_model, mon
     assert answer.rewards["environment"] == 18
 
 
+def rows_with_tools(folder, model, tools, prompt=QUESTION, **sections):
+    data = {"train": [{"prompt": prompt, "tools": tools}]}
+    return Stage(recipe(folder, model, {}, data=data, rewards=[{"use": size}]) | {"environment": None} | sections)
+
+
+@pytest.mark.parametrize(("method", "write"), [("grpo", list), ("rloo", json.dumps)])
+def test_a_prompt_shows_the_tools_of_its_row(tmp_path, tool_model, method, write):
+    run = rows_with_tools(tmp_path, tool_model, write([get_json_schema(add)]), method=method)
+    episode, tokenizer = run.collect().episodes[0], run.job.codec.tokenizer
+    expected = tokenizer.apply_chat_template(QUESTION, tools=[add], add_generation_prompt=True, return_dict=False)
+    assert list(episode.tokens[: episode.chosen[0]]) == expected
+    assert run.job.unread_columns() == []
+
+
+def test_a_rows_tools_join_those_that_can_be_called(tmp_path, tool_model):
+    schemas = [get_json_schema(add), get_json_schema(fail)]
+    run = rows_with_tools(tmp_path, tool_model, schemas, environment={"tools": [add]})
+    shown = run.show(run.collect().episodes[0])
+    assert (shown.count('"name": "add"'), shown.count('"name": "fail"')) == (1, 1)
+
+
+def test_a_tools_column_that_cannot_be_shown_is_reported(tmp_path, tool_model, model_folder):
+    for model, tools, prompt, reason in (
+        (model_folder, [get_json_schema(add)], QUESTION, "with-tools"),
+        (tool_model, [get_json_schema(add)], "Add.", "not a list of messages"),
+        (tool_model, "hammer, saw", QUESTION, "no list of JSON schemas"),
+    ):
+        [line] = rows_with_tools(tmp_path, model, tools, prompt).job.left_out
+        assert "the column 'tools'" in line
+        assert reason in line
+
+
+def test_a_script_leaves_a_tools_column_out_as_trl_does_and_says_so(tmp_path, tool_model, caplog):
+    config = grouptune.trl.GRPOConfig(str(tmp_path), max_steps=1, max_completion_length=2, save_strategy="no")
+    rows = [{"prompt": QUESTION, "tools": [get_json_schema(add)]}]
+    grouptune.trl.GRPOTrainer(tool_model, size, config, rows).train()
+    assert "the column 'tools', because TRL's prompts do not read it either" in caplog.text
+
+
 def test_the_response_template_comes_from_the_family_or_the_recipe_or_is_asked_for(tmp_path, monkeypatch):
     llama, qwen = (tiny.save_model(tmp_path / f, f, tiny.make_tokenizer(TOOL_TEMPLATE)) for f in ("llama", "qwen3"))
-    with pytest.raises(InputError, match=r"knows none for llama; give one in environment\.response_template"):
+    with pytest.raises(InputError, match=r"no known format. Set environment\.response_template to one of hermes"):
         stage(tmp_path, llama)
+    with pytest.raises(InputError, match="Did you mean 'hermes'"):
+        stage(tmp_path, llama, response_template="hermez")
     with pytest.raises(InputError, match="response_template is not valid"):
         stage(tmp_path, llama, response_template={"fields": 3})
-    for model, call, given in ((llama, ADD, RESPONSE_TEMPLATE), (qwen, ADD.replace("call>", "tool_call>"), None)):
+    hermes = ADD.replace("call>", "tool_call>")
+    for model, call, given in ((llama, ADD, RESPONSE_TEMPLATE), (llama, hermes, "hermes"), (qwen, hermes, None)):
         with monkeypatch.context() as patch:
             script(patch, call, "5")
             messages = stage(tmp_path, model, response_template=given).collect().samples[0].answers[0].messages

@@ -5,11 +5,10 @@ template may quote it, and a short one is found anywhere.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grouptune.data.chat_template import ASKING
 from grouptune.data.chats import REASONING_FIELDS, reasoning_of
 from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.data.reasoning import reasoning_switch
@@ -29,7 +28,7 @@ Render = Callable[[Chat, TemplateInputs], Rendering]
 FIRST_WORD = re.compile(r"(?:\s*<[^<>]*>)*\s*[^\s<]*")  # a template may look at the tags that a text starts with
 BOOKKEEPING = ("role", "content", "tool_calls", "tool_call_id", "id", *REASONING_FIELDS)
 REASONING, TOOLS, CALL = "an assistant's reasoning", "the tools' schemas", "a tool call"
-NO_TOOLS = "the chat template leaves out tools or their calls; set model.chat_template"
+NO_TOOLS = 'the chat template leaves out tools or their calls; set model.chat_template, to "with-tools" to add them'
 REMEMBERED_SHAPES = 4096
 
 
@@ -93,12 +92,6 @@ class LeftOut:
         return ' Templates drop that of earlier turns, which SFT trains with data.train_on = "assistant".' + (
             f" This one has no room for any unless {switch} is true in chat_template_kwargs." if switch else ""
         )
-
-
-def require_tools_shown(codec: Codec, tools: Sequence[Any]) -> None:
-    text = codec.render([ASKING], as_prompt=True, inputs=TemplateInputs(tools))
-    if not all(tool["function"]["name"] in text for tool in tools):
-        raise InputError(NO_TOOLS)
 
 
 class _Marker:

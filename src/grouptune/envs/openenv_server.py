@@ -1,5 +1,6 @@
 """`grouptune serve`: an environment of ours as an OpenEnv server."""
 
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
@@ -9,8 +10,7 @@ from openenv.core.env_server.types import Action, Observation, State
 
 from grouptune.envs.openenv_client import PARTS_KEY
 from grouptune.envs.protocol import TOTAL_REWARD, read_observation, read_step
-from grouptune.envs.registry import find_environment
-from grouptune.usercode import Importer, finished
+from grouptune.usercode import finished
 
 
 class TextAction(Action):
@@ -21,9 +21,7 @@ class TextObservation(Observation):
     text: str
 
 
-def serve(use: str, host: str, port: int, sessions: int) -> None:
-    make = find_environment(use, Importer())
-
+def serve(make: Callable[[], Any], host: str, port: int, sessions: int) -> None:
     class Served(Environment):
         SUPPORTS_CONCURRENT_SESSIONS = True
 
@@ -54,7 +52,8 @@ def serve(use: str, host: str, port: int, sessions: int) -> None:
                 finished(self._inner.close())
 
     app = create_fastapi_app(Served, TextAction, TextObservation, max_concurrent_envs=sessions)
-    uvicorn.run(app, host=host, port=port, log_level="warning")
+    # A trainer can be too busy to answer a ping in time.
+    uvicorn.run(app, host=host, port=port, log_level="warning", ws_ping_timeout=None)
 
 
 def _text(observation: Any) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -57,6 +58,13 @@ def read_observation(observation: Any) -> Chat:
             f"an observation must be text, or messages whose 'role' and 'content' are text, not {observation!r:.80}"
         )
     return [{**message, "content": replace_surrogates(message["content"])} for message in messages]
+
+
+def final_observation(observation: Any) -> Chat:
+    """The last observation as messages. A malformed one gives [], not an error, since the policy never reads it."""
+    with suppress(TypeError, ValueError):
+        return read_observation(observation or None)
+    return []
 
 
 def replace_surrogates(text: str) -> str:

@@ -1,16 +1,51 @@
-"""An environment's name in a recipe -> a factory for its instances."""
+"""A recipe's [environment] -> its tools, and a factory for its instances."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from grouptune.envs.consulting import Consulting
+from grouptune.envs.openenv_client import Server, require_openenv
 from grouptune.errors import InputError, suggestion
+from grouptune.recipe.environment_settings import EnvironmentSettings
+from grouptune.recipe.fields import callable_name, is_address
 from grouptune.usercode import Importer
 
 BUILT_IN = {"consulting": Consulting}
 
 
-def find_environment(use: str, importer: Importer) -> Callable[[], Any]:
+def find_tools(settings: EnvironmentSettings, importer: Importer) -> list[Callable[..., Any]]:
+    return [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
+
+
+def environment_factory(
+    settings: EnvironmentSettings, importer: Importer, warn_once: Callable[[str], None]
+) -> Callable[[], Any] | None:
+    """None if the recipe has tools alone."""
+    if (use := settings.use) is None:
+        return None
+    if is_address(use):
+        require_openenv()
+        return Server(settings, warn_once).new_episode
+    make = _find_class(use, importer) if isinstance(use, str) else use
+    signature = inspect.signature(make)
+    try:
+        signature.bind_partial(**settings.kwargs)  # first, because a misspelt name also makes the right one missing
+        signature.bind(**settings.kwargs)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise InputError(f"environment.kwargs: {error}. {callable_name(make)} takes {takes}") from None
+    return (lambda: make(**_own_copy(settings.kwargs))) if settings.kwargs else make
+
+
+def _own_copy(value: Any) -> Any:
+    """So that an episode which changes a list or a dict changes no other's. Objects, such as clients, are shared."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+def _find_class(use: str, importer: Importer) -> Callable[..., Any]:
     if ".py:" in use:
         make = importer.find(use, "class")
         if isinstance(make, type) and not hasattr(make, "reset"):

@@ -5,33 +5,21 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 from grouptune.data.codec import Codec
-from grouptune.data.left_out import require_tools_shown
+from grouptune.envs.call_reader import CallReader
 from grouptune.envs.health import Health
-from grouptune.envs.openenv_client import OpenEnv, require_openenv
 from grouptune.envs.pool import Pool
-from grouptune.envs.registry import find_environment
+from grouptune.envs.registry import environment_factory, find_tools
 from grouptune.envs.schedule import Schedule
-from grouptune.envs.tools import CallReader, Toolbox
+from grouptune.envs.tools import Toolbox
 from grouptune.envs.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
 from grouptune.episodes import Answer, Episode
 from grouptune.models.loading import ModelInfo
 from grouptune.recipe.environment_settings import EnvironmentSettings
-from grouptune.recipe.fields import is_address
 from grouptune.recipe.settings import SamplingSettings
 from grouptune.sampling.protocol import Feed
 from grouptune.usercode import Importer
-
-
-def _environment_factory(settings: EnvironmentSettings, importer: Importer, health: Health) -> Callable[[], Any] | None:
-    if not isinstance(settings.use, str):
-        return settings.use
-    if is_address(settings.use):
-        require_openenv()
-        return partial(OpenEnv, settings.use, settings, health.warn_once)
-    return find_environment(settings.use, importer)
 
 
 class EnvironmentRunner:
@@ -45,14 +33,14 @@ class EnvironmentRunner:
         importer: Importer,
         reward_names: Collection[str],
         tolerate_first_failure: bool,
+        runs_last_calls: bool = False,
     ) -> None:
-        tools = [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
-        reader = cache(partial(CallReader, codec.tokenizer, info.family, settings.response_template))
-        if toolbox := Toolbox(tools):  # refuse before the weights are loaded
+        tools = find_tools(settings, importer)
+        reader = cache(partial(CallReader, codec, info.family, settings.response_template))
+        if Toolbox(tools):  # refuse before the weights are loaded
             reader()
-            require_tools_shown(codec, toolbox.schemas)
         health = Health(settings.max_outage, tolerate_first_failure)
-        make = _environment_factory(settings, importer, health)
+        make = environment_factory(settings, importer, health.warn_once)
         self._rules = EpisodeConfig(
             settings,
             make,
@@ -64,6 +52,7 @@ class EnvironmentRunner:
             info.context_length,
             health,
             reward_names,
+            runs_last_calls,
         )
 
     def play(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,12 +11,13 @@ from typing import Any
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
 from grouptune.data.turn_separators import turn_separator_ids
+from grouptune.envs.call_reader import CallReader
 from grouptune.envs.caller import Call, Caller
 from grouptune.envs.health import Health
 from grouptune.envs.pool import PooledEnvironment
-from grouptune.envs.protocol import TOTAL_REWARD, Unavailable, read_observation, read_step
+from grouptune.envs.protocol import TOTAL_REWARD, Unavailable, final_observation, read_observation, read_step
 from grouptune.envs.schedule import Script
-from grouptune.envs.tools import CallReader, Tool, Toolbox, name_of, reply
+from grouptune.envs.tools import Tool, Toolbox, name_of, reply, toolbox_of
 from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
 from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.recipe.environment_settings import EnvironmentSettings
@@ -41,6 +42,7 @@ class EpisodeConfig:
     context_length: int | None
     health: Health
     reward_names: Collection[str]  # which a part of the environment's reward must not take
+    runs_last_calls: bool  # those of the turn that `max_turns` makes the last
 
 
 @dataclass(frozen=True)
@@ -128,18 +130,14 @@ class EpisodeRunner:
             yield from rules.health.wait_to_retry(cause)
         is_pooled = isinstance(self._environment, PooledEnvironment)
         self._instance = self._environment.instance if is_pooled else self._environment
-        if not isinstance(own_tools := getattr(self._environment, "tools", ()), list | tuple):
-            raise InputError(f"the environment's 'tools' must be a list of functions, not {own_tools!r:.60}")
-        self._toolbox = Toolbox([*rules.tools, *own_tools])
-        if not self._toolbox and not hasattr(self._environment, "step") and not is_pooled:
-            raise InputError(f"the environment {type(self._environment).__name__} has no step method, and no tools")
+        self._toolbox = toolbox_of(self._environment, rules.tools, may_be_empty=is_pooled)
         if self._toolbox:
             rules.reader()  # refuses a model whose calls cannot be read
         with _as_environment_failure():
             seen = [] if observation is None else read_observation(observation)
         self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_pooled)
         if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
-            message = f"the first observation makes {len(self._prompt.tokens)} tokens, and fills the model's context"
+            message = f"the first observation fills the model's context of {rules.context_length} tokens"
             raise _EnvironmentFailure from ValueError(message)
 
     def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
@@ -154,17 +152,18 @@ class EpisodeRunner:
             message, problem = self._parse_turn(turn)
             self._messages.append(message)
             if problem or message.get("tool_calls"):
-                if is_last:
+                if is_last and not rules.runs_last_calls:
                     return Stop.TURNS
                 observation = yield from self._use_tools(message.get("tool_calls", ()), problem)
+                if is_last:
+                    self._messages += observation
+                    return Stop.TURNS
             elif hasattr(self._environment, "step"):
                 result = yield from self._call(partial(self._environment.step, rules.text_of(turn)))
                 with _as_environment_failure():
                     step = read_step(result)
                     is_over = step.done or is_last
-                    observation = (
-                        _final_observation(step.observation) if is_over else read_observation(step.observation)
-                    )
+                    observation = final_observation(step.observation) if is_over else read_observation(step.observation)
                 rules.health.reached()
                 for name, value in step.reward.items():
                     self._parts[f"{TOTAL_REWARD}_{name}" if name in rules.reward_names else name] += value
@@ -187,7 +186,7 @@ class EpisodeRunner:
             return plain, None
         reader = self._rules.reader()
         try:
-            return reader.read(turn.tokens[: turn.chosen[0]], turn.chosen_tokens, self._toolbox), None
+            return reader.read(turn.tokens[: turn.chosen[0]], turn.chosen_tokens, self._toolbox.schemas), None
         except Exception as error:  # each format's parser has its own
             return plain, ValueError(f"The tool call is malformed: {first_line(error)}")
 
@@ -239,13 +238,6 @@ def _close_result(making: Future[Any]) -> None:
     """Close the environment that `making` returns, when its episode has ended while it was being constructed."""
     if not making.exception() and (close := getattr(making.result(), "close", None)):
         finished(close())
-
-
-def _final_observation(observation: Any) -> Chat:
-    """The last observation as messages. A malformed one gives [], not an error, since the policy never reads it."""
-    with suppress(TypeError, ValueError):
-        return read_observation(observation or None)
-    return []
 
 
 @contextmanager

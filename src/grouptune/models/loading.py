@@ -39,6 +39,7 @@ from grouptune.models.adapters import (
 )
 from grouptune.models.classifiers import HEAD, holds_classifier, is_classifier
 from grouptune.models.sources import Source, as_input_errors, without_place
+from grouptune.models.tool_template import WITH_TOOLS, with_tools
 from grouptune.models.vision.families import (
     PROCESSOR_FILES,
     load_processor,
@@ -96,7 +97,11 @@ def load_info(
     elif not isinstance(processor, str):
         tokenizer = processor.tokenizer
     if chat_template:
-        tokenizer.chat_template = read_chat_template(chat_template, **without_place(hub))
+        tokenizer.chat_template = (
+            with_tools(getattr(processor, "chat_template", None) or tokenizer.chat_template)
+            if chat_template == WITH_TOOLS
+            else read_chat_template(chat_template, **without_place(hub))
+        )
         if not isinstance(processor, str):
             processor.chat_template = tokenizer.chat_template
     holder = _holder(source, GENERATION_CONFIG_NAME)

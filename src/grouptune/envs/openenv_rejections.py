@@ -1,0 +1,41 @@
+"""Tell an action that an OpenEnv server rejects from a bug of that server.
+
+The server answers VALIDATION_ERROR to any pydantic error in a step, also one from building its own observation.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from jsonschema import Draft202012Validator
+from pydantic_core.core_schema import ErrorType
+
+# A JSON schema does not show these checks, nor one with a type of the server's own.
+BEYOND_SCHEMA = ("_parsing", "_error", "_future", "_past", "_scheme", "_version", "_aware", "_naive", "finite_number")
+
+
+def is_actions_fault(action: Mapping[str, Any], problems: Sequence[Any], schema: Mapping[str, Any] | None) -> bool:
+    """True if the server's `problems`, as pydantic lists them, are those of `action`.
+
+    Neither piece of evidence is enough alone. A wrong observation may repeat a field of the action, and pydantic
+    accepts some actions that the schema does not, such as "3" for a number.
+    """
+    if not all(_is_about(action, problem) for problem in problems):
+        return False
+    if schema is None:
+        return bool(problems)
+    kinds = [str(problem.get("type")) for problem in problems]
+    is_beyond_schema = any(kind.endswith(BEYOND_SCHEMA) or kind not in get_args(ErrorType) for kind in kinds)
+    return is_beyond_schema or not Draft202012Validator(schema).is_valid(action)
+
+
+def _is_about(action: Any, problem: Mapping[str, Any]) -> bool:
+    """True if the value that `problem` complains of is the one at that place in the action."""
+    value = action
+    for part in problem.get("loc", ()):  # one that leads nowhere names a union's member, or a missing field
+        if isinstance(value, dict | list) and part in (value if isinstance(value, dict) else range(len(value))):
+            value = value[part]
+    return bool(problem.get("input", value) == value)
+
+
+def describe_problems(problems: Sequence[Any]) -> str:
+    return "; ".join(f"{'.'.join(map(str, problem.get('loc', ())))}: {problem.get('msg')}" for problem in problems)
