@@ -16,9 +16,12 @@ GAME = """
 import time
 
 class Game:
+    def __init__(self, word):
+        self.word = word
+
     def reset(self, seed, row):
         self.turns = 0
-        return f"task {seed} {row.get('topic')}"
+        return f"{self.word} {seed} {row.get('topic')}"
 
     def step(self, text):
         self.turns += 1  # raises in an environment that was never reset
@@ -34,7 +37,7 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         self.address = f"http://127.0.0.1:{self.port}"
-        self._arguments = [f"{folder}/game.py:Game", f"--port={self.port}", f"--sessions={sessions}"]
+        self._arguments = [f"{folder}/game.py:Game", "word=chore", f"--port={self.port}", f"--sessions={sessions}"]
 
     def start(self):
         self._process = subprocess.Popen([sys.executable, "-m", "grouptune", "serve", *self._arguments])
@@ -81,6 +84,11 @@ def test_json_actions_and_rejected_ones(tmp_path, model_folder, narrow, monkeypa
         '{"text": "turn 1"}',
     ]
     assert (answer.stop, answer.reward) == ("done", 6)
+
+
+def test_the_class_gets_the_arguments_of_serve(tmp_path, model_folder, narrow):
+    stage = Stage(recipe(tmp_path, model_folder, narrow.environment()), "run.prompts_per_step=1")
+    assert "\nchore " in stage.show(stage.collect().episodes[0])
 
 
 def test_a_wrong_observation_field_is_named(tmp_path, model_folder, narrow):
