@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokeniz
 from transformers.dynamic_module_utils import custom_object_save
 
 from grouptune.errors import InputError
+from grouptune.models.adapter_bases import base_fingerprint, record_base, require_same_base
 from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model, has_virtual_tokens
 from grouptune.models.sources import cached_source
 from grouptune.models.vision.families import copy_processor_files, takes_images
@@ -32,6 +33,7 @@ def save_model(
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state, **_tables_rule(model))
         _add_resized_tables(folder / ADAPTER_FILE, model, state)
+        record_base(folder, model)
         if has_virtual_tokens(model):
             save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
     else:
@@ -140,6 +142,8 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_into(model: Model, folder: Path) -> None:
+    if isinstance(model, PeftModel):
+        require_same_base(folder, model.get_base_model().name_or_path, base_fingerprint(model))
     if has_virtual_tokens(model):
         encoder = load_file(folder / ENCODER_FILE) if (folder / ENCODER_FILE).is_file() else {}
         _require_same_shapes(folder, encoder, model.prompt_encoder.state_dict())

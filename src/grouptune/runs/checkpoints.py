@@ -12,11 +12,13 @@ from typing import Any
 import xxhash
 
 from grouptune.errors import InputError
+from grouptune.models.adapter_bases import BASE_FILE
 from grouptune.runlog.files import PARTIAL, remove_folder, to_json
 from grouptune.runlog.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 
+FINAL_FOLDER = "final"
 ENGINE_FILE = "engine.json"
 PROGRESS_FILE = "progress.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -39,6 +41,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 def seal(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
     """Write ENGINE_FILE: the engine's own state, and each file's size and checksum for detecting damage later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    sizes.pop(BASE_FILE, None)  # which the user may delete
     engine = {"token_budget": token_budget, "start_digest": start_digest, "stopped_by": stopped_by, "files": sizes}
     checksums = {name: _checksum(folder / name) for name in sizes}
     (folder / ENGINE_FILE).write_text(to_json(engine | {"checksums": checksums}, indent=1))

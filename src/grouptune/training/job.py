@@ -9,6 +9,7 @@ from grouptune.data.codec import Codec
 from grouptune.data.generated import EndlessTable
 from grouptune.data.images import ImageCodec
 from grouptune.data.order import EndlessOrder, RowOrder
+from grouptune.data.row_hashes import pictures_digest
 from grouptune.data.sources import hold_out, load_source, warn_of_same_rows, warn_of_suspect_cells
 from grouptune.data.supervised import AnswerExamples
 from grouptune.data.table import Table
@@ -19,7 +20,9 @@ from grouptune.methods.choice import build_method
 from grouptune.models.loading import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.runlog.state import TrainerState
+from grouptune.runs.folder import PICTURES
 from grouptune.training.recipe_names import check_names
+from grouptune.training.trained_rows import warn_of_trained_rows
 from grouptune.training.vocabularies import require_same_tokens
 
 log = logging.getLogger(__name__)
@@ -79,16 +82,32 @@ class Job:
             log.warning(line)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
         require_same_tokens(recipe, info, self.has_images)
+        if "data.eval" in self.tables and workers.is_first:  # the tokenizer knows which model was really loaded
+            warn_of_trained_rows(self.tables["data.eval"], recipe, info.tokenizer.name_or_path)
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
     def digests(self) -> dict[str, str]:
         """A hash of each table's rows. All workers call this, and are refused if they have read different rows."""
-        first, *others = self.workers.run_on_all(lambda: {key: table.digest() for key, table in self.tables.items()})
+        first, *others = self.workers.run_on_all(self._own_digests)
         for rank, own in enumerate(others, 1):
             if differing := [key for key in first if first[key] != own.get(key)]:
                 raise InputError(f"workers 0 and {rank} have different rows in {differing[0]}; all need the same data")
         return first
+
+    def _own_digests(self) -> dict[str, str]:
+        digests = {key: table.digest() for key, table in self.tables.items()}
+        if self.has_images:
+            digests |= {PICTURES + key: pictures_digest(table, self.recipe) for key, table in self.tables.items()}
+        return digests
+
+    def has_plain_prompts(self) -> bool:
+        """True if the training prompts are bare text, without the chat template or a copy of its tokens."""
+        if self.recipe.data.prompt or self.recipe.environment or self.has_images:
+            return False
+        row = self.tables["data.train"][0]
+        text = row.get("prompt", None if "messages" in row else row.get(self.recipe.data.text_column))
+        return isinstance(text, str) and self.codec.escape(text) == text
 
     def first_row_episodes(self) -> list[Episode]:
         """The episodes of the first row that is trained on. Empty for a method that samples its episodes."""

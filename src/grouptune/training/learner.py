@@ -12,6 +12,7 @@ from torch import Tensor
 from grouptune.distributed.tensor_files import read_tensors, stored_parts, write_tensors
 from grouptune.errors import InputError
 from grouptune.methods.protocol import Evaluation, Evaluator
+from grouptune.models.adapter_bases import base_fingerprint
 from grouptune.models.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
 from grouptune.models.classifiers import as_language_model
 from grouptune.models.saving import (
@@ -58,6 +59,8 @@ class Learner:
         if not shard:  # a script may have made each worker's adapter from another seed
             self._workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
         self._digest = digest_of(network)
+        if isinstance(model, PeftModel):
+            base_fingerprint(model)  # noted now, for the saves that follow
         self._balancing = choose_balancing(network, balancing)
         frozen = frozen_scorer(job)  # first, so that the token budget allows for its memory
         self.engine = assemble_engine(job, network, token_budget, shard)

@@ -14,6 +14,7 @@ from grouptune.models.vision.families import tower_parameters
 from grouptune.models.vision.parts import Part, parameters_of, peak_rates
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
+from grouptune.runs.lineage import check_origins
 from grouptune.training.fit import require_fit
 from grouptune.training.footprint import ModelPlan, StatePlan
 from grouptune.training.job import Job
@@ -24,6 +25,7 @@ from grouptune.training.memory import fits_unsharded
 def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
     model = recipe.model
     name = name or model_source(model.name)
+    check_origins(name)
     return load_info(
         name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
     )
