@@ -10,13 +10,14 @@ import time
 from pathlib import Path
 from statistics import median
 
-import gguf
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM
 from workloads import MODEL
 
 from grouptune.backends.choice import choose_backend
+from grouptune.data.codec import Codec
 from grouptune.models.head import Head
+from grouptune.models.loading import load_info
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.models.weights import MasterWeights
@@ -24,41 +25,13 @@ from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution, random_key
 from grouptune.sampling.protocol import Sampler, sample
 from grouptune.sampling.tree_sampler import TreeSampler
+from grouptune.shipping.gguf_file import write_gguf
 
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 32
 TRIAL_TOKENS = 4  # for choosing among the peer's settings
 SEQUENCES = (8, 32, 128)
 TEMPERATURE = 100.0  # so that no two answers begin alike, and nothing is shared but the prompt
 PEER = "llama-batched-bench"
-
-
-def write_gguf(model: PreTrainedModel, dtype: torch.dtype, file: Path) -> None:
-    """A Llama model without its tokenizer, which the peer's benchmark does not use."""
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        values, own_name = parameter.detach().float(), names.get_name(name, try_suffixes=[".weight"])
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and transformers halves
-            values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if dtype == torch.bfloat16 and values.ndim == 2:
-            raw = values.bfloat16().view(torch.uint8).numpy()
-            writer.add_tensor(own_name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(own_name, values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def peer_speed(program: str, file: Path, sequences: int, options: list[str], tokens: int = ANSWER_TOKENS) -> float:
@@ -101,7 +74,8 @@ def main() -> None:
     print(f"\nDecoding on the {backend.name}, in tokens a second: the median of {options.repeats} runs\n")
     print("| Sequences | grouptune | llama.cpp | Its fastest setting |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, backend.dtype, file := Path(folder) / "model.gguf")
+        info, file = load_info(MODEL), Path(folder) / "model.gguf"
+        write_gguf(file, model, backend.dtype, Codec(info.tokenizer, info.stop_ids), {})
         for sequences in SEQUENCES:
             ours, theirs = median(own_speed(sampler, sequences) for _ in range(options.repeats)), " | "
             if program:

@@ -1,4 +1,4 @@
-"""Loading from the Hub, which a local server plays, and uploading to a mock of its client."""
+"""Loading from the Hub, which a local server plays, and uploading to that or to a mock of its client."""
 
 import json
 import shutil
@@ -35,6 +35,7 @@ def hub(tmp_path, monkeypatch, model_folder):
     settings |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.address)
     monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # a client keeps its address
     yield server
@@ -60,6 +61,30 @@ def test_a_recipes_revision_follows_its_adapter_into_the_export(hub, project):
     assert not [path for path in hub.requests if "/main/" in path]
     with pytest.raises(grouptune.InputError, match=r"model\.revision was 'old'"):
         grouptune.train(recipe, *overrides, "model.revision=main")
+
+
+def test_an_export_is_pushed_privately_and_replaces_an_earlier_model(hub, model_folder, tmp_path):
+    (stored := hub.folder / "me/tuned/main").mkdir(parents=True)
+    for name in ("adapter_config.json", "LICENSE"):
+        (stored / name).write_text("{}")
+    grouptune.export(model_folder, tmp_path / "plain", push_to_hub="tuned")
+    grouptune.export(model_folder, tmp_path / "other", push_to_hub="team/open", public=True)
+    assert hub.private == {"me/tuned": True, "team/open": False}
+    sent, written = ({file.name: file.read_bytes() for file in f.iterdir()} for f in (stored, tmp_path / "plain"))
+    assert sent == written | {"LICENSE": b"{}"}
+    assert norm(AutoModelForCausalLM.from_pretrained("me/tuned")) == 1
+
+
+def test_a_push_that_cannot_work_is_refused_first_and_one_that_fails_keeps_the_folder(hub, model_folder, tmp_path):
+    hub.token = TOKEN
+    for name, cause in (("me/tuned", "403"), ("not a name", "Repo id")):
+        with pytest.raises(grouptune.InputError, match=f"cannot push to '{name}'.*{cause}.*hf auth login"):
+            grouptune.export(model_folder, tmp_path / "plain", push_to_hub=name)
+    assert not (tmp_path / "plain").exists()
+    hub.token, hub.refuses_commits = None, True
+    with pytest.raises(grouptune.TrainingError, match=r"pushing it failed.*hf upload me/tuned"):
+        grouptune.export(model_folder, tmp_path / "plain", push_to_hub="me/tuned")
+    assert (tmp_path / "plain" / "model.safetensors").is_file()
 
 
 def test_token_subfolder_and_revision_reach_every_load_and_then_the_cache_is_enough(hub, tmp_path):

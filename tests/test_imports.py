@@ -24,7 +24,8 @@ MAY_IMPORT = {
     "doctor": ("runlog",),
     "report": ("doctor",),
     "runs": ("distributed", "runlog"),
-    "training": ("methods", "runs", "report"),
+    "shipping": ("runs", "data"),
+    "training": ("methods", "shipping", "report"),
     **dict.fromkeys(("cli", "trl", "__init__"), ("training",)),
     "__main__": ("cli",),
 }

@@ -13,14 +13,16 @@ from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.state import TrainerState
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
-from grouptune.runs.export import export_model, newest_model
+from grouptune.runs.export import newest_model
 from grouptune.runs.folder import RunFolder, locked, model_source
+from grouptune.shipping.export import export_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
+from grouptune.training.run_start import recall_best, record_start
 from grouptune.training.starting import head_options, model_info, starting_learner
 
 log = logging.getLogger(__name__)
@@ -44,12 +46,18 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
         workers.on_rank_zero(lambda: folder.check_data(digests))
 
         final, steps = workers.on_rank_zero(lambda: final_model(folder.final)), job.steps
-        if final and (final.step == steps or final.stopped_by in settings.run.stop_on):
+        if has_finished(job, final):
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
         else:
             with locked(folder.path, workers):
                 _run(job, folder, workers.on_rank_zero(lambda: _resume_point(folder, final, steps)), digests)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
+
+
+def has_finished(job: Job, final: Checkpoint | None) -> bool:
+    if final is None or final.step != job.steps:
+        return final is not None and final.stopped_by in job.recipe.run.stop_on
+    return not job.workers.on_rank_zero(RunFolder(job.recipe).picks_another_model)
 
 
 def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Checkpoint | None:
@@ -63,8 +71,9 @@ def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Ch
 
 def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
     learner, workers = starting_learner(job, resume.token_budget if resume else None), job.workers
-    loop = Loop(job, learner, RecipeHost(job), resume)
-    workers.on_rank_zero(lambda: folder.record(digests))
+    loop = Loop(job, learner, host := RecipeHost(job), resume)
+    recall_best(job, folder, loop.state, host.best)
+    workers.on_rank_zero(lambda: record_start(job, folder, loop.state, digests))
     loop.run()
     with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
         learner.save(final)
@@ -109,6 +118,19 @@ def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
 
 
 @running()
-def export(run: str | os.PathLike[str], folder: str | os.PathLike[str], *, trust_remote_code: bool = False) -> None:
-    """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged."""
-    export_model(run, folder, trust_remote_code)
+def export(
+    run: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    trust_remote_code: bool = False,
+    dtype: str = "float32",
+    gguf: bool = False,
+    push_to_hub: str | None = None,
+    public: bool = False,
+) -> None:
+    """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged.
+
+    The folder gets a model card, and with `gguf` the files for llama.cpp and Ollama. `push_to_hub` names a repository
+    to upload it to. A new one is private unless `public` is set.
+    """
+    export_model(run, folder, trust_remote_code, dtype, gguf, push_to_hub, public)

@@ -1,0 +1,43 @@
+"""Edits a saved model's config files so that transformers 4.57, and programs built on it, read them as 5 does."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+def write_for_older_readers(folder: Path, dtype: str) -> None:
+    _edit(folder / "config.json", lambda config: _mend_config(config, dtype))
+    _edit(folder / "tokenizer_config.json", _mend_tokenizer)
+
+
+def _edit(file: Path, change: Callable[[Settings], None]) -> None:
+    change(settings := json.loads(file.read_bytes()))
+    file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _mend_config(config: Settings, dtype: str) -> None:
+    """4.57 ignores `rope_parameters`. It would load the model, and silently rotate by its class's default."""
+    for key, inner in config.items():
+        if key.endswith("_config") and isinstance(inner, dict):
+            _mend_config(inner, dtype)
+    if "dtype" in config:
+        config["dtype"] = dtype
+    rope = config.get("rope_parameters") or {}
+    if str(config.get("model_type")).startswith("gemma3") and "full_attention" in rope:
+        config["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
+    if "rope_theta" not in rope:
+        return
+    moved = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in moved}
+    config |= moved | ({} if scaling == {"rope_type": "default"} else {"rope_scaling": scaling})
+
+
+def _mend_tokenizer(settings: Settings) -> None:
+    """Use the older names, which transformers 5 also knows."""
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
