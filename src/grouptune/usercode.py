@@ -1,16 +1,24 @@
-"""Import users' files and run their coroutines, for rewards, tools and environments."""
+"""Import users' files and run their functions and coroutines, so that these cannot end the process."""
 
 import asyncio
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
+from grouptune import interrupts
 from grouptune.errors import InputError, first_line, suggestion
+
+T = TypeVar("T")
+
+_running: list[int] = []  # the process id, once for each call of `contained` that has not returned
+_running_lock = threading.Lock()
 
 
 class Importer:
@@ -30,6 +38,36 @@ class Importer:
         return known[name]
 
 
+class Aborted(RuntimeError):
+    """User code tried to exit, or raised something else that is not an Exception."""
+
+
+def contained(function: Callable[[], T]) -> T:
+    """Call user code. Whatever it raises, and sys.exit() or os._exit() as in code that a model wrote, is an Exception.
+
+    Only a real interrupt passes through.
+    """
+    try:
+        with _running_lock:
+            _running.append(os.getpid())
+            os._exit = _refuse_exit
+        return function()
+    except BaseException as error:
+        if isinstance(error, Exception) or interrupts.is_from_signal(error) or os.getpid() not in _running:
+            raise
+        raise Aborted(f"it raised {error!r}") from error
+    finally:
+        with _running_lock:
+            del _running[-1:]
+            os._exit = _refuse_exit if _running else interrupts.exit_now
+
+
+def _refuse_exit(status: int) -> NoReturn:
+    if os.getpid() in _running:  # a forked process ends with this call, and must
+        raise SystemExit(f"os._exit({status})")
+    interrupts.exit_now(status)
+
+
 class CoroutineTimeout(TimeoutError):
     """A coroutine was cancelled at its time limit, as opposed to raising a TimeoutError of its own."""
 
@@ -38,7 +76,11 @@ def finished(result: Any, timeout: float | None = None) -> Any:
     """`result` itself or, if it is awaitable, its value once run. Raises CoroutineTimeout after `timeout` seconds."""
     if not isinstance(result, Awaitable):
         return result
-    return asyncio.run_coroutine_threadsafe(_await_guarded(result, timeout), _event_loop()).result()
+    future = asyncio.run_coroutine_threadsafe(_await_guarded(result, timeout), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after an interrupt
 
 
 async def _await_guarded(result: Awaitable[Any], timeout: float | None) -> Any:
@@ -49,8 +91,8 @@ async def _await_guarded(result: Awaitable[Any], timeout: float | None) -> Any:
         if limit.expired():
             raise CoroutineTimeout from None
         raise
-    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop that all coroutines share
-        raise RuntimeError(f"it raised {error!r}") from error
+    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would not pass these to the waiting thread
+        raise Aborted(f"it raised {error!r}") from error
 
 
 @cache
@@ -61,7 +103,13 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     it.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a coroutine started, which has it too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
 
 
@@ -75,7 +123,10 @@ def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the modules beside it
     try:
-        spec.loader.exec_module(module)
+        contained(partial(spec.loader.exec_module, module))
+    except Aborted as error:
+        advice = 'Put what a script does under if __name__ == "__main__":'
+        raise InputError(f"{path}: importing it raised {error.__cause__!r:.200}. {advice}") from error
     except Exception as error:
         raise InputError(f"{path}: importing it raised {type(error).__name__}: {first_line(error)}") from error
     return module

@@ -12,7 +12,7 @@ from grouptune.data.table import Table
 from grouptune.errors import InputError, RowError, first_line, suggestion
 from grouptune.recipe.fields import GYM_PREFIX, callable_name
 from grouptune.recipe.settings import Recipe
-from grouptune.usercode import Importer
+from grouptune.usercode import Aborted, Importer, contained
 
 # Held-out rows take their seeds below SEEDS_PER_RUN, and training rows from there up, so the two never share one.
 SEEDS_PER_RUN = 100_000_000
@@ -125,7 +125,9 @@ def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callabl
 
 def _call(place: str, function: Callable[[], Any]) -> Any:
     try:
-        return function()
+        return contained(function)
+    except Aborted as error:
+        raise RowError(f"{place}: {first_line(error)}") from error
     except Exception as error:
         raise RowError(f"{place}: it raised {type(error).__name__}: {first_line(error)}") from error
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from grouptune import interrupts
 from grouptune.backends.gradients import gradient_of
 from grouptune.backends.protocol import Backend
 
@@ -123,13 +124,14 @@ class MasterWeights:
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
         """Run the model on other trainable values, with no copying."""
         own = {name: parameter.data for name, parameter in self._parameters.items()}
-        for name, parameter in self._parameters.items():
-            parameter.data = values[name].data
-        try:
-            yield
-        finally:
+        with interrupts.protected():  # or the checkpoint after an interrupt could hold some of the other values
             for name, parameter in self._parameters.items():
-                parameter.data = own[name]
+                parameter.data = values[name].data
+            try:
+                yield
+            finally:
+                for name, parameter in self._parameters.items():
+                    parameter.data = own[name]
 
     def in_full_precision(self) -> AbstractContextManager[None]:
         """For saving and loading: the model's parameters are the masters."""

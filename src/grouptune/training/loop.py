@@ -1,17 +1,19 @@
 """rows -> episodes -> gradients -> optimizer step -> run log, for every method and every front door."""
 
+import copy
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import TrainerControl, set_seed
 
 from grouptune import interrupts
-from grouptune.errors import InputError, Outage, RowError, suggestion
+from grouptune.errors import InputError, Outage, RowError, TrainingError, first_line, suggestion
 from grouptune.methods.protocol import Stopwatch
 from grouptune.models.noise import embedding_noise
 from grouptune.models.vision.parts import rates_by_parameter
@@ -27,8 +29,10 @@ from grouptune.training.learner import Learner
 from grouptune.training.optimizer import Optimizer
 from grouptune.training.progress import Progress
 from grouptune.training.reporter import Reporter
+from grouptune.training.unscored import require_scores
 
 FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
+PATIENCE = 2.0  # seconds after a signal, for work that has not noticed it by itself
 
 
 class Loop:
@@ -54,6 +58,9 @@ class Loop:
             self.state = self.state.continuing(TrainerState.read(resume.path))
             self._progress = Progress.read(resume.path, job.method, partial(job.images_of, self.state.global_step))
         self._saved_step = self.state.global_step
+        self._can_save = True  # the weights, the optimizer and the state are all those of `global_step`
+        # One of several workers may leave only where the others learn of it: in a reward, an environment, or a check.
+        self._patience = PATIENCE if job.workers.count == 1 else math.inf
         self._flos_per_token = 6 * self._engine.policy.model.num_parameters(exclude_embeddings=True)  # as transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
         self._reporter = Reporter(job, self.state, host.dialect)
@@ -64,13 +71,14 @@ class Loop:
         state, host = self.state, self._host
         first_step, start = state.global_step, time.perf_counter()
         view = self._reporter.view
-        with interrupts.deferred(), self._reporter.open(), self._saving_when_stopped():
+        rescue = self._save_after_signal if self._workers.count == 1 else None
+        with interrupts.deferred(rescue), self._reporter.open(), self._saving_when_stopped():
             view.say(self._headline())
             self._announce("train_begin")
             while state.global_step < state.max_steps and not host.control.should_training_stop:
                 if state.global_step == first_step or state.epoch.is_integer():
-                    host.on("epoch_begin", state)
-                host.on("step_begin", state)
+                    self._tell("epoch_begin")
+                self._tell("step_begin")
                 metrics = self._step()
                 view.step(state.global_step, metrics)
                 self._announce("step_end")
@@ -82,7 +90,7 @@ class Loop:
             summary |= self._unlogged_metrics()
             self._log(summary)
             self._show_samples()
-            host.on("train_end", state)
+            self._tell("train_end")
         return summary
 
     def _headline(self) -> str:
@@ -96,23 +104,49 @@ class Loop:
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:
-        """Save a checkpoint at an outage, a bad row or an interrupt.
-
-        Each is raised before an update begins or after it has ended, and for all workers at once.
-        """
+        """Save the last whole step when the run stops early. A second Ctrl-C does not wait for that."""
         try:
             yield
-        except (Outage, RowError, interrupts.Interrupted) as cause:
-            if not (step := self.state.global_step):
+        except BaseException as cause:
+            reaches_all_workers = isinstance(cause, Outage | RowError | interrupts.Interrupted)
+            if type(cause) is KeyboardInterrupt or not (reaches_all_workers or self._workers.count == 1):
                 raise
+            try:
+                saved = self._save_last_step()
+            except Exception as error:  # as when the device has failed
+                if reaches_all_workers:
+                    raise
+                saved = f"Step {self.state.global_step} could not be saved: {first_line(error)}"
+            if saved and isinstance(cause, InputError | TrainingError):
+                cause.args = (f"{cause}\n{saved}",)
+            elif saved:
+                self._reporter.view.say(saved)
+            raise
+
+    def _save_last_step(self) -> str | None:
+        """Returns a sentence for the user, unless there is no step that could be saved."""
+        if not (step := self.state.global_step) or not self._can_save:
+            return None
+        with interrupts.protected():
             self._learner.weights.drop_gradients()
             if step != self._saved_step:
                 self._save_checkpoint()
-            saved = f"Step {step} is saved, and the run can resume."
-            if isinstance(cause, Outage | RowError):
-                raise type(cause)(f"{cause}\n{saved}") from cause
-            self._reporter.view.say(saved)
-            raise
+        return f"Step {step} is saved, and the run can resume."
+
+    def _save_after_signal(self) -> None:
+        """Runs in another thread, just before the process exits, if the loop's is stuck in user code."""
+        saved = self._save_last_step()
+        self.state.write(self._run)
+        self._reporter.view.say(f"A reward, an environment or a callback does not return. {saved or ''}".strip())
+
+    def _tell(self, event: str, state: TrainerState | None = None, **details: Any) -> None:
+        """Pass an event to the host, whose callbacks and trackers may hang."""
+        with interrupts.Abortable(self._patience):
+            self._host.on(event, state or self.state, **details)
+
+    def _begin_update(self) -> None:
+        self._tell("pre_optimizer_step")
+        self._can_save = False
 
     def _step(self) -> Metrics:
         job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()
@@ -120,20 +154,21 @@ class Loop:
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
         watch = Stopwatch(engine.backend)
-        with engine.one_step(state.global_step):
+        with engine.one_step(state.global_step), interrupts.Abortable(self._patience, is_idle=False):
             draws = job.draws(state.global_step)
             batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
+            require_scores(job, state, progress.unlogged, batch.metrics, self._host.dialect)
             batch, extras = batch.prepared(engine, progress.latest), job.recipe.extras
             noise = 0.0 if job.method.uses_sampler else extras.neftune_noise_alpha
             with embedding_noise(engine.policy.model, noise, max(len(episode.tokens) for episode in batch.episodes)):
                 metrics = self._updater.backward(batch, watch, self.optimizer.scale)
         self._workers.run_on_all(interrupts.check)
-        progress.batches, progress.latest = later, progress.latest | metrics
+        latest, earlier_state = progress.latest | metrics, copy.copy(state)
         with watch.stage("optimizer"):
-            metrics |= self.optimizer.step(step, partial(self._host.on, "pre_optimizer_step", state))
+            metrics |= self.optimizer.step(step, self._begin_update)
+        progress.batches, progress.latest = later, latest
         if extras.sync_ref_model and step % extras.ref_model_sync_steps == 0:
             self._learner.move_reference(extras.ref_model_mixup_alpha)
-        self._host.on("optimizer_step", state)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
 
@@ -145,15 +180,20 @@ class Loop:
         seconds = time.perf_counter() - start
         speed = {"num_tokens": state.num_input_tokens_seen, "step_time": seconds, "tokens_per_second": tokens / seconds}
         progress.unlogged.append(batch.metrics | metrics | speed | watch.metrics)
+        self._can_save = True
+        self._tell("optimizer_step", earlier_state)  # in transformers, the step is not yet counted at this event
         return progress.unlogged[-1]
 
     def _announce(self, event: str) -> None:
         """Tell the host, and do what it then asks for."""
-        self._host.on(event, self.state)
-        control = self._agreed_control()
-        if control.should_log and self._progress.unlogged:
-            self._log(merge_rows(self._progress.unlogged))
-            self._progress.unlogged = []
+        self._tell(event)
+        control, progress = self._agreed_control(), self._progress
+        if control.should_log and progress.unlogged:
+            rows, progress.unlogged = progress.unlogged, []
+            was_owed = progress.owes_evaluation
+            progress.owes_evaluation |= control.should_evaluate  # in case the run stops in a tracker
+            self._log(merge_rows(rows))
+            progress.owes_evaluation = was_owed
             self._show_samples()
         if (self._agreed_control().should_evaluate or self._progress.owes_evaluation) and self._host.evaluators:
             self._evaluate()
@@ -170,7 +210,7 @@ class Loop:
         return control
 
     def _log(self, metrics: Metrics) -> None:
-        self._host.on("log", self.state, logs=self.state.log(metrics))
+        self._tell("log", logs=self.state.log(metrics))
         code = self._workers.on_rank_zero(lambda: self._reporter.logged(self._host.stop_on))
         if code and not self.stopped_by and self.state.global_step < self.state.max_steps:
             self._reporter.view.say(f"Stopping at step {self.state.global_step}, as was asked for {code}")
@@ -180,13 +220,14 @@ class Loop:
     def _show_samples(self) -> None:
         if self._samples:
             self._reporter.show(self._samples)
-            self._host.on("samples", self.state, groups=self._samples)
+            self._tell("samples", groups=self._samples)
         self._samples = ()
 
     def _evaluate(self) -> None:
         state, rule, metrics = self.state, self._host.best, Metrics()
         self._progress.owes_evaluation = True
-        results = {name: self._learner.evaluate(method, state, name) for name, method in self._host.evaluators.items()}
+        with interrupts.Abortable(self._patience, is_idle=False):
+            results = {name: self._learner.evaluate(each, state, name) for name, each in self._host.evaluators.items()}
         self._progress.owes_evaluation = False
         for prefix, evaluation in results.items():
             row = evaluation.metrics
@@ -194,7 +235,7 @@ class Loop:
             self._reporter.view.say(f"held out, step {state.global_step}: {describe_evaluation(row)}")
             self._log(row)
             metrics |= row
-        self._host.on("evaluate", state, metrics=metrics)
+        self._tell("evaluate", metrics=metrics)
         if rule is None:
             return
         if rule.metric not in metrics:
@@ -211,6 +252,7 @@ class Loop:
         path = checkpoint_path(self._run, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
+        self._can_save = False  # if this fails, so would a second try
         with self._workers.enter_on_rank_zero(lambda: writing_folder(path)) as folder:
             self._learner.save(folder)
             if self._host.saves_optimizer:
@@ -219,6 +261,7 @@ class Loop:
             self._workers.on_rank_zero(lambda: self._progress.write(folder))
             self._workers.on_rank_zero(lambda: self._host.on("checkpoint", state, folder=folder))
             self.seal(folder)
+        self._can_save = True
         self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
         self._workers.on_rank_zero(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
         self._workers.on_rank_zero(self._reporter.write_report)
@@ -234,6 +277,7 @@ class Loop:
         step = self.state.best_global_step
         # The run's folder may have moved, or this run may have resumed from another folder.
         if folder := next(filter(Path.is_dir, (self._run / recorded.name, recorded)), None):
+            self._can_save = False
             self._learner.load(folder)
         outcome = "so its model is kept" if folder else f"but {recorded} is gone, so the last model is kept"
         self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")

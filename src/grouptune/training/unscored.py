@@ -1,0 +1,77 @@
+"""Stop a run whose rewards give no numbers, which would otherwise finish without having learned.
+
+None is a legitimate score where a reward does not apply, so a gap counts only when it is too long to be chance.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from grouptune.episodes import is_missing
+from grouptune.errors import Outage
+from grouptune.rewards.registry import reward_names
+from grouptune.runlog.reading import Dialect
+from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.training.job import Job
+
+log = logging.getLogger(__name__)
+
+CHANCE, CHANCE_AT_THE_END = 1e-5, 1e-3  # a gap that is less likely is a fault
+ENOUGH_PROMPTS = 48  # to say that a reward never applies
+
+
+def require_scores(
+    job: Job, state: TrainerState, unlogged: Sequence[Metrics], batch: Metrics, dialect: Dialect
+) -> None:
+    """Raise Outage if the metrics of a new `batch`, after those of the earlier steps, show that a reward is dead."""
+    if not job.recipe.uses_rewards or "frac_unscored" not in batch or batch.get("environment/errors"):
+        return
+    weights = zip(reward_names(job.recipe.rewards), job.recipe.rewards, strict=True)
+    silent = [name for name, reward in weights if reward.weight and not _has_score(batch, name)]
+    if not silent or any(batch[f"rewards/{name}/errors"] for name in silent):  # the runner deals with those
+        return
+    rows = [row for row in (*state.log_history, *unlogged, batch) if "frac_unscored" in row]
+    updates, prompts, is_shuffled = job.method.updates, job.recipe.run.prompts_per_step, job.recipe.data.shuffle
+    is_last = state.global_step + updates >= state.max_steps
+    has_seen_many = (state.global_step // updates + 1) * prompts >= ENOUGH_PROMPTS
+    has_seen_all = state.global_step + updates >= job.steps_per_epoch
+    is_fair_sample = is_shuffled or has_seen_all  # a file may well be sorted by the reward that applies to its rows
+
+    def has_stopped(shares: Sequence[float], trials: int) -> bool:
+        return any(shares) and _chance_of_gap(shares, trials) < (CHANCE_AT_THE_END if is_last else CHANCE)
+
+    shares = {name: [_has_score(row, name) for row in rows] for name in silent}
+    never = [name for name in silent if not any(shares[name])]
+    stopped = [name for name in silent if has_stopped(shares[name], 1)]
+    dead: list[str] = []
+    if batch["frac_unscored"] == 1:  # nothing is learned from this batch
+        scored = [1 - row["frac_unscored"] for row in rows]
+        if not any(scored) and (is_last or (has_seen_many and is_fair_sample)):
+            dead = silent
+        elif has_stopped(scored, prompts):
+            stopped, dead = silent, silent if is_shuffled else []
+    if not dead and dialect != "trl":  # TRL runs such a script to its end, and it learns from its other rewards
+        is_due = (has_seen_many and has_seen_all) or (is_last and (has_seen_all or (has_seen_many and is_shuffled)))
+        dead = (never if is_due else []) or (stopped if is_shuffled else [])
+    if dead:
+        raise Outage(f"{_describe(dead, rows)} Mend it, or have it return 0 where that is meant.")
+    for names in filter(None, (never, stopped) if is_last else ()):
+        log.warning(_describe(names, rows))
+
+
+def _has_score(row: Metrics, name: str) -> bool:
+    return not is_missing(row.get(f"rewards/{name}/mean"))
+
+
+def _chance_of_gap(shares: Sequence[float], trials: int) -> float:
+    """The chance of the zeros at the end of `shares`, by the rule of succession. Each stands for so many trials."""
+    end = max(index for index, share in enumerate(shares) if share) + 1
+    earlier, misses = end * trials, (end - sum(shares[:end])) * trials
+    return math.prod((misses + 1 + more) / (earlier + 2 + more) for more in range((len(shares) - end) * trials))
+
+
+def _describe(names: Sequence[str], rows: Sequence[Metrics]) -> str:
+    subject = f"Reward {names[0]!r} has" if len(names) == 1 else f"The rewards {' and '.join(map(repr, names))} have"
+    if any(_has_score(row, name) for row in rows for name in names):
+        return f"{subject} stopped giving scores: every answer now gets None or NaN."
+    return f"{subject} given only None or NaN, and never a score."
