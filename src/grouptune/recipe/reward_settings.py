@@ -1,16 +1,31 @@
 """The keys of a [[rewards]] table."""
 
+import re
 import warnings
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from grouptune.recipe.fields import Code, LocalPath, Location, NonNegative, Positive, Section, Tag, Text
+from grouptune.recipe.fields import LONGEST_WAIT, Code, LocalPath, Location, NonNegative, Positive, Section, Tag, Text
 
-GOLD_COLUMNS = {"label": "label", "math": "answer"}  # the column that each built-in reward reads by default
+T = TypeVar("T")
+
+# The column that each built-in reward reads by default.
+GOLD_COLUMNS = {"label": "label", "math": "answer"}
+SECRET_OPTION = re.compile(r"(api.?key|secret|password|authorization|(access|api|auth|bearer|hf).?token)$", re.I)
 
 # pydantic's models have a deprecated method of this name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "RewardSettings" shadows')
+
+
+def _without_secrets(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            _without_secrets(value)
+        elif isinstance(value, str) and SECRET_OPTION.search(str(name)):
+            raise ValueError(f"{name!r} would be saved with the run. Keep a secret in an environment variable")
+    return options
 
 
 class RewardSettings(Section):
@@ -21,13 +36,21 @@ class RewardSettings(Section):
     column: Text | None = None
     tag: Tag = "answer"
     exact: bool = False
-    timeout: Positive = 5.0
+    timeout: Positive = 5.0  # see `time_limit`
     free_tokens: Annotated[int, Field(ge=0)] = 0
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.5
     count_cost: NonNegative = 0.5
     model: Location | None = None
     fields: list[Text] = []
     schema: LocalPath | dict[str, Any] | None = None  # type: ignore[assignment]
+    options: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = {}
+    per_answer: bool = False
+    concurrency: Annotated[int, Field(gt=0, le=1000)] | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] | None = None
+
+    def time_limit(self, default: T) -> float | T:
+        """The recipe's `timeout`, or the reward's own default if it sets none."""
+        return min(self.timeout, LONGEST_WAIT) if "timeout" in self.model_fields_set else default
 
     @property
     def gold_column(self) -> str | None:

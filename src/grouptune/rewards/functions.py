@@ -2,31 +2,49 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from grouptune.episodes import Answer, Chat
 from grouptune.errors import InputError, suggestion
+from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.rewards.calls import QUICK_RETRIES, Plan, listed
 from grouptune.rewards.protocol import Context
+from grouptune.rewards.threads import within
 from grouptune.usercode import finished
 
 PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+KEYS = ("options", "timeout", "retries", "per_answer", "concurrency")  # of its [[rewards]] table
 
 
 class FunctionReward:
-    def __init__(self, function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], name: str, columns: Collection[str], settings: RewardSettings
+    ) -> None:
+        self._function, self._options, self._timeout = function, settings.options, settings.time_limit(None)
+        retries = QUICK_RETRIES if settings.retries is None else settings.retries
+        self.plan = Plan(settings.per_answer, settings.concurrency or 1, retries)
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._takes = None if takes_all else {parameter.name for parameter in named}
+        self.columns = [parameter.name for parameter in named if parameter.name in set(columns) - {"prompt"}]
         self._wants_lead_ins = "lead_ins" in {parameter.name for parameter in named}  # TRL has no such argument
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         available = [*PASSED, "lead_ins", *(column for column in columns if column != "prompt")]
+        own = [parameter.name for parameter in named if parameter.name not in available]
+        for option in self._options:
+            if option in available:
+                raise InputError(f"reward {name!r}: the option {option!r} would hide a column or a trainer's argument")
+            # TRL's functions take **kwargs to ignore them, so a misspelt option would silently keep its default.
+            is_misspelt = get_close_matches(option, set(own) - self._options.keys(), cutoff=0.8)
+            if option not in own and (is_misspelt or not takes_all):
+                raise InputError(f"reward {name!r} has no option {option!r}. {suggestion(option, own) * bool(own)}")
         for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in available:
+            if parameter.default is parameter.empty and parameter.name not in (*available, *self._options):
                 raise InputError(
-                    f"reward {name!r} takes {parameter.name!r}, which is neither a column of the data nor "
-                    f"passed by the trainer. {suggestion(parameter.name, available)}"
+                    f"reward {name!r} takes {parameter.name!r}, which is not a column of the data, one of its options, "
+                    f"or passed by the trainer. {suggestion(parameter.name, available)}"
                 )
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> Any:
@@ -46,7 +64,10 @@ class FunctionReward:
             arguments["lead_ins"] = [answer.prompt.lead_in for answer in answers]
         if self._takes is not None:
             arguments = {name: value for name, value in arguments.items() if name in self._takes}
-        return finished(self._function(**arguments))
+        arguments |= self._options
+        if (seconds := self._timeout) is None:  # in this thread, where a function may use signals
+            return finished(self._function(**arguments))
+        return within(seconds, lambda: listed(finished(self._function(**arguments), seconds + 0.1)))
 
 
 def _completion(answer: Answer) -> str | Chat:

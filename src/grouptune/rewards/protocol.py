@@ -19,7 +19,7 @@ class Context:
 
 class Reward(Protocol):
     def __call__(self, answers: Sequence[Answer], context: Context) -> Any:
-        """One number for each answer, or None where the reward does not apply."""
+        """For each answer a number, None where the reward does not apply, or the exception that it failed with."""
 
 
 class Rows(Protocol):

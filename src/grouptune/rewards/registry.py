@@ -8,7 +8,7 @@ from pathlib import Path
 from grouptune.errors import InputError, suggestion
 from grouptune.recipe.fields import callable_name
 from grouptune.recipe.reward_settings import RewardSettings
-from grouptune.rewards.functions import FunctionReward
+from grouptune.rewards.functions import KEYS, FunctionReward
 from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, Setup
 from grouptune.usercode import Importer
 
@@ -24,10 +24,17 @@ def check_reward(reward: RewardSettings) -> None:
             f"{use!r} is not a built-in reward. {suggestion(use, BUILT_IN)} "
             'Name a function of your own as "file.py:function".'
         )
+    is_function = not isinstance(use, str) or ".py:" in use
     for key in sorted(reward.model_fields_set):
         owners = sorted(owner for owner, (_, keys) in BUILT_IN.items() if key in keys)
-        if owners and use not in owners:
-            raise InputError(f"rewards: {key!r} is a key of the built-in reward {' and '.join(map(repr, owners))} only")
+        if (owners or key in KEYS) and use not in owners and not (is_function and key in KEYS):
+            built_in = [f"the built-in reward {' and '.join(map(repr, owners))}"] * bool(owners)
+            users = " and of ".join(built_in + ["your own functions"] * (key in KEYS))
+            raise InputError(f"rewards: {key!r} is a key of {users} only")
+    if is_function and reward.concurrency and not reward.per_answer:
+        raise InputError(
+            "rewards: a function gets the whole batch in one call, so 'concurrency' needs per_answer = true"
+        )
 
 
 def reward_names(settings: Sequence[RewardSettings]) -> list[str]:
@@ -55,9 +62,9 @@ def build_rewards(
     for name, reward in zip(reward_names(settings), settings, strict=True):
         check_reward(reward)
         if not isinstance(use := reward.use, str):
-            rewards[name] = FunctionReward(use, name, columns)
+            rewards[name] = FunctionReward(use, name, columns, reward)
         elif ".py:" in use:
-            rewards[name] = FunctionReward(importer.find(use), name, columns)
+            rewards[name] = FunctionReward(importer.find(use), name, columns, reward)
         else:
             make, _ = BUILT_IN[use]
             rewards[name] = make(Setup(reward, name, tables, max_tokens))

@@ -2,23 +2,29 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grouptune import interrupts
 from grouptune.episodes import Answer
-from grouptune.errors import InputError, TrainingError
+from grouptune.errors import Outage
 from grouptune.redaction import redacted, warn_redacted
+from grouptune.rewards.calls import Calls, Outcome
+from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Context, Reward
+from grouptune.rewards.threads import in_background
 
 log = logging.getLogger(__name__)
 
 MAX_FAILED_BATCHES = 3
+OUTAGE_PAUSES = (1, 2, 4, 8)  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class RewardRunner:
         self.rewards = rewards
         self._reported: set[str] = set()
         self._failed_batches: dict[str, int] = dict.fromkeys(rewards if tolerate_first_failure else (), 0)  # in a row
+        self._known_good: dict[str, list[Answer]] = {}  # a group that each reward has scored
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
         """Run every reward on `answers`. An episode whose environment failed is passed to none, and scores NaN."""
@@ -46,7 +53,8 @@ class RewardRunner:
         values, failed = torch.full(shape, math.nan, dtype=torch.float64), torch.zeros(shape, dtype=torch.bool)
         whole = [index for index, answer in enumerate(answers) if not answer.has_failed]
         if whole and self.rewards:
-            values[whole], failed[whole] = self._score([answers[index] for index in whole], context)
+            with interrupts.Abortable():
+                values[whole], failed[whole] = self._score([answers[index] for index in whole], context)
         for name, column in list(context.columns.items()):
             if len(column) == len(whole):
                 logged = iter(column)
@@ -54,72 +62,84 @@ class RewardRunner:
         return Scores(values, failed, context)
 
     def _score(self, answers: Sequence[Answer], context: Context) -> tuple[Tensor, Tensor]:
+        run = partial(self._run, answers=answers, trainer_state=context.trainer_state)
         waiting = [name for name, reward in self.rewards.items() if getattr(reward, "is_async", False)]
-        with ThreadPoolExecutor(len(waiting) or 1) as pool:  # async rewards wait at the same time
-            started = {name: pool.submit(self._run, name, answers, context) for name in waiting}
-            done = {name: self._run(name, answers, context) for name in self.rewards if name not in started}
-            results = [started[name].result() if name in started else done[name] for name in self.rewards]
+        started = {name: in_background(partial(run, name)) for name in waiting}  # these wait at the same time
+        done = {name: run(name) for name in self.rewards if name not in started}
+        results = []
+        for name in self.rewards:
+            result, logged = started[name].result() if name in started else done[name]
+            for metric, numbers in logged.metrics.items():
+                context.metrics.setdefault(metric, []).extend(numbers)
+            for column, cells in logged.columns.items():
+                context.columns.setdefault(column, []).extend(cells)
+            results.append(result)
+        interrupts.check()  # a reward may have caught it, and returned a made-up score
         for name, result in zip(self.rewards, results, strict=True):
             self._track_failures(name, answers, result)
         failed = torch.tensor([[isinstance(item, Exception) for item in result] for result in results])
         values = [[math.nan if isinstance(item, Exception) else item for item in result] for result in results]
         return torch.tensor(values, dtype=torch.float64).T, failed.T
 
-    def _run(self, name: str, answers: Sequence[Answer], context: Context) -> Sequence[float | Exception]:
-        try:
-            result = self.rewards[name](answers, context)
-        except Exception as error:
-            if len(answers) == 1:
-                return [error]
-            failure = error
-        else:
-            return _validate_scores(name, result, answers)
-        # Narrow it down: to groups first, because a reward may compare the answers to one prompt.
-        groups = [list(group) for _, group in groupby(answers, key=lambda answer: id(answer.prompt))]
-        parts = groups if len(groups) > 1 else [[answer] for answer in answers]
-        items = [item for part in parts for item in self._run(name, part, Context(context.trainer_state))]
-        if not any(isinstance(item, Exception) for item in items) and f"{name} retried" not in self._reported:
-            self._reported.add(f"{name} retried")
-            warn_redacted(log, f"Reward {name!r} raised on a batch, and worked when called on its parts:", failure)
-        return items
+    def _run(self, name: str, answers: Sequence[Answer], trainer_state: Any) -> tuple[list[Outcome], Context]:
+        reward = self.rewards[name]
+        result = (calls := Calls(name, reward, answers, trainer_state)).run()
+        if _only_failures(result) and self._waited_for_outage(name, trainer_state):
+            result = (calls := Calls(name, reward, answers, trainer_state)).run()
+        if calls.batch_error and not any(isinstance(item, Exception) for item in result):
+            advice = " If it scores each answer by itself, per_answer = true repeats only the call that failed."
+            text = f"Reward {name!r} raised on a batch, and worked when called on its parts."
+            self._warn_once(f"{name} retried", text + advice * isinstance(reward, FunctionReward), calls.batch_error)
+        return result, calls.context
 
-    def _track_failures(self, name: str, answers: Sequence[Answer], result: Sequence[float | Exception]) -> None:
-        errors = [(a, item) for a, item in zip(answers, result, strict=True) if isinstance(item, Exception)]
-        if errors and name not in self._reported:
-            self._reported.add(name)
+    def _waited_for_outage(self, name: str, trainer_state: Any) -> bool:
+        """After a whole batch has failed: False if the answers are at fault, and True once the reward works again.
+
+        A group that it has scored before tells which. Raises Outage if that keeps failing, so that no step is spent.
+        """
+        if not (group := self._known_good.get(name)):
+            return False
+        for tries, pause in enumerate((0, *OUTAGE_PAUSES)):
+            time.sleep(pause)
+            if not _only_failures(result := Calls(name, self.rewards[name], group, trainer_state).probe()):
+                return tries > 0
+            self._warn_once(f"{name} is down", f"Waiting, because the reward {name!r} fails on every answer.")
+        raise Outage(f"Reward {name!r} now fails on every answer, even those it has scored: {_cause(result)}")
+
+    def _track_failures(self, name: str, answers: Sequence[Answer], result: Sequence[Outcome]) -> None:
+        pairs = list(zip(answers, result, strict=True))
+        if errors := [(answer, item) for answer, item in pairs if isinstance(item, Exception)]:
             answer, error = errors[0]
-            warn_redacted(
-                log,
+            self._warn_once(
+                name,
                 f"Reward {name!r} raised on an answer to {answer.prompt.place}. Such answers are left "
                 f"unscored and counted in rewards/{name}/errors. The first traceback:",
                 error,
             )
-        # A reward that has never worked gets no second chance.
-        failed = self._failed_batches.get(name, MAX_FAILED_BATCHES) + 1 if len(errors) == len(answers) else 0
-        self._failed_batches[name] = failed
+        for _, members in groupby(pairs, key=lambda pair: id(pair[0].prompt)):
+            group, items = zip(*members, strict=True)
+            has_environment = group[0].conversation and group[0].conversation.environment is not None  # soon closed
+            if not has_environment and all(isinstance(item, float) and not math.isnan(item) for item in items):
+                self._known_good[name] = list(group)
+                break
+        # A reward that has never worked gets no second chance, unless it has declined some of the answers.
+        earlier = self._failed_batches.get(name, MAX_FAILED_BATCHES if len(errors) == len(answers) else 0)
+        failed = self._failed_batches[name] = earlier + 1 if _only_failures(result) else 0
         if failed >= MAX_FAILED_BATCHES:
-            cause = redacted(repr(errors[0][1]))
-            raise TrainingError(f"Reward {name!r} raised on every answer, so nothing can be learned: {cause}")
+            raise Outage(f"Reward {name!r} raised on every answer, so nothing can be learned: {_cause(result)}")
+
+    def _warn_once(self, key: str, text: str, error: Exception | None = None) -> None:
+        if key not in self._reported:
+            self._reported.add(key)
+            warn_redacted(log, text, error)
 
 
-def _validate_scores(name: str, result: Any, answers: Sequence[Answer]) -> list[float]:
-    is_list = (
-        isinstance(result, Iterable) and not isinstance(result, str | Mapping) and getattr(result, "ndim", None) != 0
-    )
-    values = list(result) if is_list else None
-    if values is None or len(values) != len(answers):
-        got = f"{result!r:.60}" if values is None else f"{len(values)} values"
-        raise InputError(
-            f"reward {name!r} returned {got} for {len(answers)} answers, starting at {answers[0].prompt.place}. "
-            "It must return a list with one number, or None, for each completion."
-        )
-    return [_validate_score(name, value, answer) for value, answer in zip(values, answers, strict=True)]
+def _only_failures(result: Sequence[Outcome]) -> bool:
+    """True if the reward has failed, and given no number. It may not have applied to some of the answers."""
+    numbers = [item for item in result if not isinstance(item, Exception)]
+    return len(numbers) < len(result) and all(map(math.isnan, numbers))
 
 
-def _validate_score(name: str, value: Any, answer: Answer) -> float:
-    try:
-        if not isinstance(value, str) and not math.isinf(number := math.nan if value is None else float(value)):
-            return number
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise InputError(f"reward {name!r} gave {value!r:.60} for {answer.prompt.place}, not a finite number or None")
+def _cause(result: Sequence[Outcome]) -> str:
+    error = next(item for item in result if isinstance(item, Exception))
+    return f"{redacted(repr(error)):.1000}"
