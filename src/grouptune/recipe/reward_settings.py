@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
@@ -12,7 +12,7 @@ from grouptune.recipe.fields import LONGEST_WAIT, Code, LocalPath, Location, Non
 T = TypeVar("T")
 
 # The column that each built-in reward reads by default.
-GOLD_COLUMNS = {"label": "label", "math": "answer"}
+GOLD_COLUMNS = {"label": "label", "math": "answer", "match": "answer"}
 SECRET_OPTION = re.compile(r"(api.?key|secret|password|authorization|(access|api|auth|bearer|hf).?token)$", re.I)
 
 # pydantic's models have a deprecated method of this name.
@@ -43,6 +43,8 @@ class RewardSettings(Section):
     model: Location | None = None
     fields: list[Text] = []
     schema: LocalPath | dict[str, Any] | None = None  # type: ignore[assignment]
+    compare: Literal["exact", "words", "f1"] = "exact"
+    pattern: Text | None = None
     options: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = {}
     per_answer: bool = False
     concurrency: Annotated[int, Field(gt=0, le=1000)] | None = None
@@ -54,6 +56,8 @@ class RewardSettings(Section):
 
     @property
     def gold_column(self) -> str | None:
+        if self.use == "match" and self.pattern and self.compare == "exact":
+            return self.column  # a pattern alone needs no gold
         return self.column or GOLD_COLUMNS.get(str(self.use))
 
     @property

@@ -15,6 +15,15 @@ def is_empty(value: Any) -> bool:
     return is_missing(value) or (isinstance(value, str) and not value.strip())
 
 
+def listed_texts(row: Row, column: str) -> list[str] | None:
+    """The text of a cell that holds one value or a list of them. None if it holds none."""
+    values = cell if isinstance(cell := row.get(column), list | tuple) else [cell]
+    if any(isinstance(value, dict | list) for value in values):
+        raise ValueError(f"{column!r} must be a text or a list of texts, not {cell!r:.60}")
+    whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
+    return [str(value) for value in whole if not is_empty(value)] or None
+
+
 def check_gold(setup: Setup, columns: Sequence[str], read: Callable[[Row], object]) -> None:
     """Refuse a missing column or an unreadable row, and warn of rows without a gold value.
 
