@@ -12,7 +12,7 @@ from grouptune.recipe.fields import LONGEST_WAIT, Code, LocalPath, Location, Non
 T = TypeVar("T")
 
 # The column that each built-in reward reads by default.
-GOLD_COLUMNS = {"label": "label", "math": "answer", "match": "answer"}
+GOLD_COLUMNS = {"label": "label", "math": "answer", "match": "answer", "tests": "tests"}
 SECRET_OPTION = re.compile(r"(api.?key|secret|password|authorization|(access|api|auth|bearer|hf).?token)$", re.I)
 
 # pydantic's models have a deprecated method of this name.
@@ -45,6 +45,7 @@ class RewardSettings(Section):
     schema: LocalPath | dict[str, Any] | None = None  # type: ignore[assignment]
     compare: Literal["exact", "words", "f1"] = "exact"
     pattern: Text | None = None
+    memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
     options: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = {}
     per_answer: bool = False
     concurrency: Annotated[int, Field(gt=0, le=1000)] | None = None
