@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
 from grouptune.recipe.fields import LONGEST_WAIT, Code, LocalPath, Location, NonNegative, Positive, Section, Tag, Text
 
@@ -28,6 +28,12 @@ def _without_secrets(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return options
 
 
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):  # it may be the key, and so is not shown
+        raise ValueError('give the name of the variable that holds the key, in capitals, such as "OPENAI_API_KEY"')
+    return name
+
+
 class RewardSettings(Section):
     use: Code
     name: Text | None = None
@@ -46,10 +52,21 @@ class RewardSettings(Section):
     compare: Literal["exact", "words", "f1"] = "exact"
     pattern: Text | None = None
     memory_mb: Annotated[int, Field(ge=64, le=2**30)] = 1024
+    base_url: Text | None = None
+    api_key_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    rubric: Text | None = None
+    scale: Annotated[tuple[float, float], Field(strict=False)] = (0.0, 10.0)  # TOML has lists only
     options: Annotated[dict[str, Any], AfterValidator(_without_secrets)] = {}
     per_answer: bool = False
     concurrency: Annotated[int, Field(gt=0, le=1000)] | None = None
     retries: Annotated[int, Field(ge=0, le=100)] | None = None
+
+    @field_validator("model", mode="wrap")
+    @classmethod
+    def _keep_a_servers_name(cls, name: Any, as_location: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        """A judge's model, such as "accounts/me/models/mine", is no path."""
+        location = as_location(name)
+        return name if info.data.get("use") == "judge" else location
 
     def time_limit(self, default: T) -> float | T:
         """The recipe's `timeout`, or the reward's own default if it sets none."""
