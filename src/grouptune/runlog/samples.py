@@ -12,6 +12,7 @@ from grouptune.runlog.files import to_json, write_file
 
 SAMPLES_FOLDER = "samples"
 SHOWN_GROUPS = 6  # of each file, in the report
+MAX_CHARACTERS = 1200  # of a text in the report, and of a saved gold answer
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class SavedGroup:
     answers: list[SavedAnswer]
     images: list[str] = field(default_factory=list)  # small JPEGs in base64, if the report shows this group
     boxes: list[list[float]] = field(default_factory=list)  # the gold ones
+    gold: dict[str, str] = field(default_factory=dict)  # the row's gold answer, by column
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:
@@ -49,6 +51,14 @@ def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{message.get('role')}: {content_text(message.get('content'))}" for message in prompt)
+
+
+def shortened(text: str) -> str:
+    """Cut the middle out of a long text. The end stays, because it holds the question or the final answer."""
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    half = MAX_CHARACTERS // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
 
 
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:

@@ -2,21 +2,27 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from grouptune.boxes import Box, rescale
-from grouptune.episodes import Answer, Conversation, Image
+from grouptune.episodes import Answer, Conversation, Image, Prompt, is_missing
 from grouptune.errors import first_line
 from grouptune.rewards.boxes import BoxReward
+from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
 from grouptune.rewards.runner import Scores
 from grouptune.runlog.files import to_json
-from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup
+from grouptune.runlog.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
 
 LONGEST_SIDE = 256
+GOLD_NAME = re.compile(
+    r"^(gold|expected|correct)(_|$)|(^|_)(answer|solution|label|target|truth|reference|completion)s?$", re.IGNORECASE
+)
 
 
 def saved_groups(
@@ -44,9 +50,31 @@ def saved_groups(
         span = slice(number * size, (number + 1) * size)
         prompt = max((answer.prompt for answer in answers[span]), key=lambda prompt: bool(prompt.tokens))
         images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
-        gold = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
-        groups.append(SavedGroup(row, prompt.content, saved[span], images, gold))
+        boxes = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
+        groups.append(
+            SavedGroup(row, prompt.content, saved[span], images, boxes, gold_answer(prompt, rewards.values()))
+        )
     return groups
+
+
+def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
+    """The columns that built-in rewards compare with and those named as gold, or else those that functions take."""
+    functions = [reward for reward in rewards if isinstance(reward, FunctionReward)]
+    compared = {column for reward in rewards if reward not in functions for column in _columns_read(reward)}
+    columns = [column for column in prompt.row if column in compared]
+    if prompt.boxes is None:  # beside gold boxes, a label only says what to look for
+        columns += filter(GOLD_NAME.search, prompt.row)
+        columns = columns or [column for reward in functions for column in _columns_read(reward)]
+    values = {column: prompt.row.get(column) for column in columns}
+    return {
+        column: shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        for column, value in values.items()
+        if isinstance(value, str | int | float | list | dict) and not is_missing(value)
+    }
+
+
+def _columns_read(reward: Reward) -> list[str]:
+    return [reward.column] if hasattr(reward, "column") else list(getattr(reward, "columns", ()))
 
 
 def _messages(conversation: Conversation) -> list[dict[str, Any]]:
