@@ -21,7 +21,7 @@ def test_runs_are_ranked_by_their_last_score_beside_the_settings_that_differ(tmp
     assert tables(describe_ranking(runs)) == [
         [
             ["Ranked by held-out reward, highest first:"],
-            ["run", "held-out reward", "at step", "at step 0", "steps", "optimizer.learning_rate"],
+            ["run", "held-out reward", "at step", "before training", "steps", "optimizer.learning_rate"],
             ["1", "c", "0.9 ± 0.01", "20", "0.2", "20", "1e-05"],
             ["2", "d", "0.89 ± 0.01", "20", "0.2", "20", "3e-05"],
             ["3", "a", "0.5 ± 0.01", "20", "0.2", "20", "1e-06"],
@@ -33,11 +33,15 @@ def test_runs_are_ranked_by_their_last_score_beside_the_settings_that_differ(tmp
 
 
 def test_a_lower_loss_is_better_and_a_kept_model_counts_in_place_of_the_last(tmp_path):
-    kept = write_run(tmp_path / "kept", evaluations([3, 1, 2.5], "eval_loss"), {"run.keep_best": "eval_loss"})
+    rows = evaluations([0.9, 1, 2.5], "eval_loss")  # step 0 was better, but the trainer says what it has kept
+    kept = write_run(tmp_path / "kept", rows, {"run.keep_best": "eval_loss"}, best_global_step=10)
     last = write_run(tmp_path / "last", evaluations([3, 0.5, 2], "eval_loss"), {})
     [[title, _, first, second]] = tables(describe_ranking([last, kept]))
     assert title == ["Ranked by held-out loss, lowest first:"]
     assert (first[:4], second[:4]) == (["1", "kept", "1 ± 0.01", "10"], ["2", "last", "2 ± 0.01", "20"])
+    assert (
+        "kept the model of step 10, whose held-out loss is 1 ±" in CliRunner().invoke(app, ["doctor", str(kept)]).stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,13 +67,13 @@ def test_other_trainers_logs_unscored_runs_and_unreadable_paths_are_all_accounte
     rows = [{"step": 1, "loss": 2.5, "learning_rate": 1e-4}]
     runs = [write_run(tmp_path / name, rows + evaluations([2, n], "eval_loss")) for n, name in enumerate("ab")]
     runs += [write_run(tmp_path / "c", [rows[0] | {"learning_rate": 0.5}]), tmp_path / "absent"]
-    ranked, unranked = tables(describe_ranking(runs))
+    ranked, unranked, [[absent]] = tables(describe_ranking(runs))
     assert "which rows were held out" in ranked[-1][0]
     assert unranked[1:3] == [
         ["run", "training loss", "steps", "highest learning rate"],
         ["c", "2.5 (step 1)", "1", "0.5"],
     ]
-    assert unranked[3][0].startswith(f"Not in the table: {tmp_path / 'absent'}")
+    assert absent.startswith(f"Not in the table: {tmp_path / 'absent'}")
 
 
 def test_many_settings_get_a_table_of_their_own_in_which_long_ones_still_differ(tmp_path):

@@ -8,10 +8,10 @@ from pathlib import Path
 RECIPE = json.loads((Path(__file__).parent / "format-1" / "run" / "recipe.json").read_text())
 
 
-def write_run(folder, rows, settings=None, held_out_rows="same rows"):
+def write_run(folder, rows, settings=None, held_out_rows="same rows", **state):
     """A run with the log `rows`. `settings` changes its recipe by dotted key; with None it has no recipe."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "trainer_state.json").write_text(json.dumps({"log_history": rows}))
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": rows, **state}))
     if settings is not None:
         saved = copy.deepcopy(RECIPE)
         saved["data_digests"]["data.eval"] = held_out_rows

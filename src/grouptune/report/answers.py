@@ -1,153 +1,118 @@
-"""A selection of a run's saved answers that is small enough for a page."""
+"""A selection of a run's saved answers that is small enough for a page, and a note of what it leaves out."""
 
 import json
 import re
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
+from grouptune.report.groups import ShownGroup, evenly_spaced, shown_group
+from grouptune.report.results import kept_step
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.samples import SAMPLES_FOLDER, SHOWN_GROUPS
 
-from grouptune.doctor.findings import figure
-from grouptune.runlog.samples import SAMPLES_FOLDER, SHOWN_GROUPS, prompt_text
-
-MAX_KINDS = 3
-MAX_STEPS = 4  # of each kind, evenly spaced from the first to the last
-MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
-MAX_CHARACTERS = 1200
-MAX_MESSAGES = 100
-MAX_IMAGES = 4
-MAX_BOXES = 50
-
-Rectangle = tuple[float, float, float, float]  # left, top, width and height, in percent of the image
+MOST_HELD_OUT_SETS = 3
+MOST_STEPS = 4  # of training, evenly spaced from the first to the last
+MOST_MOVERS = 3  # held-out rows that rose most, and as many that fell most
+MOST_BYTES = 32 * 2**20  # read of one evaluation's file
+DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
-class ShownMessage:
-    role: str
-    text: str
-    reward: str
-
-
-@dataclass(frozen=True)
-class ShownAnswer:
-    text: str
-    messages: list[ShownMessage]
-    stop: str
-    copies: int
-    reward: str
-    parts: dict[str, str]
-    length: int
-    is_cut_off: bool
-    standing: str  # beside the group's mean: "above", "below" or "level"
-    boxes: list[Rectangle]
-
-
-@dataclass(frozen=True)
-class ShownGroup:
-    prompt: str
-    answers: list[ShownAnswer]
-    left_out: int
-    is_tied: bool
-    images: list[str]  # JPEGs in base64
-    gold: list[Rectangle]
-
-
-@dataclass(frozen=True)
-class ShownStep:
-    kind: str
+class TrainingStep:
     step: int
     groups: list[ShownGroup]
+    saved: int  # groups
 
 
-def sampled_answers(run: Path) -> list[ShownStep]:
-    """The saved answers to show, by step: training first, and newest first. Unreadable files are skipped."""
+@dataclass(frozen=True)
+class HeldOutRow:
+    row: int
+    reason: str  # for showing it, if it is not one of the first
+    sides: list[ShownGroup]  # one for each step of the comparison
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The same held-out rows in the first evaluation and for the model that the run ends with."""
+
+    kind: str
+    steps: list[int]  # two, or one after a single evaluation
+    rows: list[HeldOutRow]
+    count: int  # of the rows that were read
+    is_whole: bool  # those are all that were saved
+    moves: Mapping[str, int]  # how many rows score "higher", "lower" and "the same"
+
+
+@dataclass(frozen=True)
+class Answers:
+    held_out: list[Comparison] = field(default_factory=list)
+    training: list[TrainingStep] = field(default_factory=list)  # newest first
+    training_steps: int = 0  # that were saved
+    left_out: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.held_out or self.training or self.left_out)
+
+
+def sampled_answers(log: RunLog) -> Answers:
     files: dict[str, dict[int, Path]] = defaultdict(dict)
-    for file in (run / SAMPLES_FOLDER).glob("*.jsonl"):
-        if match := re.fullmatch(r"(.+)-(\d+)", file.stem):
+    for file in (log.folder / SAMPLES_FOLDER).glob("*.jsonl") if log.folder else ():
+        # The log may be that of a checkpoint, beyond which the run has gone on.
+        if (match := re.fullmatch(r"(.+)-(\d+)", file.stem)) and int(match[2]) <= log.steps:
             files[unquote(match[1])][int(match[2])] = file
-    return [
-        ShownStep(kind, step, groups)
-        for kind in sorted(files, key=lambda kind: (kind != "train", kind))[:MAX_KINDS]
-        for step in _evenly_spaced(sorted(files[kind], reverse=True), MAX_STEPS)
-        if (groups := _read(files[kind][step]))
-    ]
+    by_step, kinds = files.pop("train", {}), sorted(files)
+    held_out, training = [], []
+    left_out = [f"The answers of {kind} are not shown." for kind in kinds[MOST_HELD_OUT_SETS:]]
+    for kind in kinds[:MOST_HELD_OUT_SETS]:
+        own, kept = files[kind], kept_step(log)
+        chosen = {step: own[step] for step in (min(own), kept if kept is not None and kept in own else max(own))}
+        try:
+            held_out.append(_comparison(kind, tuple((step, f, f.stat().st_mtime_ns) for step, f in chosen.items())))
+        except DAMAGED:
+            left_out.append(f"{' or '.join(file.name for file in chosen.values())} cannot be read.")
+    for step in evenly_spaced(sorted(by_step, reverse=True), MOST_STEPS):
+        try:
+            training.append(_training_step(step, by_step[step]))
+        except DAMAGED:
+            left_out.append(f"{by_step[step].name} cannot be read.")
+    return Answers(held_out, training, len(by_step), left_out)
 
 
-def _read(file: Path) -> list[ShownGroup]:
-    try:
+def _training_step(step: int, file: Path) -> TrainingStep:
+    with file.open("rb") as lines:
+        groups = [shown_group(json.loads(line)) for line in islice(lines, SHOWN_GROUPS)]
+        return TrainingStep(step, groups, len(groups) + sum(1 for _ in lines))
+
+
+@lru_cache(MOST_HELD_OUT_SETS)  # a training run writes its report many times between two evaluations
+def _comparison(kind: str, files: Sequence[tuple[int, Path, int]]) -> Comparison:
+    """`files` has the step, the path and the time of last change of one evaluation or of two."""
+    sides, is_whole = [], True
+    for _, file, _ in files:
         with file.open("rb") as lines:
-            return [_group(json.loads(line)) for line in islice(lines, SHOWN_GROUPS)]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        return []
+            sides.append({int(group["row"]): group for group in map(json.loads, lines.readlines(MOST_BYTES))})
+            is_whole &= not lines.read(1)
+    before, after = sides[0], sides[-1]
+    rows = [row for row in after if row in before]
+    scores = {row: (_score(before[row]), _score(after[row])) for row in rows if len(sides) > 1}
+    gains = {row: last - first for row, (first, last) in scores.items() if first is not None and last is not None}
+    reasons = dict.fromkeys(rows[:SHOWN_GROUPS], "")
+    if not any(after[row].get("images") for row in reasons):  # only the first rows keep their pictures
+        rest = sorted((row for row in gains if row not in reasons), key=lambda row: -abs(gains[row]))
+        reasons |= dict.fromkeys([row for row in rest if gains[row] > 0][:MOST_MOVERS], "among the largest gains")
+        reasons |= dict.fromkeys([row for row in rest if gains[row] < 0][:MOST_MOVERS], "among the largest losses")
+    shown = [HeldOutRow(row, reason, [shown_group(side[row]) for side in sides]) for row, reason in reasons.items()]
+    moves = Counter("higher" if gain > 0 else "lower" if gain < 0 else "the same" for gain in gains.values())
+    return Comparison(kind, [step for step, _, _ in files], shown, len(rows), is_whole, moves)
 
 
-def _group(saved: dict[str, Any]) -> ShownGroup:
-    rewards = [answer["reward"] for answer in saved["answers"] if answer["reward"] is not None]
-    is_tied = len(set(rewards)) == 1
-    mean = sum(rewards) / max(1, len(rewards))
-    alike: dict[tuple[str, float | None], list[dict[str, Any]]] = defaultdict(list)
-    for answer in saved["answers"]:
-        alike[prompt_text(answer.get("messages") or answer["text"]), answer["reward"]].append(answer)
-    answers = [
-        ShownAnswer(
-            _shortened(text),
-            _conversation(alike[text, reward][0].get("messages", [])),
-            alike[text, reward][0]["stop"],
-            len(alike[text, reward]),
-            _format_reward(reward),
-            _parts(alike[text, reward][0]),
-            alike[text, reward][0]["length"],
-            alike[text, reward][0]["stop"] == "length",
-            "level" if is_tied or reward in (None, mean) else "above" if reward > mean else "below",
-            _rectangles(alike[text, reward][0]),
-        )
-        for text, reward in _evenly_spaced(
-            sorted(alike, key=lambda key: np.inf if key[1] is None else -key[1]), MAX_ANSWERS
-        )
-    ]
-    left_out = len(saved["answers"]) - sum(answer.copies for answer in answers)
-    prompt, images = _shortened(prompt_text(saved["prompt"])), saved.get("images", [])[:MAX_IMAGES]
-    return ShownGroup(prompt, answers, left_out, is_tied and len(rewards) > 1, images, _rectangles(saved))
-
-
-def _parts(answer: dict[str, Any]) -> dict[str, str]:
-    return {name: _format_reward(value) for name, value in (answer["rewards"] | answer.get("parts", {})).items()}
-
-
-def _conversation(messages: list[dict[str, Any]]) -> list[ShownMessage]:
-    shown = [
-        ShownMessage(m["role"], _shortened(m["content"]), "" if m["reward"] is None else figure(m["reward"]))
-        for m in messages
-    ]
-    if (extra := len(shown) - MAX_MESSAGES) > 0:
-        shown[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [ShownMessage("", f"[… {extra:,} messages …]", "")]
-    return shown
-
-
-def _rectangles(saved: dict[str, Any]) -> list[Rectangle]:
-    boxes = np.array(saved.get("boxes", [])[:MAX_BOXES], dtype=float).reshape(-1, 4).clip(0, 1) * 100
-    return [
-        (x1, y1, round(x2 - x1, 2), round(y2 - y1, 2))
-        for x1, y1, x2, y2 in boxes.round(2).tolist()
-        if x2 > x1 and y2 > y1
-    ]
-
-
-def _format_reward(reward: float | None) -> str:
-    return "unscored" if reward is None else figure(reward)
-
-
-def _shortened(text: str) -> str:
-    """Cut the middle out of a long text. The end stays, because it holds the question or the final answer."""
-    if len(text) <= MAX_CHARACTERS:
-        return text
-    half = MAX_CHARACTERS // 2
-    return f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
-
-
-def _evenly_spaced(items: list[Any], most: int) -> list[Any]:
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+def _score(group: Mapping[str, Any]) -> float | None:
+    rewards = [answer["reward"] for answer in group["answers"] if answer["reward"] is not None]
+    return fmean(rewards) if rewards else None

@@ -20,12 +20,17 @@ def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str 
     """Diagnose each log, print the results and return the exit status. An unreadable log does not stop the others."""
     if html and html.suffix.lower() == ".json":  # `--html *.json` would write over the first log
         raise InputError(f"--html {html}: name the HTML file to write, such as report.html")
-    runs = []
+    if html:
+        from grouptune.report import page  # Jinja2 takes a tenth of the time that a diagnosis may
+
+        page.check_report_path(html)
+    runs, unreadable = [], []
     for path in paths:
         try:
             log = read_log(path)
         except InputError as error:
             print(f"error: {one_line(str(error))}", file=sys.stderr)
+            unreadable.append(str(error))
             continue
         diagnosis = diagnose(log)
         runs.append((log, diagnosis))
@@ -34,13 +39,12 @@ def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str 
         else:
             print_summary(Console(), log, diagnosis)
     if len(runs) > 1 and not as_json:
-        Console().print(Text(ranking_text(rank_runs([log for log, _ in runs]))), soft_wrap=True)
+        table = ranking_text(rank_runs([log for log, _ in runs]), unreadable)
+        Console().print(Text(table), soft_wrap=True)
     if html and runs:
-        from grouptune.report.page import write_report  # Jinja2 takes a tenth of the time that a diagnosis may
-
-        write_report(runs, html)
+        page.write_report(runs, html, unreadable)
         print(f"Wrote {one_line(str(html))}", file=sys.stderr)
-    if len(runs) < len(paths):
+    if unreadable:
         return 2
     failing = SEVERITIES[SEVERITIES.index(fail_on) :] if fail_on else ()
     return int(any(finding.severity in failing for _, diagnosis in runs for finding in diagnosis.findings))

@@ -1,68 +1,125 @@
-"""Which curves of a log are worth showing, and which of them share a chart."""
+"""Which curves of a log share a chart. Every logged metric has a place, and NaN stays in the curves."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grouptune.doctor.findings import figure
+from grouptune.report.results import held_out_rewards, standard_error_names
 from grouptune.runlog.names import REWARD_FAILURES, Metric
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
-MAX_CURVES = 8  # in one chart
+MOST_REWARD_CHARTS = 64  # further rewards are among the other metrics
+HELD_OUT = ", held out"  # ends a label
+SCORES = {
+    "mean_token_accuracy": "Token accuracy",
+    "accuracy": "Accuracy",
+    "f1": "F1",
+    "wer": "Word error rate",
+    "cer": "Character error rate",
+}
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    curves: dict[str, Series]  # by label
+    curves: dict[str, Series]  # by label: one from training, one from held-out rows, or both
     logarithmic: bool = False
+    is_result: bool = False  # its figures belong in the header
 
 
-def charts_of(log: RunLog) -> list[Chart]:
-    """The charts for which the log has data, the most informative first."""
-    held_out_losses = {} if log.kind == "rl" else {curve.name: curve for curve in log.held_out_losses}
-    failures = (log[f"rewards/{name}/{suffix}"] for name in log.rewards for suffix in REWARD_FAILURES)
-    loss = Chart("Loss", {"loss": log[Metric.LOSS], **held_out_losses})
-    reward = log[Metric.REWARD]
-    is_one_reward = len(log.rewards) == 1 and _are_alike(next(iter(log.rewards.values())), reward)
+def charts_of(log: RunLog, with_each_reward: bool | None = None) -> list[Chart]:
+    """The main charts for which the log has data, the most informative first.
+
+    By default each reward has a chart beside the total's, unless it is the total.
+    """
+    logged, names = log.as_logged, reward_names(log)
+    is_one_reward = has_one_reward(log)
+    each = names[:MOST_REWARD_CHARTS] if (not is_one_reward if with_each_reward is None else with_each_reward) else []
+    total = _with_held_out(
+        names[0] if is_one_reward else "reward", logged(Metric.REWARD), logged(Metric.HELD_OUT_REWARD)
+    )
+    failures = (log[f"rewards/{name}/{suffix}"] for name in names for suffix in REWARD_FAILURES)
     inferred_ties = {"all tied": log.ties} if not log[Metric.TIES] and log.ties.values.any() else {}
-    accuracy = log[Metric.PREFERENCE_ACCURACY] or (log["accuracy"] if log.kind == "preference" else Series())
-    accuracies = {"accuracy": accuracy, "held out": log[f"eval_{accuracy.name}"]} if accuracy else {}
+    accuracy = Metric.PREFERENCE_ACCURACY.value[0]
     charts = [
-        Chart("Reward", {"reward": reward, "eval_reward": log[Metric.HELD_OUT_REWARD]}),
-        Chart("Each reward", {} if is_one_reward else log.rewards),
-        *([] if log.kind == "rl" else [loss]),
-        Chart("Preferred answer wins", accuracies),
-        Chart("Same likeliest token as the teacher", {"agreement": log[Metric.TEACHER_AGREEMENT]}),
-        Chart("Preference margin", {"margin": log[Metric.PREFERENCE_MARGIN]}),
-        Chart("Groups that tie", {"tied": log[Metric.TIES]}),
+        Chart("Reward", total, is_result=True),
+        *(Chart(f"Reward: {name}", _reward(log, name), is_result=not is_one_reward) for name in each),
+        *([] if log.kind == "rl" else _loss_charts(log)),
+        Chart("Preferred answer wins", _metric(log, accuracy, "accuracy"), is_result=True),
+        *(Chart(title, _metric(log, name, name), is_result=True) for name, title in SCORES.items()),
+        Chart("Same likeliest token as the teacher", _metric(log, Metric.TEACHER_AGREEMENT.value[0], "agreement")),
+        Chart("Preference margin", {"margin": logged(Metric.PREFERENCE_MARGIN)}),
+        Chart("Groups that tie", {"tied": logged(Metric.TIES)}),
         Chart("Steps in which every group ties", inferred_ties),
-        Chart("Spread of rewards", {"reward_std": log[Metric.REWARD_SPREAD]}),
-        Chart("Answer length", {"length": log[Metric.LENGTH]}),
-        Chart("Answers cut off", {"cut off": log[Metric.TRUNCATED]}),
-        Chart("KL to the reference", {"kl": log[Metric.KL] or log[Metric.SEQUENCE_KL]}),
-        Chart("Entropy", {"entropy": log.entropy}),
-        Chart("Gradient norm", {"grad_norm": log[Metric.GRADIENT_NORM]}, logarithmic=True),
-        *([loss] if log.kind == "rl" else []),
-        Chart("Learning rate", {"learning_rate": log[Metric.LEARNING_RATE]}),
-        Chart("Weight change", {"weight_change": log[Metric.WEIGHT_CHANGE]}),
-        Chart("Share of the commonest answer", {"commonest answer": log[Metric.COMMONEST_ANSWER]}),
-        Chart("Gap between sampler and trainer", {"sampler gap": log[Metric.SAMPLER_GAP]}),
-        Chart("Reward failures", {curve.name: curve for curve in failures if curve.values.any()}),
+        Chart("Spread of rewards", {"reward_std": logged(Metric.REWARD_SPREAD)}),
+        Chart("Answer length", {"length": logged(Metric.LENGTH)}),
+        Chart("Answers cut off", {"cut off": logged(Metric.TRUNCATED)}),
+        Chart("KL to the reference", {"kl": logged(Metric.KL) or logged(Metric.SEQUENCE_KL)}),
+        Chart("Entropy", {"entropy": logged(Metric.ENTROPY) or _negated(logged(Metric.NEGATIVE_ENTROPY))}),
+        Chart("Gradient norm", {"grad_norm": logged(Metric.GRADIENT_NORM)}, logarithmic=True),
+        *([Chart("Policy loss", {"loss": logged(Metric.LOSS)})] if log.kind == "rl" else []),
+        Chart("Learning rate", {"learning_rate": logged(Metric.LEARNING_RATE)}),
+        Chart("Weight change", {"weight_change": logged(Metric.WEIGHT_CHANGE)}),
+        Chart("Share of the commonest answer", {"commonest answer": logged(Metric.COMMONEST_ANSWER)}),
+        Chart("Gap between sampler and trainer", {"sampler gap": logged(Metric.SAMPLER_GAP)}),
+        *(Chart(f"Failures: {curve.name}", {curve.name: curve}) for curve in failures if curve.values.any()),
     ]
     return [
-        Chart(chart.title, dict(logged[:MAX_CURVES]), chart.logarithmic)
+        replace(chart, curves=curves)
         for chart in charts
-        if (logged := [(label, curve) for label, curve in chart.curves.items() if curve])
+        if (curves := {label: curve for label, curve in chart.curves.items() if curve})
     ]
 
 
-def _are_alike(first: Series, second: Series) -> bool:
-    return len(first) == len(second) and np.allclose(first.values, second.values, rtol=1e-4, atol=0)
+def other_metrics(log: RunLog, charts: Iterable[Chart]) -> list[Series]:
+    """All that the log holds and `charts` do not show, by name."""
+    shown = {curve.name for chart in charts for curve in chart.curves.values()}
+    errors = {error for name in log.metrics for error in standard_error_names(name)}  # drawn with their curves
+    return [log.metrics[name] for name in sorted(log.metrics.keys() - shown - errors)]
 
 
-def start_and_end(curve: Series) -> str:
-    """The text "start → end" for a curve. Each is a mean of a few rows, since single rows are noisy."""
-    rows = min(max(1, len(curve) // 10), 5)
-    return f"{figure(curve[:rows].mean)} → {figure(curve.tail(0.1, rows).mean)}"
+def is_held_out(curve: Series) -> bool:
+    return curve.name.startswith("eval_")
+
+
+def reward_names(log: RunLog) -> Sequence[str]:
+    return list(dict.fromkeys([*log.rewards, *held_out_rewards(log)]))
+
+
+def has_one_reward(log: RunLog) -> bool:
+    """True if the log has a single reward function, whose values are those of the total."""
+    if len(names := reward_names(log)) != 1:
+        return False
+    totals = log.as_logged(Metric.REWARD), log.as_logged(Metric.HELD_OUT_REWARD)
+    return all(
+        len(own) == len(total) and np.allclose(own.values, total.values, rtol=1e-4, atol=0, equal_nan=True)
+        for own, total in zip(_reward(log, names[0]).values(), totals, strict=True)
+        if own
+    )
+
+
+def _with_held_out(label: str, training: Series, held_out: Series) -> dict[str, Series]:
+    return {label: training, label + HELD_OUT: held_out}
+
+
+def _metric(log: RunLog, name: str, label: str) -> dict[str, Series]:
+    return _with_held_out(label, log.as_logged(name), log.as_logged(f"eval_{name}"))
+
+
+def _reward(log: RunLog, name: str) -> dict[str, Series]:
+    training = log.as_logged(log.rewards[name].name) if name in log.rewards else Series()
+    return _with_held_out(name, training, log.as_logged(held_out_rewards(log).get(name, f"eval_rewards/{name}/mean")))
+
+
+def _loss_charts(log: RunLog) -> list[Chart]:
+    sets = [curve.name for curve in log.held_out_losses if curve.name != "eval_loss"]
+    return [
+        Chart("Loss", _metric(log, "loss", "loss"), is_result=True),
+        *(Chart(f"Loss: {name}", {name: log.as_logged(name)}, is_result=True) for name in sets),
+    ]
+
+
+def _negated(curve: Series) -> Series:
+    return curve.with_values(-curve.values)

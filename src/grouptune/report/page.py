@@ -1,137 +1,138 @@
 """One HTML file that holds its own scripts, styles and data."""
 
-import os
+import re
+import time
+import zlib
 from collections.abc import Sequence
-from itertools import takewhile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from grouptune.doctor.diagnose import Diagnosis
 from grouptune.errors import InputError
-from grouptune.report import wording
+from grouptune.report import plots, results, wording
 from grouptune.report.answers import sampled_answers
-from grouptune.report.curves import Chart, charts_of, start_and_end
+from grouptune.report.curves import Chart, charts_of, has_one_reward, is_held_out, other_metrics, reward_names
+from grouptune.report.plots import Plot, Run
+from grouptune.report.ranking import rank_runs, run_labels
+from grouptune.report.terminal import escaped
 from grouptune.runlog.files import write_file
 from grouptune.runlog.reading import RunLog
-from grouptune.runlog.series import Series, Values
 
 ASSETS = Path(__file__).parent / "assets"
-MAX_POINTS = 2000  # of one curve
-MIN_ROWS_TO_SMOOTH = 40
-HEADLINE_CHARTS = ("Reward", "Each reward", "Loss")
+# How the report of every version begins. The title lists the runs, so it may be long.
+OPENING = re.compile(r'<!DOCTYPE html>\s*<html lang="en">\s*<head>.*?<title>[^<]* · grouptune doctor</title>', re.S)
+OPENING_BYTES = 2**18
+MOST_OTHER_CHARTS = 200
+MOST_OTHER_POINTS = 400
+MOST_CHARTS_OF_A_FINDING = 2
 
 
-def write_report(runs: Sequence[tuple[RunLog, Diagnosis]], file: Path) -> None:
-    if file.is_dir():
-        raise InputError(f"cannot write the report to {file}: it is a folder")
-    labels = _labels([log.path for log, _ in runs])
-    shown = [_run_context(label, log, diagnosis) for label, (log, diagnosis) in zip(labels, runs, strict=True)]
+def write_report(
+    runs: Sequence[tuple[RunLog, Diagnosis]], file: Path, unreadable: Sequence[str] = (), is_training: bool = False
+) -> None:
+    """`unreadable` says why each further path is missing. With `is_training`, an open page watches for rewrites."""
+    check_report_path(file)
+    labels, is_comparison = run_labels([log.path for log, _ in runs]), len(runs) > 1
+    shown = [
+        Run(label, log, diagnosis, plots.colour(index) if is_comparison else None)
+        for index, (label, (log, diagnosis)) in enumerate(zip(labels, runs, strict=True))
+    ]
+    names = {tuple(reward_names(run.log)) for run in shown} - {()}
+    with_each_reward = len(names) > 1 or not all(has_one_reward(run.log) for run in shown if reward_names(run.log))
+    charts = [charts_of(run.log, with_each_reward) for run in shown]
+    page = _template().render(
+        runs=[_run_context(run, own) for run, own in zip(shown, charts, strict=True)],
+        ranking=rank_runs([run.log for run in shown]) if is_comparison else None,
+        plots=plots.compared(shown, charts),
+        others=_other_metrics(shown, charts),
+        unreadable=list(map(wording.one_line, unreadable)),
+        written=round(1000 * time.time()) if is_training else None,
+    )
+    try:
+        write_file(file.resolve(), page)
+    except OSError as error:
+        raise InputError(f"cannot write the report to {file}: {error.strerror}") from None
+
+
+def check_report_path(file: Path) -> None:
+    """Refuse a path at which there is anything but a report or an empty file."""
+    try:
+        if not file.exists():
+            return
+        if not file.is_file():
+            raise InputError(
+                f"cannot write the report to {file}: it is {'a folder' if file.is_dir() else 'not a file'}"
+            )
+        with file.open("rb") as stream:
+            start = stream.read(OPENING_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot write the report to {file}: {error.strerror}") from None
+    if start and not OPENING.match(start.decode(errors="replace")):
+        raise InputError(f"{file} exists and is not a report, so it is left as it is and no report is written there")
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=FileSystemLoader(ASSETS),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: escaped(value) if type(value) is str else value,  # all text but our own markup
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    page = environment.get_template("report.html").render(
-        runs=shown,
-        data=[run["data"] for run in shown],
-        wording=wording,
-        asset=lambda name: Markup((ASSETS / name).read_text(encoding="utf-8")),
-    )
-    try:
-        write_file(file, wording.encodable(page))
-    except OSError as error:
-        raise InputError(f"cannot write the report to {file}: {error.strerror}") from None
+    environment.globals |= {"wording": wording, "asset": _asset}
+    environment.filters["checksum"] = lambda text: f"{zlib.crc32(ascii(text).encode()):08x}"  # for ids that last
+    return environment.get_template("report.html")
 
 
-def _labels(paths: list[str]) -> list[str]:
-    """A short label for each path, without the leading folders and the file name that all share."""
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
-    parts = [path[:-1] if path[-1] == "trainer_state.json" else path for path in parts]
-    folders = zip(*(path[:-1] for path in parts), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
-    return ["/".join(path[shared:]) for path in parts]
+@cache
+def _asset(name: str) -> Markup:
+    return Markup((ASSETS / name).read_text(encoding="utf-8"))
 
 
-def _run_context(label: str, log: RunLog, diagnosis: Diagnosis) -> dict[str, Any]:
-    charts = charts_of(log)
-    headline = [
-        chart for chart in charts if chart.title in HEADLINE_CHARTS and (chart.title, log.kind) != ("Loss", "rl")
+def _run_context(run: Run, charts: Sequence[Chart]) -> dict[str, Any]:
+    figures = [
+        (label, results.change_of(run.log, curve))
+        for chart in charts
+        if chart.is_result
+        for label, curve in sorted(chart.curves.items(), key=lambda item: not is_held_out(item[1]))
     ]
-    marks = [
-        {
-            "severity": finding.severity,
-            "steps": finding.steps,
-            "metrics": finding.metrics,
-            "chart": _title_of(finding.metrics, charts),
-        }
-        for finding in diagnosis.findings
-    ]
-    return {
-        "label": label,
-        "path": log.path,
-        "diagnosis": diagnosis,
-        "figures": [(name, start_and_end(curve)) for chart in headline for name, curve in chart.curves.items()],
-        "answers": sampled_answers(log.folder) if log.folder else [],
-        "data": {"label": label, "marks": marks, "charts": list(map(_chart, charts))},
+    return vars(run) | {
+        "figures": figures,
+        "remarks": wording.remarks(run.log, run.diagnosis),
+        "has_curves": bool(charts),
+        "finding_plots": [_finding_plots(run, charts, index) for index in range(len(run.diagnosis.findings))],
+        "answers": sampled_answers(run.log),
     }
 
 
-def _title_of(metrics: Sequence[str], charts: list[Chart]) -> str | None:
-    return next(
-        (chart.title for chart in charts if any(curve.name in metrics for curve in chart.curves.values())), None
-    )
+def _finding_plots(run: Run, charts: Sequence[Chart], index: int) -> list[Plot]:
+    found: dict[str, Chart] = {}
+    for metric in run.diagnosis.findings[index].metrics:
+        own = Chart(metric, {metric: run.log.metrics[metric]}) if metric in run.log.metrics else None
+        if chart := next((chart for chart in charts if any(c.name == metric for c in chart.curves.values())), own):
+            found[chart.title] = chart
+    return [plots.plot_of(run, chart, index) for chart in list(found.values())[:MOST_CHARTS_OF_A_FINDING]]
 
 
-def _chart(chart: Chart) -> dict[str, Any]:
-    # A step in which every group ties has a gradient norm of 0, which a log scale cannot show.
-    is_logarithmic = chart.logarithmic and all((curve.values > 0).any() for curve in chart.curves.values())
-    lines = [
-        _line(label, curve[curve.values > 0] if is_logarithmic else curve, is_logarithmic)
-        for label, curve in chart.curves.items()
+def _other_metrics(runs: Sequence[Run], charts: Sequence[Sequence[Chart]]) -> dict[str, Any]:
+    """The metrics that are in no main chart: plots of those with several rows, and the values of the others."""
+    metrics = [other_metrics(run.log, own) for run, own in zip(runs, charts, strict=True)]
+    curves = sorted({curve.name for own in metrics for curve in own if len(curve) > 1})
+    drawn = set(curves[:MOST_OTHER_CHARTS])
+    others = [[Chart(curve.name, {curve.name: curve}) for curve in own if curve.name in drawn] for own in metrics]
+    once = [
+        {curve.name: results.change_of(run.log, curve) for curve in own if len(curve) == 1 and curve.name not in drawn}
+        for run, own in zip(runs, metrics, strict=True)
     ]
-    return {"title": chart.title, "logarithmic": is_logarithmic, "lines": lines}
-
-
-def _line(label: str, curve: Series, is_logarithmic: bool) -> dict[str, Any]:
-    rows = _downsample(curve.values)
-    is_held_out = curve.name.startswith("eval_")
-    is_noisy = len(curve) >= MIN_ROWS_TO_SMOOTH and not is_held_out and label != "learning_rate"
-    smooth = np.exp(_smooth(np.log(curve.values))) if is_logarithmic else _smooth(curve.values)
     return {
-        "label": label,
-        "metric": curve.name,
-        "heldOut": is_held_out,
-        "steps": curve.steps[rows].tolist(),
-        "values": _rounded(curve.values[rows]),
-        "smooth": _rounded(smooth[rows]) if is_noisy else None,
+        "plots": plots.compared(runs, others, MOST_OTHER_POINTS),
+        "not_drawn": curves[MOST_OTHER_CHARTS:],
+        "once": {name: [own.get(name) for own in once] for name in sorted(set[str]().union(*once))},
     }
-
-
-def _downsample(values: Values) -> list[int]:
-    """The indices to draw: the lowest and highest of each short stretch, so that no spike is lost."""
-    if len(values) <= MAX_POINTS:
-        return list(range(len(values)))
-    rows = {0, len(values) - 1}
-    for stretch in np.array_split(np.arange(len(values)), MAX_POINTS // 2):
-        rows |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
-    return sorted(rows)
-
-
-def _smooth(values: Values) -> Values:
-    """A centred moving average whose window narrows towards the first row, where curves are steepest."""
-    rows = np.arange(len(values))
-    reach = np.minimum(max(2, len(values) // 30), (rows + 1) // 2)
-    first, last = rows - reach, np.minimum(rows + reach + 1, len(values))
-    sums = np.concatenate([[0], np.cumsum(values)])
-    return (sums[last] - sums[first]) / (last - first)
-
-
-def _rounded(values: Values) -> list[float]:
-    return [float(f"{value:.5g}") for value in values]

@@ -76,8 +76,8 @@ def describe_ranking(paths: Sequence[Path]) -> str:
         try:
             logs.append(read_log(path))
         except InputError as error:
-            unreadable.append(f"Not in the table: {one_line(str(error))}")
-    return "\n".join(filter(None, [ranking_text(rank_runs(logs)), *unreadable]))
+            unreadable.append(str(error))
+    return ranking_text(rank_runs(logs), unreadable)
 
 
 def run_labels(paths: Sequence[str]) -> list[str]:
@@ -191,7 +191,7 @@ def _columns(runs: Sequence[_Run]) -> dict[str, Callable[[_Run], str]]:
     return {
         f"held-out {sample.name}": lambda run: str(run.score and run.score.final),
         "at step": lambda run: f"{run.score.final.step:,}" if run.score else ABSENT,
-        "at step 0": lambda run: _start(run.score),
+        "before training": lambda run: _start(run.score),
         **{name: _part(metric) for name, metric in parts.items() if len(parts) > 1 and metric != sample.metric},
         "steps": lambda run: _steps(run.log),
     }
@@ -216,7 +216,7 @@ def _steps(log: RunLog) -> str:
     return f"{log.steps:,}" + (f" of {log.planned_steps:,}" if log.steps < log.planned_steps else "")
 
 
-def ranking_text(ranking: Ranking) -> str:
+def ranking_text(ranking: Ranking, unreadable: Sequence[str]) -> str:
     values = {key: _abridged(texts) for key, texts in ranking.settings.items()}
     beside, paragraphs = values if ranking.has_settings_beside else {}, []
     for group in ranking.groups:
@@ -225,7 +225,8 @@ def ranking_text(ranking: Ranking) -> str:
     if values and not beside:
         rows = [["", key, *(own[row.run] for row in ranking.rows)] for key, own in values.items()]
         paragraphs.append(["Settings that differ:", *_aligned([["", "", *(row.label for row in ranking.rows)], *rows])])
-    return "\n\n".join("\n".join(map(one_line, lines)) for lines in [*paragraphs, ranking.notes] if lines)
+    paragraphs.append([*ranking.notes, *(f"Not in the table: {reason}" for reason in unreadable)])
+    return "\n\n".join("\n".join(map(one_line, lines)) for lines in paragraphs if lines)
 
 
 def _abridged(texts: Sequence[str]) -> list[str]:

@@ -14,9 +14,6 @@ from grouptune.runlog.series import Series
 MOST_ROWS_AVERAGED = 5
 MEAN = "mean of steps "
 SURE = 2.5  # standard errors, by which two scores differ if they differ clearly
-# Without standard errors, a clear change is this share of the larger score, and for a reward at least this much.
-CLEAR_SHARE = {"loss": 0.1, "other": 0.25}
-CLEAR_REWARD = 0.1
 NAMES = {"eval_reward": "reward", "eval_loss": "loss", "eval_rewards/accuracies": "accuracy"}
 
 
@@ -52,21 +49,6 @@ class HeldOut:
         """True if lower is better, by the rule that `run.keep_best` follows."""
         return self.metric.endswith("loss")
 
-    @property
-    def gain(self) -> float:
-        return (self.final.value - self.first.value) * (-1 if self.is_loss else 1)
-
-    @property
-    def has_clearly_changed(self) -> bool:
-        first, final = self.first, self.final
-        if not math.isfinite(self.gain) or not self.gain:
-            return False
-        if math.isfinite(first.error + final.error):
-            return not first.is_within_noise_of(final)
-        size = max(abs(first.value), abs(final.value))
-        least = CLEAR_SHARE["loss"] * size if self.is_loss else max(CLEAR_SHARE["other"] * size, CLEAR_REWARD)
-        return abs(self.gain) >= least
-
 
 @dataclass(frozen=True)
 class Change:
@@ -85,9 +67,13 @@ def held_out_name(metric: str) -> str:
     return NAMES.get(metric) or (own[8:-5] if own.startswith("rewards/") and own.endswith("/mean") else own)
 
 
+def standard_error_names(metric: str) -> tuple[str, str]:
+    return f"{metric.removesuffix('/mean')}/stderr", f"{metric}_stderr"
+
+
 def standard_errors(log: RunLog, curve: Series) -> Series:
     """The standard error of each row of a curve, or NaN where the log has none."""
-    logged = log[f"{curve.name.removesuffix('/mean')}/stderr"] or log[f"{curve.name}_stderr"]
+    logged = next((log[name] for name in standard_error_names(curve.name) if name in log.metrics), Series())
     by_step = dict(zip(logged.steps.tolist(), logged.values.tolist(), strict=True))
     return curve.with_values(np.array([by_step.get(step, math.nan) for step in curve.steps.tolist()]))
 
@@ -108,10 +94,8 @@ def main_metric(log: RunLog) -> str | None:
 
 def kept_step(log: RunLog) -> int | None:
     """The step whose model a finished run has kept by `run.keep_best`, if it has that key."""
-    metric = saved_recipe(log).settings.get("run.keep_best")
-    if not isinstance(metric, str) or "train_runtime" not in log.metrics or not (curve := log[metric]):
-        return None
-    return int(curve.steps[curve.values.argmin() if metric.endswith("loss") else curve.values.argmax()])
+    has_ended = log.steps in log["train_runtime"].steps  # which the closing row holds
+    return log.best_step if has_ended and saved_recipe(log).settings.get("run.keep_best") else None
 
 
 def held_out(log: RunLog, metric: str | None) -> HeldOut | None:
@@ -125,18 +109,27 @@ def held_out(log: RunLog, metric: str | None) -> HeldOut | None:
     return HeldOut(metric, first, final)
 
 
-def change_of(curve: Series) -> Change:
+def change_of(log: RunLog, curve: Series) -> Change:
     """The start and end of a curve as it was logged. Training rows are noisy, so a few are averaged at each end."""
     first, last = curve.span
-    if len(curve) == 1:
-        return Change(number(curve.values[0]), f"at step {first:,}")
+    errors = [f"{error:.2g}" for error in standard_errors(log, curve).values[[0, -1]] if math.isfinite(error)]
     if np.array_equal(curve.values[1:], curve.values[:-1], equal_nan=True):
-        return Change(number(curve.values[0]), f"in all of steps {first:,}-{last:,}")
+        basis = f"step {first:,}" if first == last else f"every row of steps {first:,}-{last:,}"
+        return Change(number(curve.values[0]), basis + (f", standard error {errors[-1]}" if errors else ""))
     is_noisy = not curve.name.startswith("eval_") and curve.name not in Metric.LEARNING_RATE.value
     rows = _rows_to_average(curve) if is_noisy else 1
     (start, before), (end, after) = _average(curve[:rows], 0), _average(curve[-rows:], -1)
     after = after.removeprefix(MEAN) if before.startswith(MEAN) else after
-    return Change(" → ".join(told_apart(start, end)), f"{before} → {after}")
+    noise = f", standard errors {' and '.join(errors)}" if len(errors) == 2 else ""
+    return Change(" → ".join(told_apart(start, end)), f"{before} → {after}{noise}")
+
+
+def describe_kept_model(log: RunLog) -> str:
+    """A sentence if the run has kept a model other than its last, which the ends of the curves do not describe."""
+    step, score = kept_step(log), held_out(log, main_metric(log))
+    if step is None or step == log.steps or score is None:
+        return ""
+    return f"The run has kept the model of step {step:,}, whose held-out {score.name} is {score.final}."
 
 
 def training_end(curve: Series) -> Change:

@@ -2,9 +2,14 @@
 
 from collections import Counter
 
+import numpy as np
+
 from grouptune.doctor.diagnose import Diagnosis
 from grouptune.doctor.findings import Finding
+from grouptune.report.results import describe_kept_model
 from grouptune.report.terminal import printable
+from grouptune.runlog.reading import RunLog
+from grouptune.runlog.series import Series
 
 KINDS = {
     "rl": "RL run",
@@ -15,17 +20,15 @@ KINDS = {
 }
 
 
-def encodable(text: str) -> str:
-    """`text` with lone surrogates escaped. JSON and file names can hold them, and UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def describe_run(diagnosis: Diagnosis) -> str:
-    return f"{KINDS[diagnosis.kind]}, {_count(diagnosis.steps, 'step')}"
+def describe_run(log: RunLog) -> str:
+    steps = (
+        f"{log.steps:,} of {log.planned_steps:,} steps" if log.steps < log.planned_steps else count(log.steps, "step")
+    )
+    return f"{KINDS[log.kind]}, {steps}"
 
 
 def describe_steps(finding: Finding) -> str:
@@ -36,25 +39,51 @@ def describe_steps(finding: Finding) -> str:
 def describe_finding(finding: Finding) -> str:
     """A finding with its evidence, cause and advice, as plain text that is safe to print."""
     return (
-        f"{finding.severity}: {finding.title} ({finding.code}, {describe_steps(finding)})\n"
+        f"{finding.severity}: {one_line(finding.title)} ({finding.code}, {describe_steps(finding)})\n"
         f"  {one_line(finding.evidence)}\n"
-        f"  Likely cause: {finding.cause}\n"
-        f"  Try: {finding.advice}"
+        f"  Likely cause: {one_line(finding.cause)}\n"
+        f"  Try: {one_line(finding.advice)}"
     )
 
 
 def verdict(diagnosis: Diagnosis) -> str:
     problems = [finding for finding in diagnosis.findings if finding.severity != "info"]
     if problems:
-        return problems[0].title + (f", and {_count(len(problems) - 1, 'more problem')}" if problems[1:] else "")
+        return problems[0].title + (f", and {count(len(problems) - 1, 'more problem')}" if problems[1:] else "")
     if any(finding.code == "too_short" for finding in diagnosis.findings):
         return "Too short to judge"
     return "Nothing serious found" if diagnosis.findings else "No problems found"
 
 
+def tone(diagnosis: Diagnosis) -> str:
+    return diagnosis.findings[0].severity if diagnosis.findings else "healthy"
+
+
+def remarks(log: RunLog, diagnosis: Diagnosis) -> list[str]:
+    """What stands under the verdict."""
+    return list(filter(None, [describe_kept_model(log)]))
+
+
+def describe_not_finite(curve: Series) -> str:
+    """Where a curve is NaN or infinite, as in "NaN in 20 of 100 rows, from step 81 to the end". Empty if nowhere."""
+    if not (broken := curve[~np.isfinite(curve.values)]):
+        return ""
+    first, last = broken.span
+    where = f"from step {first:,} to {'the end' if last == curve.span[1] else f'step {last:,}'}"
+    what = "NaN" if np.isnan(broken.values).all() else "not finite"
+    return (
+        f"{what} in {len(broken):,} of {count(len(curve), 'row')}, {f'at step {first:,}' if first == last else where}"
+    )
+
+
+def describe_no_curves(log: RunLog) -> str:
+    what = "it has none of the metrics that trainers log step by step" if log.metrics else "no row holds a number"
+    return f"This log has no curves: {what}. The run may have ended before its first logging step."
+
+
 def tally(diagnosis: Diagnosis) -> str:
     counts = Counter("note" if finding.severity == "info" else finding.severity for finding in diagnosis.findings)
-    return ", ".join(_count(number, noun) for noun, number in counts.items())
+    return ", ".join(count(number, noun) for noun, number in counts.items())
 
 
 def describe_unjudged(diagnosis: Diagnosis) -> str:
@@ -62,5 +91,5 @@ def describe_unjudged(diagnosis: Diagnosis) -> str:
     return f"Not judged in full, for lack of a metric: {'; '.join(parts)}." if parts else ""
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

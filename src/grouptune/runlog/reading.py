@@ -37,6 +37,7 @@ class RunLog:
     dialect: Dialect = "trl"  # whose option names the advice uses
     settings: Mapping[str, Any] = field(default_factory=dict)  # max_tokens, beta and reward_weights, where known
     folder: Path | None = None  # the run folder, if there is one
+    best_step: int | None = None  # of the best evaluation, if the trainer was asked to look for it
 
     @classmethod
     def from_state(
@@ -51,7 +52,8 @@ class RunLog:
             raise InputError(f"{path} is JSON, but not a trainer state: it has no log_history that lists rows")
         metrics = _series_by_metric(history)
         steps = max([_step(state.get("global_step")) or 0, *(series.span[1] for series in metrics.values())])
-        return cls(path, metrics, steps, _step(state.get("max_steps")) or 0, dialect or "trl", settings)
+        planned, best = _step(state.get("max_steps")) or 0, _step(state.get("best_global_step"))
+        return cls(path, metrics, steps, planned, dialect or "trl", settings, best_step=best)
 
     @cached_property
     def kind(self) -> Kind:
