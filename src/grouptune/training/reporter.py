@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.live import Watch
-from grouptune.errors import InputError
-from grouptune.report.page import write_report
+from grouptune.report.live import LiveReport
 from grouptune.report.terminal import ProgressView, describe_samples
 from grouptune.report.wording import describe_finding
 from grouptune.runlog.reading import Dialect, RunLog
@@ -34,6 +32,7 @@ class Reporter:
         self._next_write = 0.0
         self._workers = job.workers
         self.view = ProgressView(state.global_step, job.steps, quiet=not job.workers.is_first)
+        self._report = LiveReport(self._run / REPORT_FILE, self._log, self.view.say)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -45,13 +44,14 @@ class Reporter:
             finally:
                 if self._workers.is_first:
                     self._state.write(self._run)
-                    self.write_report()
+                    self._report.write(is_training=False)
 
     def logged(self, stop_on: Collection[str]) -> str | None:
-        """Save the log when due and print new findings, after each new row. Returns a code in `stop_on`, if found."""
+        """After a new row: write the log and report when due, and print new findings. Returns one in `stop_on`."""
         if (start := time.monotonic()) >= self._next_write:
             self._state.write(self._run)
             self._next_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
+        self._report.write_if_due()
         findings = self._watch.new_findings(vars(self._state))
         for finding in findings:
             self.view.say(describe_finding(finding))
@@ -62,10 +62,8 @@ class Reporter:
             self.view.say(describe_samples(groups, self._samples_to_print))
 
     def write_report(self) -> None:
-        log = replace(
-            RunLog.from_state(vars(self._state), str(self._run), self._dialect, self._facts), folder=self._run
-        )
-        try:
-            write_report([(log, diagnose(log))], self._run / REPORT_FILE)
-        except InputError as error:  # it can be made again, and must not hide why a run stopped
-            self.view.say(f"warning: {error}")
+        self._report.write()
+
+    def _log(self) -> RunLog:
+        log = RunLog.from_state(vars(self._state), str(self._run), self._dialect, self._facts)
+        return replace(log, folder=self._run)

@@ -7,10 +7,11 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from grouptune.doctor.diagnose import CODES, diagnose
+from grouptune.doctor.diagnose import CODES
 from grouptune.doctor.live import Watch
 from grouptune.errors import InputError, suggestion
-from grouptune.report.page import write_report
+from grouptune.report.live import LiveReport
+from grouptune.report.terminal import printable
 from grouptune.report.wording import describe_finding
 from grouptune.runlog.reading import RunLog
 from grouptune.training.reporter import REPORT_FILE
@@ -25,25 +26,38 @@ class DoctorCallback(TrainerCallback):
         if unknown := sorted(self.stop_on - set(CODES)):
             raise InputError(f"stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
         self._watch: Watch | None = None
+        self._report: LiveReport | None = None
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        def read_log() -> RunLog:
+            return RunLog.from_state(vars(state), args.output_dir, "trl", _log_settings(args))
+
         # grouptune's own trainers have the doctor built in, and take only `stop_on` from here.
         self._watch = None if isinstance(args, Config) else Watch("trl", _log_settings(args))
+        writes = self._watch and state.is_world_process_zero
+        self._report = LiveReport(Path(args.output_dir) / REPORT_FILE, read_log, _say) if writes else None
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # Every process looks, so that all of them stop at the same step.
         for finding in self._watch.new_findings(vars(state)) if self._watch else ():
             if state.is_world_process_zero:
-                print(describe_finding(finding), file=sys.stderr)
+                _say(describe_finding(finding))
             if finding.code in self.stop_on:
                 control.should_save = control.should_training_stop = True
+        if self._report:
+            self._report.write_if_due()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        if self._watch and state.is_world_process_zero:
-            log = RunLog.from_state(vars(state), args.output_dir, "trl", _log_settings(args))
-            write_report([(log, diagnose(log))], Path(args.output_dir) / REPORT_FILE)
+        if self._report:
+            self._report.write()
 
-    on_train_end = on_save
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self._report:
+            self._report.write(is_training=False)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def _log_settings(args: TrainingArguments) -> dict[str, Any]:
