@@ -58,7 +58,7 @@ function update(html) {
     main.insertBefore(part, main.children[parts.indexOf(part)] ?? null);
   }
   drawCharts();
-  goBack();
+  queueMicrotask(goBack); // after uPlot has drawn, which fills the legends and so changes their heights
   showAge();
 }
 
