@@ -63,6 +63,30 @@ def test_a_recipes_revision_follows_its_adapter_into_the_export(hub, project):
         grouptune.train(recipe, *overrides, "model.revision=main")
 
 
+@pytest.mark.slow
+def test_a_model_that_changed_on_the_hub_is_noticed_and_its_old_commit_named(hub, project):
+    def move_main(to):
+        (hub.folder / "me/base/main").unlink(missing_ok=True)
+        (hub.folder / "me/base/main").symlink_to(to)
+        return next(commit for commit, path in hub.commits("me/base") if path.name == to)
+
+    shutil.copytree((hub.folder / "me/base/main").rename(hub.folder / "me/base/first"), hub.folder / "me/base/same")
+    move_main("first")
+    arguments = project.with_stem("sft"), "model.name=me/base", "adapter.rank=2"
+    grouptune.train(*arguments, "run.steps=1")
+    commit = move_main("same")  # as when only its README has changed
+    final = grouptune.train(*arguments).model_dir
+    move_main("old")
+    with pytest.raises(grouptune.InputError, match=f"me/base .*has changed .*in its weights.*{commit}"):
+        grouptune.train(*arguments, "run.steps=3")
+    with pytest.raises(grouptune.InputError, match=f'has changed .*in its weights. Set "revision": "{commit}"'):
+        grouptune.export(final, project.with_name("plain"))
+    grouptune.train(*arguments, "run.steps=3", f"model.revision={commit}")
+    grouptune.export(final, project.with_name("plain"))
+    assert norm(AutoModelForCausalLM.from_pretrained(project.with_name("plain"))) == 1
+    assert ModelCard.load(project.with_name("plain") / "README.md").data.base_model == "me/base"
+
+
 def test_an_export_is_pushed_privately_and_replaces_an_earlier_model(hub, model_folder, tmp_path):
     (stored := hub.folder / "me/tuned/main").mkdir(parents=True)
     for name in ("adapter_config.json", "LICENSE"):

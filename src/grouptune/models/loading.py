@@ -27,6 +27,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from grouptune.backends.choice import choose_device, choose_dtype
 from grouptune.errors import InputError
+from grouptune.models.adapter_bases import require_same_base
 from grouptune.models.adapters import (
     ADAPTER_CONFIG,
     Model,
@@ -38,7 +39,8 @@ from grouptune.models.adapters import (
     saved_quantization,
 )
 from grouptune.models.classifiers import HEAD, holds_classifier, is_classifier
-from grouptune.models.sources import Source, as_input_errors, without_place
+from grouptune.models.fingerprints import network_fingerprint
+from grouptune.models.sources import Source, as_input_errors, cached_source, without_place
 from grouptune.models.tool_template import WITH_TOOLS, with_tools
 from grouptune.models.vision.families import (
     PROCESSOR_FILES,
@@ -266,6 +268,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
 def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> PeftModel:
     with as_input_errors(f"adapter {source.name}"):
         folder = source.adapter_folder()
+        require_same_base(Path(folder), network.name_or_path, network_fingerprint(cached_source(network)))
         # An adapter that was trained with added tokens holds the whole, larger tables.
         table = network.get_input_embeddings()
         place = next(path for path, module in network.named_modules() if module is table)
