@@ -8,10 +8,10 @@ from typing import Any
 from grouptune.data.chats import ROLE_ALIASES, images_in
 from grouptune.data.codec import Codec
 from grouptune.data.examples import NO_IMAGE_SETTINGS, Source
+from grouptune.data.json_template import CompletionTemplate
 from grouptune.data.row_kinds import PAIR, RANKED, TOKENIZED_PAIR
 from grouptune.data.supervised import AnswerExamples, trained_from, truncate
 from grouptune.data.table import Table
-from grouptune.data.template import Template
 from grouptune.episodes import Chat, Episode, is_missing, label_text
 from grouptune.errors import InputError
 from grouptune.recipe.settings import DataSettings, ImageSettings
@@ -180,7 +180,7 @@ class MarkedExamples(JudgedExamples):
         self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
     ) -> None:
         super().__init__(table, settings, codec, images)
-        self._completion = Template(settings.completion, "data.completion") if settings.completion else None
+        self._completion = CompletionTemplate(settings.completion) if settings.completion else None
         self._answer_columns = self._completion.columns if self._completion else ["completion"]
         self._require_prompt()
         for column in (*self._answer_columns, "label"):

@@ -11,9 +11,9 @@ from grouptune.data.assistant_turns import Exchange, TurnWriter
 from grouptune.data.chats import images_in, read_objects
 from grouptune.data.codec import Codec, TemplateInputs
 from grouptune.data.examples import NO_IMAGE_SETTINGS, Examples, Source, require_text
+from grouptune.data.json_template import CompletionTemplate
 from grouptune.data.left_out import Rendering
 from grouptune.data.table import Table
-from grouptune.data.template import Template
 from grouptune.episodes import Chat, Episode, Image
 from grouptune.errors import InputError, RowError
 from grouptune.recipe.settings import DataSettings, ImageSettings
@@ -102,7 +102,7 @@ class SupervisedExamples(AnswerExamples):
         self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
     ) -> None:
         super().__init__(table, settings, codec, images)
-        self._completion = Template(settings.completion, "data.completion") if settings.completion else None
+        self._completion = CompletionTemplate(settings.completion) if settings.completion else None
         self._text_column, self._train_on = settings.text_column, settings.train_on
         self._uses_system_column = False  # among the rows that have been read
         columns = table.columns

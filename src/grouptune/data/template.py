@@ -34,4 +34,10 @@ class Template:
     def fill(self, row: Row, escape: Callable[[str], str] = str) -> str:
         if empty := [column for column in self.columns if is_missing(row.get(column))]:
             raise InputError(f"there is no value for {empty[0]!r}, which {self.key} needs")
-        return "".join(literal + (escape(as_text(row[column])) if column else "") for literal, column in self._parts)
+        return "".join(
+            literal + (escape(self._text(part, row[column])) if column else "")
+            for part, (literal, column) in enumerate(self._parts)
+        )
+
+    def _text(self, part: int, value: Any) -> str:
+        return as_text(value)
