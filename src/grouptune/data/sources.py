@@ -120,12 +120,12 @@ def _wanted_columns(recipe: Recipe) -> list[str]:
     names = [*_template_fields(recipe), data.balance, recipe.images.column, recipe.images.boxes]
     if not data.prompt and not (recipe.environment and recipe.environment.use):
         names.append("prompt")
-    if recipe.samples_answers:
-        names += [*_gold_columns(recipe), *(name for reward in recipe.rewards for name in reward.field_columns)]
-    elif recipe.method in ("dpo", "reward"):
+    if recipe.samples_answers or recipe.has_held_out:  # on which SFT uses its rewards
+        names += [name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)]
+    if recipe.method in ("dpo", "reward"):
         names += [*PAIR, RANKED]
     elif recipe.method == "kto":
         names += ["label", None if data.completion else "completion"]
-    elif not data.completion:
+    elif not data.completion and not recipe.samples_answers:
         names += ["completion"] if data.prompt else ["completion", "messages", data.text_column]
     return list(dict.fromkeys(filter(None, names)))

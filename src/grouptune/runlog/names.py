@@ -45,7 +45,9 @@ def kind_of(names: Collection[str]) -> Kind:
         return "preference"
     if any(name.endswith("teacher_agreement") for name in names):  # its rewards only measure
         return "distillation"
-    if any(name in names for name in (*Metric.REWARD.value, *Metric.HELD_OUT_REWARD.value, *Metric.LENGTH.value)):
+    # Only a loss on given answers has a standard error. Held-out rewards beside it measure SFT, and do not train it.
+    held_out = () if "eval_loss_stderr" in names else Metric.HELD_OUT_REWARD.value
+    if any(name in names for name in (*Metric.REWARD.value, *held_out, *Metric.LENGTH.value)):
         return "rl"
     return "supervised" if "loss" in names or held_out_losses(names) else "unknown"
 
