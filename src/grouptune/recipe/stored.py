@@ -108,4 +108,4 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, value
     elif isinstance(value, Mapping | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _texts(item, f"{key}.{name}" if key else name)
+            yield from _texts(item, f"{key}.{name}" if key else str(name))

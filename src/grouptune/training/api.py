@@ -5,25 +5,26 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from grouptune.backends.choice import choose_device
+from transformers import TrainerCallback
+
 from grouptune.distributed.workers import launched_workers, propagating_failures
 from grouptune.errors import InputError
-from grouptune.models.loading import load_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
+from grouptune.recipe.settings import Recipe
 from grouptune.runlog.files import writing_folder
 from grouptune.runlog.state import TrainerState
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
-from grouptune.runs.export import newest_model
-from grouptune.runs.folder import RunFolder, locked, model_source
+from grouptune.runs.folder import RunFolder, locked
 from grouptune.shipping.export import export_model
+from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
 from grouptune.training.run_start import recall_best, record_start
-from grouptune.training.starting import head_options, model_info, starting_learner
+from grouptune.training.starting import model_info, starting_learner
+from grouptune.training.trackers import Trackers, tracker_callbacks
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,13 @@ class Result:
     log_history: list[dict[str, float]]  # as in trainer_state.json
 
 
-@running()
 def train(recipe: RecipeSource, *overrides: str) -> Result:
-    """Run a recipe, given as a TOML file or a dict, to its end. A run that was stopped goes on."""
-    settings = load_recipe(recipe, overrides)
+    """Run a recipe, given as a TOML file, a dict or a run's folder, to its end. A run that was stopped goes on."""
+    return run_recipe(load_recipe(recipe, overrides))
+
+
+@running()
+def run_recipe(settings: Recipe) -> Result:
     folder, workers = RunFolder(settings), launched_workers(settings.model.device)
     with propagating_failures(workers):
         workers.on_rank_zero(folder.check_settings)
@@ -49,8 +53,9 @@ def train(recipe: RecipeSource, *overrides: str) -> Result:
         if has_finished(job, final):
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
         else:
+            callbacks = tracker_callbacks(settings) if workers.is_first else []
             with locked(folder.path, workers):
-                _run(job, folder, workers.on_rank_zero(lambda: _resume_point(folder, final, steps)), digests)
+                _run(job, folder, workers.on_rank_zero(lambda: resume_point(folder, final, steps)), digests, callbacks)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
 
@@ -60,7 +65,7 @@ def has_finished(job: Job, final: Checkpoint | None) -> bool:
     return not job.workers.on_rank_zero(RunFolder(job.recipe).picks_another_model)
 
 
-def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Checkpoint | None:
+def resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Checkpoint | None:
     resume = latest_checkpoint(folder.path)
     if (done := max((saved.step for saved in (final, resume) if saved), default=0)) > steps:
         raise InputError(f"{folder.path} has taken {done} steps already, more than the {steps} asked for")
@@ -69,52 +74,34 @@ def _resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Ch
     return resume
 
 
-def _run(job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str]) -> None:
+def _run(
+    job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str], callbacks: list[TrainerCallback]
+) -> None:
     learner, workers = starting_learner(job, resume.token_budget if resume else None), job.workers
-    loop = Loop(job, learner, host := RecipeHost(job), resume)
+    trackers = Trackers(job.recipe, callbacks, learner.model)
+    loop = Loop(job, learner, host := RecipeHost(job, trackers), resume)
     recall_best(job, folder, loop.state, host.best)
     workers.on_rank_zero(lambda: record_start(job, folder, loop.state, digests))
-    loop.run()
-    with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
-        learner.save(final)
-        loop.seal(final, loop.stopped_by)
-        workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
+    with trackers.open():
+        loop.run()
+        with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
+            learner.save(final)
+            loop.seal(final, loop.stopped_by)
+            workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 
 
 @running()
-def evaluate(recipe: RecipeSource, *overrides: str) -> dict[str, float]:
-    """Score the recipe's held-out rows, and return the metrics under their names in the log.
+def evaluate(
+    recipe: RecipeSource, *overrides: str, predictions: str | os.PathLike[str] | None = None
+) -> dict[str, float]:
+    """Score the held-out rows of a recipe, a run folder or a checkpoint. The metrics have their names in the log.
 
-    The model is the newest of the recipe's run, or `model.name` if that is overridden or there is no run.
+    The model is the run's newest, or `model.name` if that is overridden. If a recipe has no run, it is `model.name`
+    too, with a warning and the entry "is_starting_model". The answers are saved in the run's folder, or in the .jsonl
+    or .csv file `predictions`.
     """
-    settings = load_recipe(recipe, overrides)
-    if not settings.has_held_out:
-        raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
-    others = [override for override in overrides if override.partition("=")[0].strip() != "model.name"]
-    overridden = len(others) < len(overrides)
-    if settings.method in ("dpo", "kto") and settings.preference.reference is None:  # the model that the run began with
-        if overridden and (settings.model.revision or settings.model.quantization):
-            log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
-        preference = settings.preference.model_copy(update={"reference": load_recipe(recipe, others).model.name})
-        settings = settings.model_copy(update={"preference": preference})
-    if overridden and not any(override.partition("=")[0].strip() == "model.revision" for override in overrides):
-        settings = settings.model_copy(update={"model": settings.model.model_copy(update={"revision": None})})
-    with propagating_failures(workers := launched_workers(settings.model.device)):
-        # A machine that does not see the run must fail, and not score the starting model.
-        trained = None if overridden else workers.on_rank_zero(lambda: newest_model(Path(settings.output_dir)))
-        name = trained or model_source(settings.model.name)
-        job = Job(settings, model_info(settings, name), for_training=False, workers=workers)
-        log.info(f"Evaluating {name}")
-        model = load_model(
-            name,
-            settings.model,
-            choose_device(settings.model.device),
-            freeze_tower=True,
-            **head_options(settings),
-            revision=settings.model.revision,
-        ).requires_grad_(False)
-        return Learner(job, model).evaluate(job.method, TrainerState()).metrics
+    return evaluate_model(recipe, overrides, None if predictions is None else Path(predictions))
 
 
 @running()

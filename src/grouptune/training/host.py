@@ -11,6 +11,7 @@ from grouptune.recipe.settings import RunSettings
 from grouptune.runlog.reading import Dialect
 from grouptune.runlog.state import TrainerState
 from grouptune.training.job import Job
+from grouptune.training.trackers import Trackers
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class RecipeHost:
     saves_optimizer = True
     dialect: Dialect = "recipe"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, trackers: Trackers | None = None) -> None:
+        self._trackers = trackers
         self._settings: RunSettings = job.recipe.run
         self.control, self.stop_on = TrainerControl(), self._settings.stop_on
         self.evaluators: Mapping[str, Evaluator] = {"eval": job.method} if job.has_held_out else {}
@@ -54,6 +56,8 @@ class RecipeHost:
         self.best = BestRule(metric, not metric.endswith("loss"), keep=True, restore=True) if metric else None
 
     def on(self, event: str, state: TrainerState, **details: Any) -> None:
+        if self._trackers:
+            self._trackers.on(event, state, **details)
         step, control = state.global_step, self.control
         if event == "train_begin":
             control.should_evaluate = step == 0

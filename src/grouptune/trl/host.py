@@ -1,23 +1,19 @@
 """Lets transformers' callbacks steer the loop."""
 
-import json
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import transformers
-from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler
 
 from grouptune.errors import InputError
 from grouptune.methods.protocol import Evaluator
-from grouptune.report.terminal import describe_samples
-from grouptune.runlog.files import to_json
 from grouptune.runlog.reading import Dialect
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import TrainerState
 from grouptune.training.host import BestRule
+from grouptune.training.trackers import send_samples
 from grouptune.trl.callback_states import save_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.doctor import DoctorCallback
@@ -84,26 +80,5 @@ class CallbackHost:
         if not getattr(self._args, "log_completions", False) or not self.state.is_world_process_zero:
             return
         step, each = self.state.global_step, 1 if self._args.log_unique_prompts else None
-        rows = [
-            {
-                "step": step,
-                "prompt": group.prompt if isinstance(group.prompt, str) else to_json(group.prompt),
-                "completion": answer.text,
-                **answer.rewards,
-                **answer.extra,
-                "reward": answer.reward,
-            }
-            for group in groups
-            for answer in group.answers[:each]
-        ]
-        columns = list(rows[0])
-        for name in {"wandb", "trackio"} & set(self._args.report_to):
-            table = sys.modules[name].Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])
-            sys.modules[name].log({"completions": table})
-        if "mlflow" in self._args.report_to:  # its log_table reads the run, which races with the metrics' writer
-            sys.modules["mlflow"].log_dict(json.loads(to_json(rows)), f"completions/{step:06d}.json")
         for callback in self._handler.callbacks:
-            if isinstance(callback, TensorBoardCallback) and callback.tb_writer:
-                # Indented, because TensorBoard reads Markdown.
-                text = "\n".join(f"    {line}" for line in describe_samples(groups, len(rows)).split("\n"))
-                callback.tb_writer.add_text("completions", text, step)
+            send_samples(callback, groups, step, each)

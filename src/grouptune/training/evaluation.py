@@ -1,0 +1,100 @@
+"""`grouptune eval`: score a saved model on held-out rows, and keep its predictions."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from grouptune.data.json_template import CompletionTemplate
+from grouptune.data.questions import with_chats_split
+from grouptune.data.table import Table
+from grouptune.distributed.workers import launched_workers, propagating_failures
+from grouptune.episodes import Row
+from grouptune.errors import InputError
+from grouptune.recipe.loading import RecipeSource, override_key
+from grouptune.recipe.settings import Recipe
+from grouptune.recipe.stored import named_run, stored_digests
+from grouptune.runlog.samples import SavedGroup
+from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.training.job import Job
+from grouptune.training.predictions import check_target, records, write_predictions
+from grouptune.training.saved_model import SavedModel, find_model
+
+log = logging.getLogger(__name__)
+
+PREDICTIONS_FOLDER = "predictions"
+
+
+def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | None) -> Metrics:
+    """The held-out metrics. The predictions go to `file`, or else into the run's folder."""
+    model = find_model(source, overrides)
+    recipe, keys = model.recipe, set(map(override_key, overrides))
+    if not recipe.has_held_out:
+        raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
+    if file:
+        check_target(file, [recipe.data.train, recipe.data.eval])
+    with propagating_failures(workers := launched_workers(recipe.model.device)):
+        job = Job(recipe, model.info(), for_training=False, workers=workers)
+        if file and not job.method.uses_sampler:
+            raise InputError(
+                "this evaluation writes no answers, so there are no predictions. "
+                "For SFT, add a [[rewards]] table; or use `grouptune generate`"
+            )
+        if not any(key.startswith(("data", "environment")) for key in keys):
+            _warn_of_other_rows(job)
+        log.info(f"Evaluating {model.name}")
+        evaluation = model.learner(job).evaluate(job.method, TrainerState())
+        if evaluation.samples:
+            workers.on_rank_zero(lambda: _save(model, job.tables["data.eval"], evaluation.samples, file))
+    if not model.is_untrained:
+        return evaluation.metrics
+    state = "holds no trained model" if os.path.exists(recipe.output_dir) else "does not exist"
+    log.warning(
+        f"output_dir {recipe.output_dir} {state}, so these are NOT a run's scores: they are those of the starting "
+        f"model, {recipe.model.name}. To ask for that, override model.name."
+    )
+    return evaluation.metrics | {"is_starting_model": 1.0}
+
+
+def _warn_of_other_rows(job: Job) -> None:
+    run, table = named_run(job.recipe.output_dir), job.tables["data.eval"]
+    if run and stored_digests(run).get("data.eval") not in (None, table.digest()):
+        log.warning(f"{table.name}: these are not the held-out rows that the run had, so its log does not compare.")
+
+
+def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: Path | None) -> None:
+    recipe = model.recipe
+    if file is None and not named_run(recipe.output_dir):  # a file in output_dir would keep a run from starting there
+        log.info("There is no run folder to keep the predictions in. --predictions FILE saves them.")
+        return
+    answered = with_chats_split(table, recipe.data) if recipe.method == "sft" else table
+    rows = [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
+    columns = dict.fromkeys(name for row in rows for name in row)
+    try:
+        if file is None:
+            (file := _usual_file(model)).parent.mkdir(exist_ok=True)
+        write_predictions(file, (columns | row for row in rows))
+    except OSError as error:  # the scores are still worth having
+        log.warning(f"The predictions cannot be saved in {file}: {error.strerror}. Name another place: --predictions")
+
+
+def _usual_file(model: SavedModel) -> Path:
+    """Named by the model and the rows, so that evaluations of other ones stay."""
+    name, rows = Path(model.name), model.recipe.data.eval
+    who = "-".join(name.parts[-2:]) if model.is_overridden or model.is_untrained else name.name
+    stem = f"{who[-80:]}-on-{Path(rows).stem[-80:] if isinstance(rows, str) else 'held-out'}"
+    return Path(model.recipe.output_dir, PREDICTIONS_FOLDER, re.sub(r"[^\w.=-]+", "-", stem, flags=re.ASCII) + ".jsonl")
+
+
+def _gold(recipe: Recipe, row: Row) -> Any:
+    """What the rewards compare an answer with or, if they name no column, the answer that SFT would teach."""
+    named = [name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)]
+    if columns := list(dict.fromkeys(filter(None, [*named, recipe.images.boxes]))):
+        return row.get(columns[0]) if len(columns) == 1 else {column: row.get(column) for column in columns}
+    if recipe.data.completion:
+        with suppress(InputError):  # an empty cell
+            return CompletionTemplate(recipe.data.completion).fill(row)
+    return row.get("completion")

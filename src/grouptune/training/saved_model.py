@@ -1,0 +1,94 @@
+"""Finds and loads the model that `eval`, `generate` or `chat` is asked about, with the recipe that made it."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from grouptune.backends.choice import choose_device
+from grouptune.distributed.workers import launched_workers
+from grouptune.errors import InputError
+from grouptune.models.adapters import ADAPTER_CONFIG
+from grouptune.models.loading import ModelInfo, load_model
+from grouptune.recipe.fields import Section
+from grouptune.recipe.loading import RecipeSource, load_recipe, override_key
+from grouptune.recipe.settings import Recipe
+from grouptune.recipe.stored import named_run
+from grouptune.runs.export import newest_model
+from grouptune.runs.folder import model_source
+from grouptune.training.job import Job
+from grouptune.training.learner import Learner
+from grouptune.training.starting import head_options, model_info
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    recipe: Recipe
+    name: str  # to load it by
+    is_overridden: bool = False  # it was named by an override of model.name
+    is_untrained: bool = False  # the recipe has no run, so this is its starting model
+
+    def info(self) -> ModelInfo:
+        return model_info(self.recipe, self.name)
+
+    def learner(self, job: Job) -> Learner:
+        settings = job.recipe.model
+        device, options = choose_device(settings.device), head_options(job.recipe)
+        model = load_model(self.name, settings, device, freeze_tower=True, **options, revision=settings.revision)
+        return Learner(job, model.requires_grad_(False))
+
+
+def changed(section: S, **values: Any) -> S:
+    return section.model_copy(update=values)
+
+
+def holds_model(folder: RecipeSource) -> bool:
+    files = () if isinstance(folder, Mapping) else ("config.json", ADAPTER_CONFIG)
+    return any(os.path.isfile(os.path.join(str(folder), name)) for name in files)
+
+
+def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool = True) -> SavedModel:
+    """The newest model of a recipe's run or of a run folder, the checkpoint that `source` is, or `model.name=...`.
+
+    `runnable` is that of `load_recipe`.
+    """
+    checkpoint = None
+    if holds_model(source) and (run := named_run(Path(os.path.realpath(str(source))).parent)):
+        source, checkpoint = run, os.path.realpath(str(source))
+    recipe, keys = load_recipe(source, overrides, runnable=runnable), set(map(override_key, overrides))
+    if "model.name" in keys:
+        return _overridden(recipe, source, overrides, runnable)
+
+    workers, run = launched_workers(recipe.model.device), Path(recipe.output_dir)
+    # A machine that does not see the run must fail, and not take the starting model.
+    if trained := checkpoint or workers.on_rank_zero(lambda: newest_model(run)):
+        if named_run(source) and "model.chat_template" not in keys:  # it is saved with the model, and may be gone
+            recipe = changed(recipe, model=changed(recipe.model, chat_template=None))
+        return SavedModel(_with_reference(recipe, recipe.model.name), trained)
+    if named_run(source):
+        raise InputError(f"{run} has saved no model yet. Train it: grouptune train {source}")
+    return SavedModel(_with_reference(recipe, recipe.model.name), model_source(recipe.model.name), is_untrained=True)
+
+
+def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], runnable: bool) -> SavedModel:
+    if recipe.method in ("dpo", "kto") and recipe.preference.reference is None:
+        if recipe.model.revision or recipe.model.quantization:
+            log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
+        others = [override for override in overrides if override_key(override) != "model.name"]
+        recipe = _with_reference(recipe, load_recipe(source, others, runnable=runnable).model.name)
+    if "model.revision" not in map(override_key, overrides):  # the recipe's is another model's
+        recipe = changed(recipe, model=changed(recipe.model, revision=None))
+    return SavedModel(recipe, model_source(recipe.model.name), is_overridden=True)
+
+
+def _with_reference(recipe: Recipe, start: str) -> Recipe:
+    """Without a reference of their own, DPO and KTO compare with the model that the run began with."""
+    if recipe.method not in ("dpo", "kto") or recipe.preference.reference is not None:
+        return recipe
+    return changed(recipe, preference=changed(recipe.preference, reference=start))
