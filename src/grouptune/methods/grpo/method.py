@@ -77,6 +77,11 @@ class Grpo:
         batches[0] = replace(batches[0], metrics=batches[0].metrics | {"entropy": entropy})
         return [replace(batch, episodes=episodes) for batch, episodes in zip(batches, cycle(scored))]
 
+    @property
+    def rollouts(self) -> Rollouts:
+        """For answering rows outside a step or an evaluation."""
+        return self._rollouts
+
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         weights, advantages = (torch.tensor(saved[key], dtype=torch.float64) for key in ("weights", "advantages"))
         return self._batch(episodes, weights, advantages)

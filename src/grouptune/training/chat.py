@@ -1,0 +1,90 @@
+"""`grouptune chat`: what a user types -> a saved model's answers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grouptune.data.chats import with_text_appended
+from grouptune.data.table import Table
+from grouptune.episodes import Answer, Chat, Row
+from grouptune.errors import InputError
+from grouptune.training.generation import Writer
+from grouptune.training.run_context import running
+from grouptune.training.saved_model import changed
+
+MESSAGE = "message"  # what is asked for if no template has a field
+
+
+def _table(row: Row) -> Table:
+    return Table("the chat", [row], unit="message", kept=range(1))
+
+
+class ChatSession:
+    """A run with a prompt template has learned one task, so by default each message stands alone, as a row did."""
+
+    @running()
+    def __init__(self, source: str, overrides: Sequence[str], keeps_history: bool | None) -> None:
+        writer = self._writer = Writer(source, overrides)
+        recipe, self._image_column = writer.recipe, writer.image_column
+        self._templates, self._fields, self._is_chat = writer.templates, writer.fields, writer.reads_chats
+        self._data, self._bare = recipe.data, changed(recipe.data, prompt=None)
+        self._image_settings = changed(recipe.images, column=self._image_column or "", boxes=None)
+        self._is_task = bool(self._fields or (self._templates and self._image_column))
+        if keeps_history and not self._is_chat:
+            raise InputError("--history needs a model that was trained on chats, and this one goes on with plain text")
+        self.keeps_history = self._is_chat and not self._is_task if keeps_history is None else keeps_history
+
+        environment = recipe.environment if recipe.environment and not recipe.environment.use else None  # tools stay
+        sampling, images = changed(recipe.sampling, eval_group_size=1), changed(self._image_settings, column="")
+        writer.recipe = changed(recipe, data=self._bare, images=images, environment=environment, sampling=sampling)
+        writer.load(_table({"prompt": "Hello"}), shows_images=bool(self._image_column))
+        self._history: Chat = []
+        self._image: str | None = None
+        self._turns = 0
+
+    @property
+    def asks_for(self) -> list[str]:
+        """The names of the values that make the next message."""
+        image = [self._image_column] if self._image_column and not self._history else []
+        return image + (self._fields or ([] if self._is_task and image else [MESSAGE]))
+
+    def clear(self) -> None:
+        self._history = []
+
+    @running()
+    def reply(self, values: Mapping[str, str]) -> Answer:
+        row: dict[str, Any] = dict(values)
+        if self._image_column:
+            if not self._history:
+                typed = values[self._image_column].strip().strip("'\"")  # as a terminal pastes a file's path
+                self._image = typed and os.path.abspath(os.path.expanduser(typed))
+            row[self._image_column] = self._image
+        is_row = self._is_task and not self._history
+        if not is_row:
+            row["prompt"] = self._continued(values) if self._is_chat else self._plain_text(values[MESSAGE])
+        examples = self._writer.examples(_table(row), self._data if is_row else self._bare, self._image_settings)
+        self._turns += 1
+        [answer] = self._writer.answer(examples, [0], key=self._turns).answers
+        if self.keeps_history:
+            chat, said = answer.prompt.content, {"role": "assistant", "content": answer.text}
+            assert isinstance(chat, list)
+            self._history = _joined(chat, answer.conversation.messages if answer.conversation else [said], "")
+        return answer
+
+    def _plain_text(self, line: str) -> str:
+        return "\n\n".join([*(template.fill({}) for _, template in self._templates), line])
+
+    def _continued(self, values: Mapping[str, str]) -> Chat:
+        """The chat so far, and the user's turn. Of a template, only the part from its first field on comes again."""
+        if not self._fields:
+            opening = [{"role": role, "content": template.fill({})} for role, template in self._templates]
+            return _joined(self._history or opening, [{"role": "user", "content": values[MESSAGE]}], "\n\n")
+        first = next(place for place, (_, template) in enumerate(self._templates) if template.columns)
+        return self._history + [{"role": role, "content": text.fill(values)} for role, text in self._templates[first:]]
+
+
+def _joined(chat: Chat, more: Chat, between: str) -> Chat:
+    """Two messages of one role in a row become one."""
+    if chat and more and chat[-1]["role"] == more[0]["role"]:
+        return [*chat[:-1], with_text_appended(chat[-1], between + more[0]["content"]), *more[1:]]
+    return [*chat, *more]
