@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-import grouptune
 from grouptune.cli.arguments import one_recipe, split_recipes_and_overrides
-from grouptune.cli.messages import report_errors
-from grouptune.errors import InputError
+from grouptune.cli.messages import is_first_worker, report_errors
+from grouptune.errors import TrainingError
 from grouptune.recipe.starter import STARTERS, summary, write_starter
 
 app = typer.Typer()
@@ -34,7 +33,7 @@ def init(task: Annotated[str | None, typer.Argument(help="Leave it out to list t
 
 @app.command()
 def check(
-    arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml [key=value ...]")],
+    arguments: Annotated[list[str], typer.Argument(metavar="RECIPE [key=value ...]")],
     answers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Score the column 'completion' of this file, with no model.")
     ] = None,
@@ -50,18 +49,34 @@ def check(
 
 
 @app.command()
-def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE.toml... [key=value ...]")]) -> None:
-    """Run recipes in order. The same command resumes a run that was stopped."""
-    from grouptune.recipe.loading import load_recipe
+def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE... [key=value ...]")]) -> None:
+    """Run recipes in order. The same command, or `train RUN` with the run's folder, resumes a run that was stopped."""
+    from grouptune.recipe.loading import load_recipe, paths_start
 
     with report_errors():
-        recipes, overrides = split_recipes_and_overrides(arguments)
-        loaded = [load_recipe(recipe, overrides) for recipe in recipes]  # find typos before any work
-        if len({settings.output_dir for settings in loaded}) < len(loaded):
-            raise InputError("each recipe needs an output_dir of its own")
-        from grouptune.training.recipe_names import check_names
+        sources, overrides = split_recipes_and_overrides(arguments)
+        recipes = [load_recipe(source, overrides) for source in sources]  # find typos before torch is imported
+        from grouptune.training.api import train
+        from grouptune.training.stages import Stage, check_stages
 
-        for settings in loaded:
-            check_names(settings)
-        for recipe in recipes:
-            grouptune.train(recipe, *overrides)
+        if len(sources) > 1:
+            check_stages(list(map(Stage, sources, recipes, map(paths_start, sources))))
+        for source in sources:
+            train(source, *overrides)  # it is read again, since a name that was a hub id may now be a folder
+
+
+@app.command()
+def sweep(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE key=a,b... [key=value ...]")]) -> None:
+    """Train RECIPE with each combination of the listed values, and rank the runs. The same command resumes."""
+    from grouptune.recipe.sweeps import sweep_recipes
+    from grouptune.report.ranking import describe_ranking
+
+    with report_errors():
+        recipes = sweep_recipes(*one_recipe(arguments))
+        from grouptune.training.sweep import run_sweep
+
+        swept = run_sweep(recipes)
+        if is_first_worker():
+            typer.echo(describe_ranking(swept.runs))
+        if swept.failed:
+            raise TrainingError(f"{len(swept.failed)} of {len(recipes)} runs failed: {'; '.join(swept.failed)}")

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from grouptune.errors import InputError
 from grouptune.models.adapters import add_adapter, saved_quantization
 from grouptune.models.sources import Source, without_place
 from grouptune.models.vision.families import takes_images, tower_parameters, tower_pattern
@@ -90,6 +91,19 @@ def count_weights(plan: ModelPlan) -> WeightCounts | None:
             return _count_weights(plan)
     except Exception:  # loading says what is wrong, if anything is
         return None
+
+
+def require_fitting_adapter(plan: ModelPlan) -> None:
+    """Raise the InputError that loading would for a new adapter, such as one whose targets the model lacks."""
+    if plan.adapter is None or Source.of(plan.name, plan.options).base():
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _count_weights(plan)
+    except InputError:
+        raise
+    except Exception:  # as in `count_weights`
+        return
 
 
 def _count_weights(plan: ModelPlan) -> WeightCounts:

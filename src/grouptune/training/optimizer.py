@@ -163,6 +163,12 @@ class Optimizer:
             )
 
 
+def check_optimizer(settings: OptimizerSettings, total_steps: int) -> None:
+    """Raise the InputError that `Optimizer` would, without a model."""
+    _adam_class(settings.name)
+    _schedule(torch.optim.SGD([torch.zeros(1)], settings.learning_rate or 1.0), settings, total_steps)
+
+
 def _adam_class(name: str) -> Callable[..., torch.optim.Optimizer]:
     if name == "adamw":
         return partial(torch.optim.AdamW, fused=True)

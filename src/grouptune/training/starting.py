@@ -6,6 +6,7 @@ import torch
 from transformers import set_seed
 
 from grouptune.backends.choice import choose_backend, choose_device
+from grouptune.backends.protocol import Backend
 from grouptune.errors import InputError
 from grouptune.models.adapters import Model, is_quantised, lora_config, unwrap_model
 from grouptune.models.classifiers import with_trained_head
@@ -16,7 +17,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
 from grouptune.runs.lineage import check_origins
 from grouptune.training.fit import require_fit
-from grouptune.training.footprint import ModelPlan, StatePlan
+from grouptune.training.footprint import ModelPlan, StatePlan, require_fitting_adapter
 from grouptune.training.job import Job
 from grouptune.training.learner import Learner
 from grouptune.training.memory import fits_unsharded
@@ -31,9 +32,16 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
     )
 
 
-def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
-    recipe, device = job.recipe, choose_device(job.recipe.model.device)
-    backend, method = choose_backend(device, recipe.model.dtype), job.method
+def check_start(job: Job) -> None:
+    """Raise the InputError that `starting_learner` would, as far as that can be known without reading any weights."""
+    _fitting_plan(job)
+    require_fitting_adapter(_model_plan(job.recipe))
+
+
+def _fitting_plan(job: Job) -> tuple[Backend, StatePlan]:
+    """The job's backend and training state. Raises InputError if that state cannot fit on the device."""
+    recipe, method = job.recipe, job.method
+    backend = choose_backend(choose_device(recipe.model.device), recipe.model.dtype)
     shards = job.workers.count if recipe.run.shard else 1
     state = StatePlan(
         backend.dtype,
@@ -44,7 +52,12 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
         not recipe.uses_rewards,
     )
     job.workers.run_on_all(lambda: require_fit(_model_plan(recipe), state, backend, "recipe"))
-    if shards > 1:
+    return backend, state
+
+
+def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
+    recipe, (backend, state) = job.recipe, _fitting_plan(job)
+    if state.shards > 1:
         model = _starting_model(recipe, None)  # which reads next to nothing
         network = unwrap_model(model)
         can_shard = not is_quantised(network) and recipe.optimizer.name == "adamw"
@@ -54,7 +67,7 @@ def starting_learner(job: Job, token_budget: int | None = None) -> Learner:
         if recipe.run.shard is True or (can_shard and not fits):
             return Learner(job, model, token_budget, shard=True)
         del model, network
-    return Learner(job, _starting_model(recipe, device), token_budget)
+    return Learner(job, _starting_model(recipe, choose_device(recipe.model.device)), token_budget)
 
 
 def head_options(recipe: Recipe) -> dict[str, Any]:
