@@ -30,6 +30,7 @@ MISTRAL = (
     "[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
 STOPS = ["</s>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|user|>", "<|observation|>", "<end_of_utterance>"]
+STOPS += ["<|call|>", "<|return|>", "<turn|>", "<|tool_response>"]
 
 
 def run(code: str, times: int, options: dict) -> str:
@@ -79,6 +80,8 @@ def calling(arguments):
         ("mistral_medium_3_5", "mistral", "mistral-v11"),
         ("glm4moe", "glm4_moe", "glm"),
         ("lfm2_2_5_v4", "lfm2", "lfm2"),
+        ("gemma4_v10", "gemma4_text", "gemma4"),
+        ("gptoss", "gpt_oss", "harmony"),
         *((f"+{name}", "llama", "hermes") for name in ("smollm2", "gemma3", "phi4_mini", "mistral_v2", "smolvlm")),
     ],
 )
@@ -94,7 +97,7 @@ def test_calls_are_read_as_the_template_writes_them_and_their_results_are_shown(
 
     answer = read({"role": "assistant", "content": '{"name": "Ann", "age": 3}'})[1]
     assert (answer["content"], answer.get("tool_calls")) == ('{"name": "Ann", "age": 3}', None)
-    arguments = ARGUMENTS[: 1 if found == "llama3" else 2]
+    arguments = ARGUMENTS[: 1 if found in ("llama3", "harmony") else 2]
     turn, message = read(calling(arguments))
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "run", "arguments": a} for a in arguments]
     results = [{"role": "tool", "name": "run", "content": f"result{n}"} for n in range(len(arguments))]
@@ -118,6 +121,20 @@ def test_what_models_write_beside_the_templates_own_form(name, text, calls):
     codec = codec_of(published("qwen2_5"))
     message = CallReader(codec, "", name).read(codec.encode("?"), codec.encode(text), ())
     assert [call["function"]["name"] for call in message.get("tool_calls", ())] == calls
+
+
+def test_channels_are_read_as_gpt_oss_writes_them():
+    codec = codec_of(published("gptoss"))
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    call, answer = (
+        CallReader(codec, "gpt_oss", None).read(codec.encode("?"), codec.encode(thought + text), ())
+        for text in (
+            '<|channel|>commentary to=functions.run <|constrain|>json<|message|>{"times": 2}<|call|>',
+            "<|channel|>final<|message|>Done.<|return|>",
+        )
+    )
+    assert (call["content"], call["tool_calls"][0]["function"]) == ("", {"name": "run", "arguments": {"times": 2}})
+    assert answer == {"role": "assistant", "reasoning_content": "Hm.", "content": "Done."}
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gemma3", "phi4_mini", "llama3"])

@@ -127,16 +127,18 @@ def test_a_step_may_outlast_the_keep_alive(tmp_path, model_folder, address, monk
 @pytest.mark.parametrize("value", [f"Bearer {TOKEN}", "Bearer ${GAME_PASS}"])
 def test_a_token_is_sent_and_never_stored(tmp_path, model_folder, address, monkeypatch, caplog, value):
     monkeypatch.setenv("GAME_PASS", f"{TOKEN}\n")
-    source = small(tmp_path, model_folder, f"{address}/private", headers={"Authorization": value, "X-Key": "short"})
+    source = small(tmp_path, model_folder, f"{address}/private", headers={"Authorization": value, "X-Key": "not-a-variable"})
     with monkeypatch.context() as patch:
         script(patch, '{"do": "blame"}')
         with pytest.raises(TrainingError, match=r"no credit for \*\*\*"):
             grouptune.train(source)
     script(monkeypatch, '{"do": "win"}')
     assert grouptune.train(source).log_history[0]["reward"] == 1
+    grouptune.train(source, "run.steps=2", "environment.headers.X-Key=${GAME_PASS}")  # a resumed run may change them
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*.*") if file.is_file()) + caplog.text.encode()
     assert TOKEN.encode() not in stored
-    assert '"X-Key": "***"' in (tmp_path / "run" / "recipe.json").read_text()
+    assert b"not-a-variable" not in stored
+    assert '"X-Key": "${GAME_PASS}"' in (tmp_path / "run" / "recipe.json").read_text()
 
 
 @pytest.mark.parametrize("headers", [TOKEN, [f"X-Key: {TOKEN}"], {f"X-Key: {TOKEN}": ""}, {"X-Key": [TOKEN]}], ids=str)

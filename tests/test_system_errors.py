@@ -4,6 +4,7 @@ made unusable by putting a file in its way."""
 import errno
 import logging
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -96,10 +97,23 @@ def test_bitsandbytes_other_warnings_still_show(caplog):
     assert caplog.messages == ["Something else"]
 
 
+ON_BF16_CPU = """
+import ctypes, sys
+
+find = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda self, name: (lambda: True) if name == "has_avx512bf16_cpu" else find(self, name)
+sys.modules["kernels"] = None  # so that no kernel is fetched
+from grouptune.cli import app
+
+app(standalone_mode=False)
+assert hasattr(sys.modules["bitsandbytes.backends.cpu.ops"], "gemm_4bit_forward_kernel")  # it has been looked for
+"""
+
+
 @pytest.mark.slow
-def test_a_lora_run_says_nothing_of_4_bit_kernels(project):
-    command = [sys.executable, "-m", "grouptune", "train", project.with_stem("sft"), "adapter.rank=2"]
-    shown = subprocess.run(
-        command, capture_output=True, text=True, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-    )
-    assert "4bit" not in shown.stderr
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="only that build has the kernel")
+def test_a_lora_run_says_nothing_of_four_bit_kernels(project):
+    """bitsandbytes looks for the kernel only on a processor with AVX512-BF16, so it is told that this is one."""
+    command = [sys.executable, "-c", ON_BF16_CPU, "train", project.with_stem("sft"), "adapter.rank=2"]
+    shown = subprocess.run(command, capture_output=True, text=True)
+    assert (shown.returncode, "4bit" in shown.stderr) == (0, False), shown.stderr

@@ -50,6 +50,22 @@ CALL_FORMATS: dict[str, dict[str, Any]] = {
         "content_args": {"tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"},
         **_NAME_THEN_ARGUMENTS,
     },
+    "gemma4": {
+        "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        **_NAME_THEN_ARGUMENTS,
+    },
+    "harmony": {  # the template names the function before the channel, and the models mostly after it
+        "open_pattern": (
+            r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^<\s]+)[\w ]*(?:<\|(?:channel|constrain)\|>[\w ]*)*"
+            r"<\|message\|>"
+        ),
+        "close": "<|call|>",
+        "content": "json",
+        **_NAME_THEN_ARGUMENTS,
+    },
     "lfm2": {
         "open": "<|tool_call_start|>",
         "close": "<|tool_call_end|>",

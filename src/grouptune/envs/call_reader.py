@@ -45,7 +45,10 @@ class CallReader:
             text = text.partition(spelt_out_end)[0]
         lead_in = marks.start.strip() if marks.is_opened_by(codec.show(prompt[-PROMPT_END:])) else ""
         parsed = codec.tokenizer.parse_response(lead_in + text, template, prefix="", tools=schemas)
-        return {"role": "assistant", **parsed, "content": parsed.get("content", "").strip()}
+        content = parsed.get("content", "").strip()
+        for header in (marks.bridge, marks.answer_start):
+            content = content.removeprefix(header.strip()).strip()
+        return {"role": "assistant", **parsed, "content": content}
 
     def _template(self, form: Format) -> Mapping[str, Any]:
         return response_template(form, self._codec.reasoning_marks or THINK_TAGS) if isinstance(form, str) else form
