@@ -132,6 +132,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, {}, "sets beta_fast"),
         ("qwen3", WINDOW, {}, "sliding window"),
         ("qwen3", {"attention_bias": True}, {}, "biases"),
+        ("llama", {"attention_bias": True, "head_dim": 16}, {}, "not as wide as the model"),
         ("llama", {}, {"splitter": pre_tokenizers.Metaspace()}, "not byte-level BPE"),
         ("llama", {}, {"splitter": pre_tokenizers.Sequence([OTHER_WORDS, BYTES])}, "splits text by another rule"),
         ("llama", {}, {"normalizer": normalizers.Lowercase()}, "changes text with Lowercase"),

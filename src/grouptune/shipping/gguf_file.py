@@ -46,6 +46,7 @@ def _model_obstacle(config: PreTrainedConfig) -> str | None:
     kind = rope.get("rope_type", "default")
     extra = rope.keys() - {"type", "rope_type", "rope_theta"} - ROPE_KEYS.get(kind, set())
     is_square = _head_size(config) * config.num_attention_heads == config.hidden_size
+    has_biases = family == "qwen2" or config.attention_bias
     has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ())
     obstacles = {
         f"its activation is {config.hidden_act}, and llama.cpp would use silu": config.hidden_act != "silu",
@@ -53,8 +54,8 @@ def _model_obstacle(config: PreTrainedConfig) -> str | None:
         or (kind == "llama3" and family != "llama"),
         f"its rotary embedding sets {min(extra, default='')}": extra,
         "it has a sliding window, which llama.cpp would ignore": has_window,
-        "its attention has biases, which llama.cpp would ignore": family == "qwen3" and config.attention_bias,
-        "its heads together are not as wide as the model": family == "qwen2" and not is_square,
+        "its attention has biases, which llama.cpp would ignore": family == "qwen3" and has_biases,
+        "its attention has biases, and its heads together are not as wide as the model": has_biases and not is_square,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
