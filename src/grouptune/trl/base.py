@@ -1,31 +1,28 @@
-"""What the two trainers have in common: the methods that scripts call."""
+"""What all trainers have in common: the methods that scripts call."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import transformers
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from transformers import TrainerCallback, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
-from grouptune.data.codec import Codec
 from grouptune.data.table import Table
-from grouptune.distributed.unsharding import is_sharded, unsharded_afterwards
+from grouptune.distributed.unsharding import unsharded_afterwards
 from grouptune.distributed.workers import launched_workers, propagating_failures
-from grouptune.errors import InputError, TrainingError
+from grouptune.errors import InputError
 from grouptune.methods.protocol import Evaluator
-from grouptune.models.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
-from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
+from grouptune.models.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.routers import balancing_coefficient
-from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
@@ -36,17 +33,17 @@ from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
 from grouptune.trl.accelerator import Accelerator
-from grouptune.trl.attributes import ScriptAttributes
 from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
 from grouptune.trl.extras import extras_of, warn_of_idle_options
 from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
-from grouptune.trl.hub import Hub, as_words, write_model_card
+from grouptune.trl.hub import Hub
 from grouptune.trl.lookahead import review_later_uses
 from grouptune.trl.models import load_processing_class, loading_options, prepare_model, stop_generation_at
-from grouptune.trl.output import checkpoint_to_resume, clear_for_parts, move_old_adapter_aside
+from grouptune.trl.output import checkpoint_to_resume
+from grouptune.trl.saving import Saving
 from grouptune.trl.sharding import Fsdp
 from grouptune.trl.translate import OPTIMIZERS
 
@@ -54,9 +51,7 @@ TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_t
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
 
 
-class Trainer(ScriptAttributes, ABC):
-    _method: ClassVar[str]
-
+class Trainer(Saving, ABC):
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("grouptune."):
             return
@@ -91,8 +86,7 @@ class Trainer(ScriptAttributes, ABC):
         self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
         self.aux_loss_enabled = self.router_aux_loss_coef != 0
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
-        self._learner: Learner | None = None  # while the loop has the model
-        self._last_learner: Learner | None = None  # of the last run: its fp32 masters and its KL reference
+        self._learner = self._last_learner = None
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
         everyone = [
@@ -144,10 +138,6 @@ class Trainer(ScriptAttributes, ABC):
     @property
     def control(self) -> transformers.TrainerControl:
         return self._host.control
-
-    @property
-    def hub_model_id(self) -> str | None:
-        return self._hub.model_id
 
     @property
     def is_in_train(self) -> bool:
@@ -230,111 +220,17 @@ class Trainer(ScriptAttributes, ABC):
     def _loop_state(self) -> TrainerState:
         return TrainerState(**{field.name: getattr(self.state, field.name) for field in fields(TrainerState)})
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        self._save_to(folder := Path(output_dir or self.args.output_dir))
-        if not self.args.push_to_hub or _internal_call:
-            return
-        if folder.resolve() != (run := Path(self.args.output_dir)).resolve():
-            self._save_to(run)
-        if self._workers.is_first:
-            self.create_model_card()
-            upload = partial(self._hub.upload, run, commit_message="Model save")
-            self._hub.attempt("the model", upload, f"It is saved in {run}, and push_to_hub() tries again.")
-
-    def _save(self, output_dir: str | None = None, state_dict: Mapping[str, Any] | None = None) -> None:
-        """transformers' private method, which many scripts call with a copy of the weights."""
-        self._save_to(folder := Path(output_dir or self.args.output_dir))
-        if state_dict is not None and self._workers.is_first:
-            save_model(folder, self.model, self._tokenizer, self._stop_ids, self._info.processor, state_dict)
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card: Any,
-    ) -> Any:
-        self._save_to(folder := Path(self.args.output_dir))
-        if not self._workers.is_first:
-            return None
-        self.create_model_card(**card)
-        options = {"commit_message": commit_message, "revision": revision or self.args.hub_revision}
-        return self._hub.upload(folder, token, private, run_as_future=not blocking, **options)
-
-    def create_model_card(
-        self,
-        model_name: str | None = None,
-        dataset_name: str | None = None,
-        tags: str | list[str] | None = None,
-        **more: Any,
-    ) -> None:
-        """`more` takes the arguments of transformers' method, such as `license`, `language` and `dataset_tags`."""
-        folder = Path(self.args.output_dir)
-        name = model_name or Path(self.args.hub_model_id or folder.absolute()).name
-        facts = {key: more.get(key) for key in ("license", "language")} | {
-            "datasets": as_words(dataset_name or more.get("dataset_tags")) or None,
-            "tags": [*as_words(self.model.model_tags), *as_words(tags)],
-        }
-        if self._workers.is_first:
-            write_model_card(folder, name, self.model.config.name_or_path, self._method, facts)
-
     def log(self, logs: Mapping[str, float], start_time: float | None = None) -> None:
         """Add a row of the script's own to the log, and send it to the trackers."""
         row = {**logs, "epoch": self.state.epoch or 0.0}
         self.state.log_history.append({**row, "step": self.state.global_step})
         self.callback_handler.call_event("on_log", self.args, self.state, self.control, logs=row)
 
-    def init_hf_repo(self, token: str | None = None) -> None:
-        if self._workers.is_first:
-            self._hub.repository(token)
-
     def end(self) -> None:
         self.accelerator.end_training()
 
     def is_world_process_zero(self) -> bool:
         return self._workers.is_first
-
-    @running()
-    def _save_to(self, folder: Path) -> None:
-        """Save the model on rank 0. A script may call this on that rank alone, unless the model is now in shards."""
-        if self._shards and self._learner:
-            self._workers.on_rank_zero(partial(clear_for_parts, folder, self._adapter_base))
-            self._learner.save(folder)
-            return
-        if not self._workers.is_first:
-            return
-        self._require_whole_model()
-        move_old_adapter_aside(folder, self._adapter_base)
-        trained = self._last_learner.weights.unrounded if self._last_learner and not self._shards else nullcontext
-        with self._learner.weights.in_full_precision() if self._learner else trained():
-            save_model(folder, self.model, self._tokenizer, self._stop_ids, self._info.processor)
-        if self._adapter_base is None and not self._learner:
-            self.model.name_or_path = str(folder.absolute())
-
-    @property
-    def _stop_ids(self) -> frozenset[int]:
-        return Codec(self._tokenizer, self._info.stop_ids).stop_ids
-
-    @property
-    def _adapter_base(self) -> str | None:
-        """The name or path of the adapter's base model, or None if there is no adapter."""
-        return (
-            (self.model.active_peft_config.base_model_name_or_path or "") if isinstance(self.model, PeftModel) else None
-        )
-
-    @property
-    def _info(self) -> ModelInfo:
-        processor = self.processing_class
-        if not takes_images(self.model.config):
-            processor = NO_VISION
-        elif processor is self._tokenizer:
-            processor = "processing_class is a tokenizer, and images need the model's processor"
-        info = describe_model(self.model.config, self.model.generation_config, self._tokenizer, processor)
-        if info.context_length and has_virtual_tokens(self.model):
-            return replace(info, context_length=info.context_length - self.model.active_peft_config.num_virtual_tokens)
-        return info
 
     @property
     def _model_settings(self) -> Mapping[str, str]:
@@ -386,7 +282,3 @@ class Trainer(ScriptAttributes, ABC):
             finally:
                 learner.release()
                 self._learner = None
-
-    def _require_whole_model(self) -> None:
-        if self._shards and is_sharded(self.model):
-            raise TrainingError("An error left the model in shards. Start the script again, and resume its checkpoint.")
