@@ -1,47 +1,74 @@
-"""Score the detection recipes on the test rows, and again with the images shuffled among them.
+"""Score the detection recipes on the test photographs, with plain transformers and none of grouptune's code.
 
 Run `grouptune train recipes/detection-sft.toml recipes/detection.toml` first. docs/examples.md gives the results.
 """
 
 import json
 import random
-import tempfile
+import re
+import statistics
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
-
-import grouptune
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data" / "detection"
+RECIPE = tomllib.loads((ROOT / "recipes" / "detection.toml").read_text())
+BATCH = 19
+
+Row = dict[str, Any]
 
 
-def with_other_images(rows: list[dict], folder: Path) -> Path:
-    """Each row keeps its label and its box, in the same place on another row's picture."""
-    rows = random.Random(0).sample(rows, len(rows))
-    lines = []
-    for row, other in zip(rows, rows[1:] + rows[:1], strict=True):
-        path = DATA / other["image"]
-        with Image.open(path) as photo:
-            scales = [photo.width / row["width"], photo.height / row["height"]] * 2
-        box = [value * scale for value, scale in zip(row["bbox"], scales, strict=True)]
-        lines.append(json.dumps({"image": str(path), "label": row["label"], "bbox": box}))
-    (folder / "shuffled.jsonl").write_text("\n".join(lines))
-    return folder / "shuffled.jsonl"
+def answers(run: Path, rows: list[Row], pictures: list[str]) -> list[str]:
+    """The greedy answer to each row's question, when the model is shown the picture beside it."""
+    processor = AutoProcessor.from_pretrained(run, padding_side="left")
+    model = AutoModelForImageTextToText.from_pretrained(run, dtype="float32")
+    texts = []
+    for start in range(0, len(rows), BATCH):
+        questions = [RECIPE["data"]["prompt"].format(**row) for row in rows[start : start + BATCH]]
+        chats = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": q}]}] for q in questions]
+        inputs = processor(
+            text=processor.apply_chat_template(chats, add_generation_prompt=True),
+            images=[[Image.open(DATA / name).convert("RGB")] for name in pictures[start : start + BATCH]],
+            padding=True,
+            return_tensors="pt",
+        )
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=RECIPE["sampling"]["max_tokens"])
+        texts += processor.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return texts
+
+
+def iou(answer: str, row: Row) -> float:
+    numbers = re.findall(r"\d+", answer)
+    if len(numbers) != 4:
+        return 0.0
+    sides = [row["width"], row["height"]] * 2
+    box = [int(number) * side / RECIPE["images"]["grid"] for number, side in zip(numbers, sides, strict=True)]
+    gold = row["bbox"]
+    shared = area([*map(max, box[:2], gold[:2]), *map(min, box[2:], gold[2:])])
+    return shared / (area(box) + area(gold) - shared)
+
+
+def area(box: list[float]) -> float:
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
 def main() -> None:
-    test = DATA / "test.jsonl"
-    with tempfile.TemporaryDirectory() as folder:
-        shuffled = with_other_images([json.loads(line) for line in test.read_text().splitlines()], Path(folder))
-        for name, model, rows in (
-            ("Before training", "HuggingFaceTB/SmolVLM-256M-Instruct", test),
-            ("After SFT", "../runs/detection-sft", test),
-            ("After GRPO", "../runs/detection", test),
-            ("After GRPO, with shuffled images", "../runs/detection", shuffled),
-        ):
-            scores = grouptune.evaluate(ROOT / "recipes" / "detection.toml", f"model.name={model}", f"data.eval={rows}")
-            print(f"{name}: mean IoU {scores['eval_reward']:.3f} ± {scores['eval_reward_stderr']:.3f}", flush=True)
+    rows = [json.loads(line) for line in (DATA / "test.jsonl").read_text().splitlines()]
+    random.Random(0).shuffle(rows)
+    own = [row["image"] for row in rows]
+    for name, run, pictures in (
+        ("After SFT", "detection-sft", own),
+        ("After GRPO", "detection", own),
+        ("After GRPO, with shuffled images", "detection", own[1:] + own[:1]),
+    ):
+        texts = answers(ROOT / "runs" / run / "final", rows, pictures)
+        scores = [iou(text, row) for text, row in zip(texts, rows, strict=True)]
+        error = statistics.stdev(scores) / len(scores) ** 0.5
+        print(f"{name}: mean IoU {statistics.mean(scores):.3f} ± {error:.3f}", flush=True)
 
 
 if __name__ == "__main__":
