@@ -148,6 +148,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    """How one tool call went."""
+
+    tool: str  # empty if the call named none of the tools, or was malformed
+    error: str  # its type and first line; empty if the call returned
+
+
+@dataclass(frozen=True)
 class Conversation:
     """What followed the prompt in an episode of many turns."""
 
@@ -155,9 +163,8 @@ class Conversation:
     turns: int
     rewards: Mapping[int, float]  # by the place in `messages` of the action that earned each
     parts: Mapping[str, float]  # the same, summed by name
-    has_tools: bool
-    tool_calls: int
-    failed_calls: int
+    tools: tuple[str, ...]  # the names of those that it could call
+    tool_uses: tuple[ToolUse, ...]
     error: BaseException | None  # of the environment; the episode is then empty
     environment: Any
 

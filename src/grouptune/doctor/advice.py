@@ -32,6 +32,10 @@ OPTIONS = {
         "Check that model.name has not changed since the run began",
         "Merge the SFT adapter into the model before RL, or set beta=0",
     ),
+    "tower": ('train the vision tower with images.tower = "trained"', "train the vision tower too"),
+    "likelihood": ("preference.loss = { sigmoid = 1.0, sft = 1.0 }", 'loss_type=["sigmoid", "sft"]'),
+    "by_token": ('preference.loss = "sigmoid_norm"', 'loss_type="sigmoid_norm"'),
+    "preference_beta": ("preference.beta", "beta"),
 }
 
 Check = Callable[[RunLog], Finding | None]

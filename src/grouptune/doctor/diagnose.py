@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from grouptune.doctor import lengths, progress, signal, stability, updates  # noqa: F401 - they fill ENTRIES
+from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
+    environments,
+    inputs,
+    lengths,
+    preferences,
+    progress,
+    rows,
+    signal,
+    stability,
+    updates,
+)
 from grouptune.doctor.advice import ENTRIES
 from grouptune.doctor.findings import SEVERITIES, Finding
 from grouptune.runlog.names import Kind, Metric

@@ -2,11 +2,12 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Generator, Sequence
 from functools import cached_property
 
 from grouptune.envs.protocol import Unavailable
-from grouptune.episodes import Answer
+from grouptune.episodes import Answer, ToolUse
 from grouptune.errors import Outage, first_line
 from grouptune.redaction import warn_redacted
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 FIRST_CONTACT_TIMEOUT = 10.0  # seconds; a server that has never answered is more likely a wrong address
 LOST_BATCHES = 3  # in a row, after which steps wait instead of passing with nothing to learn from
+FAILED_CALLS = 16  # of a tool that has never worked, after which its error is shown
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 2.0
 CLOSING_TIME = 10.0  # for all environments together, when training ends early
 
@@ -28,6 +30,8 @@ class Health:
         self._waiting_since: float | None = None
         self._next_try = 0.0
         self._warned: set[str] = set()
+        self._working_tools: set[str] = set()
+        self._tool_failures: Counter[str] = Counter()
 
     def reached(self) -> None:
         """Record that an environment has answered, which ends any wait."""
@@ -59,6 +63,7 @@ class Health:
                 "in environment/errors. The first traceback:",
                 error,
             )
+        self._watch_tools([use for answer in answers if answer.conversation for use in answer.conversation.tool_uses])
         if len(failed) < len(answers):
             self._has_worked, self._lost_batches, self._lost_since = True, 0, None
             return True
@@ -72,6 +77,16 @@ class Health:
             self.warn_once(f"Every episode fails, so training waits for up to {self._max_outage:g} s.")
             time.sleep(_retry_delay(waited))
         return self._lost_batches < LOST_BATCHES
+
+    def _watch_tools(self, uses: Sequence[ToolUse]) -> None:
+        """Show the error of a tool that has failed often and never worked. Otherwise only the policy would read it."""
+        for use in uses:
+            if not use.error:
+                self._working_tools.add(use.tool)
+            elif use.tool and use.tool not in self._working_tools:
+                self._tool_failures[use.tool] += 1
+                if self._tool_failures[use.tool] == FAILED_CALLS:
+                    self.warn_once(f"The tool {use.tool} failed in all of its first {FAILED_CALLS} calls: {use.error}")
 
     def closing_time(self) -> float:
         return max(0.1, self._closing_deadline - time.monotonic())

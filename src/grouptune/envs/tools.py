@@ -17,6 +17,7 @@ class Toolbox:
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.schemas = [_schema(tool) for tool in tools]
         self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, tools, strict=True)}
+        self.names = tuple(self._tools)
         if len(self._tools) < len(tools):
             raise InputError(f"two tools have one name, among {', '.join(map(callable_name, tools))}")
 

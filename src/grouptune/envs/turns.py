@@ -18,7 +18,7 @@ from grouptune.envs.pool import PooledEnvironment
 from grouptune.envs.protocol import TOTAL_REWARD, Unavailable, final_observation, read_observation, read_step
 from grouptune.envs.schedule import Script
 from grouptune.envs.tools import Tool, Toolbox, name_of, reply, toolbox_of
-from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop
+from grouptune.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop, ToolUse
 from grouptune.errors import InputError, TrainingError, first_line
 from grouptune.recipe.environment_settings import EnvironmentSettings
 from grouptune.sampling.completions import Request
@@ -69,7 +69,7 @@ class EpisodeRunner:
         self._messages: Chat = []
         self._rewards: dict[int, float] = {}
         self._parts: dict[str, float] = defaultdict(float)
-        self._calls = self._failed_calls = 0
+        self._tool_uses: list[ToolUse] = []
         self._stop = Stop.ERROR
         self._error: BaseException | None = None
 
@@ -105,9 +105,8 @@ class EpisodeRunner:
             len(self._turns),
             self._rewards,
             dict(self._parts),
-            bool(self._toolbox),
-            self._calls,
-            self._failed_calls,
+            self._toolbox.names,
+            tuple(self._tool_uses),
             self._error,
             self._instance,
         )
@@ -201,8 +200,9 @@ class EpisodeRunner:
                 if isinstance(error, CoroutineTimeout) or not running.future.done():
                     raise _EnvironmentFailure from self._timeout_error()
                 results.append((name_of(call), error))
-        self._calls += len(results)
-        self._failed_calls += sum(isinstance(result, Exception) for _, result in results)
+        for name, result in results:
+            fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
+            self._tool_uses.append(ToolUse(name if name in self._toolbox else "", fault))
         return [reply(name, result) for name, result in results]
 
     def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:

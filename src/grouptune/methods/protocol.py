@@ -16,6 +16,7 @@ from grouptune.episodes import Episode
 from grouptune.models.scorers import Reader, Scorer, TokenScores
 from grouptune.runlog.samples import SavedGroup
 from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runlog.tied_rows import GroupRewards
 from grouptune.sampling.protocol import Sampler
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
@@ -46,6 +47,7 @@ class Batch(ABC):
     diagnostics: bool = False  # asks for the entropies and hits of `TokenScores`
     metrics: Metrics = field(default_factory=dict)  # of collecting it
     samples: Sequence[SavedGroup] = ()
+    rewards_by_row: Sequence[GroupRewards] = ()  # of every group drawn for it, also those that resampling replaced
     sampled_by: Sequence[int] = ()  # the rank of the worker that sampled each episode
     rows: Sequence[int] = ()  # a number for each episode. Those with the same one share a micro-batch and a worker
 

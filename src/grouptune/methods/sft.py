@@ -16,6 +16,8 @@ from torch import Tensor
 from grouptune.data.supervised import SupervisedExamples, pack
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, RowError
+from grouptune.methods.baselines import baselines_are_due
+from grouptune.methods.loss_baselines import loss_baselines
 from grouptune.methods.protocol import (
     IMAGE_ROWS_AT_ONCE,
     Batch,
@@ -97,7 +99,7 @@ class Sft:
         held_out: SupervisedExamples | None,
         workers: Ranks,
     ) -> None:
-        self._workers = workers
+        self._recipe, self._workers = recipe, workers
         self._token_loss = TokenLoss(recipe.extras.uses_dft, recipe.extras.label_smoothing_factor)
         self._train, self._held_out, self._diagnostics = train, held_out, recipe.run.diagnostics
         self._max_length = min(filter(None, (recipe.data.max_length, context_length)), default=None)
@@ -160,7 +162,10 @@ class Sft:
         residuals = np.square(sums - loss * counts).sum()
         error = math.sqrt(residuals * rows / (rows - 1)) / tokens if rows > 1 else math.nan
         means = {name: total / tokens for name, total in diagnostics.items()}
-        return Evaluation({"loss": loss, "loss_stderr": error, **means}, rows)
+        metrics = {"loss": loss, "loss_stderr": error, **means}
+        if baselines_are_due(self._recipe, state):
+            metrics |= loss_baselines(engine, self._held_out, held_out, self._max_length)
+        return Evaluation(metrics, rows)
 
     def _usable_rows(self, examples: SupervisedExamples) -> tuple[Sequence[int], Sequence[int]]:
         """The rows that have something to train on within the length limit, and their lengths."""

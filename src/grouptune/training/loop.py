@@ -84,6 +84,7 @@ class Loop:
                 self._announce("step_end")
                 if state.epoch.is_integer() or host.control.should_training_stop:
                     self._announce("epoch_end")
+            self._workers.on_rank_zero(self._write_tied_rows)
             if host.best and host.best.restore and state.best_model_checkpoint:
                 self._restore_best(host.best.metric, Path(state.best_model_checkpoint))
             summary = self._summary(state.global_step - first_step, time.perf_counter() - start)
@@ -171,6 +172,7 @@ class Loop:
             self._learner.move_reference(extras.ref_model_mixup_alpha)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
+        progress.ties.add(batch.rewards_by_row)
 
         tokens = sum(len(episode.tokens) for episode in batch.episodes)
         state.global_step, state.epoch = step, step / job.steps_per_epoch
@@ -264,8 +266,12 @@ class Loop:
         self._can_save = True
         self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
         self._workers.on_rank_zero(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
+        self._workers.on_rank_zero(self._write_tied_rows)
         self._workers.on_rank_zero(self._reporter.write_report)
         self._host.on("save", state)
+
+    def _write_tied_rows(self) -> None:
+        self._progress.ties.tied_rows(self.state.global_step, self._job.tables["data.train"].place).write(self._run)
 
     def seal(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a model's folder, and record all that is in it."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 from grouptune.episodes import Episode, Image, Stop
 from grouptune.methods.protocol import Batch, Method
 from grouptune.runlog.state import Metrics
+from grouptune.runlog.tied_rows import TieLedger
 from grouptune.runs.checkpoints import PROGRESS_FILE
 
 
@@ -20,10 +21,11 @@ class Progress:
     loss_sum: float = 0.0
     owes_evaluation: bool = False  # an interrupt came in the middle of it
     latest: Metrics = field(default_factory=dict)  # each metric's last value, for a loss that adapts to one
+    ties: TieLedger = field(default_factory=TieLedger)
 
     def write(self, folder: Path) -> None:
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
-        (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches}))
+        (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches, "ties": self.ties.saved()}))
 
     @classmethod
     def read(cls, folder: Path, method: Method, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
@@ -36,9 +38,9 @@ class Progress:
 
         saved = json.loads((folder / PROGRESS_FILE).read_text())
         batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
-        return cls(
-            batches, saved["unlogged"], saved["loss_sum"], saved.get("owes_evaluation", False), saved.get("latest", {})
-        )
+        ties = TieLedger.restore(saved["ties"]) if "ties" in saved else TieLedger()
+        owes_evaluation, latest = saved.get("owes_evaluation", False), saved.get("latest", {})
+        return cls(batches, saved["unlogged"], saved["loss_sum"], owes_evaluation, latest, ties)
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:

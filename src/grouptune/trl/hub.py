@@ -12,13 +12,14 @@ from transformers import TrainerCallback, TrainerState
 from grouptune.errors import InputError, first_line
 from grouptune.models.sources import LOG_IN
 from grouptune.runlog.samples import SAMPLES_FOLDER
+from grouptune.runlog.tied_rows import TIED_ROWS_FILE
 from grouptune.runs.checkpoints import ENGINE_FILE, OPTIMIZER_FILE, PROGRESS_FILE, REFERENCE_FILE, checkpoint_path
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 
 log = logging.getLogger(__name__)
 
-LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE]
+LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE, TIED_ROWS_FILE]
 # A sharded run writes its tensors in numbered parts, with an index.
 FOR_RESUMING = [PROGRESS_FILE, ENGINE_FILE, *(f"{Path(name).stem}*" for name in (OPTIMIZER_FILE, REFERENCE_FILE))]
 

@@ -14,11 +14,19 @@ from torch import Tensor
 
 from grouptune.data.codec import Codec
 from grouptune.data.examples import Examples
+from grouptune.data.generated import EndlessTable
 from grouptune.episodes import Episode, Image, label_text
+from grouptune.methods.grpo.baselines import reward_baselines
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.grpo.entropy import EntropyBatch
 from grouptune.methods.grpo.groups import Group, Rollout, joined
-from grouptune.methods.grpo.metrics import answer_metrics, conversation_metrics, recall_metrics, reward_metrics
+from grouptune.methods.grpo.metrics import (
+    answer_metrics,
+    conversation_metrics,
+    part_errors,
+    recall_metrics,
+    reward_metrics,
+)
 from grouptune.methods.grpo.own_rollouts import rescored
 from grouptune.methods.grpo.rollouts import Rollouts
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, MicroBatch, Ranks, Stopwatch
@@ -29,6 +37,7 @@ from grouptune.objectives.losses import Objective, token_weights
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.label import LabelReward
 from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runlog.tied_rows import GroupRewards
 from grouptune.sampling.protocol import Sampler
 
 SURER = 0.5  # the share of the temperature that acts out a policy that has learned
@@ -49,7 +58,7 @@ class Grpo:
     ) -> None:
         self._recipe, self._train, self._held_out = recipe, train, held_out
         self._rollouts = Rollouts(recipe, codec, info, [source for source in (train, held_out) if source], workers)
-        self._workers = workers.count
+        self._workers = workers
         self.rows: Sequence[int] = range(len(train.table) if train else 0)
         after_prompt = recipe.sampling.max_tokens
         if recipe.environment:
@@ -103,6 +112,7 @@ class Grpo:
         metrics = self._metrics(first) | {"frac_reward_zero_std": tied(first.totals).double().mean().item()}
 
         groups, is_tied, resampled = list(first.groups), tied(first.totals).tolist(), 0
+        drawn = [first]
         for attempt in range(settings.resample_tries):  # DAPO's dynamic sampling (arXiv:2503.14476)
             if not (places := [place for place, tie in enumerate(is_tied) if tie]):
                 break
@@ -110,6 +120,7 @@ class Grpo:
             for place, group, tie in zip(places, more.groups, tied(more.totals).tolist(), strict=False):
                 groups[place], is_tied[place] = group, tie
             resampled += len(more.groups)
+            drawn.append(more)
         if settings.resample_tries:
             metrics |= {"resampled_groups": resampled, "frac_tied_after_resampling": sum(is_tied) / len(groups)}
 
@@ -117,7 +128,19 @@ class Grpo:
         if self._recipe.run.diagnostics:
             metrics |= self._diagnostics(first, metrics, advantages)
         batches = self._batches(groups, advantages)
-        return [replace(batches[0], metrics=metrics, samples=[group.saved for group in groups]), *batches[1:]]
+        samples, by_row = [group.saved for group in groups], self._rewards_by_row(drawn)
+        return [replace(batches[0], metrics=metrics, samples=samples, rewards_by_row=by_row), *batches[1:]]
+
+    def _rewards_by_row(self, drawn: Sequence[Rollout]) -> list[GroupRewards]:
+        """Empty if rows never come back, or are only placeholders for an environment's seeds."""
+        assert self._train is not None
+        if self._recipe.data.train is None or isinstance(self._train.table, EndlessTable):
+            return []
+        return [
+            (group.saved.row, totals)
+            for rollout in drawn
+            for group, totals in zip(rollout.groups, rollout.totals.tolist(), strict=True)
+        ]
 
     def evaluate(self, engine: Engine, state: TrainerState, most: int | None = None) -> Evaluation:
         """Every evaluation uses the same random draws, so that they compare."""
@@ -126,7 +149,7 @@ class Grpo:
         run = partial(
             self._rollouts.run, size=sampling.eval_group_size, temperature=sampling.eval_temperature, key="eval"
         )
-        at_once = self._workers * (
+        at_once = self._workers.count * (
             IMAGE_ROWS_AT_ONCE if self._held_out.has_images else max(1, sampling.batch_size // sampling.eval_group_size)
         )
         parts = (rows[start : start + at_once] for start in rows[::at_once])
@@ -145,6 +168,7 @@ class Grpo:
             if isinstance(reward, LabelReward):
                 labels = [label_text(answer.prompt.row.get(reward.column)) for answer in rollout.answers]
                 metrics |= recall_metrics(name, labels, values)
+        metrics |= reward_baselines(self._recipe, self._rollouts, self._held_out, self._workers, engine, state, rollout)
         return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups])
 
     def _held_out_loss(self, engine: Engine, groups: Sequence[Group]) -> Metrics:
@@ -189,7 +213,9 @@ class Grpo:
     def _metrics(self, rollout: Rollout, with_errors: bool = False) -> Metrics:
         metrics = reward_metrics(list(self._rollouts.rewards), rollout.scores, rollout.totals, with_errors)
         metrics |= answer_metrics([answer for answer in rollout.answers if not answer.has_failed])
-        return conversation_metrics(rollout.answers) | metrics if self._recipe.environment else metrics
+        if not self._recipe.environment:
+            return metrics
+        return conversation_metrics(rollout.answers) | (part_errors(rollout) if with_errors else {}) | metrics
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         settings, weights = self._recipe.objective, self._rollouts.reward_weights

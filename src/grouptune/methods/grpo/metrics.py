@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+import torch
 from torch import Tensor
 
 from grouptune.envs.protocol import TOTAL_REWARD
-from grouptune.episodes import Answer, Stop
+from grouptune.episodes import Answer, Conversation, Stop
+from grouptune.methods.grpo.groups import Rollout
 from grouptune.rewards.runner import Scores
 from grouptune.runlog.state import Metrics
 
@@ -41,15 +43,50 @@ def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
     if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
         return metrics
     metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
-    for part in sorted({part for conversation in whole for part in conversation.parts} - {TOTAL_REWARD}):
+    for part in _parts(whole):
         values = [conversation.parts.get(part, 0.0) for conversation in whole]
         metrics[f"rewards/{part}/mean"] = fmean(values)
         metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan
-    calls = sum(conversation.tool_calls for conversation in whole)
-    if any(conversation.has_tools for conversation in whole):
-        metrics["tools/call_frequency"] = calls / len(whole)
-        metrics["tools/failure_frequency"] = sum(conversation.failed_calls for conversation in whole) / max(1, calls)
+    return metrics | _tool_metrics(whole)
+
+
+def _tool_metrics(conversations: Sequence[Conversation]) -> Metrics:
+    """Calls for each episode, and the share of them that fail: of all tools as in TRL, and of each one."""
+    if not (tools := sorted({tool for conversation in conversations for tool in conversation.tools})):
+        return {}
+    uses = [use for conversation in conversations for use in conversation.tool_uses]
+    calls, failures = Counter(use.tool for use in uses), Counter(use.tool for use in uses if use.error)
+    metrics = {
+        "tools/call_frequency": len(uses) / len(conversations),
+        "tools/failure_frequency": failures.total() / max(1, len(uses)),
+    }
+    for tool in tools:
+        metrics[f"tools/{tool}/call_frequency"] = calls[tool] / len(conversations)
+        if calls[tool]:  # a 0 in its place would lower the mean of a row that covers several steps
+            metrics[f"tools/{tool}/failure_frequency"] = failures[tool] / calls[tool]
     return metrics
+
+
+def part_errors(rollout: Rollout) -> Metrics:
+    """The standard error of each part of an environment's reward."""
+    played = [None if answer.has_failed else answer.conversation for answer in rollout.answers]
+    errors = {}
+    for part in _parts([conversation for conversation in played if conversation]):
+        values = [conversation.parts.get(part, 0.0) if conversation else math.nan for conversation in played]
+        by_group = torch.tensor(values, dtype=torch.float64).view_as(rollout.totals)
+        errors[f"rewards/{part}/stderr"] = _standard_error(by_group)
+    return errors
+
+
+def _parts(conversations: Sequence[Conversation]) -> list[str]:
+    return sorted({part for conversation in conversations for part in conversation.parts} - {TOTAL_REWARD})
+
+
+def _standard_error(values: Tensor) -> float:
+    """Of the mean of [groups, answers]. The answers to one prompt are not independent, so it comes from the groups."""
+    means = values.nanmean(-1)
+    means = means[~means.isnan()]
+    return means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
 
 
 def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_errors: bool = False) -> Metrics:
@@ -65,9 +102,7 @@ def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_er
         std = scored.std().item() if len(scored) > 1 else math.nan
         metrics |= {mean_name: scored.mean().item(), f"{prefix}std": std}
         if with_errors:
-            means = values.reshape(totals.shape).nanmean(-1)  # the answers to one prompt are not independent
-            means = means[~means.isnan()]
-            metrics[f"{prefix}stderr"] = means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
+            metrics[f"{prefix}stderr"] = _standard_error(values.reshape(totals.shape))
     for name, failed in zip(names, scores.failed.T, strict=True):
         metrics[f"rewards/{name}/errors"] = int(failed.sum())
     metrics["frac_unscored"] = totals.isnan().double().mean().item()

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from grouptune.envs.pool import Pool
 from grouptune.envs.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD
 from grouptune.envs.runner import EnvironmentRunner
 from grouptune.envs.turns import EpisodeSpec
-from grouptune.episodes import Answer, Episode, Stop
+from grouptune.episodes import Answer, Episode, Prompt, Stop
 from grouptune.errors import InputError
 from grouptune.methods.grpo.groups import Group, Rollout, joined
 from grouptune.methods.grpo.own_rollouts import read_rollouts
@@ -83,10 +84,7 @@ class Rollouts:
         key: int | str,
     ) -> Rollout:
         """Sample and reward `size` answers to each row. `key` names the occasion, and decides the random draws."""
-        sampling = self._recipe.sampling
-        how = Distribution(
-            temperature, sampling.top_k, sampling.top_p, sampling.min_p, self._recipe.extras.repetition_penalty
-        )
+        sampling, how = self._recipe.sampling, self._distribution(temperature)
         drawn: Counter[int] = Counter()  # a row that comes twice gets new answers
         groups = []
         for row in rows:
@@ -117,6 +115,18 @@ class Rollouts:
             if part
         ]
         return joined(parts, sorted(range(len(rows)), key=owners.__getitem__))
+
+    def held_out_answers(self, sampler: Sampler, prompts: Mapping[int, Prompt]) -> dict[int, list[Answer]]:
+        """Unscored answers to prompts that stand in for held-out rows, with the random draws of those rows."""
+        sampling = self._recipe.sampling
+        size, how = sampling.eval_group_size, self._distribution(sampling.eval_temperature)
+        keyed = [(prompts[row], random_key(self._recipe.seed, "eval", row, n)) for row in prompts for n in range(size)]
+        answers = self._at_once.fit(sampler.backend, partial(self._answer, sampler, keyed, how)) if keyed else []
+        return {row: answers[place * size : (place + 1) * size] for place, row in enumerate(prompts)}
+
+    def _distribution(self, temperature: float) -> Distribution:
+        sampling, penalty = self._recipe.sampling, self._recipe.extras.repetition_penalty
+        return Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p, penalty)
 
     def _run(
         self,
@@ -161,15 +171,21 @@ class Rollouts:
     def _one_turn(
         self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution, at_once: int
     ) -> list[Answer]:
-        sampling, prompts, requests = self._recipe.sampling, [], []
+        keyed = []
         for group in groups:
             prompt = group[0].examples.prompt(group[0].row)
             check_prompt(prompt, self._recipe, self.rewards, self._context_length)  # a generated row may be new
-            room = self._context_length - len(prompt.tokens) if self._context_length else sampling.max_tokens
-            prompts += [prompt] * len(group)
-            requests += [Request(prompt.tokens, min(sampling.max_tokens, room), s.key, prompt.images) for s in group]
+            keyed += [(prompt, spec.key) for spec in group]
+        return self._answer(sampler, keyed, how, at_once)
+
+    def _answer(
+        self, sampler: Sampler, keyed: Sequence[tuple[Prompt, int]], how: Distribution, at_once: int
+    ) -> list[Answer]:
+        """An answer to each prompt, with the random draws of the key beside it."""
+        most, context = self._recipe.sampling.max_tokens, self._context_length or sys.maxsize
+        requests = [Request(p.tokens, min(most, context - len(p.tokens)), key, p.images) for p, key in keyed]
         episodes = sample(sampler, requests, how, self._stop_rules, at_once)
-        return [Answer(prompt, episode, self._text(episode)) for prompt, episode in zip(prompts, episodes, strict=True)]
+        return [Answer(p, episode, self._text(episode)) for (p, _), episode in zip(keyed, episodes, strict=True)]
 
     def _own_answers(
         self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution

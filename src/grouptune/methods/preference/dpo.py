@@ -11,6 +11,7 @@ from torch import Tensor
 from grouptune.data.preferences import Judged
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, suggestion
+from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
 from grouptune.methods.preference.scores import (
     answer_lengths,
@@ -64,6 +65,8 @@ class DpoBatch(JudgedBatch):
             "logps/rejected": rejected.logprobs,
         }
         record = {name: pairs.row_means(values) for name, values in metrics.items()}
+        is_right = chosen.log_ratio > rejected.log_ratio
+        record["length_pairs"] = length_pairs(lengths[pairs.chosen], lengths[pairs.rejected], is_right)
         if self.diagnostics and part.scores.hits is not None:
             is_best = torch.isin(torch.repeat_interleave(lengths), pairs.best)
             record |= described_tokens(part.scores, is_best) | {"mean_token_accuracy": part.scores.hits.cpu()[is_best]}

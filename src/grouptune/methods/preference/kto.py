@@ -11,6 +11,7 @@ from grouptune.data.preferences import Judged
 from grouptune.data.supervised import trained_from, truncate
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, suggestion
+from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod
 from grouptune.methods.preference.scores import (
     answer_lengths,
@@ -24,6 +25,8 @@ from grouptune.models.scorers import Scorer, TokenScores
 from grouptune.objectives.preferences import KTO_LOSSES, kto_losses
 from grouptune.recipe.settings import PreferenceSettings, Recipe
 from grouptune.runlog.state import Metrics
+
+MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +47,18 @@ class KtoBatch(JudgedBatch):
         record = {"loss": weights * kto_losses(log_ratios, is_good, self.baseline, settings.beta)}
         for side, own in (("chosen", is_good), ("rejected", ~is_good)):
             record |= {f"rewards/{side}": settings.beta * log_ratios[own], f"logps/{side}": logprobs[own]}
+            record[f"lengths/{side}"] = lengths[own]
         if self.diagnostics:
             record |= described_tokens(part.scores, is_good.repeat_interleave(lengths))
         return record | {"kl": torch.full_like(logprobs, self.baseline)}
 
     def update_metrics(self, record: Record) -> Metrics:
-        metrics = super().update_metrics(record)
+        # The answers come singly, so each good one is compared with each bad one.
+        places = (torch.arange(len(record[f"lengths/{side}"]))[:MAX_COMPARED] for side in ("chosen", "rejected"))
+        good, bad = (grid.flatten() for grid in torch.meshgrid(*places, indexing="ij"))
+        is_right = record["rewards/chosen"][good] > record["rewards/rejected"][bad]
+        pairs = length_pairs(record["lengths/chosen"][good], record["lengths/rejected"][bad], is_right)
+        metrics = super().update_metrics(record | {"length_pairs": pairs})
         if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
             metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
         return metrics

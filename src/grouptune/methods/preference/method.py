@@ -15,6 +15,7 @@ from torch import Tensor
 from grouptune.data.preferences import Judged, JudgedExamples
 from grouptune.episodes import Episode
 from grouptune.errors import InputError, RowError
+from grouptune.methods.preference.lengths import length_metrics
 from grouptune.methods.protocol import (
     IMAGE_ROWS_AT_ONCE,
     Batch,
@@ -47,8 +48,10 @@ class JudgedBatch(Batch):
         return MicroBatch(range(len(self.episodes)), scores, None, is_on_policy=False)
 
     def update_metrics(self, record: Record) -> Metrics:
-        """A record's other values are under the names of the metrics that are their means."""
-        return {name: own.double().mean().item() for name, own in record.items() if name != "loss" and len(own)}
+        """A record's other values are under the names of the metrics that are their means, except "length_pairs"."""
+        means = {name: own for name, own in record.items() if name not in ("loss", "length_pairs") and len(own)}
+        metrics = {name: own.double().mean().item() for name, own in means.items()}
+        return metrics | (length_metrics(record["length_pairs"]) if len(record.get("length_pairs", ())) else {})
 
 
 @dataclass(frozen=True)

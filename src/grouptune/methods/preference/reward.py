@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from grouptune.data.preferences import Judged
 from grouptune.episodes import Episode
+from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
 from grouptune.methods.protocol import Engine, MicroBatch, Record
 from grouptune.models.classifiers import scalar_head
@@ -37,7 +40,17 @@ class RewardBatch(JudgedBatch):
             "accuracy": pairs.row_means((chosen > rejected).double()),
             "margin": pairs.row_means(chosen - rejected),
             "mean_reward": rewards,
+            "length_pairs": length_pairs(*self._lengths(members, pairs), chosen > rejected),
         }
+
+    def _lengths(self, members: Sequence[int], pairs: Pairs) -> tuple[Tensor, Tensor]:
+        """Of each pair's two answers. An episode is a whole text, so they begin where the texts part."""
+        texts, lengths = [self.episodes[index].tokens for index in members], []
+        for chosen, rejected in zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True):
+            shared = sum(takewhile(bool, map(eq, texts[chosen], texts[rejected])))
+            lengths.append((len(texts[chosen]) - shared, len(texts[rejected]) - shared))
+        of_chosen, of_rejected = torch.tensor(lengths).T
+        return of_chosen, of_rejected
 
     def update_metrics(self, record: Record) -> Metrics:
         rewards = record["mean_reward"]
