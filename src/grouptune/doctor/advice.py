@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from grouptune.doctor.findings import Finding, Severity
 from grouptune.runlog.reading import RunLog
@@ -27,6 +28,7 @@ OPTIONS = {
     "precision": ('model.dtype = "bfloat16" or "float32"', "bf16=True in place of fp16=True"),
     "full_precision": ('model.dtype = "float32"', "use_vllm=False"),
     "answers": ("the answers in samples/", "some answers (log_completions=True)"),
+    "pair_reference": ("Leave out preference.reference", "Leave out ref_model, and merge any SFT adapter first"),
     "balance": ("balance the labels with data.balance", "balance the labels in the data"),
     "reference": (
         "Check that model.name has not changed since the run began",
@@ -41,20 +43,29 @@ OPTIONS = {
 Check = Callable[[RunLog], Finding | None]
 
 
+class Case(NamedTuple):
+    """One way in which a finding comes about."""
+
+    cause: str
+    advice: str
+    title: str = ""  # in place of the finding's own
+    explains: tuple[str, ...] = ()  # besides the finding's own effects
+
+
 @dataclass(frozen=True)
 class Entry:
     check: Check
     title: str
     rank: int  # findings of one severity are told in this order, with causes before their effects
     explains: tuple[str, ...]  # its effects, which go untold unless they are more severe
-    cases: Mapping[str, tuple[str, str]]  # the cause and the advice
+    cases: Mapping[str, Case]
 
 
 ENTRIES: dict[str, Entry] = {}
 
 
 def diagnosis(
-    title: str, *, rank: int, explains: tuple[str, ...] = (), **cases: tuple[str, str]
+    title: str, *, rank: int, explains: tuple[str, ...] = (), **cases: Case | tuple[str, str]
 ) -> Callable[[Check], Check]:
     """Decorator that registers a check. The function's name is the finding's code.
 
@@ -62,7 +73,9 @@ def diagnosis(
     """
 
     def enter(check: Check) -> Check:
-        ENTRIES[check.__name__] = Entry(check, title, rank, explains, cases)
+        ENTRIES[check.__name__] = Entry(
+            check, title, rank, explains, {name: Case(*case) for name, case in cases.items()}
+        )
         return check
 
     return enter
@@ -73,7 +86,9 @@ def finding(
 ) -> Finding:
     """Build a Finding with its registered cause and advice. `case` is "code/case", or "code" for the usual case."""
     code, _, name = case.partition("/")
-    cause, advice = ENTRIES[code].cases[name or "usual"]
+    entry = ENTRIES[code]
+    cause, advice, title, explains = entry.cases[name or "usual"]
     options = {key: names[log.dialect == "trl"] for key, names in OPTIONS.items()}
     metrics = tuple(curve.name for curve in curves)
-    return Finding(code, ENTRIES[code].title, severity, steps, evidence, cause, advice.format_map(options), metrics)
+    advice, explains = advice.format_map(options), entry.explains + explains
+    return Finding(code, title or entry.title, severity, steps, evidence, cause, advice, metrics, explains)

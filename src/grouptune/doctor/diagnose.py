@@ -8,6 +8,7 @@ from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
     lengths,
     preferences,
     progress,
+    proxies,
     rows,
     signal,
     stability,
@@ -15,6 +16,8 @@ from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
 )
 from grouptune.doctor.advice import ENTRIES
 from grouptune.doctor.findings import SEVERITIES, Finding
+from grouptune.doctor.gains import held_out_gain
+from grouptune.doctor.levels import Standing, describe_levels, standing
 from grouptune.runlog.names import Kind, Metric
 from grouptune.runlog.reading import RunLog
 
@@ -27,21 +30,25 @@ class Diagnosis:
     steps: int
     findings: tuple[Finding, ...]  # the most important first
     unjudged: dict[str, tuple[str, ...]]  # a metric that the log lacks -> the codes that need it
+    standing: Standing = "unknown"  # of the task's rewards at the end
+    levels: str = ""  # the same in sentences
+    gain: str = ""  # a clear gain on held-out rows, as a sentence
 
 
 def diagnose(log: RunLog) -> Diagnosis:
     found = [finding for entry in ENTRIES.values() if (finding := entry.check(log))]
     told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
     told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), ENTRIES[finding.code].rank))
+    unjudged = _codes_by_missing_metric(log, {finding.code for finding in found})
     return Diagnosis(
-        log.kind, log.steps, tuple(told), _codes_by_missing_metric(log, {finding.code for finding in found})
+        log.kind, log.steps, tuple(told), unjudged, standing(log), describe_levels(log), held_out_gain(log)
     )
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.code == "nonfinite" and cause.severity != "error":  # the run survived it
         return False
-    return effect.code in ENTRIES[cause.code].explains and cause.is_at_least(effect.severity)
+    return effect.code in cause.explains and cause.is_at_least(effect.severity)
 
 
 def _codes_by_missing_metric(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:

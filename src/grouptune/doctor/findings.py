@@ -17,6 +17,7 @@ class Finding:
     cause: str
     advice: str
     metrics: tuple[str, ...] = ()  # the curves that show it
+    explains: tuple[str, ...] = ()  # the codes of its effects, which go untold unless they are more severe
 
     def is_at_least(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)

@@ -8,7 +8,7 @@ from statistics import fmean
 from grouptune.doctor.advice import finding
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.doctor.signal import PENALTY
+from grouptune.doctor.levels import role_of
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.samples import SavedGroup
 
@@ -47,7 +47,7 @@ def preflight(log: RunLog, groups: Sequence[SavedGroup]) -> list[Finding]:
     """The findings from a trial before training. `log` has a row for each trial batch, and `groups` their answers."""
     findings = [found for found in diagnose(log).findings if found.code in IMMEDIATE]
     weights, steps = log.settings.get("reward_weights", {}), (1, log.steps)
-    paying = [reward for reward in tally(groups) if weights.get(reward.name, 1) > 0 and not PENALTY.search(reward.name)]
+    paying = [r for r in tally(groups) if weights.get(r.name, 1) > 0 and role_of(log, r.name) != "penalty"]
     if dead := [reward for reward in paying if not reward.fired]:
         evidence = " ".join(f"{reward.name} fired on none of {reward.answers:,} answers." for reward in dead)
         findings.append(finding(log, "dead_reward", "error" if dead == paying else "warning", steps, evidence))

@@ -1,11 +1,11 @@
-"""Checks on progress: a flat reward or loss, saturation, reward hacking and overfitting."""
-
-import re
+"""Checks on progress: a flat reward or loss, saturation and overfitting."""
 
 import numpy as np
 
-from grouptune.doctor.advice import diagnosis, finding
+from grouptune.doctor.advice import Case, diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
+from grouptune.doctor.gains import held_out_gain
+from grouptune.doctor.levels import UNEARNED, Level, describe_levels, failed_tasks, standing
 from grouptune.doctor.statistics import MIN_ROWS, falls, noise, rises, rolling_mean, trend
 from grouptune.runlog.names import Metric
 from grouptune.runlog.reading import RunLog
@@ -14,26 +14,32 @@ from grouptune.runlog.series import Series
 MIN_STEPS = 30
 AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
 AMPLE_ROWS = 30
-FORMAT_REWARD = re.compile(r"format|xml|json|structure|style|length|(?<![a-z])tags?(?![a-z])", re.IGNORECASE)
 
 
 @diagnosis(
     "Too short to judge trends",
     rank=220,
     usual=(
+        "A trend cannot be told from noise in so few steps.",
+        "Train for longer.",
+    ),
+    rows=(
         "A trend cannot be told from noise in so few rows.",
-        "Train for longer, or lower {log_every}.",
+        "Lower {log_every}.",
     ),
 )
 def too_short(log: RunLog) -> Finding | None:
     curve = log.as_logged(Metric.REWARD if log.kind == "rl" else Metric.LOSS)
-    if _is_long_enough_for_trends(curve):
+    if is_long_enough_for_trends(curve):
         return None
-    evidence = (
-        f"The log has {len(curve)} of the {MIN_ROWS} training rows and {log.steps:,} of the {MIN_STEPS} steps "
-        "that a trend needs."
-    )
-    return finding(log, "too_short", "info", (min(1, log.steps), log.steps), evidence)
+    has_steps, lacks = (curve.duration if len(curve) > 1 else log.steps), []
+    if len(curve) < MIN_ROWS:
+        lacks.append(f"{len(curve)} of the {MIN_ROWS} training rows")
+    if has_steps < MIN_STEPS:
+        lacks.append(f"{has_steps} of the {MIN_STEPS} steps")
+    evidence = f"The log has {' and '.join(lacks)} that a trend needs."
+    case = "too_short" if has_steps < MIN_STEPS else "too_short/rows"
+    return finding(log, case, "info", (min(1, log.steps), log.steps), evidence)
 
 
 @diagnosis(
@@ -43,17 +49,32 @@ def too_short(log: RunLog) -> Finding | None:
         "The updates are too small or too noisy, or the reward does not tell better answers from worse.",
         "Read {answers} to see that better ones score higher. Then raise {rate} 3 to 10 times, or raise {batch}.",
     ),
+    unlearned=Case(
+        "Right answers are too rare to learn from: the task is beyond the model, or its reward misses them.",
+        "Read {answers} to see that right ones are paid. Teach the task with SFT first, or start with easier "
+        "prompts or a stronger model.",
+        title="The task was never learned",
+    ),
+    top=Case(
+        "The model could answer these prompts before the run began.",
+        "Use harder prompts or a stricter reward.",
+        title="The reward starts near its top",
+        explains=("no_signal",),
+    ),
 )
 def reward_flat(log: RunLog) -> Finding | None:
     reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
-    if not _is_long_enough_for_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
+    if not is_long_enough_for_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
         return None
     # Some trainers log a normalised total, which stays level while its only function rises.
     witnesses = [reward, *(log.rewards.values() if len(log.rewards) == 1 else ())]
-    if any(map(rises, witnesses)) or rises(log[Metric.HELD_OUT_REWARD], 0.01):
+    if any(map(rises, witnesses)) or rises(log[Metric.HELD_OUT_REWARD], 0.01) or held_out_gain(log):
         return None
+    if unlearned_tasks(log):
+        return finding(log, "reward_flat/unlearned", "warning", reward.span, describe_levels(log), reward)
     worthwhile_gain = 0.5 * spread.mean if spread else 0
-    return _flat_finding(log, "reward_flat", reward, trend(reward).upper_bound(0.05) < worthwhile_gain)
+    case = "reward_flat/top" if standing(log) == "top" else "reward_flat"
+    return _flat_finding(log, case, reward, trend(reward).upper_bound(0.05) < worthwhile_gain)
 
 
 @diagnosis(
@@ -66,7 +87,7 @@ def reward_flat(log: RunLog) -> Finding | None:
 )
 def loss_flat(log: RunLog) -> Finding | None:
     loss = log[Metric.LOSS]
-    if log.kind == "rl" or not _is_long_enough_for_trends(loss) or _is_warming_up(log) or falls(loss):
+    if log.kind == "rl" or not is_long_enough_for_trends(loss) or _is_warming_up(log) or falls(loss):
         return None
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
@@ -83,10 +104,22 @@ def loss_flat(log: RunLog) -> Finding | None:
         "The model has learned what these prompts and rewards can teach it.",
         "Lower {steps} and keep an early checkpoint. To gain more, add harder prompts or a stricter reward.",
     ),
+    short=Case(
+        "The model has stopped gaining, with some of the task still undone.",
+        "Read {answers} that score low. If they can be bettered, lower {rate} or raise {temperature} or {group}; "
+        "if not, lower {steps}.",
+        title="The reward levelled off short of its top",
+    ),
+    unknown=Case(
+        "The model has either solved the task or got stuck, and these numbers look the same in both cases.",
+        "Read {answers}. If they are right, lower {steps} or add harder prompts. If not, lower {rate} or raise "
+        "{temperature}.",
+        title="The reward levelled off; cannot tell whether this is the top",
+    ),
 )
 def saturated(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
-    if not _is_long_enough_for_trends(reward) or not rises(reward, 0.001):
+    if not is_long_enough_for_trends(reward) or not rises(reward, 0.001):
         return None
     final, scatter = reward.tail(0.25).mean, noise(reward.tail(0.5).values)
     # The fewest first rows that show the gain clearly, since more would already hold a part of it.
@@ -105,34 +138,18 @@ def saturated(log: RunLog) -> Finding | None:
         return None
     # While answers still differ as much as before, this may be a plateau that the run will leave.
     exhausted = _answers_agree(log, after)
+    if standing(log) == "low" and (exhausted or unlearned_tasks(log)):  # `no_signal` and `proxy_wins` tell of these
+        return None
     if after.duration < (20 if exhausted else 2 * AMPLE_STEPS) or _rises_on_held_out_rows(log, after, gain):
         return None
     evidence = (
         f"The reward went from {figure(start)} to about {figure(after[: max(width, 10)].mean)} "
         f"by step {reward.steps[learned]:,}. "
-        f"After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(final)}."
+        f"After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(final)}. {describe_levels(log)}"
     )
     severity: Severity = "warning" if exhausted and after.duration >= AMPLE_STEPS else "info"
-    return finding(log, "saturated", severity, (int(reward.steps[learned]), after.span[1]), evidence, reward)
-
-
-@diagnosis(
-    "The reward rises, but not on the task",
-    rank=140,
-    usual=(
-        "Form is easier to learn than the task, and is paid for by itself.",
-        "Lower {weights}, or pay for form only when the answer is right. Read {answers}.",
-    ),
-    held_out=(
-        "The policy is learning the training prompts or a flaw of the reward, and not the task.",
-        "Read {answers}. Add more prompts, and keep the best checkpoint with {keep_best}.",
-    ),
-)
-def proxy_wins(log: RunLog) -> Finding | None:
-    reward = log[Metric.REWARD]
-    if not _is_long_enough_for_trends(reward) or not rises(reward, 0.01):
-        return None
-    return _only_format_reward_rises(log, reward) or _only_training_reward_rises(log, reward)
+    case = {"top": "saturated", "unknown": "saturated/unknown"}.get(standing(log), "saturated/short")
+    return finding(log, case, severity, (int(reward.steps[learned]), after.span[1]), evidence, reward)
 
 
 @diagnosis(
@@ -150,11 +167,22 @@ def overfitting(log: RunLog) -> Finding | None:
     return max(findings, key=lambda found: found.is_at_least("warning"), default=None)
 
 
-def _is_long_enough_for_trends(curve: Series) -> bool:
+def unlearned_tasks(log: RunLog) -> list[Level]:
+    """The task's rewards that end next to nothing and are not taking off. One that is always 0 is `dead_reward`."""
+    return [
+        level
+        for level in failed_tasks(log, lambda level: level.share < UNEARNED)
+        if level.curve.duration >= MIN_STEPS
+        and level.curve.values.any()
+        and not (rises(level.curve.tail(0.5), 0.01) and level.final > 3 * level.curve.head(0.5).mean)
+    ]
+
+
+def is_long_enough_for_trends(curve: Series) -> bool:
     return len(curve) >= MIN_ROWS and curve.duration >= MIN_STEPS
 
 
-def _is_ample(curve: Series) -> bool:
+def is_ample(curve: Series) -> bool:
     return len(curve) >= AMPLE_ROWS and curve.duration >= AMPLE_STEPS
 
 
@@ -163,17 +191,17 @@ def _is_warming_up(log: RunLog) -> bool:
     return len(rate) > 1 and bool(rate[-1] > rate[:-1].max())
 
 
-def _start_and_end(curve: Series) -> str:
+def start_and_end(curve: Series) -> str:
     return f"{figure(curve.head(0.25).mean)} in the first quarter and {figure(curve.tail(0.25).mean)} in the last"
 
 
-def _flat_finding(log: RunLog, code: str, curve: Series, rules_out_a_gain: bool) -> Finding:
+def _flat_finding(log: RunLog, case: str, curve: Series, rules_out_a_gain: bool) -> Finding:
     evidence = (
-        f"The {code.removesuffix('_flat')} is {_start_and_end(curve)} of {curve.duration:,} steps, "
+        f"The {case.partition('_')[0]} is {start_and_end(curve)} of {curve.duration:,} steps, "
         f"and varies by {figure(curve.values.std())} from row to row."
     )
-    is_sure = _is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
-    return finding(log, code, "warning" if is_sure else "info", curve.span, evidence, curve)
+    is_sure = is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
+    return finding(log, case, "warning" if is_sure else "info", curve.span, evidence, curve)
 
 
 def _answers_agree(log: RunLog, after: Series) -> bool:
@@ -185,33 +213,6 @@ def _answers_agree(log: RunLog, after: Series) -> bool:
 def _rises_on_held_out_rows(log: RunLog, after: Series, gain: float) -> bool:
     held_out = log[Metric.HELD_OUT_REWARD].between(*after.span)
     return len(held_out) >= 4 and trend(held_out).exceeds(0.2 * gain, 0.05)
-
-
-def _only_format_reward_rises(log: RunLog, total: Series) -> Finding | None:
-    curves = {name: curve for name, curve in log.rewards.items() if len(curve) >= MIN_ROWS}
-    form = [name for name in curves if FORMAT_REWARD.search(name) and rises(curves[name], 0.001)]
-    task = [name for name in curves if not FORMAT_REWARD.search(name) and np.ptp(curves[name].values)]
-    if not form or not task or any(rises(curves[name]) for name in task):
-        return None
-    if any(rises(log[f"eval_{curves[name].name}"]) for name in task):
-        return None
-    evidence = f"{form[0]} is {_start_and_end(curves[form[0]])}, while {task[0]} is {_start_and_end(curves[task[0]])}."
-    severity: Severity = "warning" if _is_ample(total) else "info"
-    return finding(log, "proxy_wins", severity, total.span, evidence, curves[form[0]], curves[task[0]])
-
-
-def _only_training_reward_rises(log: RunLog, total: Series) -> Finding | None:
-    held_out = log[Metric.HELD_OUT_REWARD]
-    if len(held_out) < 4 or len(seen := total.between(*held_out.span)) < MIN_ROWS:
-        return None
-    # Greedy evaluation can start at the ceiling that sampling only then climbs to.
-    if seen.tail(0.25).mean <= held_out.tail(0.25).mean:
-        return None
-    gain = trend(seen)
-    if not gain.exceeds(0, 0.001) or rises(held_out) or trend(held_out).upper_bound(0.05) > 0.25 * gain.value:
-        return None
-    evidence = f"The training reward is {_start_and_end(seen)}, while the held-out one is {_start_and_end(held_out)}."
-    return finding(log, "proxy_wins/held_out", "warning" if _is_ample(seen) else "info", seen.span, evidence, held_out)
 
 
 def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:

@@ -1,11 +1,10 @@
 """Checks on the learning signal: tied groups, entropy collapse, constant answers, and dead or failing rewards."""
 
-import re
-
 import numpy as np
 
-from grouptune.doctor.advice import diagnosis, finding
+from grouptune.doctor.advice import Case, diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
+from grouptune.doctor.levels import describe_levels, role_of, standing, task_levels
 from grouptune.doctor.progress import AMPLE_STEPS
 from grouptune.doctor.statistics import change_point, level, rises
 from grouptune.runlog.names import REWARD_FAILURES, Metric
@@ -13,7 +12,6 @@ from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
 PATIENCE = 15  # steps; a reward may well miss the first few batches
-PENALTY = re.compile(r"penal|overlong|punish|repetition|^length(_\d+)?$", re.IGNORECASE)
 
 
 @diagnosis(
@@ -25,17 +23,57 @@ PENALTY = re.compile(r"penal|overlong|punish|repetition|^length(_\d+)?$", re.IGN
         "Read {answers}. Raise {temperature} or {group}, give partial credit, and drop prompts that always tie.",
     ),
     learned=(
-        "Groups tie once the model answers a prompt the same way every time, as it does when it has learned it.",
-        "Stop here, or go on with harder prompts. If the reward could be higher, raise {temperature} or {group}.",
+        "Groups tie because the model has learned these prompts, and answers each the same way every time.",
+        "Stop here, or go on with harder prompts.",
+    ),
+    settled=Case(
+        "The model answers each prompt the same way every time, right or wrong, and so no longer gains.",
+        "Read {answers}. If they are right, stop here or go on with harder prompts. If not, lower {rate} or raise "
+        "{temperature} or {group}.",
+        title="The groups have come to tie, perhaps short of the top",
+    ),
+    stuck=Case(
+        "The policy settled on answers that earn little, and with nothing to choose between them it cannot leave. "
+        "Large updates do this early, and so does a reward that pays for less than the task.",
+        "Read {answers}. Start again, and lower {rate} 3 to 10 times. If right answers were always rare, teach the "
+        "task with SFT first.",
+        title="Stuck at a low reward",
+        explains=("saturated", "reward_flat"),
     ),
 )
 def no_signal(log: RunLog) -> Finding | None:
+    return _stuck_at_a_low_reward(log) or _groups_tie(log)
+
+
+def _stuck_at_a_low_reward(log: RunLog) -> Finding | None:
+    """Answers that once differed have come to agree, far below what the task's reward could be."""
+    if standing(log) != "low" or len(ties := _agreement(log)) < 5:
+        return None
+    tied = ties[change_point(ties.values) :]
+    if len(tied) < 3 or tied.duration < PATIENCE or min(tied.mean, tied.tail(0.25, 3).mean) < 0.75:
+        return None
+    curves = [task.curve for task in task_levels(log) if task.standing == "low"]
+    if ties[: -len(tied)].mean >= 0.75 or any(rises(curve.between(*tied.span), 0.01) for curve in curves):
+        return None
+    agree = f"{tied.mean:.0%} of the groups tie" if log[Metric.TIES] else "the rewards of a group hardly differ"
+    evidence = f"From step {tied.span[0]:,} on, {agree}. {describe_levels(log)}"
+    return finding(log, "no_signal/stuck", "warning", tied.span, evidence, *curves, log.ties)
+
+
+def _agreement(log: RunLog) -> Series:
+    """The share of groups that tie. For logs that lack it, 1 where the spread is a small part of its early size."""
+    if log[Metric.TIES] or not (spread := log[Metric.REWARD_SPREAD]):
+        return log.ties
+    return spread.with_values((spread.values <= 0.15 * np.quantile(spread.head(0.25).values, 0.9)).astype(float))
+
+
+def _groups_tie(log: RunLog) -> Finding | None:
     ties = log.ties
     if len(ties) < 3 or ties.duration < PATIENCE:
         return None
-    has_learned = rises(log[Metric.REWARD], 0.01)
+    has_risen = rises(log[Metric.REWARD], 0.01)
     # Binary rewards tie in half of the groups of many a healthy run, so a run that learns gets more room.
-    limit = 0.8 if has_learned or ties.duration < AMPLE_STEPS else 0.6
+    limit = 0.8 if has_risen or ties.duration < AMPLE_STEPS else 0.6
     from_the_start = min(ties.mean, ties.head(0.25).mean + 0.1) >= limit
     tied = ties if from_the_start else ties[change_point(ties.values) :]
     if len(tied) < 3 or tied.duration < PATIENCE or tied.mean < (limit if from_the_start else 0.8):
@@ -46,8 +84,10 @@ def no_signal(log: RunLog) -> Finding | None:
         evidence = f"In {tied.mean:.0%} of the groups every answer has the same reward."
     else:
         evidence = f"{int(tied.values.sum()):,} of {len(tied):,} logged steps have no spread in reward."
-    if has_learned and not from_the_start:
-        return finding(log, "no_signal/learned", _severity_after_learning(log, tied), tied.span, evidence, ties)
+    evidence = f"{evidence} {describe_levels(log)}".rstrip()
+    if has_risen and not from_the_start and standing(log) != "low":
+        case = "no_signal/learned" if standing(log) == "top" else "no_signal/settled"
+        return finding(log, case, _severity_after_a_rise(log, tied), tied.span, evidence, ties)
     return finding(log, "no_signal", "warning", tied.span, evidence, ties)
 
 
@@ -58,8 +98,8 @@ def no_signal(log: RunLog) -> Finding | None:
         "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
         "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",
     ),
-    learned=(
-        "The policy grew certain as it learned, and now seldom tries anything new.",
+    risen=(
+        "The policy grew certain as its reward rose, and now seldom tries anything new.",
         "Nothing, while the reward still rises. If it stalls too low, raise {temperature} or {beta}, or lower {rate}.",
     ),
 )
@@ -80,8 +120,8 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     soon = entropy.between(low.span[0], entropy.steps[is_high & (entropy.steps < low.span[0])][-1] + 5)
     is_sudden = bool(soon) and soon.values.min() <= start / 50
     evidence = f"Entropy fell from {figure(start)} to {figure(low.tail(0.5).median)}, and {tied:.0%} of the groups tie."
-    if not is_sudden and rises(log[Metric.REWARD], 0.01):
-        return finding(log, "entropy_collapse/learned", _severity_after_learning(log, low), low.span, evidence, entropy)
+    if not is_sudden and rises(log[Metric.REWARD], 0.01) and standing(log) != "low":
+        return finding(log, "entropy_collapse/risen", _severity_after_a_rise(log, low), low.span, evidence, entropy)
     return finding(log, "entropy_collapse", "warning", low.span, evidence, entropy)
 
 
@@ -120,13 +160,14 @@ def dead_reward(log: RunLog) -> Finding | None:
     paying = {
         name: curve
         for name, curve in (log.rewards or {"reward": log[Metric.REWARD]}).items()
-        if curve and weights.get(name, 1) > 0 and not PENALTY.search(name)
+        if curve and weights.get(name, 1) > 0 and role_of(log, name) != "penalty"
     }
     dead = {name: curve for name, curve in paying.items() if _is_dead(log, name, curve)}
     if not dead:
         return None
     evidence = " ".join(
-        f"{name} is 0 in {(curve.values == 0).sum():,} of {len(curve):,} logged steps (mean {figure(curve.mean)})."
+        f"{name} has a mean of {figure(curve.mean)}, and is 0 in {(curve.values == 0).sum():,} of {len(curve):,} "
+        "logged steps."
         for name, curve in dead.items()
     )
     severity: Severity = "error" if len(dead) == len(paying) and log.ties and log.ties.mean > 0.9 else "warning"
@@ -141,6 +182,11 @@ def dead_reward(log: RunLog) -> Finding | None:
         "The function meets answers or rows that it cannot handle, and these teach nothing.",
         "Read {answers}. Return a low score for a malformed answer, and mend the rows that have no gold value.",
     ),
+    silent=Case(
+        "It returns None or NaN for every answer, as when the column that it reads is empty or it divides by zero.",
+        "Run the function on one of {answers}. Return a number, and keep None for rows that it does not apply to.",
+        title="A reward function never gives a score",
+    ),
 )
 def reward_errors(log: RunLog) -> Finding | None:
     failures = {
@@ -152,7 +198,7 @@ def reward_errors(log: RunLog) -> Finding | None:
     if (lost := log["environment/errors"]).values.any():
         failures["The environment failed on"] = lost
     if not failures:
-        return None
+        return _function_without_scores(log)
     evidence = " ".join(
         f"{what} {figure(counts.mean)} answers a step, in {np.count_nonzero(counts.values):,} of {len(counts):,} "
         "logged steps."
@@ -166,7 +212,16 @@ def reward_errors(log: RunLog) -> Finding | None:
     return finding(log, "reward_errors", "warning" if is_common else "info", span, evidence, *failures.values())
 
 
-def _severity_after_learning(log: RunLog, stretch: Series) -> Severity:
+def _function_without_scores(log: RunLog) -> Finding | None:
+    """Detect one that the total hides. If the total is NaN too, `nonfinite` tells of it."""
+    silent = {name: log.as_logged(curve.name) for name, curve in log.rewards.items() if not curve}
+    if not silent or not log[Metric.REWARD] or (longest := max(silent.values(), key=len)).duration < PATIENCE:
+        return None
+    evidence = " ".join(f"{name} has no score in any of {len(curve):,} logged steps." for name, curve in silent.items())
+    return finding(log, "reward_errors/silent", "warning", longest.span, evidence, *silent.values())
+
+
+def _severity_after_a_rise(log: RunLog, stretch: Series) -> Severity:
     """Severity "warning" if `stretch` is much of the run and the reward stalls in it, else "info".
 
     Ties and low entropy are normal once a task is learned.

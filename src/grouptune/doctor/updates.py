@@ -48,10 +48,16 @@ def weights_frozen(log: RunLog) -> Finding | None:
         "penalty then undoes the earlier training.",
         "{reference}. KL should start near 0.",
     ),
+    pairs=(
+        "The reference is another model than the one that training starts from. Pairs that it ranks worse then "
+        "count as learned already, and teach little.",
+        "{pair_reference}, unless you mean it. The rewards should start at 0.",
+    ),
 )
 def reference_mismatch(log: RunLog) -> Finding | None:
-    kl = log[Metric.KL]
-    if not kl or log.kind == "preference":  # KTO logs its baseline under this name, which is no penalty
+    if log.kind == "preference":  # KTO logs its baseline as kl, which is no penalty
+        return _rewards_start_off_zero(log)
+    if not (kl := log[Metric.KL]):
         return None
     step, first = kl.span[0], kl.values[0]
     if step <= 1 and first >= 0.1:  # dropout and rounding give about 0.001
@@ -157,6 +163,20 @@ def gradient_scale(log: RunLog) -> Finding | None:
         return None
     evidence = f"The gradient norm stays near {figure(norm.median)} beside a normal loss of {figure(loss.median)}."
     return finding(log, "gradient_scale", "warning", norm.span, evidence, norm)
+
+
+def _rewards_start_off_zero(log: RunLog) -> Finding | None:
+    """An answer's reward is beta x log(policy / reference). So it starts at 0."""
+    reward, logprob = log["rewards/chosen"], log["logps/chosen"]
+    if not reward or not logprob or reward.span[0] > 1 or abs(reward.values[0]) < 0.25:  # rounding gives about 0.02
+        return None
+    # ORPO, CPO and SimPO log beta x the log-prob itself, which is then in a fixed proportion to it.
+    if len(reward) < 3 or not np.array_equal(reward.steps, logprob.steps) or not logprob.values.all():
+        return None
+    if np.allclose(ratios := reward.values / logprob.values, ratios[0], rtol=0.05, atol=0):
+        return None
+    evidence = f"{reward.name} is {figure(reward.values[0])} before any update, and should be 0."
+    return finding(log, "reference_mismatch/pairs", "warning", (reward.span[0],) * 2, evidence, reward)
 
 
 def _norms_by_signal(log: RunLog) -> tuple[Series, Series]:

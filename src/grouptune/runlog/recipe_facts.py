@@ -11,17 +11,20 @@ RECIPE_FILE = "recipe.json"
 def recipe_facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """`RunLog.settings` for a recipe as it is saved, with its defaults filled in."""
     weights: dict[str, float] = {}
+    uses: dict[str, str] = {}
     for reward in recipe["rewards"]:  # named as in rewards/registry.py
         name = base = reward["name"] or reward["use"].rpartition(":")[2].removeprefix("<function ").removesuffix(">")
         copy = 1
         while name in weights:
             copy += 1
             name = f"{base}_{copy}"
-        weights[name] = float(reward["weight"])
+        weights[name], uses[name] = float(reward["weight"]), str(reward["use"])
     return {
         "max_tokens": int(recipe["sampling"]["max_tokens"]),
         "beta": float(recipe["objective"]["beta"]),
         "reward_weights": weights,
+        "reward_uses": uses,
+        "dtype": str(recipe["model"]["dtype"]),
     }
 
 
