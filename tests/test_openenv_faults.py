@@ -127,7 +127,9 @@ def test_a_step_may_outlast_the_keep_alive(tmp_path, model_folder, address, monk
 @pytest.mark.parametrize("value", [f"Bearer {TOKEN}", "Bearer ${GAME_PASS}"])
 def test_a_token_is_sent_and_never_stored(tmp_path, model_folder, address, monkeypatch, caplog, value):
     monkeypatch.setenv("GAME_PASS", f"{TOKEN}\n")
-    source = small(tmp_path, model_folder, f"{address}/private", headers={"Authorization": value, "X-Key": "not-a-variable"})
+    source = small(
+        tmp_path, model_folder, f"{address}/private", headers={"Authorization": value, "X-Key": "not-a-variable"}
+    )
     with monkeypatch.context() as patch:
         script(patch, '{"do": "blame"}')
         with pytest.raises(TrainingError, match=r"no credit for \*\*\*"):

@@ -32,7 +32,9 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
     images: ImageCodec | str = info.why_no_processor or f"the way in which {info.family} marks an image is not known"
     if info.processor and info.placeholders and getattr(info.processor, "image_token", None):
         images = ImageCodec(info.processor, info.placeholders[0], info.family, recipe.images.grid)
-    return Codec(info.tokenizer, info.stop_ids, recipe.data.chat_template_kwargs, info.embedded, images, info.context_length)
+    return Codec(
+        info.tokenizer, info.stop_ids, recipe.data.chat_template_kwargs, info.embedded, images, info.context_length
+    )
 
 
 def _empty_rows(name: str, count: int) -> Table:
