@@ -11,7 +11,11 @@ from commands import log_of, run
 from transformers import AutoModelForCausalLM
 
 PAGE = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text(encoding="utf-8")
-SMALL = {"HuggingFaceTB/SmolLM2-135M-Instruct": "./tiny", "steps = 12": "steps = 2", "max_tokens = 32": "max_tokens = 4"}
+SMALL = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "./tiny",
+    "steps = 12": "steps = 2",
+    "max_tokens = 32": "max_tokens = 4",
+}
 
 
 def make_small():

@@ -47,21 +47,35 @@ def describe_finding(finding: Finding) -> str:
 
 
 def verdict(diagnosis: Diagnosis) -> str:
-    problems = [finding for finding in diagnosis.findings if finding.severity != "info"]
-    if problems:
+    """The headline: the worst problem, or else a clear gain, or else why there is no more to say."""
+    if problems := _problems(diagnosis):
         return problems[0].title + (f", and {count(len(problems) - 1, 'more problem')}" if problems[1:] else "")
+    if diagnosis.gain:
+        return diagnosis.gain
     if any(finding.code == "too_short" for finding in diagnosis.findings):
         return "Too short to judge"
+    if diagnosis.standing == "low":
+        return "No fault found, but the task is far from solved"
     return "Nothing serious found" if diagnosis.findings else "No problems found"
 
 
 def tone(diagnosis: Diagnosis) -> str:
-    return diagnosis.findings[0].severity if diagnosis.findings else "healthy"
+    if diagnosis.gain and not _problems(diagnosis):
+        return "healthy"
+    if diagnosis.findings:
+        return diagnosis.findings[0].severity
+    return "info" if diagnosis.standing == "low" else "healthy"
 
 
 def remarks(log: RunLog, diagnosis: Diagnosis) -> list[str]:
-    """What stands under the verdict."""
-    return list(filter(None, [describe_kept_model(log)]))
+    """What stands under the verdict, unless the verdict or a finding says it already."""
+    gain = f"{diagnosis.gain}." if diagnosis.gain and _problems(diagnosis) else ""
+    is_told = any(diagnosis.levels in finding.evidence for finding in diagnosis.findings)
+    return list(filter(None, [gain, "" if is_told else diagnosis.levels, describe_kept_model(log)]))
+
+
+def _problems(diagnosis: Diagnosis) -> list[Finding]:
+    return [finding for finding in diagnosis.findings if finding.severity != "info"]
 
 
 def describe_not_finite(curve: Series) -> str:
