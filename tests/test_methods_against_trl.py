@@ -92,7 +92,7 @@ def test_every_loss_of_trls_dpo_exists():
 @pytest.mark.parametrize(
     ("options", "rows"),
     [
-        ({"loss_type": [*PAIR_LOSSES.keys() - {"aot", "aot_unpaired"}, "sft"], "label_smoothing": 0.1}, CHATS),
+        ({"loss_type": [*(name for name in PAIR_LOSSES if "aot" not in name), "sft"], "label_smoothing": 0.1}, CHATS),
         ({"loss_type": ["sft", "ipo"], "loss_weights": [0.7, 0.01], "use_weighting": True, "ld_alpha": 0.4}, IMPLIED),
         *(slow({"loss_type": name, "label_smoothing": 0.1}, PLAIN) for name in (*PAIR_LOSSES, "sft")),
         *(
