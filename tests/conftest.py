@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 # Triton reads this when it is first imported. Without a GPU, the CUDA kernels run in its interpreter.
 if os.environ.get("GROUPTUNE_TEST_DEVICE") != "cuda":
@@ -101,3 +102,10 @@ def photo_project(tmp_path):
         rewards = [{{ use = "my_rewards.py:spread" }}, {{ use = "iou" }}]
         {common}""")
     return tmp_path / "grpo.toml"
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Trainers set variables for the whole process, such as TensorBoard's folder."""
+    with mock.patch.dict(os.environ):
+        yield

@@ -11,6 +11,7 @@ from grouptune.runlog.reading import RunLog, read_log
 
 STATE = {"global_step": 2, "max_steps": 9, "log_history": [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.5e-3}]}
 RECIPE = {
+    "model": {"dtype": "auto"},
     "sampling": {"max_tokens": 8},
     "objective": {"beta": 0.04},
     "rewards": [
@@ -57,7 +58,14 @@ def test_the_recipe_of_a_run_gives_the_dialect_and_the_settings(tmp_path, part):
     log = read_log(tmp_path / part)
     weights = {"label": 1, "label_2": 0, "brevity": 0.2, "rhyme": 2, "tags": 0.5}
     assert (log.dialect, log.folder) == ("recipe", tmp_path)
-    assert log.settings == {"max_tokens": 8, "beta": 0.04, "reward_weights": weights}
+    uses = dict(zip(weights, (reward["use"] for reward in RECIPE["rewards"]), strict=True))
+    assert log.settings == {
+        "max_tokens": 8,
+        "beta": 0.04,
+        "dtype": "auto",
+        "reward_weights": weights,
+        "reward_uses": uses,
+    }
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"recipe": {"rewards": 3}}'])

@@ -47,7 +47,7 @@ def test_a_recipe_saved_on_windows_is_the_same(project):
         ("run.steps=true", "run.steps"),
         ("optimizer.learning_rate=nan", "finite"),
         ("rewards=[]", "at least one"),
-        ("rewards.0.column=x", "built-in reward 'label' and 'math' only"),
+        ("rewards.0.column=x", "built-in rewards 'json', 'judge', 'label', .* only"),
         ("rewards.5.weight=1", "names nothing"),
         ("seed.x=1", "seed"),
         ("model={}", "'model.name' is missing"),

@@ -164,7 +164,7 @@ def test_escapes_and_markup_in_names_and_paths_stay_text(tmp_path, monkeypatch):
     result = doctor(saved(tmp_path / "[bold]\x1b[1A.json", with_a_dead_reward(HOSTILE)), tmp_path / "\x1b[3Jabsent")
     live = describe_finding(diagnose(RunLog.from_state(with_a_dead_reward(HOSTILE), "run")).findings[0])
     for text in (result.stdout, live):
-        assert r"[red]a[/b]\x1b[2J\x9b\ud800\u202e\u2066\u2028\nb is 0" in text
+        assert r"[red]a[/b]\x1b[2J\x9b\ud800\u202e\u2066\u2028\nb has a mean of 0" in text
     assert r"[bold]\x1b[1A.json" in result.stdout
     assert r"\x1b[3Jabsent" in result.stderr
     assert not set("\x1b\x9b\u202e\u2066\u2028") & set(result.stdout + result.stderr + live)

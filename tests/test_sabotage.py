@@ -148,7 +148,7 @@ def test_the_callback_stops_either_trainer_with_a_checkpoint(module, model_folde
     assert output.count("(dead_reward, ") == 1
     assert "max_completion_length" in output
     assert transformers.TrainerState.load_from_json(tmp_path / f"checkpoint-{step}" / "trainer_state.json")
-    assert "never is 0" in (tmp_path / "report.html").read_text()
+    assert "never has a mean of 0" in (tmp_path / "report.html").read_text()
 
 
 def test_a_misspelt_code_is_refused(project):

@@ -53,7 +53,7 @@ def _stuck_at_a_low_reward(log: RunLog) -> Finding | None:
     if len(tied) < 3 or tied.duration < PATIENCE or min(tied.mean, tied.tail(0.25, 3).mean) < 0.75:
         return None
     curves = [task.curve for task in task_levels(log) if task.standing == "low"]
-    if ties[: -len(tied)].mean >= 0.75 or any(rises(curve.between(*tied.span), 0.01) for curve in curves):
+    if ties[: -len(tied)].mean >= 0.75 or any(rises(curve.between(*tied.span).tail(0.75), 0.01) for curve in curves):
         return None
     agree = f"{tied.mean:.0%} of the groups tie" if log[Metric.TIES] else "the rewards of a group hardly differ"
     evidence = f"From step {tied.span[0]:,} on, {agree}. {describe_levels(log)}"
@@ -94,6 +94,7 @@ def _groups_tie(log: RunLog) -> Finding | None:
 @diagnosis(
     "Entropy collapsed",
     rank=110,
+    explains=("reward_flat",),  # whose advice, a higher rate, would make it worse
     usual=(
         "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
         "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",

@@ -28,7 +28,7 @@ def check_reward(reward: RewardSettings) -> None:
     for key in sorted(reward.model_fields_set):
         owners = sorted(owner for owner, (_, keys) in BUILT_IN.items() if key in keys)
         if (owners or key in KEYS) and use not in owners and not (is_function and key in KEYS):
-            built_in = [f"the built-in reward {' and '.join(map(repr, owners))}"] * bool(owners)
+            built_in = [f"the built-in reward{'s' * (len(owners) > 1)} {', '.join(map(repr, owners))}"] * bool(owners)
             users = " and of ".join(built_in + ["your own functions"] * (key in KEYS))
             raise InputError(f"rewards: {key!r} is a key of {users} only")
     if is_function and reward.concurrency and not reward.per_answer:

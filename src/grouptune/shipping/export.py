@@ -1,6 +1,7 @@
 """A run's model, written to a new folder that needs nothing of grouptune."""
 
 import importlib.util
+import errno
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -85,8 +86,11 @@ def export_model(
 
 
 def _model_to_export(run: str | os.PathLike[str]) -> str:
-    if not os.path.isdir(run):
-        raise InputError(f"{os.fspath(run):.200}: {'it is a file' if os.path.isfile(run) else 'no such folder'}")
+    try:
+        os.scandir(run).close()
+    except OSError as error:
+        known = {errno.ENOENT: "no such folder", errno.ENOTDIR: "it is a file"}
+        raise InputError(f"{os.fspath(run):.200}: {known.get(error.errno or 0, error.strerror)}") from None
     source = Path(run).resolve()
     if not (name := newest_model(source)):
         if is_run(source):

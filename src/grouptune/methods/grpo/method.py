@@ -215,7 +215,8 @@ class Grpo:
         metrics |= answer_metrics([answer for answer in rollout.answers if not answer.has_failed])
         if not self._recipe.environment:
             return metrics
-        return conversation_metrics(rollout.answers) | (part_errors(rollout) if with_errors else {}) | metrics
+        of_episodes = conversation_metrics(rollout.answers) | (part_errors(rollout) if with_errors else {})
+        return metrics | {name: value for name, value in of_episodes.items() if name not in metrics}
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         settings, weights = self._recipe.objective, self._rollouts.reward_weights
