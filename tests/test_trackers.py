@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 
 import pytest
 from commands import log_of, refusal, run
@@ -20,6 +21,7 @@ def events_in(folder):
 
 def test_tensorboard_gets_the_log_and_the_answers_of_a_run_that_is_extended(project):
     run("train", project, "run.report_to=tensorboard", "run.print_samples=1")
+    time.sleep(1)  # tensorboardX names its file by the second, and a tiny run can take less
     run("train", folder := project.with_name("run"), "run.steps=3")
     events = list(events_in(folder / "tensorboard"))
     for tag, name in (("train/entropy", "entropy"), ("eval/entropy", "eval_entropy")):

@@ -1,7 +1,7 @@
 """A run's model, written to a new folder that needs nothing of grouptune."""
 
-import importlib.util
 import errno
+import importlib.util
 import logging
 import os
 from collections.abc import Callable, Mapping
