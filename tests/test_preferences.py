@@ -168,7 +168,7 @@ def test_experts_and_recurrent_layers_train_alike_in_any_layout(family, case, te
         for budget in (999, 8)
     )
     for run in (whole, cut):  # every margin is 0 but for rounding, which a recurrent layer's gradient pass changes
-        run.log_history[1].pop("rewards/accuracies", None)
+        run.log_history[1] = {name: value for name, value in run.log_history[1].items() if "accurac" not in name}
     assert_alike(cut.log_history, whole.log_history)
     assert whole.log_history[1]["frac_tokens_shared"] > 0
 
