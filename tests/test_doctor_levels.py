@@ -213,3 +213,43 @@ def test_preference_rewards_must_start_at_zero_if_there_is_a_reference(first, ha
     rewards = first + 0.1 * (logps + 40 * has_reference)  # without one, as in ORPO, it is beta x the log-prob
     rows = [{"step": n + 1, "rewards/chosen": rewards[n], "logps/chosen": logps[n]} for n in range(40)]
     assert ("reference_mismatch" in found_in(rows)) == is_wrong
+
+
+def test_a_wrong_reference_is_found_in_a_log_that_lacks_step_one():
+    logps = np.linspace(-40, -30, 40)
+
+    def is_found(rewards):
+        rows = [{"step": 10 * n + 10, "rewards/chosen": rewards[n], "logps/chosen": logps[n]} for n in range(40)]
+        return "reference_mismatch" in found_in(rows)
+
+    assert is_found(np.linspace(9, 10, 40))
+    assert not is_found(3 - 3 * 0.5 ** np.arange(1, 41))  # learned quickly
+
+
+WRECKED = [0.6, *(1.3 + 15 * 0.8 ** np.arange(59))]
+
+
+@pytest.mark.parametrize(
+    ("losses", "held_out", "has_diverged"),
+    [
+        (WRECKED, [], True),
+        (WRECKED[1:], [0.6, 1.3], True),
+        (WRECKED[1:], [18, 1.3], False),
+        ([0.2, *np.linspace(1.3, 1, 59)], [], False),  # an easy first batch
+        (np.linspace(3, 2.5, 60), [1, 1.01], False),  # harder training rows
+    ],
+)
+def test_first_updates_that_wreck_the_model_are_not_taken_for_a_falling_loss(losses, held_out, has_diverged):
+    rows = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+    rows += [{"step": step, "eval_loss": loss} for step, loss in zip((0, 60), held_out, strict=False)]
+    assert ("divergence" in found_in(rows)) == has_diverged
+
+
+def test_a_sudden_collapse_is_told_before_the_faults_that_it_causes():
+    rows = rows_of({"accuracy": passes(ramp(0.2, 0.2), by_prompt=True)})
+    rows = [
+        row | {"entropy": 0.9 if n < 2 else 0.001, "completions/clipped_ratio": n > 1} for n, row in enumerate(rows)
+    ]
+    first, second = diagnose(log_of(rows)).findings[:2]
+    assert (first.code, second.code) == ("entropy_collapse", "truncation")
+    assert "lower learning_rate" in first.advice

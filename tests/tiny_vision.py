@@ -1,10 +1,10 @@
 """Tiny random vision-language models with their processors, and the stock model on its own processor as an oracle."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import PIL.Image
-import pytest
 import tiny
 import torch
 import transformers
@@ -89,8 +89,9 @@ def _without_videos(kind):
 
         def __init__(self, images, tokenizer, chat_template):
             setup = transformers.ProcessorMixin.__init__
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(transformers.ProcessorMixin, "__init__", lambda *parts, **rest: setup(*parts[:3], **rest))
+            with mock.patch.object(
+                transformers.ProcessorMixin, "__init__", lambda *parts, **rest: setup(*parts[:3], **rest)
+            ):
                 super().__init__(images, tokenizer, chat_template=chat_template)
 
     return WithoutVideos

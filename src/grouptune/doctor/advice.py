@@ -50,6 +50,7 @@ class Case(NamedTuple):
     advice: str
     title: str = ""  # in place of the finding's own
     explains: tuple[str, ...] = ()  # besides the finding's own effects
+    rank: int = 0  # in place of the finding's own
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,10 @@ def finding(
     """Build a Finding with its registered cause and advice. `case` is "code/case", or "code" for the usual case."""
     code, _, name = case.partition("/")
     entry = ENTRIES[code]
-    cause, advice, title, explains = entry.cases[name or "usual"]
+    cause, advice, title, explains, rank = entry.cases[name or "usual"]
     options = {key: names[log.dialect == "trl"] for key, names in OPTIONS.items()}
     metrics = tuple(curve.name for curve in curves)
     advice, explains = advice.format_map(options), entry.explains + explains
-    return Finding(code, title or entry.title, severity, steps, evidence, cause, advice, metrics, explains)
+    return Finding(
+        code, title or entry.title, severity, steps, evidence, cause, advice, metrics, explains, rank or entry.rank
+    )

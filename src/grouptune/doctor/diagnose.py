@@ -38,7 +38,7 @@ class Diagnosis:
 def diagnose(log: RunLog) -> Diagnosis:
     found = [finding for entry in ENTRIES.values() if (finding := entry.check(log))]
     told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
-    told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), ENTRIES[finding.code].rank))
+    told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), finding.rank))
     unjudged = _codes_by_missing_metric(log, {finding.code for finding in found})
     return Diagnosis(
         log.kind, log.steps, tuple(told), unjudged, standing(log), describe_levels(log), held_out_gain(log)

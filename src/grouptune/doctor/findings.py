@@ -18,6 +18,7 @@ class Finding:
     advice: str
     metrics: tuple[str, ...] = ()  # the curves that show it
     explains: tuple[str, ...] = ()  # the codes of its effects, which go untold unless they are more severe
+    rank: int = 0  # findings of one severity are told in this order
 
     def is_at_least(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)

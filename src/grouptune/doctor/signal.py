@@ -99,6 +99,12 @@ def _groups_tie(log: RunLog) -> Finding | None:
         "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
         "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",
     ),
+    sudden=Case(
+        "A few updates were so large that they left the policy one answer to each prompt. Faults that begin at the "
+        "same step follow from this.",
+        "Start again, and lower {rate} 10 times.",
+        rank=35,
+    ),
     risen=(
         "The policy grew certain as its reward rose, and now seldom tries anything new.",
         "Nothing, while the reward still rises. If it stalls too low, raise {temperature} or {beta}, or lower {rate}.",
@@ -123,7 +129,8 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     evidence = f"Entropy fell from {figure(start)} to {figure(low.tail(0.5).median)}, and {tied:.0%} of the groups tie."
     if not is_sudden and rises(log[Metric.REWARD], 0.01) and standing(log) != "low":
         return finding(log, "entropy_collapse/risen", _severity_after_a_rise(log, low), low.span, evidence, entropy)
-    return finding(log, "entropy_collapse", "warning", low.span, evidence, entropy)
+    case = "entropy_collapse/sudden" if is_sudden else "entropy_collapse"
+    return finding(log, case, "warning", low.span, evidence, entropy)
 
 
 @diagnosis(

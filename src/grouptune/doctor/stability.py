@@ -86,7 +86,7 @@ def nonfinite(log: RunLog) -> Finding | None:
 )
 def divergence(log: RunLog) -> Finding | None:
     if log.kind != "rl":
-        return _loss_rose(log)
+        return _loss_jumped_at_the_start(log) or _loss_rose(log)
     return _reward_fell(log) or _collapsed_in_first_steps(log) or _kl_exploded(log) or _entropy_exploded(log)
 
 
@@ -165,6 +165,30 @@ def _loss_rose(log: RunLog) -> Finding | None:
         return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
 
     return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
+
+
+def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
+    """Detect first updates that wreck the model. The loss then falls for the rest of the run, as a healthy one does.
+
+    It must end above its start, and the jump must be more than an easy first batch can explain.
+    """
+    loss, held_out = log[Metric.LOSS], log["eval_loss"]
+    if len(loss) < 8:
+        return None
+    soon, end = loss[1:5].median, loss.tail(0.15, 3).median
+    if len(held_out) > 1 and held_out.span[0] == 0:
+        curve, start, last = held_out, held_out.values[0], held_out.values[-1]
+        is_jump = soon >= 2 * max(start, min(end, loss.values[0]))  # the training rows may just be harder
+    else:
+        curve, start, last = loss, loss.values[0], end
+        is_jump = soon >= max(4 * start, 2 * end)
+    if not is_jump or not 0 < start < last:
+        return None
+    evidence = (
+        f"{curve.name} starts at {figure(start)} and ends at {figure(last)}. "
+        f"The first updates took the training loss to {figure(soon)}."
+    )
+    return finding(log, "divergence", "error", loss.span, evidence, curve)
 
 
 def _reward_fell(log: RunLog) -> Finding | None:

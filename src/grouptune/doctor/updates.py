@@ -168,15 +168,19 @@ def gradient_scale(log: RunLog) -> Finding | None:
 def _rewards_start_off_zero(log: RunLog) -> Finding | None:
     """An answer's reward is beta x log(policy / reference). So it starts at 0."""
     reward, logprob = log["rewards/chosen"], log["logps/chosen"]
-    if not reward or not logprob or reward.span[0] > 1 or abs(reward.values[0]) < 0.25:  # rounding gives about 0.02
+    if len(reward) < 3 or not logprob or abs(first := reward.values[0]) < 0.25:  # rounding gives about 0.02
+        return None
+    # A later first row holds some updates. A reward that they had caused would still be moving away from 0.
+    if (step := reward.span[0]) > 1 and (step > 25 or abs(first) < 1 or np.ptp(reward[:3].values) > 0.15 * abs(first)):
         return None
     # ORPO, CPO and SimPO log beta x the log-prob itself, which is then in a fixed proportion to it.
-    if len(reward) < 3 or not np.array_equal(reward.steps, logprob.steps) or not logprob.values.all():
+    if not np.array_equal(reward.steps, logprob.steps) or not logprob.values.all():
         return None
     if np.allclose(ratios := reward.values / logprob.values, ratios[0], rtol=0.05, atol=0):
         return None
-    evidence = f"{reward.name} is {figure(reward.values[0])} before any update, and should be 0."
-    return finding(log, "reference_mismatch/pairs", "warning", (reward.span[0],) * 2, evidence, reward)
+    when = "before any update" if step <= 1 else "in the first logged row and stays there"
+    evidence = f"{reward.name} is {figure(first)} {when}, and should start at 0."
+    return finding(log, "reference_mismatch/pairs", "warning", (step, step), evidence, reward)
 
 
 def _norms_by_signal(log: RunLog) -> tuple[Series, Series]:
