@@ -2,6 +2,7 @@
 
 from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
+from grouptune.doctor.signal import PATIENCE
 from grouptune.doctor.statistics import MIN_ROWS, change_point, level, rises, shift
 from grouptune.runlog.names import Metric
 from grouptune.runlog.reading import RunLog
@@ -37,7 +38,9 @@ def truncation(log: RunLog) -> Finding | None:
     evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
     if cap and cap <= ONE_WORD and log.ties and log.ties[:3].mean < 0.8:
         return finding(log, "truncation/deliberate", "info", cut.span, evidence, truncated)
-    return finding(log, "truncation", "warning", cut.span, evidence, truncated)
+    # Where the cap has left nothing to learn from since the first step, it goes before the rewards that never fire.
+    is_fatal = cut is truncated and cut.values[0] > 0.9 and log.ties.duration >= PATIENCE and log.ties.mean > 0.9
+    return finding(log, "truncation", "error" if is_fatal else "warning", cut.span, evidence, truncated)
 
 
 @diagnosis(

@@ -114,7 +114,8 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     entropy = log.entropy
     if log.kind != "rl" or len(entropy) < 8:
         return None
-    start = entropy[: min(5, max(1, len(entropy) // 10))].median
+    # The first row counts alone too, since a collapse may be over by the second.
+    start = max(entropy.values[0], entropy[: min(5, max(1, len(entropy) // 10))].median)
     if start <= 0 or entropy.tail(0.1, 5).median > start / 4:
         return None
     is_high = entropy.values >= start / 2
@@ -130,7 +131,9 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     if not is_sudden and rises(log[Metric.REWARD], 0.01) and standing(log) != "low":
         return finding(log, "entropy_collapse/risen", _severity_after_a_rise(log, low), low.span, evidence, entropy)
     case = "entropy_collapse/sudden" if is_sudden else "entropy_collapse"
-    return finding(log, case, "warning", low.span, evidence, entropy)
+    return finding(
+        log, case, "error" if is_sudden and standing(log) == "low" else "warning", low.span, evidence, entropy
+    )
 
 
 @diagnosis(

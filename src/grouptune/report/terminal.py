@@ -40,6 +40,8 @@ def printable(text: str) -> str:
 def describe_evaluation(metrics: Mapping[str, float]) -> str:
     lines = []
     for key, value in metrics.items():
+        if key.startswith("eval_baselines/"):  # the doctor speaks of these, if there is cause
+            continue
         if (error := metrics.get(f"{key.removesuffix('/mean')}/stderr", metrics.get(f"{key}_stderr"))) is not None:
             name = key.removeprefix("eval_").removeprefix("rewards/").removesuffix("/mean")
             lines.append(f"{name} {value:.3f} ± {error:.3f}")
