@@ -188,7 +188,7 @@ def test_too_short_names_only_what_is_lacking(rows, every, lacks, advice):
     [
         ({"eval_reward": 0.92, "eval_reward_stderr": 0.03}, ("Held-out reward rose from 0.36 to 0.92", "healthy")),
         ({"eval_reward": 0.5, "eval_reward_stderr": 0.05}, ("Too short to judge", "info")),
-        ({"eval_reward": 0.1, "eval_reward_stderr": 0.03}, ("Too short to judge", "info")),
+        ({"eval_reward": 0.1, "eval_reward_stderr": 0.03}, ("The reward rises, but not on the task", "warning")),
     ],
 )
 def test_a_short_run_leads_with_a_clear_held_out_gain(last, expected):
@@ -248,8 +248,34 @@ def test_first_updates_that_wreck_the_model_are_not_taken_for_a_falling_loss(los
 def test_a_sudden_collapse_is_told_before_the_faults_that_it_causes():
     rows = rows_of({"accuracy": passes(ramp(0.2, 0.2), by_prompt=True)})
     rows = [
-        row | {"entropy": 0.9 if n < 2 else 0.001, "completions/clipped_ratio": n > 1} for n, row in enumerate(rows)
+        row | {"entropy": 0.9 if n < 2 else 0.001, "completions/clipped_ratio": n > 15} for n, row in enumerate(rows)
     ]
     first, second = diagnose(log_of(rows)).findings[:2]
     assert (first.code, second.code) == ("entropy_collapse", "truncation")
     assert "lower learning_rate" in first.advice
+
+
+def with_cut_off(rewards, is_cut):
+    return [row | {"completions/clipped_ratio": float(is_cut(row["step"]))} for row in rows_of({"accuracy": rewards})]
+
+
+def test_answers_that_stop_ending_are_blamed_on_the_updates_and_not_the_cap():
+    rows = with_cut_off(passes(ramp(0.3, 0.2, over=2)), lambda step: step > 2)
+    assert diagnose(log_of(rows)).findings[0].code == "divergence"
+
+
+def test_a_cap_that_leaves_no_signal_is_told_before_the_dead_reward():
+    rows = with_cut_off(passes(ramp(0, 0)), lambda _: True)
+    assert [found.code for found in diagnose(log_of(rows)).findings[:2]] == ["truncation", "dead_reward"]
+
+
+@pytest.mark.parametrize(("until", "severity"), [(10, "info"), (80, "warning")])
+def test_a_cap_that_the_model_learned_to_fit_is_told(until, severity):
+    found = found_in(with_cut_off(passes(ramp(0.1, 0.7, over=200)), lambda step: step <= until))["truncation"]
+    assert (found.severity, found.steps) == (severity, (1, until))
+
+
+def test_a_short_run_that_made_the_model_worse_says_so():
+    rows = [{"step": step, "eval_reward": score, "eval_reward_stderr": 0.03} for step, score in ((0, 0.65), (8, 0.37))]
+    diagnosis = diagnose(log_of(rows + rows_of({"grader": passes(ramp(0.6, 0.4, 8))})))
+    assert verdict(diagnosis) == "Training made the model worse"

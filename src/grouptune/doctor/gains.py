@@ -1,4 +1,4 @@
-"""A gain on held-out rows that is clear from the first and the last evaluation alone, however short the run."""
+"""A gain or a fall on held-out rows that is clear from the first and the last evaluation alone, however short the run."""
 
 import math
 
@@ -8,7 +8,7 @@ from grouptune.runlog.names import Metric
 from grouptune.runlog.reading import RunLog
 from grouptune.runlog.series import Series
 
-SURE = 2.5  # standard errors
+SURE, SURE_OF_FALL = 2.5, 3  # standard errors; a run that is watched gets many chances to raise an alarm
 # Without standard errors, a clear gain is this share of the larger score, and for a reward also this much.
 LOSS_SHARE, REWARD_SHARE, LEAST_REWARD = 0.1, 0.25, 0.1
 
@@ -20,6 +20,16 @@ def held_out_gain(log: RunLog) -> str:
             verb = "fell" if curve.name.endswith("loss") else "rose"
             return f"Held-out {name} {verb} from {figure(curve.values[0])} to {figure(curve.values[-1])}"
     return ""
+
+
+def held_out_fall(log: RunLog) -> str:
+    """A sentence if the held-out reward ends clearly below its start, going by its standard errors, or else ""."""
+    curve, errors = log[Metric.HELD_OUT_REWARD], log["eval_reward_stderr"]
+    if len(curve) < 2 or not errors or errors.span != curve.span:
+        return ""
+    first, last = curve.values[0], curve.values[-1]
+    is_clear = first - last > SURE_OF_FALL * math.hypot(errors.values[0], errors.values[-1])
+    return f"The held-out reward fell from {figure(first)} to {figure(last)}." * bool(is_clear)
 
 
 def _held_out_scores(log: RunLog) -> dict[str, Series]:

@@ -1,6 +1,6 @@
 """Checks on answer length: truncation at the cap, and drift."""
 
-from grouptune.doctor.advice import diagnosis, finding
+from grouptune.doctor.advice import Case, diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
 from grouptune.doctor.signal import PATIENCE
 from grouptune.doctor.statistics import MIN_ROWS, change_point, level, rises, shift
@@ -19,6 +19,11 @@ SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and h
         "The task needs more tokens than the cap allows, or the model never writes its stop token.",
         "Raise {cap}, or ask for shorter answers. If they are complete and run on, check the chat template.",
     ),
+    outgrown=Case(
+        "The model's own answers did not fit, so it had to learn shorter ones before anything else.",
+        "Read {answers}. If they have lost their reasoning, raise {cap} and start again.",
+        title="The length cap cut off most answers at first",
+    ),
     deliberate=(
         "A cap this small is probably meant to end the answer after a word or a number, and rewards still differ.",
         "Nothing, if so. The model is not learning to stop by itself; for that, raise {cap}.",
@@ -32,7 +37,9 @@ def truncation(log: RunLog) -> Finding | None:
         return _mean_length_at_the_cap(log)
     stretches = [truncated, truncated[change_point(truncated.values) :]] if len(truncated) > 5 else [truncated]
     cut = next((part for part in stretches if _is_mostly_truncated(part)), None)
-    if cut is None or log.steps < 2 or (cut is not truncated and len(cut) < 5):
+    if cut is None:
+        return _cut_off_at_first(log, truncated)
+    if log.steps < 2 or (cut is not truncated and len(cut) < 5):
         return None
     cap = _length_cap(log)
     evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
@@ -85,6 +92,18 @@ def _is_mostly_truncated(truncated: Series) -> bool:
     if truncated.values.min() > 0.5 and truncated.mean >= (0.65 if len(truncated) >= 3 else 0.85):
         return True
     return len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02)
+
+
+def _cut_off_at_first(log: RunLog, truncated: Series) -> Finding | None:
+    """Detect a cap that the model has learned to fit. It is a warning if that took a quarter of the run."""
+    if len(truncated) <= 5:
+        return None
+    early = truncated[: change_point(truncated.values)]
+    if len(early) < 3 or early.mean < 0.85:
+        return None
+    evidence = f"{early.mean:.0%} of the answers were cut off until step {early.span[1]:,}."
+    severity: Severity = "warning" if early.duration >= max(PATIENCE, log.steps / 4) else "info"
+    return finding(log, "truncation/outgrown", severity, early.span, evidence, truncated)
 
 
 def _length_cap(log: RunLog) -> int | None:

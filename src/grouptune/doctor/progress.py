@@ -47,7 +47,8 @@ def too_short(log: RunLog) -> Finding | None:
     rank=160,
     usual=(
         "The updates are too small or too noisy, or the reward does not tell better answers from worse.",
-        "Read {answers} to see that better ones score higher. Then raise {rate} 3 to 10 times, or raise {batch}.",
+        "Read {answers} to see that better ones score higher, and that the gold answers belong to their rows. "
+        "Then raise {rate} 3 to 10 times, or raise {batch}.",
     ),
     unlearned=Case(
         "Right answers are too rare to learn from: the task is beyond the model, or its reward misses them.",

@@ -4,6 +4,7 @@ import numpy as np
 
 from grouptune.doctor.advice import Case, diagnosis, finding
 from grouptune.doctor.findings import Finding, Severity, figure
+from grouptune.doctor.gains import held_out_fall
 from grouptune.doctor.levels import Level, role_of, standing, task_levels
 from grouptune.doctor.progress import AMPLE_ROWS, is_ample, is_long_enough_for_trends, start_and_end, unlearned_tasks
 from grouptune.doctor.statistics import MIN_ROWS, falls, rises, trend
@@ -47,6 +48,10 @@ def proxy_wins(log: RunLog) -> Finding | None:
     if len(reward) < 5 or not rises(reward):  # as for `reward_flat`, so that no run falls between the two
         return None
     found = _task_was_traded(log, reward) or _task_was_never_learned(log, reward)
+    if not found and (fall := held_out_fall(log)):
+        held_out = log[Metric.HELD_OUT_REWARD]
+        evidence = f"{fall} The training reward is {start_and_end(reward)}."
+        return finding(log, "proxy_wins/held_out", "warning", held_out.span, evidence, held_out)
     if found or not is_long_enough_for_trends(reward):
         return found
     return _only_form_rises(log, reward) or _only_training_reward_rises(log, reward)

@@ -6,6 +6,7 @@ import numpy as np
 
 from grouptune.doctor.advice import Case, diagnosis, finding
 from grouptune.doctor.findings import SEVERITIES, Finding, figure
+from grouptune.doctor.gains import held_out_fall
 from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
 from grouptune.runlog.names import Metric, held_out_losses
 from grouptune.runlog.reading import RunLog
@@ -83,11 +84,17 @@ def nonfinite(log: RunLog) -> Finding | None:
         "The updates are too large for this model, or the data changed at that point.",
         "Go back to a checkpoint before it. Lower {rate} 3 to 10 times, raise {warmup} and check {clip}.",
     ),
+    held_out=Case(
+        "The updates are too large for this model.",
+        "Start again. Lower {rate} 3 to 10 times, and raise {warmup}.",
+        title="Training made the model worse",
+    ),
 )
 def divergence(log: RunLog) -> Finding | None:
     if log.kind != "rl":
         return _loss_jumped_at_the_start(log) or _loss_rose(log)
-    return _reward_fell(log) or _collapsed_in_first_steps(log) or _kl_exploded(log) or _entropy_exploded(log)
+    checks = _reward_fell, _collapsed_in_first_steps, _forgot_to_stop, _kl_exploded, _entropy_exploded, _held_out_fell
+    return next(filter(None, (check(log) for check in checks)), None)
 
 
 @diagnosis(
@@ -257,6 +264,21 @@ def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
     return finding(log, "divergence", "error", reward[1:].span, evidence, reward)
 
 
+def _forgot_to_stop(log: RunLog) -> Finding | None:
+    """Detect first updates after which no answer ends, for no more reward. A higher cap would not help."""
+    truncated, reward = log[Metric.TRUNCATED], log[Metric.REWARD]
+    if len(truncated) < 8 or len(reward) < 8 or truncated.span[0] > 2 or truncated.values[0] > 0.5:
+        return None
+    soon = truncated.between(4, 12)
+    if len(soon) < 3 or min(soon.median, truncated.tail(0.25).mean) < 0.9 or reward[1:].mean > reward.values[0]:
+        return None
+    evidence = (
+        f"The first updates took the share of answers that never end from {truncated.values[0]:.0%} to "
+        f"{soon.median:.0%}, and the reward from {figure(reward.values[0])} to {figure(reward[1:].mean)}."
+    )
+    return finding(log, "divergence", "error", truncated[1:].span, evidence, truncated, reward)
+
+
 def _kl_exploded(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
     if len(kl) <= SUSTAINED_ROWS:
@@ -285,6 +307,14 @@ def _entropy_exploded(log: RunLog) -> Finding | None:
     high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
     evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."
     return finding(log, "divergence", "error", high.span, evidence, entropy)
+
+
+def _held_out_fell(log: RunLog) -> Finding | None:
+    """Detect harm in a run that is too short for a trend. If the training reward rises, `proxy_wins` tells of it."""
+    if not (evidence := held_out_fall(log)) or rises(log[Metric.REWARD]):
+        return None
+    held_out = log[Metric.HELD_OUT_REWARD]
+    return finding(log, "divergence/held_out", "warning", held_out.span, evidence, held_out)
 
 
 def _spikes(curve: Series, factor: float) -> Series:
