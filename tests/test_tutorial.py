@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 PAGE = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text(encoding="utf-8")
 SMALL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "./tiny",
-    "steps = 12": "steps = 2",
+    "steps = 30": "steps = 2",
     "max_tokens = 32": "max_tokens = 4",
 }
 

@@ -1,4 +1,4 @@
-"""A gain or a fall on held-out rows that is clear from the first and the last evaluation alone, however short the run."""
+"""A gain or a fall on held-out rows that the first and the last evaluation show alone, however short the run."""
 
 import math
 
