@@ -20,7 +20,8 @@ from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
 from grouptune.runlog.reading import read_log
 
-FIRST_TEST_SEED = 100  # the doctor was tuned on lower ones, which also have other starting models
+FIRST_TEST_SEED = 200  # the doctor was tuned on lower ones
+SEEDS_PER_MODEL = 100  # each hundred has its own starting models
 ROUNDS = 3  # of following advice
 TRAINERS = ("grouptune", "trl")
 
@@ -94,7 +95,7 @@ def healthy(name: str, trainer: str, seed: int) -> Trial:
     trial = Trial(
         trainer,
         cause.method,
-        Task(seed // FIRST_TEST_SEED),
+        Task(seed // SEEDS_PER_MODEL),
         seed=rng.randrange(2**31),
         rate=rng.choice([2e-3, 3e-3, 4e-3]),
         steps=60,
@@ -172,7 +173,7 @@ def table_row(name: str, results: list[Result]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(FIRST_TEST_SEED, FIRST_TEST_SEED + 4))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[FIRST_TEST_SEED + n for n in (0, 1, 100, 101)])
     parser.add_argument("--only", default="", help="a pattern for the causes to run")
     parser.add_argument("--cache", type=Path, default=Path("runs/planted"))
     options = parser.parse_args()

@@ -233,6 +233,7 @@ WRECKED = [0.6, *(1.3 + 15 * 0.8 ** np.arange(59))]
     ("losses", "held_out", "has_diverged"),
     [
         (WRECKED, [], True),
+        ([0.6, *(0.4 + 15 * 0.8 ** np.arange(59))], [], True),
         (WRECKED[1:], [0.6, 1.3], True),
         (WRECKED[1:], [18, 1.3], False),
         ([0.2, *np.linspace(1.3, 1, 59)], [], False),  # an easy first batch

@@ -14,6 +14,7 @@ from grouptune.runlog.series import Series
 MIN_STEPS = 30
 AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
 AMPLE_ROWS = 30
+SURE_OF_SMALL_GAIN = 0.002  # the p-value that a gain needs once it is known to be less than worthwhile
 
 
 @diagnosis(
@@ -69,13 +70,14 @@ def reward_flat(log: RunLog) -> Finding | None:
         return None
     # Some trainers log a normalised total, which stays level while its only function rises.
     witnesses = [reward, *(log.rewards.values() if len(log.rewards) == 1 else ())]
-    if any(map(rises, witnesses)) or rises(log[Metric.HELD_OUT_REWARD], 0.01) or held_out_gain(log):
+    is_small = trend(reward).upper_bound(0.05) < (0.5 * spread.mean if spread else 0)
+    p = SURE_OF_SMALL_GAIN if is_small else 0.05
+    if any(rises(curve, p) for curve in witnesses) or rises(log[Metric.HELD_OUT_REWARD], 0.01) or held_out_gain(log):
         return None
     if unlearned_tasks(log):
         return finding(log, "reward_flat/unlearned", "warning", reward.span, describe_levels(log), reward)
-    worthwhile_gain = 0.5 * spread.mean if spread else 0
     case = "reward_flat/top" if standing(log) == "top" else "reward_flat"
-    return _flat_finding(log, case, reward, trend(reward).upper_bound(0.05) < worthwhile_gain)
+    return _flat_finding(log, case, reward, is_small)
 
 
 @diagnosis(
@@ -88,13 +90,16 @@ def reward_flat(log: RunLog) -> Finding | None:
 )
 def loss_flat(log: RunLog) -> Finding | None:
     loss = log[Metric.LOSS]
-    if log.kind == "rl" or not is_long_enough_for_trends(loss) or _is_warming_up(log) or falls(loss):
+    if log.kind == "rl" or not is_long_enough_for_trends(loss) or _is_warming_up(log):
         return None
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
         return None
     largest_gain = trend(loss.with_values(-loss.values)).upper_bound(0.05)
-    return _flat_finding(log, "loss_flat", loss, largest_gain < 0.1 * abs(loss.mean))
+    is_unmoved = any(len(curve) > 2 and np.ptp(curve.values) < 0.005 * curve.mean for curve in log.held_out_losses)
+    if falls(loss) and not (is_unmoved and largest_gain < 0.15 * abs(loss.mean)):
+        return None
+    return _flat_finding(log, "loss_flat", loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
 
 
 @diagnosis(
@@ -222,7 +227,7 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     lowest, later = held_out.values[best], held_out[best + 1 :]
     rise = later.tail(0.25).mean - lowest
     # Second differences remove the curve's slope. The lowest of n noisy values is about sqrt(2 ln n) deviations low.
-    bends = np.abs(np.diff(held_out.values, 2))
+    bends = np.abs(np.diff(held_out.values[int(len(held_out) >= 6) :], 2))  # the first fall is steep, and no noise
     scatter = 0.6 * np.median(bends) if len(held_out) >= 5 else 0.01 * abs(lowest)
     luck = scatter * np.sqrt(2 * np.log(len(held_out)))
     moves = np.diff(held_out.values)
@@ -237,6 +242,7 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     if not then or not now or now.mean >= then.mean:
         return None
     is_clear = rise > max(luck + 2 * scatter, (0.03 if len(later) > 1 else 0.1) * abs(lowest))
+    is_clear |= len(later) >= 3 and later.tail(0.5).values.min() - lowest > 0.1 * abs(lowest)
     evidence = (
         f"{held_out.name} is best at step {held_out.steps[best]:,} ({lowest:.4g}) and ends at {later.values[-1]:.4g}, "
         f"while the training loss falls from {figure(then.mean)} to {figure(now.mean)}."

@@ -175,27 +175,25 @@ def _loss_rose(log: RunLog) -> Finding | None:
 
 
 def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
-    """Detect first updates that wreck the model. The loss then falls for the rest of the run, as a healthy one does.
-
-    It must end above its start, and the jump must be more than an easy first batch can explain.
-    """
+    """Detect first updates that wreck the model. The loss then falls for the rest of the run, as a healthy one does."""
     loss, held_out = log[Metric.LOSS], log["eval_loss"]
     if len(loss) < 8:
         return None
-    soon, end = loss[1:5].median, loss.tail(0.15, 3).median
-    if len(held_out) > 1 and held_out.span[0] == 0:
-        curve, start, last = held_out, held_out.values[0], held_out.values[-1]
-        is_jump = soon >= 2 * max(start, min(end, loss.values[0]))  # the training rows may just be harder
+    first, soon, end = loss.values[0], loss[1:5].median, loss.tail(0.15, 3).median
+    if first > 0 and soon >= max(4 * first, 2 * end):  # after an easy first batch the loss would stay up
+        curve, last = loss, end
+    # The first row may hold the jump already. Training rows that are just harder would keep their loss.
+    elif len(held_out) > 1 and held_out.span[0] == 0 and soon >= 2 * max(held_out.values[0], min(first, end)):
+        curve, first, last = held_out, held_out.values[0], held_out.values[-1]
+        if last < first and soon < 4 * first:
+            return None
     else:
-        curve, start, last = loss, loss.values[0], end
-        is_jump = soon >= max(4 * start, 2 * end)
-    if not is_jump or not 0 < start < last:
         return None
     evidence = (
-        f"{curve.name} starts at {figure(start)} and ends at {figure(last)}. "
+        f"{curve.name} starts at {figure(first)} and ends at {figure(last)}. "
         f"The first updates took the training loss to {figure(soon)}."
     )
-    return finding(log, "divergence", "error", loss.span, evidence, curve)
+    return finding(log, "divergence", "error" if last > first else "warning", loss.span, evidence, curve)
 
 
 def _reward_fell(log: RunLog) -> Finding | None:
