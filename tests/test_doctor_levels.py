@@ -280,3 +280,9 @@ def test_a_short_run_that_made_the_model_worse_says_so():
     rows = [{"step": step, "eval_reward": score, "eval_reward_stderr": 0.03} for step, score in ((0, 0.65), (8, 0.37))]
     diagnosis = diagnose(log_of(rows + rows_of({"grader": passes(ramp(0.6, 0.4, 8))})))
     assert verdict(diagnosis) == "Training made the model worse"
+
+
+def test_a_rise_that_leaves_held_out_rows_as_they_were_does_not_reassure():
+    rows = [{"step": step, "eval_reward": 0.65, "eval_reward_stderr": 0.03} for step in (0, 40)]
+    diagnosis = diagnose(log_of(rows + rows_of({"accuracy": passes(ramp(0.4, 0.7, 40, over=40))})))
+    assert (verdict(diagnosis), tone(diagnosis)) == ("No fault found, but no gain on held-out rows", "info")

@@ -16,7 +16,7 @@ from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
 )
 from grouptune.doctor.advice import ENTRIES
 from grouptune.doctor.findings import SEVERITIES, Finding
-from grouptune.doctor.gains import held_out_gain
+from grouptune.doctor.gains import held_out_gain, is_held_out_unchanged
 from grouptune.doctor.levels import Standing, describe_levels, standing
 from grouptune.runlog.names import Kind, Metric
 from grouptune.runlog.reading import RunLog
@@ -33,6 +33,7 @@ class Diagnosis:
     standing: Standing = "unknown"  # of the task's rewards at the end
     levels: str = ""  # the same in sentences
     gain: str = ""  # a clear gain on held-out rows, as a sentence
+    lacks_gain: bool = False  # held-out rows score as before training, although there was room to gain
 
 
 def diagnose(log: RunLog) -> Diagnosis:
@@ -40,9 +41,9 @@ def diagnose(log: RunLog) -> Diagnosis:
     told = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
     told.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), finding.rank))
     unjudged = _codes_by_missing_metric(log, {finding.code for finding in found})
-    return Diagnosis(
-        log.kind, log.steps, tuple(told), unjudged, standing(log), describe_levels(log), held_out_gain(log)
-    )
+    level, gain = standing(log), held_out_gain(log)
+    lacks_gain = not gain and level != "top" and is_held_out_unchanged(log)
+    return Diagnosis(log.kind, log.steps, tuple(told), unjudged, level, describe_levels(log), gain, lacks_gain)
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:

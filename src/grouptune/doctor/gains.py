@@ -32,6 +32,14 @@ def held_out_fall(log: RunLog) -> str:
     return f"The held-out reward fell from {figure(first)} to {figure(last)}." * bool(is_clear)
 
 
+def is_held_out_unchanged(log: RunLog) -> bool:
+    """True if the held-out reward ends at most one standard error above its value before training."""
+    curve, errors = log[Metric.HELD_OUT_REWARD], log["eval_reward_stderr"]
+    if len(curve) < 2 or curve.span[0] > 0:
+        return False
+    return bool(curve.values[-1] - curve.values[0] <= (errors.values[-1] if errors else 0))
+
+
 def _held_out_scores(log: RunLog) -> dict[str, Series]:
     """Those that measure the task, by name. A total that form alone has raised is no gain."""
     if log.kind == "rl":

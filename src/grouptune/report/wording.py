@@ -54,6 +54,8 @@ def verdict(diagnosis: Diagnosis) -> str:
         return diagnosis.gain
     if any(finding.code == "too_short" for finding in diagnosis.findings):
         return "Too short to judge"
+    if diagnosis.lacks_gain:
+        return "No fault found, but no gain on held-out rows"
     if diagnosis.standing == "low":
         return "No fault found, but the task is far from solved"
     return "Nothing serious found" if diagnosis.findings else "No problems found"
@@ -64,7 +66,7 @@ def tone(diagnosis: Diagnosis) -> str:
         return "healthy"
     if diagnosis.findings:
         return diagnosis.findings[0].severity
-    return "info" if diagnosis.standing == "low" else "healthy"
+    return "info" if diagnosis.lacks_gain or diagnosis.standing == "low" else "healthy"
 
 
 def remarks(log: RunLog, diagnosis: Diagnosis) -> list[str]:
