@@ -286,3 +286,10 @@ def test_a_rise_that_leaves_held_out_rows_as_they_were_does_not_reassure():
     rows = [{"step": step, "eval_reward": 0.65, "eval_reward_stderr": 0.03} for step in (0, 40)]
     diagnosis = diagnose(log_of(rows + rows_of({"accuracy": passes(ramp(0.4, 0.7, 40, over=40))})))
     assert (verdict(diagnosis), tone(diagnosis)) == ("No fault found, but no gain on held-out rows", "info")
+
+
+def test_early_kl_in_a_recipes_run_is_not_blamed_on_the_reference():
+    state = {"log_history": [{"step": 2 * n, "reward": 0.1, "kl": 3.0} for n in range(1, 9)]}
+    for dialect, is_blamed in (("trl", True), ("recipe", False)):
+        codes = {found.code for found in diagnose(RunLog.from_state(state, "run", dialect)).findings}
+        assert ("reference_mismatch" in codes) == is_blamed

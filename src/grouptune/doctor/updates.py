@@ -62,6 +62,8 @@ def reference_mismatch(log: RunLog) -> Finding | None:
     step, first = kl.span[0], kl.values[0]
     if step <= 1 and first >= 0.1:  # dropout and rounding give about 0.001
         evidence = f"KL is {figure(first)} before any update, and should be 0."
+    elif log.dialect == "recipe":  # its reference is the starting model, so later KL comes from the updates
+        return None
     elif step <= 25 and len(kl) >= 3 and first >= 0.5 and kl[:3].values.max() < 1.5 * first:
         # The first row holds some updates. KL that they had caused would still be growing.
         evidence = f"KL is {figure(first)} in the first logged row and does not grow, so it was there before training."
