@@ -46,7 +46,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_nothing(project):
         (large, {"dtype": "int4"}, "float32, bfloat16, float16, not 'int4'"),
         (large, {"public": True}, "--public needs --push-to-hub"),
         (untrained, {}, "no whole checkpoint or final model"),
-        ("x" * 300, {}, "no such folder"),
+        ("x" * 300, {}, "File name too long"),
+        (project.with_name("absent"), {}, "no such folder"),
     ]:
         with pytest.raises(InputError, match=cause):
             grouptune.export(source, project.with_name("plain"), **options)
