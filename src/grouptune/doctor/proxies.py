@@ -45,7 +45,7 @@ WORTHWHILE_GAIN = 0.15  # of a reward's top
 )
 def proxy_wins(log: RunLog) -> Finding | None:
     reward = log[Metric.REWARD]
-    if len(reward) < 5 or not rises(reward):  # as for `reward_flat`, so that no run falls between the two
+    if len(reward) < 5 or not rises(reward):  # no stricter than `reward_flat`, so that no run falls between the two
         return None
     found = _task_was_traded(log, reward) or _task_was_never_learned(log, reward)
     if not found and (fall := held_out_fall(log)):
