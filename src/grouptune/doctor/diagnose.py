@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
     environments,
+    finiteness,
     inputs,
     lengths,
     preferences,

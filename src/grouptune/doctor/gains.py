@@ -24,11 +24,11 @@ def held_out_gain(log: RunLog) -> str:
 
 def held_out_fall(log: RunLog) -> str:
     """A sentence if the held-out reward ends clearly below its start, going by its standard errors, or else ""."""
-    curve, errors = log[Metric.HELD_OUT_REWARD], log["eval_reward_stderr"]
-    if len(curve) < 2 or not errors or errors.span != curve.span:
+    curve = log[Metric.HELD_OUT_REWARD]
+    if len(curve) < 2 or (error := _error_of_change(log, curve)) is None:
         return ""
     first, last = curve.values[0], curve.values[-1]
-    is_clear = first - last > SURE_OF_FALL * math.hypot(errors.values[0], errors.values[-1])
+    is_clear = first - last > SURE_OF_FALL * error
     return f"The held-out reward fell from {figure(first)} to {figure(last)}." * bool(is_clear)
 
 
@@ -57,7 +57,12 @@ def _held_out_scores(log: RunLog) -> dict[str, Series]:
 def _gains_clearly(log: RunLog, curve: Series) -> bool:
     first, last, is_loss = curve.values[0], curve.values[-1], curve.name.endswith("loss")
     gain, size = first - last if is_loss else last - first, max(abs(first), abs(last))
-    errors = log[f"{curve.name.removesuffix('/mean')}/stderr"] or log[f"{curve.name}_stderr"]
-    if errors and errors.span == curve.span:
-        return bool(gain > SURE * math.hypot(errors.values[0], errors.values[-1]))
+    if (error := _error_of_change(log, curve)) is not None:
+        return bool(gain > SURE * error)
     return bool(gain > (LOSS_SHARE * size if is_loss else max(REWARD_SHARE * size, LEAST_REWARD)))
+
+
+def _error_of_change(log: RunLog, curve: Series) -> float | None:
+    """The standard error of the last value minus the first, or None if the log lacks that of either."""
+    errors = log[f"{curve.name.removesuffix('/mean')}/stderr"] or log[f"{curve.name}_stderr"]
+    return math.hypot(errors.values[0], errors.values[-1]) if errors and errors.span == curve.span else None

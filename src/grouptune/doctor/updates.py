@@ -4,7 +4,7 @@ import numpy as np
 
 from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, figure
-from grouptune.doctor.stability import LOSS_SCALE_STEPS
+from grouptune.doctor.finiteness import LOSS_SCALE_STEPS
 from grouptune.doctor.statistics import MIN_ROWS, change_point, rises, robust_deviation, shift
 from grouptune.runlog.names import Metric
 from grouptune.runlog.reading import RunLog
