@@ -1,6 +1,6 @@
 """Score the detection recipes on the test photographs, with plain transformers and none of grouptune's code.
 
-Run `grouptune train recipes/detection-sft.toml recipes/detection.toml` first. docs/examples.md gives the results.
+Run examples/detection.py first. docs/examples.md gives the results.
 """
 
 import json
@@ -8,6 +8,7 @@ import random
 import re
 import statistics
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +57,31 @@ def area(box: list[float]) -> float:
     return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
+def report(name: str, values: list[float], rows: list[Row]) -> None:
+    """Print the mean with its standard error, and the mean of each source of photographs."""
+    by_source = defaultdict(list)
+    for value, row in zip(values, rows, strict=True):
+        by_source[row["source"]].append(value)
+    parts = ", ".join(f"{source} {statistics.mean(own):.3f}" for source, own in sorted(by_source.items()))
+    error = statistics.stdev(values) / len(values) ** 0.5
+    print(f"{name}: {statistics.mean(values):.3f} ± {error:.3f} ({parts})", flush=True)
+
+
+def score(name: str, run: str, rows: list[Row], pictures: list[str]) -> list[float]:
+    texts = answers(ROOT / "runs" / run / "final", rows, pictures)
+    scores = [iou(text, row) for text, row in zip(texts, rows, strict=True)]
+    report(name, scores, rows)
+    return scores
+
+
 def main() -> None:
     rows = [json.loads(line) for line in (DATA / "test.jsonl").read_text().splitlines()]
     random.Random(0).shuffle(rows)
     own = [row["image"] for row in rows]
-    for name, run, pictures in (
-        ("After SFT", "detection-sft", own),
-        ("After GRPO", "detection", own),
-        ("After GRPO, with shuffled images", "detection", own[1:] + own[:1]),
-    ):
-        texts = answers(ROOT / "runs" / run / "final", rows, pictures)
-        scores = [iou(text, row) for text, row in zip(texts, rows, strict=True)]
-        error = statistics.stdev(scores) / len(scores) ** 0.5
-        print(f"{name}: mean IoU {statistics.mean(scores):.3f} ± {error:.3f}", flush=True)
+    before = score("IoU after SFT", "detection-sft", rows, own)
+    after = score("IoU after GRPO", "detection", rows, own)
+    report("Gain, row by row", [new - old for old, new in zip(before, after, strict=True)], rows)
+    score("IoU after GRPO, with shuffled pictures", "detection", rows, own[1:] + own[:1])
 
 
 if __name__ == "__main__":
