@@ -24,6 +24,7 @@ from grouptune.models.patching import Patch, Stage, patched
 from grouptune.sampling.completions import Request, StopRules
 from grouptune.sampling.draws import Distribution
 from grouptune.sampling.protocol import sample
+from grouptune.training import verification
 
 NEVER = StopRules(frozenset())
 ODD = {"hidden_size": 40, "intermediate_size": 51, "head_dim": 10, "vocab_size": 301, "initializer_range": 0.05}
@@ -243,6 +244,21 @@ def test_a_kernel_that_is_wrong_is_left_out_with_one_notice(project, monkeypatch
     monkeypatch.setattr(library.Library, "call", faulty)
     assert curve("faulty") == pytest.approx(expected, rel=1e-4)
     assert [line.partition(" is not used")[0] for line in caplog.messages if "is not used" in line] == [dropped]
+
+
+@pytest.mark.parametrize(("error", "is_kept"), [(1.0, True), (float("nan"), False)])
+def test_a_gradient_that_differs_on_one_text_alone_is_taken_for_rounding(project, monkeypatch, caplog, error, is_kept):
+    def sensitive(scorer, seed):
+        for name, values in numbers(scorer, seed):
+            is_hit = name == verification.GRADIENTS and not seed and FastPath.LINEAR in scorer.policy.backend.fast_paths
+            hits.append(is_hit)
+            yield name, values * (1 + error) if is_hit else values
+
+    numbers, hits = verification._scorer_numbers, []
+    monkeypatch.setattr(verification, "_scorer_numbers", sensitive)
+    grouptune.train(project, "run.steps=1")
+    assert any(hits)
+    assert ("is not used" not in caplog.text) == is_kept
 
 
 def test_the_towers_kernels_are_compared_too(photo_project, monkeypatch, caplog):

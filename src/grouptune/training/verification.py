@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ log = logging.getLogger(__name__)
 TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.15
 LOW_PRECISION_GRADIENT_TOLERANCE = 0.5  # a gradient has been rounded on its way through every layer twice
 GENERATE_TOLERANCE, GENERATE_NATS = 0.3, 0.1  # beyond any dtype's rounding: a model that fails these is refused
+# On some texts, rounding alone changes a fine-tuned model's gradient by its own size. A wrong kernel differs on all.
+GRADIENT_TEXTS = 4
+GRADIENTS = "the gradients"
 SAMPLED_TOKENS = 4
 PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
 WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
@@ -46,13 +50,18 @@ def verified_backend(
         return backend.keeping(())
     oracle = parts_on(backend.keeping(()))[0]
     oracle.policy.model.eval()
+    expected = cache(partial(_numbers, oracle))
     with _refusing_failures(oracle.policy, "a trial pass with gradients"):
-        expected = _numbers(oracle)
+        expected(0)
 
     def problem(fast_paths: Sequence[FastPath]) -> str | None:
         try:
             scorer, sampler = parts_on(backend.keeping(fast_paths))
-            pairs = {name: (found, expected[name]) for name, found in _numbers(scorer).items()}
+            pairs = {name: (found, expected(0)[name]) for name, found in _numbers(scorer, 0).items()}
+            for seed in range(1, GRADIENT_TEXTS):
+                if not _differs_finitely(pairs.get(GRADIENTS), backend.dtype):
+                    break
+                pairs[GRADIENTS] = _numbers(scorer, seed)[GRADIENTS], expected(seed)[GRADIENTS]
             if samples:
                 pairs["the sampler's log-probs"] = _sampled_and_scored(sampler, oracle, backend.page_size)
             own = _first_difference(pairs, backend.dtype)
@@ -123,21 +132,21 @@ def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
         ) from failure
 
 
-def _numbers(scorer: Scorer) -> Numbers:
-    """What a backend gives on fixed inputs, between them reaching every kernel, forward and backward."""
+def _numbers(scorer: Scorer, seed: int) -> Numbers:
+    """What a backend gives on the inputs of this seed, between them reaching every kernel, forward and backward."""
     policy = scorer.policy
     with torch.random.fork_rng(devices=[]):
         try:
             weights, _, entropies = policy.backend.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
             draws = {"the sampler's probabilities": weights / weights.sum(-1, keepdim=True), "the entropies": entropies}
-            return dict(_scorer_numbers(scorer)) | dict(_tower_numbers(policy)) | draws
+            return dict(_scorer_numbers(scorer, seed)) | dict(_tower_numbers(policy)) | draws
         finally:
             policy.model.zero_grad()
 
 
-def _scorer_numbers(scorer: Scorer) -> Iterator[tuple[str, Tensor]]:
+def _scorer_numbers(scorer: Scorer, seed: int) -> Iterator[tuple[str, Tensor]]:
     policy, page = scorer.policy, scorer.policy.backend.page_size
-    tokens = ordinary_tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
+    tokens = ordinary_tokens(policy, 2 * page + 3, seed)  # each episode crosses the border of a page
     forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
     episodes = [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]
     tower = set(tower_parameters(policy.model))
@@ -150,7 +159,7 @@ def _scorer_numbers(scorer: Scorer) -> Iterator[tuple[str, Tensor]]:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
         parts = [values.flatten()[:: values.numel() // WATCHED_VALUES | 1].float() for values in gradients]
         # A tensor whose gradient is 0 but for rounding, such as a key's bias, must not weigh as much as the others.
-        yield "the gradients", torch.cat(parts)
+        yield GRADIENTS, torch.cat(parts)
 
 
 def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
@@ -183,6 +192,10 @@ def _sample_and_score(sampler: Sampler, scorer: Scorer, requests: Sequence[Reque
     return sampled_logprobs(episodes, scorer.policy.device), scorer.score(episodes).logprobs
 
 
+def _differs_finitely(gradients: tuple[Tensor, Tensor] | None, dtype: torch.dtype) -> bool:
+    return bool(gradients and gradients[0].isfinite().all() and _first_difference({GRADIENTS: gradients}, dtype))
+
+
 def _first_difference(pairs: dict[str, tuple[Tensor, Tensor]], dtype: torch.dtype) -> str | None:
     for name, (found, expected) in pairs.items():
         low_precision = LOW_PRECISION_GRADIENT_TOLERANCE if name.endswith("gradients") else LOW_PRECISION_TOLERANCE
@@ -199,13 +212,13 @@ def _error(found: Tensor, expected: Tensor) -> float:
     return ((found - expected).square().mean().sqrt() / spread.clamp(min=1e-30)).nan_to_num(torch.inf).item()
 
 
-def ordinary_tokens(policy: Policy, count: int) -> list[int]:
+def ordinary_tokens(policy: Policy, count: int, seed: int = 0) -> list[int]:
     """Ordinary ids: at most `count`, and few enough to leave room for an answer in the model's context."""
     config = policy.model.config.get_text_config()
     size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
     context = getattr(config, "max_position_embeddings", None) or 0
     count = min(count, context // 2) if context > 0 else count
-    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def _noise(policy: Policy, *shape: int) -> Tensor:
