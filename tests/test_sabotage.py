@@ -55,8 +55,14 @@ def told(text):
 
 
 def test_a_sound_run_is_told_nothing(project, talker):
-    assert told(run("train", project, *talker, "run.steps=20").stderr) == {}
-    assert "No problem found" in run("check", project, *talker, "output_dir=other").stdout
+    # A count of all letters pays for length, and a run that finds that out is not sound.
+    project.with_name("opening.py").write_text(
+        "def letters(completions, **_):\n"
+        "    return [sum(c in 'abc' for c in m[0]['content'][:24]) / 6 for m in completions]\n"
+    )
+    sound = *talker, 'rewards=[{use="opening.py:letters"}]'
+    assert told(run("train", project, *sound, "run.steps=20").stderr) == {}
+    assert "No problem found" in run("check", project, *sound, "output_dir=other").stdout
 
 
 @pytest.mark.parametrize(
