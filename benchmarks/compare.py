@@ -1,4 +1,4 @@
-"""Time grouptune and TRL on the same workloads, each in a fresh process. docs/benchmarks.md has the method."""
+"""Time grouptune and TRL on the same workloads, each in a fresh process. See docs/reference/benchmarks.md."""
 
 import argparse
 import json

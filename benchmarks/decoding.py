@@ -1,4 +1,4 @@
-"""Decoding alone, beside llama.cpp with the same weights and precision. docs/benchmarks.md has the method."""
+"""Decoding alone, beside llama.cpp with the same weights and precision. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import json
@@ -15,17 +15,17 @@ from transformers import AutoModelForCausalLM
 from workloads import MODEL
 
 from grouptune.backends.choice import choose_backend
-from grouptune.data.codec import Codec
+from grouptune.data.chat.codec import Codec
+from grouptune.engine.sampling.completions import Request, StopRules
+from grouptune.engine.sampling.draws import Distribution, random_key
+from grouptune.engine.sampling.protocol import Sampler, sample
+from grouptune.engine.sampling.tree_sampler import TreeSampler
+from grouptune.export.gguf_file import write_gguf
 from grouptune.models.head import Head
-from grouptune.models.loading import load_info
+from grouptune.models.loading.pretrained import load_info
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.models.weights import MasterWeights
-from grouptune.sampling.completions import Request, StopRules
-from grouptune.sampling.draws import Distribution, random_key
-from grouptune.sampling.protocol import Sampler, sample
-from grouptune.sampling.tree_sampler import TreeSampler
-from grouptune.shipping.gguf_file import write_gguf
 
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 32
 TRIAL_TOKENS = 4  # for choosing among the peer's settings

@@ -1,4 +1,4 @@
-"""How often the doctor finds a planted fault, and how often it warns of a healthy run. See docs/doctor.md."""
+"""How often the doctor finds a planted fault, and how often it warns of a healthy run. See docs/guide/doctor.md."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.live import Watch
-from grouptune.runlog.reading import RunLog
+from grouptune.doctor.readers.trainer_state import RunLog
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from simulated import FAULTS, HEALTHY, rescaled, simulate

@@ -1,7 +1,7 @@
 """Real tiny trainings with one planted cause each, and their healthy twins, under grouptune and TRL.
 
 Prints how often the doctor finds the cause, how often it warns of the twin, and whether its advice helps.
-Logs are kept in --cache, so a change to the doctor needs no new training. See docs/doctor.md.
+Logs are kept in --cache, so a change to the doctor needs no new training. See docs/guide/doctor.md.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from planted_training import Trial, trained
 
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.runlog.reading import read_log
+from grouptune.doctor.readers.trainer_state import read_log
 
 FIRST_TEST_SEED = 200  # the doctor was tuned on lower ones
 SEEDS_PER_MODEL = 100  # each hundred has its own starting models

@@ -1,4 +1,4 @@
-"""Time `grouptune doctor`, start-up included, on the given logs and on long simulated ones. See docs/doctor.md."""
+"""Time `grouptune doctor`, start-up included, on the given logs and on long simulated ones."""
 
 import json
 import resource

@@ -31,27 +31,27 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from grouptune.episodes import Episode
-from grouptune.errors import InputError, first_line
-from grouptune.models.adapters import add_adapter, lora_config, unwrap_model
+from grouptune.core.episodes import Episode
+from grouptune.core.errors import InputError, first_line
+from grouptune.engine.engine import Engine
+from grouptune.engine.sampling.completions import Request, StopRules
+from grouptune.engine.sampling.draws import Distribution
+from grouptune.engine.sampling.protocol import sample
+from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer, sampled_logprobs
+from grouptune.engine.startup.assembly import assemble_engine
+from grouptune.engine.startup.probe import probe
 from grouptune.models.head import Head
-from grouptune.models.loading import ModelInfo, load_model
+from grouptune.models.loading.pretrained import ModelInfo, load_model
+from grouptune.models.lora.adapters import add_adapter, lora_config, unwrap_model
 from grouptune.models.policy import Policy
-from grouptune.models.probe import probe
-from grouptune.models.scorers import PaddedScorer, Scorer, TreeScorer, sampled_logprobs
+from grouptune.models.settings import AdapterSettings
 from grouptune.models.tree_model import TreeModel
 from grouptune.recipe.loading import load_recipe
-from grouptune.recipe.settings import AdapterSettings
-from grouptune.sampling.completions import Request, StopRules
-from grouptune.sampling.draws import Distribution
-from grouptune.sampling.protocol import sample
-from grouptune.training.assembly import assemble_engine
-from grouptune.training.engine import Engine
 from grouptune.training.job import Job
 
 TOLERANCE = 1e-3
 SECONDS_ALLOWED = 120  # for one family
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference/models.md"
 TABLES_HEADING = "## Families\n"  # the script writes the rest of the page
 
 
@@ -170,7 +170,7 @@ def _compare_lora(engine: Engine, errors: dict[str, float]) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:  # half of them start at zero, and would hide the adapter
             torch.nn.init.normal_(parameter, std=0.05)
-    policy, shares = probe(Policy(model, engine.backend.keeping(()), Head.of(model, VOCABULARY)))
+    policy, shares = probe(Policy(model, engine.backend.with_fast_paths(()), Head.of(model, VOCABULARY)))
     policy, episodes = policy.on(engine.backend), _forked_episodes()[1:3]
     scorer: Scorer = TreeScorer(TreeModel(policy)) if shares else PaddedScorer(policy)
     gradients = _gradients(model, scorer.score(episodes).logprobs)
@@ -182,7 +182,7 @@ def _stock_logprobs(model: PreTrainedModel, episodes: Sequence[Episode]) -> Tens
     parts = []
     for episode in episodes:
         logits = model(input_ids=torch.tensor([episode.context]), use_cache=False).logits[0, :, :VOCABULARY]
-        parts.append(logits.log_softmax(-1)[[position - 1 for position in episode.chosen], episode.chosen_tokens])
+        parts.append(logits.log_softmax(-1)[[position - 1 for position in episode.loss_positions], episode.loss_tokens])
     return torch.cat(parts)
 
 
@@ -256,7 +256,9 @@ def _general_reason(result: Result) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="model types, such as llama; by default all")
-    parser.add_argument("--write", action="store_true", help="put the table of all families in docs/models.md")
+    parser.add_argument(
+        "--write", action="store_true", help="put the table of all families in docs/reference/models.md"
+    )
     options = parser.parse_args()
     if unknown := [family for family in options.families if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
         parser.error(f"transformers has no causal LM named {unknown[0]}")

@@ -20,11 +20,11 @@ ROOT = Path(__file__).parent.parent
 SECONDS, TEST_SECONDS = 570, 240
 PACKAGES = "grouptune", "torch", "triton", "transformers", "peft", "trl", "fla-core", "causal-conv1d", "mamba-ssm"
 TESTS = {  # each runs in a process of its own, so that Triton compiles on several cores
-    "Kernels": ["tests/test_cuda_kernels.py"],
-    "Decoding": ["tests/test_cuda_backend.py", "-k", "bursts or conversations or recurrent"],
-    "Capture and update": ["tests/test_cuda_backend.py", "-k", "not (bursts or conversations or recurrent)"],
-    "Precision": ["tests/test_start_up_precision.py"],
-    "Hybrids": ["tests/test_hybrids.py", "-k", "stock_models or learns"],
+    "Kernels": ["tests/backends/test_cuda_kernels.py"],
+    "Decoding": ["tests/backends/test_cuda_backend.py", "-k", "bursts or conversations or recurrent"],
+    "Capture and update": ["tests/backends/test_cuda_backend.py", "-k", "not (bursts or conversations or recurrent)"],
+    "Precision": ["tests/engine/test_start_up_precision.py"],
+    "Hybrids": ["tests/engine/test_hybrids.py", "-k", "stock_models or learns"],
 }
 
 Row = tuple[str, str, str]  # what, what was found, and the verdict

@@ -1,4 +1,4 @@
-"""Exported GGUF files in llama.cpp and Ollama, beside transformers. docs/serving.md has the method.
+"""Exported GGUF files in llama.cpp and Ollama, beside transformers. docs/guide/serving.md has the method.
 
 `llama-server` and `ollama` must be on the PATH. Each is started on a free loopback port, and stopped again. From
 conda-forge they need an environment each: in a shared one Ollama loads llama.cpp's libggml, and crashes.
@@ -29,7 +29,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from workloads import MODEL
 
 import grouptune
-from grouptune.shipping.gguf_tokenizer import WORDS
+from grouptune.export.gguf_tokenizer import WORDS
 
 Ask = Callable[[str, dict[str, Any]], Any]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -40,7 +40,7 @@ class Workload:
     prompts_per_step: int
     max_tokens: int  # 0 if the rows hold the answers
     beta: float
-    trl_micro_batch: int  # docs/benchmarks.md says how it was chosen
+    trl_micro_batch: int  # docs/reference/benchmarks.md says how it was chosen
     generated_characters: int  # length of a prompt when there is no data folder
     model: str = MODEL
     prompts_of: str | None = None  # the workload whose rows it takes

@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import grouptune
-from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
-from grouptune.envs.protocol import FIRST_TRAINING_SEED
+from grouptune.rollouts.environments.baselines import expert_policy, fixed_policy, play, random_policy
+from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED
 
 ROOT = Path(__file__).resolve().parent.parent
 WARM_START_EPISODES = 128

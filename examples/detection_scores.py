@@ -1,6 +1,6 @@
 """Score the detection recipes on the test photographs, with plain transformers and none of grouptune's code.
 
-Run examples/detection.py first. docs/examples.md gives the results.
+Run examples/detection.py first. docs/guide/examples.md gives the results.
 """
 
 import json

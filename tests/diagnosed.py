@@ -3,7 +3,7 @@
 import numpy as np
 
 from grouptune.doctor.diagnose import diagnose
-from grouptune.runlog.reading import RunLog, read_log
+from grouptune.doctor.readers.trainer_state import RunLog, read_log
 
 
 def rows_of(columns, every=1):

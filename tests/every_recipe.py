@@ -15,7 +15,7 @@ import tiny
 import tiny_vision
 from typer.testing import CliRunner
 
-from grouptune.cli import app
+from grouptune.commands import app
 from grouptune.recipe.starter import STARTERS
 
 CONTEXT = 4096  # a tiny model's tokens are bytes

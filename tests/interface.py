@@ -9,7 +9,7 @@ import typer
 import grouptune
 import grouptune.trl
 import grouptune.trl.rewards
-from grouptune.cli import app
+from grouptune.commands import app
 from grouptune.recipe.loading import _known_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.training.api import Result

@@ -14,11 +14,11 @@ import tiny
 import trl
 from transformers import AutoTokenizer
 
-from grouptune.data.codec import Codec
-from grouptune.data.files import load_table
-from grouptune.data.supervised import SupervisedExamples
-from grouptune.errors import InputError
-from grouptune.recipe.settings import DataSettings
+from grouptune.core.errors import InputError
+from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.supervised import SupervisedExamples
+from grouptune.data.settings import DataSettings
+from grouptune.data.sources.files import load_table
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
 SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+\|>|<\w+_of_\w+>|</?(?:think|assistant|user|image|s)>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
@@ -146,8 +146,8 @@ def judge(tokenizer, codec, kind, **kwargs):
         (episode.tokens[:start], episode.tokens[start:end])
         for episode in episodes
         for start, end in zip(
-            [place for place in episode.chosen if place - 1 not in episode.chosen],
-            [place + 1 for place in episode.chosen if place + 1 not in episode.chosen],
+            [place for place in episode.loss_positions if place - 1 not in episode.loss_positions],
+            [place + 1 for place in episode.loss_positions if place + 1 not in episode.loss_positions],
             strict=True,
         )
     ]

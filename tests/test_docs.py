@@ -7,19 +7,19 @@ from types import SimpleNamespace
 import pytest
 
 import grouptune
-from grouptune.data.sources import load_source
-from grouptune.recipe.environment_settings import EnvironmentSettings
+from grouptune.data.sources.loading import load_source
 from grouptune.recipe.loading import _known_keys, load_recipe
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.environments.settings import EnvironmentSettings
 
 ROOT = Path(__file__).parent.parent
-MANUAL = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "reference/recipes.md").read_text(encoding="utf-8")
 
 
 def test_every_key_is_in_the_manual():
     keys = list(_known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    tables = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    tables = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("*.md"))
     assert [key for key in leaves if f"`{key}`" not in tables] == []
 
 
@@ -32,7 +32,7 @@ def test_the_manuals_recipe_and_program_run(project, model_folder, monkeypatch, 
 
 
 def test_the_manuals_environment_trains(tmp_path, model_folder):
-    page = (ROOT / "docs" / "environments.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "guide/environments.md").read_text(encoding="utf-8")
     recipe, program = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("toml", "python"))
     (tmp_path / "game.py").write_text(program)
     (tmp_path / "game.toml").write_text(recipe)
@@ -45,9 +45,9 @@ def block(page, kind, number=0):
 
 
 def test_the_manuals_reward_adapter_and_stopping_rule_train(project):
-    project.with_name("my_rewards.py").write_text(block("rewards.md", "python"))
+    project.with_name("my_rewards.py").write_text(block("guide/rewards.md", "python"))
     recipe = tomllib.loads(project.read_text().replace("letters", "brevity"))
-    for table, keys in tomllib.loads(block("adapters.md", "toml") + block("checking.md", "toml")).items():
+    for table, keys in tomllib.loads(block("guide/adapters.md", "toml") + block("guide/checking.md", "toml")).items():
         recipe[table] = keys | recipe.get(table, {})
     with contextlib.chdir(project.parent):
         result = grouptune.train(recipe)
@@ -58,7 +58,7 @@ def test_the_manuals_reward_adapter_and_stopping_rule_train(project):
 def test_the_manuals_image_recipe_trains(photo_project):
     rows = photo_project.with_name("train.jsonl")
     rows.write_text(rows.read_text().replace('"bbox"', '"label": "cat", "bbox"'))
-    photo_project.write_text(block("images.md", "toml"))
+    photo_project.write_text(block("guide/images.md", "toml"))
     assert (
         "rewards/iou/mean" in grouptune.train(photo_project, "model.name=model", "sampling.max_tokens=3").log_history[0]
     )
@@ -67,19 +67,19 @@ def test_the_manuals_image_recipe_trains(photo_project):
 def test_the_manuals_exported_model_answers(project, monkeypatch, capsys):
     monkeypatch.chdir(project.parent)
     grouptune.export(grouptune.train(project, "adapter.rank=2").model_dir.parent, "my-model")
-    exec(block("serving.md", "python"), {})
+    exec(block("guide/serving.md", "python"), {})
     assert "'role': 'assistant'" in capsys.readouterr().out
 
 
 def test_the_manuals_callback_and_server_address_are_valid():
     callbacks = []
-    exec(block("checking.md", "python"), {"trainer": SimpleNamespace(add_callback=callbacks.append)})
+    exec(block("guide/checking.md", "python"), {"trainer": SimpleNamespace(add_callback=callbacks.append)})
     assert callbacks[0].stop_on == {"saturated"}
-    assert EnvironmentSettings(**tomllib.loads(block("environments.md", "toml", 1))["environment"]).action_field
+    assert EnvironmentSettings(**tomllib.loads(block("guide/environments.md", "toml", 1))["environment"]).action_field
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             file = page.parent / (target or page.name)
             assert file.exists(), page.name
@@ -93,8 +93,8 @@ def test_shipped_recipes_are_valid(path):
 
 
 def test_the_manuals_row_function_and_task_give_rows(tmp_path):
-    (tmp_path / "sums.py").write_text(block("data.md", "python"))
-    recipe = {"output_dir": tmp_path, "model": {"name": "any"}} | tomllib.loads(block("data.md", "toml"))
+    (tmp_path / "sums.py").write_text(block("guide/data.md", "python"))
+    recipe = {"output_dir": tmp_path, "model": {"name": "any"}} | tomllib.loads(block("guide/data.md", "toml"))
     assert load_source(load_recipe(recipe), "train")[0]["task"] == "chain_sum"
     recipe["data"] = {"train": f"{tmp_path}/sums.py:rows", "source_kwargs": {"largest": 0}}
     assert load_source(load_recipe(recipe), "train")[0] == {"prompt": "0 + 0 =", "answer": 0}

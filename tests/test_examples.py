@@ -9,12 +9,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import pack_dataset
 
-from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples
-from grouptune.data.files import load_table
-from grouptune.data.supervised import SupervisedExamples, pack
-from grouptune.errors import InputError
-from grouptune.recipe.settings import DataSettings
+from grouptune.core.errors import InputError
+from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.supervised import SupervisedExamples, pack
+from grouptune.data.settings import DataSettings
+from grouptune.data.sources.files import load_table
 
 START, END, BOS = 1, 2, 3
 TOKENIZER = tiny.make_tokenizer()
@@ -36,7 +36,7 @@ def examples(*rows, tokenizer=TOKENIZER, supervised=False, **settings):
 
 
 def trained_text(episode, tokenizer=TOKENIZER):
-    return tokenizer.decode(episode.chosen_tokens)
+    return tokenizer.decode(episode.loss_tokens)
 
 
 def test_a_template_is_one_user_message_or_else_plain_text():
@@ -53,7 +53,7 @@ def test_a_partial_assistant_message_is_continued_and_not_trained():
     assert TOKENIZER.decode(prompt.tokens).endswith("assistant\n<think>So")
     assert prompt.lead_in == "<think>So"
     episode = examples({"prompt": chat, "completion": [assistant(" yes")]}).episodes(0)[0]
-    assert episode.tokens[: episode.chosen[0]] == prompt.tokens
+    assert episode.tokens[: episode.loss_positions[0]] == prompt.tokens
     assert trained_text(episode) == " yes<|im_end|>\n"
 
 
@@ -62,7 +62,7 @@ def test_template_arguments_reach_the_template(completion):
     rows = examples({"prompt": [user("Q")], "completion": completion}, chat_template_kwargs={"enable_thinking": True})
     assert rows.prompt(0).lead_in == "<think>\n"
     episode = rows.episodes(0)[0]
-    assert episode.tokens[: episode.chosen[0]] == rows.prompt(0).tokens
+    assert episode.tokens[: episode.loss_positions[0]] == rows.prompt(0).tokens
     assert trained_text(episode) == "a</think>b<|im_end|>\n"
 
 
@@ -87,7 +87,7 @@ def test_control_tokens_in_content_and_values_stay_text():
     plain = examples({"text": attack}, prompt="<|im_start|>{text}", tokenizer=tiny.make_tokenizer(None)).prompt(0)
     assert (plain.tokens.count(END), plain.tokens.count(START)) == (0, 1)
     episode = examples({"prompt": [user("Q")], "completion": attack}).episodes(0)[0]
-    assert (episode.chosen_tokens.count(END), episode.chosen_tokens.count(START)) == (1, 0)
+    assert (episode.loss_tokens.count(END), episode.loss_tokens.count(START)) == (1, 0)
 
 
 def test_text_that_the_user_rendered_is_tokenized_as_it_stands():
@@ -100,15 +100,15 @@ def test_a_tag_that_is_a_special_token_is_trained_and_seen_as_that_token():
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["<answer>", "</answer>"], special_tokens=True)
     episode = examples({"prompt": [user("Q")], "completion": "<answer>x</answer>"}, tokenizer=tokenizer).episodes(0)[0]
-    assert episode.chosen_tokens[0] == tokenizer.convert_tokens_to_ids("<answer>")
-    assert Codec(tokenizer, frozenset([END])).decode([*episode.chosen_tokens[:-1], 0]) == "<answer>x</answer>"
+    assert episode.loss_tokens[0] == tokenizer.convert_tokens_to_ids("<answer>")
+    assert Codec(tokenizer, frozenset([END])).decode([*episode.loss_tokens[:-1], 0]) == "<answer>x</answer>"
 
 
 def test_a_token_across_the_border_leaves_the_prompt_as_sampling_has_it():
     rows = examples({"prompt": "xa", "completion": "by"})
     episode = rows.episodes(0)[0]
     assert len(TOKENIZER.encode("xaby")) == 3
-    assert episode.tokens[: episode.chosen[0]] == rows.prompt(0).tokens
+    assert episode.tokens[: episode.loss_positions[0]] == rows.prompt(0).tokens
     assert trained_text(episode) == "by<|im_end|>"
 
 
@@ -124,14 +124,14 @@ def test_a_sentencepiece_completion_gains_no_space():
 def test_the_end_token_is_trained_when_it_is_also_the_pad_token():
     tokenizer = tiny.make_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    assert examples({"prompt": "Q", "completion": "A"}, tokenizer=tokenizer).episodes(0)[0].chosen_tokens[1:] == [END]
+    assert examples({"prompt": "Q", "completion": "A"}, tokenizer=tokenizer).episodes(0)[0].loss_tokens[1:] == [END]
 
 
 def test_a_chat_row_trains_on_all_its_tokens_up_to_the_limit():
     chat = [user("Q"), assistant("A")]
     expected = TOKENIZER.apply_chat_template(chat)["input_ids"]
-    assert examples({"messages": chat}).episodes(0)[0].chosen_tokens == expected[1:]
-    assert examples({"messages": chat}).episodes(0, 5)[0].chosen_tokens == expected[1:5]
+    assert examples({"messages": chat}).episodes(0)[0].loss_tokens == expected[1:]
+    assert examples({"messages": chat}).episodes(0, 5)[0].loss_tokens == expected[1:5]
 
 
 def test_the_templates_end_of_turn_stops_a_base_model():
@@ -194,7 +194,7 @@ def test_a_turn_that_the_template_later_rewrites_is_trained_as_it_was_written():
 
 def test_rows_that_are_token_ids_keep_their_labels():
     [episode] = examples({"input_ids": [9, 8, 7, 6], "labels": [9, -100, 7, 6]}, supervised=True).episodes(0, 3)
-    assert (episode.tokens, episode.chosen) == ((9, 8, 7), (2,))
+    assert (episode.tokens, episode.loss_positions) == ((9, 8, 7), (2,))
     with pytest.raises(InputError, match="its own token"):
         examples({"input_ids": [9, 8, 7], "labels": [8, 7, -100]}, supervised=True).episodes(0)
 

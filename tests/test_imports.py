@@ -1,4 +1,4 @@
-"""Each package imports only those below it. docs/architecture.md has the same table."""
+"""Each package imports only those below it. docs/internals.md has the same table."""
 
 import ast
 import subprocess
@@ -58,7 +58,7 @@ def test_a_package_imports_only_what_it_may(path):
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("cli", {"torch", "numpy", "pydantic"}),
+        ("commands", {"torch", "numpy", "pydantic"}),
         ("report.command", {"torch", "transformers"}),
         ("tree.packing", {"torch"}),
     ],

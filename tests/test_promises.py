@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, TrainerState
 from typer.testing import CliRunner
 
 import grouptune
-from grouptune.cli import app
+from grouptune.commands import app
 
 
 def test_the_public_interface_is_the_pinned_one():

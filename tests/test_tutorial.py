@@ -1,4 +1,4 @@
-"""The commands of docs/tutorial.md, as they stand there, with a tiny model in place of the real one."""
+"""The commands of docs/guide/tutorial.md, as they stand there, with a tiny model in place of the real one."""
 
 import csv
 import glob
@@ -7,10 +7,10 @@ import shlex
 from pathlib import Path
 
 import tiny
-from commands import log_of, run
+from command_line import log_of, run
 from transformers import AutoModelForCausalLM
 
-PAGE = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parent.parent / "docs" / "guide/tutorial.md").read_text(encoding="utf-8")
 SMALL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "./tiny",
     "steps = 30": "steps = 2",

@@ -10,21 +10,21 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend
-from grouptune.distributed.workers import ALONE
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.engine.engine import Engine
+from grouptune.engine.parallel.workers import ALONE
+from grouptune.engine.sampling.generate import Batching
+from grouptune.engine.scoring.backward import Updater
+from grouptune.engine.scoring.scorers import TreeScorer
+from grouptune.engine.startup.assembly import padded_path, tree_path
+from grouptune.engine.startup.probe import probe
 from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.methods.grpo.losses import Objective
 from grouptune.methods.protocol import Stopwatch
 from grouptune.models.head import Head
 from grouptune.models.policy import Policy, transformer_blocks
-from grouptune.models.probe import probe
-from grouptune.models.scorers import TreeScorer
 from grouptune.models.vision.inputs import Vision
 from grouptune.models.weights import MasterWeights
-from grouptune.objectives.losses import Objective
-from grouptune.sampling.generate import Batching
-from grouptune.training.assembly import padded_path, tree_path
-from grouptune.training.engine import Engine
-from grouptune.training.update import Updater
 
 # `make gpu-check` runs the equivalence tests with this set to "cuda".
 DEVICE = torch.device(os.environ.get("GROUPTUNE_TEST_DEVICE", "cpu"))
@@ -161,7 +161,7 @@ def save_model(folder, family="llama", tokenizer=None, **changes):
 
 def backend(tuned=True, dtype="float32"):
     chosen = choose_backend(DEVICE, dtype)
-    return chosen if tuned else chosen.keeping(())
+    return chosen if tuned else chosen.with_fast_paths(())
 
 
 def engine(
@@ -172,9 +172,9 @@ def engine(
     With `batching`, it takes the padded path even if it could share.
     """
     on, budget = on or backend(), Budget(budget)
-    vision = processor and Vision(model, processor, on.keeping(()), 0, graph_bytes)
+    vision = processor and Vision(model, processor, on.with_fast_paths(()), 0, graph_bytes)
     blocks = transformer_blocks(model) if checkpointed else ()
-    policy, can_share = probe(Policy(model, on.keeping(()), Head.of(model, vocabulary), vision, blocks))
+    policy, can_share = probe(Policy(model, on.with_fast_paths(()), Head.of(model, vocabulary), vision, blocks))
     path = tree_path if can_share and not batching else partial(padded_path, batching or Batching.SHARED_PREFILL)
     weights = MasterWeights(model, on.dtype)
     return Engine(*path(policy.on(on), None if checkpointed else budget), weights, ALONE, budget)
@@ -224,15 +224,15 @@ def random_episodes(seed, longest=30):
 
 
 def stock_logits(model, item, vocabulary=None):
-    """The model's own forward pass on one episode: [chosen tokens, vocabulary]."""
+    """The model's own forward pass on one episode: [loss tokens, vocabulary]."""
     logits = model(input_ids=torch.tensor([item.tokens], device=model.device), use_cache=False).logits
-    return logits[0, [position - 1 for position in item.chosen], :vocabulary].float()
+    return logits[0, [position - 1 for position in item.loss_positions], :vocabulary].float()
 
 
 def stock_logprobs(model, episodes, temperature=1.0, vocabulary=None):
     by_episode = [(stock_logits(model, item, vocabulary) / temperature).log_softmax(-1) for item in episodes]
     return torch.cat(
-        [rows[range(len(rows)), item.chosen_tokens] for rows, item in zip(by_episode, episodes, strict=True)]
+        [rows[range(len(rows)), item.loss_tokens] for rows, item in zip(by_episode, episodes, strict=True)]
     )
 
 

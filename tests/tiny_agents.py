@@ -3,13 +3,13 @@
 import tiny
 import torch
 
-from grouptune.data.codec import Codec
+from grouptune.data.chat.codec import Codec
+from grouptune.engine.sampling.completions import Completion
+from grouptune.engine.startup.starting import model_info, starting_learner
 from grouptune.methods.protocol import Stopwatch
 from grouptune.recipe.loading import load_recipe
-from grouptune.runlog.state import TrainerState
-from grouptune.sampling.completions import Completion
+from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
-from grouptune.training.starting import model_info, starting_learner
 
 TOOL_TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"

@@ -4,11 +4,11 @@ import math
 
 import tiny
 
-from grouptune.data.table import Table
-from grouptune.episodes import Answer, Prompt
-from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.core.episodes import Answer, Prompt
+from grouptune.data.sources.table import Table
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
+from grouptune.rewards.settings import RewardSettings
 
 
 def answers(*texts, lead_in="", line=1, content="Q", **row):

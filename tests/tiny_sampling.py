@@ -2,8 +2,8 @@
 
 import pytest
 
-from grouptune.sampling.completions import Completion, Request, StopRules
-from grouptune.sampling.draws import Distribution
+from grouptune.engine.sampling.completions import Completion, Request, StopRules
+from grouptune.engine.sampling.draws import Distribution
 
 NEVER = StopRules(frozenset())
 LONG = tuple(range(5, 45))
@@ -39,7 +39,7 @@ class Conversations:
             self._pending.append((number % 3, self._turn((*episode.tokens, 8, 9, 10), number, turn + 1), completion))
 
     def play(self, engine, rules=NEVER, how=None, batch_size=8):
-        engine.sampler.write(self, how or Distribution(), rules, batch_size)
+        engine.sampler.generate(self, how or Distribution(), rules, batch_size)
         return [episode for _, episode in sorted(self.episodes.items())]
 
     def _turn(self, prompt, number, turn):

@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. All modules below this one are 
 
 from typing import TYPE_CHECKING, Any
 
-from grouptune.errors import InputError, TrainingError
+from grouptune.core.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from grouptune.training.api import evaluate, export, train

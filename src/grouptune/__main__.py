@@ -1,3 +1,3 @@
-from grouptune.cli import app
+from grouptune.commands import app
 
 app(prog_name="grouptune")

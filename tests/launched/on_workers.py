@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import grouptune
-from grouptune.training.optimizer import Optimizer
+from grouptune.engine.optimizer import Optimizer
 
 save, outcomes = Optimizer.save, {}
 

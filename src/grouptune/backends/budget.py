@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from grouptune.backends.protocol import Backend
-from grouptune.redaction import warn_redacted
+from grouptune.core.redaction import warn_redacted
 
 log = logging.getLogger(__name__)
 

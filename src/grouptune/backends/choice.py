@@ -11,7 +11,7 @@ from grouptune.backends.mps.backend import MpsBackend
 from grouptune.backends.protocol import Backend
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.backends.trials import remembered, step_seconds
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -97,7 +97,7 @@ class Backend(Protocol):
     def name(self) -> str:
         """For the user, such as "cpu backend (AVX2), float32"."""
 
-    def keeping(self, fast_paths: Collection[FastPath]) -> Self:
+    def with_fast_paths(self, fast_paths: Collection[FastPath]) -> Self:
         """A copy with only these of its fast paths. With none, it gives the reference's numbers."""
 
     def total_memory(self) -> int:

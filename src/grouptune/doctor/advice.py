@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from grouptune.doctor.findings import Finding, Severity
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.series import Series
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import RunLog
 
 # In a recipe, and in TRL or the transformers Trainer.
 OPTIONS = {

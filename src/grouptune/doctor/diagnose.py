@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
+from grouptune.doctor.advice import ENTRIES
+from grouptune.doctor.checks import (  # noqa: F401 - they fill ENTRIES
     environments,
     finiteness,
     inputs,
@@ -15,12 +16,11 @@ from grouptune.doctor import (  # noqa: F401 - they fill ENTRIES
     stability,
     updates,
 )
-from grouptune.doctor.advice import ENTRIES
+from grouptune.doctor.checks.gains import held_out_gain, is_held_out_unchanged
+from grouptune.doctor.checks.levels import Standing, describe_levels, standing
 from grouptune.doctor.findings import SEVERITIES, Finding
-from grouptune.doctor.gains import held_out_gain, is_held_out_unchanged
-from grouptune.doctor.levels import Standing, describe_levels, standing
-from grouptune.runlog.names import Kind, Metric
-from grouptune.runlog.reading import RunLog
+from grouptune.doctor.readers.names import Kind, Metric
+from grouptune.doctor.readers.trainer_state import RunLog
 
 CODES = sorted(ENTRIES, key=lambda code: ENTRIES[code].rank)
 

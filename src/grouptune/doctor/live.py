@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from grouptune.doctor.checks.progress import AMPLE_STEPS
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.doctor.progress import AMPLE_STEPS
-from grouptune.runlog.reading import NO_SETTINGS, Dialect, RunLog
+from grouptune.doctor.readers.trainer_state import NO_SETTINGS, Dialect, RunLog
 
 # A check reads the whole log. Checking when it has grown by a fixed share keeps the total cost linear.
 GROWTH_BETWEEN_CHECKS = 1.04

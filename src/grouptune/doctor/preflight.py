@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from grouptune.doctor.advice import finding
+from grouptune.doctor.checks.levels import role_of
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.doctor.levels import role_of
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.samples import SavedGroup
+from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.runs.samples import SavedGroup
 
 # The diagnoses of a log that need no trend.
 IMMEDIATE = ("nonfinite", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import stdtr, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
-from grouptune.runlog.series import Series, Values
+from grouptune.doctor.readers.series import Series, Values
 
 MIN_ROWS = 10  # fewer say too little about the noise
 MAD_TO_DEVIATION = 1.4826

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from grouptune.episodes import Episode, Image, Prompt
+from grouptune.core.episodes import Episode, Image, Prompt
+from grouptune.doctor.readers.series import Values
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.baselines import MIN_ROWS, Comparison
-from grouptune.runlog.series import Values
-from grouptune.runlog.state import TrainerState
+from grouptune.runs.baselines import MIN_ROWS, Comparison
+from grouptune.runs.state import TrainerState
 
 Shown = TypeVar("Shown", Prompt, Episode)
 

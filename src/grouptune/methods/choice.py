@@ -4,22 +4,22 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples
-from grouptune.data.preferences import MarkedExamples, RankedExamples, RewardExamples
-from grouptune.data.row_kinds import require_rows_for_method
-from grouptune.data.supervised import SupervisedExamples
-from grouptune.data.table import Table
+from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.preferences import MarkedExamples, RankedExamples, RewardExamples
+from grouptune.data.layouts.row_kinds import require_rows_for_method
+from grouptune.data.layouts.supervised import SupervisedExamples
+from grouptune.data.sources.table import Table
 from grouptune.methods.distillation.method import GivenDistillation, SampledDistillation
 from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.preference.dpo import Dpo
 from grouptune.methods.preference.kto import Kto
 from grouptune.methods.preference.reward import RewardModelling
 from grouptune.methods.protocol import Method, Ranks
-from grouptune.methods.rloo import Rloo
-from grouptune.methods.scored_sft import ScoredSft
-from grouptune.methods.sft import Sft
-from grouptune.models.loading import ModelInfo
+from grouptune.methods.rloo.method import Rloo
+from grouptune.methods.sft.method import Sft
+from grouptune.methods.sft.scored import ScoredSft
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
 
 log = logging.getLogger(__name__)

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.protocol import Backend
-from grouptune.episodes import Episode
-from grouptune.models.scorers import Reader, Scorer, TokenScores
-from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import Metrics, TrainerState
-from grouptune.runlog.tied_rows import GroupRewards
-from grouptune.sampling.protocol import Sampler
+from grouptune.core.episodes import Episode
+from grouptune.engine.sampling.protocol import Sampler
+from grouptune.engine.scoring.scorers import Reader, Scorer, TokenScores
+from grouptune.runs.samples import SavedGroup
+from grouptune.runs.state import Metrics, TrainerState
+from grouptune.runs.tied_rows import GroupRewards
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
 
 T = TypeVar("T")
-Record = dict[str, Tensor]  # what a step's metrics are made of: mostly one value for each chosen token
+Record = dict[str, Tensor]  # what a step's metrics are made of: mostly one value for each loss token
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class Batch(ABC):
     uses_dropout: ClassVar[bool]
     asks_for_reference: ClassVar[bool] = True  # in each `MicroBatch`. False if `collect` has scored the reference
     episodes: Sequence[Episode]
-    weights: Tensor  # [episodes]: what each chosen token counts for. Fixed for the whole step, so micro-batches add up
+    weights: Tensor  # [episodes]: what each loss token counts for. Fixed for the whole step, so micro-batches add up
     temperature: float = 1.0
     diagnostics: bool = False  # asks for the entropies and hits of `TokenScores`
     metrics: Metrics = field(default_factory=dict)  # of collecting it
     samples: Sequence[SavedGroup] = ()
     rewards_by_row: Sequence[GroupRewards] = ()  # of every group drawn for it, also those that resampling replaced
     sampled_by: Sequence[int] = ()  # the rank of the worker that sampled each episode
-    rows: Sequence[int] = ()  # a number for each episode. Those with the same one share a micro-batch and a worker
+    group_ids: Sequence[int] = ()  # a number for each episode. Those with the same one share a micro-batch and a worker
 
     def unmasked(self) -> list[int]:
         """The indices of the episodes that count in the step."""
@@ -80,8 +80,8 @@ class Batch(ABC):
         return {"weights": self.weights.tolist()}
 
     def by_token(self, values: Tensor, part: MicroBatch) -> Tensor:
-        """From one value for each episode of the batch to one for each chosen token of the part, in fp32."""
-        lengths = torch.tensor([len(self.episodes[index].chosen) for index in part.members])
+        """From one value for each episode of the batch to one for each loss token of the part, in fp32."""
+        lengths = torch.tensor([len(self.episodes[index].loss_positions) for index in part.members])
         return values[part.members].repeat_interleave(lengths).float().to(part.scores.logprobs.device)
 
 

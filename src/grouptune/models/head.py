@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend, Projection
-from grouptune.models.adapters import leading_virtual_tokens
-from grouptune.models.patching import Patch, Stage, patched, replacing
-from grouptune.models.summaries import Summaries, summarise_logits, summarise_projection
+from grouptune.engine.scoring.summaries import Summaries, summarise_logits, summarise_projection
+from grouptune.models.lora.adapters import leading_virtual_tokens
+from grouptune.models.patches.install import Patch, Stage, patched, replacing
 
 DESCRIBED_ROWS = 64
 TINY_LOGIT, HUGE_LOGIT = 2.0**-10, 2.0**20  # a soft cap leaves the first as it is, and makes the second the cap

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grouptune.backends.protocol import Backend
-from grouptune.episodes import Image
+from grouptune.core.episodes import Image
 from grouptune.models.head import Head
-from grouptune.models.layers import kernel_patches
-from grouptune.models.patching import Patch, Stage, patched
+from grouptune.models.patches.install import Patch, Stage, patched
+from grouptune.models.patches.layers import kernel_patches
 from grouptune.models.vision.inputs import Vision
 
 

@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.dynamic_module_utils import custom_object_save
 
-from grouptune.errors import InputError
-from grouptune.models.adapter_bases import base_fingerprint, record_base, require_same_base
-from grouptune.models.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model, has_virtual_tokens
-from grouptune.models.sources import cached_source
+from grouptune.core.errors import InputError
+from grouptune.models.loading.sources import cached_source
+from grouptune.models.lora.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model, has_virtual_tokens
+from grouptune.models.lora.base_models import base_fingerprint, record_base, require_same_base
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
 MODEL_FILE = "model.safetensors"

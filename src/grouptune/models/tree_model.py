@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from grouptune.backends.budget import Budget
-from grouptune.episodes import Image
-from grouptune.models.activation_cache import ActivationCache
+from grouptune.core.episodes import Image
 from grouptune.models.mixers.protocol import MixerPlan, NodeCache
 from grouptune.models.mixers.recurrent import RecurrentMixer
 from grouptune.models.mixers.registry import mixers_for
-from grouptune.models.patching import Patch
+from grouptune.models.patches.activation_cache import ActivationCache
+from grouptune.models.patches.install import Patch
+from grouptune.models.patches.positions import at_positions, position_tables
 from grouptune.models.policy import Policy
-from grouptune.models.positions import at_positions, position_tables
 from grouptune.tree.prefix_tree import Run
 
 

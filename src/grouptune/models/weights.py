@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from grouptune import interrupts
 from grouptune.backends.gradients import gradient_of
 from grouptune.backends.protocol import Backend
+from grouptune.core import interrupts
 
 SAMPLED_PER_TENSOR = 256
 ALIGNMENT = 128  # values. A reduction's rounding may depend on where its tensor starts

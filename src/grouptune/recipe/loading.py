@@ -11,12 +11,12 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from grouptune.errors import InputError, suggestion
+from grouptune.core.errors import InputError, suggestion
+from grouptune.core.fields import Section
+from grouptune.core.redaction import redacted
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
-from grouptune.recipe.fields import Section
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import RECIPE_FILE, named_run, require_whole, stored_values
-from grouptune.redaction import redacted
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Override = str | tuple[str, Any]  # "key=value", or the two parsed

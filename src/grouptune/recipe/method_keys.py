@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from grouptune.errors import InputError
-from grouptune.recipe.fields import Section
+from grouptune.core.errors import InputError
+from grouptune.core.fields import Section
 from grouptune.recipe.settings import Recipe
 
 REINFORCING = ("grpo", "rloo")

@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from grouptune.errors import InputError, suggestion
+from grouptune.core.errors import InputError, suggestion
 
 STARTERS = {
     folder.name: folder

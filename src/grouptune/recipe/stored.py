@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from pydantic_core import to_jsonable_python
 
-from grouptune.errors import InputError
-from grouptune.recipe.fields import Section
+from grouptune.core.errors import InputError
+from grouptune.core.fields import Section
 from grouptune.recipe.settings import Recipe
 
 RECIPE_FILE = "recipe.json"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 from grouptune.recipe.loading import RecipeSource, load_recipe, override_key, parse_override
 from grouptune.recipe.settings import Recipe
 

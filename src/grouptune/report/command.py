@@ -6,14 +6,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from grouptune.core.errors import InputError
+from grouptune.core.files import to_json
 from grouptune.doctor.diagnose import Diagnosis, diagnose
 from grouptune.doctor.findings import SEVERITIES
-from grouptune.errors import InputError
+from grouptune.doctor.readers.trainer_state import RunLog, read_log
 from grouptune.report.ranking import rank_runs, ranking_text
 from grouptune.report.summary import print_summary
 from grouptune.report.wording import one_line
-from grouptune.runlog.files import to_json
-from grouptune.runlog.reading import RunLog, read_log
 
 
 def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str | None) -> int:

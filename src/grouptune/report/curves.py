@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from grouptune.doctor.readers.names import REWARD_FAILURES, Metric
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.results import held_out_rewards, standard_error_names
-from grouptune.runlog.names import REWARD_FAILURES, Metric
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.series import Series
 
 MOST_REWARD_CHARTS = 64  # further rewards are among the other metrics
 HELD_OUT = ", held out"  # ends a label

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from grouptune.core.errors import InputError
 from grouptune.doctor.diagnose import diagnose
-from grouptune.errors import InputError
+from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.page import write_report
-from grouptune.runlog.reading import RunLog
 
 TIME_SHARE = 0.01  # of the run's time, at most, goes into writes that are only due to a new row
 

@@ -11,16 +11,16 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from grouptune.core.errors import InputError
+from grouptune.core.files import write_file
 from grouptune.doctor.diagnose import Diagnosis
-from grouptune.errors import InputError
+from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report import plots, results, wording
 from grouptune.report.answers import sampled_answers
 from grouptune.report.curves import Chart, charts_of, has_one_reward, is_held_out, other_metrics, reward_names
 from grouptune.report.plots import Plot, Run
 from grouptune.report.ranking import rank_runs, run_labels
 from grouptune.report.terminal import escaped
-from grouptune.runlog.files import write_file
-from grouptune.runlog.reading import RunLog
 
 ASSETS = Path(__file__).parent / "assets"
 # How the report of every version begins. The title lists the runs, so it may be long.

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.doctor.diagnose import Diagnosis
+from grouptune.doctor.readers.names import Metric
+from grouptune.doctor.readers.series import Series, Values
+from grouptune.doctor.readers.trainer_state import LARGEST_VALUE, RunLog
 from grouptune.report import results, wording
 from grouptune.report.curves import HELD_OUT, Chart, is_held_out
-from grouptune.runlog.names import Metric
-from grouptune.runlog.reading import LARGEST_VALUE, RunLog
-from grouptune.runlog.series import Series, Values
 
 MOST_POINTS = 2000  # of one curve
 MIN_ROWS_TO_SMOOTH = 40

@@ -10,14 +10,14 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.doctor.readers.names import Metric
+from grouptune.doctor.readers.trainer_state import RunLog, read_log
 from grouptune.report import results
 from grouptune.report.recipes import ABSENT, SavedRecipe, differing, differing_settings, saved_recipe
 from grouptune.report.results import HeldOut
 from grouptune.report.wording import one_line
-from grouptune.runlog.names import Metric
-from grouptune.runlog.reading import RunLog, read_log
-from grouptune.runlog.state import STATE_FILE
+from grouptune.runs.state import STATE_FILE
 
 MOST_SETTINGS_BESIDE = 4  # more are listed apart from the results
 LONGEST_VALUE = 40  # in the terminal

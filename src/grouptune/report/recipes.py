@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grouptune.runlog.names import Metric
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.recipe_facts import RECIPE_FILE, recipe_facts
+from grouptune.doctor.readers.names import Metric
+from grouptune.doctor.readers.recipe_facts import RECIPE_FILE, recipe_facts
+from grouptune.doctor.readers.trainer_state import RunLog
 
 ABSENT = "-"  # for a key that a run does not have
 Settings = Mapping[str, Any]

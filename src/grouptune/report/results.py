@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from grouptune.doctor.findings import figure
+from grouptune.doctor.readers.names import Metric
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import LARGEST_VALUE, RunLog
 from grouptune.report.recipes import saved_recipe
-from grouptune.runlog.names import Metric
-from grouptune.runlog.reading import LARGEST_VALUE, RunLog
-from grouptune.runlog.series import Series
 
 MOST_ROWS_AVERAGED = 5
 MEAN = "mean of steps "

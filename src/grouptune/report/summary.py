@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from grouptune.doctor.diagnose import Diagnosis
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import LARGEST_VALUE, RunLog
 from grouptune.report import results, wording
 from grouptune.report.curves import Chart, charts_of, other_metrics
-from grouptune.runlog.reading import LARGEST_VALUE, RunLog
-from grouptune.runlog.series import Series
 
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "_.-~=+*#"

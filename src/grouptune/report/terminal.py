@@ -11,8 +11,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from grouptune.redaction import redacted
-from grouptune.runlog.samples import SavedAnswer, SavedGroup, prompt_text
+from grouptune.core.redaction import redacted
+from grouptune.runs.samples import SavedAnswer, SavedGroup, prompt_text
 
 # All that would move, reorder or hide text. Tabs, line ends and the joiners that emoji and Persian need stay.
 CONTROL_CHARACTERS = re.compile(

@@ -6,10 +6,10 @@ import numpy as np
 
 from grouptune.doctor.diagnose import Diagnosis
 from grouptune.doctor.findings import Finding
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.results import describe_kept_model
 from grouptune.report.terminal import printable
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.series import Series
 
 KINDS = {
     "rl": "RL run",

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from grouptune import interrupts
-from grouptune.episodes import Answer
-from grouptune.errors import RowError
+from grouptune.core import interrupts
+from grouptune.core.episodes import Answer
+from grouptune.core.errors import RowError
 from grouptune.rewards.protocol import Context, Reward
-from grouptune.rewards.threads import CallTimeout, map_concurrently
-from grouptune.usercode import contained
+from grouptune.usercode.calling import contained
+from grouptune.usercode.threads import CallTimeout, map_concurrently
 
 QUICK_RETRIES = 3  # later ones wait for 1, 2, 4, ... seconds
 LONGEST_PAUSE = 30.0

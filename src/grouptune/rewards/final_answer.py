@@ -2,7 +2,7 @@
 
 import re
 
-from grouptune.episodes import THINK_TAGS, Answer
+from grouptune.core.episodes import THINK_TAGS, Answer
 
 REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
 REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")

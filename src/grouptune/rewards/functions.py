@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from grouptune.episodes import Answer, Chat
-from grouptune.errors import InputError, suggestion
-from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.core.episodes import Answer, Chat
+from grouptune.core.errors import InputError, suggestion
 from grouptune.rewards.calls import QUICK_RETRIES, Plan, listed
 from grouptune.rewards.protocol import Context
-from grouptune.rewards.threads import within
-from grouptune.usercode import finished
+from grouptune.rewards.settings import RewardSettings
+from grouptune.usercode.calling import finished
+from grouptune.usercode.threads import within
 
 PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 KEYS = ("options", "timeout", "retries", "per_answer", "concurrency")  # of its [[rewards]] table
@@ -53,7 +53,7 @@ class FunctionReward:
             **{column: [answer.prompt.row.get(column) for answer in answers] for column in columns},
             "prompts": [answer.prompt.content for answer in answers],
             "completions": [_completion(answer) for answer in answers],
-            "completion_ids": [list(answer.episode.tokens[answer.episode.chosen[0] :]) for answer in answers],
+            "completion_ids": [list(answer.episode.tokens[answer.episode.loss_positions[0] :]) for answer in answers],
             "trainer_state": context.trainer_state,
             "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: context.columns.setdefault(column, []).extend(values),

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from grouptune.episodes import Row, is_missing
-from grouptune.errors import InputError
+from grouptune.core.episodes import Row, is_missing
+from grouptune.core.errors import InputError
 from grouptune.rewards.protocol import Setup
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from grouptune.episodes import Answer, Row
-from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.core.episodes import Answer, Row
+from grouptune.rewards.settings import RewardSettings
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,18 @@
 import importlib
 import pkgutil
 from collections.abc import Sequence
-from pathlib import Path
 
-from grouptune.errors import InputError, suggestion
-from grouptune.recipe.fields import callable_name
-from grouptune.recipe.reward_settings import RewardSettings
+from grouptune.core.errors import InputError, suggestion
+from grouptune.core.fields import callable_name
+from grouptune.rewards import builtin
 from grouptune.rewards.functions import KEYS, FunctionReward
 from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, Setup
-from grouptune.usercode import Importer
+from grouptune.rewards.settings import RewardSettings
+from grouptune.usercode.calling import Importer
 
-for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+for _module in pkgutil.iter_modules(builtin.__path__):
     if not _module.name.endswith("_worker"):  # those run in processes of their own
-        importlib.import_module(f"{__package__}.{_module.name}")
+        importlib.import_module(f"{builtin.__name__}.{_module.name}")
 
 
 def check_reward(reward: RewardSettings) -> None:

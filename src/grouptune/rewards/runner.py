@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune import interrupts
-from grouptune.episodes import Answer
-from grouptune.errors import Outage
-from grouptune.redaction import redacted, warn_redacted
+from grouptune.core import interrupts
+from grouptune.core.episodes import Answer
+from grouptune.core.errors import Outage
+from grouptune.core.redaction import redacted, warn_redacted
 from grouptune.rewards.calls import Calls, Outcome
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Context, Reward
-from grouptune.rewards.threads import in_background
+from grouptune.usercode.threads import in_background
 
 log = logging.getLogger(__name__)
 

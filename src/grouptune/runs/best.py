@@ -4,9 +4,9 @@ import logging
 import math
 from pathlib import Path
 
-from grouptune.errors import InputError, suggestion
-from grouptune.runlog.state import TrainerState
+from grouptune.core.errors import InputError, suggestion
 from grouptune.runs.checkpoints import checkpoint_path, open_checkpoint
+from grouptune.runs.state import TrainerState
 
 log = logging.getLogger(__name__)
 

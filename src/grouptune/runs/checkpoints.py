@@ -11,10 +11,10 @@ from typing import Any
 
 import xxhash
 
-from grouptune.errors import InputError
-from grouptune.models.adapter_bases import BASE_FILE
-from grouptune.runlog.files import PARTIAL, remove_folder, to_json
-from grouptune.runlog.state import STATE_FILE, TrainerState
+from grouptune.core.errors import InputError
+from grouptune.core.files import PARTIAL, remove_folder, to_json
+from grouptune.models.lora.base_models import BASE_FILE
+from grouptune.runs.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / f"checkpoint-{step}"
 
 
-def seal(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
+def write_manifest(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
     """Write ENGINE_FILE: the engine's own state, and each file's size and checksum for detecting damage later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes.pop(BASE_FILE, None)  # which the user may delete

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its saved recipe and its final model. docs/runs.md gives the layout."""
+"""A run's folder: its lock, its saved recipe and its final model. docs/reference/runs.md gives the layout."""
 
 import json
 import logging
@@ -13,19 +13,19 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from grouptune.distributed.workers import Workers
-from grouptune.errors import InputError
-from grouptune.models.fingerprints import Fingerprint
-from grouptune.recipe.fields import is_address
+from grouptune.core.errors import InputError
+from grouptune.core.fields import is_address
+from grouptune.core.files import PARTIAL, to_json, write_file
+from grouptune.core.redaction import redacted
+from grouptune.doctor.readers.recipe_facts import RECIPE_FILE
+from grouptune.engine.parallel.workers import Workers
+from grouptune.models.loading.fingerprints import Fingerprint
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import relocated
-from grouptune.redaction import redacted
-from grouptune.runlog.files import PARTIAL, to_json, write_file
-from grouptune.runlog.recipe_facts import RECIPE_FILE
-from grouptune.runlog.state import STATE_FILE, TrainerState
 from grouptune.runs.checkpoints import FINAL_FOLDER
-from grouptune.runs.origins import START, Origin, find_changes, find_origins, is_same
-from grouptune.runs.places import require_possible_folder
+from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
+from grouptune.runs.output_paths import require_possible_folder
+from grouptune.runs.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from grouptune.errors import InputError
-from grouptune.models.adapter_bases import BASE_FILE, require_same_base
-from grouptune.models.fingerprints import network_fingerprint
-from grouptune.models.sources import Source
+from grouptune.core.errors import InputError
+from grouptune.models.loading.fingerprints import network_fingerprint
+from grouptune.models.loading.sources import Source
+from grouptune.models.lora.base_models import BASE_FILE, require_same_base
 from grouptune.runs.checkpoints import FINAL_FOLDER
+from grouptune.runs.fingerprints import START, find_changes, find_origins
 from grouptune.runs.folder import SavedRun, is_run
-from grouptune.runs.origins import START, find_changes, find_origins
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
-from grouptune.distributed.workers import launched_workers, propagating_failures
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.core.files import writing_folder
+from grouptune.engine.parallel.workers import launched_workers, propagating_failures
+from grouptune.engine.startup.starting import model_info, starting_learner
+from grouptune.export.model_folder import export_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.files import writing_folder
-from grouptune.runlog.state import TrainerState
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
 from grouptune.runs.folder import RunFolder, locked
-from grouptune.shipping.export import export_model
+from grouptune.runs.state import TrainerState
 from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job
@@ -23,7 +24,6 @@ from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
 from grouptune.training.run_start import recall_best, record_start
-from grouptune.training.starting import model_info, starting_learner
 from grouptune.training.trackers import Trackers, tracker_callbacks
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def _run(
         loop.run()
         with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
             learner.save(final)
-            loop.seal(final, loop.stopped_by)
+            loop.write_manifest(final, loop.stopped_by)
             workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 

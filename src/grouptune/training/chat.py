@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grouptune.data.chats import with_text_appended
-from grouptune.data.table import Table
-from grouptune.episodes import Answer, Chat, Row
-from grouptune.errors import InputError
+from grouptune.core.episodes import Answer, Chat, Row
+from grouptune.core.errors import InputError
+from grouptune.data.chat.messages import with_text_appended
+from grouptune.data.sources.table import Table
 from grouptune.training.generation import Writer
 from grouptune.training.run_context import running
 from grouptune.training.saved_model import changed

@@ -10,27 +10,27 @@ from pathlib import Path
 
 import torch
 
-from grouptune.data.examples import IMAGE_COLUMNS, Examples, require_text
-from grouptune.data.files import load_table
-from grouptune.data.sources import load_source
+from grouptune.core.episodes import Answer, Episode, Stop
+from grouptune.core.errors import InputError
+from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples, require_text
+from grouptune.data.sources.files import load_table
+from grouptune.data.sources.loading import load_source
 from grouptune.doctor.preflight import count_ties, preflight, tally
-from grouptune.episodes import Answer, Episode, Stop
-from grouptune.errors import InputError
-from grouptune.objectives.advantages import weighted_total
+from grouptune.doctor.readers.recipe_facts import recipe_facts
+from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.engine.startup.starting import model_info, starting_learner
+from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable
 from grouptune.report.wording import describe_finding
-from grouptune.rewards.boxes import BoxReward
+from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
-from grouptune.runlog.reading import RunLog
-from grouptune.runlog.recipe_facts import recipe_facts
-from grouptune.runlog.samples import SavedAnswer, SavedGroup
-from grouptune.runlog.state import Metrics, TrainerState, merge_rows
+from grouptune.runs.samples import SavedAnswer, SavedGroup
+from grouptune.runs.state import Metrics, TrainerState, merge_rows
 from grouptune.training.input_view import describe_input
 from grouptune.training.job import Job, make_codec
 from grouptune.training.run_context import running
-from grouptune.training.starting import model_info, starting_learner
 from grouptune.training.trial import Trial, run_trial
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,12 @@ def score_answers(recipe: Recipe, file: Path) -> str:
     )
     saved = [
         SavedAnswer(
-            answer.text, len(answer.episode.chosen), Stop.TOKEN, total, dict(zip(rewards, values, strict=True)), {}
+            answer.text,
+            len(answer.episode.loss_positions),
+            Stop.TOKEN,
+            total,
+            dict(zip(rewards, values, strict=True)),
+            {},
         )
         for answer, total, values in zip(answers, totals.tolist(), scores.values.tolist(), strict=True)
     ]

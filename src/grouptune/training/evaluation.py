@@ -8,17 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grouptune.data.json_template import CompletionTemplate
-from grouptune.data.questions import with_chats_split
-from grouptune.data.table import Table
-from grouptune.distributed.workers import launched_workers, propagating_failures
-from grouptune.episodes import Row
-from grouptune.errors import InputError
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError
+from grouptune.data.layouts.json_template import CompletionTemplate
+from grouptune.data.layouts.questions import with_chats_split
+from grouptune.data.sources.table import Table
+from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import named_run, stored_digests
-from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runs.samples import SavedGroup
+from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
 from grouptune.training.predictions import check_target, records, write_predictions
 from grouptune.training.saved_model import SavedModel, find_model

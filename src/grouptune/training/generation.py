@@ -10,25 +10,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from grouptune.data.examples import IMAGE_COLUMNS, Examples
-from grouptune.data.questions import CHAT_COLUMNS, with_chats_split
-from grouptune.data.sources import load_source
-from grouptune.data.table import Table
-from grouptune.data.template import Template
-from grouptune.distributed.workers import ALONE, Workers, launched_workers, propagating_failures
-from grouptune.episodes import Row
-from grouptune.errors import InputError
-from grouptune.methods.grpo.groups import Rollout
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError
+from grouptune.core.fields import is_generated
+from grouptune.core.image_settings import ImageSettings
+from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples
+from grouptune.data.layouts.questions import CHAT_COLUMNS, with_chats_split
+from grouptune.data.layouts.template import Template
+from grouptune.data.settings import DataSettings
+from grouptune.data.sources.loading import load_source
+from grouptune.data.sources.table import Table
+from grouptune.engine.parallel.workers import ALONE, Workers, launched_workers, propagating_failures
 from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Stopwatch
-from grouptune.recipe.fields import is_generated
 from grouptune.recipe.loading import override_key
-from grouptune.recipe.settings import DataSettings, ImageSettings, Recipe
+from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import named_run
-from grouptune.runlog.samples import SAMPLES_FOLDER
-from grouptune.runlog.state import TrainerState
-from grouptune.runs.export import newest_model
+from grouptune.rollouts.groups import Rollout
+from grouptune.runs.latest_model import newest_model
 from grouptune.runs.lineage import run_of
+from grouptune.runs.samples import SAMPLES_FOLDER
+from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 from grouptune.training.predictions import Record, records
 from grouptune.training.run_context import running

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from transformers import TrainerControl
 
+from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.methods.protocol import Evaluator
-from grouptune.recipe.settings import RunSettings
-from grouptune.runlog.reading import Dialect
-from grouptune.runlog.state import TrainerState
+from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
+from grouptune.training.settings import RunSettings
 from grouptune.training.trackers import Trackers
 
 

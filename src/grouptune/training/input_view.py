@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from grouptune.data.codec import Codec
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.data.chat.codec import Codec
 from grouptune.report.terminal import quoted
 from grouptune.training.job import Job
 
@@ -21,7 +21,7 @@ def describe_input(job: Job, example: Sequence[Episode]) -> str:
         lines = ["A row, as the model reads it. Each text is scored at its last token:"]
     for number, episode in enumerate(example):
         lines += [WORSE if job.recipe.method in ("dpo", "reward") else APART] * (number > 0)
-        shown = replace(episode, chosen=()) if job.recipe.method == "reward" else episode
+        shown = replace(episode, loss_positions=()) if job.recipe.method == "reward" else episode
         lines.append(quoted(_marked(job.codec, shown)))
     if spelt := sorted({token for episode in example for token in job.codec.spelt_out(episode.tokens)}):
         lines.append(f"Spelt out in ordinary tokens where the data or an answer has them: {' '.join(spelt)}")
@@ -32,7 +32,7 @@ def describe_input(job: Job, example: Sequence[Episode]) -> str:
 
 
 def _marked(codec: Codec, episode: Episode) -> str:
-    chosen, text = set(episode.chosen), ""
+    chosen, text = set(episode.loss_positions), ""
     for is_trained, places in groupby(range(len(episode.tokens)), key=chosen.__contains__):
         piece = codec.show([episode.tokens[place] for place in places]).translate(LOOK_ALIKES)
         text += f"{OPEN}{piece}{CLOSE}" if is_trained else piece

@@ -5,25 +5,25 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from grouptune.data.codec import Codec
-from grouptune.data.generated import EndlessTable
-from grouptune.data.images import ImageCodec
+from grouptune.core.episodes import Episode, Image
+from grouptune.core.errors import InputError
+from grouptune.data.chat.codec import Codec
+from grouptune.data.images.placeholders import ImageCodec
+from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.data.order import EndlessOrder, RowOrder
-from grouptune.data.row_hashes import pictures_digest
-from grouptune.data.sources import hold_out, load_source, warn_of_same_rows, warn_of_suspect_cells
-from grouptune.data.supervised import AnswerExamples
-from grouptune.data.table import Table
-from grouptune.distributed.workers import ALONE, Workers
-from grouptune.episodes import Episode, Image
-from grouptune.errors import InputError
+from grouptune.data.sources.generated import EndlessTable
+from grouptune.data.sources.loading import hold_out, load_source, warn_of_same_rows, warn_of_suspect_cells
+from grouptune.data.sources.row_hashes import pictures_digest
+from grouptune.data.sources.table import Table
+from grouptune.engine.parallel.workers import ALONE, Workers
+from grouptune.engine.startup.vocabularies import require_same_tokens
 from grouptune.methods.choice import build_method
-from grouptune.models.loading import ModelInfo
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.state import TrainerState
 from grouptune.runs.folder import PICTURES
+from grouptune.runs.state import TrainerState
 from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import warn_of_trained_rows
-from grouptune.training.vocabularies import require_same_tokens
 
 log = logging.getLogger(__name__)
 

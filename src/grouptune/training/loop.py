@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from transformers import TrainerControl, set_seed
 
-from grouptune import interrupts
-from grouptune.errors import InputError, Outage, RowError, TrainingError, first_line, suggestion
+from grouptune.core import interrupts
+from grouptune.core.errors import InputError, Outage, RowError, TrainingError, first_line, suggestion
+from grouptune.core.files import writing_folder
+from grouptune.engine.learner import Learner
+from grouptune.engine.optimizer import Optimizer
+from grouptune.engine.sampling.draws import random_key
 from grouptune.methods.protocol import Stopwatch
-from grouptune.models.noise import embedding_noise
+from grouptune.models.patches.neftune import embedding_noise
 from grouptune.models.vision.parts import rates_by_parameter
 from grouptune.report.terminal import describe_evaluation
-from grouptune.runlog.files import writing_folder
-from grouptune.runlog.samples import SavedGroup, write_samples
-from grouptune.runlog.state import Metrics, TrainerState, merge_rows
-from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, seal
-from grouptune.sampling.draws import random_key
+from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
+from grouptune.runs.samples import SavedGroup, write_samples
+from grouptune.runs.state import Metrics, TrainerState, merge_rows
 from grouptune.training.host import Host
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
-from grouptune.training.optimizer import Optimizer
 from grouptune.training.progress import Progress
 from grouptune.training.reporter import Reporter
 from grouptune.training.unscored import require_scores
@@ -262,7 +262,7 @@ class Loop:
                 self._learner.save_reference(folder)
             self._workers.on_rank_zero(lambda: self._progress.write(folder))
             self._workers.on_rank_zero(lambda: self._host.on("checkpoint", state, folder=folder))
-            self.seal(folder)
+            self.write_manifest(folder)
         self._can_save = True
         self._saved_step, kept = state.global_step, self._job.recipe.run.keep_checkpoints
         self._workers.on_rank_zero(lambda: prune(self._run, state.global_step, kept, spared=state.best_global_step))
@@ -273,11 +273,11 @@ class Loop:
     def _write_tied_rows(self) -> None:
         self._progress.ties.tied_rows(self.state.global_step, self._job.tables["data.train"].place).write(self._run)
 
-    def seal(self, folder: Path, stopped_by: str | None = None) -> None:
+    def write_manifest(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a model's folder, and record all that is in it."""
         budget = min(self._workers.gather(self._engine.budget.size))
         self._workers.on_rank_zero(lambda: self.state.write(folder))
-        self._workers.on_rank_zero(lambda: seal(folder, budget, self._learner.start.digest, stopped_by))
+        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, self._learner.start.digest, stopped_by))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         step = self.state.best_global_step

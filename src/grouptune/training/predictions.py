@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from grouptune.data.table import Table
-from grouptune.episodes import Row
-from grouptune.errors import InputError
-from grouptune.redaction import redacted
-from grouptune.runlog.files import PARTIAL, to_json
-from grouptune.runlog.samples import SavedAnswer, SavedGroup
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError
+from grouptune.core.files import PARTIAL, to_json
+from grouptune.core.redaction import redacted
+from grouptune.data.sources.table import Table
+from grouptune.runs.samples import SavedAnswer, SavedGroup
 
 log = logging.getLogger(__name__)
 

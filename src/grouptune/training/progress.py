@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from grouptune.episodes import Episode, Image, Stop
+from grouptune.core.episodes import Episode, Image, Stop
 from grouptune.methods.protocol import Batch, Method
-from grouptune.runlog.state import Metrics
-from grouptune.runlog.tied_rows import TieLedger
 from grouptune.runs.checkpoints import PROGRESS_FILE
+from grouptune.runs.state import Metrics
+from grouptune.runs.tied_rows import TieLedger
 
 
 @dataclass
@@ -46,4 +46,5 @@ class Progress:
 def _saved_episode(episode: Episode) -> dict[str, Any]:
     """Without the version of its weights: a checkpoint comes after an update, so that is never the present one."""
     fields = {name: value for name, value in vars(episode).items() if name != "weights_version"}
+    fields["chosen"] = fields.pop("loss_positions")
     return fields | {"images": episode.images[0].row if episode.images else None}

@@ -1,8 +1,8 @@
 """Checks the names in a recipe that other packages define: its rewards, its loss and the findings that stop it."""
 
+from grouptune.core.errors import InputError, suggestion
 from grouptune.doctor.diagnose import CODES
-from grouptune.errors import InputError, suggestion
-from grouptune.objectives.losses import LOSSES
+from grouptune.methods.grpo.losses import LOSSES
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import check_reward

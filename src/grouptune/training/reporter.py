@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from grouptune.doctor.live import Watch
+from grouptune.doctor.readers.recipe_facts import recipe_facts
+from grouptune.doctor.readers.trainer_state import Dialect, RunLog
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import ProgressView, describe_samples
 from grouptune.report.wording import describe_finding
-from grouptune.runlog.reading import Dialect, RunLog
-from grouptune.runlog.recipe_facts import recipe_facts
-from grouptune.runlog.samples import SavedGroup, drop_samples_after
-from grouptune.runlog.state import TrainerState
+from grouptune.runs.samples import SavedGroup, drop_samples_after
+from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 
 REPORT_FILE = "report.html"

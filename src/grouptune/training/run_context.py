@@ -9,7 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from grouptune.backends.reference.backend import is_out_of_memory
-from grouptune.errors import NO_ROOM, TrainingError
+from grouptune.core.errors import NO_ROOM, TrainingError
 
 
 @contextmanager

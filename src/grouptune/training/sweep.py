@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from grouptune.distributed.launchers import launched_world_size
-from grouptune.errors import InputError, TrainingError
+from grouptune.core.errors import InputError, TrainingError
+from grouptune.engine.parallel.launchers import launched_world_size
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.state import STATE_FILE
+from grouptune.runs.state import STATE_FILE
 from grouptune.training.api import run_recipe
 from grouptune.training.stages import Stage, check_stages
 

@@ -20,13 +20,13 @@ from transformers.integrations import (
 )
 from transformers.utils.generic import flatten_dict
 
-from grouptune.errors import InputError, first_line, suggestion
+from grouptune.core.errors import InputError, first_line, suggestion
+from grouptune.core.files import to_json
+from grouptune.core.redaction import redacted
 from grouptune.recipe.settings import Recipe
-from grouptune.redaction import redacted
 from grouptune.report.terminal import describe_samples
-from grouptune.runlog.files import to_json
-from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import TrainerState
+from grouptune.runs.samples import SavedGroup
+from grouptune.runs.state import TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from grouptune.data.generated import EndlessTable
-from grouptune.data.row_hashes import RowHashes, hash_rows
-from grouptune.data.table import Table
+from grouptune.core.files import PARTIAL
+from grouptune.data.sources.generated import EndlessTable
+from grouptune.data.sources.row_hashes import RowHashes, hash_rows
+from grouptune.data.sources.table import Table
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.files import PARTIAL
 from grouptune.runs.lineage import stages
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.engine.learner import Learner
+from grouptune.engine.optimizer import Optimizer
 from grouptune.methods.protocol import Batch, Method, Stopwatch
-from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import Metrics, TrainerState, merge_rows
+from grouptune.runs.samples import SavedGroup
+from grouptune.runs.state import Metrics, TrainerState, merge_rows
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
-from grouptune.training.optimizer import Optimizer
 
 MIN_ROWS = 4
 SFT_ROWS = 32
@@ -78,7 +78,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         batches.append(batch)
     later = method.late_in_training()
     later_seconds = stepper.step(later, 3, state)[2] if later else seconds
-    example = job.first_row_episodes() or [next(episode for episode in batches[0].episodes if episode.chosen)]
+    example = job.first_row_episodes() or [next(episode for episode in batches[0].episodes if episode.loss_positions)]
 
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:

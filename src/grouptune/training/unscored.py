@@ -7,11 +7,11 @@ import logging
 import math
 from collections.abc import Sequence
 
-from grouptune.episodes import is_missing
-from grouptune.errors import Outage
+from grouptune.core.episodes import is_missing
+from grouptune.core.errors import Outage
+from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.rewards.registry import reward_names
-from grouptune.runlog.reading import Dialect
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
 
 log = logging.getLogger(__name__)

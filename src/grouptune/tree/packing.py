@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from grouptune.episodes import Episode, Image
+from grouptune.core.episodes import Episode, Image
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
 # From tokens, their images and a length to [axes, length] position ids. None means that a position is the depth.
@@ -19,7 +19,7 @@ class PackedTree:
 
     tokens: list[int]
     runs: dict[tuple[int, ...], Run]  # of each distinct context
-    predictors: NDArray[np.int64]  # [chosen tokens of all episodes]: the node whose output predicts each
+    predictors: NDArray[np.int64]  # [loss tokens of all episodes]: the node whose output predicts each
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PaddedBatch:
 
     tokens: NDArray[np.int64]  # [sequences, length]
     mask: NDArray[np.int64]  # the same shape: 0 for padding
-    predictors: NDArray[np.int64]  # [chosen tokens of all episodes]: the flat position whose output predicts each
+    predictors: NDArray[np.int64]  # [loss tokens of all episodes]: the flat position whose output predicts each
 
 
 def pack_tree(episodes: Sequence[Episode], positions: Positions) -> PackedTree:
@@ -38,7 +38,7 @@ def pack_tree(episodes: Sequence[Episode], positions: Positions) -> PackedTree:
         nodes, new = tree.extend(ROOT, context)
         runs[context] = Run(np.array(nodes), len(nodes) - new, positions(context, images[context], len(context)))
         tokens += context[len(nodes) - new :]
-    predictors = [runs[episode.context].path[np.array(episode.chosen) - 1] for episode in episodes]
+    predictors = [runs[episode.context].path[np.array(episode.loss_positions) - 1] for episode in episodes]
     return PackedTree(tokens, runs, np.concatenate(predictors))
 
 
@@ -48,7 +48,7 @@ def pack_padded(episodes: Sequence[Episode]) -> PaddedBatch:
     width = max(map(len, rows))
     tokens = np.array([context + context[-1:] * (width - len(context)) for context in rows])
     mask = np.arange(width) < np.array([len(context) for context in rows])[:, None]
-    predictors = [rows[episode.context] * width + np.array(episode.chosen) - 1 for episode in episodes]
+    predictors = [rows[episode.context] * width + np.array(episode.loss_positions) - 1 for episode in episodes]
     return PaddedBatch(tokens, mask.astype(np.int64), np.concatenate(predictors))
 
 
@@ -60,7 +60,7 @@ def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in sorted(range(len(episodes)), key=lambda index: episodes[index].context):
         episode = episodes[index]
-        groups.setdefault(episode.tokens[: episode.chosen[0]], []).append(index)
+        groups.setdefault(episode.tokens[: episode.loss_positions[0]], []).append(index)
 
     batches: list[list[int]] = []
     tree = PrefixTree()

@@ -1,4 +1,4 @@
-"""TRL's interface on grouptune's loop. docs/switching.md lists what differs."""
+"""TRL's interface on grouptune's loop. docs/guide/switching.md lists what differs."""
 
 import sys
 

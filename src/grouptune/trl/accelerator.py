@@ -10,7 +10,7 @@ from accelerate import PartialState, utils
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from grouptune.distributed.workers import Workers
+from grouptune.engine.parallel.workers import Workers
 
 T = TypeVar("T")
 

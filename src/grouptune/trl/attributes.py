@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, trainer_pt_utils
 from transformers.trainer_callback import CallbackHandler
 
-from grouptune.models.adapters import Model
+from grouptune.models.lora.adapters import Model
 from grouptune.trl.configs import Config
 
 

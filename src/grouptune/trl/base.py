@@ -16,20 +16,20 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
-from grouptune.data.table import Table
-from grouptune.distributed.unsharding import unsharded_afterwards
-from grouptune.distributed.workers import launched_workers, propagating_failures
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.data.sources.table import Table
+from grouptune.engine.learner import Learner
+from grouptune.engine.parallel.unsharding import unsharded_afterwards
+from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.methods.protocol import Evaluator
-from grouptune.models.adapters import Model, is_quantised, unwrap_model
-from grouptune.models.routers import balancing_coefficient
+from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
+from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.state import Metrics, TrainerState
 from grouptune.runs.folder import locked
+from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
 from grouptune.trl.accelerator import Accelerator

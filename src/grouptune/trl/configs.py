@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from grouptune.distributed.launchers import launched_on_cpu, launched_world_size, load_weights_on_every_worker
-from grouptune.errors import InputError, suggestion
+from grouptune.core.errors import InputError, suggestion
+from grouptune.engine.parallel.launchers import launched_on_cpu, launched_world_size, load_weights_on_every_worker
 from grouptune.trl.options import given_options, review
 from grouptune.trl.sharding import review_launcher
 

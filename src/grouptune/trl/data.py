@@ -7,11 +7,11 @@ from typing import Any
 
 import datasets
 
-from grouptune.data.examples import IMAGE_COLUMNS
-from grouptune.data.row_kinds import refuse_rows
-from grouptune.data.table import Table
-from grouptune.episodes import Row
-from grouptune.errors import InputError
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError
+from grouptune.data.layouts.examples import IMAGE_COLUMNS
+from grouptune.data.layouts.row_kinds import refuse_rows
+from grouptune.data.sources.table import Table
 from grouptune.trl.configs import SFTConfig
 
 Formatter = Callable[[dict[str, Any]], str]

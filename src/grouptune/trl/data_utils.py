@@ -6,7 +6,7 @@ from typing import Any
 
 import datasets
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 
 ANSWER_COLUMNS = ("completion", "chosen", "rejected")
 TEXT_COLUMNS = ("prompt", *ANSWER_COLUMNS, "messages")

@@ -7,13 +7,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from grouptune.core.errors import InputError, suggestion
 from grouptune.doctor.diagnose import CODES
 from grouptune.doctor.live import Watch
-from grouptune.errors import InputError, suggestion
+from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import printable
 from grouptune.report.wording import describe_finding
-from grouptune.runlog.reading import RunLog
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 

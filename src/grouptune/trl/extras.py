@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import ValidationError
 from transformers import Trainer
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 from grouptune.recipe.extras import Extras
 from grouptune.trl.configs import Config
 from grouptune.trl.translate import OTHER_OPTIMIZERS

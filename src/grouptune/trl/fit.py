@@ -6,8 +6,8 @@ import torch
 from peft import PeftConfig
 
 from grouptune.backends.choice import choose_backend
-from grouptune.training.fit import require_fit
-from grouptune.training.footprint import ModelPlan, StatePlan, quantised_bits
+from grouptune.engine.startup.fit import require_fit
+from grouptune.engine.startup.footprint import ModelPlan, StatePlan, quantised_bits
 from grouptune.trl.configs import Config, GRPOConfig
 from grouptune.trl.models import device_for, loading_options
 from grouptune.trl.preference_configs import DPOConfig, KTOConfig

@@ -7,11 +7,11 @@ from typing import Any
 import transformers
 from transformers.trainer_callback import CallbackHandler
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.methods.protocol import Evaluator
-from grouptune.runlog.reading import Dialect
-from grouptune.runlog.samples import SavedGroup
-from grouptune.runlog.state import TrainerState
+from grouptune.runs.samples import SavedGroup
+from grouptune.runs.state import TrainerState
 from grouptune.training.host import BestRule
 from grouptune.training.trackers import send_samples
 from grouptune.trl.callback_states import save_callback_states

@@ -9,11 +9,11 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback, TrainerState
 
-from grouptune.errors import InputError, first_line
-from grouptune.models.sources import LOG_IN
-from grouptune.runlog.samples import SAMPLES_FOLDER
-from grouptune.runlog.tied_rows import TIED_ROWS_FILE
+from grouptune.core.errors import InputError, first_line
+from grouptune.models.loading.sources import LOG_IN
 from grouptune.runs.checkpoints import ENGINE_FILE, OPTIMIZER_FILE, PROGRESS_FILE, REFERENCE_FILE, checkpoint_path
+from grouptune.runs.samples import SAMPLES_FOLDER
+from grouptune.runs.tied_rows import TIED_ROWS_FILE
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.trl.configs import Config
 

@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import get_token
 from transformers import Trainer
 
-from grouptune.errors import InputError
-from grouptune.models.sources import LOG_IN
+from grouptune.core.errors import InputError
+from grouptune.models.loading.sources import LOG_IN
 
 log = logging.getLogger(__name__)
 

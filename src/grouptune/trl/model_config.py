@@ -8,7 +8,7 @@ from accelerate import PartialState
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 
 
 @dataclass

@@ -9,12 +9,12 @@ from peft import PeftConfig, PeftModel
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from grouptune.backends.choice import choose_device
-from grouptune.errors import InputError
-from grouptune.models.adapters import Model, add_adapter, is_quantised, unwrap_model
-from grouptune.models.loading import load_model, read_chat_template, tokenizer_source
-from grouptune.models.sources import Source, as_input_errors, without_place
+from grouptune.core.errors import InputError
+from grouptune.models.loading.pretrained import load_model, read_chat_template, tokenizer_source
+from grouptune.models.loading.sources import Source, as_input_errors, without_place
+from grouptune.models.lora.adapters import Model, add_adapter, is_quantised, unwrap_model
+from grouptune.models.settings import ModelSettings
 from grouptune.models.vision.families import load_processor
-from grouptune.recipe.settings import ModelSettings
 from grouptune.trl.configs import Config, SFTConfig
 from grouptune.trl.preference_configs import RewardConfig
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any, get_args
 import yaml
 from transformers import HfArgumentParser
 
-from grouptune.errors import InputError, first_line, suggestion
+from grouptune.core.errors import InputError, first_line, suggestion
 from grouptune.trl.configs import Config
 from grouptune.trl.model_config import ModelConfig
 

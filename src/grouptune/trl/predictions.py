@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 
-from grouptune import interrupts
-from grouptune.data.supervised import IGNORED_LABEL
+from grouptune.core import interrupts
+from grouptune.data.layouts.supervised import IGNORED_LABEL
 from grouptune.methods.protocol import Engine, Evaluation, Evaluator
-from grouptune.models.adapters import Model, leading_virtual_tokens
-from grouptune.runlog.state import TrainerState
+from grouptune.models.lora.adapters import Model, leading_virtual_tokens
+from grouptune.runs.state import TrainerState
 from grouptune.trl.configs import Config
 from grouptune.trl.token_rows import PaddingCollator, TokenRow, as_columns
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
 from grouptune.trl.configs import Config
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from grouptune.data.row_kinds import PAIR
-from grouptune.data.table import Table
-from grouptune.episodes import Row
+from grouptune.core.episodes import Row
+from grouptune.data.layouts.row_kinds import PAIR
+from grouptune.data.sources.table import Table
 from grouptune.trl.data_utils import maybe_extract_prompt
 
 PAIRS_IN_A_BLOCK = 1000  # each block gives its chosen answers, and then its rejected ones

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 from peft import PeftConfig
 from transformers import GenerationConfig, TrainerCallback, TrainingArguments
 
-from grouptune.data.table import Table
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.data.sources.table import Table
+from grouptune.engine.learner import Learner
 from grouptune.methods.preference.dpo import pair_objective
 from grouptune.methods.preference.kto import kto_loss_name
-from grouptune.models.adapters import Model, unwrap_model
-from grouptune.models.classifiers import is_classifier, with_trained_head
+from grouptune.models.loading.classifiers import is_classifier, with_trained_head
+from grouptune.models.lora.adapters import Model, unwrap_model
 from grouptune.recipe.settings import Recipe
 from grouptune.training.job import Job
-from grouptune.training.learner import Learner
 from grouptune.trl.base import Trainer
 from grouptune.trl.models import set_up_tokens
 from grouptune.trl.preference_configs import DPOConfig, KTOConfig, RewardConfig

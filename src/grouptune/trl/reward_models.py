@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from grouptune.episodes import Chat
-from grouptune.errors import InputError
-from grouptune.models.sources import Source, as_input_errors, without_place
-from grouptune.runlog.samples import content_text
+from grouptune.core.episodes import Chat
+from grouptune.core.errors import InputError
+from grouptune.models.loading.sources import Source, as_input_errors, without_place
+from grouptune.runs.samples import content_text
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.models import device_for, loading_options
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from grouptune.errors import InputError
-from grouptune.methods.grpo.own_rollouts import Writer
+from grouptune.core.errors import InputError
+from grouptune.rollouts.custom import Writer
 
 OVERRIDES = {"max_new_tokens": "max_tokens"} | {
     name: name for name in ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
@@ -58,9 +58,9 @@ def generate_rollout_completions(
     return [
         {
             "prompt_ids": asked,
-            "completion_ids": episode.chosen_tokens,
+            "completion_ids": episode.loss_tokens,
             "logprobs": list(episode.logprobs),
-            "text": tokenizer.decode(episode.chosen_tokens, skip_special_tokens=True),
+            "text": tokenizer.decode(episode.loss_tokens, skip_special_tokens=True),
         }
         for asked, episode in zip(ids, write(ids, {OVERRIDES[k]: v for k, v in overrides.items()}), strict=True)
     ]

@@ -7,13 +7,14 @@ from typing import Any
 from peft import PeftConfig
 from transformers import TrainerCallback, TrainingArguments
 
-from grouptune.errors import InputError
-from grouptune.models.adapters import Model, unwrap_model
-from grouptune.models.loading import load_model
+from grouptune.core.errors import InputError
+from grouptune.engine.startup.vocabularies import require_same_tokens
+from grouptune.models.loading.pretrained import load_model
+from grouptune.models.lora.adapters import Model, unwrap_model
+from grouptune.models.settings import ModelSettings
 from grouptune.recipe.method_keys import check_method_keys
-from grouptune.recipe.settings import ModelSettings, Recipe
+from grouptune.recipe.settings import Recipe
 from grouptune.training.run_context import running
-from grouptune.training.vocabularies import require_same_tokens
 from grouptune.trl.models import IGNORED_INIT_KWARGS, device_for
 from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
 from grouptune.trl.trainers import GRPOTrainer, default_folder

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 from peft import PeftModel
 
-from grouptune.data.codec import Codec
-from grouptune.distributed.unsharding import is_sharded
-from grouptune.distributed.workers import Workers
-from grouptune.errors import TrainingError
-from grouptune.models.adapters import has_virtual_tokens
-from grouptune.models.loading import NO_VISION, ModelInfo, describe_model
+from grouptune.core.errors import TrainingError
+from grouptune.data.chat.codec import Codec
+from grouptune.engine.learner import Learner
+from grouptune.engine.parallel.unsharding import is_sharded
+from grouptune.engine.parallel.workers import Workers
+from grouptune.models.loading.pretrained import NO_VISION, ModelInfo, describe_model
+from grouptune.models.lora.adapters import has_virtual_tokens
 from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
-from grouptune.training.learner import Learner
 from grouptune.training.run_context import running
 from grouptune.trl.attributes import ScriptAttributes
 from grouptune.trl.hub import Hub, as_words, write_model_card

@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 
-from grouptune.errors import InputError, suggestion
+from grouptune.core.errors import InputError, suggestion
 
 
 @dataclass

@@ -11,12 +11,12 @@ from peft import PeftConfig
 from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PredictionOutput
 
-from grouptune.data.examples import IMAGE_COLUMNS
-from grouptune.data.supervised import MASK_COLUMNS, SupervisedExamples
-from grouptune.data.table import Table
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.data.layouts.examples import IMAGE_COLUMNS
+from grouptune.data.layouts.supervised import MASK_COLUMNS, SupervisedExamples
+from grouptune.data.sources.table import Table
 from grouptune.methods.protocol import Evaluator
-from grouptune.models.adapters import Model
+from grouptune.models.lora.adapters import Model
 from grouptune.recipe.settings import Recipe
 from grouptune.training.job import Job, make_codec
 from grouptune.training.run_context import running

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
-from grouptune.distributed.launchers import loaded_on_first_worker_only
-from grouptune.errors import InputError, suggestion
+from grouptune.core.errors import InputError, suggestion
+from grouptune.engine.parallel.launchers import loaded_on_first_worker_only
 from grouptune.trl.options import REFUSED
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grouptune.data.supervised import IGNORED_LABEL, SupervisedExamples
-from grouptune.data.table import Table
-from grouptune.errors import InputError
+from grouptune.core.errors import InputError
+from grouptune.data.layouts.supervised import IGNORED_LABEL, SupervisedExamples
+from grouptune.data.sources.table import Table
 
 WRAPPED_TOGETHER = 1000  # rows. As in TRL, so many are joined and cut, and their last piece may be short
 # What a collator for text may give. Positions and boundaries say nothing new about a single row.
@@ -32,7 +32,10 @@ def token_rows(examples: SupervisedExamples, max_length: int | None = None) -> I
                     f"{examples.table.place(index)}: a row with an image cannot be made of token ids alone"
                 )
             row = np.array([episode.tokens, [IGNORED_LABEL] * len(episode.tokens)], dtype=np.int32)
-            trained = [*[0] * (episode.chosen[0] == 1), *episode.chosen]  # TRL labels the first token of a whole text
+            trained = [
+                *[0] * (episode.loss_positions[0] == 1),
+                *episode.loss_positions,
+            ]  # TRL labels the first token of a whole text
             row[1, trained] = row[0, trained]
             yield index, row
 

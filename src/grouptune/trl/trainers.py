@@ -9,13 +9,13 @@ from peft import PeftConfig
 from torch import nn
 from transformers import TrainerCallback
 
-from grouptune.data.table import Table
-from grouptune.envs.pool import Pool
-from grouptune.errors import InputError
-from grouptune.models.adapters import Model
+from grouptune.core.errors import InputError
+from grouptune.core.fields import callable_name
+from grouptune.data.sources.table import Table
+from grouptune.models.lora.adapters import Model
 from grouptune.recipe.extras import Extras
-from grouptune.recipe.fields import callable_name
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.base import Trainer
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.options import review

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
-from grouptune.envs.pool import Pool
-from grouptune.errors import InputError
-from grouptune.objectives.losses import LOSSES
-from grouptune.recipe.fields import LONGEST_WAIT, Schedule
+from grouptune.core.errors import InputError
+from grouptune.core.fields import LONGEST_WAIT, Schedule
+from grouptune.methods.grpo.losses import LOSSES
 from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.configs import Config, GRPOConfig, SFTConfig
 
 T = TypeVar("T")

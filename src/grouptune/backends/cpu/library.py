@@ -15,7 +15,7 @@ from torch import Tensor
 
 from grouptune.backends.cpu import build
 from grouptune.backends.cpu.build import InstructionSet
-from grouptune.errors import first_line
+from grouptune.core.errors import first_line
 
 log = logging.getLogger(__name__)
 

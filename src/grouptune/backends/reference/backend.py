@@ -59,7 +59,7 @@ class ReferenceBackend:
     def _tuned_name(self) -> str:
         return f"{self.device.type} backend"
 
-    def keeping(self, fast_paths: Collection[FastPath]) -> Self:
+    def with_fast_paths(self, fast_paths: Collection[FastPath]) -> Self:
         narrowed = copy.copy(self)
         narrowed.fast_paths = [path for path in self.fast_paths if path in fast_paths]
         return narrowed

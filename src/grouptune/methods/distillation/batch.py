@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.engine.scoring.scorers import Features, Scorer, TokenScores
+from grouptune.methods.distillation.divergence import jensen_shannon
 from grouptune.methods.protocol import Batch, MicroBatch, Record
 from grouptune.models.policy import Policy
-from grouptune.models.scorers import Features, Scorer, TokenScores
-from grouptune.objectives.divergence import jensen_shannon
-from grouptune.runlog.state import Metrics
+from grouptune.runs.state import Metrics
 
 # Logits in a chunk of rows. Its backward pass holds about ten tensors of this size.
 CPU_CHUNK_ELEMENTS = 2**22
@@ -58,7 +58,7 @@ class DistillationBatch(Batch):
     @torch.no_grad()
     def _teacher_features(self, episodes: Sequence[Episode], student: Features) -> Tensor:
         """[the student's rows, the teacher's width]. On the tree this is one pass, over the student's own nodes."""
-        rows = student.rows.split([len(episode.chosen) for episode in episodes])
+        rows = student.rows.split([len(episode.loss_positions) for episode in episodes])
         result = None
         for members in self.teacher.micro_batches(episodes, student.computed):
             features = self.teacher.features([episodes[index] for index in members])

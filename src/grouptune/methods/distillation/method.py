@@ -7,21 +7,21 @@ from typing import Any, NoReturn
 
 import torch
 
-from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples
-from grouptune.data.supervised import SupervisedExamples
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.supervised import SupervisedExamples
+from grouptune.engine.scoring.scorers import TokenScores
 from grouptune.methods.distillation.batch import DistillationBatch
-from grouptune.methods.grpo.groups import Rollout, joined
+from grouptune.methods.grpo.losses import token_weights
 from grouptune.methods.grpo.metrics import answer_metrics, conversation_metrics, reward_metrics
-from grouptune.methods.grpo.rollouts import Rollouts
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, Ranks, Stopwatch
-from grouptune.methods.sft import EVAL_ROWS_AT_ONCE, Sft
-from grouptune.models.loading import ModelInfo
-from grouptune.models.scorers import TokenScores
-from grouptune.objectives.losses import token_weights
+from grouptune.methods.sft.method import EVAL_ROWS_AT_ONCE, Sft
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.rollouts.groups import Rollout, joined
+from grouptune.rollouts.sampled import Rollouts
+from grouptune.runs.state import Metrics, TrainerState
 
 
 class SampledDistillation:
@@ -133,7 +133,9 @@ def _batch(recipe: Recipe, engine: Engine, episodes: Sequence[Episode]) -> Disti
     assert engine.frozen_scorer is not None
     return DistillationBatch(
         episodes=episodes,
-        weights=token_weights("dapo", torch.tensor([len(episode.chosen) for episode in episodes]), max_tokens=0),
+        weights=token_weights(
+            "dapo", torch.tensor([len(episode.loss_positions) for episode in episodes]), max_tokens=0
+        ),
         temperature=recipe.sampling.temperature,
         teacher=engine.frozen_scorer,
         beta=recipe.distillation.beta,

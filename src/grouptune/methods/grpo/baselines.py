@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grouptune.data.examples import Examples
-from grouptune.episodes import Answer, Episode, Prompt, Stop, label_text
-from grouptune.errors import InputError, TrainingError, first_line
+from grouptune.core.episodes import Answer, Episode, Prompt, Stop, label_text
+from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.data.layouts.examples import Examples
+from grouptune.doctor.readers.series import Values
 from grouptune.methods.baselines import baselines_are_due, compare, paired_rows, partner, with_pictures_of
-from grouptune.methods.grpo.groups import Rollout
-from grouptune.methods.grpo.rollouts import Rollouts
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Engine, Ranks
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.label import LabelReward
+from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.runner import RewardRunner
-from grouptune.runlog.baselines import Baseline
-from grouptune.runlog.series import Values
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.rollouts.groups import Rollout
+from grouptune.rollouts.sampled import Rollouts
+from grouptune.runs.baselines import Baseline
+from grouptune.runs.state import Metrics, TrainerState
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Text(NamedTuple):
 
     @classmethod
     def of(cls, answer: Answer) -> "Text":
-        return cls(answer.text, tuple(answer.episode.chosen_tokens), answer.episode.stop)
+        return cls(answer.text, tuple(answer.episode.loss_tokens), answer.episode.stop)
 
     def after(self, prompt: Prompt) -> Answer:
         tokens = prompt.tokens + self.tokens

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouptune.engine.scoring.scorers import sampled_logprobs
+from grouptune.methods.grpo.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
 from grouptune.methods.protocol import Batch, MicroBatch, Record
-from grouptune.models.scorers import sampled_logprobs
-from grouptune.objectives.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
-from grouptune.runlog.state import Metrics
+from grouptune.runs.state import Metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class GrpoBatch(Batch):
 
     def loss(self, part: MicroBatch) -> Record:
         episodes, logprobs = [self.episodes[index] for index in part.members], part.scores.logprobs
-        lengths = torch.tensor([len(episode.chosen) for episode in episodes])
+        lengths = torch.tensor([len(episode.loss_positions) for episode in episodes])
         sampled = sampled_logprobs(episodes, logprobs.device)
         # On the weights that sampled, the ratio is exactly 1, whatever the sampler's rounding was.
         old = logprobs.detach() if part.is_on_policy else sampled
@@ -67,7 +67,7 @@ class GrpoBatch(Batch):
 
     def _clipping(self, record: Record) -> Metrics:
         ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.bounds
-        counted = [len(item.chosen) for item, weight in zip(self.episodes, self.weights, strict=True) if weight]
+        counted = [len(item.loss_positions) for item, weight in zip(self.episodes, self.weights, strict=True) if weight]
         lengths = record["lengths"].repeat_interleave(record["lengths"])
         # A share of the tokens or, where an answer has one ratio, of the answers.
         shares = 1 / (lengths * len(counted)) if self.objective.ratio == "sequence" else 1 / sum(counted)

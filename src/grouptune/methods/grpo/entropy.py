@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.models.scorers import Scorer, TokenScores
 from grouptune.recipe.extras import Extras
-from grouptune.runlog.state import Metrics
+from grouptune.runs.state import Metrics
 
 BONUS_ENTROPY = "entropy_in_bonus"  # the metric that the adaptive coefficient follows
 
@@ -30,13 +30,13 @@ class EntropyBatch(GrpoBatch):
 
     settings: Extras
     # `prepared` sets these.
-    kept: dict[int, Tensor] = field(default_factory=dict)  # for each unmasked episode, a mask of its chosen tokens
+    kept: dict[int, Tensor] = field(default_factory=dict)  # for each unmasked episode, a mask of its loss tokens
     coefficient: float = 0.0
     bonus_weight: float = 0.0  # of each kept token's entropy
 
     def prepared(self, engine: Engine, latest: Metrics) -> Self:
         settings, places = self.settings, self.unmasked()
-        kept = {place: torch.ones(len(self.episodes[place].chosen), dtype=torch.bool) for place in places}
+        kept = {place: torch.ones(len(self.episodes[place].loss_positions), dtype=torch.bool) for place in places}
         if settings.top_entropy_quantile < 1 and places:
             entropies = self._present_entropies(engine, places)
             threshold = np.quantile(torch.cat(entropies).numpy(), 1 - settings.top_entropy_quantile)

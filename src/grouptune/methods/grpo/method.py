@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grouptune.data.codec import Codec
-from grouptune.data.examples import Examples
-from grouptune.data.generated import EndlessTable
-from grouptune.episodes import Episode, Image, label_text
+from grouptune.core.episodes import Episode, Image, label_text
+from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.sources.generated import EndlessTable
+from grouptune.engine.sampling.protocol import Sampler
+from grouptune.engine.scoring.scorers import TokenScores, sampled_logprobs
+from grouptune.methods.grpo.advantages import group_advantages, spread, standardised_total, tied, weighted_total
 from grouptune.methods.grpo.baselines import reward_baselines
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.grpo.entropy import EntropyBatch
-from grouptune.methods.grpo.groups import Group, Rollout, joined
+from grouptune.methods.grpo.losses import Objective, token_weights
 from grouptune.methods.grpo.metrics import (
     answer_metrics,
     conversation_metrics,
@@ -27,18 +30,15 @@ from grouptune.methods.grpo.metrics import (
     recall_metrics,
     reward_metrics,
 )
-from grouptune.methods.grpo.own_rollouts import rescored
-from grouptune.methods.grpo.rollouts import Rollouts
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, MicroBatch, Ranks, Stopwatch
-from grouptune.models.loading import ModelInfo
-from grouptune.models.scorers import TokenScores, sampled_logprobs
-from grouptune.objectives.advantages import group_advantages, spread, standardised_total, tied, weighted_total
-from grouptune.objectives.losses import Objective, token_weights
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.label import LabelReward
-from grouptune.runlog.state import Metrics, TrainerState
-from grouptune.runlog.tied_rows import GroupRewards
-from grouptune.sampling.protocol import Sampler
+from grouptune.rewards.builtin.label import LabelReward
+from grouptune.rollouts.custom import rescored
+from grouptune.rollouts.groups import Group, Rollout, joined
+from grouptune.rollouts.sampled import Rollouts
+from grouptune.runs.state import Metrics, TrainerState
+from grouptune.runs.tied_rows import GroupRewards
 
 SURER = 0.5  # the share of the temperature that acts out a policy that has learned
 USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
@@ -208,7 +208,9 @@ class Grpo:
     def _lengths(self, episodes: Sequence[Episode]) -> Tensor:
         """The number of each episode's tokens that count."""
         masks = self._recipe.objective.mask_truncated
-        return torch.tensor([0 if masks and episode.is_truncated else len(episode.chosen) for episode in episodes])
+        return torch.tensor(
+            [0 if masks and episode.is_truncated else len(episode.loss_positions) for episode in episodes]
+        )
 
     def _metrics(self, rollout: Rollout, with_errors: bool = False) -> Metrics:
         metrics = reward_metrics(list(self._rollouts.rewards), rollout.scores, rollout.totals, with_errors)

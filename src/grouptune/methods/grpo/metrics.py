@@ -8,11 +8,11 @@ from statistics import fmean, stdev
 import torch
 from torch import Tensor
 
-from grouptune.envs.protocol import TOTAL_REWARD
-from grouptune.episodes import Answer, Conversation, Stop
-from grouptune.methods.grpo.groups import Rollout
+from grouptune.core.episodes import Answer, Conversation, Stop
 from grouptune.rewards.runner import Scores
-from grouptune.runlog.state import Metrics
+from grouptune.rollouts.environments.protocol import TOTAL_REWARD
+from grouptune.rollouts.groups import Rollout
+from grouptune.runs.state import Metrics
 
 MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 
@@ -20,8 +20,8 @@ MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 def answer_metrics(answers: Sequence[Answer]) -> Metrics:
     if not (episodes := [answer.episode for answer in answers]):
         return {}
-    lengths = [len(episode.chosen) for episode in episodes]
-    ended = [len(episode.chosen) for episode in episodes if not episode.is_truncated]
+    lengths = [len(episode.loss_positions) for episode in episodes]
+    ended = [len(episode.loss_positions) for episode in episodes if not episode.is_truncated]
     metrics = {"completions/clipped_ratio": 1 - len(ended) / len(lengths)}
     for kind, values in (("length", lengths), ("terminated_length", ended or [0])):
         metrics |= {
@@ -31,7 +31,7 @@ def answer_metrics(answers: Sequence[Answer]) -> Metrics:
         }
     metrics["entropy"] = fmean(entropy for episode in episodes for entropy in episode.entropies)
     if len({answer.prompt.tokens for answer in answers}) > 1:
-        texts = (tuple(a.episode.chosen_tokens) if a.conversation else a.text.strip() for a in answers)
+        texts = (tuple(a.episode.loss_tokens) if a.conversation else a.text.strip() for a in answers)
         metrics["frac_commonest_answer"] = max(Counter(texts).values()) / len(answers)
     return metrics
 

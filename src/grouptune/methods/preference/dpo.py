@@ -8,21 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune.data.preferences import Judged
-from grouptune.episodes import Episode
-from grouptune.errors import InputError, suggestion
+from grouptune.core.episodes import Episode
+from grouptune.core.errors import InputError, suggestion
+from grouptune.data.layouts.preferences import Judged
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.preference.lengths import length_pairs
-from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
-from grouptune.methods.preference.scores import (
-    answer_lengths,
-    by_answer,
-    described_tokens,
-    read_described,
-    read_logprobs,
-)
-from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.models.scorers import Scorer, TokenScores
-from grouptune.objectives.preferences import (
+from grouptune.methods.preference.losses import (
     LIKELIHOOD,
     ON_SCORES,
     PAIR_LOSSES,
@@ -31,7 +22,17 @@ from grouptune.objectives.preferences import (
     Side,
     pair_losses,
 )
-from grouptune.recipe.settings import PreferenceSettings, Recipe
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
+from grouptune.methods.preference.scores import (
+    answer_lengths,
+    by_answer,
+    described_tokens,
+    read_described,
+    read_logprobs,
+)
+from grouptune.methods.preference.settings import PreferenceSettings
+from grouptune.methods.protocol import Engine, MicroBatch, Record
+from grouptune.recipe.settings import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +42,13 @@ class Tangent:
     """A step's loss with its gradient by each token's log-prob. Given this, micro-batches need not see each other."""
 
     row_losses: Tensor  # [rows]
-    slopes: Sequence[Tensor]  # [chosen tokens] for each episode
+    slopes: Sequence[Tensor]  # [loss tokens] for each episode
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpoBatch(JudgedBatch):
     objective: PairObjective
-    reference: Sequence[Tensor]  # the log-probs of each episode's chosen tokens
+    reference: Sequence[Tensor]  # the log-probs of each episode's loss tokens
     tangent: Tangent | None = None
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
@@ -75,7 +76,7 @@ class DpoBatch(JudgedBatch):
                 "loss": self._row_losses(part, pairs, lengths, pair_losses(chosen, rejected, self.objective))
             }
         logprobs, slopes = part.scores.logprobs.cpu(), torch.cat([self.tangent.slopes[i] for i in part.members])
-        values = self.tangent.row_losses[[self.rows[part.members[place]] for place in pairs.best.tolist()]]
+        values = self.tangent.row_losses[[self.group_ids[part.members[place]] for place in pairs.best.tolist()]]
         return record | {"loss": values + (logprobs - logprobs.detach()) @ slopes / len(values)}
 
     def with_tangent(self, engine: Engine) -> "DpoBatch":
@@ -106,11 +107,13 @@ class DpoBatch(JudgedBatch):
         if self.objective.weighting:  # WPO: a pair counts by how likely the policy is to write it
             aligned = by_answer(scores.logprobs.detach() - scores.extras["log_collision"], lengths).sum(-1) / lengths
             weights = (aligned[pairs.chosen] + aligned[pairs.rejected]).exp()
-        shares = pairs.row_means(losses * weights) / (self.rows[-1] + 1)
+        shares = pairs.row_means(losses * weights) / (self.group_ids[-1] + 1)
         if LIKELIHOOD not in self.objective.losses:
             return shares
-        best = dict(zip(reversed(self.rows), reversed(self.episodes), strict=True)).values()
-        likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / sum(len(item.chosen) for item in best)
+        best = dict(zip(reversed(self.group_ids), reversed(self.episodes), strict=True)).values()
+        likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / sum(
+            len(item.loss_positions) for item in best
+        )
         return shares - self.objective.losses[LIKELIHOOD] * likelihoods * pairs.row_means(weights).mean()
 
 
@@ -124,7 +127,7 @@ class Dpo(JudgedMethod):
     def _batch(self, engine: Engine, rows: Sequence[Judged]) -> DpoBatch:
         own = self._fields(rows)
         # In the update's own micro-batches, so that at the start the policy's log-probs equal these exactly.
-        reference = engine.read_each(read_logprobs, own["episodes"], own["rows"], as_reference=True)
+        reference = engine.read_each(read_logprobs, own["episodes"], own["group_ids"], as_reference=True)
         batch = DpoBatch(**own, objective=self._objective, reference=[scores.logprobs for scores in reference])
         return batch.with_tangent(engine) if self._objective.couples_pairs and torch.is_grad_enabled() else batch
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune.data.preferences import Judged
-from grouptune.data.supervised import trained_from, truncate
-from grouptune.episodes import Episode
-from grouptune.errors import InputError, suggestion
+from grouptune.core.episodes import Episode
+from grouptune.core.errors import InputError, suggestion
+from grouptune.data.layouts.preferences import Judged
+from grouptune.data.layouts.supervised import trained_from, truncate
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.preference.lengths import length_pairs
+from grouptune.methods.preference.losses import KTO_LOSSES, kto_losses
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod
 from grouptune.methods.preference.scores import (
     answer_lengths,
@@ -20,11 +22,10 @@ from grouptune.methods.preference.scores import (
     read_described,
     read_logprobs,
 )
+from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.models.scorers import Scorer, TokenScores
-from grouptune.objectives.preferences import KTO_LOSSES, kto_losses
-from grouptune.recipe.settings import PreferenceSettings, Recipe
-from grouptune.runlog.state import Metrics
+from grouptune.recipe.settings import Recipe
+from grouptune.runs.state import Metrics
 
 MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
 
@@ -71,7 +72,7 @@ class Kto(JudgedMethod):
 
     def _batch(self, engine: Engine, rows: Sequence[Judged]) -> KtoBatch:
         own = self._fields(rows)
-        episodes, numbers = own["episodes"], own["rows"]
+        episodes, numbers = own["episodes"], own["group_ids"]
         mismatched = self._mismatched(rows) if self._has_baseline and len(rows) > 1 else []
         # A prompt is read once for its own answer and for the mismatched one.
         both = engine.read_each(
@@ -89,7 +90,7 @@ class Kto(JudgedMethod):
     def _mismatched(self, rows: Sequence[Judged]) -> list[Episode]:
         """Each prompt with the answer of the row before it. Those are not trained, so they show the policy's drift."""
         joined = (
-            trained_from(own.chosen[0], own.tokens[: own.chosen[0]] + other.answer, own.images)
+            trained_from(own.loss_positions[0], own.tokens[: own.loss_positions[0]] + other.answer, own.images)
             for own, other in zip((row.episodes[0] for row in rows), [rows[-1], *rows[:-1]], strict=True)
         )
         return [truncate(episode, self._max_length or len(episode.tokens)) for episode in joined]

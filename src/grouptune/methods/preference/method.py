@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from grouptune.data.preferences import Judged, JudgedExamples
-from grouptune.episodes import Episode
-from grouptune.errors import InputError, RowError
+from grouptune.core.episodes import Episode
+from grouptune.core.errors import InputError, RowError
+from grouptune.data.layouts.preferences import Judged, JudgedExamples
+from grouptune.engine.scoring.scorers import TokenScores
 from grouptune.methods.preference.lengths import length_metrics
 from grouptune.methods.protocol import (
     IMAGE_ROWS_AT_ONCE,
@@ -26,9 +27,8 @@ from grouptune.methods.protocol import (
     Record,
     Stopwatch,
 )
-from grouptune.models.scorers import TokenScores
 from grouptune.recipe.settings import Recipe
-from grouptune.runlog.state import Metrics, TrainerState
+from grouptune.runs.state import Metrics, TrainerState
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class JudgedBatch(Batch):
 
     def whole(self, engine: Engine) -> MicroBatch:
         """The whole batch as one part, scored without gradients."""
-        scores = TokenScores.joined(engine.read_each(self.read, self.episodes, self.rows))
+        scores = TokenScores.joined(engine.read_each(self.read, self.episodes, self.group_ids))
         return MicroBatch(range(len(self.episodes)), scores, None, is_on_policy=False)
 
     def update_metrics(self, record: Record) -> Metrics:
@@ -65,7 +65,7 @@ class Pairs:
 
     @classmethod
     def of(cls, batch: Batch, part: MicroBatch) -> "Pairs":
-        rows = [list(row) for _, row in groupby(range(len(part.members)), lambda n: batch.rows[part.members[n]])]
+        rows = [list(row) for _, row in groupby(range(len(part.members)), lambda n: batch.group_ids[part.members[n]])]
         pairs = [(*pair, number) for number, row in enumerate(rows) for pair in combinations(row, 2)]
         chosen, rejected, row = torch.tensor(pairs).T
         return cls(chosen, rejected, row, torch.tensor([row[0] for row in rows]))
@@ -141,7 +141,7 @@ class JudgedMethod(ABC):
         return {
             "episodes": episodes,
             "weights": torch.full([len(episodes)], 1 / len(rows), dtype=torch.float64),
-            "rows": [number for number, row in enumerate(rows) for _ in row.episodes],
+            "group_ids": [number for number, row in enumerate(rows) for _ in row.episodes],
             "diagnostics": self._diagnostics,
         }
 

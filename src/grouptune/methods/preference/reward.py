@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune.data.preferences import Judged
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.data.layouts.preferences import Judged
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.preference.lengths import length_pairs
+from grouptune.methods.preference.losses import reward_losses
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
 from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.models.classifiers import scalar_head
-from grouptune.models.scorers import Scorer, TokenScores
-from grouptune.objectives.preferences import reward_losses
-from grouptune.runlog.state import Metrics
+from grouptune.models.loading.classifiers import scalar_head
+from grouptune.runs.state import Metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grouptune.episodes import Episode
+from grouptune.core.episodes import Episode
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.protocol import Batch, MicroBatch, Record
 from grouptune.models.head import DESCRIBED_ROWS
-from grouptune.models.scorers import Scorer, TokenScores
 
 
 def read_logprobs(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
@@ -32,7 +32,7 @@ def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
             statistics[1, span] = -(probabilities * every.nan_to_num()).sum(-1)
             statistics[2, span] = probabilities.square().sum(-1).log()
     means, entropies, collisions = statistics[:, features.rows]
-    tokens = torch.tensor([token for episode in episodes for token in episode.chosen_tokens], device=policy.device)
+    tokens = torch.tensor([token for episode in episodes for token in episode.loss_tokens], device=policy.device)
     extras = {"mean_logit": means, "log_collision": collisions}
     hits = likeliest[features.rows] == tokens
     return TokenScores(logprobs, features.computed, entropies=entropies, hits=hits, extras=extras)
@@ -40,7 +40,7 @@ def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
 
 def answer_lengths(batch: Batch, part: MicroBatch) -> Tensor:
     """[episodes of the part]."""
-    return torch.tensor([len(batch.episodes[index].chosen) for index in part.members])
+    return torch.tensor([len(batch.episodes[index].loss_positions) for index in part.members])
 
 
 def by_answer(values: Tensor, lengths: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, Backend, DecodePlan
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan, NodeCache
-from grouptune.models.patching import Patch, Stage, attention_implementation, replacing
+from grouptune.models.patches.install import Patch, Stage, attention_implementation, replacing
 from grouptune.tree.prefix_tree import Run
 
 TREE_ATTENTION = "grouptune_tree"

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from grouptune.models.patching import Patch
+from grouptune.models.patches.install import Patch
 from grouptune.tree.prefix_tree import Run
 
 

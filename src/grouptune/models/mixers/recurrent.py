@@ -15,7 +15,7 @@ from torch import Tensor
 
 from grouptune.backends.protocol import Backend, FastPath
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan, NodeCache
-from grouptune.models.patching import Patch, Stage
+from grouptune.models.patches.install import Patch, Stage
 from grouptune.tree.prefix_tree import EMPTY_SLOT, SPARE_SLOT, Run
 from grouptune.tree.segments import Segment, batch_segments, cut_segments
 

@@ -3,14 +3,14 @@
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend
-from grouptune.models.layers import source_modules
 from grouptune.models.mixers.attention import AttentionMixer
 from grouptune.models.mixers.convolution import ConvolutionMixer
 from grouptune.models.mixers.delta_rule import DeltaRuleMixer
 from grouptune.models.mixers.protocol import Mixer
 from grouptune.models.mixers.recurrent import RecurrentMixer, torch_code
 from grouptune.models.mixers.state_space import StateSpaceMixer
-from grouptune.models.patching import Patch, Stage
+from grouptune.models.patches.install import Patch, Stage
+from grouptune.models.patches.layers import source_modules
 
 RECURRENT_MIXERS = ConvolutionMixer, DeltaRuleMixer, StateSpaceMixer
 SCANS = DeltaRuleMixer, StateSpaceMixer

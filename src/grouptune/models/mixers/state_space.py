@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grouptune.models.mixers.protocol import MixerPlan, NodeCache
 from grouptune.models.mixers.recurrent import Function, RecurrentMixer, SegmentPlan, StepPlan, chunk_for
-from grouptune.models.patching import Patch, Stage, replacing
+from grouptune.models.patches.install import Patch, Stage, replacing
 
 WHOLE_LAYER = "mamba2_split_conv1d_scan_combined"  # mamba-ssm's kernel for all of a layer. None means that it is absent
 

@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from grouptune.backends.protocol import Backend, FastPath
-from grouptune.models.patching import Patch, Stage, attention_implementation, replacing
+from grouptune.models.patches.install import Patch, Stage, attention_implementation, replacing
 
 TOWER_ATTENTION = "grouptune_tower"
 

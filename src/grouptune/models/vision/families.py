@@ -19,8 +19,8 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from grouptune.errors import InputError, first_line, suggestion
-from grouptune.models.sources import Source
+from grouptune.core.errors import InputError, first_line, suggestion
+from grouptune.models.loading.sources import Source
 
 # These put the tower's output in the placeholders' places, and are plain causal models from there on.
 SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, ProcessorMixin
 
 from grouptune.backends.protocol import Backend
-from grouptune.episodes import Image
-from grouptune.models.layers import kernel_patches
-from grouptune.models.patching import patched
+from grouptune.core.episodes import Image
+from grouptune.models.patches.install import patched
+from grouptune.models.patches.layers import kernel_patches
 from grouptune.models.vision.families import SHARING_FAMILIES, placeholders
 from grouptune.models.vision.tower import Tower
 

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from grouptune.backends.protocol import Backend
-from grouptune.episodes import Image
-from grouptune.models.layers import kernel_patches
-from grouptune.models.patching import Patch, Stage, patched
+from grouptune.core.episodes import Image
+from grouptune.models.patches.install import Patch, Stage, patched
+from grouptune.models.patches.layers import kernel_patches
 from grouptune.models.vision.attention import tower_attention_patches
 from grouptune.models.vision.families import tower_modules, tower_parameters
 from grouptune.models.vision.feature_cache import FeatureCache

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from grouptune.episodes import Chat
-from grouptune.rewards.maths import Grade, Grader
+from grouptune.core.episodes import Chat
+from grouptune.rewards.builtin.maths import Grade, Grader
 
 Scores = list[float | None]
 

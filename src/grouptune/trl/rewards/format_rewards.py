@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from grouptune.episodes import Chat
+from grouptune.core.episodes import Chat
 
 
 def think_format_reward(completions: Sequence[Chat], lead_ins: Sequence[str] = (), **kwargs: Any) -> list[float]:

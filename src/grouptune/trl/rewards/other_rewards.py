@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from grouptune.errors import InputError
-from grouptune.rewards.length import overlong_penalty
+from grouptune.core.errors import InputError
+from grouptune.rewards.builtin.length import overlong_penalty
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:

@@ -1,0 +1,15 @@
+"""The command line. Heavy imports wait until a command needs them."""
+
+import typer
+
+from grouptune.commands import diagnosis, environments, exporting, inference, training
+
+app = typer.Typer(
+    help="Post-train Hugging Face models with SFT, preferences, distillation and GRPO.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (training, diagnosis, inference, exporting, environments):
+    app.add_typer(commands.app)

@@ -1,0 +1,1 @@
+"""Types, errors and settings that several packages share. Nothing here imports torch."""

@@ -1,0 +1,183 @@
+"""The types that the stages of a step pass to each other."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import PIL.Image
+
+from grouptune.core.boxes import Box, Size
+
+Row = Mapping[str, Any]
+Chat = list[dict[str, Any]]
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def label_text(value: Any) -> str:
+    """The form in which labels are compared. It is empty for a row without a label."""
+    if is_missing(value):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return " ".join(str(value).casefold().split())
+
+
+class Stop(StrEnum):
+    """Why an episode ended."""
+
+    TOKEN = "stop_token"
+    STRING = "stop_string"
+    LENGTH = "length"
+    DATA = "data"  # read from a data set, not sampled
+    DONE = "done"  # the environment said so
+    TURNS = "max_turns"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture in a prompt. It holds no pixels, so that memory does not grow with the number of images."""
+
+    digest: str  # of the upright pixels
+    size: Size
+    frame: Size  # the extent of the coordinates in which the model writes boxes on it
+    text: str  # its placeholders, with the tokens around them
+    length: int  # the number of placeholders
+    patches: tuple[int, ...] | None  # in time, height and width, for models that give them positions
+    row: int = field(compare=False)
+    load: Callable[[], PIL.Image.Image] = field(compare=False)
+    can_recur: bool = field(default=True, compare=False)  # False if no later step will show the same pixels
+
+    @property
+    def token(self) -> int:
+        """Takes the place of the placeholder's id, so that a prefix tree tells images apart. It is negative."""
+        return -1 - int(self.digest[:15], 16)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A token sequence to learn from: a sampled answer with its prompt, or a supervised example."""
+
+    tokens: tuple[int, ...]
+    loss_positions: tuple[int, ...]  # rising positions of the tokens that carry loss; never 0
+    stop: Stop = Stop.DATA
+    logprobs: tuple[float, ...] = ()  # the sampler's, one for each loss token
+    entropies: tuple[float, ...] = ()
+    images: tuple[Image, ...] = ()
+    cut_turns: int = 0  # of a conversation: those that reached the length cap
+    weights_version: int | None = None  # how many updates the policy had had when it sampled this
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.stop is Stop.LENGTH or self.cut_turns > 0
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The tokens that the model must read to predict all chosen ones."""
+        return self.tokens[: self.loss_positions[-1]]
+
+    @property
+    def loss_tokens(self) -> list[int]:
+        return [self.tokens[position] for position in self.loss_positions]
+
+
+@dataclass(frozen=True)
+class ReasoningMarks:
+    """What a chat template writes around reasoning: start, the reasoning, end, bridge, answer_start, the answer."""
+
+    start: str
+    end: str
+    bridge: str = ""  # the header of a second message, for templates that give the answer its own
+    answer_start: str = ""  # which an answer without reasoning has too
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.start.strip())
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.end.strip())
+
+    def as_think_tags(self, text: str) -> str:
+        """`text` with <think> and </think> in place of these marks."""
+        text = self._with_usual_channels(text)
+        for mark, tag in (
+            (self.start, "<think>"),
+            (self.end + self.bridge, "</think>"),
+            (self.end, "</think>"),
+            (self.answer_start, ""),
+        ):
+            text = text.replace(mark.strip(), tag) if mark.strip() else text
+        return text
+
+    def _with_usual_channels(self, text: str) -> str:
+        """Where headers name a channel, the answer's loses its options, and any other channel counts as reasoning."""
+        header = re.fullmatch(r"(<[^<>]+>)(\w+)(<[^<>]+>)", self.answer_start.strip())
+        if not header or not self.start.strip().startswith(header[1]):
+            return text
+        opening, channel, closing = header.groups()
+        text = re.sub(
+            rf"(?: to=[\w.]+)?{re.escape(opening)}(\w+).{{0,200}}?{re.escape(closing)}",
+            lambda found: (self.answer_start if found[1] == channel else self.start).strip(),
+            text,
+        )
+        return text.replace((self.end + self.bridge + self.start).strip(), "\n")
+
+
+THINK_TAGS = ReasoningMarks("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row, made ready for sampling."""
+
+    row: Row
+    place: str  # where the row is, for messages: "train.jsonl, line 7"
+    content: str | Chat
+    tokens: tuple[int, ...]
+    lead_in: str = ""  # the part of the answer that the prompt already wrote, such as "<think>"
+    images: tuple[Image, ...] = ()
+    boxes: tuple[Box, ...] | None = None  # the gold ones, in the pixels of its one image
+    reasoning_marks: ReasoningMarks | None = None  # the chat template's, if it has any
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """How one tool call went."""
+
+    tool: str  # empty if the call named none of the tools, or was malformed
+    error: str  # its type and first line; empty if the call returned
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What followed the prompt in an episode of many turns."""
+
+    messages: Chat
+    turns: int
+    rewards: Mapping[int, float]  # by the place in `messages` of the action that earned each
+    parts: Mapping[str, float]  # the same, summed by name
+    tools: tuple[str, ...]  # the names of those that it could call
+    tool_uses: tuple[ToolUse, ...]
+    error: BaseException | None  # of the environment; the episode is then empty
+    environment: Any
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A sampled episode as the rewards see it."""
+
+    prompt: Prompt
+    episode: Episode
+    text: str  # of the last turn
+    conversation: Conversation | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.conversation is not None and self.conversation.error is not None

@@ -1,0 +1,199 @@
+"""Text and chats <-> token ids."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from tokenizers import Tokenizer, normalizers
+from transformers import PreTrainedTokenizerBase
+
+from grouptune.core.episodes import Chat, Image, ReasoningMarks
+from grouptune.core.errors import InputError
+from grouptune.data.chat.chat_template import TAG, ChatTemplate
+from grouptune.data.chat.long_texts import deciding_part
+from grouptune.data.chat.messages import images_in, without_images
+from grouptune.data.chat.reasoning import find_reasoning_marks
+from grouptune.data.chat.turn_frames import any_token_pattern, find_turn_ends, other_framing_text, plain_framing_text
+from grouptune.data.images.placeholders import ImageCodec
+
+log = logging.getLogger(__name__)
+
+# A Unicode noncharacter. Put inside the text of a control token, it stops the tokenizer from matching
+# that token. It is removed before the text is split into ordinary tokens.
+BREAK = "\ufdd0"
+MEDIA_OR_END = re.compile(r"(?:[be]o[sia]|pad|.*(?:image|video|audio).*)_token")  # as tokenizers name them
+
+
+@dataclass(frozen=True)
+class TemplateInputs:
+    """What a chat template is given beside the messages."""
+
+    tools: Sequence[Any] = ()  # JSON schemas
+    kwargs: Mapping[str, Any] = field(default_factory=dict)  # a row's own, which override the recipe's
+
+
+NO_INPUTS = TemplateInputs()
+
+
+class Codec:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: frozenset[int],
+        template_kwargs: Mapping[str, Any] | None = None,
+        embedded: int | None = None,  # how many ids the model knows
+        images: ImageCodec | str = "the model takes no images",  # or why there is none
+        context_length: int | None = None,
+    ) -> None:
+        self.tokenizer, self.context_length = tokenizer, context_length
+        self._images = images if isinstance(images, ImageCodec) else None
+        self._why_no_images = images
+        self.has_chat_template = bool(tokenizer.chat_template)
+        self._embedded = embedded
+        self.template = ChatTemplate(tokenizer, template_kwargs or {})
+        for name in template_kwargs or ():
+            if not self.template.mentions(name):
+                log.warning(f"data.chat_template_kwargs has {name!r}, which the chat template does not use.")
+        added = tokenizer.added_tokens_decoder
+        self._special = {token.content for token in added.values() if token.special} | {*tokenizer.all_special_tokens}
+        self._special |= {self._images.mark} if self._images else set()
+        # Some tokenizers do not call their role and end tokens special.
+        self._tags = self._special | {token.content for token in added.values() if TAG.fullmatch(token.content)}
+        self._any_tag = any_token_pattern(self._tags)
+
+        ends = self.turn_ends = find_turn_ends(self.template, self._tags)
+        # A base model that was given a chat template does not declare the tokens that end a turn.
+        self.stop_ids = stop_ids | {tokenizer.convert_tokens_to_ids(end) for end in (ends.answer, ends.call) if end}
+        self._stop_tokens = {added[stop].content for stop in self.stop_ids if stop in added}
+        self.stop_pattern = any_token_pattern(self._stop_tokens & self._tags)
+        # Or it has no such token, and spells the end of a turn out in ordinary ones.
+        self.stop_strings = [] if ends.answer or not ends.closing.strip() else [ends.closing.strip()]
+        self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
+        marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+        self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
+
+    def require_images(self) -> ImageCodec:
+        if self._images is None:
+            raise InputError(f'there is an image, but {self._why_no_images}. images.column = "" leaves a column out.')
+        return self._images
+
+    @cached_property
+    def reasoning_marks(self) -> ReasoningMarks | None:
+        return find_reasoning_marks(self.template) if self.has_chat_template else None
+
+    def escape(self, text: str, frame: str = "") -> str:
+        """Escape the tokens in `text` that frame turns or stand for images, so that they are tokenized as text.
+
+        `frame` is a text of the user's own that `text` goes into. Its special tokens count as framing too.
+        """
+
+        def escaped(match: re.Match[str]) -> str:
+            token = match[0]
+            is_control = token in self._control_tokens or (token in frame and token in self._special)
+            return token[0] + BREAK + token[1:] if is_control else token
+
+        return self._any_tag.sub(escaped, text)
+
+    def escape_all(self, value: Any) -> Any:
+        """A copy of `value` with every text in it escaped."""
+        if isinstance(value, Mapping):
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape_all(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
+
+    def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True, inputs: TemplateInputs = NO_INPUTS) -> str:
+        """Apply the chat template to `chat`, and return the text.
+
+        With `as_prompt`, the text opens an assistant turn, or leaves open the one that the chat ends in.
+        """
+        continued = as_prompt and may_continue and chat[-1]["role"] == "assistant"
+        messages, tools, kwargs = self.escape_all([without_images(chat), inputs.tools, inputs.kwargs])
+        text = self.template.apply(messages, as_prompt and not continued, continued, tools, kwargs)
+        return self._images.expand(text, images_in(chat)) if self._images else text
+
+    def shortened(self, text: str, limit: int | None, images: Sequence[Image] = (), from_end: bool = False) -> str:
+        """`text`, or if it is far over `limit` tokens, a part that is still over it and starts or ends the same."""
+        part = deciding_part(text, limit, self._ids, from_end) if limit else text
+        if len(part) < len(text) and any(part.count(image.text) < text.count(image.text) for image in images):
+            raise InputError(f"the text has {len(text):,} characters, and keeping {limit} tokens would cut an image")
+        return part
+
+    def encode(self, text: str, images: Sequence[Image] = (), limit: int | None = None) -> tuple[int, ...]:
+        """Tokenize the start of a sequence, with exactly one BOS if the model wants one.
+
+        If there are more than `limit` tokens then so has the result, but only the first `limit` can be relied on.
+        """
+        text = self.shortened(text, limit, images)
+        ids = self._images.tag(self._ids(text), images) if self._images else self._ids(text)
+        if self._wants_bos and ids[:1] != (self.tokenizer.bos_token_id,):
+            return (self.tokenizer.bos_token_id, *ids)
+        return ids
+
+    def encode_after(self, prompt: str, completion: str, limit: int | None = None) -> tuple[int, ...]:
+        """Tokenize `completion` so that its ids follow the prompt's own, even if a token would span the boundary."""
+        prompt, completion = self.shortened(prompt, limit, from_end=True), self.shortened(completion, limit)
+        # Encoded alone, a completion can gain the space that SentencePiece puts at the start of a text.
+        for before in (prompt, "\n"):
+            head, whole = self._ids(before), self._ids(before + completion)
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._ids(completion)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Decode `ids` without stop and pad tokens. Other special tokens stay, for rewards that look for them."""
+        kept = [token for token in ids if token not in self._hidden_ids]
+        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False))
+
+    def show(self, tokens: Sequence[int]) -> str:
+        """Decode `tokens` for display, with all special tokens, and an image as "[N image tokens]"."""
+        runs = ((is_image, list(run)) for is_image, run in groupby(tokens, key=lambda token: token < 0))
+        return "".join(
+            f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
+        )
+
+    def spelt_out(self, tokens: Sequence[int]) -> list[str]:
+        """The special tokens whose text is spelt out in ordinary `tokens`. On a screen the two look the same."""
+        added = self.tokenizer.added_tokens_decoder
+        runs = groupby(tokens, key=lambda token: token >= 0 and token not in added)
+        texts = (self.tokenizer.decode(list(run)) for is_ordinary, run in runs if is_ordinary)
+        return sorted({tag for text in texts for tag in self._any_tag.findall(text)})
+
+    @cached_property
+    def _control_tokens(self) -> set[str]:
+        """The tokens that data must not write: those that frame turns, start or end a text, or stand for images."""
+        tokens = {*self._any_tag.findall(plain_framing_text(self.template))}
+        images = self._images.sample_text() if self._images else ""
+        tokens |= {*self._any_tag.findall(other_framing_text(self.template) + images)} & self._special
+        if marks := self.reasoning_marks:  # reasoning is either a message of its own, or a block inside a turn
+            own = {*self._any_tag.findall(marks.start + marks.end)}
+            tokens = tokens | own if marks.bridge else tokens - own
+        named = {token for name, token in self.tokenizer.special_tokens_map.items() if MEDIA_OR_END.match(name)}
+        return tokens | named | self._stop_tokens | ({self._images.mark} if self._images else set())
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        if half := re.search("[\\ud800-\\udfff]", text):
+            raise InputError(f"the text holds {half[0]!a}, which is half of a character, such as a cut emoji")
+        if BREAK in text and self.tokenizer.is_fast:
+            ids = self._break_remover.encode(text, add_special_tokens=False).ids
+        else:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if self._embedded and max(ids, default=0) >= self._embedded:
+            raise InputError(f"the model has no embedding for the token {self.tokenizer.decode([max(ids)])!r}")
+        return tuple(ids)
+
+    @cached_property
+    def _break_remover(self) -> Tokenizer:
+        """A copy of the tokenizer that matches special tokens first, and then deletes the BREAK characters."""
+        definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        for token in definition["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._tags
+        twin = Tokenizer.from_str(json.dumps(definition))
+        remove = normalizers.Replace(BREAK, "")
+        twin.normalizer = normalizers.Sequence([remove, twin.normalizer]) if twin.normalizer else remove
+        return twin

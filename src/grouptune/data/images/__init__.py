@@ -1,0 +1,1 @@
+"""Load and augment the pictures of a row, and read their boxes."""

@@ -1,0 +1,72 @@
+"""A cell of a row -> its gold boxes, checked against the image."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grouptune.core.boxes import Box, Size, rescale
+from grouptune.core.episodes import Image
+from grouptune.core.errors import InputError
+
+OVERHANG = 1.0  # pixels; published boxes are rounded
+
+
+def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
+    return tuple(_box(values, box_format, size) for values in _parse_cell(cell)[0])
+
+
+def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
+    """`boxes` as the JSON that the model should write: a list of boxes, or one bare box if `cell` holds one."""
+    written = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
+    return json.dumps(written[0] if _parse_cell(cell)[1] else written)
+
+
+def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
+    """A copy of `cell` in the same form, that holds `boxes` in place of its own."""
+    if isinstance(cell, Mapping):
+        return {**cell, "bbox": with_boxes(cell["bbox"], boxes, box_format)}
+    is_bare = _parse_cell(cell)[1]
+    values = [[x1, y1, x2, y2] if box_format == "xyxy" else [x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes]
+    if isinstance(cell, str):
+        return json.dumps(values[0] if is_bare else values)
+    if is_bare:
+        return values[0]
+    return [{**old, "bbox": new} if isinstance(old, Mapping) else new for old, new in zip(cell, values, strict=True)]
+
+
+def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
+    """The cell's boxes as a list, and whether the cell held one bare box."""
+    if isinstance(cell, str):  # as a CSV file has it
+        try:
+            cell = json.loads(cell.replace("(", "[").replace(")", "]"))
+        except ValueError:
+            raise InputError(
+                f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}"
+            ) from None
+    if isinstance(cell, Mapping):  # the "objects" column of detection sets on the hub
+        cell = cell.get("bbox", cell)
+    if not isinstance(cell, list | tuple):
+        raise InputError(f"gold boxes must be a list, not {cell!r:.60}")
+    if cell and not isinstance(cell[0], list | tuple | Mapping):
+        return [cell], True
+    return [item.get("bbox", item) if isinstance(item, Mapping) else item for item in cell], False
+
+
+def _box(values: Any, box_format: str, size: Size) -> Box:
+    is_list = isinstance(values, list | tuple) and len(values) == 4
+    if not is_list or not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        raise InputError(f"a gold box must be four numbers, not {values!r:.60}")
+    (width, height), (x1, y1, x2, y2) = size, values
+    if box_format == "xywh":
+        x2, y2 = x1 + x2, y1 + y2
+    box = f"the gold box {list(values)}, read as {box_format},"
+    if max(values) <= 1:
+        raise InputError(f"{box} seems to be in fractions of the image; give it in pixels")
+    if x2 <= x1 or y2 <= y1:
+        raise InputError(f"{box} has no area; check images.box_format")
+    if min(x1, y1, width - x2, height - y2) < -OVERHANG:
+        raise InputError(
+            f"{box} lies outside its image, which is {width} x {height} when upright; check images.box_format"
+        )
+    return max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)

@@ -1,0 +1,1 @@
+"""Read files, hub data sets and row functions into tables."""

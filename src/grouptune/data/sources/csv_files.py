@@ -1,0 +1,94 @@
+"""CSV and TSV files -> tables."""
+
+import csv
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from grouptune.core.errors import InputError
+from grouptune.data.sources.column_names import count_wanted
+from grouptune.data.sources.grids import GridRow, find_header, grid_table, head_of
+from grouptune.data.sources.table import MAX_ROW_CHARACTERS, TOO_LONG, Table
+from grouptune.data.sources.text_files import read_lines
+
+SEPARATORS = ",;\t|"
+SNIFFED_CHARACTERS = 16_000
+
+
+def read_csv(path: Path, encoding: str, wanted: Collection[str], delimiter: str | None) -> Table:
+    """The file's rows, with every cell as text, so that "NA" and "007" stay as typed."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    if stated := re.fullmatch(r'"?sep=(.)"?\s*', next(read_lines(path, encoding), "")):  # a first line for Excel
+        delimiter = delimiter or stated[1]
+
+    def lines() -> Iterator[str]:
+        return ("\n" if stated and not index else line for index, line in enumerate(read_lines(path, encoding)))
+
+    heads = {separator: head_of(_loose_rows(lines(), separator)) for separator in delimiter or SEPARATORS}
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    delimiter = delimiter or _choose_separator(heads, lines, wanted, usual)
+    header = heads[delimiter][find_header(heads[delimiter], wanted)] if heads[delimiter] else GridRow(1, [])
+    written = next(islice(lines(), header.number - 1, None), "").strip()
+    spaced = written.count(delimiter) == written.count(f"{delimiter} ") > 0  # then the space is part of the separator
+
+    def read(**quoting: Any) -> Table:
+        rows = _rows(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True, **quoting)
+        return grid_table(str(path), rows, wanted, delimiter)
+
+    try:
+        return read()
+    except csv.Error as error:
+        if "field limit" in str(error):
+            line = str(error).partition(":")[0]
+            raise InputError(f"{path}, {line}: {TOO_LONG}, or a quote that is never closed") from None
+        if delimiter != "\t":
+            advice = "A cell with a quote in it must be quoted, and its quotes doubled."
+            raise InputError(f"{path}, {error}. {advice}") from None
+    return read(quoting=csv.QUOTE_NONE)  # by its standard, TSV has no quoting; only spreadsheets add it
+
+
+def _rows(lines: Iterable[str], **dialect: Any) -> Iterator[GridRow]:
+    reader, line = csv.reader(lines, **dialect), 1
+    try:
+        for cells in reader:
+            yield GridRow(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"line {line}: {error}") from None
+
+
+def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
+    """The rows, if `separator` were the file's. Faults are left for the strict reading to report."""
+    with suppress(csv.Error):
+        yield from _rows(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _choose_separator(
+    heads: dict[str, list[GridRow]], lines: Callable[[], Iterable[str]], wanted: Collection[str], usual: str
+) -> str:
+    """The separator under which there is a header with the wanted names. The sniffer decides among several.
+
+    It is not asked first because it goes by frequency, and prose is full of commas.
+    """
+    headers = {separator: head[find_header(head, wanted)] for separator, head in heads.items() if head}
+    ranks = {s: (count_wanted(row.cells, wanted), len(row.cells) > 1, -row.number) for s, row in headers.items()}
+    best = sorted((s for s, rank in ranks.items() if rank == max(ranks.values())), key=lambda s: s != usual)
+    if len(best) < 2:
+        return best[0] if best else usual
+    first, header = best[0], headers[best[0]]
+
+    def widths(separator: str) -> set[int]:
+        return {len(row.cells) for row in _loose_rows(islice(lines(), header.number, None), separator) if row.extent}
+
+    if len(header.cells) == 1:
+        # Where Excel separates by semicolons, it leaves the commas of a lone column unquoted. But if every row has
+        # as many commas as the next, the header more likely lacks a name.
+        return first if len(widths(first)) < 2 else next((s for s in best if widths(s) == {1}), first)
+    # Separators inside quotes say nothing, and the sniffer's search for quotes takes more than linear time.
+    sample = re.sub(r"\"[^\"]*\"?|'", "", "".join(islice(lines(), header.number - 1, heads[first][-1].number)))
+    with suppress(csv.Error):
+        return csv.Sniffer().sniff(sample[:SNIFFED_CHARACTERS], "".join(best)).delimiter
+    return first

@@ -1,0 +1,155 @@
+"""JSON files -> tables: an object on each line, an array of objects, or a layout of pandas' with column names."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from grouptune.core.errors import InputError
+from grouptune.data.sources.column_names import count_wanted, folded
+from grouptune.data.sources.splits import may_stand_in, names_a_split
+from grouptune.data.sources.table import TOO_DEEP, Table, describe_json_error
+from grouptune.data.sources.text_files import BYTE_ORDER_MARK, read_lines, table_of_lines
+
+MAX_DOCUMENT_BYTES = 2**30  # unlike lines, a document is held in memory
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+TEXT_COLUMNS = ("text", "prompt", "completion", "messages")  # in one row, these are text or a chat
+NOT_BLANK = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
+
+
+def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) -> Table:
+    """The file's rows. Its content says how they are laid out, because `.json` and `.jsonl` are used for either."""
+    if _has_an_object_on_each_line(path, encoding):
+        # Arrow's reader would turn "2024-05-01" into a timestamp and 1 into 1.0 beside a float, and would not say
+        # which line is broken.
+        return table_of_lines(path, encoding, json.loads)
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path}: JSON may have up to 1 GB, unless each line holds one row. Save it in that way.")
+    text = path.read_text(encoding=encoding)
+    line = text.count("\n", 0, _next_value(text, 0)) + 1
+    try:
+        values = list(_values(text))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: {describe_json_error(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path}, line {line}: {TOO_DEEP}") from None
+    if len(values) == 1 and isinstance(values[0], dict):
+        is_line = path.suffix.lower() in LINE_SUFFIXES and "\n" not in text.strip()
+        rows = _rows_of_split(values[0], wanted, split, path)
+        if rows is None and (rows := _rows_inside(values[0], wanted, path, is_line)) is None:
+            return Table(str(path), values, unit="line", first_number=line, kept=range(1))
+    else:
+        rows = [row for value in values for row in (value if isinstance(value, list) else [value])]
+    return Table(str(path), rows, decode=lambda row: row, unit="item", kept=range(len(rows)))
+
+
+def _has_an_object_on_each_line(path: Path, encoding: str) -> bool:
+    lines = filter(str.strip, read_lines(path, encoding, MAX_DOCUMENT_BYTES))  # one line may be the whole document
+    first, second = next(lines, ""), next(lines, "")
+    if not second or first.lstrip().startswith("["):
+        return False
+    try:
+        json.loads(first)
+    except json.JSONDecodeError as error:
+        return error.pos < len(first.rstrip())  # else the value goes on in the next line
+    except RecursionError:
+        pass  # it is reported with its line
+    return True
+
+
+def _values(text: str) -> Iterator[Any]:
+    """The JSON values that follow one another in `text`, as `jq` writes them."""
+    decoder, position = json.JSONDecoder(), 0
+    while (position := _next_value(text, position)) < len(text):
+        value, position = decoder.raw_decode(text, position)
+        yield value
+
+
+def _next_value(text: str, position: int) -> int:
+    return found.start() if (found := NOT_BLANK.search(text, position)) else len(text)
+
+
+def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str, path: Path) -> list[Any] | None:
+    """The rows under one key, as in {"train": ...}, {"data": [...]} or pandas' orient="table", if any."""
+    if count_wanted(document, wanted):
+        return None
+    parts: dict[str, Any] = {}
+    for key, value in document.items():
+        is_split = folded(key) == folded(split) or names_a_split(key)
+        if isinstance(value, list) and _is_one_rows_list(key, value):
+            return None
+        is_rows = isinstance(value, list) and all(isinstance(row, dict) for row in value)
+        if (is_rows and (value or is_split)) or (isinstance(value, dict) and is_split):
+            parts[key] = value
+    if not parts:
+        return None
+
+    def rows_under(key: str) -> list[Any]:
+        rows = parts[key] if isinstance(parts[key], list) else _rows_inside(parts[key], wanted, path)
+        return [parts[key]] if rows is None else rows
+
+    if named := [key for key in parts if folded(key) == folded(split)]:
+        return rows_under(named[0])
+    fitting = [key for key in parts if any(count_wanted(row, wanted) for row in rows_under(key)[:1])] or list(parts)
+    if len(fitting) > 1 or not may_stand_in(fitting[0], split):
+        raise InputError(
+            f"{path}: there is no split {split!r}, and there are rows under {list(parts)!r:.200}. "
+            "Choose with data.train_split or data.eval_split."
+        )
+    return rows_under(fitting[0])
+
+
+def _rows_inside(
+    document: dict[str, Any], wanted: Collection[str], path: Path, is_line: bool = False
+) -> list[Any] | None:
+    """The rows of an object, or None if it is itself a row. `is_line` says that it is a line of a JSON Lines file."""
+    values = list(document.values())
+    if values and all(isinstance(value, dict) for value in values):
+        return _rows_of_nested_objects(document, wanted, path)
+    columns, data = document.get("columns"), document.get("data")
+    if isinstance(columns, list) and isinstance(data, list) and all(isinstance(cells, list) for cells in data):
+        names = list(map(str, columns))  # pandas' orient="split"
+        if len(set(names)) < len(names) or any(len(cells) != len(names) for cells in data):
+            raise InputError(f"{path}: 'columns' must name each value of each list in 'data' once")
+        return [dict(zip(names, cells, strict=True)) for cells in data]
+
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if any(_is_one_rows_list(key, value) for key, value in lists.items()):
+        return None
+    if is_line and not count_wanted(lists, TEXT_COLUMNS):
+        return None
+    if not lists or len(lists) < len(document):
+        return None
+    if len(lengths := {len(value): key for key, value in lists.items()}) > 1:
+        sizes = " and ".join(f"{key!r:.80} has {length}" for length, key in islice(lengths.items(), 2))
+        raise InputError(f"{path}: its columns must be equally long, but {sizes}. If it is one row, put it in [ ].")
+    return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
+
+
+def _rows_of_nested_objects(document: dict[str, dict[str, Any]], wanted: Collection[str], path: Path) -> list[Any]:
+    """The rows of {column: {index: value}}, which is pandas' default, or of {index: {column: value}}."""
+    inner = dict.fromkeys(key for value in document.values() for key in value)
+
+    def as_columns(names: Collection[str]) -> tuple[int, bool]:
+        return count_wanted(names, wanted), not all(name.isdigit() for name in names)
+
+    if inner and as_columns(inner) > as_columns(document):
+        return list(document.values())
+    for column, cells in document.items():
+        if len(cells) < len(inner):
+            index = next(index for index in inner if index not in cells)
+            raise InputError(
+                f"{path}: the column {column!r:.80} has no row {index!r:.80}, which another column has. "
+                "If the file is one row, put it in [ ]."
+            )
+    return [{column: cells[index] for column, cells in document.items()} for index in inner]
+
+
+def _is_one_rows_list(key: str, items: list[Any]) -> bool:
+    """True for a chat or for token ids. A column of those would be a list of lists."""
+    first = items[0] if items else None
+    if isinstance(first, dict):
+        return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
+    return key == "input_ids" and isinstance(first, int)

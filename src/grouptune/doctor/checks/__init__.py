@@ -1,0 +1,1 @@
+"""The diagnoses, one module for each subject."""

@@ -1,0 +1,235 @@
+"""Checks on stability: divergence and spikes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from grouptune.doctor.advice import Case, diagnosis, finding
+from grouptune.doctor.checks.gains import held_out_fall
+from grouptune.doctor.findings import Finding, figure
+from grouptune.doctor.readers.names import Metric
+from grouptune.doctor.readers.series import Series
+from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
+
+SUSTAINED_ROWS = 5
+RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
+
+
+@diagnosis(
+    "Training diverged",
+    rank=30,
+    explains=(
+        "reward_flat",
+        "loss_flat",
+        "spike",
+        "gradient_growth",
+        "kl_dominates",
+        "saturated",
+        "proxy_wins",
+        "entropy_collapse",
+    ),
+    usual=(
+        "The updates are too large for this model, or the data changed at that point.",
+        "Go back to a checkpoint before it. Lower {rate} 3 to 10 times, raise {warmup} and check {clip}.",
+    ),
+    held_out=Case(
+        "The updates are too large for this model.",
+        "Start again. Lower {rate} 3 to 10 times, and raise {warmup}.",
+        title="Training made the model worse",
+    ),
+)
+def divergence(log: RunLog) -> Finding | None:
+    if log.kind != "rl":
+        return _loss_jumped_at_the_start(log) or _loss_rose(log)
+    checks = _reward_fell, _collapsed_in_first_steps, _forgot_to_stop, _kl_exploded, _entropy_exploded, _held_out_fell
+    return next(filter(None, (check(log) for check in checks)), None)
+
+
+@diagnosis(
+    "Isolated spikes",
+    rank=210,
+    usual=(
+        "An unusual batch, or a rare token.",
+        "Nothing, as the run recovered. If they grow frequent, lower {rate} or {clip}.",
+    ),
+)
+def spike(log: RunLog) -> Finding | None:
+    # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
+    factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20} | ({} if log.kind == "rl" else {Metric.LOSS: 3})
+    spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric], factor))]
+    if not spikes:
+        return None
+    evidence = " ".join(
+        f"{peaks.name} jumps in {len(peaks):,} of its rows, up to {figure(peaks.values.max())} at step "
+        f"{peaks.steps[peaks.values.argmax()]:,}, against a usual {figure(log[peaks.name].median)}."
+        for peaks in spikes
+    )
+    span = min(peaks.span[0] for peaks in spikes), max(peaks.span[1] for peaks in spikes)
+    return finding(log, "spike", "info", span, evidence, *spikes)
+
+
+def _loss_rose(log: RunLog) -> Finding | None:
+    loss = log[Metric.LOSS]
+    loss = loss[loss.values > 0]
+    if len(loss) < MIN_ROWS:
+        return None
+    start = loss[:3].median
+
+    def is_large(good: Series, bad: Series) -> bool:
+        """True if the loss rose by half and undid some of its gain. One near 0 doubles too easily to count alone."""
+        return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
+
+    return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
+
+
+def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
+    """Detect first updates that wreck the model. The loss then falls for the rest of the run, as a healthy one does."""
+    loss, held_out = log[Metric.LOSS], log["eval_loss"]
+    if len(loss) < 8:
+        return None
+    first, soon, end = loss.values[0], loss[1:5].median, loss.tail(0.15, 3).median
+    if first > 0 and soon >= max(4 * first, 2 * end):  # after an easy first batch the loss would stay up
+        curve, last = loss, end
+    # The first row may hold the jump already. Training rows that are just harder would keep their loss.
+    elif len(held_out) > 1 and held_out.span[0] == 0 and soon >= 2 * max(held_out.values[0], min(first, end)):
+        curve, first, last = held_out, held_out.values[0], held_out.values[-1]
+        if last < first and soon < 4 * first:
+            return None
+    else:
+        return None
+    evidence = (
+        f"{curve.name} starts at {figure(first)} and ends at {figure(last)}. "
+        f"The first updates took the training loss to {figure(soon)}."
+    )
+    return finding(log, "divergence", "error" if last > first else "warning", loss.span, evidence, curve)
+
+
+def _reward_fell(log: RunLog) -> Finding | None:
+    reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
+    if len(reward) < MIN_ROWS:
+        return None
+
+    def is_large(good: Series, bad: Series) -> bool:
+        """True if the fall is large relative to both the gain so far and the spread of rewards between answers."""
+        fall = min(good.median - bad.median, good.mean - bad.mean)
+        before = spread[spread.steps <= good.span[1]]
+        return fall >= max(0.4 * (good.mean - reward.head(0.05, 3).mean), 0.5 * before.mean if before else 0)
+
+    return _relapse(log, reward, reward.with_values(-reward.values), is_large)
+
+
+def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Series, Series], bool]) -> Finding | None:
+    """A divergence finding if the worst stretch of `curve` is significantly worse than the best one before it.
+
+    `cost` is `curve` transformed so that higher is worse and the noise is even.
+    """
+    fewest = 3 if curve.duration >= 5 * len(curve) else SUSTAINED_ROWS  # rows that stand for many steps are steadier
+    for width in sorted({max(fewest, len(curve) // parts) for parts in (5, 15, 60)}):
+        means = rolling_mean(cost.values, width)
+        worsening = means[width:] - np.minimum.accumulate(means)[:-width]
+        worst = int(worsening.argmax()) + width
+        best = int(means[: worst - width + 1].argmin())
+        good, bad = slice(best, best + width), slice(worst, worst + width)
+        lasting = min(worsening.max(), 1.25 * (cost[bad].median - cost[good].median))  # a spike moves no median
+        # Not of the first rows, whose steep fall is no noise.
+        scatter = max(noise(cost.values[best:]), noise(cost.values[len(cost) // 10 :]))
+        if lasting <= RELAPSE_ERRORS * scatter * (2 / width) ** 0.5 or not is_large(curve[good], curve[bad]):
+            continue
+        is_bad = means > (means[best] + means[worst]) / 2
+        first = np.flatnonzero(~is_bad[:worst])[-1] + 1 + width // 2
+        recoveries = np.flatnonzero(means[worst:] < means[best] + worsening.max() / 4)
+        last = worst + recoveries[0] + width // 2 if len(recoveries) else len(curve) - 1
+        evidence = (
+            f"{curve.name} went from {figure(curve[good].median)} around step {curve.steps[best + width // 2]:,} "
+            f"to {figure(curve[bad].median)} around step {curve.steps[worst + width // 2]:,}, "
+            f"and ends at {figure(curve[-width:].median)}."
+        )
+        span = int(curve.steps[first]), int(curve.steps[last])
+        return finding(log, "divergence", "warning" if len(recoveries) else "error", span, evidence, curve)
+    return None
+
+
+def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
+    """Detect a reward that collapses in the first updates.
+
+    One good row is too few to show a fall, so the entropy must also have collapsed or exploded.
+    """
+    reward, spread, entropy = log[Metric.REWARD], log[Metric.REWARD_SPREAD], log.entropy
+    if min(len(reward), len(entropy)) < 8 or not spread or reward.span[0] > 1:
+        return None
+    start, soon = entropy.values[0], entropy[2:7].median
+    if start / 4 < soon < max(2 * start, start + 1):
+        return None
+    rest = reward[2:]
+    if reward.values[0] - max(rest.mean, rest.tail(0.25).mean) <= max(0.5 * spread.values[0], 3 * rest.values.std()):
+        return None
+    evidence = (
+        f"The first updates took the reward from {figure(reward.values[0])} to {figure(rest.mean)}, "
+        f"and the entropy from {figure(start)} to {figure(soon)}."
+    )
+    return finding(log, "divergence", "error", reward[1:].span, evidence, reward)
+
+
+def _forgot_to_stop(log: RunLog) -> Finding | None:
+    """Detect first updates after which no answer ends, for no more reward. A higher cap would not help."""
+    truncated, reward = log[Metric.TRUNCATED], log[Metric.REWARD]
+    if len(truncated) < 8 or len(reward) < 8 or truncated.span[0] > 2 or truncated.values[0] > 0.5:
+        return None
+    soon = truncated.between(4, 12)
+    if len(soon) < 3 or min(soon.median, truncated.tail(0.25).mean) < 0.9 or reward[1:].mean > reward.values[0]:
+        return None
+    evidence = (
+        f"The first updates took the share of answers that never end from {truncated.values[0]:.0%} to "
+        f"{soon.median:.0%}, and the reward from {figure(reward.values[0])} to {figure(reward[1:].mean)}."
+    )
+    return finding(log, "divergence", "error", truncated[1:].span, evidence, truncated, reward)
+
+
+def _kl_exploded(log: RunLog) -> Finding | None:
+    kl = log[Metric.KL]
+    if len(kl) <= SUSTAINED_ROWS:
+        return None
+    is_high = local_median(kl.values, SUSTAINED_ROWS) >= max(1, 10 * kl.values[0])
+    is_high[0] = False
+    if not (onset := int(is_high.argmax())) or is_high.sum() < SUSTAINED_ROWS:
+        return None
+    before, high = kl[onset // 2 : onset].median, kl[is_high]
+    # A policy that learns short answers moves far from the reference, and its reward shows why.
+    is_earned = high.median < 5 and rises(log[Metric.REWARD].between(kl.steps[onset // 2], log.steps), 0.01)
+    if high.median < 10 * before or is_earned:
+        return None
+    evidence = f"KL went from {figure(before)} to {figure(high.median)} for each token."
+    return finding(log, "divergence", "error" if is_high[-1] else "warning", high.span, evidence, kl)
+
+
+def _entropy_exploded(log: RunLog) -> Finding | None:
+    entropy = log.entropy
+    if len(entropy) <= SUSTAINED_ROWS:
+        return None
+    start = entropy[: min(5, max(1, len(entropy) // 10))].median
+    limit = max(2 * start, start + 1)
+    if start >= limit or entropy.tail(0.05, SUSTAINED_ROWS).values.min() < limit or rises(log[Metric.REWARD], 0.01):
+        return None
+    high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
+    evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."
+    return finding(log, "divergence", "error", high.span, evidence, entropy)
+
+
+def _held_out_fell(log: RunLog) -> Finding | None:
+    """Detect harm in a run that is too short for a trend. If the training reward rises, `proxy_wins` tells of it."""
+    if not (evidence := held_out_fall(log)) or rises(log[Metric.REWARD]):
+        return None
+    held_out = log[Metric.HELD_OUT_REWARD]
+    return finding(log, "divergence/held_out", "warning", held_out.span, evidence, held_out)
+
+
+def _spikes(curve: Series, factor: float) -> Series:
+    curve = curve[curve.values > 0]
+    if len(curve) < MIN_ROWS:
+        return Series()
+    logs = np.log(curve.values)
+    excess = logs - np.maximum(local_median(logs, 9), np.median(logs))
+    is_spike = excess > max(np.log(factor), 5 * robust_deviation(np.diff(logs)) / 2**0.5)
+    is_spike[:3] = is_spike[-1:] = False  # runs start high, and the last row has had no time to recover
+    return curve[is_spike]

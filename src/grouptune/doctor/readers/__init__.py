@@ -1,0 +1,1 @@
+"""Read a trainer's log into one series for each metric."""

@@ -1,0 +1,1 @@
+"""Compute the log-probs of episodes, and the gradient of a loss on them."""

@@ -1,0 +1,235 @@
+"""Episodes -> the log-probs of their loss tokens: on the prefix tree, or else in padded rows."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from grouptune.backends.protocol import Backend
+from grouptune.core.episodes import Episode
+from grouptune.models.patches.install import Patch, Stage, replacing
+from grouptune.models.patches.layers import source_modules
+from grouptune.models.policy import Policy
+from grouptune.models.tree_model import TreeModel
+from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
+from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run, new_positions
+
+# In training, mamba-ssm's kernels for a whole layer read its projections' weights. Giving None declines.
+WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the head reads for the loss tokens of some episodes."""
+
+    values: Tensor  # [rows, width]: the distinct positions that predict a loss token
+    rows: Tensor  # [loss tokens of all episodes, in order]: the row of each
+    computed: int  # how many tokens the forward pass had
+    are_samplers: bool = False  # they are what the sampler computed, so its log-probs hold for them
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """One value for each loss token of some episodes, in order."""
+
+    logprobs: Tensor  # in fp32
+    computed: int  # how many tokens the forward pass had
+    are_samplers: bool = False  # the values were taken over from the sampler, so they are no check of it
+    entropies: Tensor | None = None  # these two only on request
+    hits: Tensor | None = None  # whether the token is the likeliest
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # what a method's own `Reader` adds
+
+    def split(self, lengths: Sequence[int]) -> list["TokenScores"]:
+        """The scores of each episode, on the CPU. `lengths` are their numbers of loss tokens."""
+        parts = {name: values.cpu().split(list(lengths)) for name, values in self._by_token().items()}
+        return [self._with({name: own[n].clone() for name, own in parts.items()}) for n in range(len(lengths))]
+
+    @staticmethod
+    def joined(parts: Sequence["TokenScores"]) -> "TokenScores":
+        """The inverse of `split`."""
+        values = [part._by_token() for part in parts]
+        return parts[0]._with({name: torch.cat([own[name] for own in values]) for name in values[0]})
+
+    def _by_token(self) -> dict[str, Tensor]:
+        return {name: values for name, values in vars(self).items() if isinstance(values, Tensor)} | dict(self.extras)
+
+    def _with(self, by_token: Mapping[str, Tensor]) -> "TokenScores":
+        own: dict[str, Any] = {name: values for name, values in by_token.items() if name not in self.extras}
+        return replace(self, **own, extras={name: by_token[name] for name in self.extras})
+
+
+# Scores one micro-batch. A method whose loss needs more of the head than log-probs has its own.
+Reader = Callable[["Scorer", Sequence[Episode]], TokenScores]
+
+
+class Scorer(ABC):
+    """A scorer decides how episodes are cut into micro-batches, and how the model reads one."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @abstractmethod
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        """Indices of `episodes`, in parts that compute at most `budget` tokens unless one episode alone has more."""
+
+    @abstractmethod
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        """Indices of `rows`, in parts that compute at most `budget` tokens unless one row alone has more.
+
+        The episodes of a row have the same images.
+        """
+
+    @abstractmethod
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        """One forward pass over a micro-batch."""
+
+    @abstractmethod
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        """For each position of that pass, up to any filler at its end: how many episodes have their token there."""
+
+    @property
+    def reuses_sampling(self) -> bool:
+        """True if new episodes are cheaper to score on the worker that sampled them."""
+        return False
+
+    def one_step(self, weights_version: int) -> AbstractContextManager[None]:
+        """Around sampling and the update on the same weights."""
+        return nullcontext()
+
+    def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
+        """Score one micro-batch. With `describe`, there are entropies and hits too."""
+        return self.score_features(self.features(episodes), episodes, temperature, describe)
+
+    def score_features(
+        self, features: Features, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False
+    ) -> TokenScores:
+        """The head's part of `score`."""
+        policy = self.policy
+        head, backend, rows = policy.head, policy.backend, features.rows
+        tokens = torch.tensor([token for episode in episodes for token in episode.loss_tokens], device=policy.device)
+        known = sampled_logprobs(episodes, policy.device) if features.are_samplers else None
+        logprobs = head.logprobs(backend, features.values, rows, tokens, temperature, known)
+        if not describe:
+            return TokenScores(logprobs, features.computed, features.are_samplers)
+        entropies, likeliest = head.describe(backend, features.values, temperature)
+        hits = likeliest[rows] == tokens
+        return TokenScores(logprobs, features.computed, features.are_samplers, entropies[rows], hits)
+
+
+class TreeScorer(Scorer):
+    """Computes each distinct token of a micro-batch once, with no padding."""
+
+    def __init__(self, model: TreeModel) -> None:
+        super().__init__(model.policy)
+        self._model = model
+
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        return cut_tree(episodes, budget)
+
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        def size_with(tree: PrefixTree, row: Sequence[Episode]) -> int:
+            for episode in row:
+                tree.extend(ROOT, episode.context)
+            return len(tree)
+
+        parts: list[list[int]] = []
+        tree = PrefixTree()
+        for index in sorted(range(len(rows)), key=lambda index: rows[index][0].context):
+            if not parts or size_with(tree, rows[index]) > budget:
+                size_with(tree := PrefixTree(), rows[index])
+                parts.append([])
+            parts[-1].append(index)
+        return parts
+
+    @property
+    def reuses_sampling(self) -> bool:
+        return self._model.activations.is_used
+
+    def one_step(self, weights_version: int) -> AbstractContextManager[None]:
+        return self._model.activations.one_step(weights_version)
+
+    def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
+        scores = super().score(episodes, temperature, describe)
+        if not scores.are_samplers or not self._model.activations.take_check():
+            return scores
+        with torch.no_grad():  # with a graph of its own, this pass would set the run's peak memory
+            recomputed = super().score(episodes, temperature).logprobs
+        return replace(scores, logprobs=recomputed + (scores.logprobs - scores.logprobs.detach()), are_samplers=False)
+
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        tree, device = pack_tree(episodes, self.policy.positions), self.policy.device
+        runs, tokens = list(tree.runs.values()), tree.tokens
+        if filler := [0] * (self.policy.backend.padded_size(len(tokens)) - len(tokens)):
+            positions = self.policy.positions(filler, (), len(filler))
+            runs, tokens = [*runs, Run(len(tokens) + np.arange(len(filler)), 0, positions)], tokens + filler
+        # A pass without gradients is the reference's, an evaluation's or a check, and the cache is for none of them.
+        replays = self._model.activations.replaying(tree.runs) if torch.is_grad_enabled() else []
+        features = self._model.features(
+            torch.tensor(tokens, device=device),
+            torch.from_numpy(new_positions(runs)).to(device),
+            self._model.plan(runs, from_cache=False),
+            [image for episode in episodes for image in episode.images],
+            patches=replays,
+        )
+        return _predicting(self.policy.backend, features, tree.predictors, are_samplers=bool(replays))
+
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        runs = pack_tree(episodes, lambda *_: None).runs
+        return np.bincount(np.concatenate([runs[episode.context].path for episode in episodes]))
+
+
+class PaddedScorer(Scorer):
+    """Runs the model as it is, on one row for each distinct episode."""
+
+    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+        return cut_padded(episodes, budget)
+
+    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        longest = [max(row, key=lambda episode: episode.loss_positions[-1]) for row in rows]
+        return cut_padded(longest, budget // max(map(len, rows), default=1))
+
+    def features(self, episodes: Sequence[Episode]) -> Features:
+        policy, batch = self.policy, pack_padded(episodes)
+        tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
+        # No text sees the padding on its right, and some models take any that the mask shows to be on the left.
+        mask = mask if episodes[0].images else torch.ones_like(mask)
+        inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
+        features = policy.features(policy.model.base_model, inputs, self._calling_adapters)
+        return _predicting(policy.backend, features, batch.predictors)
+
+    @cached_property
+    def _calling_adapters(self) -> list[Patch]:
+        """Patches that turn off the kernels that would skip an adapter."""
+        model = self.policy.model
+        if not any(isinstance(module, LoraLayer) for module in model.modules()):
+            return []
+        places = ((source, name) for name in WHOLE_LAYER_KERNELS for source in source_modules(model, name))
+        return [replacing(Stage.KERNELS, source, name, lambda *_, **__: None) for source, name in places]
+
+    def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
+        copies = Counter(episode.context for episode in episodes)
+        by_row = np.array([copies[context] for context in sorted(copies)], dtype=np.int64)
+        return (pack_padded(episodes).mask * by_row[:, None]).flatten()
+
+
+def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tensor:
+    """What the sampler recorded, in the order of `TokenScores`."""
+    return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=device)
+
+
+def _predicting(
+    backend: Backend, features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False
+) -> Features:
+    distinct, rows = np.unique(predictors, return_inverse=True)
+    distinct = np.resize(distinct, backend.padded_size(len(distinct)))
+    selected = features.index_select(0, torch.from_numpy(distinct).to(features.device))
+    return Features(selected, torch.from_numpy(rows).to(features.device), len(features), are_samplers)

@@ -1,0 +1,173 @@
+"""Finds out whether a model gives its own numbers on a prefix tree.
+
+Recurrent layers, ALiBi and unusual heads give wrong numbers on a tree and raise nothing, so no
+model is trusted: each is compared with itself on a small forked tree.
+"""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from grouptune.backends.precision import exact_fp32
+from grouptune.core.episodes import Episode
+from grouptune.core.errors import InputError, first_line
+from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer
+from grouptune.models.head import Head
+from grouptune.models.lora.adapters import has_virtual_tokens, is_quantised, leading_virtual_tokens
+from grouptune.models.mixers.registry import unserved_layer_types, without_installed_kernels
+from grouptune.models.patches.install import Patch, Stage, attention_implementation, patched
+from grouptune.models.patches.layers import source_modules
+from grouptune.models.policy import Policy
+from grouptune.models.tree_model import TreeModel
+
+log = logging.getLogger(__name__)
+
+EAGER_ATTENTION = "eager_attention_forward"
+ATTENTION_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+PROBE_WINDOW = 5
+FORK = 3  # the second episode leaves the first after this many tokens
+# As shares of the logits' spread: for the largest error in fp32, and else for the mean one.
+TOLERANCE = 1e-3
+LOW_PRECISION_TOLERANCE = 0.05
+
+
+@exact_fp32()
+def probe(policy: Policy) -> tuple[Policy, bool]:
+    """The policy with a head that gives the model's own logits, and whether it can share tokens.
+
+    Call this before lowering the model's precision, which would hide small faults.
+    """
+    model, vocabulary = policy.model, policy.head.vocabulary
+    config = model.config.get_text_config()
+    episodes = _forked_episodes(min(config.vocab_size, vocabulary or config.vocab_size))
+    model.eval()
+    _drop_stray_window(model)
+    with torch.no_grad(), patched(_fp32_attention(model), without_installed_kernels(model)), _short_window(config):
+        inputs = (torch.tensor([episode.context], device=model.device) for episode in episodes)
+        start = leading_virtual_tokens(model)
+        expected = torch.cat([model(input_ids=ids, use_cache=False).logits[0, start:, :vocabulary] for ids in inputs])
+
+        if not expected.isfinite().all():
+            advice = ' Set model.dtype to "bfloat16" or "float32".' if model.dtype == torch.float16 else ""
+            raise InputError(f"this {config.model_type} model's logits are NaN or infinite in {model.dtype}.{advice}")
+        if _differ(model, expected[:FORK], expected[len(episodes[0].loss_positions) :][:FORK]):
+            raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
+
+        policy = replace(policy, head=_right_head(policy, episodes, expected))
+        if policy.head.layer is None:
+            obstacle: str | None = "its output head is not a plain projection"
+        elif policy.vision and not (policy.vision.shares and policy.head.reads_trunk):
+            obstacle = "the way in which it reads images is not known"
+        else:
+            obstacle = _obstacle_in(model) or _obstacle_on_tree(policy, episodes, expected)
+    if obstacle:
+        log.warning(f"{config.model_type} cannot share tokens ({obstacle}), so it takes the slower padded path.")
+    return policy, obstacle is None
+
+
+def _right_head(policy: Policy, episodes: list[Episode], expected: Tensor) -> Head:
+    """The cheapest that gives the `expected` logits: the config's, a traced one, or the model's whole logits."""
+
+    def is_right(head: Head) -> bool:
+        return not _disagreement(PaddedScorer(replace(policy, head=head)), episodes, expected)
+
+    if type(policy.head.layer) is nn.Linear:
+        if is_right(policy.head):
+            return policy.head
+        with suppress(Exception):  # the model may do anything with its logits
+            if is_right(traced := policy.head.traced(policy.model, episodes[0].context)):
+                return traced
+    if not is_right(whole := Head(None, policy.head.vocabulary)):
+        log.warning("This model gives other logits in a padded batch than for each text alone. Its loss may be off.")
+    return whole
+
+
+def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
+    """The model's own eager attention, widened. Qwen2's scores overflow in fp16 and lose their digits in bf16."""
+
+    def widened(own: Callable[..., Any], layer: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
+        wide = (each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in tensors)
+        return own(layer, *wide, **options)[0].to(tensors[0].dtype), None
+
+    sources = source_modules(model, EAGER_ATTENTION)
+    patches = [Patch(Stage.KERNELS, source, EAGER_ATTENTION, partial(partial, widened)) for source in sources]
+    return [attention_implementation(model.config.get_text_config(), "eager"), *patches]
+
+
+def _obstacle_in(model: PreTrainedModel) -> str | None:
+    """A reason not to share that the config gives. It might show only on texts longer than the probe's."""
+    if has_virtual_tokens(model):
+        return "its adapter adds virtual tokens"
+    if others := unserved_layer_types(model):
+        return f"it has {min(others)} layers"
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        return "it attends in chunks"
+    return None
+
+
+def _obstacle_on_tree(policy: Policy, episodes: list[Episode], expected: Tensor) -> str | None:
+    model = TreeModel(policy)
+    disagreement = _disagreement(TreeScorer(model), episodes, expected)
+    if disagreement and not model.is_recurrent and not source_modules(model.trunk, ATTENTION_INTERFACE):
+        return "its layers do not use transformers' attention interface"
+    return disagreement
+
+
+def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> str | None:
+    """How the scorer fails to give the `expected` logits, if it does."""
+    policy = scorer.policy
+    try:
+        features = scorer.features(episodes)
+        logits = policy.head.logits(policy.backend, features.values[features.rows])
+    except Exception as failure:  # model code that was not written for this call may raise anything
+        return f"it fails on a tree: {first_line(failure)}"
+    if not logits.isfinite().all():
+        return "its logits on a tree are NaN or infinite"
+    if _differ(policy.model, logits, expected):
+        return f"its logits on a tree are off by {(logits - expected).abs().max():.2g}"
+    return None
+
+
+def _differ(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:
+    error, spread = (logits.float() - expected.float()).abs(), expected.float().std()
+    if model.dtype == torch.float32 and not is_quantised(model):
+        return not error.max() <= TOLERANCE * spread
+    return not error.mean() <= LOW_PRECISION_TOLERANCE * spread
+
+
+def _forked_episodes(vocabulary: int) -> list[Episode]:
+    ids = torch.randint(vocabulary // 4, vocabulary // 2, (32,), generator=torch.Generator().manual_seed(0))
+    trunk, branch, other = ids[:14].tolist(), ids[14:24].tolist(), ids[24:].tolist()
+    return [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in (trunk, trunk[:FORK] + branch, other)]
+
+
+def _drop_stray_window(model: PreTrainedModel) -> None:
+    """Unset a window that no layer reads, as in a Mistral saved as a Llama. The cache of `generate` would apply it."""
+    config = model.config.get_text_config()
+    if getattr(config, "sliding_window", None):
+        with suppress(OSError, TypeError):  # without the source, nothing is known
+            if not any("sliding_window" in inspect.getsource(source) for source in source_modules(model, "__name__")):
+                config.sliding_window = None
+
+
+@contextmanager
+def _short_window(config: PreTrainedConfig) -> Iterator[None]:
+    """A real window is longer than the probe, which could then not tell whether it is honoured."""
+    window = getattr(config, "sliding_window", None)
+    if not window or window >= (getattr(config, "max_position_embeddings", None) or math.inf):  # no text outgrows it
+        yield
+        return
+    config.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

@@ -1,0 +1,61 @@
+"""Whether a supervised model uses its input: its held-out loss beside that with another row's pictures or prompt."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from grouptune.core.episodes import Episode
+from grouptune.data.layouts.supervised import SupervisedExamples, trained_from
+from grouptune.methods.baselines import compare, paired_rows, partner, with_pictures_of
+from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Engine
+from grouptune.runs.baselines import LOSS, Baseline
+from grouptune.runs.state import Metrics
+
+MAX_ROWS = 128
+ANSWER_TOKENS = 64  # later ones follow from the answer so far, and would only dilute the prompt's effect
+BASELINES: tuple[Baseline, ...] = ("shuffled_prompts", "shuffled_images")
+
+
+def loss_baselines(
+    engine: Engine, held_out: SupervisedExamples, rows: Sequence[int], max_length: int | None
+) -> Metrics:
+    """The comparisons on some of the held-out `rows`. Each counts with its mean loss for a token."""
+    rows = paired_rows(rows, MAX_ROWS)
+    losses = {name: np.full(len(rows), np.nan) for name in ("own", *BASELINES)}
+    for start in range(0, len(rows), IMAGE_ROWS_AT_ONCE):
+        episodes = [held_out.episodes(row, max_length)[-1] for row in rows[start : start + IMAGE_ROWS_AT_ONCE]]
+        due = [
+            (name, start + place, variant)
+            for place, episode in enumerate(episodes)
+            for name, variant in _variants(episode, episodes[partner(place)])
+            if len(variant.tokens) <= (max_length or len(variant.tokens))
+        ]
+        scored = engine.score([variant for _, _, variant in due], describe=False) if due else []
+        for (name, place, _), scores in zip(due, scored, strict=True):
+            losses[name][place] = -scores.logprobs.double().mean().item()
+
+    metrics: Metrics = {}
+    for baseline in BASELINES:
+        if found := compare(losses[baseline] - losses["own"], losses[baseline]):
+            metrics |= found.metrics(LOSS, baseline)
+    return metrics
+
+
+def _variants(own: Episode, other: Episode) -> Iterator[tuple[str, Episode]]:
+    """What is scored of `own`, and its baseline. Nothing where a swap can show nothing, as in text without a prompt."""
+    if own.images or other.images:
+        if own.images and other.images not in ((), own.images) and own.loss_tokens != other.loss_tokens:
+            yield "own", own
+            yield "shuffled_images", with_pictures_of(own, other.images)
+        return
+    (prompt, answer), (others_prompt, others_answer) = _last_exchange(own), _last_exchange(other)
+    if min(len(prompt), len(others_prompt)) > 1 and prompt != others_prompt and answer != others_answer:
+        yield "own", trained_from(len(prompt), prompt + answer)
+        yield "shuffled_prompts", trained_from(len(others_prompt), others_prompt + answer)
+
+
+def _last_exchange(episode: Episode) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """All before the last trained turn, and the start of that. A chat's first turn may be a mere greeting."""
+    trained, end = set(episode.loss_positions), episode.loss_positions[-1] + 1
+    start = max(position for position in trained if position - 1 not in trained)
+    return episode.tokens[:start], episode.tokens[start : min(end, start + ANSWER_TOKENS)]

@@ -1,0 +1,1 @@
+"""Find and load a model, its tokenizer and its processor."""

@@ -1,0 +1,309 @@
+"""Load a model and its tokenizer, with errors that name the cause."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from grouptune.backends.choice import choose_device, choose_dtype
+from grouptune.core.errors import InputError
+from grouptune.models.loading.classifiers import HEAD, holds_classifier, is_classifier
+from grouptune.models.loading.fingerprints import network_fingerprint
+from grouptune.models.loading.sources import Source, as_input_errors, cached_source, without_place
+from grouptune.models.loading.tool_template import WITH_TOOLS, with_tools
+from grouptune.models.lora.adapters import (
+    ADAPTER_CONFIG,
+    Model,
+    add_adapter,
+    is_quantised,
+    merged,
+    qlora_config,
+    require_bitsandbytes,
+    saved_quantization,
+)
+from grouptune.models.lora.base_models import require_same_base
+from grouptune.models.settings import ModelSettings
+from grouptune.models.vision.families import (
+    PROCESSOR_FILES,
+    load_processor,
+    placeholders,
+    takes_images,
+    tower_parameters,
+    tower_pattern,
+)
+
+log = logging.getLogger(__name__)
+
+NO_VISION = "the model takes no images"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What is known of a model without its weights, so that the data can be checked before they are fetched."""
+
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+    context_length: int | None
+    embedded: int | None  # how many ids the model knows
+    family: str
+    placeholders: tuple[int, ...]  # the first stands for an image
+    processor: ProcessorMixin | None
+    why_no_processor: str
+
+
+def load_info(
+    name: str,
+    chat_template: str | None = None,
+    processor_options: Mapping[str, Any] | None = None,
+    trusted: bool = False,
+    **hub: Any,
+) -> ModelInfo:
+    """`hub` holds the options of a `Source`, such as `revision`."""
+    if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+        raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
+    source = Source.of(name, hub)
+    base = source.base() or source
+    words, pictures = tokenizer_source(source), processor_source(source)
+    with as_input_errors(f"model {base.name}"):
+        config = AutoConfig.from_pretrained(base.name, trust_remote_code=trusted, **base.options)
+        tokenizer = AutoTokenizer.from_pretrained(words.name, trust_remote_code=trusted, **words.options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
+        raise InputError(f"model {name}: it has no tokenizer files")
+    processor: ProcessorMixin | str = NO_VISION
+    if takes_images(config):
+        processor = load_processor(
+            pictures.name, processor_options or {}, trust_remote_code=trusted, **pictures.options
+        )
+    if not isinstance(processor, str) and words == source != pictures:  # an adapter trained on text
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template or processor.chat_template
+    elif not isinstance(processor, str):
+        tokenizer = processor.tokenizer
+    if chat_template:
+        tokenizer.chat_template = (
+            with_tools(getattr(processor, "chat_template", None) or tokenizer.chat_template)
+            if chat_template == WITH_TOOLS
+            else read_chat_template(chat_template, **without_place(hub))
+        )
+        if not isinstance(processor, str):
+            processor.chat_template = tokenizer.chat_template
+    holder = _holder(source, GENERATION_CONFIG_NAME)
+    if holder.file(GENERATION_CONFIG_NAME):  # it is optional, but one that cannot be read would lose stop tokens
+        with as_input_errors(f"model {holder.name}"):
+            generation = GenerationConfig.from_pretrained(holder.name, **holder.options)
+    else:
+        generation = GenerationConfig.from_model_config(config)
+    info = describe_model(config, generation, tokenizer, processor)
+    return info if base is source else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
+
+
+def tokenizer_source(source: Source) -> Source:
+    return _holder(source, "tokenizer_config.json")
+
+
+def processor_source(source: Source) -> Source:
+    return _holder(source, *PROCESSOR_FILES)
+
+
+def _holder(source: Source, *files: str) -> Source:
+    """`source`, or its base model if it is an adapter that has none of these files."""
+    base = source.base()
+    return source if base is None or any(map(source.file, files)) else base
+
+
+def describe_model(
+    config: PreTrainedConfig,
+    generation: GenerationConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    processor: ProcessorMixin | str,
+) -> ModelInfo:
+    if not isinstance(processor, str) and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template  # the tokenizer's own may know nothing of images
+    declared, text_config = generation.eos_token_id, config.get_text_config()
+    stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    return ModelInfo(
+        tokenizer,
+        frozenset(token for token in stop_ids if token is not None),
+        context_limit(text_config),
+        getattr(text_config, "vocab_size", None),
+        config.model_type,
+        placeholders(config),
+        None if isinstance(processor, str) else processor,
+        processor if isinstance(processor, str) else "",
+    )
+
+
+def context_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that a sequence may have, by a language model's config."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.
+        return rope["original_max_position_embeddings"]
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
+
+
+def load_model(
+    name: str,
+    settings: ModelSettings,
+    device: torch.device | None,
+    adapter: PeftConfig | None = None,
+    freeze_tower: bool = False,
+    **options: Any,
+) -> Model:
+    """Load a model to train: trainable weights in fp32, and a frozen base in the compute dtype.
+
+    If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
+    stored dtype, and the ranks share those pages.
+    """
+    dtype, source = choose_dtype(settings.dtype, device or choose_device(settings.device)), Source.of(name, options)
+    base = source.base()
+    if adapter and not base:  # a new adapter records the revision that it is trained on
+        source = Source.of(source.name, {"revision": adapter.revision, **source.options})
+        adapter = replace(adapter, revision=source.options.get("revision"))
+        if subfolder := source.options.get("subfolder"):
+            log.warning(
+                f"An adapter cannot record its base's subfolder. To load it later, put {subfolder} in a folder."
+            )
+    defaults = {
+        "trust_remote_code": settings.trust_remote_code,
+        "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
+        "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(source, dtype),
+    }
+    options = defaults | without_place(options) | dict((base or source).options)
+    network = load_network((base or source).name, device, bool(base) and _is_text_only_adapter(source), **options)
+    if base:
+        if adapter:
+            log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
+        model = _with_adapter(network, source, is_trainable=True)
+        model.active_peft_config.revision = base.options.get("revision")
+    elif adapter:
+        model = add_adapter(
+            network, replace(adapter, exclude_modules=tower_pattern(network)) if freeze_tower else adapter
+        )
+    else:
+        model = network
+    for parameter in tower_parameters(network) if freeze_tower else ():
+        parameter.requires_grad_(False)
+    return model
+
+
+def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
+    """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
+    base = (source := Source(name)).base()
+    network = load_network(
+        (base or source).name,
+        torch.device("cpu"),
+        bool(base) and _is_text_only_adapter(source),
+        dtype=torch.float32,
+        num_labels=1 if holds_classifier(name) else None,
+        trust_remote_code=trusted,
+        quantization_config=saved_quantization(source, torch.float32),
+        **(base or source).options,
+    )
+    if is_quantised(network):
+        network = network.dequantize(torch.float32)
+    return merged(_with_adapter(network, source, torch_device="cpu")) if base else network
+
+
+def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
+    """Load a transformers model, without an adapter. `options` go to `from_pretrained`."""
+    options = {"trust_remote_code": False, "use_safetensors": True} | {
+        k: v for k, v in options.items() if v is not None
+    }
+    with as_input_errors(f"model {name}"):
+        source = Source.of(name, options)
+        config = AutoConfig.from_pretrained(
+            source.name, trust_remote_code=options["trust_remote_code"], **source.options
+        )
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # for the padded path: SDPA cannot cap attention scores
+        if own := getattr(config, "quantization_config", None):
+            options.pop("quantization_config", None)
+            if own.get("quant_method") == "bitsandbytes":
+                require_bitsandbytes(f"the quantised model {name}")
+        if own or "quantization_config" in options:
+            options["device_map"] = {"": device or choose_device()}
+        is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+        kind = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
+        if "num_labels" not in options and holds_classifier(name):
+            raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
+        loader = AutoModelForSequenceClassification if "num_labels" in options else kind
+        model, report = loader.from_pretrained(name, output_loading_info=True, **options)
+    if is_classifier(model):  # its head may be new, and saving reads the stop tokens
+        report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(f"{HEAD}.")]
+        model.generation_config = GenerationConfig()
+    source.note_on(model)
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise InputError(
+            f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
+        )
+    if is_quantised(model) or device is None:
+        return model
+    for parameter in model.parameters():
+        # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
+        parameter.data = parameter.data.to(device, copy=True)
+    return model.to(device)
+
+
+def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> PeftModel:
+    with as_input_errors(f"adapter {source.name}"):
+        folder = source.adapter_folder()
+        require_same_base(Path(folder), network.name_or_path, network_fingerprint(cached_source(network)))
+        # An adapter that was trained with added tokens holds the whole, larger tables.
+        table = network.get_input_embeddings()
+        place = next(path for path, module in network.named_modules() if module is table)
+        for key, values in load_peft_weights(folder, device="cpu").items():
+            is_table = f".{place}." in key and key.endswith(".weight") and values.shape[1:] == table.weight.shape[1:]
+            if is_table and len(values) != network.get_input_embeddings().weight.shape[0]:
+                network.resize_token_embeddings(len(values), mean_resizing=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones
+            return PeftModel.from_pretrained(network, folder, **options)
+
+
+def _is_text_only_adapter(source: Source) -> bool:
+    """True if the adapter was trained on a model loaded without a vision tower.
+
+    Some models load with or without theirs, and an adapter fits only the form that it was trained on.
+    """
+    with as_input_errors(f"adapter {source.name}"):
+        return not any("language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu"))
+
+
+def base_model_name(name: str) -> str | None:
+    """The name of the base model if `name` is an adapter, else None."""
+    return base.name if (base := Source(name).base()) else None
+
+
+def read_chat_template(source: str, **hub: Any) -> str | dict[str, str]:
+    if "{%" in source or "{{" in source:
+        raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
+    with as_input_errors(f"model.chat_template {source}"):
+        if source.endswith(".jinja") or os.path.isfile(source):
+            return Path(source).read_text(encoding="utf-8-sig")
+        template: str | dict[str, str] | None = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **Source.of(source, hub).options
+        ).chat_template
+    if not template:
+        raise InputError(f"model.chat_template {source}: this model has no chat template")
+    return template

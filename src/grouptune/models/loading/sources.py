@@ -1,0 +1,113 @@
+"""Where a model's files are: a folder or a repository of the Hub, with the options that select and unlock it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+from transformers.utils import HF_MODULES_CACHE, cached_file
+
+from grouptune.core.errors import InputError, cache_fault, causes, first_line
+
+PLACE_KEYS = ("revision", "subfolder")  # these belong to one repository
+ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # and these hold for any
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # for `from_pretrained`. May hold a token
+
+    @classmethod
+    def of(cls, name: str, options: Mapping[str, Any]) -> "Source":
+        """`options` may hold any arguments of `from_pretrained`. A folder's subfolder becomes part of its name."""
+        own = {key: options[key] for key in (*PLACE_KEYS, *ACCESS_KEYS) if options.get(key) is not None}
+        if own.get("subfolder") and Path(name).is_dir():
+            name = str(Path(name, own.pop("subfolder")))
+        return cls(name, own)
+
+    def other(self, name: str, revision: str | None = None) -> "Source":
+        """Another repository or folder, reached with the same token and cache."""
+        return Source.of(name, without_place(self.options) | {"revision": revision})
+
+    def file(self, name: str) -> Path | None:
+        """The file on this machine, fetched if need be, or None if the source has no such file."""
+        with as_input_errors(f"model {self.name}"):
+            path = cached_file(
+                self.name,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+                _raise_exceptions_for_gated_repo=False,  # loading raises that, unless the cache has the model
+                **self.options,
+            )
+        return Path(path) if path else None
+
+    def base(self) -> "Source | None":
+        """If this is an adapter, the model that it was trained on, at the revision that it records."""
+        if not (file := self.file(CONFIG_NAME)):
+            return None
+        with as_input_errors(f"model {self.name}"):
+            config = json.loads(file.read_text(encoding="utf-8"))
+        if not (name := config.get("base_model_name_or_path")):
+            raise InputError(
+                f"adapter {self.name}: its base model was never saved. Save that, and name it in {CONFIG_NAME}"
+            )
+        # A folder has no revisions, so one that is given with it can only mean its base's.
+        given = self.options.get("revision") if Path(self.name).is_dir() else None
+        return self.other(name, config.get("revision") or given)
+
+    def adapter_folder(self) -> str:
+        """A folder on this machine with the adapter's config and weights. peft itself ignores `local_files_only`."""
+        if not (weights := self.file(SAFETENSORS_WEIGHTS_NAME) or self.file(WEIGHTS_NAME)):
+            raise InputError(f"adapter {self.name}: cannot be loaded: there is no {SAFETENSORS_WEIGHTS_NAME}")
+        return str(weights.parent)
+
+    def note_on(self, model: PreTrainedModel) -> None:
+        """Record on `model` that it was loaded from here, for `cached_source`. The token is left out."""
+        model._grouptune_source = {key: self.options[key] for key in (*PLACE_KEYS, "cache_dir") if key in self.options}
+
+
+def without_place(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of `from_pretrained` that were given for one model, as far as they can hold for another."""
+    return {key: value for key, value in options.items() if key not in PLACE_KEYS}
+
+
+def cached_source(model: PreTrainedModel) -> Source:
+    """The files on this machine from which `model` was loaded."""
+    source = Source(model.config.name_or_path, getattr(model, "_grouptune_source", {}))
+    return replace(source, options={**source.options, "local_files_only": True})
+
+
+@contextmanager
+def as_input_errors(what: str) -> Iterator[None]:
+    """Turn a library's failure to load `what` into an InputError that says what to do."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
+        raise InputError(f"{what}: {_cause(error, what.rpartition(' ')[2])}") from error
+
+
+def _cause(error: BaseException, name: str) -> str:
+    if "trust_remote_code" in str(error):
+        return (
+            "it comes with code of its own. If you trust that, set model.trust_remote_code = true, "
+            "or for export --trust-remote-code."
+        )
+    if fault := cache_fault(error, HF_HUB_CACHE=constants.HF_HUB_CACHE, HF_MODULES_CACHE=HF_MODULES_CACHE):
+        return fault
+    if any(isinstance(cause, GatedRepoError) for cause in causes(error)):
+        return f"it is gated. Ask for access at {constants.ENDPOINT}/{name}, and then {LOG_IN}."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes(error)):
+        return f"cannot be loaded: it is neither a folder nor a model at {constants.ENDPOINT}. If private, {LOG_IN}."
+    return f"cannot be loaded: {first_line(error)}"

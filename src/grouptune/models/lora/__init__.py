@@ -1,0 +1,1 @@
+"""LoRA adapters and the base models that they belong to."""

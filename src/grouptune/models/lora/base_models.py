@@ -1,0 +1,52 @@
+"""An adapter fits only the weights that it was trained on, so its folder holds their fingerprint."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from peft import PeftModel
+from peft.utils import CONFIG_NAME
+
+from grouptune.core.errors import InputError
+from grouptune.models.loading.fingerprints import Fingerprint, network_fingerprint
+from grouptune.models.loading.sources import Source, cached_source
+
+BASE_FILE = "base_fingerprint.json"
+
+_noted: WeakKeyDictionary[PeftModel, Fingerprint] = WeakKeyDictionary()
+
+
+def base_fingerprint(model: PeftModel) -> Fingerprint:
+    """The fingerprint of the base model's files when this was first called. They may be replaced during a run."""
+    if model not in _noted:
+        network = model.get_base_model()
+        options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
+        name = network.name_or_path  # empty for weights that are only in memory
+        _noted[model] = network_fingerprint(Source.of(name, options)) if name else Fingerprint()
+    return _noted[model]
+
+
+def record_base(folder: Path, model: PeftModel) -> None:
+    (folder / BASE_FILE).write_text(json.dumps(asdict(base_fingerprint(model)), indent=1))
+
+
+def require_same_base(folder: Path, name: str, now: Fingerprint) -> None:
+    """Refuse the adapter in `folder` if it records another base than the model `name`, whose fingerprint is `now`."""
+    if not (file := folder / BASE_FILE).is_file():  # it is older, or another program wrote it
+        return
+    try:
+        recorded = Fingerprint(**json.loads(file.read_bytes()))
+        changes = recorded.changes(now)
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(f"{file} is damaged. Delete it to use the adapter without checking its base model.") from None
+    if not changes:
+        return
+    if recorded.commit and now.commit:
+        remedy = f'Set "revision": "{recorded.commit}" in its {CONFIG_NAME}'
+    else:
+        remedy = f"Restore that model, or name a copy of it as base_model_name_or_path in the adapter's {CONFIG_NAME}"
+    raise InputError(
+        f"adapter {folder}: its base model {name} has changed since the adapter was trained, in its {changes}. "
+        f"{remedy}. To use the adapter on the new model all the same, delete its {BASE_FILE}."
+    )

@@ -1,0 +1,1 @@
+"""Replacement forwards that are installed on the stock model for one pass."""

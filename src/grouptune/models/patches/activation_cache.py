@@ -1,0 +1,124 @@
+"""Keeps the sampler's matrix products for the update, so that the policy computes a token once per step.
+
+The update needs a forward pass to build its autograd graph, but on the weights that sampled, that pass
+would repeat the sampler's products. Here each linear layer hands back what it gave the sampler, and only
+its backward pass does arithmetic.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from grouptune.backends.budget import Budget
+from grouptune.backends.protocol import Backend
+from grouptune.backends.recomputation import recomputable
+from grouptune.models.patches.install import Patch, Stage, replacing
+from grouptune.models.patches.layers import plain_linear_layers
+from grouptune.tree.prefix_tree import Run
+
+SAMPLER_CHECK_EVERY = 25  # steps. In these, one micro-batch is also scored without the cache, to check the sampler
+
+
+class ActivationCache:
+    """Holds the linear layers' outputs for the first tokens that the sampler computes in a step.
+
+    It has room for as many micro-batches of `budget` tokens as the backend finds worthwhile, and for none without.
+    """
+
+    def __init__(self, trunk: nn.Module, backend: Backend, budget: Budget | None) -> None:
+        self._backend, self._budget = backend, budget
+        self._layers = plain_linear_layers(trunk) if budget and backend.cached_micro_batches else []
+        self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity + 1, width] each. The last row takes what does not fit
+        self._capacity = self._used = 0
+        self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
+        self._owes_check = self.is_recording = False
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._layers)
+
+    @contextmanager
+    def one_step(self, weights_version: int) -> Iterator[None]:
+        """Around sampling and the update on the same weights. Outside this, as in evaluation, nothing is kept."""
+        if self._budget and not self._outputs:
+            self._capacity = self._backend.cached_micro_batches * self._budget.size
+        self.is_recording, self._owes_check = self.is_used, weights_version % SAMPLER_CHECK_EVERY == 0
+        try:
+            yield
+        finally:
+            self.is_recording, self._used, self._rows = False, 0, {}
+
+    def release_memory(self) -> None:
+        """It stays empty for the rest of the step."""
+        self.is_recording, self._outputs, self._rows = False, {}, {}
+
+    def take_rows(self, tokens: int, padded: int) -> NDArray[np.int64]:
+        """[padded]: the rows that the next forward pass will write."""
+        rows = np.full(padded, self._capacity)
+        rows[:tokens] = np.arange(self._used, self._used + tokens).clip(max=self._capacity)
+        self._used += tokens if self.is_recording else 0
+        return rows
+
+    @contextmanager
+    def recording(self, rows: Tensor) -> Iterator[list[Patch]]:
+        """Around a forward pass of the sampler, which must install the patches that this yields."""
+        calls = Counter[nn.Linear]()
+
+        def record(layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+            output = forward(inputs)
+            is_by_token = output.shape[:-1] == (1, len(rows))
+            calls[layer] += 1 if is_by_token else 2
+            if is_by_token:
+                if layer not in self._outputs:
+                    shape = self._capacity + 1, output.shape[-1]
+                    self._outputs[layer] = self._backend.allocate_cache(shape, output.dtype)
+                self._backend.scatter_rows(self._outputs[layer], rows, output[0])
+            return output
+
+        if not self.is_recording:
+            yield []
+            return
+        yield [
+            Patch(Stage.ACTIVATION_CACHE, layer, "forward", partial(partial, record, layer)) for layer in self._layers
+        ]
+        # A layer that runs twice in a pass, or on loss tokens as an expert does, cannot be replayed.
+        self._layers = [layer for layer in self._layers if calls[layer] == 1]
+
+    def remember(self, tokens: Sequence[int], rows: NDArray[np.int64]) -> None:
+        """Note the rows of a finished sequence."""
+        if self.is_recording:
+            self._rows[tuple(tokens)] = rows
+
+    def take_check(self) -> bool:
+        """True once in each step in which the scorer should check the sampler."""
+        owes_check, self._owes_check = self._owes_check, False
+        return owes_check
+
+    def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
+        """Patches for the update's forward pass over these sequences. There are none unless it sampled them all."""
+        if not all(tokens in self._rows or tokens[:-1] in self._rows for tokens in runs):
+            return []
+        rows = torch.from_numpy(np.concatenate([self._rows_of(tokens)[run.start :] for tokens, run in runs.items()]))
+        missing = (rows == self._capacity).nonzero().flatten()  # the tokens that came when the cache was full
+        replay = partial(self._replay, rows, missing)
+        return [replacing(Stage.ACTIVATION_CACHE, layer, "forward", partial(replay, layer)) for layer in self._layers]
+
+    def _rows_of(self, tokens: tuple[int, ...]) -> NDArray[np.int64]:
+        """The sampler never reads an answer's last token, but the load-balancing loss does."""
+        return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
+
+    def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        linear, outputs = partial(self._backend.linear, weight=layer.weight, bias=layer.bias), self._outputs[layer]
+
+        def gather() -> Tensor:
+            return self._backend.gather_rows(outputs, rows)[None]
+
+        if not len(missing):
+            return recomputable(linear(inputs, known=gather), gather)
+        return linear(inputs, known=lambda: gather().index_copy_(1, missing, linear(inputs.index_select(1, missing))))

@@ -1,1 +1,0 @@
-"""Advantages and losses, as pure functions of tensors."""

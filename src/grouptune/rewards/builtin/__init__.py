@@ -1,0 +1,1 @@
+"""The rewards that a recipe can name without writing code."""

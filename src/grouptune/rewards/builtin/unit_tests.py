@@ -1,0 +1,205 @@
+"""The built-in reward `tests`: runs the answer's Python code against the row's tests, in a process of its own."""
+
+import ast
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from grouptune.core.episodes import Answer, Row
+from grouptune.core.errors import InputError
+from grouptune.rewards.calls import Plan
+from grouptune.rewards.final_answer import final_answer
+from grouptune.rewards.gold import check_gold, listed_texts
+from grouptune.rewards.protocol import Context, Setup, built_in
+from grouptune.usercode.threads import map_concurrently
+
+WORKER = Path(__file__).with_name("unit_tests_worker.py")
+MAX_OUTPUT = 2**20  # bytes, of what is printed and of each file that is written
+MOST_AT_ONCE = 8
+CODE_BLOCK = re.compile(r"^[ \t]*```([^\n`]*)\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+@dataclass(frozen=True)
+class Script:
+    source: str
+    cases: tuple[tuple[str, ...], ...]  # each a function, a class and its method, or () for the script itself
+
+
+@dataclass(frozen=True)
+class Job:
+    code: str
+    scripts: tuple[Script, ...]
+    entry_point: str | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    share: float  # of the tests that passed
+    note: str  # why the others did not
+    timed_out: bool = False
+
+
+@built_in("tests", "column", "tag", "exact", "timeout", "memory_mb", "concurrency")
+class TestsReward:
+    """The share of the row's tests that the answer's code passes."""
+
+    plan = Plan(retries=0)
+
+    def __init__(self, setup: Setup) -> None:
+        if os.name != "posix":
+            raise InputError(f"the reward {setup.name!r} needs Linux or macOS, to limit the code that it runs")
+        self._name, self._settings, self.column = setup.name, setup.settings, setup.settings.column or "tests"
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._concurrency = setup.settings.concurrency or min(MOST_AT_ONCE, cores)
+        self._running: set[int] = set()  # process groups
+        check_gold(setup, [self.column], self._scripts)
+        table = setup.tables[0]
+        index, job = next((index, job) for index, row in enumerate(table) if (job := self._job("", row)))
+        if self._run(job).share == 1:
+            raise InputError(f"{table.place(index)}: its {self.column!r} pass without any code, so they test nothing")
+
+    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
+        jobs = [self._job(code_in(answer, self._settings.tag), answer.prompt.row) for answer in answers]
+        distinct = [job for job in dict.fromkeys(jobs) if job]
+        try:
+            found = dict(zip(distinct, map_concurrently(self._run, distinct, self._concurrency), strict=True))
+        finally:
+            for group in list(self._running):  # after an interrupt
+                _kill(group)
+        verdicts = [job and found[job] for job in jobs]
+        context.metrics[f"rewards/{self._name}/timeouts"] = [sum(each.timed_out for each in verdicts if each)]
+        context.columns[self._name] = [each and each.note for each in verdicts]
+        is_exact = self._settings.exact
+        return [None if not each else float(each.share == 1) if is_exact else each.share for each in verdicts]
+
+    def _job(self, code: str, row: Row) -> Job | None:
+        return Job(code, scripts, row.get("entry_point")) if (scripts := self._scripts(row)) else None
+
+    def _scripts(self, row: Row) -> tuple[Script, ...] | None:
+        if isinstance(cell := row.get(self.column), str) and cell.lstrip().startswith("["):  # a list in a spreadsheet
+            with suppress(ValueError, SyntaxError):
+                row = {**row, self.column: ast.literal_eval(cell.strip())}
+        scripts = []
+        for source in map(textwrap.dedent, listed_texts(row, self.column) or ()):
+            try:
+                with warnings.catch_warnings(action="ignore"):  # of escapes in its strings
+                    tree = ast.parse(source)
+            except (SyntaxError, RecursionError, MemoryError) as error:
+                raise ValueError(f"{self.column!r} is not valid Python ({error}): {source!r:.60}") from None
+            scripts.append(Script(source, tuple(dict.fromkeys(_cases(tree, bool(row.get("entry_point")))))))
+        if scripts and not any(script.cases for script in scripts):
+            raise ValueError(
+                f"{self.column!r} tests nothing: {scripts[0].source!r:.60}. Give assert statements, functions named "
+                "test_..., unittest classes, or check(candidate) with a column 'entry_point'."
+            )
+        return tuple(scripts) or None
+
+    def _run(self, job: Job) -> Verdict:
+        seconds, timed_out = self._settings.time_limit(5.0), False
+        cases = [[(path, secrets.token_hex(16)) for path in script.cases] for script in job.scripts]
+        with (
+            tempfile.TemporaryDirectory(prefix="grouptune-tests-", ignore_cleanup_errors=True) as folder,
+            tempfile.TemporaryFile() as output,
+            tempfile.TemporaryFile() as verdicts,
+        ):
+            message = {
+                "code": job.code,
+                "scripts": [{"source": s.source, "cases": own} for s, own in zip(job.scripts, cases, strict=True)],
+                "entry_point": job.entry_point,
+                "seconds": seconds,
+                "memory": self._settings.memory_mb * 2**20,
+                "output": MAX_OUTPUT,
+                "verdicts": verdicts.fileno(),
+            }
+            with subprocess.Popen(
+                [sys.executable, "-P", "-u", WORKER],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=_environment(folder),
+                pass_fds=[verdicts.fileno()],
+                start_new_session=True,
+            ) as process:
+                try:
+                    self._running.add(process.pid)
+                    process.communicate(json.dumps(message).encode(), seconds)
+                except subprocess.TimeoutExpired:
+                    timed_out = True
+                finally:
+                    _kill(process.pid)  # with whatever it has started
+                    self._running.discard(process.pid)
+            printed, passed = (os.pread(file.fileno(), MAX_OUTPUT, 0) for file in (output, verdicts))
+        if len(printed) >= MAX_OUTPUT or process.returncode == -signal.SIGXFSZ:
+            return Verdict(0.0, "more than 1 MB of output")
+        results = [token.encode() in passed for own in cases for _, token in own]
+        note = f"passed {sum(results)} of {len(results)}"
+        if not all(results):
+            last_line = printed.decode(errors="replace").strip().rpartition("\n")[2].replace(folder, ".")[:200]
+            note += f": {'out of time' if timed_out else last_line or 'it ended early'}"
+        return Verdict(sum(results) / len(results), note, timed_out)
+
+
+def code_in(answer: Answer, tag: str) -> str:
+    """The final answer's blocks of Python that define something, or else its first block, or else all of it."""
+    text, lead_in = final_answer(answer, tag), answer.prompt.lead_in
+    if "```" in lead_in and not text.startswith(lead_in):  # the prompt has opened the block
+        text = lead_in[lead_in.rindex("```") :] + answer.text
+    blocks = [code for language, code in CODE_BLOCK.findall(text) if re.fullmatch(r"(py\w*)?", language.strip(), re.I)]
+    blocks = list(map(textwrap.dedent, blocks))
+    # The other blocks show how to call it, or what it prints.
+    defining = [code for code in blocks if re.search(r"^(async def|def|class|import|from) ", code, re.MULTILINE)]
+    return "\n".join(defining or blocks[:1]) if blocks else textwrap.dedent(text).lstrip(" ")
+
+
+def _cases(tree: ast.Module, has_entry_point: bool) -> Iterator[tuple[str, ...]]:
+    """The tests that a script defines. If it defines none, it is one itself, unless it only prepares for later ones."""
+    named: list[tuple[str, ...]] = []
+    for function in (node for node in tree.body if isinstance(node, FUNCTIONS) and node.name.startswith("test")):
+        if len(function.args.posonlyargs) + len(function.args.args) == len(function.args.defaults):
+            named.append((function.name,))
+        elif not any(isinstance(node, ast.Name) and node.id == function.name for node in ast.walk(tree)):
+            raise ValueError(f"{function.name} takes arguments, and pytest's fixtures and parameters are not supported")
+    for kind in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        if kind.name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in kind.bases):
+            methods = (node.name for node in kind.body if isinstance(node, FUNCTIONS))
+            named += [(kind.name, name) for name in methods if name.startswith("test")]
+    if has_entry_point and any(isinstance(node, FUNCTIONS) and node.name == "check" for node in tree.body):
+        named.append(("check",))
+    yield from named
+    if not named and any(map(_can_fail, tree.body)):
+        yield ()
+
+
+def _can_fail(node: ast.AST) -> bool:
+    """True if a statement asserts or raises, or calls something for its effect. `f(1) == 2` and print() do neither."""
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+        return False
+    if isinstance(node, ast.Expr):
+        return isinstance(node.value, ast.Call) and ast.unparse(node.value.func) != "print"
+    return isinstance(node, ast.Assert | ast.Raise) or any(map(_can_fail, ast.iter_child_nodes(node)))
+
+
+def _environment(folder: str) -> dict[str, str]:
+    """None of the user's keys. The hash seed makes the order of a set, and so the score, the same in every run."""
+    kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONUSERBASE") if name in os.environ}
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")  # each would reserve memory
+    own = {"HOME": folder, "TMPDIR": folder, "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    return kept | threads | own
+
+
+def _kill(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+        os.killpg(group, signal.SIGKILL)

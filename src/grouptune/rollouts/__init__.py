@@ -1,0 +1,1 @@
+"""Sample groups of episodes for rows, and score them with rewards."""

@@ -1,0 +1,142 @@
+"""`grouptune play`: one episode in which a person takes the policy's turns. It needs no model."""
+
+import ast
+import json
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from grouptune.core.episodes import Chat, Row, Stop
+from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.core.redaction import redacted
+from grouptune.data.chat.messages import read_chat
+from grouptune.data.layouts.template import Template
+from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.environments.caller import Caller
+from grouptune.rollouts.environments.protocol import (
+    TOTAL_REWARD,
+    Unavailable,
+    final_observation,
+    read_observation,
+    read_step,
+)
+from grouptune.rollouts.environments.registry import environment_factory, find_tools
+from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, toolbox_of
+from grouptune.usercode.calling import Importer
+
+log = logging.getLogger(__name__)
+
+
+class HandPlay:
+    def __init__(self, recipe: Recipe, show: Callable[[str], None]) -> None:
+        assert recipe.environment is not None
+        self._recipe, self._settings, self._show = recipe, recipe.environment, show
+        importer = Importer()
+        self._make = environment_factory(self._settings, importer, cache(log.warning))
+        self._tools = find_tools(self._settings, importer)
+        self._caller = Caller(self._settings.timeout, self._settings.threads)
+        self._parts: dict[str, float] = {}
+
+    def play(self, seed: int, row: Row, turns: Iterator[str]) -> None:
+        """Show the opening, and the answer to each of `turns`, until the episode or the turns end."""
+        environment: Any = None
+        try:
+            environment = self._make and self._call(self._make)
+            seen = self._call(partial(environment.reset, seed, dict(row))) if self._make else None
+            toolbox = toolbox_of(environment, self._tools)
+            self._show_messages(self._opening(row, [] if seen is None else read_observation(seen)))
+            for schema in toolbox.schemas:
+                self._show(f"You can call {_signature(schema['function'])}")
+            ending = self._converse(environment, toolbox, turns)
+        except (InputError, TrainingError, BrokenPipeError):
+            raise
+        except Unavailable as error:
+            raise TrainingError(f"The environment is unavailable: {first_line(error)}") from error
+        except Exception as error:
+            trace = redacted("".join(traceback.format_exception(error)).rstrip())
+            raise TrainingError(f"The environment failed, so training would not score this episode.\n{trace}") from None
+        finally:
+            if close := getattr(environment, "close", None):
+                with suppress(Exception):  # which would hide the episode's own failure
+                    self._call(close)
+            self._caller.end()
+        self._show(f"Ended by {ending}." + (f" Total {_describe(self._parts)}" if self._parts else ""))
+        if self._recipe.rewards:
+            self._show("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
+
+    def _converse(self, environment: Any, toolbox: Toolbox, turns: Iterator[str]) -> str:
+        for number, text in enumerate(turns, 1):
+            is_last = number == self._settings.max_turns
+            if call := _typed_call(text, toolbox):
+                self._show_messages([reply(name_of(call), self._use_tool(toolbox, call))])
+            elif hasattr(environment, "step"):
+                step = read_step(self._call(partial(environment.step, text)))
+                self._show_messages((final_observation if step.done or is_last else read_observation)(step.observation))
+                self._show(_describe(dict(step.reward)))
+                self._parts |= {name: self._parts.get(name, 0) + value for name, value in step.reward.items()}
+                if step.done:
+                    return Stop.DONE
+            else:
+                return Stop.TOKEN
+            if is_last:
+                return Stop.TURNS
+        return "the end of the input"
+
+    def _use_tool(self, toolbox: Toolbox, call: Any) -> Any:
+        try:
+            return self._call(partial(toolbox.run, call))
+        except TrainingError:
+            raise
+        except Exception as error:  # as in training, it is the call's result
+            return error
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        future = self._caller.call(function).future
+        try:
+            future.exception(self._settings.timeout)
+        except TimeoutError:
+            raise TrainingError(f"No reply within {self._settings.timeout:g} s (environment.timeout)") from None
+        return future.result()
+
+    def _opening(self, row: Row, observation: Chat) -> Chat:
+        """As in training: `data.prompt` and the observation, or with neither the row's own prompt."""
+        if prompt := self._recipe.data.prompt:
+            texts = [("user", prompt)] if isinstance(prompt, str) else [(own.role, own.content) for own in prompt]
+            filled = [{"role": role, "content": Template(text, "data.prompt").fill(row)} for role, text in texts]
+            return [*filled, *observation]
+        if observation:
+            return observation
+        if not (own := row.get("prompt")):
+            raise InputError("reset gave no observation, and there is no data.prompt or column 'prompt' to open with")
+        return read_observation(own) if isinstance(own, str) else read_chat(own, "prompt", (), lambda cell: cell)
+
+    def _show_messages(self, messages: Chat) -> None:
+        for message in messages:
+            content = message["content"]
+            text = content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+            self._show("\n".join([f"{message['role']}:", *(f"    | {line}" for line in text.split("\n"))]))
+
+
+def _typed_call(text: str, toolbox: Toolbox) -> dict[str, Any] | None:
+    """The call that `text` is, if it starts with a tool's name and a bracket, as in `add(a=2, b=3)`."""
+    name, bracket, _ = text.strip().partition("(")
+    if not bracket or name not in toolbox:
+        return None
+    arguments: Any = "not literals by name"  # which the toolbox answers as it would a policy's malformed call
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError):
+        if isinstance(call := ast.parse(text.strip(), mode="eval").body, ast.Call) and not call.args:
+            arguments = json.loads(json.dumps({word.arg: ast.literal_eval(word.value) for word in call.keywords}))
+    return {"function": {"name": name, "arguments": arguments}}
+
+
+def _signature(function: dict[str, Any]) -> str:
+    arguments = (f"{name}=<{kind.get('type', 'any')}>" for name, kind in function["parameters"]["properties"].items())
+    return f"{function['name']}({', '.join(arguments)}): {function['description']}"
+
+
+def _describe(parts: dict[str, float]) -> str:
+    named = ", ".join(f"{name} {value:g}" for name, value in parts.items())
+    return f"reward {sum(parts.values()):g}" + (f" ({named})" if parts.keys() - {TOTAL_REWARD} else "")

@@ -1,0 +1,165 @@
+"""An episode on an OpenEnv server, over one WebSocket of its own."""
+
+import asyncio
+import importlib.util
+import json
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError, causes, suggestion
+from grouptune.core.redaction import HIDDEN
+from grouptune.data.layouts.template import Template
+from grouptune.rollouts.environments.openenv_rejections import describe_problems, is_actions_fault
+from grouptune.rollouts.environments.protocol import Unavailable
+from grouptune.rollouts.environments.settings import EnvironmentSettings
+
+PARTS_KEY = "reward_parts"  # in an observation's metadata
+CONNECT_TIMEOUT = 10.0
+SHORTEST_TOKEN = 8  # characters. A shorter word of a header would be found in innocent text
+
+
+def require_openenv() -> None:
+    if importlib.util.find_spec("openenv") is None:
+        raise InputError("an OpenEnv server needs the openenv package: install grouptune with the extra 'openenv'")
+    _client_class()  # now, because the import takes seconds that would count against the first episodes
+
+
+class ServerError(RuntimeError):
+    """A reply of the type "error", with the parts that OpenEnv's client would drop."""
+
+    def __init__(self, data: dict[str, Any], headers: dict[str, str]) -> None:
+        self.code, self.problems = data.get("code"), data.get("errors") or []
+        details = f": {describe_problems(self.problems)}" if self.problems else ""
+        text = f"Server error: {data.get('message')}{details} (code: {self.code})"
+        for word in " ".join(headers.values()).split():  # the message is logged and saved, and may quote a token
+            text = text.replace(word, HIDDEN) if len(word) >= SHORTEST_TOKEN else text
+        super().__init__(text)
+
+
+@cache
+def _client_class() -> Any:
+    from openenv.core.generic_client import GenericEnvClient
+
+    class OneConnection(GenericEnvClient):
+        async def _ensure_connected(self) -> None:
+            """Never reconnect: a new socket would continue in a new environment that was never reset."""
+
+        async def _receive(self) -> Any:
+            if (reply := await super()._receive()).get("type") == "error":
+                raise ServerError(reply.get("data", {}), self._headers)
+            return reply
+
+    return OneConnection
+
+
+class Server:
+    """What all episodes on one server share."""
+
+    def __init__(self, settings: EnvironmentSettings, warn_once: Callable[[str], None]) -> None:
+        self.settings, self.warn_once, self._headers = settings, warn_once, settings.filled_headers()
+        self.template = Template(settings.observation, "environment.observation") if settings.observation else None
+        self.has_admitted = False  # any episode
+        self._connect_timeout = min(CONNECT_TIMEOUT, settings.timeout / 2)
+        self._schema: asyncio.Task[dict[str, Any] | None] | None = None
+
+    def new_episode(self) -> "OpenEnv":
+        # A server answers no ping while a step blocks its event loop, so only environment.timeout may end the wait.
+        # Pings are still sent, to keep the connection open in proxies.
+        client = _client_class()(
+            self.settings.use,
+            self._connect_timeout,
+            message_timeout_s=2 * self.settings.timeout,
+            websocket_ping_timeout_s=None,
+            headers=self._headers,
+        )
+        return OpenEnv(self, client)
+
+    async def action_schema(self) -> dict[str, Any] | None:
+        """The JSON schema of the server's actions, or None if it gives none. It is asked for once."""
+        self._schema = self._schema or asyncio.create_task(self._fetch_schema())
+        return await asyncio.shield(self._schema)
+
+    async def _fetch_schema(self) -> dict[str, Any] | None:
+        import httpx
+
+        address = re.sub("^ws", "http", str(self.settings.use)).rstrip("/")
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            async with httpx.AsyncClient(headers=self._headers, timeout=self._connect_timeout) as client:
+                return dict((await client.get(f"{address}/schema")).json()["action"])
+        return None
+
+
+class OpenEnv:
+    def __init__(self, server: Server, client: Any) -> None:
+        self._server, self._client = server, client
+        self._field, self._template = server.settings.action_field, server.template
+
+    async def reset(self, seed: int, row: Row) -> str:
+        from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+        try:
+            await self._client.connect()
+            self._server.has_admitted = True
+            result = await self._client.reset(**{**_as_json(row), "seed": seed})
+        except (ConnectionError, ConnectionClosed) as error:
+            statuses = {cause.response.status_code for cause in causes(error) if isinstance(cause, InvalidStatus)}
+            if statuses & {401, 403} and not self._server.has_admitted:  # later, it may be a proxy during a restart
+                raise InputError(
+                    f"{error}. If the server needs a token, set "
+                    'environment.headers = { Authorization = "Bearer ${NAME}" }, with the token in the variable NAME'
+                ) from None
+            raise Unavailable(str(error)) from error
+        except ServerError as error:
+            if error.code == "CAPACITY_REACHED":
+                raise Unavailable(str(error), is_full=True) from error
+            raise
+        return self._text(result.observation)
+
+    async def step(self, text: str) -> tuple[str, Any, bool]:
+        try:
+            action = {self._field: text} if self._field else json.loads(text)
+            json.dumps(action, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON allows
+        except (ValueError, RecursionError):
+            action = None
+        if not isinstance(action, dict):
+            return "The action must be one JSON object.", 0.0, False
+        try:
+            result = await self._client.step(action)
+        except ServerError as error:
+            if error.code != "VALIDATION_ERROR":
+                raise
+            if not is_actions_fault(action, error.problems, await self._server.action_schema()):
+                raise
+            if self._field and any(problem.get("type") in ("missing", "extra_forbidden") for problem in error.problems):
+                self._server.warn_once(
+                    f"The server rejected an action. Is environment.action_field, {self._field!r}, the only "
+                    "field that its actions need?"
+                )
+            return "The action was rejected as invalid.", 0.0, False
+        parts = (result.metadata or {}).get(PARTS_KEY)
+        is_split = isinstance(parts, dict) and math.isclose(sum(parts.values()), result.reward or 0, abs_tol=1e-9)
+        return self._text(result.observation), parts if is_split else result.reward, result.done
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    def _text(self, observation: dict[str, Any]) -> str:
+        if self._template is None:  # the metadata is for the trainer, and may give the answer away
+            return json.dumps(
+                {key: value for key, value in observation.items() if key != "metadata"}, ensure_ascii=False
+            )
+        for name in self._template.columns:
+            if name not in observation:
+                hint = suggestion(name, observation)
+                raise InputError(f"environment.observation names {name!r}, which the server does not send. {hint}")
+        return self._template.fill({key: "" if value is None else value for key, value in observation.items()})
+
+
+def _as_json(row: Row) -> dict[str, Any]:
+    """The row as JSON values: a non-finite number becomes null, and a type that JSON lacks becomes text."""
+    return json.loads(json.dumps(dict(row), default=str), parse_constant=lambda _: None)

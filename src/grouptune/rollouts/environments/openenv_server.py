@@ -1,0 +1,60 @@
+"""`grouptune serve`: an environment of ours as an OpenEnv server."""
+
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from openenv.core.env_server.http_server import create_fastapi_app
+from openenv.core.env_server.interfaces import Environment
+from openenv.core.env_server.types import Action, Observation, State
+
+from grouptune.rollouts.environments.openenv_client import PARTS_KEY
+from grouptune.rollouts.environments.protocol import TOTAL_REWARD, read_observation, read_step
+from grouptune.usercode.calling import finished
+
+
+class TextAction(Action):
+    text: str
+
+
+class TextObservation(Observation):
+    text: str
+
+
+def serve(make: Callable[[], Any], host: str, port: int, sessions: int) -> None:
+    class Served(Environment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._inner, self._state = make(), State()
+
+        def reset(self, seed: int | None = None, episode_id: str | None = None, **row: Any) -> TextObservation:
+            self._state = State(episode_id=episode_id)
+            observation = finished(self._inner.reset(seed or 0, row))
+            if getattr(self._inner, "tools", None):
+                raise TypeError("an environment with tools cannot be served; name its class in the recipe")
+            return TextObservation(text=_text(row.get("prompt") if observation is None else observation))
+
+        def step(self, action: TextAction, timeout_s: float | None = None, **_: Any) -> TextObservation:
+            step = read_step(finished(self._inner.step(action.text)))
+            self._state.step_count += 1
+            metadata = {} if TOTAL_REWARD in step.reward else {PARTS_KEY: step.reward}
+            reward = sum(step.reward.values())
+            return TextObservation(text=_text(step.observation), reward=reward, done=step.done, metadata=metadata)
+
+        @property
+        def state(self) -> State:
+            return self._state
+
+        def close(self) -> None:
+            if hasattr(self._inner, "close"):
+                finished(self._inner.close())
+
+    app = create_fastapi_app(Served, TextAction, TextObservation, max_concurrent_envs=sessions)
+    # A trainer can be too busy to answer a ping in time.
+    uvicorn.run(app, host=host, port=port, log_level="warning", ws_ping_timeout=None)
+
+
+def _text(observation: Any) -> str:
+    return "\n\n".join(message["content"] for message in read_observation(observation or ""))

@@ -1,0 +1,66 @@
+"""Environments in TRL's protocol: `reset(**row)`, public methods that are tools, and an optional `get_reward`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from grouptune.core.episodes import Row
+from grouptune.core.errors import InputError, suggestion
+from grouptune.usercode.calling import finished
+
+Factory = Callable[[], Any]
+
+
+class Pool:
+    """Reusable environment instances. As in TRL, each serves one episode a batch, and one is made if none is free."""
+
+    def __init__(self, factories: Factory | Mapping[str, Factory]) -> None:
+        self._is_routed = isinstance(factories, Mapping)
+        self._factories = dict(factories) if isinstance(factories, Mapping) else {"": factories}
+        self._instances = {name: [factory()] for name, factory in self._factories.items()}
+        self._taken = dict.fromkeys(self._factories, 0)
+        self._classes = list(dict.fromkeys(type(first) for [first] in self._instances.values()))
+        if lacking := [kind for kind in self._classes if not callable(getattr(kind, "reset", None))]:
+            raise InputError(f"the environment {lacking[0].__name__} needs a reset method")
+
+    def __call__(self) -> "PooledEnvironment":
+        return PooledEnvironment(self)
+
+    def rewards(self) -> list[Callable[..., Any]]:
+        """A reward function for each environment class that has `get_reward`, named after the class."""
+        return [_reward_of(kind) for kind in self._classes if hasattr(kind, "get_reward")]
+
+    def take(self, row: Row) -> tuple[Any, Row]:
+        """Reserve an instance for `row`. Returns it and the keyword arguments for its `reset`."""
+        name = str(row.get("environment")) if self._is_routed else ""
+        if name not in self._factories:
+            raise InputError(f"a row asks for the environment {name!r}. {suggestion(name, self._factories)}")
+        if self._taken[name] == len(self._instances[name]):
+            self._instances[name].append(self._factories[name]())
+        self._taken[name] += 1
+        arguments = {key: value for key, value in row.items() if key != "environment" or not self._is_routed}
+        return self._instances[name][self._taken[name] - 1], arguments
+
+    def free_all(self) -> None:
+        self._taken = dict.fromkeys(self._factories, 0)
+
+
+def _reward_of(kind: Any) -> Callable[..., Any]:
+    def reward(environments: list[Any]) -> list[Any]:
+        return [finished(own.get_reward()) if type(own) is kind else None for own in environments]
+
+    reward.__name__ = kind.__name__
+    return reward
+
+
+class PooledEnvironment:
+    """Adapts one pooled TRL environment to our protocol. It has no `close`, which TRL would treat as a tool."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def reset(self, seed: int, row: Row) -> Any:
+        self.instance, arguments = self._pool.take(row)
+        names = (name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction))
+        self.tools = [getattr(self.instance, n) for n in names if n[0] != "_" and n not in ("reset", "get_reward")]
+        return self.instance.reset(**arguments)

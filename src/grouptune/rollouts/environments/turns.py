@@ -1,0 +1,255 @@
+"""One episode, turn by turn. Sampled ids are kept as they are, and only observations are tokenized."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from grouptune.core.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop, ToolUse
+from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.data.chat.codec import Codec
+from grouptune.data.chat.turn_separators import turn_separator_ids
+from grouptune.data.layouts.examples import Examples
+from grouptune.engine.sampling.completions import Request
+from grouptune.engine.sampling.draws import random_key
+from grouptune.rollouts.environments.call_reader import CallReader
+from grouptune.rollouts.environments.caller import Call, Caller
+from grouptune.rollouts.environments.health import Health
+from grouptune.rollouts.environments.pool import PooledEnvironment
+from grouptune.rollouts.environments.protocol import (
+    TOTAL_REWARD,
+    Unavailable,
+    final_observation,
+    read_observation,
+    read_step,
+)
+from grouptune.rollouts.environments.schedule import Script
+from grouptune.rollouts.environments.settings import EnvironmentSettings
+from grouptune.rollouts.environments.tools import Tool, Toolbox, name_of, reply, toolbox_of
+from grouptune.usercode.calling import CoroutineTimeout, finished
+
+Steps = Generator[Request | Call | float, Any, Any]
+
+
+@dataclass(frozen=True)
+class EpisodeConfig:
+    """The settings and helpers that all episodes of a run share."""
+
+    settings: EnvironmentSettings
+    make: Callable[[], Any] | None
+    tools: Sequence[Tool]
+    reader: Callable[[], CallReader]
+    codec: Codec
+    text_of: Callable[[Episode], str]
+    turn_tokens: int
+    context_length: int | None
+    health: Health
+    reward_names: Collection[str]  # which a part of the environment's reward must not take
+    runs_last_calls: bool  # those of the turn that `max_turns` makes the last
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    examples: Examples
+    row: int
+    seed: int  # the same for a whole group
+    key: int  # of this episode's random draws
+
+
+class _EnvironmentFailure(Exception):
+    """The environment failed. Only the current episode is lost."""
+
+
+class EpisodeRunner:
+    def __init__(self, rules: EpisodeConfig, start: EpisodeSpec) -> None:
+        self._rules, self._start = rules, start
+        self._caller = Caller(rules.settings.timeout, rules.settings.threads)
+        self._environment: Any = None  # until it is closed
+        self._instance: Any = None  # what rewards are shown
+        self._toolbox = Toolbox([])
+        self._prompt = Prompt(start.examples.row(start.row), start.examples.table.place(start.row), "", ())
+        self._turns: list[Episode] = []
+        self._messages: Chat = []
+        self._rewards: dict[int, float] = {}
+        self._parts: dict[str, float] = defaultdict(float)
+        self._tool_uses: list[ToolUse] = []
+        self._stop = Stop.ERROR
+        self._error: BaseException | None = None
+
+    def script(self) -> Script:
+        try:
+            try:
+                yield from self._open()
+                self._stop = yield from self._converse()
+            except _EnvironmentFailure as fault:
+                self._error = fault.__cause__
+                self._stop = Stop.TIMEOUT if isinstance(self._error, TimeoutError) else Stop.ERROR
+            yield from self._close()
+        finally:
+            if close := getattr(self._environment, "close", None):  # training is ending early
+                wait([self._caller.call(close).future], self._rules.health.closing_time())
+            self._caller.end()
+
+    def answer(self) -> Answer:
+        """The whole episode as an Answer. Call after `script` has ended. A failed episode has no loss tokens."""
+        turns = [] if self._error else self._turns
+        episode = Episode(
+            turns[-1].tokens if turns else (),
+            tuple(position for turn in turns for position in turn.loss_positions),
+            self._stop,
+            tuple(logprob for turn in turns for logprob in turn.logprobs),
+            tuple(entropy for turn in turns for entropy in turn.entropies),
+            self._prompt.images,
+            sum(turn.stop is Stop.LENGTH for turn in turns),
+            turns[-1].weights_version if turns else None,
+        )
+        conversation = Conversation(
+            self._messages,
+            len(self._turns),
+            self._rewards,
+            dict(self._parts),
+            self._toolbox.names,
+            tuple(self._tool_uses),
+            self._error,
+            self._instance,
+        )
+        return Answer(self._prompt, episode, self._rules.text_of(turns[-1]) if turns else "", conversation)
+
+    def _open(self) -> Steps:
+        rules, start, observation = self._rules, self._start, None
+        while rules.make:
+            try:
+                self._environment = yield from self._call(rules.make, if_late=_close_result)
+                observation = yield from self._call(
+                    partial(self._environment.reset, start.seed, dict(self._prompt.row))
+                )
+                rules.health.reached()
+                break
+            except _EnvironmentFailure as fault:
+                if not isinstance(cause := fault.__cause__, Unavailable):
+                    raise
+            yield from self._close()
+            yield from rules.health.wait_to_retry(cause)
+        is_pooled = isinstance(self._environment, PooledEnvironment)
+        self._instance = self._environment.instance if is_pooled else self._environment
+        self._toolbox = toolbox_of(self._environment, rules.tools, may_be_empty=is_pooled)
+        if self._toolbox:
+            rules.reader()  # refuses a model whose calls cannot be read
+        with _as_environment_failure():
+            seen = [] if observation is None else read_observation(observation)
+        self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_pooled)
+        if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
+            message = f"the first observation fills the model's context of {rules.context_length} tokens"
+            raise _EnvironmentFailure from ValueError(message)
+
+    def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
+        rules, settings, tokens = self._rules, self._rules.settings, self._prompt.tokens
+        limits = (rules.context_length, settings.max_tokens and len(tokens) + settings.max_tokens)
+        limit = min(filter(None, limits), default=None)
+        while True:
+            room = min(rules.turn_tokens, limit - len(tokens)) if limit else rules.turn_tokens
+            turn = yield Request(tokens, room, random_key(self._start.key, len(self._turns)), self._prompt.images)
+            self._turns.append(turn)
+            is_last = len(self._turns) == settings.max_turns
+            message, problem = self._parse_turn(turn)
+            self._messages.append(message)
+            if problem or message.get("tool_calls"):
+                if is_last and not rules.runs_last_calls:
+                    return Stop.TURNS
+                observation = yield from self._use_tools(message.get("tool_calls", ()), problem)
+                if is_last:
+                    self._messages += observation
+                    return Stop.TURNS
+            elif hasattr(self._environment, "step"):
+                result = yield from self._call(partial(self._environment.step, rules.text_of(turn)))
+                with _as_environment_failure():
+                    step = read_step(result)
+                    is_over = step.done or is_last
+                    observation = final_observation(step.observation) if is_over else read_observation(step.observation)
+                rules.health.reached()
+                for name, value in step.reward.items():
+                    self._parts[f"{TOTAL_REWARD}_{name}" if name in rules.reward_names else name] += value
+                self._rewards[len(self._messages) - 1] = sum(step.reward.values())
+                if is_over:
+                    self._messages += observation
+                    return Stop.DONE if step.done else Stop.TURNS
+            else:
+                return turn.stop
+            with _as_environment_failure():
+                tokens = turn.tokens + turn_separator_ids(rules.codec, turn, observation, self._prompt.template_kwargs)
+            if limit and len(tokens) >= limit:
+                return Stop.LENGTH
+            self._messages += observation
+
+    def _parse_turn(self, turn: Episode) -> tuple[dict[str, Any], Exception | None]:
+        """The turn as an assistant message, and the error if it holds a malformed tool call."""
+        plain = {"role": "assistant", "content": self._rules.text_of(turn)}
+        if not self._toolbox or turn.stop is Stop.LENGTH:
+            return plain, None
+        reader = self._rules.reader()
+        try:
+            return reader.read(turn.tokens[: turn.loss_positions[0]], turn.loss_tokens, self._toolbox.schemas), None
+        except Exception as error:  # each format's parser has its own
+            return plain, ValueError(f"The tool call is malformed: {first_line(error)}")
+
+    def _use_tools(self, calls: Any, problem: Exception | None) -> Generator[Request | Call | float, Any, Chat]:
+        results: list[tuple[str, Any]] = [("unknown", problem)] if problem else []
+        for call in calls if isinstance(calls, list | tuple) else [calls]:
+            running = self._caller.call(partial(self._toolbox.run, call))
+            try:
+                results.append((name_of(call), (yield running)))
+            except Exception as error:
+                # A call that timed out may yet change what later calls would see.
+                if isinstance(error, CoroutineTimeout) or not running.future.done():
+                    raise _EnvironmentFailure from self._timeout_error()
+                results.append((name_of(call), error))
+        for name, result in results:
+            fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
+            self._tool_uses.append(ToolUse(name if name in self._toolbox else "", fault))
+        return [reply(name, result) for name, result in results]
+
+    def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:
+        call = self._caller.call(function)
+        try:
+            result = yield call
+        except (InputError, TrainingError):
+            raise
+        except Exception as error:
+            raise _EnvironmentFailure from (
+                self._timeout_error() if isinstance(error, TimeoutError) and not str(error) else error
+            )
+        else:
+            if_late = None
+        finally:
+            if if_late:
+                call.future.add_done_callback(if_late)
+        return result
+
+    def _close(self) -> Steps:
+        environment, self._environment = self._environment, None
+        if close := getattr(environment, "close", None):
+            try:
+                yield from self._call(close)
+            except _EnvironmentFailure as fault:
+                self._rules.health.warn_once("An environment's close() failed:", fault.__cause__)
+
+    def _timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"no reply within {self._rules.settings.timeout:g} s (environment.timeout)")
+
+
+def _close_result(making: Future[Any]) -> None:
+    """Close the environment that `making` returns, when its episode has ended while it was being constructed."""
+    if not making.exception() and (close := getattr(making.result(), "close", None)):
+        finished(close())
+
+
+@contextmanager
+def _as_environment_failure() -> Iterator[None]:
+    """Treat a TypeError or ValueError from parsing an environment's output as a failure of that environment."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise _EnvironmentFailure from error

@@ -1,0 +1,102 @@
+"""What is saved of sampled groups, for the report."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from grouptune.core.boxes import Box, rescale
+from grouptune.core.episodes import Answer, Conversation, Image, Prompt, is_missing
+from grouptune.core.errors import first_line
+from grouptune.core.files import to_json
+from grouptune.rewards.builtin.boxes import BoxReward
+from grouptune.rewards.functions import FunctionReward
+from grouptune.rewards.protocol import Reward
+from grouptune.rewards.runner import Scores
+from grouptune.runs.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
+
+LONGEST_SIDE = 256
+GOLD_NAME = re.compile(
+    r"^(gold|expected|correct)(_|$)|(^|_)(answer|solution|label|target|truth|reference|completion)s?$", re.IGNORECASE
+)
+
+
+def saved_groups(
+    rows: Sequence[int], answers: Sequence[Answer], rewards: Mapping[str, Reward], scores: Scores, totals: Tensor
+) -> list[SavedGroup]:
+    """A SavedGroup for each of `rows`. `answers` holds their groups in order, and `totals` the weighted rewards."""
+    extra = {name: values for name, values in scores.context.columns.items() if len(values) == len(answers)}
+    reader = next((reward for reward in rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer"))
+    saved = [
+        SavedAnswer(
+            answer.text,
+            len(answer.episode.loss_positions),
+            answer.episode.stop.value,
+            totals[index].item(),
+            dict(zip(rewards, scores.values[index].tolist(), strict=True)),
+            {name: values[index] for name, values in extra.items()},
+            [] if answer.prompt.boxes is None else fractions(reader.predicted(answer), answer.prompt.images[0]),
+            _messages(answer.conversation) if answer.conversation else [],
+            {k: v for k, v in answer.conversation.parts.items() if k not in rewards} if answer.conversation else {},
+        )
+        for index, answer in enumerate(answers)
+    ]
+    groups, size = [], len(answers) // len(rows)
+    for number, row in enumerate(rows):
+        span = slice(number * size, (number + 1) * size)
+        prompt = max((answer.prompt for answer in answers[span]), key=lambda prompt: bool(prompt.tokens))
+        images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
+        boxes = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
+        groups.append(
+            SavedGroup(row, prompt.content, saved[span], images, boxes, gold_answer(prompt, rewards.values()))
+        )
+    return groups
+
+
+def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
+    """The columns that built-in rewards compare with and those named as gold, or else those that functions take."""
+    functions = [reward for reward in rewards if isinstance(reward, FunctionReward)]
+    compared = {column for reward in rewards if reward not in functions for column in _columns_read(reward)}
+    columns = [column for column in prompt.row if column in compared]
+    if prompt.boxes is None:  # beside gold boxes, a label only says what to look for
+        columns += filter(GOLD_NAME.search, prompt.row)
+        columns = columns or [column for reward in functions for column in _columns_read(reward)]
+    values = {column: prompt.row.get(column) for column in columns}
+    return {
+        column: shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        for column, value in values.items()
+        if isinstance(value, str | int | float | list | dict) and not is_missing(value)
+    }
+
+
+def _columns_read(reward: Reward) -> list[str]:
+    return [reward.column] if hasattr(reward, "column") else list(getattr(reward, "columns", ()))
+
+
+def _messages(conversation: Conversation) -> list[dict[str, Any]]:
+    saved = []
+    for place, message in enumerate(conversation.messages):
+        parts = [message.get("reasoning_content"), message.get("thinking"), message["content"]]
+        parts += [to_json(message["tool_calls"])] if message.get("tool_calls") else []
+        content = "\n".join(str(part) for part in parts if part)
+        saved.append({"role": message["role"], "content": content, "reward": conversation.rewards.get(place)})
+    if error := conversation.error:
+        saved.append({"role": "error", "content": f"{type(error).__name__}: {first_line(error)}", "reward": None})
+    return saved
+
+
+def thumbnail(image: Image) -> str:
+    """A small JPEG in base64."""
+    photo, file = image.load(), io.BytesIO()
+    photo.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    photo.info.clear()  # a comment or a colour profile would be carried over
+    photo.save(file, "JPEG", quality=70)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def fractions(boxes: Sequence[Box], image: Image) -> list[list[float]]:
+    return [[round(value, 4) for value in rescale(box, image.size, (1, 1))] for box in boxes]

@@ -1,1 +1,0 @@
-"""What a run writes about itself. Nothing here imports torch."""

@@ -1,0 +1,121 @@
+"""The training rows whose groups keep tying: counted while a run trains, and named in a file of its folder."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from grouptune.core.files import to_json, write_file
+from grouptune.core.redaction import redacted
+
+TIED_ROWS_FILE = "tied_rows.json"
+MAX_TRACKED_ROWS = 100_000  # the first that are drawn
+MIN_DRAWS, MIN_ANSWERS = 2, 12  # fewer tie by chance too often
+NEAR_THE_TOP = 0.05  # of the range of the run's rewards
+
+Level = Literal["bottom", "middle", "top"]
+LEVELS: tuple[Level, ...] = ("bottom", "middle", "top")
+GroupRewards = tuple[int, Sequence[float]]  # a row, and the total reward of each answer in one of its groups
+
+
+class Streak(NamedTuple):
+    """How often a row was drawn, and the latest draws in a row in which all its answers had `reward`."""
+
+    draws: int = 0
+    tied_draws: int = 0
+    tied_answers: int = 0
+    reward: float = 0.0
+
+
+@dataclass(frozen=True)
+class TiedRow:
+    row: int  # as the saved samples number it
+    place: str  # in the user's data: "train.jsonl, line 7"
+    level: Level
+    reward: float
+    tied_draws: int
+    draws: int
+
+
+@dataclass(frozen=True)
+class TiedRows:
+    """The content of TIED_ROWS_FILE."""
+
+    step: int
+    redrawn: int  # the rows that were drawn often enough to tell
+    lowest: float  # of all the run's rewards
+    highest: float
+    rows: Sequence[TiedRow]  # in the order of LEVELS, and then of the data
+
+    def write(self, run: Path) -> None:
+        """Write the file, or remove an earlier one if no row ties any more."""
+        if self.rows:
+            write_file(run / TIED_ROWS_FILE, to_json(redacted(asdict(self)), indent=1) + "\n")
+        else:
+            (run / TIED_ROWS_FILE).unlink(missing_ok=True)
+
+    @classmethod
+    def read(cls, run: Path) -> Self | None:
+        """None if the file is missing or damaged. The doctor works without it."""
+        try:
+            saved = json.loads((run / TIED_ROWS_FILE).read_bytes())
+            rows = [TiedRow(**{**row, "place": str(row["place"]), "draws": int(row["draws"])}) for row in saved["rows"]]
+            found = cls(
+                int(saved["step"]), int(saved["redrawn"]), float(saved["lowest"]), float(saved["highest"]), rows
+            )
+        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            return None
+        return found if math.isfinite(found.highest - found.lowest) else None
+
+
+@dataclass
+class TieLedger:
+    """A `Streak` for each row that training has drawn. Checkpoints hold it."""
+
+    streaks: dict[int, Streak] = field(default_factory=dict)
+    extremes: tuple[float, ...] = ()  # the lowest and the highest reward so far
+
+    def add(self, groups: Iterable[GroupRewards]) -> None:
+        for row, rewards in groups:
+            if len(scored := [reward for reward in rewards if not math.isnan(reward)]) < 2:
+                continue
+            self.extremes = min(*scored, *self.extremes), max(*scored, *self.extremes)
+            if row not in self.streaks and len(self.streaks) >= MAX_TRACKED_ROWS:
+                continue
+            old = self.streaks.get(row, Streak())
+            if min(scored) < max(scored):
+                self.streaks[row] = Streak(old.draws + 1)
+            elif scored[0] == old.reward:
+                self.streaks[row] = Streak(
+                    old.draws + 1, old.tied_draws + 1, old.tied_answers + len(scored), old.reward
+                )
+            else:
+                self.streaks[row] = Streak(old.draws + 1, 1, len(scored), scored[0])
+
+    def tied_rows(self, step: int, place_of: Callable[[int], str]) -> TiedRows:
+        """The rows that tied at the top in every draw, or lower down in at least the later half of their draws.
+
+        Any row that is learned ends up tied at the top, and a wrong gold answer is at first guessed now and then.
+        """
+        lowest, highest = self.extremes or (0.0, 0.0)
+        rows = []
+        for row, streak in sorted(self.streaks.items()) if highest > lowest else ():
+            level = _level((streak.reward - lowest) / (highest - lowest))
+            needed = max(MIN_DRAWS, streak.draws if level == "top" else streak.draws / 2)
+            if streak.tied_draws >= needed and streak.tied_answers >= MIN_ANSWERS:
+                rows.append(TiedRow(row, place_of(row), level, streak.reward, streak.tied_draws, streak.draws))
+        redrawn = sum(streak.draws >= MIN_DRAWS for streak in self.streaks.values())
+        return TiedRows(step, redrawn, lowest, highest, sorted(rows, key=lambda row: LEVELS.index(row.level)))
+
+    def saved(self) -> dict[str, Any]:
+        return {"streaks": list(self.streaks.items()), "extremes": self.extremes}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        return cls({row: Streak(*streak) for row, streak in saved["streaks"]}, tuple(saved["extremes"]))
+
+
+def _level(share_of_range: float) -> Level:
+    return "top" if share_of_range >= 1 - NEAR_THE_TOP else "bottom" if share_of_range <= 0.5 else "middle"

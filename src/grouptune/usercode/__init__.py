@@ -1,0 +1,1 @@
+"""Calls to code that users or models wrote, with deadlines and retries."""

@@ -1,0 +1,119 @@
+"""What "all-linear" adapts in families that have linear layers on which LoRA does not work."""
+
+import shutil
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import Linear
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+import grouptune
+from grouptune.core.errors import InputError
+from grouptune.engine.sampling.generate import Batching
+from grouptune.models.lora import adapters
+from grouptune.models.lora.adapters import add_adapter
+
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES = {
+    "deepseek_v4": {**tiny.SHAPE, **EXPERTS, "head_dim": 32, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2},
+    "jamba": {**tiny.GATED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    "phimoe": {**tiny.GATED, "num_local_experts": 4},
+    "laguna": {**tiny.GATED, **tiny.EXPERTS, "head_dim": 8, "shared_expert_intermediate_size": 16},
+    "falcon": tiny.SHAPE,
+}
+
+
+@pytest.fixture(autouse=True)
+def more_families(monkeypatch):
+    for family, shape in FAMILIES.items():
+        monkeypatch.setitem(tiny.NOT_SHARING, family, shape)
+
+
+@pytest.mark.parametrize(
+    ("family", "adapted", "left_out"),
+    [
+        ("falcon_h1", "in_proj", {"out_proj"}),
+        ("nemotron_h", "in_proj", {"out_proj"}),
+        ("mamba", "x_proj", {"out_proj", "dt_proj"}),
+        ("jamba", "out_proj", {"dt_proj"}),
+        ("deepseek_v4", "o_b_proj", {"o_a_proj"}),
+        ("phimoe", "q_proj", {"router"}),
+        ("falcon", "query_key_value", set()),
+        ("qwen3_5_text", "out_proj", set()),
+    ],
+)
+def test_every_adapted_layer_learns_and_plain_peft_loads_them(family, adapted, left_out, tmp_path):
+    folder, episodes = tiny.save_model(tmp_path / "base", family), tiny.random_episodes(2, longest=5)[:3]
+    network = AutoModelForCausalLM.from_pretrained(folder).to(tiny.DEVICE)
+    linear = {name.split(".")[-1] for name, layer in network.named_modules() if isinstance(layer, torch.nn.Linear)}
+    model = add_adapter(network, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, Linear)}
+    names = {name.split(".")[-1] for name in layers}
+    assert adapted in names
+    assert linear - names == {"lm_head", *left_out}
+
+    found = tiny.logprobs(tiny.engine(network), episodes)
+    found.sum().backward()
+    assert [name for name, layer in layers.items() if layer.lora_B.default.weight.grad is None] == []
+    model.save_pretrained(tmp_path / "adapter")
+    plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter")
+    assert_close(found, tiny.stock_logprobs(plain.to(tiny.DEVICE), episodes), atol=1e-4, rtol=1e-4)
+
+
+def test_a_kernel_for_a_whole_layer_does_not_skip_its_adapters_in_training(monkeypatch):
+    model, episodes = tiny.make_model("mamba"), tiny.random_episodes(2, longest=5)[:3]
+    add_adapter(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    engine, expected = tiny.engine(model, batching=Batching.ROWS), tiny.stock_logprobs(model, episodes)
+    monkeypatch.setattr(f"{type(model).__module__}.mamba_inner_fn", lambda states, *_, **__: states[:, :32].mT)
+    model.train()
+    assert not torch.allclose(tiny.stock_logprobs(model, episodes), expected, atol=0.01)
+    assert_close(tiny.logprobs(engine, episodes), expected)
+
+
+def test_a_layer_that_peft_would_not_reload_is_left_out(tmp_path):
+    model = add_adapter(tiny.make_model("laguna"), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert_close(PeftModel.from_pretrained(tiny.make_model("laguna"), tmp_path).state_dict(), model.state_dict())
+
+
+def test_elsewhere_the_adapter_is_pefts_own_with_the_same_random_values():
+    own, pefts = (
+        add(tiny.make_model("gpt2"), LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=True))
+        for add in (add_adapter, get_peft_model)
+    )
+    assert_close(own.state_dict(), pefts.state_dict(), atol=0, rtol=0)
+    assert not own.get_base_model().training
+
+
+def test_exclusions_are_kept_and_a_named_target_is_not_dropped():
+    model = add_adapter(tiny.make_model("mamba"), LoraConfig(target_modules="all-linear", exclude_modules=".*x_proj"))
+    assert {name.split(".")[-1] for name in model.targeted_module_names} == {"in_proj"}
+    with pytest.raises(InputError, match="out_proj"):
+        add_adapter(tiny.make_model("mamba"), LoraConfig(target_modules=["in_proj", "out_proj"]))
+
+
+def test_a_run_that_adapted_a_bypassed_layer_still_resumes(tmp_path, monkeypatch):
+    recipe = {
+        "output_dir": str(tmp_path / "run"),
+        "model": {"name": tiny.save_model(tmp_path / "base", "jamba"), "dtype": "float32"},
+        "adapter": {"rank": 2},
+        "data": {"train": [{"prompt": "a"}, {"prompt": "bc"}]},
+        "rewards": [{"use": lambda completion_ids, **_: [sum(ids) % 7 for ids in completion_ids]}],
+        "sampling": {"group_size": 3, "max_tokens": 2},
+        "objective": {"beta": 0.1},
+        "optimizer": {"learning_rate": 0.01},
+        "run": {"steps": 2, "save_every": 1, "prompts_per_step": 2},
+    }
+    with monkeypatch.context() as earlier:
+        earlier.setattr(adapters, "unadaptable_layers", lambda _: [])
+        grouptune.train(recipe)
+    expected = load_file(final := tmp_path / "run/final/adapter_model.safetensors")
+    assert any("dt_proj" in name for name in expected)
+    for folder in ("final", "checkpoint-2"):
+        shutil.rmtree(tmp_path / "run" / folder)
+    grouptune.train(recipe)
+    assert_close(load_file(final), {name: values for name, values in expected.items() if "dt_proj" not in name})

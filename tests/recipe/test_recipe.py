@@ -1,0 +1,60 @@
+import pytest
+
+from grouptune.core.errors import InputError
+from grouptune.recipe.loading import load_recipe
+from grouptune.training.recipe_names import check_names
+
+
+def test_overrides_are_toml_values_or_else_strings(project):
+    overrides = ["seed=3", "optimizer.learning_rate=1", "objective.loss=grpo", 'sampling.stop=["a=b"]']
+    recipe = load_recipe(project, [*overrides, "rewards.1.weight=2", "data.prompt=Say {text}", "run.epochs=2"])
+    assert (recipe.seed, recipe.optimizer.learning_rate, recipe.objective.loss) == (3, 1.0, "grpo")
+    assert (recipe.sampling.stop, recipe.rewards[1].weight, recipe.data.prompt) == (["a=b"], 2, "Say {text}")
+    assert (recipe.run.steps, recipe.run.epochs) == (None, 2)
+
+
+def test_relative_paths_start_at_the_recipe_and_hub_ids_stay(project):
+    (project.parent / "models" / "mine").mkdir(parents=True)
+    recipe = load_recipe(project, ["model.name=models/mine", "data.eval=openai/gsm8k"])
+    assert recipe.output_dir == str(project.parent / "run")
+    assert recipe.data.train == str(project.parent / "train.jsonl")
+    assert recipe.rewards[0].use == f"{project.parent / 'my_rewards.py'}:letters"
+    assert (recipe.model.name, recipe.data.eval) == (str(project.parent / "models" / "mine"), "openai/gsm8k")
+
+
+def test_a_link_keeps_its_name(project):
+    (project.parent / "link.jsonl").symlink_to("blob")
+    assert load_recipe(project, ["data.train=link.jsonl"]).data.train == str(project.parent / "link.jsonl")
+
+
+def test_a_recipe_saved_on_windows_is_the_same(project):
+    expected = load_recipe(project)
+    project.write_bytes(project.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_recipe(project) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lerning_rate=1", "Did you mean 'optimizer.learning_rate'"),
+        ("learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
+        ("run.group_size=4", "Did you mean 'sampling.group_size'"),
+        ("samplng.top_k=4", "Did you mean 'sampling'"),
+        ("rewards.0.wieght=2", "Did you mean 'rewards.weight'"),
+        ("run.zzz=1", "The keys here are: 'steps'"),
+        ("objective.loss=dpo", "objective.loss: .*'dapo'"),
+        ("sampling.group_size=1", "sampling.group_size: .* 2"),
+        ("run.steps=true", "run.steps"),
+        ("optimizer.learning_rate=nan", "finite"),
+        ("rewards=[]", "at least one"),
+        ("rewards.0.column=x", "built-in rewards 'json', 'judge', 'label', .* only"),
+        ("rewards.5.weight=1", "names nothing"),
+        ("seed.x=1", "seed"),
+        ("model={}", "'model.name' is missing"),
+        ('data.prompt=[{role="user"}]', "'data.prompt.0.content' is missing"),
+        ("seed", "key=value"),
+    ],
+)
+def test_a_mistake_is_explained(project, override, message):
+    with pytest.raises(InputError, match=message):
+        check_names(load_recipe(project, [override]))
