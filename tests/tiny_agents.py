@@ -3,12 +3,12 @@
 import tiny
 import torch
 
+from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Completion
 from grouptune.engine.startup.starting import model_info, starting_learner
 from grouptune.methods.protocol import Stopwatch
 from grouptune.recipe.loading import load_recipe
-from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 
 TOOL_TEMPLATE = (

@@ -13,9 +13,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 import grouptune
+from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.data.sources.table import Table
 from grouptune.report.terminal import printable
-from grouptune.runs.samples import SavedAnswer, SavedGroup
 from grouptune.training.predictions import records, write_predictions
 
 TEXTS = ["one", "two, or 2", 'the "third"']

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import grouptune
 import grouptune.trl
+from grouptune.core.baselines import Comparison
 from grouptune.methods.baselines import paired_rows
 from grouptune.methods.grpo.baselines import MAX_ROWS
-from grouptune.runs.baselines import Comparison
 
 CODE = "ignores_input"
 slow = pytest.mark.slow

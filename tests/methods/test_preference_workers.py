@@ -8,7 +8,7 @@ import tiny
 import tiny_vision
 
 import grouptune
-from grouptune.runs.state import TrainerState
+from grouptune.core.state import TrainerState
 from tests.engine.test_workers import SCRIPTS, launch, pytestmark  # noqa: F401 - the marks are these tests' too
 from tests.methods.test_preferences import CASES, assert_alike, recipe_of, sharper_copy
 

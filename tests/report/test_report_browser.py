@@ -19,10 +19,11 @@ from written_runs import evaluations, write_run
 
 import grouptune
 from grouptune.commands import app
+from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.readers.trainer_state import RunLog, read_log
 from grouptune.report.page import write_report
-from grouptune.runs.samples import SavedAnswer, SavedGroup, write_samples
+from grouptune.runs.samples import write_samples
 
 MARKUP = "</script><img src=x onerror=document.title='run'><b>{{ 7*7 }}<!--"
 COLOURED_PIXELS = """charts.map(({ plot: { ctx } }) => {

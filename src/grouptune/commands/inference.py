@@ -88,7 +88,7 @@ def chat(
     """Type to a run's model, through the run's prompt template."""
     with report_errors():
         run, overrides = one_recipe(arguments)
-        from grouptune.runs.samples import prompt_text
+        from grouptune.core.samples import prompt_text
         from grouptune.training.chat import ChatSession
 
         session, has_failed = ChatSession(run, overrides, history), False

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from grouptune.core.samples import SavedGroup
 from grouptune.doctor.advice import finding
 from grouptune.doctor.checks.levels import role_of
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.runs.samples import SavedGroup
 
 # The diagnoses of a log that need no trend.
 IMMEDIATE = ("nonfinite", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")

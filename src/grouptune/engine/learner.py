@@ -10,6 +10,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from grouptune.core.errors import InputError
+from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.tensor_files import read_tensors, stored_parts, write_tensors
 from grouptune.engine.scoring.backward import Updater
 from grouptune.engine.scoring.load_balancing import choose_balancing
@@ -30,7 +31,6 @@ from grouptune.models.saving import (
 )
 from grouptune.models.weights import digest_of
 from grouptune.runs.checkpoints import REFERENCE_FILE, Checkpoint
-from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 
 

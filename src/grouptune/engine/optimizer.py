@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers import get_scheduler
 
 from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.core.state import Metrics
 from grouptune.engine.parallel.tensor_files import read_tensors, stored_parts, write_tensors
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.models.lora.adapters import require_bitsandbytes
 from grouptune.models.weights import MasterWeights
 from grouptune.runs.checkpoints import OPTIMIZER_FILE
-from grouptune.runs.state import Metrics
 
 log = logging.getLogger(__name__)
 

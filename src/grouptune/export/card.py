@@ -10,10 +10,10 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from grouptune.core.redaction import HIDDEN, redacted
+from grouptune.core.state import STATE_FILE
 from grouptune.recipe.stored import stored_values
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.folder import SavedRun
-from grouptune.runs.state import STATE_FILE
 
 PRIVATE_KEY = re.compile(r"(token|key|secret|password|passwd|credentials?|cookie|auth|authorization|headers)$", re.I)
 TEXT_KEYS = ("prompt", "completion", "content", "stop", "pattern")  # their text may begin with a slash, as /no_think

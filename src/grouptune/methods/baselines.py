@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from grouptune.core.baselines import MIN_ROWS, Comparison
 from grouptune.core.episodes import Episode, Image, Prompt
+from grouptune.core.state import TrainerState
 from grouptune.doctor.readers.series import Values
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.baselines import MIN_ROWS, Comparison
-from grouptune.runs.state import TrainerState
 
 Shown = TypeVar("Shown", Prompt, Episode)
 

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from grouptune.backends.protocol import Backend
 from grouptune.core.episodes import Episode
+from grouptune.core.samples import GroupRewards, SavedGroup
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.scoring.scorers import Reader, Scorer, TokenScores
-from grouptune.runs.samples import SavedGroup
-from grouptune.runs.state import Metrics, TrainerState
-from grouptune.runs.tied_rows import GroupRewards
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
 

@@ -12,10 +12,11 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import unquote
 
+from grouptune.core.samples import SHOWN_GROUPS
 from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.groups import ShownGroup, evenly_spaced, shown_group
 from grouptune.report.results import kept_step
-from grouptune.runs.samples import SAMPLES_FOLDER, SHOWN_GROUPS
+from grouptune.runs.samples import SAMPLES_FOLDER
 
 MOST_HELD_OUT_SETS = 3
 MOST_STEPS = 4  # of training, evenly spaced from the first to the last

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from grouptune.core.samples import prompt_text, shortened
 from grouptune.doctor.findings import figure
-from grouptune.runs.samples import prompt_text, shortened
 
 MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
 MAX_MESSAGES = 100

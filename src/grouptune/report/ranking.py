@@ -11,13 +11,13 @@ from typing import Any
 from rich.cells import cell_len
 
 from grouptune.core.errors import InputError
+from grouptune.core.state import STATE_FILE
 from grouptune.doctor.readers.names import Metric
 from grouptune.doctor.readers.trainer_state import RunLog, read_log
 from grouptune.report import results
 from grouptune.report.recipes import ABSENT, SavedRecipe, differing, differing_settings, saved_recipe
 from grouptune.report.results import HeldOut
 from grouptune.report.wording import one_line
-from grouptune.runs.state import STATE_FILE
 
 MOST_SETTINGS_BESIDE = 4  # more are listed apart from the results
 LONGEST_VALUE = 40  # in the terminal

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from grouptune.core.redaction import redacted
-from grouptune.runs.samples import SavedAnswer, SavedGroup, prompt_text
+from grouptune.core.samples import SavedAnswer, SavedGroup, prompt_text
 
 # All that would move, reorder or hide text. Tabs, line ends and the joiners that emoji and Persian need stay.
 CONTROL_CHARACTERS = re.compile(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Answer, Episode
+from grouptune.core.samples import SHOWN_GROUPS, SavedGroup
 from grouptune.rewards.protocol import Context
 from grouptune.rewards.runner import Scores
-from grouptune.runs.samples import SHOWN_GROUPS, SavedGroup
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from grouptune.core.boxes import Box, rescale
 from grouptune.core.episodes import Answer, Conversation, Image, Prompt, is_missing
 from grouptune.core.errors import first_line
 from grouptune.core.files import to_json
+from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
 from grouptune.rewards.runner import Scores
-from grouptune.runs.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
 
 LONGEST_SIDE = 256
 GOLD_NAME = re.compile(

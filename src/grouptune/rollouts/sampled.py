@@ -16,6 +16,7 @@ import torch
 from grouptune.backends.budget import Budget
 from grouptune.core.episodes import Answer, Episode, Prompt, Stop
 from grouptune.core.errors import InputError
+from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request, StopRules
@@ -36,7 +37,6 @@ from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.groups import Group, Rollout, joined
 from grouptune.rollouts.previews import saved_groups
 from grouptune.rollouts.row_checks import check_prompt, longest_prompt
-from grouptune.runs.state import TrainerState
 from grouptune.usercode.calling import Importer
 
 

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 from grouptune.core.errors import InputError, suggestion
+from grouptune.core.state import TrainerState
 from grouptune.runs.checkpoints import checkpoint_path, open_checkpoint
-from grouptune.runs.state import TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import xxhash
 
 from grouptune.core.errors import InputError
 from grouptune.core.files import PARTIAL, remove_folder, to_json
+from grouptune.core.state import STATE_FILE, TrainerState
 from grouptune.models.lora.base_models import BASE_FILE
-from grouptune.runs.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import is_address
 from grouptune.core.files import PARTIAL, to_json, write_file
 from grouptune.core.redaction import redacted
+from grouptune.core.state import STATE_FILE, TrainerState
 from grouptune.doctor.readers.recipe_facts import RECIPE_FILE
 from grouptune.engine.parallel.workers import Workers
 from grouptune.models.loading.fingerprints import Fingerprint
@@ -25,7 +26,6 @@ from grouptune.recipe.stored import relocated
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
 from grouptune.runs.output_paths import require_possible_folder
-from grouptune.runs.state import STATE_FILE, TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from grouptune.core.files import to_json, write_file
 from grouptune.core.redaction import redacted
+from grouptune.core.samples import GroupRewards
 
 TIED_ROWS_FILE = "tied_rows.json"
 MAX_TRACKED_ROWS = 100_000  # the first that are drawn
@@ -17,7 +18,6 @@ NEAR_THE_TOP = 0.05  # of the range of the run's rewards
 
 Level = Literal["bottom", "middle", "top"]
 LEVELS: tuple[Level, ...] = ("bottom", "middle", "top")
-GroupRewards = tuple[int, Sequence[float]]  # a row, and the total reward of each answer in one of its groups
 
 
 class Streak(NamedTuple):

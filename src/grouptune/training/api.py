@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from grouptune.core.errors import InputError
 from grouptune.core.files import writing_folder
+from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.engine.startup.starting import model_info, starting_learner
 from grouptune.export.model_folder import export_model
@@ -16,7 +17,6 @@ from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
 from grouptune.runs.folder import RunFolder, locked
-from grouptune.runs.state import TrainerState
 from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job

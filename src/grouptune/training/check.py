@@ -12,6 +12,8 @@ import torch
 
 from grouptune.core.episodes import Answer, Episode, Stop
 from grouptune.core.errors import InputError
+from grouptune.core.samples import SavedAnswer, SavedGroup
+from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples, require_text
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source
@@ -26,8 +28,6 @@ from grouptune.report.wording import describe_finding
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
-from grouptune.runs.samples import SavedAnswer, SavedGroup
-from grouptune.runs.state import Metrics, TrainerState, merge_rows
 from grouptune.training.input_view import describe_input
 from grouptune.training.job import Job, make_codec
 from grouptune.training.run_context import running

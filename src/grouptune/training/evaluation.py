@@ -10,6 +10,8 @@ from typing import Any
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.json_template import CompletionTemplate
 from grouptune.data.layouts.questions import with_chats_split
 from grouptune.data.sources.table import Table
@@ -17,8 +19,6 @@ from grouptune.engine.parallel.workers import launched_workers, propagating_fail
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import named_run, stored_digests
-from grouptune.runs.samples import SavedGroup
-from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
 from grouptune.training.predictions import check_target, records, write_predictions
 from grouptune.training.saved_model import SavedModel, find_model

@@ -14,6 +14,7 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.core.image_settings import ImageSettings
+from grouptune.core.state import TrainerState
 from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples
 from grouptune.data.layouts.questions import CHAT_COLUMNS, with_chats_split
 from grouptune.data.layouts.template import Template
@@ -30,7 +31,6 @@ from grouptune.rollouts.groups import Rollout
 from grouptune.runs.latest_model import newest_model
 from grouptune.runs.lineage import run_of
 from grouptune.runs.samples import SAMPLES_FOLDER
-from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 from grouptune.training.predictions import Record, records
 from grouptune.training.run_context import running

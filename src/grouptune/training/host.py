@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from transformers import TrainerControl
 
+from grouptune.core.state import TrainerState
 from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.methods.protocol import Evaluator
-from grouptune.runs.state import TrainerState
 from grouptune.training.job import Job
 from grouptune.training.settings import RunSettings
 from grouptune.training.trackers import Trackers

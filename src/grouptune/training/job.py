@@ -7,6 +7,7 @@ from functools import cached_property
 
 from grouptune.core.episodes import Episode, Image
 from grouptune.core.errors import InputError
+from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.images.placeholders import ImageCodec
 from grouptune.data.layouts.supervised import AnswerExamples
@@ -21,7 +22,6 @@ from grouptune.methods.choice import build_method
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import PICTURES
-from grouptune.runs.state import TrainerState
 from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import warn_of_trained_rows
 

@@ -15,6 +15,8 @@ from transformers import TrainerControl, set_seed
 from grouptune.core import interrupts
 from grouptune.core.errors import InputError, Outage, RowError, TrainingError, first_line, suggestion
 from grouptune.core.files import writing_folder
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.learner import Learner
 from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.sampling.draws import random_key
@@ -23,8 +25,7 @@ from grouptune.models.patches.neftune import embedding_noise
 from grouptune.models.vision.parts import rates_by_parameter
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
-from grouptune.runs.samples import SavedGroup, write_samples
-from grouptune.runs.state import Metrics, TrainerState, merge_rows
+from grouptune.runs.samples import write_samples
 from grouptune.training.host import Host
 from grouptune.training.job import Job
 from grouptune.training.progress import Progress

@@ -13,8 +13,8 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.files import PARTIAL, to_json
 from grouptune.core.redaction import redacted
+from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.data.sources.table import Table
-from grouptune.runs.samples import SavedAnswer, SavedGroup
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from grouptune.core.episodes import Episode, Image, Stop
+from grouptune.core.state import Metrics
 from grouptune.methods.protocol import Batch, Method
 from grouptune.runs.checkpoints import PROGRESS_FILE
-from grouptune.runs.state import Metrics
 from grouptune.runs.tied_rows import TieLedger
 
 

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import TrainerState
 from grouptune.doctor.live import Watch
 from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import Dialect, RunLog
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import ProgressView, describe_samples
 from grouptune.report.wording import describe_finding
-from grouptune.runs.samples import SavedGroup, drop_samples_after
-from grouptune.runs.state import TrainerState
+from grouptune.runs.samples import drop_samples_after
 from grouptune.training.job import Job
 
 REPORT_FILE = "report.html"

@@ -1,9 +1,9 @@
 """What a recipe's run notes in its folder, and recalls from it, before its next step."""
 
+from grouptune.core.state import TrainerState
 from grouptune.runs.best import best_saved_step
 from grouptune.runs.checkpoints import checkpoint_path
 from grouptune.runs.folder import RunFolder
-from grouptune.runs.state import TrainerState
 from grouptune.training.host import BestRule
 from grouptune.training.job import Job
 from grouptune.training.trained_rows import record_trained_rows

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.core.state import STATE_FILE
 from grouptune.engine.parallel.launchers import launched_world_size
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.state import STATE_FILE
 from grouptune.training.api import run_recipe
 from grouptune.training.stages import Stage, check_stages
 

@@ -23,10 +23,10 @@ from transformers.utils.generic import flatten_dict
 from grouptune.core.errors import InputError, first_line, suggestion
 from grouptune.core.files import to_json
 from grouptune.core.redaction import redacted
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import TrainerState
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_samples
-from grouptune.runs.samples import SavedGroup
-from grouptune.runs.state import TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from grouptune.core.episodes import Episode
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.learner import Learner
 from grouptune.engine.optimizer import Optimizer
 from grouptune.methods.protocol import Batch, Method, Stopwatch
-from grouptune.runs.samples import SavedGroup
-from grouptune.runs.state import Metrics, TrainerState, merge_rows
 from grouptune.training.job import Job
 
 MIN_ROWS = 4

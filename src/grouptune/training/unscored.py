@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from grouptune.core.episodes import is_missing
 from grouptune.core.errors import Outage
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.rewards.registry import reward_names
-from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
 
 log = logging.getLogger(__name__)

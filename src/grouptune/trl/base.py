@@ -17,6 +17,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from grouptune.core.errors import InputError
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.sources.table import Table
 from grouptune.engine.learner import Learner
 from grouptune.engine.parallel.unsharding import unsharded_afterwards
@@ -28,7 +29,6 @@ from grouptune.models.vision.families import takes_images
 from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import locked
-from grouptune.runs.state import Metrics, TrainerState
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running

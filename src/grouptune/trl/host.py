@@ -8,10 +8,10 @@ import transformers
 from transformers.trainer_callback import CallbackHandler
 
 from grouptune.core.errors import InputError
+from grouptune.core.samples import SavedGroup
+from grouptune.core.state import TrainerState
 from grouptune.doctor.readers.trainer_state import Dialect
 from grouptune.methods.protocol import Evaluator
-from grouptune.runs.samples import SavedGroup
-from grouptune.runs.state import TrainerState
 from grouptune.training.host import BestRule
 from grouptune.training.trackers import send_samples
 from grouptune.trl.callback_states import save_callback_states

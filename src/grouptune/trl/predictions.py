@@ -10,10 +10,10 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 from grouptune.core import interrupts
+from grouptune.core.state import TrainerState
 from grouptune.data.layouts.supervised import IGNORED_LABEL
 from grouptune.methods.protocol import Engine, Evaluation, Evaluator
 from grouptune.models.lora.adapters import Model, leading_virtual_tokens
-from grouptune.runs.state import TrainerState
 from grouptune.trl.configs import Config
 from grouptune.trl.token_rows import PaddingCollator, TokenRow, as_columns
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from grouptune.core.episodes import Chat
 from grouptune.core.errors import InputError
+from grouptune.core.samples import content_text
 from grouptune.models.loading.sources import Source, as_input_errors, without_place
-from grouptune.runs.samples import content_text
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.models import device_for, loading_options
 

@@ -14,11 +14,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from grouptune.core.errors import InputError, first_line, json_fault
+from grouptune.core.state import STATE_FILE
 from grouptune.doctor.readers import names
 from grouptune.doctor.readers.names import Kind, Metric
 from grouptune.doctor.readers.recipe_facts import RECIPE_FILE, read_recipe_facts
 from grouptune.doctor.readers.series import Series
-from grouptune.runs.state import STATE_FILE
 
 Dialect = Literal["recipe", "trl"]
 

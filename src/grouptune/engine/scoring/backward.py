@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics
 from grouptune.engine.engine import Engine
 from grouptune.engine.scoring.load_balancing import Balancing, Routing, WholeEpisode
 from grouptune.engine.scoring.scorers import TokenScores
 from grouptune.methods.protocol import Batch, MicroBatch, Record, Stopwatch
 from grouptune.models.patches.routers import recorded_router_logits
-from grouptune.runs.state import Metrics
 
 Scale = Callable[[Tensor], Tensor]
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics
 from grouptune.engine.scoring.scorers import Features, Scorer, TokenScores
 from grouptune.methods.distillation.divergence import jensen_shannon
 from grouptune.methods.protocol import Batch, MicroBatch, Record
 from grouptune.models.policy import Policy
-from grouptune.runs.state import Metrics
 
 # Logits in a chunk of rows. Its backward pass holds about ten tensors of this size.
 CPU_CHUNK_ELEMENTS = 2**22

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.supervised import SupervisedExamples
@@ -21,7 +22,6 @@ from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.groups import Rollout, joined
 from grouptune.rollouts.sampled import Rollouts
-from grouptune.runs.state import Metrics, TrainerState
 
 
 class SampledDistillation:

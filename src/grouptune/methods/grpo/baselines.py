@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from grouptune.core.baselines import Baseline
 from grouptune.core.episodes import Answer, Episode, Prompt, Stop, label_text
 from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.examples import Examples
 from grouptune.doctor.readers.series import Values
 from grouptune.methods.baselines import baselines_are_due, compare, paired_rows, partner, with_pictures_of
@@ -19,8 +21,6 @@ from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rollouts.groups import Rollout
 from grouptune.rollouts.sampled import Rollouts
-from grouptune.runs.baselines import Baseline
-from grouptune.runs.state import Metrics, TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouptune.core.state import Metrics
 from grouptune.engine.scoring.scorers import sampled_logprobs
 from grouptune.methods.grpo.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
 from grouptune.methods.protocol import Batch, MicroBatch, Record
-from grouptune.runs.state import Metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.protocol import Engine, MicroBatch, Record
 from grouptune.recipe.extras import Extras
-from grouptune.runs.state import Metrics
 
 BONUS_ENTROPY = "entropy_in_bonus"  # the metric that the adaptive coefficient follows
 

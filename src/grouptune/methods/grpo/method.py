@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode, Image, label_text
+from grouptune.core.samples import GroupRewards
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.sources.generated import EndlessTable
@@ -37,8 +39,6 @@ from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rollouts.custom import rescored
 from grouptune.rollouts.groups import Group, Rollout, joined
 from grouptune.rollouts.sampled import Rollouts
-from grouptune.runs.state import Metrics, TrainerState
-from grouptune.runs.tied_rows import GroupRewards
 
 SURER = 0.5  # the share of the temperature that acts out a policy that has learned
 USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead

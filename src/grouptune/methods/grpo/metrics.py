@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Answer, Conversation, Stop
+from grouptune.core.state import Metrics
 from grouptune.rewards.runner import Scores
 from grouptune.rollouts.environments.protocol import TOTAL_REWARD
 from grouptune.rollouts.groups import Rollout
-from grouptune.runs.state import Metrics
 
 MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 

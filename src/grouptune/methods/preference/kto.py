@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, suggestion
+from grouptune.core.state import Metrics
 from grouptune.data.layouts.preferences import Judged
 from grouptune.data.layouts.supervised import trained_from, truncate
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
@@ -25,7 +26,6 @@ from grouptune.methods.preference.scores import (
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Engine, MicroBatch, Record
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.state import Metrics
 
 MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grouptune.runs.state import Metrics
+from grouptune.core.state import Metrics
 
 MIN_EXTRA_TOKENS, MIN_EXTRA_SHARE = 3, 0.1  # by which an answer must exceed the other to count as the longer
 

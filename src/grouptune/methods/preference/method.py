@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, RowError
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.preferences import Judged, JudgedExamples
 from grouptune.engine.scoring.scorers import TokenScores
 from grouptune.methods.preference.lengths import length_metrics
@@ -28,7 +29,6 @@ from grouptune.methods.protocol import (
     Stopwatch,
 )
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.state import Metrics, TrainerState
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics
 from grouptune.data.layouts.preferences import Judged
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.preference.lengths import length_pairs
@@ -17,7 +18,6 @@ from grouptune.methods.preference.losses import reward_losses
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
 from grouptune.methods.protocol import Engine, MicroBatch, Record
 from grouptune.models.loading.classifiers import scalar_head
-from grouptune.runs.state import Metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.engine.scoring.scorers import sampled_logprobs
 from grouptune.methods.grpo.advantages import STD_FLOOR, group_advantages, spread, weighted_total
 from grouptune.methods.grpo.batch import GrpoBatch
@@ -18,7 +19,6 @@ from grouptune.methods.grpo.losses import MAX_LOG_RATIO
 from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.protocol import Batch, Engine, MicroBatch, Record, Stopwatch
 from grouptune.rollouts.groups import Group
-from grouptune.runs.state import Metrics, TrainerState
 
 ROUNDING = 1e-5  # the sampler and the reference differ by this much even on the same weights
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from grouptune.core.baselines import LOSS, Baseline
 from grouptune.core.episodes import Episode
+from grouptune.core.state import Metrics
 from grouptune.data.layouts.supervised import SupervisedExamples, trained_from
 from grouptune.methods.baselines import compare, paired_rows, partner, with_pictures_of
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Engine
-from grouptune.runs.baselines import LOSS, Baseline
-from grouptune.runs.state import Metrics
 
 MAX_ROWS = 128
 ANSWER_TOKENS = 64  # later ones follow from the answer so far, and would only dilute the prompt's effect

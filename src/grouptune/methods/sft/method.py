@@ -15,6 +15,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, RowError
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.supervised import SupervisedExamples, pack
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.baselines import baselines_are_due
@@ -31,7 +32,6 @@ from grouptune.methods.protocol import (
 )
 from grouptune.methods.sft.baselines import loss_baselines
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.state import Metrics, TrainerState
 
 log = logging.getLogger(__name__)
 

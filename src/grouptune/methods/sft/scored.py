@@ -3,6 +3,7 @@
 import logging
 
 from grouptune.core.errors import InputError
+from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.questions import with_chats_split
@@ -13,7 +14,6 @@ from grouptune.methods.protocol import Engine, Evaluation, Evaluator, Ranks
 from grouptune.methods.sft.method import Sft
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.state import TrainerState
 
 log = logging.getLogger(__name__)
 
