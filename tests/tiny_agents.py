@@ -6,10 +6,10 @@ import torch
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Completion
-from grouptune.engine.startup.starting import model_info, starting_learner
+from grouptune.engine.startup.starting import starting_learner
 from grouptune.methods.protocol import Stopwatch
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 TOOL_TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"

@@ -12,11 +12,10 @@ from torch.testing import assert_close
 import grouptune
 from grouptune.core.episodes import Answer, Episode, Prompt
 from grouptune.data.sources.loading import hold_out, load_source
-from grouptune.engine.startup.starting import model_info
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.builtin.gym import GymReward
 from grouptune.rewards.protocol import Context
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 CODE = """
 import os, random

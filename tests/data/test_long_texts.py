@@ -10,9 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from grouptune.core.errors import InputError, TrainingError
 from grouptune.data.chat.codec import Codec
-from grouptune.engine.startup.starting import model_info
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 LONG = "one word: " * 1_500_000
 MEDIUM = LONG[:3000]  # over the limit too, and tokenized whole

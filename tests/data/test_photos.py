@@ -17,13 +17,12 @@ import grouptune
 from grouptune.core.episodes import Answer, Episode
 from grouptune.data.chat.codec import Codec
 from grouptune.data.images.photos import open_photo
-from grouptune.engine.startup.starting import model_info
 from grouptune.models.loading.pretrained import describe_model
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.builtin.boxes import DetectionReward, IouReward
 from grouptune.rewards.protocol import Context
 from grouptune.training.check import check_recipe, score_answers
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 CLEAN = tiny_vision.photo(0, (120, 72))
 GREY = CLEAN.convert("L")

@@ -8,9 +8,8 @@ import pytest
 from grouptune.core.errors import InputError
 from grouptune.data.order import RowOrder
 from grouptune.data.sources.files import load_table
-from grouptune.engine.startup.starting import model_info
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 from grouptune.trl.data import table_of
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]

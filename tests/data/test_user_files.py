@@ -11,9 +11,8 @@ import pytest
 from grouptune.core.errors import InputError
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source
-from grouptune.engine.startup.starting import model_info
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 ROWS = [{"text": "Well, café", "label": "NA"}, {"text": "so, so", "label": "007"}]
 CSV = 'text,label\n"Well, café",NA\n"so, so",007\n'

@@ -21,12 +21,11 @@ from grouptune import InputError
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.readers.trainer_state import RunLog, read_log
 from grouptune.engine.scoring.scorers import TreeScorer
-from grouptune.engine.startup.starting import model_info
 from grouptune.methods.distillation import batch as distillation
 from grouptune.models.head import Head
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.check import check_recipe, score_answers
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 from grouptune.training.loop import Loop
 
 PAIRS = [

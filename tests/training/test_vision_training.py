@@ -16,11 +16,10 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Encoder
 import grouptune
 from grouptune.data.images.augmentation import Augmentation
 from grouptune.data.images.gold_boxes import read_boxes, with_boxes
-from grouptune.engine.startup.starting import model_info
 from grouptune.models.vision import feature_cache
 from grouptune.models.vision.parts import Part, parameters_of
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 KINDS = ["horizontal_flip", "vertical_flip", "crop", "color"]
 AUGMENT = f"images.augment={KINDS}"

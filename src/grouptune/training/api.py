@@ -11,7 +11,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.files import writing_folder
 from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
-from grouptune.engine.startup.starting import model_info, starting_learner
+from grouptune.engine.startup.starting import starting_learner
 from grouptune.export.model_folder import export_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
@@ -19,7 +19,7 @@ from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files
 from grouptune.runs.folder import RunFolder, locked
 from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running

@@ -20,7 +20,7 @@ from grouptune.data.sources.loading import load_source
 from grouptune.doctor.preflight import count_ties, preflight, tally
 from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.engine.startup.starting import model_info, starting_learner
+from grouptune.engine.startup.starting import starting_learner
 from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable
@@ -29,7 +29,7 @@ from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.training.input_view import describe_input
-from grouptune.training.job import Job, make_codec
+from grouptune.training.job import Job, make_codec, model_info
 from grouptune.training.run_context import running
 from grouptune.training.trial import Trial, run_trial
 

@@ -19,13 +19,24 @@ from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.startup.vocabularies import require_same_tokens
 from grouptune.methods.choice import build_method
-from grouptune.models.loading.pretrained import ModelInfo
+from grouptune.models.loading.pretrained import ModelInfo, load_info
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.folder import PICTURES
+from grouptune.runs.folder import PICTURES, model_source
+from grouptune.runs.lineage import check_origins
 from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import warn_of_trained_rows
 
 log = logging.getLogger(__name__)
+
+
+def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
+    """Load the tokenizer and the config of the recipe's model, or of the model `name`, without its weights."""
+    model = recipe.model
+    name = name or model_source(model.name)
+    check_origins(name)
+    return load_info(
+        name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
+    )
 
 
 def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:

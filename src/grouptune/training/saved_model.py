@@ -12,7 +12,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import Section
 from grouptune.engine.learner import Learner
 from grouptune.engine.parallel.workers import launched_workers
-from grouptune.engine.startup.starting import head_options, model_info
+from grouptune.engine.startup.starting import head_options
 from grouptune.models.loading.pretrained import ModelInfo, load_model
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
 from grouptune.recipe.loading import RecipeSource, load_recipe, override_key
@@ -20,7 +20,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import named_run
 from grouptune.runs.folder import model_source
 from grouptune.runs.latest_model import newest_model
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 
 log = logging.getLogger(__name__)
 

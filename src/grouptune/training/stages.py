@@ -17,7 +17,7 @@ from typing import Any
 from grouptune.core.errors import InputError, suggestion
 from grouptune.engine.optimizer import check_optimizer
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
-from grouptune.engine.startup.starting import check_start, model_info
+from grouptune.engine.startup.starting import check_start
 from grouptune.models.loading.classifiers import holds_classifier
 from grouptune.models.loading.pretrained import base_model_name
 from grouptune.models.lora.adapters import require_bitsandbytes
@@ -26,7 +26,7 @@ from grouptune.rewards.registry import reward_names
 from grouptune.runs.checkpoints import FINAL_FOLDER, final_model
 from grouptune.runs.folder import RunFolder, model_source
 from grouptune.training.api import has_finished, resume_point
-from grouptune.training.job import Job
+from grouptune.training.job import Job, model_info
 from grouptune.training.recipe_names import check_names
 from grouptune.training.run_context import running
 from grouptune.training.saved_model import changed

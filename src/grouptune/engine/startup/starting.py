@@ -13,23 +13,13 @@ from grouptune.engine.startup.fit import require_fit
 from grouptune.engine.startup.footprint import ModelPlan, StatePlan, require_fitting_adapter
 from grouptune.engine.startup.memory import fits_unsharded
 from grouptune.models.loading.classifiers import with_trained_head
-from grouptune.models.loading.pretrained import ModelInfo, load_info, load_model
+from grouptune.models.loading.pretrained import load_model
 from grouptune.models.lora.adapters import Model, is_quantised, lora_config, unwrap_model
 from grouptune.models.vision.families import tower_parameters
 from grouptune.models.vision.parts import Part, parameters_of, peak_rates
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
-from grouptune.runs.lineage import check_origins
 from grouptune.training.job import Job
-
-
-def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
-    model = recipe.model
-    name = name or model_source(model.name)
-    check_origins(name)
-    return load_info(
-        name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
-    )
 
 
 def check_start(job: Job) -> None:
