@@ -1,8 +1,11 @@
 """A recipe's `run.report_to`."""
 
 import json
+import os
 import struct
+import sys
 import time
+from unittest.mock import MagicMock
 
 import pytest
 from command_line import log_of, refusal, run
@@ -75,3 +78,49 @@ def test_a_tracker_that_fails_stops_a_run_only_at_its_start(project, tracker):
 def test_a_tracker_that_is_unknown_or_not_installed_is_refused(project, name, message):
     assert message in refusal("train", project, f"run.report_to={name}")
     assert not project.with_name("run").exists()
+
+
+def install_client(monkeypatch, module, is_available):
+    """Put a mock in the place of a tracker's client, under transformers' real callback."""
+    monkeypatch.setattr(f"transformers.integrations.integration_utils.{is_available}", lambda: True)
+    monkeypatch.setitem(sys.modules, module, client := MagicMock(__version__="99.0"))
+    return client
+
+
+@pytest.mark.parametrize(
+    ("overrides", "variable", "expected"),
+    [(["run.project=mine"], "other", "mine"), ([], "other", "other"), ([], None, "grouptune")],
+)
+def test_wandb_gets_the_project_and_its_run_is_ended(project, monkeypatch, overrides, variable, expected):
+    wandb = install_client(monkeypatch, "wandb", "is_wandb_available")
+    monkeypatch.setitem(sys.modules, "wandb.sdk.lib.config_util", MagicMock(ConfigError=KeyError))
+    wandb.run, wandb.init.side_effect = None, lambda **_: setattr(wandb, "run", MagicMock())
+    monkeypatch.setenv("WANDB_PROJECT", variable) if variable else monkeypatch.delenv("WANDB_PROJECT", raising=False)
+    run("train", project.with_stem("sft"), "run.report_to=wandb", "run.steps=1", *overrides)
+    wandb.init.assert_called_once_with(project=expected, name="sft")
+    wandb.finish.assert_called_once_with()
+    assert os.environ.get("WANDB_PROJECT") == variable
+
+
+@pytest.mark.parametrize(("overrides", "experiments"), [(["run.project=mine"], [("mine",)]), ([], [])])
+def test_mlflow_gets_only_a_project_that_the_recipe_names(project, monkeypatch, overrides, experiments):
+    mlflow = install_client(monkeypatch, "mlflow", "is_mlflow_available")
+    mlflow.active_run.side_effect = lambda: MagicMock() if mlflow.start_run.called else None
+    mlflow.utils.validation.MAX_PARAM_VAL_LENGTH = mlflow.utils.validation.MAX_PARAMS_TAGS_PER_BATCH = 100
+    run("train", project.with_stem("sft"), "run.report_to=mlflow", "run.steps=1", *overrides)
+    assert [call.args for call in mlflow.set_experiment.call_args_list] == experiments
+    assert mlflow.start_run.call_args.kwargs["run_name"] == "sft"
+
+
+def test_the_other_trackers_get_the_project_and_publish_nothing(project, monkeypatch):
+    clearml = install_client(monkeypatch, "clearml", "is_clearml_available")
+    swanlab = install_client(monkeypatch, "swanlab", "is_swanlab_available")
+    trackio = install_client(monkeypatch, "trackio", "is_trackio_available")
+    clearml.Task.current_task.return_value = None
+    swanlab.get_run.side_effect = lambda: MagicMock() if swanlab.init.called else None
+    trackers = 'run.report_to=["clearml", "swanlab", "trackio"]'
+    run("train", project.with_stem("sft"), trackers, "run.steps=1", "run.project=mine")
+    assert clearml.Task.init.call_args.kwargs.items() >= {"project_name": "mine", "task_name": "sft"}.items()
+    assert (swanlab.init.call_args.kwargs["project"], swanlab.finish.call_count) == ("mine", 1)
+    assert trackio.init.call_args.kwargs.items() >= {"project": "mine", "private": True}.items()
+    assert (trackio.finish.call_count, trackio.freeze.call_count) == (1, 0)

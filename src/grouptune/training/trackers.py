@@ -1,18 +1,21 @@
-"""Experiment trackers, such as TensorBoard or Weights & Biases, reached through transformers' own callbacks."""
+"""Sends a run's log to trackers such as TensorBoard or Weights & Biases, through transformers' own callbacks."""
 
 import json
 import logging
-import sys
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.integrations import (
     INTEGRATION_TO_CALLBACK,
+    CometCallback,
     MLflowCallback,
+    SwanLabCallback,
     TensorBoardCallback,
     TrackioCallback,
     WandbCallback,
@@ -27,20 +30,28 @@ from grouptune.core.samples import SavedGroup
 from grouptune.core.state import TrainerState
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_samples
+from grouptune.training.settings import DEFAULT_PROJECT
 
 log = logging.getLogger(__name__)
 
 TENSORBOARD_FOLDER = "tensorboard"
+# Only Trackio's callback reads the project from its arguments. The others read these variables.
+PROJECT_VARIABLES = ("WANDB_PROJECT", "COMET_PROJECT_NAME", "CLEARML_PROJECT", "SWANLAB_PROJECT")
+# These may have to be a path, on Databricks and on Neptune, so they never get the default project.
+PATH_VARIABLES = ("MLFLOW_EXPERIMENT_NAME", "NEPTUNE_PROJECT")
 
 
 @dataclass
 class _Arguments(transformers.TrainingArguments):
-    """What the callbacks expect. They record the recipe's keys in place of options that the run does not have."""
+    """Stands for TrainingArguments in the trackers' callbacks, and makes them record the recipe's keys."""
 
     recipe: dict[str, Any] = field(default_factory=dict)
+    # Trackio would make a public Space, and then a public copy of it, with the run's prompts and answers.
+    hub_private_repo: bool = True
+    trackio_static_space_id: bool = False
 
     def __post_init__(self) -> None:
-        """transformers' own would choose a device and start a process group, which the run has done."""
+        """Skip transformers' set-up of a device and a process group, which the run has already done."""
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self.recipe)
@@ -49,7 +60,7 @@ class _Arguments(transformers.TrainingArguments):
 
 
 def tracker_callbacks(recipe: Recipe) -> list[transformers.TrainerCallback]:
-    """The callbacks of `run.report_to`, not yet started. Raises InputError if one is unknown or not installed."""
+    """Make the callbacks that `run.report_to` names. Raise InputError if a tracker is unknown or not installed."""
     wanted = recipe.run.report_to
     names = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name != "none"]
     for name in names:
@@ -77,6 +88,7 @@ class Trackers:
         )
         self._state, self._control = transformers.TrainerState(), transformers.TrainerControl()
         self._is_running = False
+        self._variables = _naming_variables(recipe.run.project, run.name) if callbacks else {}
         for callback in callbacks:
             if isinstance(callback, TensorBoardCallback):  # one folder, so that a resumed run goes on in its curves
                 callback.logging_dir = str(
@@ -85,19 +97,17 @@ class Trackers:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """End the trackers' runs however the block ends, so that the next recipe or run of a sweep gets its own."""
-        has_wandb = any(isinstance(callback, WandbCallback) for callback in self._callbacks)
-        starts_wandb = has_wandb and sys.modules["wandb"].run is None
-        try:
-            yield
-        finally:
-            if self._is_running:
-                self._announce("train_end")
-            if starts_wandb:  # its callback leaves that to the script
-                sys.modules["wandb"].finish()
+        """Name the trackers' runs, and end them however the block ends, so that the next run gets its own."""
+        with _environment(self._variables), ExitStack() as ending:
+            self._each(lambda callback: _end_run_later(callback, ending))
+            try:
+                yield
+            finally:
+                if self._is_running:
+                    self._announce("train_end")
 
     def on(self, event: str, state: TrainerState, **details: Any) -> None:
-        """Handle an event of `Host.on`."""
+        """Pass one of the training loop's events on to every tracker."""
         vars(self._state).update(vars(state))
         if event == "train_begin":
             self._announce("init_end")
@@ -126,6 +136,38 @@ class Trackers:
                 self._callbacks.remove(callback)
 
 
+def _naming_variables(project: str, run: str) -> dict[str, str]:
+    """Return the environment variables that give trackers the names of the project and the run.
+
+    A project that the recipe names replaces the user's variables. The defaults only fill those that are not set.
+    """
+    defaults = dict.fromkeys(PROJECT_VARIABLES, project) | {"CLEARML_TASK": run}
+    chosen = dict.fromkeys(PROJECT_VARIABLES + PATH_VARIABLES, project) if project != DEFAULT_PROJECT else {}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | chosen
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
+
+
+def _end_run_later(callback: Any, ending: ExitStack) -> None:
+    """Arrange to end a tracker's run that its callback would leave open, unless the user's own code began that run."""
+    if isinstance(callback, WandbCallback) and (client := import_module("wandb")).run is None:
+        ending.callback(client.finish)
+    elif isinstance(callback, CometCallback) and (client := import_module("comet_ml")).get_running_experiment() is None:
+        ending.callback(client.end)
+    elif isinstance(callback, SwanLabCallback) and (client := import_module("swanlab")).get_run() is None:
+        ending.callback(lambda: client.get_run() and client.finish())
+
+
 def send_samples(callback: Any, groups: Sequence[SavedGroup], step: int, each: int | None = None) -> None:
     """Send the first `each` answers of each group to the tracker that `callback` has started, if it takes text."""
     rows = [
@@ -141,11 +183,12 @@ def send_samples(callback: Any, groups: Sequence[SavedGroup], step: int, each: i
         for answer in group.answers[:each]
     ]
     if isinstance(callback, WandbCallback | TrackioCallback):
-        client, columns = sys.modules["wandb" if isinstance(callback, WandbCallback) else "trackio"], list(rows[0])
+        client = import_module("wandb" if isinstance(callback, WandbCallback) else "trackio")
+        columns = list(dict.fromkeys(name for row in rows for name in row))
         table = client.Table(columns=columns, data=[[row.get(key) for key in columns] for row in rows])
         client.log({"completions": table})
     elif isinstance(callback, MLflowCallback):  # its log_table reads the run, which races with the metrics' writer
-        sys.modules["mlflow"].log_dict(json.loads(to_json(rows)), f"completions/{step:06d}.json")
+        import_module("mlflow").log_dict(json.loads(to_json(rows)), f"completions/{step:06d}.json")
     elif isinstance(callback, TensorBoardCallback) and callback.tb_writer:
         # Indented, because TensorBoard reads Markdown.
         text = "\n".join(f"    {line}" for line in describe_samples(groups, len(rows)).split("\n"))
