@@ -13,10 +13,10 @@ from transformers.utils import get_json_schema
 import grouptune
 from grouptune.core.episodes import Episode, Stop
 from grouptune.data.chat.assistant_turns import TurnWriter
+from grouptune.data.chat.call_reader import CallReader
 from grouptune.data.chat.codec import Codec, TemplateInputs
 from grouptune.data.chat.turn_separators import turn_separator_ids
 from grouptune.models.loading.tool_template import with_tools
-from grouptune.rollouts.environments.call_reader import CallReader
 
 QUESTION = [{"role": "user", "content": "Run it."}]
 # In the manner of Mistral's templates before version 11: the calls are one list, and each needs an id.

@@ -94,7 +94,7 @@ class Codec:
 
         def escaped(match: re.Match[str]) -> str:
             token = match[0]
-            is_control = token in self._control_tokens or (token in frame and token in self._special)
+            is_control = token in self.control_tokens or (token in frame and token in self._special)
             return token[0] + BREAK + token[1:] if is_control else token
 
         return self._any_tag.sub(escaped, text)
@@ -165,7 +165,7 @@ class Codec:
         return sorted({tag for text in texts for tag in self._any_tag.findall(text)})
 
     @cached_property
-    def _control_tokens(self) -> set[str]:
+    def control_tokens(self) -> set[str]:
         """The tokens that data must not write: those that frame turns, start or end a text, or stand for images."""
         tokens = {*self._any_tag.findall(plain_framing_text(self.template))}
         images = self._images.sample_text() if self._images else ""

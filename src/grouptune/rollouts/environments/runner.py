@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cache, partial
 
 from grouptune.core.episodes import Answer, Episode
+from grouptune.data.chat.call_reader import CallReader
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.protocol import Feed
 from grouptune.models.loading.pretrained import ModelInfo
-from grouptune.rollouts.environments.call_reader import CallReader
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.registry import environment_factory, find_tools

@@ -10,12 +10,12 @@ from typing import Any
 
 from grouptune.core.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop, ToolUse
 from grouptune.core.errors import InputError, TrainingError, first_line
+from grouptune.data.chat.call_reader import CallReader
 from grouptune.data.chat.codec import Codec
 from grouptune.data.chat.turn_separators import turn_separator_ids
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
-from grouptune.rollouts.environments.call_reader import CallReader
 from grouptune.rollouts.environments.caller import Call, Caller
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment

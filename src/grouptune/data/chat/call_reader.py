@@ -8,10 +8,10 @@ from typing import Any
 from grouptune.core.episodes import THINK_TAGS
 from grouptune.core.errors import InputError, first_line, suggestion
 from grouptune.data.chat.assistant_turns import TurnWriter
+from grouptune.data.chat.call_formats import CALL_FORMATS, response_template
 from grouptune.data.chat.chat_template import ASKING, CALL, CALLING
 from grouptune.data.chat.codec import NO_INPUTS, Codec
 from grouptune.data.chat.dropped_fields import NO_TOOLS
-from grouptune.rollouts.environments.call_formats import CALL_FORMATS, response_template
 
 Format = str | Mapping[str, Any]  # a name in CALL_FORMATS, or a response template
 PROMPT_END = 32  # tokens, which hold any mark of reasoning that a prompt ends with
