@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import grouptune
+from grouptune.core.validation import known_keys
 from grouptune.data.sources.loading import load_source
-from grouptune.recipe.loading import _known_keys, load_recipe
+from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 
@@ -17,7 +18,7 @@ MANUAL = (ROOT / "docs" / "reference/recipes.md").read_text(encoding="utf-8")
 
 
 def test_every_key_is_in_the_manual():
-    keys = list(_known_keys(Recipe))
+    keys = list(known_keys(Recipe))
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     tables = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("*.md"))
     assert [key for key in leaves if f"`{key}`" not in tables] == []

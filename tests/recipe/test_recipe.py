@@ -1,7 +1,12 @@
+import re
+
 import pytest
 
 from grouptune.core.errors import InputError
+from grouptune.core.validation import known_keys, validate_settings
+from grouptune.engine.settings import OptimizerSettings
 from grouptune.recipe.loading import load_recipe
+from grouptune.recipe.settings import Recipe
 from grouptune.training.recipe_names import check_names
 
 
@@ -53,8 +58,40 @@ def test_a_recipe_saved_on_windows_is_the_same(project):
         ("model={}", "'model.name' is missing"),
         ('data.prompt=[{role="user"}]', "'data.prompt.0.content' is missing"),
         ("seed", "key=value"),
+        ('data=[{train="a.csv"}, {train="b.csv"}]', r"\[\[data\]\] makes a list of tables.* Write \[data\], once"),
+        ('rewards={use="label"}', r"Write \[\[rewards\]\]"),
+        ("model=gpt2", "model: must be a table, not 'gpt2'"),
+        ("run.save_every=often", "run.save_every: must be a whole number or 'epoch', not 'often'"),
+        ("run.save_every=0", "run.save_every: must be greater than 0, not 0"),
+        ('data.prompt=["Hi"]', "data.prompt.0: must be a table, not 'Hi'"),
+        ('data.prompt=[{role="user", text="Hi"}]', "The keys here are: 'role', 'content'"),
     ],
 )
 def test_a_mistake_is_explained(project, override, message):
     with pytest.raises(InputError, match=message):
         check_names(load_recipe(project, [override]))
+
+
+@pytest.mark.parametrize("value", [5, -1.5, "", "x", True, [], [5], [[]], {"a": 1}, [{"a": 1}]], ids=str)
+def test_no_message_shows_the_inner_workings(project, value):
+    messages = []
+    for key in known_keys(Recipe):
+        try:
+            load_recipe(project, [(key.replace("rewards.", "rewards.0."), value)])
+        except InputError as error:
+            messages.append(str(error).removeprefix(str(project)))
+    inner = re.compile(
+        r"[a-z]Settings|Template|instance of|Input should|function-|constrained|\.(str|int|bool|float)\b"
+    )
+    assert len(messages) > 40
+    assert [message for message in messages if inner.search(message)] == []
+
+
+def test_one_table_is_checked_alone():
+    assert validate_settings(OptimizerSettings, {"learning_rate": 1}, "optimizer").learning_rate == 1
+    with pytest.raises(
+        InputError, match=r"unknown key 'optimizer.lerning_rate'. Did you mean 'optimizer.learning_rate'"
+    ):
+        validate_settings(OptimizerSettings, {"lerning_rate": 1}, "optimizer")
+    with pytest.raises(InputError, match=r"^optimizer: must be a table, not 3$"):
+        validate_settings(OptimizerSettings, 3, "optimizer")

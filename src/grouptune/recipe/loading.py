@@ -1,19 +1,15 @@
 """A TOML file, a run folder or a mapping, with overrides -> a Recipe, or one message that says what is wrong."""
 
-import difflib
 import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import ValidationError
-
-from grouptune.core.errors import InputError, suggestion
-from grouptune.core.fields import Section
-from grouptune.core.redaction import redacted
+from grouptune.core.errors import InputError
+from grouptune.core.validation import validate_settings
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import RECIPE_FILE, named_run, require_whole, stored_values
@@ -36,9 +32,9 @@ def load_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, run
     if run and runnable:
         require_whole(values, run)
     try:
-        return Recipe.model_validate(values, context={"folder": paths_start(source)})
-    except ValidationError as error:
-        raise InputError(redacted(f"{name}: {_explain(error)}")) from None
+        return validate_settings(Recipe, values, folder=paths_start(source))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def paths_start(source: RecipeSource) -> Path:
@@ -120,39 +116,3 @@ def _apply_override(key: str, value: Any, values: dict[str, Any]) -> None:
         ) from None
     if parents == ["run"] and last in ("steps", "epochs"):  # either one replaces the other
         table.pop("epochs" if last == "steps" else "steps", None)
-
-
-def _known_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from _known_keys(kind, f"{prefix}{name}.")
-
-
-def _explain(error: ValidationError) -> str:
-    # A misspelt key also makes the right one look missing, so unknown keys go first. Of a union's
-    # alternatives, the one that got deepest is the one that the user meant.
-    problem = min(error.errors(), key=lambda item: (item["type"] != "extra_forbidden", -len(item["loc"])))
-    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
-    key = ".".join(parts)
-    if problem["type"] == "extra_forbidden":
-        return f"unknown key {key!r}. {_nearest_key([part for part in parts if not part.isdigit()])}"
-    if problem["type"] == "missing":
-        return f"the key {key!r} is missing"
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] != "value_error":
-        message = f"{message}, not {problem['input']!r:.80}"
-    return f"{key}: {message}" if key else message
-
-
-def _nearest_key(parts: list[str]) -> str:
-    if parts[:2] == ["data", "prompt"]:
-        return "A message has the keys 'role' and 'content'."
-    known = [key.rpartition(".") for key in _known_keys(Recipe)]
-    siblings = {name: f"{table}{dot}{name}" for table, dot, name in known if table == ".".join(parts[:-1])}
-    anywhere = {name: f"{table}{dot}{name}" for table, dot, name in known} | siblings
-    for candidates, cutoff in ((anywhere, 0.85), (siblings, 0.6)):
-        if nearest := difflib.get_close_matches(parts[-1].lower(), candidates, n=1, cutoff=cutoff):
-            return f"Did you mean {candidates[nearest[0]]!r}?"
-    return suggestion(parts[-1], siblings).replace("Found", "The keys here are")
