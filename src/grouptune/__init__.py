@@ -6,11 +6,12 @@ The names in `__all__` are the public interface. All modules below this one are 
 from typing import TYPE_CHECKING, Any
 
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.export import export  # at once, or importing that package later would hide the function
 
 if TYPE_CHECKING:
-    from grouptune.training.api import evaluate, export, train
+    from grouptune.training.api import check, evaluate, train
 
-__all__ = ["InputError", "TrainingError", "evaluate", "export", "train"]
+__all__ = ["InputError", "TrainingError", "check", "evaluate", "export", "train"]
 
 
 def __getattr__(name: str) -> Any:

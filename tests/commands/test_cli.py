@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import grouptune
 from grouptune.commands import app
 from grouptune.report.terminal import describe_evaluation
 
@@ -102,3 +104,23 @@ def test_written_answers_are_read_as_the_recipes_other_files_are(project):
     result = CliRunner().invoke(app, ["check", str(project), "data.encoding=cp1252", "--answers", str(file)])
     assert result.exit_code == 0, result.output
     assert "née x" in result.output
+
+
+def test_check_returns_values_to_python_and_writes_nothing(project):
+    result = grouptune.check(project, "run.steps=5")
+    rewards = [answer.reward for group in result.samples for answer in group.answers]
+    assert result.metrics["reward"] == pytest.approx(sum(rewards) / len(rewards))
+    assert (result.estimate.steps, result.estimate.evaluations, result.unread_columns) == (5, 2, ["label"])
+    assert "<|im_start|>assistant\n⟦" in result.example[0]
+    (file := project.with_name("answers.txt")).write_text("abc\nAB")
+    scored = grouptune.check(project, answers=file)
+    assert [(Path(place).name, answer.text) for place, answer in scored.items()] == [
+        ("answers.txt, line 1", "abc"),
+        ("answers.txt, line 2", "AB"),
+    ]
+    assert not project.with_name("run").exists()
+
+
+def test_the_export_package_does_not_hide_the_function():
+    script = "import grouptune.export.ollama, grouptune; assert callable(grouptune.export)"
+    subprocess.run([sys.executable, "-c", script], check=True)

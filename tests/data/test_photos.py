@@ -300,9 +300,9 @@ def test_evaluation_holds_few_pictures_and_scores_them_all(photo_project, method
 
 def test_check_shows_a_prompt_with_an_image_and_scores_written_boxes(photo_project):
     recipe = load_recipe(photo_project, ['rewards=[{use="iou"}]'])
-    assert "[4 image tokens]" in check_recipe(recipe)
+    assert "[4 image tokens]" in check_recipe(recipe).example[0]
     (answers := photo_project.parent / "photos" / "mine.txt").write_text("[100, 250, 500, 500]\n")
-    assert "iou 0.5" in score_answers(recipe, answers)
+    assert [each.reward for each in score_answers(recipe, answers).values()] == pytest.approx([0.5], abs=0.01)
     answers.with_suffix(".csv").write_text("completion,bbox\nnone,[]\n")
     with pytest.raises(grouptune.InputError, match="0 gold boxes"):
         score_answers(recipe, answers.with_suffix(".csv"))

@@ -17,7 +17,6 @@ from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.startup import fit
 from grouptune.engine.startup.footprint import ModelPlan, count_weights, state_bytes
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.check import check_recipe
 from grouptune.trl import GRPOConfig, GRPOTrainer
 
 ROWS = [{"prompt": "a", "completion": "b"}] * 8
@@ -119,7 +118,7 @@ def test_a_run_is_refused_only_beyond_the_last_byte(project, monkeypatch):
     assert grouptune.train(project.with_stem("sft")).log_history[-1]["step"] == 2
 
 
-@pytest.mark.parametrize("command", [grouptune.train, lambda *given: check_recipe(load_recipe(given[0], given[1:]))])
+@pytest.mark.parametrize("command", [grouptune.train, grouptune.check])
 def test_a_recipe_is_refused_before_loading_with_settings_that_fit(project, large, monkeypatch, command):
     limit_memory(monkeypatch, 16e9)
     with pytest.raises(InputError, match=r"KL reference and optimizer need 152\.3 GB") as refusal:  # 20 bytes each

@@ -24,7 +24,6 @@ from grouptune.engine.scoring.scorers import TreeScorer
 from grouptune.methods.distillation import batch as distillation
 from grouptune.models.head import Head
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.check import check_recipe, score_answers
 from grouptune.training.job import Job, model_info
 from grouptune.training.loop import Loop
 
@@ -123,7 +122,7 @@ def test_the_layout_changes_only_the_rounding(case, recipe):
 @pytest.mark.parametrize("adapter", [[], ["adapter.rank=2"]], ids=["whole", "lora"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_checks_resumes_exactly_evaluates_and_exports(case, adapter, recipe, tmp_path):
-    assert "Time: about" in check_recipe(load_recipe(recipe(case), adapter))
+    assert grouptune.check(recipe(case), *adapter).estimate.seconds > 0
     expected = grouptune.train(recipe(case), "run.save_every=1", "run.keep_checkpoints=3", *adapter).log_history
     for folder in ("final", "checkpoint-3", "checkpoint-2"):
         shutil.rmtree(tmp_path / "run" / folder)
@@ -310,8 +309,7 @@ def test_a_reward_model_gives_a_recipe_the_scores_that_it_was_trained_to(adapter
         "".join(json.dumps({"completion": PAIRS[0][key]}) + "\n" for key in ("chosen", "rejected"))
     )
     grpo = recipe("rloo", "grpo") | {"method": "grpo", "rewards": [{"use": "model", "model": trained["output_dir"]}]}
-    lines = [line.split() for line in score_answers(load_recipe(grpo), file).splitlines()]
-    good, bad = (float(words[1]) for words in lines if words[:1] == ["reward"])
+    good, bad = (answer.reward for answer in grouptune.check(grpo, answers=file).values())
     assert good - bad == pytest.approx(margin, abs=0.011)
     with pytest.raises(InputError, match="is not a reward model"):
         grouptune.train(grpo, f"rewards.0.model={model_folder}")

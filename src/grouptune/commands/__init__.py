@@ -1,4 +1,4 @@
-"""The command line. Heavy imports wait until a command needs them."""
+"""Assembles the command line. Each command imports torch only when it runs, so that --help is quick."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""The doctor's command."""
+"""Defines the command that diagnoses runs from their logs."""
 
 from enum import StrEnum
 from pathlib import Path

@@ -1,13 +1,12 @@
-"""The commands for environments."""
+"""Defines the commands that serve an environment and that let a user play one."""
 
 import logging
 import os
-import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from grouptune.commands.keyboard import read_text
 from grouptune.commands.messages import report_errors
 from grouptune.core.errors import InputError
 from grouptune.report.terminal import printable
@@ -75,7 +74,7 @@ def play(
                 raise InputError(f"--row is {row}, and {table.name} has {len(table)} rows")
             fields = {**dict.fromkeys(table.columns), **table[row - 1]}
         game = HandPlay(recipe, lambda text: typer.echo(printable(text)))
-        game.play(recipe.environment.eval_seed if seed is None else seed, fields, _typed_turns())
+        game.play(recipe.environment.eval_seed if seed is None else seed, fields, iter(read_text, None))
 
 
 def _recipe(environment: str, settings: list[str]) -> "Recipe":
@@ -92,17 +91,3 @@ def _recipe(environment: str, settings: list[str]) -> "Recipe":
     bare = {"output_dir": ".", "model": {"name": "none"}, "run": {"steps": 1}, "environment": {"use": environment}}
     table = "environment." if is_address(environment) else "environment.kwargs."
     return load_recipe(bare, [text if text.startswith("environment.") else table + text for text in settings])
-
-
-def _typed_turns() -> Iterator[str]:
-    lines: list[str] = []
-    while True:
-        if sys.stdin.isatty():
-            typer.echo("... " if lines else "> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
-            return
-        line = line.rstrip("\r\n")
-        lines.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            yield "\n".join(lines)
-            lines = []

@@ -1,4 +1,4 @@
-"""The command that ships a trained model."""
+"""Defines the command that exports a trained model."""
 
 from pathlib import Path
 from typing import Annotated

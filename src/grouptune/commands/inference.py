@@ -1,10 +1,6 @@
-"""The commands that use a trained model."""
+"""Defines the commands that evaluate a trained model and ask it for answers."""
 
-import importlib
-import sys
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +11,11 @@ from grouptune.commands.arguments import one_recipe, split_recipes_and_overrides
 from grouptune.commands.messages import is_first_worker, report_errors
 from grouptune.core.errors import InputError, TrainingError
 from grouptune.core.files import to_json
-from grouptune.report.terminal import describe_evaluation, printable
+from grouptune.report.terminal import describe_evaluation
 
 app = typer.Typer()
 
 RunArguments = Annotated[list[str], typer.Argument(metavar="RUN [key=value ...]")]
-CLEAR, QUIT = "/clear", ("/exit", "/quit")
 
 
 @app.command("eval")
@@ -88,52 +83,6 @@ def chat(
     """Type to a run's model, through the run's prompt template."""
     with report_errors():
         run, overrides = one_recipe(arguments)
-        from grouptune.core.samples import prompt_text
-        from grouptune.training.chat import ChatSession
+        from grouptune.commands.chat import ChatSession, converse
 
-        session, has_failed = ChatSession(run, overrides, history), False
-        if sys.stdin.isatty():
-            with suppress(ImportError):  # Windows has none
-                importlib.import_module("readline")  # which gives `input` its editing keys
-            memory = f"{CLEAR} starts anew" if session.keeps_history else "Each message stands alone"
-            typer.echo(f"{memory}. A line that ends in \\ goes on in the next. Ctrl-D ends.", err=True)
-        while (values := _read_values(session.asks_for)) is not None:
-            if not values:
-                session.clear()
-                continue
-            try:
-                answer = session.reply(values)
-            except InputError as error:
-                typer.echo(f"error: {printable(str(error))}", err=True)
-                has_failed = True
-                continue
-            if answer.conversation and (calls := answer.conversation.messages[:-1]):
-                typer.echo(printable(prompt_text(calls)), err=True)
-            typer.echo(printable(answer.prompt.lead_in + answer.text))
-            if answer.episode.is_truncated:
-                typer.echo("(cut off by sampling.max_tokens, or by the model's context)", err=True)
-        raise typer.Exit(2 if has_failed else 0)
-
-
-def _read_values(names: Sequence[str]) -> dict[str, str] | None:
-    """What the user types for each name. Empty if the chat is to start anew, and None at its end."""
-    values: dict[str, str] = {}
-    while not any(value.strip() for value in values.values()):
-        for name in names:
-            try:
-                values[name] = _read_text(printable(name))
-            except EOFError:
-                return None
-            except UnicodeDecodeError as error:
-                raise InputError(f"the input is not {error.encoding} text") from None
-            if (word := values[name].strip()) in (CLEAR, *QUIT):
-                return {} if word == CLEAR else None
-    return values
-
-
-def _read_text(name: str) -> str:
-    lines: list[str] = []
-    while not lines or lines[-1].endswith("\\"):
-        prompt = "... " if lines else f"{name}> "
-        lines.append(input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "").removesuffix("\r"))
-    return "\n".join(line.removesuffix("\\") for line in lines)
+        raise typer.Exit(0 if converse(ChatSession(run, overrides, history)) else 2)

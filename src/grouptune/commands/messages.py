@@ -1,4 +1,4 @@
-"""What every command prints to stderr, and its exit status."""
+"""Prints a command's notices and errors to standard error, and chooses its exit status."""
 
 import errno
 import logging
@@ -17,6 +17,7 @@ NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def is_first_worker() -> bool:
+    """Return whether this process prints results: it runs alone, or is the first of several workers."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 

@@ -1,4 +1,4 @@
-"""The commands that start, try and train a recipe."""
+"""Defines the commands that start, try and train a recipe."""
 
 from pathlib import Path
 from typing import Annotated
@@ -43,9 +43,13 @@ def check(
 
     with report_errors():
         recipe = load_recipe(*one_recipe(arguments))
+        from grouptune.commands.check_view import describe_check, describe_scored_answers
         from grouptune.training.check import check_recipe, score_answers
 
-        typer.echo(score_answers(recipe, answers) if answers else check_recipe(recipe))
+        if answers:
+            typer.echo(describe_scored_answers(score_answers(recipe, answers)))
+        else:
+            typer.echo(describe_check(check_recipe(recipe), recipe))
 
 
 @app.command()

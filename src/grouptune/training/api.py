@@ -1,22 +1,24 @@
-"""`train`, `evaluate` and `export`: the public functions, which the command line also calls."""
+"""Defines the public functions that train, check and use a recipe, which the command line also calls."""
 
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import overload
 
 from transformers import TrainerCallback
 
 from grouptune.core.errors import InputError
 from grouptune.core.files import writing_folder
+from grouptune.core.samples import SavedAnswer
 from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.engine.startup.starting import starting_learner
-from grouptune.export.model_folder import export_model
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
 from grouptune.runs.folder import RunFolder, locked
+from grouptune.training.check import CheckResult, check_recipe, score_answers
 from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job, model_info
@@ -104,20 +106,20 @@ def evaluate(
     return evaluate_model(recipe, overrides, None if predictions is None else Path(predictions))
 
 
-@running()
-def export(
-    run: str | os.PathLike[str],
-    folder: str | os.PathLike[str],
-    *,
-    trust_remote_code: bool = False,
-    dtype: str = "float32",
-    gguf: bool = False,
-    push_to_hub: str | None = None,
-    public: bool = False,
-) -> None:
-    """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged.
+@overload
+def check(recipe: RecipeSource, *overrides: str) -> CheckResult: ...
 
-    The folder gets a model card, and with `gguf` the files for llama.cpp and Ollama. `push_to_hub` names a repository
-    to upload it to. A new one is private unless `public` is set.
+
+@overload
+def check(recipe: RecipeSource, *overrides: str, answers: str | os.PathLike[str]) -> dict[str, SavedAnswer]: ...
+
+
+def check(
+    recipe: RecipeSource, *overrides: str, answers: str | os.PathLike[str] | None = None
+) -> CheckResult | dict[str, SavedAnswer]:
+    """Try a recipe without training it, and return the findings, sampled answers, metrics and estimated cost.
+
+    With a file of `answers`, load no weights, and return each answer with its rewards under its file and line.
     """
-    export_model(run, folder, trust_remote_code, dtype, gguf, push_to_hub, public)
+    settings = load_recipe(recipe, overrides)
+    return check_recipe(settings) if answers is None else score_answers(settings, Path(answers))

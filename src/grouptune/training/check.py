@@ -1,11 +1,9 @@
-"""`grouptune check`: a dry run that shows a recipe's samples, findings, time and memory before any training."""
+"""Tries a recipe without training it, or scores answers that the user wrote with its rewards."""
 
 import logging
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from datetime import timedelta
-from itertools import product
+from dataclasses import dataclass, replace
+from itertools import groupby, product
 from pathlib import Path
 
 import torch
@@ -14,55 +12,107 @@ from grouptune.core.episodes import Answer, Episode, Stop
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
+from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples, require_text
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source
-from grouptune.doctor.preflight import count_ties, preflight, tally
+from grouptune.doctor.findings import Finding
+from grouptune.doctor.preflight import preflight
 from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.engine.startup.starting import starting_learner
 from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.recipe.settings import Recipe
-from grouptune.report.terminal import describe_answer, printable
-from grouptune.report.wording import describe_finding
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
-from grouptune.training.input_view import describe_input
 from grouptune.training.job import Job, make_codec, model_info
 from grouptune.training.run_context import running
-from grouptune.training.trial import Trial, run_trial
+from grouptune.training.trial import run_trial
 
 log = logging.getLogger(__name__)
 
-SHOWN_ANSWERS = 4
-STARTING_VALUES = {
-    "loss": "Loss at the start: {:.3f}",
-    "logps/chosen": "Log-prob of a preferred answer: {:.1f}",
-    "logps/rejected": "Log-prob of a rejected answer: {:.1f}",
-    "teacher_agreement": "The student's likeliest token is the teacher's at {:.0%} of the positions",
-    "completions/clipped_ratio": "Cut off: {:.0%} of the answers",
-}
+OPEN, CLOSE = "⟦", "⟧"
+LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so that the data cannot forge a mark
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Holds the time and memory that a whole run is expected to take."""
+
+    steps: int
+    first_step_seconds: float
+    later_step_seconds: float  # once the policy's answers have grown alike
+    evaluations: int
+    evaluation_seconds: float
+    memory: int  # in bytes
+    device: str
+
+    @property
+    def step_seconds(self) -> float:
+        return (self.first_step_seconds + self.later_step_seconds) / 2
+
+    @property
+    def seconds(self) -> float:
+        return self.steps * self.step_seconds + self.evaluations * self.evaluation_seconds
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Holds what a dry run of a recipe showed: the doctor's findings, sampled answers, metrics, time and memory."""
+
+    findings: list[Finding]
+    metrics: Metrics  # the means over the trial steps, named as in a run's log
+    samples: Sequence[SavedGroup]  # empty unless the method learns from rewards
+    estimate: Estimate
+    example: list[str]  # each episode of one row as the model reads it, with the trained tokens in ⟦ ⟧
+    spelt_out: list[str]  # special tokens whose text is in the example, and is read as ordinary text
+    unread_columns: list[str]
+    dropped_fields: list[str]  # a sentence for each part of the chats that the chat template leaves out
 
 
 @running()
-def check_recipe(recipe: Recipe) -> str:
+def check_recipe(recipe: Recipe) -> CheckResult:
+    """Take a few steps of a recipe at a learning rate of 0, and return what they show. Nothing is written."""
     job = Job(recipe, model_info(recipe))
     trial = run_trial(job, starting_learner(job))
-    if not recipe.uses_rewards:  # a student's samples are not judged by their rewards
-        trial = replace(trial, groups=())
-    state = {"log_history": trial.log_history}
-    findings = preflight(
-        RunLog.from_state(state, "the trial", "recipe", recipe_facts(recipe.model_dump())), trial.groups
+    groups = trial.groups if recipe.uses_rewards else ()  # a student's samples are not judged by their rewards
+    facts = recipe_facts(recipe.model_dump())
+    return CheckResult(
+        findings=preflight(RunLog.from_state({"log_history": trial.log_history}, "the trial", "recipe", facts), groups),
+        metrics=merge_rows(trial.log_history),
+        samples=groups,
+        estimate=Estimate(
+            trial.steps,
+            trial.step_seconds,
+            trial.later_step_seconds,
+            trial.evaluations,
+            trial.evaluation_seconds,
+            trial.memory,
+            trial.device,
+        ),
+        example=[
+            _marked(job.codec, episode.tokens, () if recipe.method == "reward" else episode.loss_positions)
+            for episode in trial.example
+        ],
+        spelt_out=sorted({token for episode in trial.example for token in job.codec.spelt_out(episode.tokens)}),
+        unread_columns=job.unread_columns(),
+        dropped_fields=job.left_out,
     )
-    verdict = ["No other problem found." if job.left_out else "No problem found."]
-    parts = [describe_input(job, trial.example), *_answers(trial), _statistics(trial), _estimate(trial)]
-    return printable("\n\n".join([*parts, *(map(describe_finding, findings) if findings else verdict)]))
+
+
+def _marked(codec: Codec, tokens: Sequence[int], trained: Sequence[int]) -> str:
+    """Decode tokens with the special ones visible, and put brackets around those at the trained positions."""
+    text = ""
+    for is_trained, places in groupby(range(len(tokens)), key=set(trained).__contains__):
+        piece = codec.show([tokens[place] for place in places]).translate(LOOK_ALIKES)
+        text += f"{OPEN}{piece}{CLOSE}" if is_trained else piece
+    return text
 
 
 @running()
-def score_answers(recipe: Recipe, file: Path) -> str:
-    """Score the answers in `file` with the recipe's rewards, and return a report. No weights are loaded."""
+def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
+    """Score the answers in a file with a recipe's rewards, and return them by their lines. No weights are loaded."""
     if not recipe.rewards or recipe.environment:
         raise InputError("--answers needs a recipe with rewards, and without an environment")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))
@@ -103,61 +153,4 @@ def score_answers(recipe: Recipe, file: Path) -> str:
         )
         for answer, total, values in zip(answers, totals.tolist(), scores.values.tolist(), strict=True)
     ]
-    shown = [f"{table.place(index)}\n{describe_answer(answer)}" for index, answer in enumerate(saved)]
-    return printable("\n".join([*shown, "", *_reward_lines([SavedGroup(0, "", saved)])]))
-
-
-def _answers(trial: Trial) -> list[str]:
-    if not trial.groups:
-        return []
-    distinct = list({answer.transcript: answer for answer in trial.groups[0].answers}.values())
-    distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
-    half = SHOWN_ANSWERS // 2
-    shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
-    return ["\n".join(["The best and worst answers to a prompt:", *map(describe_answer, shown)])]
-
-
-def _statistics(trial: Trial) -> str:
-    row = merge_rows(trial.log_history)
-    if not trial.groups:
-        return "\n".join(line.format(row[name]) for name, line in STARTING_VALUES.items() if name in row)
-    return "\n".join(
-        [
-            *_reward_lines(trial.groups),
-            f"Ties: {count_ties(trial.groups)} of {len(trial.groups)} groups",
-            f"Cut off: {row['completions/clipped_ratio']:.0%} of the answers. "
-            f"Mean length: {row['completions/mean_length']:.1f} tokens",
-            *(_conversation_lines(row) if "turns/mean" in row else ()),
-            "KL at the start: " + (f"{abs(row['kl']):.4f}" if "kl" in row else "not used, because objective.beta is 0"),
-        ]
-    )
-
-
-def _conversation_lines(row: Metrics) -> list[str]:
-    stops = [f"{key.removeprefix('stops/')} {share:.0%}" for key, share in row.items() if "stops/" in key and share]
-    lines = [f"Turns: {row['turns/mean']:.1f} on average. Ended by: {', '.join(stops)}"]
-    if "tools/call_frequency" in row:
-        lines += [
-            f"Tool calls: {row['tools/call_frequency']:.2f} an episode, {row['tools/failure_frequency']:.0%} failed"
-        ]
-    return lines
-
-
-def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
-    return [
-        f"Reward {reward.name}: fired on {reward.fired:,} of {reward.answers:,} answers, mean {reward.mean:.3g}"
-        + (f", {unscored:,} unscored" if (unscored := reward.answers - len(reward.scored)) else "")
-        for reward in tally(groups)
-    ]
-
-
-def _estimate(trial: Trial) -> str:
-    seconds = (trial.step_seconds + trial.later_step_seconds) / 2
-    total = trial.steps * seconds + trial.evaluations * trial.evaluation_seconds
-    parts = f"{trial.steps:,} steps of {seconds:.1f} s"
-    if trial.groups:
-        parts += f" ({trial.step_seconds:.1f} s at first, {trial.later_step_seconds:.1f} s with surer answers)"
-    if trial.evaluations:
-        parts += f" and {trial.evaluations} evaluations of {trial.evaluation_seconds:.0f} s"
-    memory = f"Memory: about {trial.memory / 1e9:.1f} GB ({trial.device})"
-    return f"Time: about {timedelta(seconds=round(total))}, for {parts}\n{memory}"
+    return {table.place(index): answer for index, answer in enumerate(saved)}

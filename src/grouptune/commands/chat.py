@@ -1,18 +1,25 @@
-"""`grouptune chat`: what a user types -> a saved model's answers."""
+"""Runs `grouptune chat`, in which a saved model answers what the user types."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import typer
+
+from grouptune.commands.keyboard import read_text
 from grouptune.core.episodes import Answer, Chat, Row
 from grouptune.core.errors import InputError
+from grouptune.core.samples import prompt_text
 from grouptune.data.chat.messages import with_text_appended
 from grouptune.data.sources.table import Table
+from grouptune.report.terminal import printable
 from grouptune.training.generation import Writer
 from grouptune.training.run_context import running
 from grouptune.training.saved_model import changed
 
 MESSAGE = "message"  # what is asked for if no template has a field
+CLEAR, QUIT = "/clear", ("/exit", "/quit")
 
 
 def _table(row: Row) -> Table:
@@ -88,3 +95,40 @@ def _joined(chat: Chat, more: Chat, between: str) -> Chat:
     if chat and more and chat[-1]["role"] == more[0]["role"]:
         return [*chat[:-1], with_text_appended(chat[-1], between + more[0]["content"]), *more[1:]]
     return [*chat, *more]
+
+
+def converse(session: ChatSession) -> bool:
+    """Answer what the user types until the input ends. Return False if any message was refused."""
+    if sys.stdin.isatty():
+        memory = f"{CLEAR} starts anew" if session.keeps_history else "Each message stands alone"
+        typer.echo(f"{memory}. A line that ends in \\ goes on in the next. Ctrl-D ends.", err=True)
+    answered_all = True
+    while (values := _read_values(session.asks_for)) is not None:
+        if not values:
+            session.clear()
+            continue
+        try:
+            answer = session.reply(values)
+        except InputError as error:
+            typer.echo(f"error: {printable(str(error))}", err=True)
+            answered_all = False
+            continue
+        if answer.conversation and (calls := answer.conversation.messages[:-1]):
+            typer.echo(printable(prompt_text(calls)), err=True)
+        typer.echo(printable(answer.prompt.lead_in + answer.text))
+        if answer.episode.is_truncated:
+            typer.echo("(cut off by sampling.max_tokens, or by the model's context)", err=True)
+    return answered_all
+
+
+def _read_values(names: Sequence[str]) -> dict[str, str] | None:
+    """Ask the user for a value for each name. Return no values after /clear, and None when the chat ends."""
+    values: dict[str, str] = {}
+    while not any(value.strip() for value in values.values()):
+        for name in names:
+            if (text := read_text(printable(name))) is None or text.strip() in QUIT:
+                return None
+            if text.strip() == CLEAR:
+                return {}
+            values[name] = text
+    return values

@@ -1,0 +1,102 @@
+"""Formats the results of `grouptune check` for a terminal."""
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+
+from grouptune.core.samples import SavedAnswer, SavedGroup
+from grouptune.core.state import Metrics
+from grouptune.doctor.preflight import count_ties, tally
+from grouptune.recipe.settings import Recipe
+from grouptune.report.terminal import describe_answer, printable, quoted
+from grouptune.report.wording import describe_finding
+from grouptune.training.check import CLOSE, OPEN, CheckResult
+
+SHOWN_ANSWERS = 4
+STARTING_VALUES = {
+    "loss": "Loss at the start: {:.3f}",
+    "logps/chosen": "Log-prob of a preferred answer: {:.1f}",
+    "logps/rejected": "Log-prob of a rejected answer: {:.1f}",
+    "teacher_agreement": "The student's likeliest token is the teacher's at {:.0%} of the positions",
+    "completions/clipped_ratio": "Cut off: {:.0%} of the answers",
+}
+
+
+def describe_check(result: CheckResult, recipe: Recipe) -> str:
+    """Return the whole report of a dry run: an example row, answers, statistics, the estimate and the findings."""
+    if result.samples:
+        trial = [_best_and_worst(result.samples[0]), _sample_statistics(result.samples, result.metrics)]
+    else:
+        known = [line.format(result.metrics[name]) for name, line in STARTING_VALUES.items() if name in result.metrics]
+        trial = ["\n".join(known)]
+    verdict = "No other problem found." if result.dropped_fields else "No problem found."
+    findings = list(map(describe_finding, result.findings)) or [verdict]
+    return printable("\n\n".join([_example(result, recipe), *trial, _estimate(result), *findings]))
+
+
+def describe_scored_answers(answers: Mapping[str, SavedAnswer]) -> str:
+    """Return each of the user's own answers with its rewards, and then a summary of each reward."""
+    shown = [f"{place}\n{describe_answer(answer)}" for place, answer in answers.items()]
+    return printable("\n".join([*shown, "", *_reward_lines([SavedGroup(0, "", list(answers.values()))])]))
+
+
+def _example(result: CheckResult, recipe: Recipe) -> str:
+    heading = f"A row, as the model reads it, with the trained tokens in {OPEN} {CLOSE}:"
+    if recipe.method == "reward":
+        heading = "A row, as the model reads it. Each text is scored at its last token:"
+    between = "and apart, because the chat template rewrites the earlier turns:"
+    if recipe.method in ("dpo", "reward"):
+        between = "which is preferred to:"
+    lines = [heading, f"\n{between}\n".join(map(quoted, result.example))]
+    if result.spelt_out:
+        lines.append(f"Spelt out in ordinary tokens where the data or an answer has them: {' '.join(result.spelt_out)}")
+    if result.unread_columns:
+        readers = " (rewards and environments can read them)" if recipe.rewards or recipe.environment else ""
+        lines.append(f"Columns that do not reach the model{readers}: {', '.join(map(repr, result.unread_columns))}")
+    return "\n".join([*lines, *result.dropped_fields])
+
+
+def _best_and_worst(group: SavedGroup) -> str:
+    distinct = list({answer.transcript: answer for answer in group.answers}.values())
+    distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
+    half = SHOWN_ANSWERS // 2
+    shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
+    return "\n".join(["The best and worst answers to a prompt:", *map(describe_answer, shown)])
+
+
+def _sample_statistics(groups: Sequence[SavedGroup], metrics: Metrics) -> str:
+    lines = [
+        *_reward_lines(groups),
+        f"Ties: {count_ties(groups)} of {len(groups)} groups",
+        f"Cut off: {metrics['completions/clipped_ratio']:.0%} of the answers. "
+        f"Mean length: {metrics['completions/mean_length']:.1f} tokens",
+    ]
+    if "turns/mean" in metrics:
+        stops = [
+            f"{key.removeprefix('stops/')} {part:.0%}" for key, part in metrics.items() if "stops/" in key and part
+        ]
+        lines.append(f"Turns: {metrics['turns/mean']:.1f} on average. Ended by: {', '.join(stops)}")
+    if "tools/call_frequency" in metrics:
+        calls, failures = metrics["tools/call_frequency"], metrics["tools/failure_frequency"]
+        lines.append(f"Tool calls: {calls:.2f} an episode, {failures:.0%} failed")
+    kl = f"{abs(metrics['kl']):.4f}" if "kl" in metrics else "not used, because objective.beta is 0"
+    return "\n".join([*lines, f"KL at the start: {kl}"])
+
+
+def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
+    return [
+        f"Reward {reward.name}: fired on {reward.fired:,} of {reward.answers:,} answers, mean {reward.mean:.3g}"
+        + (f", {unscored:,} unscored" if (unscored := reward.answers - len(reward.scored)) else "")
+        for reward in tally(groups)
+    ]
+
+
+def _estimate(result: CheckResult) -> str:
+    cost = result.estimate
+    parts = f"{cost.steps:,} steps of {cost.step_seconds:.1f} s"
+    if result.samples:
+        parts += f" ({cost.first_step_seconds:.1f} s at first, {cost.later_step_seconds:.1f} s with surer answers)"
+    if cost.evaluations:
+        parts += f" and {cost.evaluations} evaluations of {cost.evaluation_seconds:.0f} s"
+    memory = f"Memory: about {cost.memory / 1e9:.1f} GB ({cost.device})"
+    return f"Time: about {timedelta(seconds=round(cost.seconds))}, for {parts}\n{memory}"
