@@ -122,6 +122,9 @@ class Backend(Protocol):
     def upload(self, array: NDArray[Any]) -> Tensor:
         """The array on the device, without waiting for that. It may share the array's memory."""
 
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Start copying a tensor to the host, and return a function that waits for that copy alone and returns it."""
+
     def synchronize(self) -> None: ...
 
     def padded_size(self, size: int) -> int:

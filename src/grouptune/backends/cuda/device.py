@@ -1,6 +1,6 @@
 """An NVIDIA GPU with PyTorch's own kernels, which is all there is where Triton is not installed."""
 
-import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,9 +27,8 @@ class PlainCudaBackend(ReferenceBackend):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def free_memory(self) -> int:
-        gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
-        self.release_memory()
-        return torch.cuda.mem_get_info(self.device)[0]
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved(self.device)
@@ -38,3 +37,15 @@ class PlainCudaBackend(ReferenceBackend):
         # A copy from ordinary memory would wait for all that is queued on the device.
         staged = torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, pin_memory=self.device.type == "cuda")
         return staged.copy_(torch.from_numpy(array)).to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        if not tensor.is_cuda:
+            return super().download(tensor)
+        staged, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()  # torch stages it in pinned memory
+        arrived.record()
+
+        def wait() -> NDArray[Any]:
+            arrived.synchronize()
+            return staged.numpy()
+
+        return wait

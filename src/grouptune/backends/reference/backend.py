@@ -88,6 +88,9 @@ class ReferenceBackend:
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        return tensor.cpu().numpy
+
     def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)

@@ -1,5 +1,6 @@
 """How the memory that the training state leaves is spent."""
 
+import gc
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ def fits_unsharded(model: PreTrainedModel, backend: Backend, plan: StatePlan) ->
 
 def spare_memory(model: PreTrainedModel, backend: Backend, slices: int = 1) -> int:
     """The bytes that will be free once the gradients and Adam's moments exist, cut into this many `slices`."""
+    gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
     return int(backend.free_memory() - 12 * model.num_parameters(only_trainable=True) / slices)
 
 
