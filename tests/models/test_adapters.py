@@ -246,6 +246,29 @@ def test_trained_embeddings_are_exported(tmp_path, options, tied, added):
     assert (exported[..., : tiny.VOCABULARY] - start).abs().max() > 0.1
 
 
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", "all-linear"), ("qwen3", ["v_proj"]), ("qwen2", ["v_proj"])], ids=str
+)
+def test_an_adapters_biases_are_exported(tmp_path, family, targets):
+    base = tiny.save_model(tmp_path / "base", family)
+    trainer = sft_with(LoraConfig(r=2, target_modules=targets, lora_bias=True), base, tmp_path / "run")
+    trainer.save_model()
+    grouptune.export(tmp_path / "run", tmp_path / "plain")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    assert exported.model.layers[0].self_attn.v_proj.bias.abs().max() > 0.01
+    assert_close(exported(IDS).logits, trainer.model.eval()(input_ids=IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_a_bias_that_the_family_cannot_hold_is_refused_by_export(tmp_path):
+    base = tiny.save_model(tmp_path / "base", "qwen3")
+    sft_with(LoraConfig(r=2, target_modules=["up_proj"], lora_bias=True), base, tmp_path / "run").save_model()
+    with pytest.raises(grouptune.InputError, match=r"cannot be merged.*lora_bias.*peft\.PeftModel"):
+        grouptune.export(tmp_path / "run", tmp_path / "plain")
+    assert not (tmp_path / "plain").exists()
+
+
 @pytest.mark.parametrize(("targets", "excluded"), [(["q_proj", "v_proj"], None), (".*[qv]_proj", "x")])
 def test_lora_adapts_the_language_model_when_a_towers_layers_of_that_name_are_wrappers(tmp_path, targets, excluded):
     text = {**tiny.GATED, "head_dim": 8, "global_head_dim": 8, "vocab_size": tiny.VOCABULARY}

@@ -1,6 +1,6 @@
-"""What "all-linear" adapts in families that have linear layers on which LoRA does not work."""
+"""Which layers get LoRA: for "all-linear" those on which it works, and for named targets all or a refusal."""
 
-import shutil
+import json
 
 import pytest
 import tiny
@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 import grouptune
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.generate import Batching
-from grouptune.models.lora import adapters
 from grouptune.models.lora.adapters import add_adapter
+from grouptune.models.saving import ADAPTER_FILE
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
@@ -24,6 +24,8 @@ FAMILIES = {
     "phimoe": {**tiny.GATED, "num_local_experts": 4},
     "laguna": {**tiny.GATED, **tiny.EXPERTS, "head_dim": 8, "shared_expert_intermediate_size": 16},
     "falcon": tiny.SHAPE,
+    "phi3": tiny.GATED,
+    "mixtral": {**tiny.GATED, "num_local_experts": 4},
 }
 
 
@@ -96,24 +98,43 @@ def test_exclusions_are_kept_and_a_named_target_is_not_dropped():
         add_adapter(tiny.make_model("mamba"), LoraConfig(target_modules=["in_proj", "out_proj"]))
 
 
-def test_a_run_that_adapted_a_bypassed_layer_still_resumes(tmp_path, monkeypatch):
-    recipe = {
-        "output_dir": str(tmp_path / "run"),
-        "model": {"name": tiny.save_model(tmp_path / "base", "jamba"), "dtype": "float32"},
-        "adapter": {"rank": 2},
-        "data": {"train": [{"prompt": "a"}, {"prompt": "bc"}]},
-        "rewards": [{"use": lambda completion_ids, **_: [sum(ids) % 7 for ids in completion_ids]}],
-        "sampling": {"group_size": 3, "max_tokens": 2},
-        "objective": {"beta": 0.1},
-        "optimizer": {"learning_rate": 0.01},
-        "run": {"steps": 2, "save_every": 1, "prompts_per_step": 2},
-    }
-    with monkeypatch.context() as earlier:
-        earlier.setattr(adapters, "unadaptable_layers", lambda _: [])
-        grouptune.train(recipe)
-    expected = load_file(final := tmp_path / "run/final/adapter_model.safetensors")
-    assert any("dt_proj" in name for name in expected)
-    for folder in ("final", "checkpoint-2"):
-        shutil.rmtree(tmp_path / "run" / folder)
-    grouptune.train(recipe)
-    assert_close(load_file(final), {name: values for name, values in expected.items() if "dt_proj" not in name})
+LLAMAS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("lfm2", {"target_modules": LLAMAS}, "names down_proj, gate_proj, o_proj, up_proj, .* among in_proj, out_proj"),
+        ("phi3", {"target_modules": LLAMAS}, "names gate_proj, k_proj, q_proj, up_proj, v_proj, .*qkv_proj"),
+        ("llama", {"target_modules": ["q_proj", "v_porj"]}, "names v_porj, "),
+        ("llama", {"target_modules": ["q_proj", "v_proj"], "exclude_modules": ".*v_proj"}, "names v_proj, "),
+        ("jamba", {"target_modules": ["q_proj", "dt_proj"]}, "names dt_proj, "),  # it would never be called
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["embed_tokens"]}, "modules_to_save names 'embed"),
+    ],
+)
+def test_a_named_layer_that_would_not_learn_is_refused_and_the_model_is_untouched(family, options, cause):
+    model = tiny.make_model(family)
+    names = list(model.state_dict())
+    with pytest.raises(InputError, match=cause):
+        add_adapter(model, LoraConfig(r=2, **options))
+    assert list(model.state_dict()) == names
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("phi3", [*LLAMAS, "qkv_proj", "gate_up_proj"]), ("qwen2_moe", LLAMAS), ("mixtral", ["q_proj", "w1", "w2", "w3"])],
+)
+def test_a_list_that_covers_the_model_or_names_fused_experts_gives_pefts_own_adapter(family, targets):
+    own, pefts = (
+        add(tiny.make_model(family), LoraConfig(r=2, target_modules=targets)) for add in (add_adapter, get_peft_model)
+    )
+    assert_close(own.state_dict(), pefts.state_dict(), atol=0, rtol=0)
+
+
+def test_a_recipe_is_refused_for_a_missing_layer_unless_it_opts_out(project):
+    tiny.save_model(project.with_name("phi"), "phi3")
+    settings = project.with_stem("sft"), "model.name=phi", f"adapter.target_modules={json.dumps(LLAMAS)}"
+    with pytest.raises(InputError, match="target_modules names gate_proj"):
+        grouptune.train(*settings)
+    saved = load_file(grouptune.train(*settings, "adapter.ignore_missing_layers=true").model_dir / ADAPTER_FILE)
+    assert {name.split(".")[-3] for name in saved} == {"o_proj", "down_proj"}

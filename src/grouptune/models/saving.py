@@ -1,19 +1,22 @@
-"""Write a model or its adapter to a folder, and read it back into the model in use."""
+"""Writes a model or its adapter to a folder, and reads saved weights back into a model that is in use."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from grouptune.core.errors import InputError
+from grouptune.models.loading.pretrained import FIXED_OPTIONS
 from grouptune.models.loading.sources import cached_source
-from grouptune.models.lora.adapters import ADAPTER_CONFIG, QUANTIZATION_FILE, Model, has_virtual_tokens
+from grouptune.models.lora.adapters import QUANTIZATION_FILE, Model, has_virtual_tokens
 from grouptune.models.lora.base_models import base_fingerprint, record_base, require_same_base
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
@@ -28,8 +31,9 @@ def save_model(
     tokenizer: PreTrainedTokenizerBase,
     stop_ids: frozenset[int],
     processor: ProcessorMixin | None,
-    state: Mapping[str, Tensor] | None = None,  # to take the weights from, if not the model's own
+    state: Mapping[str, Tensor] | None = None,  # weights to save in place of the model's own
 ) -> None:
+    """Write a model, or only its adapter if it has one, to a folder with its tokenizer and stop tokens."""
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state, **_tables_rule(model))
         _add_resized_tables(folder / ADAPTER_FILE, model, state)
@@ -47,9 +51,9 @@ def save_model(
 
 
 def _tables_rule(model: PeftModel) -> dict[str, bool | str]:
-    """Tells peft not to save the embedding tables, if they are known to be the base model's.
+    """Return the argument that stops peft from saving embedding tables which are still the base model's.
 
-    To find that out itself, it would ask the Hub at every save, with no token and for the wrong revision.
+    Left to find that out itself, peft would ask the Hub at every save, with no token and for the wrong revision.
     """
     network = model.get_base_model()
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
@@ -58,7 +62,7 @@ def _tables_rule(model: PeftModel) -> dict[str, bool | str]:
 
 
 def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor] | None) -> None:
-    """Add the resized tables that peft left out of `file`. Loading would draw their new rows at random."""
+    """Add enlarged embedding tables to an adapter's file, or loading would draw their new rows at random."""
     if tables := _resized_tables(model):
         saved, state = load_file(file), state or model.state_dict()
         if missing := {name: state[name] for name in tables if name not in saved}:
@@ -67,7 +71,7 @@ def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor
 
 
 def _is_resized(model: PeftModel) -> bool | None:
-    """Whether tokens were added to those of the base model. None if that model's config is not on this machine."""
+    """Return whether the vocabulary differs in size from the base model's, or None if that is not known here."""
     network = model.get_base_model()
     options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
     try:
@@ -78,7 +82,7 @@ def _is_resized(model: PeftModel) -> bool | None:
 
 
 def _resized_tables(model: PeftModel) -> list[str]:
-    """The names of the frozen embedding tables, if tokens were added to those of the base model. Else none."""
+    """Return the parameter names of the frozen embedding tables if they were resized, and else an empty list."""
     if not _is_resized(model):
         return []
     network = model.get_base_model()
@@ -94,7 +98,7 @@ def save_settings(
     stop_ids: frozenset[int],
     processor: ProcessorMixin | None,
 ) -> None:
-    """Save everything but the weights. Of the generation config, only the special token ids are kept."""
+    """Write a model's config, tokenizer and special token ids to a folder that already has its weights."""
     GenerationConfig(
         bos_token_id=model.generation_config.bos_token_id,
         pad_token_id=tokenizer.pad_token_id,
@@ -102,7 +106,7 @@ def save_settings(
     ).save_pretrained(folder)
     if not isinstance(model, PeftModel):
         if any(parameter.dtype == torch.float32 for parameter in model.parameters()):
-            model.config.dtype = torch.float32  # saving notes the first parameter's, and loading would round to it
+            model.config.dtype = torch.float32  # loading rounds every weight to this dtype
         model.config.save_pretrained(folder)
         if model.is_remote_code():
             custom_object_save(model, folder, config=model.config)
@@ -111,27 +115,29 @@ def save_settings(
     (processor or tokenizer).save_pretrained(folder)
     if processor is None and takes_images(model.config):
         copy_processor_files(cached_source(model), folder)
+    for file in folder.glob("*.safetensors"):  # safetensors ignores the umask, and lets only the owner read
+        shutil.copymode(folder / GENERATION_CONFIG_NAME, file)
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """The full values of a tensor that may be sharded. This is a collective: all ranks must call it."""
+    """Gather the whole of a tensor that may be sharded over workers. All workers must call this together."""
     return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def sharded_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """The full tensor `values`, sharded as `parameter` is."""
+    """Split a whole tensor over the workers in the same way as `parameter`, if that is sharded."""
     if not isinstance(parameter, DTensor) or isinstance(values, DTensor):
         return values
     return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def distinct_tensors(model: Model) -> dict[str, Tensor]:
-    """The model's state dict, with tied weights under their first name only."""
+    """Return the model's state dict, with tied weights under their first name only."""
     return dict({id(item[1]): item for item in reversed(model.state_dict(keep_vars=True).items())}.values())
 
 
 def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
-    """The state dict of a sharded model, with the adapter's tensors gathered and the others on the meta device."""
+    """Return a sharded model's state dict with the adapter's tensors gathered, and placeholders for the rest."""
     state = model.state_dict(keep_vars=True)
     # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
@@ -142,6 +148,7 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_into(model: Model, folder: Path) -> None:
+    """Copy the weights that are saved in a folder into a model, or raise InputError if they do not fit it."""
     if isinstance(model, PeftModel):
         require_same_base(folder, model.get_base_model().name_or_path, base_fingerprint(model))
     if has_virtual_tokens(model):
@@ -150,13 +157,10 @@ def load_into(model: Model, folder: Path) -> None:
         model.prompt_encoder.load_state_dict(encoder)
         return
     if isinstance(model, PeftModel):
-        saved = load_peft_weights(str(folder), device="cpu") if (folder / ADAPTER_CONFIG).is_file() else {}
+        saved = load_file(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else {}
         state = model.state_dict()
         tables = {name: state[name] for name in _resized_tables(model) if name in saved}
         own = get_peft_model_state_dict(model, **_tables_rule(model)) | tables
-        # An older run may have adapted layers that the model bypasses. Those never left zero.
-        idle = {key.partition(".lora_B.")[0] for key in saved.keys() - own.keys() if not saved[key].any()}
-        saved = {key: values for key, values in saved.items() if key.partition(".lora_")[0] not in idle}
         _require_same_shapes(folder, saved, own)
         with model.register_load_state_dict_pre_hook(_shard_state_like_model):
             set_peft_model_state_dict(model, saved)
@@ -164,7 +168,7 @@ def load_into(model: Model, folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds an adapter, and this model has none")
     # Through the model's class, because saving may rename and split tensors.
-    saved = type(model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).state_dict()
+    saved = type(model).from_pretrained(folder, dtype=torch.float32, **FIXED_OPTIONS).state_dict()
     _require_same_shapes(folder, saved, model.state_dict())
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -37,6 +37,14 @@ class Rows(Protocol):
         """Raise InputError if no row has this column."""
 
 
+class SequenceScorer(Protocol):
+    """A loaded reward model: its tokenizer, and a score for each sequence of token ids."""
+
+    tokenizer: Any
+
+    def score(self, sequences: Sequence[tuple[int, ...]]) -> list[float]: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     """The arguments for constructing a built-in reward."""
@@ -45,6 +53,7 @@ class Setup:
     name: str
     tables: Sequence[Rows]
     max_tokens: int
+    load_model: Callable[[str], SequenceScorer] | None = None  # for the reward `model`: this package loads none itself
 
 
 Maker = Callable[[Setup], Reward]

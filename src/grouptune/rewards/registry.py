@@ -2,13 +2,13 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from grouptune.core.errors import InputError, suggestion
 from grouptune.core.fields import callable_name
 from grouptune.rewards import builtin
 from grouptune.rewards.functions import KEYS, FunctionReward
-from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, Setup
+from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, SequenceScorer, Setup
 from grouptune.rewards.settings import RewardSettings
 from grouptune.usercode.calling import Importer
 
@@ -56,6 +56,7 @@ def build_rewards(
     columns: Sequence[str],
     max_tokens: int,
     importer: Importer | None = None,
+    load_model: Callable[[str], SequenceScorer] | None = None,
 ) -> dict[str, Reward]:
     rewards: dict[str, Reward] = {}
     importer = importer or Importer()
@@ -67,5 +68,5 @@ def build_rewards(
             rewards[name] = FunctionReward(importer.find(use), name, columns, reward)
         else:
             make, _ = BUILT_IN[use]
-            rewards[name] = make(Setup(reward, name, tables, max_tokens))
+            rewards[name] = make(Setup(reward, name, tables, max_tokens, load_model))
     return rewards

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from grouptune.backends.budget import Budget
+from grouptune.backends.choice import choose_device
 from grouptune.core.episodes import Answer, Episode, Prompt, Stop
 from grouptune.core.errors import InputError
 from grouptune.core.state import TrainerState
@@ -25,6 +26,7 @@ from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.methods.protocol import Ranks, Stopwatch
 from grouptune.models.loading.pretrained import ModelInfo
+from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.protocol import Context
 from grouptune.rewards.registry import build_rewards
@@ -55,7 +57,8 @@ class Rollouts:
             columns += [name for function in functions for name in inspect.signature(function).parameters]
             if environment or any(examples.has_images for examples in sources):
                 raise InputError("rollout_func cannot be combined with tools, environment_factory or images")
-        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer)
+        load = partial(RewardModel.load, device=choose_device(recipe.model.device))
+        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer, load)
         weights = [reward.weight for reward in recipe.rewards]
         if environment and environment.use and not isinstance(environment.use, Pool):
             if TOTAL_REWARD in self.rewards:

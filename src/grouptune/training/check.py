@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, product
 from pathlib import Path
 
 import torch
 
+from grouptune.backends.choice import choose_device
 from grouptune.core.episodes import Answer, Episode, Stop
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedAnswer, SavedGroup
@@ -22,6 +24,7 @@ from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.engine.startup.starting import starting_learner
 from grouptune.methods.grpo.advantages import weighted_total
+from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
@@ -134,7 +137,8 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
         chosen = tuple(range(len(prompt.tokens), len(prompt.tokens) + len(ids)))
         answers.append(Answer(prompt, Episode(prompt.tokens + ids, chosen, Stop.TOKEN), text or ""))
 
-    rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens)
+    load = partial(RewardModel.load, device=choose_device(recipe.model.device))
+    rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens, load_model=load)
     for reward, answer in product(rewards.values(), answers):
         if isinstance(reward, BoxReward):
             reward.check(answer.prompt)

@@ -48,7 +48,8 @@ def prepare_model(
     if isinstance(model, str | os.PathLike):
         options = loading_options(args) | ({"quantization_config": quantization} if quantization else {})
         settings = ModelSettings.model_construct(dtype=dtype or "float32")
-        if idle := sorted(set(args.model_init_kwargs or ()) & set(IGNORED_INIT_KWARGS)):
+        given = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+        if idle := [key for key in IGNORED_INIT_KWARGS if given.get(key)]:
             log.warning(f"grouptune has no use for {', '.join(idle)} in model_init_kwargs.")
         model = load_model(os.fspath(model), settings, device, adapter, **options)
         dtype = dtype or (None if "dtype" in options else "float32")

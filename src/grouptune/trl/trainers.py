@@ -19,7 +19,7 @@ from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.base import Trainer
 from grouptune.trl.configs import GRPOConfig
 from grouptune.trl.options import review
-from grouptune.trl.reward_models import RewardModel
+from grouptune.trl.reward_models import ModelRewardFunction
 from grouptune.trl.rollouts import RolloutCaller
 from grouptune.trl.translate import grpo_recipe
 
@@ -65,7 +65,7 @@ class GRPOTrainer(Trainer):
         if len(tokenizers) != len(sources):
             raise InputError(f"there are {len(sources)} reward_funcs and {len(tokenizers)} reward_processing_classes")
         self.reward_funcs = [
-            RewardModel(source, own, args) if isinstance(source, str | nn.Module) else source
+            ModelRewardFunction(source, own, args) if isinstance(source, str | nn.Module) else source
             for source, own in zip(sources, tokenizers, strict=True)
         ]
         self.tools, self._pool = list(tools or ()), Pool(environment_factory) if environment_factory else None

@@ -1,4 +1,4 @@
-"""A reward model is a sequence classifier with one output: a causal language model's trunk under another head."""
+"""Lets the engine train a reward model, which is a language model's trunk under a head with one output."""
 
 import copy
 import json
@@ -24,10 +24,10 @@ def scalar_head(network: PreTrainedModel) -> nn.Module:
 
 
 def as_language_model(classifier: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    """A causal language model that has the classifier's own trunk and scalar head, and no other parameter.
+    """Wrap a sequence classifier as a causal language model that shares its trunk and its scalar head.
 
-    Its logits come from the embedding table. They mean nothing, but they let the probe and the verifier check the
-    trunk on a tree as they check any model's. What trains the result trains the classifier.
+    Nothing is copied, so training the result trains the classifier. Its logits come from the embedding table and mean
+    nothing, but they let the start-up checks treat it like any other model.
     """
     config = classifier.config
     if (
@@ -35,11 +35,11 @@ def as_language_model(classifier: PreTrainedModel, tokenizer: PreTrainedTokenize
         or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
         or config.sub_configs.get("vision_config")
     ):
-        raise InputError(f"a reward model must be a causal language model for text, and {config.model_type} is none")
+        raise InputError(f"a reward model must be a causal language model for text, and {config.model_type} is not")
     if config.num_labels != 1:
         raise InputError(f"a reward model has one output, and this has {config.num_labels}; load it with num_labels=1")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    config.pad_token_id = tokenizer.pad_token_id  # by which the saved model finds the token that it was trained on
+    config.pad_token_id = tokenizer.pad_token_id  # transformers finds a text's last token by it
     config.architectures = [type(classifier).__name__]
     table = classifier.get_input_embeddings().weight
     with torch.device("meta"):
@@ -54,13 +54,13 @@ def as_language_model(classifier: PreTrainedModel, tokenizer: PreTrainedTokenize
 
 
 def with_trained_head(adapter: PeftConfig) -> PeftConfig:
-    """Set the adapter's task so that peft trains the scalar head, which starts out random, and saves it."""
+    """Make a peft config also train and save a classifier's head, which starts out random."""
     adapter.task_type = TaskType.SEQ_CLS
     return adapter
 
 
 def holds_classifier(folder: str) -> bool:
-    """True if the folder has a classifier, or an adapter for one."""
+    """Return whether a local folder holds a sequence classifier, or an adapter for one."""
     if (file := Path(folder, "adapter_config.json")).is_file():
         return bool(json.loads(file.read_bytes()).get("task_type") == TaskType.SEQ_CLS)
     config = json.loads(file.read_bytes()) if (file := Path(folder, "config.json")).is_file() else {}

@@ -1,6 +1,6 @@
-"""Hashes of a model's files, which show later whether its name still stands for the same model.
+"""Hashes a model's files, so that a run can tell later whether the model has changed.
 
-Only files on this machine are read, so nothing is fetched.
+Only files on this machine are read. Nothing is downloaded.
 """
 
 import json
@@ -27,11 +27,13 @@ UNREADABLE = (OSError, ValueError, LookupError, AttributeError, SafetensorError)
 
 @dataclass(frozen=True)
 class Fingerprint:
-    parts: dict[str, str] = field(default_factory=dict)  # by their names in messages. An unknown one is left out
+    """Holds one hash for each part of a model whose files were found, such as its weights or its tokenizer."""
+
+    parts: dict[str, str] = field(default_factory=dict)  # hashes, under names such as "weights" and "config"
     commit: str | None = None  # of a model from the Hub
 
     def changes(self, now: "Fingerprint") -> str:
-        """The parts that are known in both and differ, as in "weights and config". Empty if there is none."""
+        """Name the parts that both fingerprints have and that differ, as in "weights and config", or return ""."""
         return " and ".join(name for name, digest in self.parts.items() if now.parts.get(name, digest) != digest)
 
     def without(self, names: Collection[str]) -> "Fingerprint":
@@ -39,7 +41,10 @@ class Fingerprint:
 
 
 def model_fingerprint(source: Source) -> Fingerprint:
-    """The fingerprint of a model, or of an adapter and its base. It is empty if the weights are not on this machine."""
+    """Hash the weights, config, tokenizer, chat template and stop tokens of a model, or of an adapter and its base.
+
+    The result is empty if the weights are not on this machine.
+    """
     source = _offline(source)
     try:
         if base := source.base():
@@ -55,7 +60,7 @@ def model_fingerprint(source: Source) -> Fingerprint:
 
 
 def network_fingerprint(source: Source) -> Fingerprint:
-    """The fingerprint of the weights and the config alone."""
+    """Hash a model's weights and config only. The result is empty if they are not on this machine."""
     source = _offline(source)
     try:
         files, config = _weight_files(source), source.file("config.json")
@@ -76,7 +81,7 @@ def _offline(source: Source) -> Source:
 
 
 def _weight_files(source: Source) -> list[Path]:
-    """All the files of the weights, or none if one is missing."""
+    """Return all of a model's safetensors files, or an empty list if any of them is missing."""
     if single := source.file(SAFE_WEIGHTS_NAME):
         return [single]
     index = source.file(SAFE_WEIGHTS_INDEX_NAME)
@@ -85,7 +90,7 @@ def _weight_files(source: Source) -> list[Path]:
 
 
 def _hash_weights(files: list[Path]) -> str:
-    """A hash of every tensor, however they are spread over files."""
+    """Hash the tensors in safetensors files, with the same result however they are split between the files."""
     digests = {}
     is_sampled = sum(file.stat().st_size for file in files) > WHOLE_BYTES
     for file in files:
@@ -104,7 +109,7 @@ def _hash_weights(files: list[Path]) -> str:
 
 
 def _text_parts(source: Source) -> dict[str, str]:
-    """The hashes of what decides a model's tokens."""
+    """Hash a model's tokenizer, chat template and stop tokens, leaving out those that it has no file for."""
     settings, vocabulary = source.file("tokenizer_config.json"), source.file("tokenizer.json")
     template, generation = source.file("chat_template.jinja"), source.file("generation_config.json")
     parts = {}

@@ -1,5 +1,6 @@
-"""Load a model and its tokenizer, with errors that name the cause."""
+"""Loads a model, its tokenizer and its processor, with errors that name the cause."""
 
+import json
 import logging
 import os
 import warnings
@@ -23,13 +24,13 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from grouptune.backends.choice import choose_device, choose_dtype
 from grouptune.core.errors import InputError
 from grouptune.models.loading.classifiers import HEAD, holds_classifier, is_classifier
 from grouptune.models.loading.fingerprints import network_fingerprint
-from grouptune.models.loading.sources import Source, as_input_errors, cached_source, without_place
+from grouptune.models.loading.sources import NO_PICKLES, Source, as_input_errors, cached_source, without_place
 from grouptune.models.loading.tool_template import WITH_TOOLS, with_tools
 from grouptune.models.lora.adapters import (
     ADAPTER_CONFIG,
@@ -55,16 +56,19 @@ from grouptune.models.vision.families import (
 log = logging.getLogger(__name__)
 
 NO_VISION = "the model takes no images"
+# These override the caller's options and the model's config. Without them, transformers would unpickle files, or would
+# download kernels from the Hub and run them unchecked, both at loading and at each switch to training mode.
+FIXED_OPTIONS = {"use_safetensors": True, "weights_only": True, "use_kernels": False, "experts_implementation": None}
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What is known of a model without its weights, so that the data can be checked before they are fetched."""
+    """Holds what is known of a model without its weights, so that the data can be checked before the download."""
 
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context_length: int | None
-    embedded: int | None  # how many ids the model knows
+    embedded: int | None  # the number of token ids that have an embedding
     family: str
     placeholders: tuple[int, ...]  # the first stands for an image
     processor: ProcessorMixin | None
@@ -78,7 +82,10 @@ def load_info(
     trusted: bool = False,
     **hub: Any,
 ) -> ModelInfo:
-    """`hub` holds the options of a `Source`, such as `revision`."""
+    """Load a model's tokenizer, processor and config, but not its weights.
+
+    `hub` holds the options of a `Source`, such as `revision`.
+    """
     if Path(name).is_absolute() and not any((Path(name) / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
     source = Source.of(name, hub)
@@ -125,7 +132,7 @@ def processor_source(source: Source) -> Source:
 
 
 def _holder(source: Source, *files: str) -> Source:
-    """`source`, or its base model if it is an adapter that has none of these files."""
+    """Return `source`, or its base model if it is an adapter that has none of these files."""
     base = source.base()
     return source if base is None or any(map(source.file, files)) else base
 
@@ -136,6 +143,7 @@ def describe_model(
     tokenizer: PreTrainedTokenizerBase,
     processor: ProcessorMixin | str,
 ) -> ModelInfo:
+    """Build a ModelInfo from loaded objects. A text given as `processor` says why the model has none."""
     if not isinstance(processor, str) and processor.chat_template:
         tokenizer.chat_template = processor.chat_template  # the tokenizer's own may know nothing of images
     declared, text_config = generation.eos_token_id, config.get_text_config()
@@ -153,7 +161,7 @@ def describe_model(
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
-    """The most tokens that a sequence may have, by a language model's config."""
+    """Return the most tokens that a sequence may have according to a model's config, or None if it sets no limit."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.
@@ -170,10 +178,10 @@ def load_model(
     freeze_tower: bool = False,
     **options: Any,
 ) -> Model:
-    """Load a model to train: trainable weights in fp32, and a frozen base in the compute dtype.
+    """Load a model for training, with trainable weights in fp32 and any frozen base in the compute dtype.
 
-    If `name` is an adapter, that adapter is trained further. With no `device` the weights stay memory-mapped in their
-    stored dtype, and the ranks share those pages.
+    If `name` is an adapter, that adapter is trained further. With no `device`, the weights stay memory-mapped in their
+    stored dtype, and the workers share those pages.
     """
     dtype, source = choose_dtype(settings.dtype, device or choose_device(settings.device)), Source.of(name, options)
     base = source.base()
@@ -226,17 +234,21 @@ def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
 
 
 def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
-    """Load a transformers model, without an adapter. `options` go to `from_pretrained`."""
-    options = {"trust_remote_code": False, "use_safetensors": True} | {
-        k: v for k, v in options.items() if v is not None
-    }
+    """Load a model without an adapter, from safetensors only, and with no kernels from the Hub.
+
+    `options` go to `from_pretrained`, and `num_labels` among them selects a sequence classifier. With `text_alone`, a
+    model that can do without its vision tower is loaded without it.
+    """
+    options = {"trust_remote_code": False} | {key: value for key, value in options.items() if value is not None}
     with as_input_errors(f"model {name}"):
         source = Source.of(name, options)
         config = AutoConfig.from_pretrained(
             source.name, trust_remote_code=options["trust_remote_code"], **source.options
         )
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # for the padded path: SDPA cannot cap attention scores
+        _refuse_pickles(source, config)
+        # SDPA cannot cap attention scores. None replaces what the config names, which may be a kernel on the Hub.
+        is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        options["attn_implementation"] = "eager" if is_capped else options.get("attn_implementation")
         if own := getattr(config, "quantization_config", None):
             options.pop("quantization_config", None)
             if own.get("quant_method") == "bitsandbytes":
@@ -248,15 +260,15 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
         if "num_labels" not in options and holds_classifier(name):
             raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
         loader = AutoModelForSequenceClassification if "num_labels" in options else kind
-        model, report = loader.from_pretrained(name, output_loading_info=True, **options)
-    if is_classifier(model):  # its head may be new, and saving reads the stop tokens
-        report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(f"{HEAD}.")]
-        model.generation_config = GenerationConfig()
+        model, report = loader.from_pretrained(name, output_loading_info=True, **options | FIXED_OPTIONS)
+    missing = set(report["missing_keys"])
+    if is_classifier(model):
+        head = {key for key in missing if key.startswith(f"{HEAD}.")}
+        model.has_random_head, missing = bool(head), missing - head
+        model.generation_config = GenerationConfig()  # saving reads it
     source.note_on(model)
-    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-        raise InputError(
-            f"model {name}: its files lack {len(missing)} weights of a language model, such as {missing[0]}"
-        )
+    if missing:  # transformers would leave them random
+        raise InputError(f"model {name}: its files lack {len(missing)} weights that it needs, such as {min(missing)}")
     if is_quantised(model) or device is None:
         return model
     for parameter in model.parameters():
@@ -265,7 +277,20 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
     return model.to(device)
 
 
+def _refuse_pickles(source: Source, config: PreTrainedConfig) -> None:
+    """Raise InputError if a model's files point to pickled weights, which transformers would then load."""
+    named = getattr(config, "transformers_weights", None) or SAFE_WEIGHTS_INDEX_NAME
+    files = [named]
+    if named.endswith(".json"):
+        files = json.loads(index.read_bytes()).get("weight_map", {}).values() if (index := source.file(named)) else []
+    if pickled := [file for file in files if not file.endswith(".safetensors")]:
+        raise InputError(f"model {source.name}: its weights are in {pickled[0]}. {NO_PICKLES}")
+    if source.file(ADAPTER_CONFIG):  # transformers also loads an adapter that lies beside the model
+        source.adapter_folder()
+
+
 def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> PeftModel:
+    """Load a saved adapter onto its base model, after checking that the base has not changed."""
     with as_input_errors(f"adapter {source.name}"):
         folder = source.adapter_folder()
         require_same_base(Path(folder), network.name_or_path, network_fingerprint(cached_source(network)))
@@ -282,20 +307,21 @@ def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> P
 
 
 def _is_text_only_adapter(source: Source) -> bool:
-    """True if the adapter was trained on a model loaded without a vision tower.
+    """Return whether an adapter was trained on a model that had been loaded without a vision tower.
 
-    Some models load with or without theirs, and an adapter fits only the form that it was trained on.
+    Some models load with or without their tower, and an adapter fits only the form that it was trained on.
     """
     with as_input_errors(f"adapter {source.name}"):
         return not any("language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu"))
 
 
 def base_model_name(name: str) -> str | None:
-    """The name of the base model if `name` is an adapter, else None."""
+    """Return the name of an adapter's base model, or None if `name` is not an adapter."""
     return base.name if (base := Source(name).base()) else None
 
 
 def read_chat_template(source: str, **hub: Any) -> str | dict[str, str]:
+    """Read a chat template from a Jinja file, or from the tokenizer of the named model."""
     if "{%" in source or "{{" in source:
         raise InputError("model.chat_template takes the path of a .jinja file or a model's name, not a template's text")
     with as_input_errors(f"model.chat_template {source}"):

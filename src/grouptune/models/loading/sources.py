@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder or a repository of the Hub, with the options that select and unlock it."""
+"""Locates a model's files, in a folder or on the Hub, and explains a failure to load them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -9,37 +9,40 @@ from typing import Any
 
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
-from transformers.utils import HF_MODULES_CACHE, cached_file
+from transformers.utils import HF_MODULES_CACHE, SAFE_WEIGHTS_NAME, cached_file
 
 from grouptune.core.errors import InputError, cache_fault, causes, first_line
 
 PLACE_KEYS = ("revision", "subfolder")  # these belong to one repository
-ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # and these hold for any
+ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # these suit any repository
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+NO_PICKLES = "Pickled weights (.bin) can run code, so they are never loaded: save them again as safetensors."
 
 
 @dataclass(frozen=True)
 class Source:
+    """A model's folder or Hub repository, with the options that select its revision and give access to it."""
+
     name: str
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # for `from_pretrained`. May hold a token
 
     @classmethod
     def of(cls, name: str, options: Mapping[str, Any]) -> "Source":
-        """`options` may hold any arguments of `from_pretrained`. A folder's subfolder becomes part of its name."""
+        """Make a source from any `from_pretrained` arguments, keeping those that locate files or give access."""
         own = {key: options[key] for key in (*PLACE_KEYS, *ACCESS_KEYS) if options.get(key) is not None}
         if own.get("subfolder") and Path(name).is_dir():
             name = str(Path(name, own.pop("subfolder")))
         return cls(name, own)
 
     def other(self, name: str, revision: str | None = None) -> "Source":
-        """Another repository or folder, reached with the same token and cache."""
+        """Return a source for another repository or folder, which uses the same token and cache."""
         return Source.of(name, without_place(self.options) | {"revision": revision})
 
     def file(self, name: str) -> Path | None:
-        """The file on this machine, fetched if need be, or None if the source has no such file."""
+        """Return the local path of one of the model's files, downloading it if needed, or None if it is absent."""
         with as_input_errors(f"model {self.name}"):
             path = cached_file(
                 self.name,
@@ -52,7 +55,7 @@ class Source:
         return Path(path) if path else None
 
     def base(self) -> "Source | None":
-        """If this is an adapter, the model that it was trained on, at the revision that it records."""
+        """Return the source of this adapter's base model at the recorded revision, or None if it is no adapter."""
         if not (file := self.file(CONFIG_NAME)):
             return None
         with as_input_errors(f"model {self.name}"):
@@ -66,30 +69,33 @@ class Source:
         return self.other(name, config.get("revision") or given)
 
     def adapter_folder(self) -> str:
-        """A folder on this machine with the adapter's config and weights. peft itself ignores `local_files_only`."""
-        if not (weights := self.file(SAFETENSORS_WEIGHTS_NAME) or self.file(WEIGHTS_NAME)):
-            raise InputError(f"adapter {self.name}: cannot be loaded: there is no {SAFETENSORS_WEIGHTS_NAME}")
+        """Return a local folder with the adapter's config and safetensors weights, downloading them if needed.
+
+        peft is given this folder and not the name, because it ignores `local_files_only` and falls back to pickles.
+        """
+        if not (weights := self.file(SAFETENSORS_WEIGHTS_NAME)):
+            raise InputError(f"adapter {self.name}: there is no {SAFETENSORS_WEIGHTS_NAME}. {NO_PICKLES}")
         return str(weights.parent)
 
     def note_on(self, model: PreTrainedModel) -> None:
-        """Record on `model` that it was loaded from here, for `cached_source`. The token is left out."""
+        """Record on a loaded model where it came from, without the token, so that its files can be found again."""
         model._grouptune_source = {key: self.options[key] for key in (*PLACE_KEYS, "cache_dir") if key in self.options}
 
 
 def without_place(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments of `from_pretrained` that were given for one model, as far as they can hold for another."""
+    """Drop `revision` and `subfolder` from `from_pretrained` arguments, so that they suit another model."""
     return {key: value for key, value in options.items() if key not in PLACE_KEYS}
 
 
 def cached_source(model: PreTrainedModel) -> Source:
-    """The files on this machine from which `model` was loaded."""
+    """Return the source that a model was loaded from, restricted to files that are on this machine."""
     source = Source(model.config.name_or_path, getattr(model, "_grouptune_source", {}))
     return replace(source, options={**source.options, "local_files_only": True})
 
 
 @contextmanager
 def as_input_errors(what: str) -> Iterator[None]:
-    """Turn a library's failure to load `what` into an InputError that says what to do."""
+    """Turn a library's failure to load something in this block into an InputError that says what to do."""
     try:
         yield
     except InputError:
@@ -110,4 +116,6 @@ def _cause(error: BaseException, name: str) -> str:
         return f"it is gated. Ask for access at {constants.ENDPOINT}/{name}, and then {LOG_IN}."
     if any(isinstance(cause, RepositoryNotFoundError) for cause in causes(error)):
         return f"cannot be loaded: it is neither a folder nor a model at {constants.ENDPOINT}. If private, {LOG_IN}."
+    if isinstance(error, OSError) and SAFE_WEIGHTS_NAME in str(error):
+        return f"cannot be loaded: {first_line(error).rstrip('.')}. {NO_PICKLES}"
     return f"cannot be loaded: {first_line(error)}"

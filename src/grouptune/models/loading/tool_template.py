@@ -1,6 +1,6 @@
-"""Adds tools to a chat template that has none, in the format of Hermes and Qwen.
+"""Adds tool calling, in the format of Hermes and Qwen, to a chat template that lacks it.
 
-The addition is Jinja, and not code of ours, so the saved model reads tools in the same way wherever it is loaded.
+The addition is plain Jinja, so the saved model reads tools in the same way wherever it is loaded.
 """
 
 from grouptune.core.errors import InputError
@@ -60,7 +60,7 @@ PRELUDE = r"""
 
 
 def with_tools(template: str | dict[str, str] | None) -> str:
-    """A tokenizer's chat template, changed to show tools, calls and their results."""
+    """Return a chat template extended so that it also shows tools, tool calls and their results."""
     if not (own := template.get("default") if isinstance(template, dict) else template):
         raise InputError(f'model.chat_template = "{WITH_TOOLS}" adds to the model\'s chat template, and it has none')
-    return own if own.startswith(PRELUDE) else PRELUDE + own
+    return own if PRELUDE in own else PRELUDE + own

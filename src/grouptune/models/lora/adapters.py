@@ -1,23 +1,21 @@
-"""LoRA through peft, and quantised base models through bitsandbytes."""
+"""Adds and merges peft adapters, and sets up bitsandbytes for quantised base models."""
 
+import copy
 import importlib.util
 import json
 import logging
-import re
-from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from grouptune.core.errors import InputError, first_line
 from grouptune.models.loading.sources import Source
-from grouptune.models.lora.targets import unadaptable_layers
+from grouptune.models.lora.targets import LenientLoraConfig, fitted_config
 from grouptune.models.settings import AdapterSettings
-from grouptune.models.vision.families import tower_modules
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def require_bitsandbytes(purpose: str) -> None:
 
 
 def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
-    """QLoRA's settings (Dettmers et al., 2023, arXiv:2305.14314)."""
+    """Return the 4-bit quantisation settings of QLoRA (Dettmers et al., 2023, arXiv:2305.14314)."""
     require_bitsandbytes("model.quantization")
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
@@ -47,6 +45,7 @@ def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
 
 
 def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+    """Return the quantisation of the base model that a saved adapter was trained on, or None if it had none."""
     if not source.file(ADAPTER_CONFIG) or not (file := source.file(QUANTIZATION_FILE)):
         return None
     require_bitsandbytes(f"the adapter {source.name}")
@@ -54,7 +53,7 @@ def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig
 
 
 def lora_config(settings: AdapterSettings) -> LoraConfig:
-    return LoraConfig(
+    return (LenientLoraConfig if settings.ignore_missing_layers else LoraConfig)(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -65,58 +64,24 @@ def lora_config(settings: AdapterSettings) -> LoraConfig:
 
 
 def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
+    """Wrap a model in a new peft adapter, or raise InputError if the adapter does not fit its layers."""
     try:
-        adapted: Any = get_peft_model(model, _without_unadaptable(model, _without_unfit_tower_layers(model, config)))
+        fitted = fitted_config(unwrap_model(model), config) if isinstance(config, LoraConfig) else config
+        return get_peft_model(model, fitted)
     except ValueError as error:
         raise InputError(f"the adapter does not fit the model: {first_line(error)}") from error
-    return adapted
-
-
-def _without_unfit_tower_layers(model: PreTrainedModel, config: PeftConfig) -> PeftConfig:
-    """`config` without the targets in a vision or audio tower that wrap a layer, which LoRA cannot adapt.
-
-    A tower may give such wrappers the names that the language model gives its plain layers, such as q_proj.
-    """
-    if not isinstance(config, LoraConfig) or not config.target_modules:
-        return config
-    unfit = [
-        name
-        for prefix, tower in tower_modules(model).items()
-        for name, module in tower.named_modules(prefix=prefix)
-        if list(module.children()) and not isinstance(module, nn.MultiheadAttention)
-        if check_target_module_exists(config, name)
-    ]
-    if not unfit:
-        return config
-    log.warning(
-        f"LoRA cannot adapt {len(unfit)} layers outside the language model, such as {unfit[0]}. They stay frozen."
-    )
-    return _excluding(config, unfit)
-
-
-def _without_unadaptable(model: PreTrainedModel, config: PeftConfig) -> PeftConfig:
-    """`config` with "all-linear" meaning the linear layers on which LoRA works. Named targets stay as they are."""
-    if not isinstance(config, LoraConfig) or str(config.target_modules).lower() != "all-linear":
-        return config
-    unadaptable = unadaptable_layers(unwrap_model(model))
-    return _excluding(config, unadaptable) if unadaptable else config
-
-
-def _excluding(config: LoraConfig, names: list[str]) -> LoraConfig:
-    if isinstance(own := config.exclude_modules, str):
-        return replace(config, exclude_modules="|".join([own, *map(re.escape, names)]))
-    return replace(config, exclude_modules=[*(own or ()), *names])
 
 
 def unwrap_model(model: Model) -> PreTrainedModel:
-    """The transformers model inside any peft wrapper, with its adapter layers, made safe to sample from and train.
+    """Return the transformers model inside any peft wrapper, made safe for the engine to sample from and train.
 
-    Virtual tokens are added by the wrapper itself, so that stays on. It passes the model's attributes through.
+    Its LoRA layers stay in place, and any kernels from the Hub are taken off. A wrapper that adds virtual tokens is
+    returned itself. Raises InputError for kinds of adapter that the engine does not support.
     """
     network = model.get_base_model() if isinstance(model, PeftModel) and not has_virtual_tokens(model) else model
     if isinstance(model, PeftModel):
         config = model.active_peft_config
-        # These others act in peft's own `forward`, which the tree does not go through.
+        # Other kinds act in the wrapper's `forward`, which the engine does not call.
         is_lora = isinstance(config, LoraConfig) and not config.alora_invocation_tokens
         if not is_lora and not (config.peft_type in PROMPT_KINDS and config.task_type == "CAUSAL_LM"):
             raise InputError(
@@ -126,6 +91,8 @@ def unwrap_model(model: Model) -> PreTrainedModel:
         if model.active_adapters != ["default"]:
             raise InputError(f"the active adapter must be 'default' alone, and is {model.active_adapters}")
     for module in network.modules():
+        if isinstance(module, PreTrainedModel) and module.use_kernels:  # transformers' default, unless we loaded it
+            module.reset_kernels()
         # With AVX512-BF16, bitsandbytes would repack its weights during sampling, for a kernel with no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
@@ -133,12 +100,12 @@ def unwrap_model(model: Model) -> PreTrainedModel:
 
 
 def has_virtual_tokens(model: Model) -> bool:
-    """True under prompt tuning, prefix tuning and P-tuning."""
+    """Return whether the model's adapter is prompt tuning, prefix tuning or P-tuning."""
     return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
 
 def leading_virtual_tokens(model: Model) -> int:
-    """How many of the model's outputs come before the first real token's. A prefix is in the cache, and has none."""
+    """Return how many of the model's output positions belong to virtual tokens, and precede the real ones."""
     if not has_virtual_tokens(model) or model.active_peft_config.peft_type == PeftType.PREFIX_TUNING:
         return 0
     return model.active_peft_config.num_virtual_tokens
@@ -149,20 +116,49 @@ def is_quantised(network: PreTrainedModel) -> bool:
 
 
 def merged(model: PeftModel) -> PreTrainedModel:
+    """Merge an adapter into its base model's weights, and return a plain model that computes the same."""
     if has_virtual_tokens(model):
         raise InputError("virtual tokens cannot be merged into weights. Load the adapter with peft.PeftModel")
     network = model.get_base_model()
+    _add_missing_biases(network)
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
-    if head is None:  # a classifier
-        return model.merge_and_unload()
-    adapted = type(head) is not nn.Linear or type(embedding).__module__.startswith("peft")
+    adapted = head is not None and (type(head) is not nn.Linear or type(embedding).__module__.startswith("peft"))
     if adapted and network.config.tie_word_embeddings:
         # What is merged into one of two tied tables would otherwise change the other too.
         own = getattr(head, "original_module", None) or getattr(head, "base_layer", head)
         own.weight = nn.Parameter(own.weight.detach().clone())
         network.config.tie_word_embeddings = False
-    plain = model.merge_and_unload()
+    try:
+        plain = model.merge_and_unload()
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"the adapter cannot be merged into this model: {first_line(error).rstrip('.')}. "
+            "To use it unmerged, load its folder with peft.PeftModel."
+        ) from error
     head = plain.get_output_embeddings()
     if adapted and head.weight is plain.get_input_embeddings().weight:  # peft tied its copies; saving would drop one
         head.weight = nn.Parameter(head.weight.detach().clone())
     return plain
+
+
+def _add_missing_biases(network: PreTrainedModel) -> None:
+    """Give zero biases to the layers that `lora_bias` needs them in, if the model's config has a switch for that."""
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+    needed = {f"{name}.bias" for name, layer in layers.items() if any(layer.lora_bias.values()) and layer.bias is None}
+    config = network.config.get_text_config()
+
+    def parameter_names() -> set[str]:
+        with torch.device("meta"):
+            return set(type(network)(copy.deepcopy(network.config)).state_dict())
+
+    for switch in [key for key, value in vars(config).items() if needed and "bias" in key and value is False]:
+        before = parameter_names()
+        setattr(config, switch, True)
+        added = parameter_names() - before
+        if not added & needed or not all(name.endswith(".bias") for name in added):
+            setattr(config, switch, False)
+            continue
+        for name in added:
+            layer = network.get_submodule(name.removesuffix(".bias"))
+            layer = getattr(layer, "base_layer", layer)
+            layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))

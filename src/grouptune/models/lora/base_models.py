@@ -1,4 +1,4 @@
-"""An adapter fits only the weights that it was trained on, so its folder holds their fingerprint."""
+"""Stores the base model's fingerprint beside an adapter, and refuses the adapter on any other base."""
 
 import json
 from dataclasses import asdict
@@ -18,7 +18,10 @@ _noted: WeakKeyDictionary[PeftModel, Fingerprint] = WeakKeyDictionary()
 
 
 def base_fingerprint(model: PeftModel) -> Fingerprint:
-    """The fingerprint of the base model's files when this was first called. They may be replaced during a run."""
+    """Return the fingerprint of an adapter's base model, as its files were at the first call.
+
+    The result is cached because those files may be replaced while the run goes on.
+    """
     if model not in _noted:
         network = model.get_base_model()
         options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
@@ -32,8 +35,8 @@ def record_base(folder: Path, model: PeftModel) -> None:
 
 
 def require_same_base(folder: Path, name: str, now: Fingerprint) -> None:
-    """Refuse the adapter in `folder` if it records another base than the model `name`, whose fingerprint is `now`."""
-    if not (file := folder / BASE_FILE).is_file():  # it is older, or another program wrote it
+    """Raise InputError if the adapter in `folder` was trained on other weights than its base model has `now`."""
+    if not (file := folder / BASE_FILE).is_file():  # another program wrote the adapter
         return
     try:
         recorded = Fingerprint(**json.loads(file.read_bytes()))

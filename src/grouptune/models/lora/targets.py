@@ -1,23 +1,116 @@
-"""Finds the linear layers on which LoRA would fail or have no effect, so that "all-linear" can leave them out."""
+"""Decides which of a model's layers get LoRA, so that every layer which is asked for really learns."""
 
+import copy
+import logging
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers,
+    convert_peft_config_for_transformers,
+)
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from grouptune.core.errors import InputError
+from grouptune.models.vision.families import tower_modules
+
+log = logging.getLogger(__name__)
 
 TRIAL_TOKENS = 3
 
 
+class LenientLoraConfig(LoraConfig):
+    """A LoRA config whose named layers go to peft unchecked, so that a name which the model lacks is ignored."""
+
+
+def fitted_config(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
+    """Return a LoRA config that excludes the layers on which LoRA does not work in this model.
+
+    Raises InputError if the config names a layer that would then not be trained.
+    """
+    is_checked = not isinstance(config, LenientLoraConfig)
+    config = _excluding(config, _tower_wrappers(model, config))
+    if is_checked or str(config.target_modules).lower() == "all-linear":
+        unadaptable = unadaptable_layers(model)
+        if not isinstance(config.target_modules, str | None):
+            unadaptable = [name for name in unadaptable if _is_named(name, config.target_modules)]
+        config = _excluding(config, unadaptable)
+    if is_checked:
+        _require_matches(model, config)
+    return config
+
+
+def _require_matches(model: PreTrainedModel, config: LoraConfig) -> None:
+    """Raise InputError if a LoRA config lists a name that matches no layer, which peft would ignore in silence."""
+    modules = dict(model.named_modules())
+    for name in config.modules_to_save or ():
+        if not any(path.endswith(name) for path in modules):
+            raise InputError(f"modules_to_save names {name!r}, and the model has no such layer")
+    if isinstance(config.target_modules, str | None):
+        return
+    config = copy.deepcopy(config)
+    convert_peft_config_for_transformers(config, model, None)  # it turns the names of fused experts into parameters
+    everything = replace(
+        config, target_modules=".+", modules_to_save=None, layers_to_transform=None, layers_pattern=None
+    )
+    allowed = [path for path in modules if check_target_module_exists(everything, path)]
+    unmatched = [name for name in config.target_modules if not any(_is_named(path, [name]) for path in allowed)]
+    head = model.get_output_embeddings()
+    linear = [path for path in allowed if isinstance(modules[path], nn.Linear | Conv1D) and modules[path] is not head]
+    # A list that is written for several families loses nothing if it covers all of this model's layers.
+    if unmatched and not all(_is_named(path, config.target_modules) for path in linear):
+        raise InputError(
+            f"target_modules names {', '.join(sorted(unmatched))}, and this model has no such layer that LoRA can "
+            f'adapt. Choose among {", ".join(dict.fromkeys(map(_own_name, linear)))}, or give "all-linear".'
+        )
+
+
+def _is_named(path: str, names: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def _tower_wrappers(model: PreTrainedModel, config: LoraConfig) -> list[str]:
+    """Return the LoRA targets in a vision or audio tower that wrap another layer, and so cannot be adapted.
+
+    A tower may give such wrappers the names that the language model gives its plain layers, such as q_proj.
+    """
+    wrappers = [
+        name
+        for prefix, tower in tower_modules(model).items()
+        for name, module in tower.named_modules(prefix=prefix)
+        if list(module.children()) and not isinstance(module, nn.MultiheadAttention)
+        if config.target_modules and check_target_module_exists(config, name)
+    ]
+    if wrappers:
+        log.warning(
+            f"LoRA cannot adapt {len(wrappers)} layers outside the language model, such as {wrappers[0]}. "
+            "They stay frozen."
+        )
+    return wrappers
+
+
+def _excluding(config: LoraConfig, names: list[str]) -> LoraConfig:
+    if not names:
+        return config
+    if isinstance(own := config.exclude_modules, str):
+        return replace(config, exclude_modules="|".join([own, *map(re.escape, names)]))
+    return replace(config, exclude_modules=[*(own or ()), *names])
+
+
 @torch.no_grad()
 def unadaptable_layers(model: PreTrainedModel) -> list[str]:
-    """The names of the linear layers that peft refuses or cannot reload, are no plain projection, or are bypassed."""
-    head = model.get_output_embeddings()  # "all-linear" leaves it out anyway
+    """Return the names of the linear layers on which LoRA would fail or have no effect, found by trials."""
+    head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head}
     # The trials must not change the adapter's random starting values.
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []), warnings.catch_warnings():
@@ -36,7 +129,7 @@ def _own_name(name: str) -> str:
 
 
 def _is_refused(model: PreTrainedModel, name: str) -> bool:
-    """True if peft will not adapt a layer of this name in this family. It is asked on a stand-in with that layer."""
+    """Return whether peft refuses to adapt a layer of this name in the model's family, by trying a stand-in."""
     stand_in: Any = nn.ModuleDict({"plain": nn.Linear(1, 1), "block": nn.Module()})
     stand_in.config = model.config
     stand_in.block.add_module(name, nn.Linear(1, 1))
@@ -48,7 +141,7 @@ def _is_refused(model: PreTrainedModel, name: str) -> bool:
 
 
 def _has_other_shapes(model: PreTrainedModel, name: str, layer: nn.Linear) -> bool:
-    """True for a model's own kind of layer to whose output LoRA's cannot be added, such as a grouped projection."""
+    """Return whether a linear layer's output has another shape than LoRA's, as a grouped projection's does."""
     parent = model.get_submodule(name.rpartition(".")[0])
     if type(layer).__module__ != type(parent).__module__:  # torch's, or a quantiser's
         return False
@@ -60,11 +153,7 @@ def _has_other_shapes(model: PreTrainedModel, name: str, layer: nn.Linear) -> bo
 
 
 def _lost_in_loading(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
-    """The layers whose saved adapters peft would not find again, because it takes them for an older checkpoint's."""
-    try:
-        from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
-    except ImportError:  # this version renames nothing
-        return set()
+    """Return the layers whose saved adapter weights peft would rename on loading, and then fail to find."""
     keys = {name: f"base_model.model.{name}.lora_A.weight" for name in names}
     saved = {key: torch.zeros(1, 1) for key in keys.values()}
     loaded = convert_peft_adapter_state_dict_for_transformers(model, LoraConfig(r=1), saved)
@@ -72,7 +161,7 @@ def _lost_in_loading(model: PreTrainedModel, names: Iterable[str]) -> set[str]:
 
 
 class _OperandWatcher(TorchFunctionMode):
-    """Notes the `id` of everything that goes into a computation."""
+    """Records the `id` of every argument of the torch operations that run while it is active."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,19 +171,19 @@ class _OperandWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if isinstance(result, Tensor):  # so not the question for a weight's dtype
+        if isinstance(result, Tensor):  # reading a weight's dtype is no use of its values
             self.operands.update(map(id, (*args, *(kwargs or {}).values())))
         return result
 
 
 def _bypassed(model: PreTrainedModel, layers: Sequence[nn.Linear]) -> set[nn.Linear]:
-    """The layers that a pass over some text never calls, though it computes with their weights."""
+    """Return the layers whose weights the model multiplies by itself, so that an adapter would never be called."""
     watcher, called = _OperandWatcher(), set[nn.Linear]()
     modes = {module: module.training for module in model.modules()}
     ids = torch.arange(TRIAL_TOKENS, device=model.device)[None] + model.config.get_text_config().vocab_size // 4
     # In training mode the answer would depend on the installed kernels, and a run could not move between machines.
     model.eval()
-    # A model without values may not run, and the start-up comparison reports one that cannot run at all.
+    # A model on the meta device may not run, and the start-up comparison reports one that cannot run at all.
     with ExitStack() as hooks, suppress(Exception), watcher:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.add(own)))
