@@ -19,7 +19,7 @@ from grouptune.engine.scoring.scorers import TreeScorer
 from grouptune.engine.startup.assembly import padded_path, tree_path
 from grouptune.engine.startup.probe import probe
 from grouptune.methods.grpo.batch import GrpoBatch
-from grouptune.methods.grpo.losses import Objective
+from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.protocol import Stopwatch
 from grouptune.models.head import Head
 from grouptune.models.policy import Policy, transformer_blocks
@@ -189,7 +189,7 @@ def logprobs(engine, episodes, temperature=1.0):
 
 
 def grpo_batch(episodes, weights, advantages, objective=None, temperature=1.0):
-    objective = objective or Objective()
+    objective = objective or ObjectiveSettings()
     return GrpoBatch(
         episodes=episodes, weights=weights, advantages=advantages, objective=objective, temperature=temperature
     )

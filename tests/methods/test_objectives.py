@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from grouptune.methods.grpo.advantages import group_advantages, tied, weighted_total
-from grouptune.methods.grpo.losses import LOSSES, Objective, kl_penalty, token_weights
+from grouptune.methods.grpo.losses import LOSSES, kl_penalty
+from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.sft.method import SftBatch
 from grouptune.models.weights import MasterWeights
 
@@ -73,8 +74,8 @@ def test_the_kl_penalty_is_finite_and_its_gradient_exact(gap, value):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_micro_batches_do_not_change_the_gradient(loss):
-    objective = Objective(loss, 0.1, ratio="sequence")
-    weights, advantages = token_weights(loss, LENGTHS, 16), torch.linspace(-1, 2, 8)
+    objective = ObjectiveSettings(loss=loss, beta=0.1, ratio="sequence")
+    weights, advantages = LOSSES[loss].token_weights(LENGTHS, 16), torch.linspace(-1, 2, 8)
 
     def split(*sizes, budget=1000):
         parts = [part.tolist() for part in torch.arange(8).split(sizes)]
@@ -94,10 +95,10 @@ def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
     model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: seen.extend(inputs[0][0].tolist())
     )
-    batch = tiny.grpo_batch(EPISODES, token_weights("dapo", LENGTHS, 16), advantages)
+    batch = tiny.grpo_batch(EPISODES, LOSSES["dapo"].token_weights(LENGTHS, 16), advantages)
     _, found = gradients(engine, batch)
     assert 7 not in seen  # the tied group's prompt
-    gradients(engine, replace(batch, objective=Objective(beta=0.1)), reference=another_model())
+    gradients(engine, replace(batch, objective=ObjectiveSettings(beta=0.1)), reference=another_model())
     assert 7 in seen  # it has a KL term
 
     by_token = advantages.repeat_interleave(LENGTHS).to(tiny.DEVICE)
@@ -108,14 +109,14 @@ def test_a_tied_group_is_skipped_but_stays_in_the_divisor():
 def test_sft_weighs_tokens_and_not_micro_batches():
     model = tiny.make_model()
     episodes = [tiny.episode([5], [9]), tiny.episode([6], [10, 11, 12])]
-    batch = SftBatch(episodes=episodes, weights=token_weights("dapo", torch.tensor([1, 3]), 0))
+    batch = SftBatch(episodes=episodes, weights=LOSSES["dapo"].token_weights(torch.tensor([1, 3]), 0))
     assert (batch.weights @ torch.tensor([4.0, 0.0]).double()).item() == 1.0
     loss, _ = gradients(tiny.engine(model, budget=1), batch)
     assert loss == pytest.approx(-tiny.stock_logprobs(model, episodes).mean().item(), abs=1e-5)
 
 
 def test_dropout_is_off_in_grpo_and_on_in_sft():
-    engine, weights = tiny.engine(tiny.make_model(attention_dropout=0.5)), token_weights("dapo", LENGTHS, 16)
+    engine, weights = tiny.engine(tiny.make_model(attention_dropout=0.5)), LOSSES["dapo"].token_weights(LENGTHS, 16)
     grpo, sft = (
         tiny.grpo_batch(EPISODES, weights, torch.linspace(-1, 2, 8)),
         SftBatch(episodes=EPISODES, weights=weights),

@@ -25,7 +25,17 @@ READERS = {
     **dict.fromkeys(["objective.reward_range", "objective.normalise_advantages"], ("rloo",)),
     **{
         f"objective.{key}": REINFORCING
-        for key in ("beta", "mask_truncated", "passes", "minibatches", "epsilon", "epsilon_high")
+        for key in (
+            "beta",
+            "mask_truncated",
+            "passes",
+            "minibatches",
+            "epsilon",
+            "epsilon_high",
+            "sampler_correction",
+            "sampler_weight_min",
+            "sampler_weight_max",
+        )
     },
     "preference": ("dpo",),
     **{f"preference.{key}": ("dpo", "kto") for key in ("loss", "beta", "reference")},

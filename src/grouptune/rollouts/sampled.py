@@ -50,6 +50,7 @@ class Rollouts:
         self._recipe, self._codec, self._context_length = recipe, codec, info.context_length
         self._stop_rules = StopRules(codec.stop_ids, [*recipe.sampling.stop, *codec.stop_strings], codec.decode)
         tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
+        self.importer = importer
         columns = [column for column in tables[0].columns if column in tables[-1].columns]
         columns += ["environments"] * bool(environment and environment.use)
         if recipe.extras.rollout:  # it may give the rewards any column

@@ -38,6 +38,8 @@ HONOURED = _names("""
     loss_type beta use_bias_correction_kl epsilon epsilon_high delta importance_sampling_level
     off_policy_mask_threshold sapo_temperature_pos sapo_temperature_neg
     vespo_k_pos vespo_k_neg vespo_lambda_pos vespo_lambda_neg disable_dropout
+    vllm_importance_sampling_correction vllm_importance_sampling_mode
+    vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_cap
     log_completions num_completions_to_print log_unique_prompts wandb_log_unique_prompts
 
     max_length max_seq_length truncation_mode dataset_text_field completion_only_loss assistant_only_loss
@@ -62,9 +64,7 @@ HONOURED = _names("""
 NOTICED = _names("""
     use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host
     vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
-    vllm_tensor_parallel_size vllm_importance_sampling_correction vllm_importance_sampling_mode
-    vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_cap
-    vllm_device vllm_dtype vllm_max_model_len vllm_enable_prefix_caching
+    vllm_tensor_parallel_size vllm_device vllm_dtype vllm_max_model_len vllm_enable_prefix_caching
     use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged
     cache_implementation use_cache ds3_gather_for_generation
     use_liger_kernel liger_kernel_config use_liger use_liger_loss

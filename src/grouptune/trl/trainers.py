@@ -97,7 +97,15 @@ class GRPOTrainer(Trainer):
         return self._recipe(self.args, self._model_settings, self._info.context_length), table
 
     def _recipe(self, args: GRPOConfig, model: Mapping[str, str], context_length: int | None) -> Recipe:
-        return grpo_recipe(args, model, self.reward_funcs, context_length, self.tools, self._pool)
+        return grpo_recipe(
+            args,
+            model,
+            self.reward_funcs,
+            context_length,
+            self.tools,
+            self._pool,
+            has_rollout_func=bool(self.rollout_func),
+        )
 
 
 def review_arguments(optimizers: tuple[Any, Any], **arguments: Any) -> None:

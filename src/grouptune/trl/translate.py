@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from grouptune.core.errors import InputError
-from grouptune.core.fields import LONGEST_WAIT, Schedule
+from grouptune.core.fields import LARGEST, LONGEST_WAIT, Schedule
 from grouptune.methods.grpo.losses import LOSSES
 from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
@@ -39,6 +39,7 @@ def grpo_recipe(
     tools: Sequence[Callable[..., Any]] = (),
     pool: Pool | None = None,
     objective: Mapping[str, Any] | None = None,
+    has_rollout_func: bool = False,
     **sections: Any,
 ) -> Recipe:
     """Another method that samples as GRPO does gives its own `sections`, and its changes to the `objective`."""
@@ -88,6 +89,7 @@ def grpo_recipe(
             "sapo_temperatures": (args.sapo_temperature_pos, args.sapo_temperature_neg),
             "vespo_k": (args.vespo_k_pos, args.vespo_k_neg),
             "vespo_lambda": (args.vespo_lambda_pos, args.vespo_lambda_neg),
+            **_sampler_correction(args, has_rollout_func),
             **(objective or {}),
         },
         run={
@@ -147,6 +149,26 @@ def shared_recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sec
     return load_recipe(
         {"output_dir": args.output_dir, "seed": args.seed, "data": data, "optimizer": optimizer, "run": run, **sections}
     )
+
+
+def _sampler_correction(args: GRPOConfig, has_rollout_func: bool) -> dict[str, Any]:
+    """Return the keys of [objective] that mean what the `vllm_importance_sampling_*` options do.
+
+    Left at their defaults, they apply only to the answers of a rollout function, since no vLLM samples here.
+    """
+    if not args.vllm_importance_sampling_correction:
+        return {"sampler_correction": "none"}
+    cap, highest = args.vllm_importance_sampling_cap, args.vllm_importance_sampling_clip_max
+    options = (
+        args.vllm_importance_sampling_mode,
+        args.vllm_importance_sampling_clip_min,
+        highest if cap is None else cap,
+    )
+    if options == ("sequence_mask", None, 3.0) and not (args.use_vllm and has_rollout_func):
+        return {}
+    mode, lowest, highest = options
+    highest = LARGEST if highest is None else highest
+    return {"sampler_correction": mode, "sampler_weight_min": lowest, "sampler_weight_max": highest}
 
 
 def _generation_batch(args: GRPOConfig) -> tuple[int, int]:

@@ -180,7 +180,9 @@ class TreeScorer(Scorer):
             [image for episode in episodes for image in episode.images],
             patches=replays,
         )
-        return _predicting(self.policy.backend, features, tree.predictors, are_samplers=bool(replays))
+        # An episode without a version has log-probs from outside, even if this sampler computed its tokens.
+        are_samplers = bool(replays) and all(episode.weights_version is not None for episode in episodes)
+        return _predicting(self.policy.backend, features, tree.predictors, are_samplers)
 
     def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
         runs = pack_tree(episodes, lambda *_: None).runs

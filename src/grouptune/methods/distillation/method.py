@@ -14,7 +14,7 @@ from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.engine.scoring.scorers import TokenScores
 from grouptune.methods.distillation.batch import DistillationBatch
-from grouptune.methods.grpo.losses import token_weights
+from grouptune.methods.grpo.losses import LOSSES
 from grouptune.methods.grpo.metrics import answer_metrics, conversation_metrics, reward_metrics
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Batch, Engine, Evaluation, Ranks, Stopwatch
 from grouptune.methods.sft.method import EVAL_ROWS_AT_ONCE, Sft
@@ -133,8 +133,8 @@ def _batch(recipe: Recipe, engine: Engine, episodes: Sequence[Episode]) -> Disti
     assert engine.frozen_scorer is not None
     return DistillationBatch(
         episodes=episodes,
-        weights=token_weights(
-            "dapo", torch.tensor([len(episode.loss_positions) for episode in episodes]), max_tokens=0
+        weights=LOSSES["dapo"].token_weights(
+            torch.tensor([len(episode.loss_positions) for episode in episodes]), max_tokens=0
         ),
         temperature=recipe.sampling.temperature,
         teacher=engine.frozen_scorer,

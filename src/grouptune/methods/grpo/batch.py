@@ -1,82 +1,147 @@
 """GRPO's loss on one batch, and the statistics of its update, under TRL's names where it has one."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from grouptune.core.state import Metrics
 from grouptune.engine.scoring.scorers import sampled_logprobs
-from grouptune.methods.grpo.losses import Objective, Tokens, importance_ratio, kl_penalty, policy_loss
-from grouptune.methods.protocol import Batch, MicroBatch, Record
+from grouptune.methods.grpo.losses import (
+    LOSSES,
+    PolicyLoss,
+    Tokens,
+    importance_ratio,
+    kl_penalty,
+    raw_sampler_weights,
+    sampler_weights,
+)
+from grouptune.methods.grpo.settings import ObjectiveSettings
+from grouptune.methods.protocol import Batch, Engine, MicroBatch, Record
 
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoBatch(Batch):
+    """The sampled episodes of one update, with an advantage for each, and the policy loss on them.
+
+    A token has three log-probs. The sampler's is in its episode, the old one is here, and the current one comes with
+    each micro-batch. In the first update after sampling the old ones equal the current ones, so none are stored.
+    """
+
     uses_dropout = False  # it would make the scorer disagree with the sampler
     advantages: Tensor  # [episodes]
-    objective: Objective
+    objective: ObjectiveSettings
+    custom_loss: PolicyLoss | None = None
+    old_logprobs: Mapping[int, Tensor] | None = None  # by the episode's index, on the CPU
 
     def trained(self) -> list[int]:
-        """Without a KL term, an advantage of 0 gives no gradient. Such an episode still counts in the weights."""
-        if self.objective.beta or self.diagnostics:
+        """Return the indices of the episodes that have a gradient. An advantage of 0 alone gives none."""
+        if self.old_logprobs is not None:  # in the micro-batches that gave those, the rounding is the same too
+            return [index for index in self.unmasked() if index in self.old_logprobs]
+        if self.objective.beta or self.diagnostics or self.custom_loss:
             return self.unmasked()
         return [index for index in self.unmasked() if self.advantages[index] != 0]
 
+    def with_old_logprobs(self, engine: Engine) -> Self:
+        """Return the batch with the log-probs that the present weights give, as its old ones for later updates."""
+        if self.old_logprobs is not None:
+            return self
+        return replace(self, old_logprobs=self.logprobs_of(engine, self.trained()))
+
+    def logprobs_of(self, engine: Engine, places: Sequence[int], as_reference: bool = False) -> dict[int, Tensor]:
+        """Score the episodes at these indices without gradients, by the policy or by its reference."""
+        episodes = [self.episodes[place] for place in places]
+        owners = [self.sampled_by[place] for place in places] if any(item.images for item in episodes) else []
+        scored = engine.read_each(
+            lambda scorer, part: scorer.score(part, self.temperature),
+            episodes,
+            owners=owners,
+            as_reference=as_reference,
+        )
+        return {place: scores.logprobs for place, scores in zip(places, scored, strict=True)}
+
     def loss(self, part: MicroBatch) -> Record:
-        episodes, logprobs = [self.episodes[index] for index in part.members], part.scores.logprobs
-        lengths = torch.tensor([len(episode.loss_positions) for episode in episodes])
-        sampled = sampled_logprobs(episodes, logprobs.device)
-        # On the weights that sampled, the ratio is exactly 1, whatever the sampler's rounding was.
-        old = logprobs.detach() if part.is_on_policy else sampled
-        episode_of = torch.repeat_interleave(lengths).to(logprobs.device)
-        tokens = Tokens(logprobs, old, self.by_token(self.advantages, part), episode_of)
-        losses = self._policy_losses(part, policy_loss(tokens, self.objective))
-        record = {"lengths": lengths, "logprobs": logprobs, "advantages": tokens.advantages}
-        record["ratio"] = importance_ratio(tokens, self.objective)
-        if part.is_on_policy and not part.scores.are_samplers:
-            record["sampler_error"] = (old - sampled).abs()
+        tokens, objective = self._tokens(part), self.objective
+        losses = self._masked(part, (self.custom_loss or LOSSES[str(objective.loss)])(tokens, objective))
+        record = {"lengths": torch.tensor(tokens.lengths), "logprobs": tokens.logprobs, "advantages": tokens.advantages}
+        record |= {"ratio": importance_ratio(tokens, objective), **self._sampler_record(part, tokens)}
         if part.scores.entropies is not None:
             record["entropy"] = part.scores.entropies
         if part.reference:
-            record["reference"] = part.reference.logprobs
-            record["kl"] = kl_penalty(logprobs, old, part.reference.logprobs, self.objective.kl_times_ratio)
-            losses = losses + self.objective.beta * record["kl"]
+            record["reference"] = reference = part.reference.logprobs
+            record["kl"] = kl_penalty(tokens.logprobs, tokens.old_logprobs, reference, objective.kl_times_ratio)
+            losses = losses + objective.beta * record["kl"]
         if part.reference and part.reference.entropies is not None:
             record["reference_entropy"] = part.reference.entropies
         return record | {"loss": losses * self.by_token(self.weights, part)}
 
-    def _policy_losses(self, part: MicroBatch, losses: Tensor) -> Tensor:
-        """A subclass may mask the tokens' losses, before the KL penalty is added."""
-        return losses
-
     def update_metrics(self, record: Record) -> Metrics:
-        metrics = {"kl": record["kl"].mean().item()} if "kl" in record else {}
-        if "sampler_error" in record:
-            metrics["sampling/sampling_logp_difference/mean"] = record["sampler_error"].mean().item()
-            metrics["sampling/sampling_logp_difference/max"] = record["sampler_error"].max().item()
-        if self.objective.loss not in ("sapo", "vespo"):  # these two do not clip
-            metrics |= self._clipping(record)
+        metrics = sampler_metrics(record) | ({"kl": record["kl"].mean().item()} if "kl" in record else {})
+        if self.objective.loss not in ("sapo", "vespo") and not self.custom_loss:  # which do not clip
+            metrics |= self._clip_metrics(record)
         if self.diagnostics:
             metrics |= _diagnostics(record) | {"clip_ratio": metrics.get("clip_ratio/region_mean", 0.0)}
         return metrics
 
     def saved(self) -> dict[str, Any]:
-        return super().saved() | {"advantages": self.advantages.tolist()}
+        old = self.old_logprobs or {}
+        by_episode = [old[index].tolist() if index in old else None for index in range(len(self.episodes))]
+        return super().saved() | {"advantages": self.advantages.tolist(), "old_logprobs": by_episode}
 
-    def _clipping(self, record: Record) -> Metrics:
-        ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.bounds
-        counted = [len(item.loss_positions) for item, weight in zip(self.episodes, self.weights, strict=True) if weight]
+    def _tokens(self, part: MicroBatch) -> Tokens:
+        """Gather the log-probs and the advantage of each trained token in a micro-batch."""
+        episodes, current = [self.episodes[index] for index in part.members], part.scores.logprobs
+        lengths, old = [len(episode.loss_positions) for episode in episodes], current.detach()
+        if stored := self.old_logprobs:  # the load-balancing loss also computes tied groups, which have none stored
+            pairs = zip(part.members, old.cpu().split(lengths), strict=True)
+            old = torch.cat([stored.get(index, own) for index, own in pairs]).to(current.device)
+        reference = part.reference.logprobs if part.reference else None
+        sampler = sampled_logprobs(episodes, current.device)
+        return Tokens(current, old, sampler, reference, self.by_token(self.advantages, part), lengths)
+
+    def _masked(self, part: MicroBatch, losses: Tensor) -> Tensor:
+        """Return the tokens' policy losses unchanged. A subclass may zero some, before the KL penalty is added."""
+        return losses
+
+    def _sampler_record(self, part: MicroBatch, tokens: Tokens) -> Record:
+        """Return how far the sampler's log-probs are from the old ones, and the weights that correct for it."""
+        record = {} if part.scores.are_samplers else {"sampler_gap": (tokens.old_logprobs - tokens.sampler_logprobs)}
+        if self.objective.sampler_correction in ("none", "auto"):
+            return record
+        weights = torch.stack([each(tokens, self.objective) for each in (raw_sampler_weights, sampler_weights)], -1)
+        if self.objective.sampler_correction.startswith("sequence"):
+            weights = weights[torch.tensor(tokens.lengths).cumsum(0) - 1]
+        return record | {"sampler_weights": weights}
+
+    def _clip_metrics(self, record: Record) -> Metrics:
+        """Return the shares of tokens whose ratio was clipped, or of answers where an answer has one ratio."""
+        ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.clip_range
+        counted = [len(self.episodes[index].loss_positions) for index in self.unmasked()]
         lengths = record["lengths"].repeat_interleave(record["lengths"])
-        # A share of the tokens or, where an answer has one ratio, of the answers.
         shares = 1 / (lengths * len(counted)) if self.objective.ratio == "sequence" else 1 / sum(counted)
         low = (((ratio < lowest) & (advantages < 0)) * shares).sum().item()
         high = (((ratio > highest) & (advantages > 0)) * shares).sum().item()
         return {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low + high}
 
 
+def sampler_metrics(record: Record) -> Metrics:
+    """Summarise the gap between the sampler's and the old log-probs, and the importance weights, under TRL's names."""
+    metrics = {}
+    if "sampler_gap" in record:
+        gap = record["sampler_gap"].abs()
+        metrics = {"sampling_logp_difference/mean": gap.mean(), "sampling_logp_difference/max": gap.max()}
+    if "sampler_weights" in record:
+        raw, bounded = record["sampler_weights"].T
+        metrics["frac_modified_importance_sampling_ratio"] = (raw != bounded).double().mean()
+        for name, values in (("raw_importance_sampling_ratio", raw), ("importance_sampling_ratio", bounded)):
+            metrics |= {f"{name}/min": values.min(), f"{name}/mean": values.mean(), f"{name}/max": values.max()}
+    return {f"sampling/{name}": value.item() for name, value in metrics.items()}
+
+
 def _diagnostics(record: Record) -> Metrics:
+    """Return the perplexity, entropy and KL estimates that `run.diagnostics` adds to the log."""
     logprobs = record["logprobs"]
     series = {"ppl": -logprobs, "entropy_loss": -record["entropy"]}
     if "reference" in record:

@@ -51,7 +51,7 @@ class EntropyBatch(GrpoBatch):
     def _present_entropies(self, engine: Engine, places: Sequence[int]) -> list[Tensor]:
         """The sampler's, if the weights are still those that sampled. Otherwise they cost a pass."""
         episodes = [self.episodes[place] for place in places]
-        if all(episode.weights_version == engine.weights_version for episode in episodes):
+        if self.old_logprobs is None:
             return [torch.tensor(episode.entropies) for episode in episodes]
         owners = [self.sampled_by[place] for place in places] if self.sampled_by else []
         scored = engine.read_each(
@@ -78,7 +78,7 @@ class EntropyBatch(GrpoBatch):
         bonus = self.bonus_weight * entropies * kept
         return record | {"loss": record["loss"] - bonus, "policy_loss": record["loss"], BONUS_ENTROPY: entropies[kept]}
 
-    def _policy_losses(self, part: MicroBatch, losses: Tensor) -> Tensor:
+    def _masked(self, part: MicroBatch, losses: Tensor) -> Tensor:
         return losses * self._kept(part)
 
     def _kept(self, part: MicroBatch) -> Tensor:

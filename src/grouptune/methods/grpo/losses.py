@@ -1,90 +1,108 @@
-"""Policy losses. A step's loss is the sum over its tokens of weight x token loss.
+"""The policy losses. A step's loss is the sum over its tokens of each token's weight times its loss.
 
 The weights are computed from the whole step before it is split, so the losses of micro-batches simply add.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from grouptune.methods.grpo.settings import ObjectiveSettings
 
 MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
-class Objective:
-    loss: str = "dapo"
-    beta: float = 0.0
-    kl_times_ratio: bool = True
-    ratio: str = "token"
-    epsilon: float = 0.2
-    epsilon_high: float | None = None
-    delta: float | None = None
-    off_policy_threshold: float | None = None
-    # Each pair is for positive advantages, then for negative ones.
-    sapo_temperatures: tuple[float, float] = (1.0, 1.05)
-    vespo_k: tuple[float, float] = (2.0, 3.0)
-    vespo_lambda: tuple[float, float] = (3.0, 2.0)
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """The importance ratio's clip range. CISPO's `epsilon_high` is the bound itself, not its distance from 1."""
-        if self.loss == "cispo":
-            return 0.0, 5.0 if self.epsilon_high is None else self.epsilon_high
-        return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
-
-
-@dataclass(frozen=True)
 class Tokens:
-    """Per-token inputs of the loss, for the loss tokens of some whole episodes. Each field is [tokens]."""
+    """The inputs of a policy loss. Each tensor has one value for each trained token of some whole episodes."""
 
-    logprobs: Tensor
-    old_logprobs: Tensor  # under the policy that sampled them
+    logprobs: Tensor  # the current ones, which have the gradient
+    old_logprobs: Tensor  # the scorer's, before the batch's first update
+    sampler_logprobs: Tensor  # under the distribution that the tokens were drawn from
+    reference_logprobs: Tensor | None
     advantages: Tensor
-    episode: Tensor  # counts from 0
+    lengths: Sequence[int]  # of the episodes
 
     @property
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.old_logprobs
 
+    @cached_property
+    def _episode(self) -> Tensor:
+        return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.logprobs.device)
+
     def episode_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum of `values` over its episode: [tokens] -> [tokens]."""
-        return torch.zeros_like(values).index_add(0, self.episode, values)[self.episode]
+        """Return, for each token, the sum of `values` over that token's episode."""
+        return torch.zeros_like(values).index_add(0, self._episode, values)[self._episode]
 
     def episode_mean(self, values: Tensor) -> Tensor:
+        """Return, for each token, the mean of `values` over that token's episode."""
         return self.episode_sum(values) / self.episode_sum(torch.ones_like(values))
 
     def by_sign(self, pair: tuple[float, float]) -> Tensor:
+        """Return the pair's first value for tokens with a positive advantage, and its second for the others."""
         return torch.where(self.advantages > 0, *pair)
 
 
-def _clipped(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """PPO's clipped loss (Schulman et al., 2017, arXiv:1707.06347). `delta` also caps a bad answer's ratio."""
+def importance_ratio(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return each token's current probability over its old one, or that ratio's geometric mean over its answer.
+
+    The second is GSPO's (Zheng et al., 2025, arXiv:2507.18071).
+    """
+    return torch.exp(tokens.log_ratio if objective.ratio == "token" else tokens.episode_mean(tokens.log_ratio))
+
+
+def raw_sampler_weights(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return each token's old probability over the sampler's, or its whole answer's, before any bound is applied."""
+    gap = tokens.old_logprobs - tokens.sampler_logprobs
+    by_answer = objective.sampler_correction.startswith("sequence")
+    return (tokens.episode_sum(gap) if by_answer else gap).clamp(max=MAX_LOG_RATIO).exp()
+
+
+def sampler_weights(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return each token's bounded importance weight, which corrects for a sampler that differs from the scorer."""
+    if objective.sampler_correction in ("none", "auto"):  # a method replaces "auto" where a correction is needed
+        return torch.ones_like(tokens.old_logprobs)
+    raw = raw_sampler_weights(tokens, objective)
+    bounded = raw.clamp(objective.sampler_weight_min, objective.sampler_weight_max)
+    return bounded * (bounded == raw) if objective.sampler_correction.endswith("mask") else bounded
+
+
+def _clipped(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return PPO's clipped loss for each token (Schulman et al., 2017, arXiv:1707.06347)."""
+    ratio = importance_ratio(tokens, objective)
     capped = ratio if objective.delta is None else ratio.clamp(max=objective.delta)
-    return -torch.minimum(capped * tokens.advantages, ratio.clamp(*objective.bounds) * tokens.advantages)
+    return -torch.minimum(capped * tokens.advantages, ratio.clamp(*objective.clip_range) * tokens.advantages)
 
 
-def _cispo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """CISPO: clips the importance weight and keeps every token's gradient (MiniMax, 2025, arXiv:2506.13585)."""
-    return -ratio.clamp(*objective.bounds).detach() * tokens.advantages * tokens.logprobs
+def _cispo(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return the CISPO loss, which clips the ratio but keeps every token's gradient (arXiv:2506.13585)."""
+    weight = importance_ratio(tokens, objective).clamp(*objective.clip_range).detach()
+    return -weight * tokens.advantages * tokens.logprobs
 
 
-def _sapo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """SAPO: a smooth sigmoid gate in place of the clip (Gao et al., 2025, arXiv:2511.20347)."""
-    temperature = tokens.by_sign(objective.sapo_temperatures)
+def _sapo(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return the SAPO loss, which has a smooth sigmoid gate in place of PPO's clip (arXiv:2511.20347)."""
+    ratio, temperature = importance_ratio(tokens, objective), tokens.by_sign(objective.sapo_temperatures)
     return -4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * tokens.advantages
 
 
-def _vespo(tokens: Tokens, ratio: Tensor, objective: Objective) -> Tensor:
-    """VESPO: weighs an answer by w^k exp(lambda (1 - w)), where w is its sequence ratio (arXiv:2602.10693)."""
-    log_w = tokens.episode_sum(tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO))
-    log_w = log_w.clamp(math.log(1e-8), MAX_LOG_RATIO)
-    weight = torch.exp(
-        tokens.by_sign(objective.vespo_k) * log_w - tokens.by_sign(objective.vespo_lambda) * log_w.expm1()
-    )
-    return -weight * tokens.advantages * tokens.logprobs
+def _vespo(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+    """Return the VESPO loss, which weights an answer by w^k exp(lambda (1 - w)) (arXiv:2602.10693).
+
+    w is the product of the answer's ratios and sampler weights. A token whose weight is masked is left out.
+    """
+    correction, lowest = sampler_weights(tokens, objective), math.log(1e-8)
+    is_kept = correction > 0
+    log_w = tokens.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO) + correction.log().clamp(min=lowest)
+    log_w = tokens.episode_sum(log_w * is_kept).clamp(lowest, MAX_LOG_RATIO)
+    log_weight = tokens.by_sign(objective.vespo_k) * log_w - tokens.by_sign(objective.vespo_lambda) * log_w.expm1()
+    return -log_weight.exp() * is_kept * tokens.advantages * tokens.logprobs
 
 
 # Each takes the episodes' lengths and the cap on them, and gives what divides each episode's summed loss.
@@ -104,42 +122,45 @@ def _summed(lengths: Tensor, max_tokens: int) -> Tensor:
     return torch.full_like(lengths, len(lengths))
 
 
-LOSSES: dict[str, tuple[Callable[[Tokens, Tensor, Objective], Tensor], Callable[[Tensor, int], Tensor]]] = {
-    "grpo": (_clipped, _per_answer),  # Shao et al., 2024, arXiv:2402.03300
-    "dapo": (_clipped, _per_token),  # Yu et al., 2025, arXiv:2503.14476
-    "bnpo": (_clipped, _per_token),  # TRL's name for the same within one update
-    "dr_grpo": (_clipped, _per_cap),  # Liu et al., 2025, arXiv:2503.20783
-    "luspo": (_clipped, _summed),  # arXiv:2602.05261
-    "cispo": (_cispo, _per_token),
-    "sapo": (_sapo, _per_answer),
-    "vespo": (_vespo, _per_token),
+class PolicyLoss(NamedTuple):
+    """A policy loss consists of a formula for each token, and a rule for what the sum is divided by."""
+
+    of_tokens: Callable[[Tokens, ObjectiveSettings], Tensor]
+    divisor: Callable[[Tensor, int], Tensor] = _per_token
+
+    def token_weights(self, lengths: Tensor, max_tokens: int) -> Tensor:
+        """Return the weight that the tokens of each episode have in the step's loss. A length of 0 gets no weight."""
+        return torch.where(lengths > 0, 1 / self.divisor(lengths.double(), max_tokens), 0.0)
+
+    def __call__(self, tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
+        """Return each token's loss, after the correction for the sampler and the mask for off-policy answers."""
+        losses = self.of_tokens(tokens, objective)
+        if self.of_tokens is not _vespo:  # which has the weights in its own formula
+            losses = losses * sampler_weights(tokens, objective)
+        if objective.off_policy_threshold is None:
+            return losses
+        # Drop bad answers that the policy has already left behind (DeepSeek-V3.2, arXiv:2512.02556).
+        drift = tokens.episode_mean(tokens.sampler_logprobs - tokens.logprobs.detach())
+        return losses.masked_fill((drift > objective.off_policy_threshold) & (tokens.advantages < 0), 0.0)
+
+
+LOSSES = {
+    "grpo": PolicyLoss(_clipped, _per_answer),  # Shao et al., 2024, arXiv:2402.03300
+    "dapo": PolicyLoss(_clipped),  # Yu et al., 2025, arXiv:2503.14476
+    "bnpo": PolicyLoss(_clipped),  # TRL's name for the same within one update
+    "dr_grpo": PolicyLoss(_clipped, _per_cap),  # Liu et al., 2025, arXiv:2503.20783
+    "luspo": PolicyLoss(_clipped, _summed),  # arXiv:2602.05261
+    "cispo": PolicyLoss(_cispo),
+    "sapo": PolicyLoss(_sapo, _per_answer),
+    "vespo": PolicyLoss(_vespo),
 }
 
 
-def token_weights(loss: str, lengths: Tensor, max_tokens: int) -> Tensor:
-    """[episodes]: the weight of each token of each episode. A length of 0 masks an episode."""
-    return torch.where(lengths > 0, 1 / LOSSES[loss][1](lengths.double(), max_tokens), 0.0)
-
-
-def importance_ratio(tokens: Tokens, objective: Objective) -> Tensor:
-    """[tokens]: each token's ratio, or its answer's geometric mean (GSPO: Zheng et al., 2025, arXiv:2507.18071)."""
-    return torch.exp(tokens.log_ratio if objective.ratio == "token" else tokens.episode_mean(tokens.log_ratio))
-
-
-def policy_loss(tokens: Tokens, objective: Objective) -> Tensor:
-    losses = LOSSES[objective.loss][0](tokens, importance_ratio(tokens, objective), objective)
-    if objective.off_policy_threshold is None:
-        return losses
-    # Drop bad answers that the policy has already left behind (DeepSeek-V3.2, arXiv:2512.02556).
-    drifted = tokens.episode_mean(-tokens.log_ratio.detach()) > objective.off_policy_threshold
-    return losses.masked_fill(drifted & (tokens.advantages < 0), 0.0)
-
-
 def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor, times_ratio: bool = True) -> Tensor:
-    """Schulman's k3 estimate, exp(d) - d - 1 with d = reference - policy, times the token's ratio.
+    """Return each token's KL penalty: Schulman's k3 estimate exp(d) - d - 1, with d = reference - policy.
 
-    Multiplied out, the exponential term is exp(reference - old), which has no gradient. Capping it
-    keeps the loss finite and leaves the gradient, -ratio x d, exact.
+    With `times_ratio` it is multiplied by the token's ratio. The exponential term is then exp(reference - old), which
+    has no gradient. Capping it keeps the loss finite and leaves the gradient, -ratio x d, exact.
     """
     gap = reference_logprobs - logprobs
     if not times_ratio:

@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -23,8 +22,9 @@ from grouptune.engine.scoring.scorers import TokenScores, sampled_logprobs
 from grouptune.methods.grpo.advantages import group_advantages, spread, standardised_total, tied, weighted_total
 from grouptune.methods.grpo.baselines import reward_baselines
 from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.methods.grpo.custom import CustomAdvantages, CustomLoss
 from grouptune.methods.grpo.entropy import EntropyBatch
-from grouptune.methods.grpo.losses import Objective, token_weights
+from grouptune.methods.grpo.losses import LOSSES, PolicyLoss
 from grouptune.methods.grpo.metrics import (
     answer_metrics,
     conversation_metrics,
@@ -46,6 +46,7 @@ USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since obs
 
 class Grpo:
     uses_sampler = True
+    batch_type = GrpoBatch
 
     def __init__(
         self,
@@ -66,25 +67,42 @@ class Grpo:
         self.longest_episode = self._rollouts.longest_prompt + after_prompt
         self.vocabulary: int | None = max(codec.tokenizer.get_vocab().values()) + 1
         self._temperature = recipe.sampling.temperature
-        self._objective = Objective(
-            **{field.name: getattr(recipe.objective, field.name) for field in fields(Objective)}
-        )
-        self.updates = recipe.objective.passes * recipe.objective.minibatches
-        self.uses_reference = recipe.objective.beta > 0
+        objective, importer = recipe.objective, self._rollouts.importer
+        if objective.sampler_correction == "auto" and recipe.extras.rollout:
+            objective = objective.model_copy(update={"sampler_correction": "token_truncate"})
+        self._objective = objective
+        self.updates = objective.passes * objective.minibatches
+        self.uses_reference, self._custom_loss = objective.beta > 0, None
+        if not (isinstance(objective.loss, str) and objective.loss in LOSSES):
+            function = CustomLoss(objective.loss, importer)
+            self._custom_loss = PolicyLoss(function)
+            self.uses_reference |= "reference_logprobs" in function.parameters
+        self._loss = self._custom_loss or LOSSES[str(objective.loss)]
+        self._custom_advantages = CustomAdvantages(objective.advantages, importer) if objective.advantages else None
 
     def collect(
         self, engine: Engine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         with engine.sampling() as sampler:
-            batches = self._collect(sampler, draws, state, watch)
-        if not self._recipe.extras.rollout:
-            return batches
-        with watch.stage("sample"):
-            distinct = batches[: self._recipe.objective.minibatches]
-            scored = [rescored(engine, batch.episodes, self._temperature) for batch in distinct]
-        entropy = fmean(value for episodes in scored for episode in episodes for value in episode.entropies)
-        batches[0] = replace(batches[0], metrics=batches[0].metrics | {"entropy": entropy})
-        return [replace(batch, episodes=episodes) for batch, episodes in zip(batches, cycle(scored))]
+            groups, drawn, metrics = self._draw_groups(sampler, draws, state, watch)
+        if self._recipe.extras.rollout:
+            with watch.stage("sample"):
+                scored = iter(rescored(engine, [e for group in groups for e in group.episodes], self._temperature))
+            groups = [replace(group, episodes=[next(scored) for _ in group.episodes]) for group in groups]
+            metrics["entropy"] = fmean(value for group in groups for e in group.episodes for value in e.entropies)
+        batches, own_metrics = self._minibatches(engine, groups, watch)
+        if self._recipe.run.diagnostics:
+            metrics |= self._diagnostics(drawn[0], metrics, torch.cat([batch.advantages for batch in batches]))
+        samples, by_row = [group.saved for group in groups], self._rewards_by_row(drawn)
+        first = replace(
+            batches[0], old_logprobs=None, metrics=metrics | own_metrics, samples=samples, rewards_by_row=by_row
+        )
+        if self.updates == 1:
+            return [first]
+        is_reused = self._objective.passes > 1
+        with watch.stage("reference"):
+            batches = [batch.with_old_logprobs(engine) if n or is_reused else batch for n, batch in enumerate(batches)]
+        return [first, *(batches * self._objective.passes)[1:]]
 
     @property
     def rollouts(self) -> Rollouts:
@@ -93,7 +111,8 @@ class Grpo:
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         weights, advantages = (torch.tensor(saved[key], dtype=torch.float64) for key in ("weights", "advantages"))
-        return self._batch(episodes, weights, advantages)
+        old = {place: torch.tensor(own) for place, own in enumerate(saved["old_logprobs"]) if own is not None}
+        return replace(self._batch(episodes, weights, advantages), old_logprobs=old)
 
     def late_in_training(self) -> "Grpo":
         """A policy that has learned is surer, and answers that are alike cost less."""
@@ -101,9 +120,9 @@ class Grpo:
         surer._temperature *= SURER
         return surer
 
-    def _collect(
+    def _draw_groups(
         self, sampler: Sampler, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
-    ) -> list[GrpoBatch]:
+    ) -> tuple[list[Group], list[Rollout], Metrics]:
         assert self._train is not None
         settings, step = self._recipe.objective, state.global_step + 1
         run = partial(self._rollouts.run, size=self._recipe.sampling.group_size, temperature=self._temperature)
@@ -123,13 +142,13 @@ class Grpo:
             drawn.append(more)
         if settings.resample_tries:
             metrics |= {"resampled_groups": resampled, "frac_tied_after_resampling": sum(is_tied) / len(groups)}
+        return groups, drawn, metrics
 
-        advantages = self._advantages(groups)
-        if self._recipe.run.diagnostics:
-            metrics |= self._diagnostics(first, metrics, advantages)
-        batches = self._batches(groups, advantages)
-        samples, by_row = [group.saved for group in groups], self._rewards_by_row(drawn)
-        return [replace(batches[0], metrics=metrics, samples=samples, rewards_by_row=by_row), *batches[1:]]
+    def _minibatches(
+        self, engine: Engine, groups: Sequence[Group], watch: Stopwatch
+    ) -> tuple[list[GrpoBatch], Metrics]:
+        """Return the batches of one pass over the groups, and any metrics that came with their advantages."""
+        return self._split(groups, self._advantages(groups)), {}
 
     def _rewards_by_row(self, drawn: Sequence[Rollout]) -> list[GroupRewards]:
         """Empty if rows never come back, or are only placeholders for an environment's seeds."""
@@ -179,11 +198,15 @@ class Grpo:
         assert self._held_out is not None
         episodes, temperature = [e for group in groups for e in group.episodes], self._recipe.sampling.eval_temperature
         if self._recipe.extras.rollout:
-            episodes = rescored(engine, episodes, temperature)
+            episodes = rescored(engine, [replace(e, logprobs=()) for e in episodes], temperature)
         entropy = {"entropy": fmean([value for episode in episodes for value in episode.entropies] or [0.0])}
-        weights = token_weights(self._objective.loss, self._lengths(episodes), self._recipe.max_episode_tokens)
+        weights = self._loss.token_weights(self._lengths(episodes), self._recipe.max_episode_tokens)
         batch = GrpoBatch(
-            episodes=episodes, weights=weights, advantages=self._advantages(groups), objective=self._objective
+            episodes=episodes,
+            weights=weights,
+            advantages=self._advantages(groups),
+            objective=self._objective,
+            custom_loss=self._custom_loss,
         )
         if not (counted := [episodes[place] for place in batch.unmasked()]):
             return {"loss": 0.0, **entropy}
@@ -223,35 +246,40 @@ class Grpo:
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         settings, weights = self._recipe.objective, self._rollouts.reward_weights
         rewards = torch.stack([group.rewards for group in groups])
+        if self._custom_advantages:
+            by_name = dict(zip(self._rollouts.rewards, rewards.unbind(-1), strict=True))
+            lengths = torch.tensor([[len(episode.loss_positions) for episode in group.episodes] for group in groups])
+            return self._custom_advantages(weighted_total(rewards, weights), by_name, lengths).flatten()
         if settings.standardise_each_reward:
             return group_advantages(standardised_total(rewards, weights), "batch", settings.baseline).flatten()
         return group_advantages(weighted_total(rewards, weights), settings.scale_rewards, settings.baseline).flatten()
 
-    def _batches(self, groups: Sequence[Group], advantages: Tensor) -> list[GrpoBatch]:
-        """One for each update that these groups serve."""
+    def _split(self, groups: Sequence[Group], advantages: Tensor) -> list[GrpoBatch]:
+        """Cut the groups' episodes into the minibatches of one pass."""
         settings = self._recipe.objective
         episodes = [episode for group in groups for episode in group.episodes]
         workers = [group.worker for group in groups for _ in group.episodes]
         lengths = self._lengths(episodes)
-        weights = token_weights(settings.loss, lengths, self._recipe.max_episode_tokens) * settings.minibatches
+        weights = self._loss.token_weights(lengths, self._recipe.max_episode_tokens) * settings.minibatches
         # Rows are in a random order already, and cutting between groups keeps their prompts shared.
         batches = []
         for part in np.array_split(np.arange(len(episodes)), settings.minibatches):
             if settings.loss == "bnpo":
-                weights[part] = token_weights("bnpo", lengths[part], self._recipe.max_episode_tokens)
+                weights[part] = self._loss.token_weights(lengths[part], self._recipe.max_episode_tokens)
             own, by = [episodes[index] for index in part], [workers[index] for index in part]
             batches.append(replace(self._batch(own, weights[part], advantages[part]), sampled_by=by))
-        return batches * settings.passes
+        return batches
 
     def _batch(self, episodes: Sequence[Episode], weights: Tensor, advantages: Tensor) -> GrpoBatch:
         extras = self._recipe.extras
         uses_entropy = extras.has_entropy_bonus or extras.top_entropy_quantile < 1
-        kind: Callable[..., GrpoBatch] = partial(EntropyBatch, settings=extras) if uses_entropy else GrpoBatch
+        kind: Callable[..., GrpoBatch] = partial(EntropyBatch, settings=extras) if uses_entropy else self.batch_type
         return kind(
             episodes=episodes,
             weights=weights,
             advantages=advantages,
             objective=self._objective,
+            custom_loss=self._custom_loss,
             temperature=self._temperature,
             diagnostics=self._recipe.run.diagnostics,
         )

@@ -19,7 +19,7 @@ from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.supervised import SupervisedExamples, pack
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.baselines import baselines_are_due
-from grouptune.methods.grpo.losses import token_weights
+from grouptune.methods.grpo.losses import LOSSES
 from grouptune.methods.protocol import (
     IMAGE_ROWS_AT_ONCE,
     Batch,
@@ -125,7 +125,7 @@ class Sft:
         if not episodes:  # generated rows are not all checked beforehand
             raise RowError(f"step {state.global_step + 1} has nothing to train on within {self._max_length} tokens")
         lengths = torch.tensor([len(episode.loss_positions) for episode in episodes])
-        weights = token_weights("dapo", lengths, max_tokens=0)
+        weights = LOSSES["dapo"].token_weights(lengths, max_tokens=0)
         return [
             SftBatch(episodes=episodes, weights=weights, diagnostics=self._diagnostics, token_loss=self._token_loss)
         ]
