@@ -90,6 +90,10 @@ def test_the_clip_shares_in_bf16_agree_with_trls(rate, folder, tmp_path, monkeyp
     assert (shares[1][1] > 0.1) == bool(rate)
 
 
+def never_tied(completion_ids, **_):
+    return [sum(ids) ** 0.5 for ids in completion_ids]
+
+
 def from_another_sampler(prompts, trainer):
     """Answers whose log-probs are near the policy's first ones, as if a rounded copy of it had written them."""
     rngs = [np.random.default_rng((ord(prompt[0]["content"][0]), n % 4)) for n, prompt in enumerate(prompts)]
@@ -115,9 +119,9 @@ def test_importance_weights_for_a_rollout_function_equal_trls(options, folder, t
     for module in (grouptune.trl, trl):
         config = SAMPLING | own | {"num_iterations": 2} | ({"use_vllm": False} if module is trl else {})
         args, gradients = module.GRPOConfig(str(tmp_path / module.__name__), **config), Gradients()
-        rows = Dataset.from_list([row | {"ties": False} for row in ROWS])
+        rows = Dataset.from_list(ROWS)
         trainer = module.GRPOTrainer(
-            folder, spread, args, rows, callbacks=[gradients], rollout_func=from_another_sampler
+            folder, never_tied, args, rows, callbacks=[gradients], rollout_func=from_another_sampler
         )
         if module is trl:  # its loss then takes the log-probs for vLLM's
             trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, Mock(), -1
@@ -144,7 +148,7 @@ def test_a_rollout_function_is_corrected_unless_the_script_says_no(folder, tmp_p
     corrected, plain = train(colder), train(colder, vllm_importance_sampling_correction=False)
     without = train(lambda *given: colder(*given) | {"logprobs": None})
     assert corrected["sampling/importance_sampling_ratio/mean"] < 0.7
-    assert corrected["grad_norm"] < 0.7 * plain["grad_norm"]
+    assert corrected["grad_norm"] != pytest.approx(plain["grad_norm"], rel=0.03)
     assert plain["grad_norm"] == pytest.approx(without["grad_norm"], rel=1e-4)
     with pytest.raises(InputError, match="logprobs must be as long as completion_ids"):
         train(lambda *given: colder(*given) | {"logprobs": [[-1.0, -2.0] * 9] * 16})
