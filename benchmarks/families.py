@@ -33,12 +33,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, first_line
-from grouptune.engine.engine import Engine
+from grouptune.engine.executor import Executor
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer, sampled_logprobs
-from grouptune.engine.startup.assembly import assemble_engine
+from grouptune.engine.startup.assembly import assemble
 from grouptune.engine.startup.probe import probe
 from grouptune.models.head import Head
 from grouptune.models.loading.pretrained import ModelInfo, load_model
@@ -117,7 +117,7 @@ def _check_saved_model(folder: str, stock: PreTrainedModel, result: Result) -> N
     """Fills in `result` as it goes, so that a failure leaves what came before."""
     job = _job()
     model = unwrap_model(load_model(folder, job.recipe.model, torch.device("cpu")))
-    engine = assemble_engine(job, model, None, shard=False)
+    engine = assemble(job.engine_plan(), model, shard=False)
     result.outcome = Outcome.TREE if isinstance(engine.scorer, TreeScorer) else Outcome.PADDED
     _compare_step(engine, stock, result.errors)
     _compare_lora(engine, result.errors)
@@ -149,7 +149,7 @@ def _forked_episodes() -> list[Episode]:
     return [Episode(tokens, tuple(range(1, len(tokens)))) for tokens in (*texts, _tokens(4, 4))]
 
 
-def _compare_step(engine: Engine, stock: PreTrainedModel, errors: dict[str, float]) -> None:
+def _compare_step(engine: Executor, stock: PreTrainedModel, errors: dict[str, float]) -> None:
     """Score a forked tree, and sample and score two groups, whose answers begin before and after a window's end."""
     prompts, forked = (_tokens(WINDOW - 2, 5), _tokens(WINDOW + 7, 5)), _forked_episodes()
     requests = [Request(prompt, 6, key) for key, prompt in enumerate(prompts * 2)]
@@ -164,7 +164,7 @@ def _compare_step(engine: Engine, stock: PreTrainedModel, errors: dict[str, floa
     errors["sampler"] = (recorded - expected[-len(recorded) :]).abs().max().item()
 
 
-def _compare_lora(engine: Engine, errors: dict[str, float]) -> None:
+def _compare_lora(engine: Executor, errors: dict[str, float]) -> None:
     """Add the default adapter to the engine's model, and compare its gradients with those of peft's own pass."""
     model = unwrap_model(add_adapter(engine.policy.model, lora_config(AdapterSettings())))
     for parameter in model.parameters():

@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend
 from grouptune.core.episodes import Episode
-from grouptune.engine.engine import Engine
+from grouptune.engine.executor import Executor
 from grouptune.engine.parallel.workers import ALONE
 from grouptune.engine.sampling.generate import Batching
-from grouptune.engine.scoring.backward import Updater
+from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.scorers import TreeScorer
 from grouptune.engine.startup.assembly import padded_path, tree_path
 from grouptune.engine.startup.probe import probe
@@ -177,7 +177,7 @@ def engine(
     policy, can_share = probe(Policy(model, on.with_fast_paths(()), Head.of(model, vocabulary), vision, blocks))
     path = tree_path if can_share and not batching else partial(padded_path, batching or Batching.SHARED_PREFILL)
     weights = MasterWeights(model, on.dtype)
-    return Engine(*path(policy.on(on), None if checkpointed else budget), weights, ALONE, budget)
+    return Executor(*path(policy.on(on), None if checkpointed else budget), weights, ALONE, budget)
 
 
 def shares(engine):
@@ -196,7 +196,7 @@ def grpo_batch(episodes, weights, advantages, objective=None, temperature=1.0):
 
 
 def backward(engine, batch, reference=None):
-    return Updater(engine, reference).backward(batch, Stopwatch(engine.backend))
+    return BackwardPass(engine, batch, Stopwatch(engine.backend), reference).run()
 
 
 def episode(prompt, answer):

@@ -6,7 +6,7 @@ import torch
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Completion
-from grouptune.engine.startup.starting import starting_learner
+from grouptune.engine.startup.starting import load_engine
 from grouptune.methods.protocol import Stopwatch
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
@@ -71,8 +71,8 @@ class Stage:
     def __init__(self, source, *overrides):
         settings = load_recipe(source, overrides)
         self.job = Job(settings, model_info(settings))
-        self.learner = starting_learner(self.job)
-        self.engine, self.watch = self.learner.engine, Stopwatch(self.learner.engine.backend)
+        self.engine = load_engine(self.job.engine_plan())
+        self.watch = Stopwatch(self.engine.backend)
 
     def collect(self):
         return self.job.method.collect(self.engine, self.job.order.draws(1), TrainerState(), self.watch)[0]

@@ -12,7 +12,7 @@ import grouptune
 from grouptune import InputError
 from grouptune.backends.cuda.device import PlainCudaBackend
 from grouptune.backends.reference.backend import ReferenceBackend
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.startup import fit
 from grouptune.engine.startup.footprint import ModelPlan, count_weights, state_bytes
@@ -55,21 +55,23 @@ def limit_memory(monkeypatch, size):
 
 def estimated_and_held(monkeypatch, recipe, *overrides):
     """The estimate that a run makes, and the bytes of the distinct tensors that it holds in its optimizer step."""
-    estimates, learners, held = [], [], {}
-    updater, step = Learner.updater, Optimizer.step
+    estimates, engines, held = [], [], {}
+    start, step = TokenEngine.start_training, Optimizer.step
 
     def measuring(optimizer, *arguments):
-        gradients = list(learners[0].weights.gradients().values())
+        gradients = list(engines[0].weights.gradients().values())
         metrics = step(optimizer, *arguments)
-        moments = [value for state in optimizer.adam.state.values() for value in state.values()]
-        own = [*learners[0].model.parameters(), *learners[0].weights.tensors.values()]
-        for tensor in (*own, *gradients, *moments, *(learners[0].start.reference or {}).values()):
+        moments = [value for state in optimizer.inner[0].state.values() for value in state.values()]
+        own = [*engines[0].model.parameters(), *engines[0].weights.tensors.values()]
+        for tensor in (*own, *gradients, *moments, *(engines[0].start.reference or {}).values()):
             if torch.is_tensor(tensor) and tensor.ndim:
                 held[tensor.data_ptr()] = tensor.nbytes
         return metrics
 
     monkeypatch.setattr(fit, "state_bytes", lambda *given: estimates.append(state_bytes(*given)) or estimates[-1])
-    monkeypatch.setattr(Learner, "updater", lambda learner: learners.append(learner) or updater(learner))
+    monkeypatch.setattr(
+        TokenEngine, "start_training", lambda engine, *given: engines.append(engine) or start(engine, *given)
+    )
     monkeypatch.setattr(Optimizer, "step", measuring)
     grouptune.train(recipe, "run.steps=1", "sampling.max_tokens=2", *overrides)
     return estimates[0], sum(held.values())

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import grouptune.trl
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.generate import Batching
-from grouptune.engine.scoring.backward import Updater
+from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.load_balancing import choose_balancing
 from grouptune.methods.protocol import Stopwatch
 from grouptune.models.lora.adapters import add_adapter
@@ -70,7 +70,7 @@ def test_the_loss_and_its_gradient_are_the_stock_models_on_the_whole_step(family
     assert tiny.shares(engine) == ("batching" not in options)
     assert (len(engine.scorer.micro_batches(episodes, engine.budget.size)) > 1) == ("budget" in options)
     batch = tiny.grpo_batch(episodes, weights, advantages)
-    metrics = Updater(engine, None, balancing).backward(batch, Stopwatch(engine.backend))
+    metrics = BackwardPass(engine, batch, Stopwatch(engine.backend), None, balancing).run()
     assert metrics["aux_loss"] == pytest.approx(expected.item(), abs=1e-5)
     assert_close(tiny.take_gradients(model), expected_gradients, atol=2e-5, rtol=1e-4)
 

@@ -58,7 +58,7 @@ def test_the_log_holds_the_norm_before_clipping_and_without_the_loss_scale(dtype
     model, weights, optimizer = build(dtype, max_grad_norm=0.5)
     push(model, optimizer, norm / math.sqrt(32))
     assert optimizer.step(1)["grad_norm"] == pytest.approx(norm, rel=1e-3)
-    momentum = optimizer.adam.state[weights.tensors["model.norm.weight"]]["exp_avg"]
+    momentum = optimizer.inner[0].state[weights.tensors["model.norm.weight"]]["exp_avg"]
     assert momentum.norm().item() / 0.1 == pytest.approx(0.5, rel=1e-4)
 
 
@@ -67,11 +67,11 @@ def test_a_nan_gradient_changes_nothing_and_a_run_of_them_stops(caplog):
     for step in (1, 2):
         push(model, optimizer, 1.0)
         assert optimizer.step(step)["skipped_step"] == 0
-    before = copy.deepcopy((model.state_dict(), optimizer.adam.state_dict()["state"]))
+    before = copy.deepcopy((model.state_dict(), optimizer.inner[0].state_dict()["state"]))
     for step in range(3, 7):
         push(model, optimizer, math.nan)
         assert optimizer.step(step)["skipped_step"] == 1
-    assert_close((model.state_dict(), optimizer.adam.state_dict()["state"]), before, atol=0, rtol=0)
+    assert_close((model.state_dict(), optimizer.inner[0].state_dict()["state"]), before, atol=0, rtol=0)
     assert "Step 3" in caplog.text
     push(model, optimizer, math.nan)
     with pytest.raises(TrainingError, match="learning_rate"):

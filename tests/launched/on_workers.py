@@ -12,7 +12,9 @@ save, outcomes = Optimizer.save, {}
 
 
 def measuring(optimizer, folder):
-    outcome["state_bytes"] = sum(tensor.nbytes for state in optimizer.adam.state.values() for tensor in state.values())
+    outcome["state_bytes"] = sum(
+        tensor.nbytes for state in optimizer.inner[0].state.values() for tensor in state.values()
+    )
     save(optimizer, folder)
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import grouptune
 import grouptune.trl
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
@@ -116,8 +116,8 @@ def test_grpo_from_a_trained_adapter_has_that_adapter_as_its_reference(project, 
 )
 def test_the_exported_model_is_the_trained_policy(project, monkeypatch, settings):
     base = tiny.save_model(project.parent / "tied", tie_word_embeddings=True, hidden_size=64, intermediate_size=64)
-    policies, save = [], Learner.save
-    monkeypatch.setattr(Learner, "save", lambda self, folder: (policies.append(self.engine.policy), save(self, folder)))
+    policies, save = [], TokenEngine.save
+    monkeypatch.setattr(TokenEngine, "save", lambda self, folder: (policies.append(self.policy), save(self, folder)))
     grouptune.train(project, "model.name=tied", *settings)
     grouptune.export(project.parent / "run", project.parent / "plain")
 

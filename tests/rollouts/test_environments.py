@@ -43,7 +43,8 @@ def test_three_turns_equal_the_stock_model_on_the_flat_sequences(tmp_path, famil
     batch, network = stage.collect(), stage.engine.policy.model
     assert {episode.stop for episode in batch.episodes} == {Stop.DONE}
     assert len({episode.cut_turns for episode in batch.episodes}) > 1  # turns end in both ways
-    stage.learner.updater().backward(batch, stage.watch)
+    stage.engine.start_training(1)
+    stage.engine.forward_backward(batch)
     ours = tiny.take_gradients(network)
 
     stock = tiny.stock_logprobs(network, batch.episodes, vocabulary=stage.job.method.vocabulary)

@@ -1,58 +1,155 @@
-"""The parts that were chosen at start-up, working together on all workers."""
+"""The engine that every method and every user's loop drives. It works on token ids, and knows nothing of recipes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
 
 import torch
-from torch import Tensor
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from grouptune.backends.budget import Budget
-from grouptune.core import interrupts
 from grouptune.core.episodes import Episode
-from grouptune.engine.parallel.workers import Workers
+from grouptune.core.errors import InputError
+from grouptune.core.state import Metrics
+from grouptune.engine.optimizer import Optimizer
+from grouptune.engine.parallel.tensor_files import read_tensors, stored_parts, write_tensors
+from grouptune.engine.plan import EnginePlan
 from grouptune.engine.sampling.protocol import Sampler
-from grouptune.engine.scoring.scorers import Reader, Scorer, TokenScores
-from grouptune.models.weights import MasterWeights
-from grouptune.tree.prefix_tree import count_nodes
+from grouptune.engine.scoring.backward import BackwardPass
+from grouptune.engine.scoring.batch import LossBatch
+from grouptune.engine.scoring.load_balancing import choose_balancing
+from grouptune.engine.scoring.scorers import Reader, TokenScores
+from grouptune.engine.startup.assembly import assemble
+from grouptune.engine.startup.second_model import load_second_scorer, read_with
+from grouptune.engine.stopwatch import Stopwatch
+from grouptune.models.loading.classifiers import as_language_model
+from grouptune.models.lora.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
+from grouptune.models.lora.base_models import base_fingerprint
+from grouptune.models.saving import (
+    MODEL_FILE,
+    adapter_tensors,
+    distinct_tensors,
+    full_tensor,
+    load_into,
+    save_model,
+    save_settings,
+)
+from grouptune.models.vision.parts import parameters_of
+from grouptune.models.weights import digest_of
 
-T = TypeVar("T")
-
-# What a worker with nothing left computes, because sharded layers need everyone in every pass.
-FILLER = Episode((0, 0), (1,))
+REFERENCE_FILE = "reference.safetensors"
 
 
-class Engine:
-    """The `Engine` that methods see, with what the update needs beside that."""
+@dataclass(frozen=True)
+class StartingWeights:
+    """A record of the trainable weights that training began with."""
 
-    def __init__(
-        self, scorer: Scorer, sampler: Sampler, weights: MasterWeights, workers: Workers, budget: Budget
-    ) -> None:
-        self.scorer, self.sampler, self.weights, self.workers, self.budget = scorer, sampler, weights, workers, budget
-        self.policy, self.backend = scorer.policy, scorer.policy.backend
-        self.weights_version = 0
-        self.reference: Mapping[str, Tensor] | None = None  # a snapshot of the starting weights
-        self.frozen_scorer: Scorer | None = None
+    digest: str
+    reference: dict[str, Tensor] | None  # the values themselves, if the plan keeps a reference
 
-    @contextmanager
-    def one_step(self, weights_version: int) -> Iterator[None]:
-        """Around sampling and the update on the weights that this many optimizer steps have made."""
-        self.weights_version = weights_version
-        self.sampler.weights_changed(weights_version)
-        with self.policy.one_step(), self.scorer.one_step(weights_version):
-            yield
+
+class TokenEngine:
+    """Owns a model on its device, its optimizer and its reference, on one worker or several.
+
+    A step is `sampling` and `forward_backward` inside `one_step`, and then `step`. `logprobs` scores without gradients,
+    and `save` writes the model. All workers make the same calls in the same order.
+    """
+
+    optimizer: Optimizer  # after `start_training`
+
+    def __init__(self, plan: EnginePlan, model: Model, shard: bool = False) -> None:
+        """Verify the fast paths on `model`, and take it over. A model that is to be sharded must be on the CPU.
+
+        `model` holds the starting weights, in a resumed run too, because they are the reference.
+        """
+        self.plan, self.model, self.workers = plan, model, plan.workers
+        network, balancing = unwrap_model(model), plan.router_aux_loss_coef
+        if plan.is_classifier:
+            network, balancing = as_language_model(network, plan.info.tokenizer), balancing or 0.0
+        if shard and has_virtual_tokens(model):
+            raise InputError("a model with prompt or prefix tuning cannot be sharded")
+        if plan.keeps_reference and has_virtual_tokens(model):  # it would be the model with random ones
+            raise InputError("prompt or prefix tuning has no reference of its own: pass a ref_model, or in GRPO beta=0")
+        if not shard:  # a script may have made each worker's adapter from another seed
+            self.workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
+        self._digest = digest_of(network)
+        if isinstance(model, PeftModel):
+            base_fingerprint(model)  # noted now, for the saves that follow
+        self._balancing = choose_balancing(network, balancing)
+        self.frozen_scorer = self.second_scorer = load_second_scorer(
+            plan
+        )  # first, so that the token budget allows for its memory
+        self.executor = executor = assemble(plan, network, shard)
+        self.policy, self.backend, self.weights = executor.policy, executor.backend, executor.weights
+
+    @property
+    def weights_version(self) -> int:
+        """The number of optimizer steps that made the present weights."""
+        return self.executor.weights_version
+
+    @cached_property
+    def start(self) -> StartingWeights:
+        """The starting weights, which are copied when this is first read."""
+        keeps = self.plan.keeps_reference
+        return StartingWeights(self._digest, self.weights.snapshot(not self._saves_reference) if keeps else None)
+
+    def start_training(self, total_steps: int | None, given: torch.optim.Optimizer | None = None) -> None:
+        """Keep the reference, and make the optimizer with a schedule over `total_steps`. Call this before `resume`.
+
+        `given` is a user's own optimizer over the model's parameters, to use in place of the plan's.
+        """
+        plan = self.plan
+        if is_quantised(self.policy.model) and not isinstance(self.model, PeftModel):
+            raise InputError(f"model {plan.model.name}: quantised weights cannot be trained, so it needs an adapter")
+        if not self.weights.tensors:
+            raise InputError(f"model {plan.model.name}: it has no trainable parameters")
+        _ = self.start
+        if self.backend.reserves_gradients:
+            self.weights.reserve_gradients(self.backend)
+        self.backend.release_memory()  # what loading and the start-up trials have left
+        network, scales_loss = self.policy.model, self.backend.dtype == torch.float16
+        own_rates = {part: rate for part, rate in plan.peak_rates.items() if rate != plan.optimizer.learning_rate}
+        rates = {name: rate for part, rate in own_rates.items() for name in parameters_of(network, [part])}
+        self.optimizer = Optimizer(
+            self.weights, plan.optimizer, total_steps, scales_loss, self.workers, rates, _embeddings(network), given
+        )
+
+    def one_step(self) -> AbstractContextManager[None]:
+        """Let `forward_backward` reuse what sampling computes in this block. The weights must not change in it."""
+        return self.executor.one_step(self.weights_version)
 
     @contextmanager
     def sampling(self) -> Iterator[Sampler]:
+        """Yield the sampler. In this block every worker has the whole model, and may sample as much as it likes."""
         with self.weights.gathered():
-            yield self.sampler
+            yield self.executor.sampler
 
-    def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
-        return self.read_each(lambda scorer, part: scorer.score(part, 1.0, describe), episodes)
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        read: Reader = lambda scorer, part: scorer.score(part),
+        *,
+        group_ids: Sequence[int] = (),
+        owners: Sequence[int] = (),
+        as_reference: bool = False,
+    ) -> list[TokenScores]:
+        """Score each episode's loss tokens without gradients, by the policy or by the reference.
 
-    @torch.no_grad()
+        `read` may ask the model for more than log-probs. Episodes with the same group id share a micro-batch. `owners`
+        names the rank that must score each episode, if only that one has its pictures. The results are on the CPU.
+        """
+        weights: AbstractContextManager[None] = nullcontext()
+        if as_reference and self.second_scorer:
+            read = partial(read_with, self.second_scorer, read)
+        elif as_reference:
+            assert self.start.reference is not None
+            weights = self.executor.on_reference(self.start.reference)
+        with weights:
+            return self.executor.read_each(read, episodes, group_ids, owners)
+
     def read_each(
         self,
         read: Reader,
@@ -62,92 +159,89 @@ class Engine:
         owners: Sequence[int] = (),
         as_reference: bool = False,
     ) -> list[TokenScores]:
-        self.policy.model.eval()
-        with ExitStack() as stack:
-            if as_reference and self.frozen_scorer:
-                read = partial(_read_by, self.frozen_scorer, read)
-            elif as_reference:
-                assert self.reference is not None
-                stack.enter_context(self.weights.restored(self.reference))
-                stack.enter_context(self.policy.as_reference())
-            work = partial(self._read_own_share, read, episodes, owners, rows)
-            shares = self.on_each_worker(work, self.sampler.release_memory)
-        self.workers.run_on_all(interrupts.check)
-        by_index = {index: scores for share in shares for index, scores in share.items()}
-        return [by_index[index] for index in range(len(episodes))]
+        return self.logprobs(episodes, read, group_ids=rows, owners=owners, as_reference=as_reference)
 
-    def on_each_worker(self, work: Callable[[int], T], undo: Callable[[], None]) -> list[T]:
-        """Everyone's result of `work`, which takes the token budget. A lack of memory halves that."""
-        if self.weights.is_sharded:  # there is no second try: the others would be waiting in the middle of a pass
-            return self.workers.gather(work(self.budget.size))
-        return self.workers.run_on_all(lambda: self.budget.fit(self.backend, work, undo))
+    def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
+        return self.logprobs(episodes, lambda scorer, part: scorer.score(part, 1.0, describe))
 
-    def own_micro_batches(
-        self, episodes: Sequence[Episode], budget: int, owners: Sequence[int] = (), rows: Sequence[int] = ()
-    ) -> list[list[int]]:
-        """This worker's micro-batches, as indices of `episodes`. `owners` gives each a rank, or else they are balanced.
+    def forward_backward(self, batch: LossBatch, watch: Stopwatch | None = None) -> Metrics:
+        """Add the gradient of the batch's loss to those gathered since the last step, and return its metrics."""
+        watch = watch or Stopwatch(self.backend)
+        backward = BackwardPass(
+            self.executor, batch, watch, self.start.reference, self._balancing, self.optimizer.scale
+        )
+        return backward.run()
 
-        Episodes with the same number in `rows` stay together. A sharded model needs as many passes from every worker,
-        so some micro-batches may be empty.
+    def step(self, before_update: Callable[[], None] = lambda: None, learning_rate: float | None = None) -> Metrics:
+        """Update the weights with the gathered gradients, clear those, and return the gradient norm and the rate."""
+        metrics = self.optimizer.step(self.weights_version + 1, before_update, learning_rate)
+        self.executor.weights_changed(self.weights_version + 1)
+        return metrics
+
+    @torch.no_grad()
+    def move_reference(self, share: float) -> None:
+        """Move the reference this share of the way to the policy (Gorbatovski et al., 2024, arXiv:2404.09656)."""
+        for name, values in (self.start.reference or {}).items():
+            values.copy_(values.float().lerp(self.weights.tensors[name].float(), share))
+
+    def save(self, folder: Path) -> None:
+        """Write the model or its adapter into `folder` in full precision, with its tokenizer."""
+        model, info, workers = self.model, self.plan.info, self.workers
+        about = folder, model, info.tokenizer, info.stop_ids, info.processor
+        with self.weights.in_full_precision():
+            if not self.weights.is_sharded:
+                workers.on_rank_zero(partial(save_model, *about))
+            elif isinstance(model, PeftModel):
+                workers.on_rank_zero(partial(save_model, *about, adapter_tensors(model)))
+            else:
+                write_tensors(folder / MODEL_FILE, distinct_tensors(model), workers, lambda _, part: full_tensor(part))
+                workers.on_rank_zero(partial(save_settings, *about))
+
+    def save_optimizer(self, folder: Path) -> None:
+        """Write the optimizer's state into `folder`, and the reference if it could not be loaded again by name."""
+        self.optimizer.save(folder)
+        if self.start.reference and self._saves_reference:
+            join = self.weights.joined if self.weights.is_sharded else None
+            write_tensors(folder / REFERENCE_FILE, self.start.reference, self.workers, join)
+
+    def load(self, folder: Path) -> None:
+        """Replace the trainable weights with those that `save` wrote into `folder`."""
+        with self.weights.in_full_precision():
+            load_into(self.model, folder)
+        self.weights.refresh_model()
+
+    def resume(self, folder: Path, steps_taken: int, start_digest: str) -> None:
+        """Load the weights, the optimizer and the reference from `folder`, to go on training where it was saved.
+
+        Raises InputError if the reference is the starting model, and that no longer matches `start_digest`.
         """
-        owners = owners or self._balanced(episodes, rows)
-        own = [index for index, owner in enumerate(owners) if owner == self.workers.rank]
-        if rows:
-            members = _grouped(own, rows)
-            cut = self.scorer.micro_batches_of_rows([[episodes[index] for index in row] for row in members], budget)
-            parts = [[index for place in part for index in members[place]] for part in cut]
-        else:
-            cut = self.scorer.micro_batches([episodes[index] for index in own], budget)
-            parts = [[own[place] for place in part] for part in cut]
-        passes = max(self.workers.gather(len(parts))) if self.weights.is_sharded else len(parts)
-        return parts + [[] for _ in range(passes - len(parts))]
+        self.load(folder)
+        self.optimizer.load(folder)
+        if self.start.reference and stored_parts(folder / REFERENCE_FILE):
+            for name, values in read_tensors(folder / REFERENCE_FILE):
+                if name in self.start.reference:  # `load` leaves out idle adapter layers
+                    self.start.reference[name].copy_(self.weights.own_part(name, values))
+        elif self.start.reference and self.start.digest != start_digest:
+            name = self.plan.model.name
+            raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
+        self.executor.weights_changed(steps_taken)
 
-    def forward(self, episodes: Sequence[Episode], temperature: float, describe: bool) -> TokenScores:
-        """Score one micro-batch on this worker."""
-        return self.read(lambda scorer, part: scorer.score(part, temperature, describe), episodes)
+    def release(self) -> None:
+        """Give the model back in its own dtypes with the trained values, and free the engine's caches."""
+        self.executor.sampler.release_memory()
+        self.weights.release()
+        if hasattr(self, "optimizer"):
+            self.optimizer.release()
 
-    def read(self, read: Reader, episodes: Sequence[Episode]) -> TokenScores:
-        """As `forward`, with any reader."""
-        if not self.weights.is_sharded:  # or the other workers would wait for this one
-            interrupts.check()
-        # FSDP looks for the tensors in a pass's result, and finds them in a dict.
-        return TokenScores(**self.weights.run(lambda: vars(read(self.scorer, episodes or [FILLER]))))
-
-    def _read_own_share(
-        self, read: Reader, episodes: Sequence[Episode], owners: Sequence[int], rows: Sequence[int], budget: int
-    ) -> dict[int, TokenScores]:
-        scored: dict[int, TokenScores] = {}
-        for members in self.own_micro_batches(episodes, budget, owners, rows):
-            scores = self.read(read, part := [episodes[index] for index in members])
-            if part:
-                scored |= zip(members, scores.split([len(episode.loss_positions) for episode in part]), strict=True)
-        return scored
-
-    def _balanced(self, episodes: Sequence[Episode], rows: Sequence[int]) -> list[int]:
-        """A rank for each episode, so that all have about as many distinct tokens. A prompt's answers stay together."""
-        if self.workers.count == 1:
-            return [0] * len(episodes)
-        # An episode that was not sampled has no group.
-        prompts = [
-            episode.tokens[: episode.loss_positions[0]] if episode.logprobs else episode.tokens for episode in episodes
-        ]
-        groups = _grouped(range(len(episodes)), rows or prompts)
-        ranks = self.workers.assign_ranks([count_nodes([episodes[i].context for i in group]) for group in groups])
-        owners = {index: rank for group, rank in zip(groups, ranks, strict=True) for index in group}
-        return [owners[index] for index in range(len(episodes))]
+    @property
+    def _saves_reference(self) -> bool:
+        """True if loading the starting model again would not give the reference: it is random, or it has moved."""
+        return isinstance(self.model, PeftModel) or self.plan.moves_reference
 
 
-def _grouped(indices: Iterable[int], keys: Sequence[Hashable]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for index in indices:
-        groups[keys[index]].append(index)
-    return list(groups.values())
-
-
-def _read_by(frozen: Scorer, read: Reader, _: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-    """Read a micro-batch that was cut for the policy's scorer. A padded one takes only one set of images at a time."""
-    scored: dict[int, TokenScores] = {}
-    for members in frozen.micro_batches(episodes, len(episodes) * max(len(item.context) for item in episodes)):
-        part = [episodes[index] for index in members]
-        scored |= zip(members, read(frozen, part).split([len(episode.loss_positions) for episode in part]), strict=True)
-    return TokenScores.joined([scored[index] for index in range(len(episodes))])
+def _embeddings(model: PreTrainedModel) -> set[str]:
+    """Return the names of the parameters in the model's embedding tables and its output head."""
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    layers += [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    own = {parameter for layer in layers if layer is not None for parameter in layer.parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter in own}

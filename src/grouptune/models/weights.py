@@ -31,7 +31,7 @@ class MasterWeights:
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self.tensors: dict[str, Tensor] = {}  # the masters
-        self._parameters: dict[str, Tensor] = {}  # the model's own, under the same names
+        self.parameters: dict[str, Tensor] = {}  # the model's own, under the same names
         self._own_dtypes: dict[Tensor, torch.dtype] = {}
         self._gradient_buffers: dict[str, Tensor] = {}
         # Parameters only: buffers such as rotary frequencies must keep their precision.
@@ -41,7 +41,7 @@ class MasterWeights:
             compute_dtype = torch.float32 if stays_fp32(model, name, dtype) else dtype
             self._own_dtypes[parameter] = parameter.dtype
             if parameter.requires_grad:
-                self._parameters[name] = self.tensors[name] = parameter
+                self.parameters[name] = self.tensors[name] = parameter
                 if compute_dtype != torch.float32:
                     self.tensors[name] = parameter.detach().float().requires_grad_()
                     parameter.grad, parameter.grad_dtype = None, torch.float32  # micro-batches add up in fp32
@@ -57,42 +57,47 @@ class MasterWeights:
 
     @torch.no_grad()
     def refresh_model(self) -> None:
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             if parameter is not self.tensors[name]:
                 parameter.copy_(self.tensors[name])
 
     def reserve_gradients(self, backend: Backend) -> None:
         """Set memory aside for the whole run's gradients. Made anew in each step, they would scatter the heap."""
-        sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self._parameters.values()]
+        sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
         buffers = backend.allocate_cache([sum(sizes)], torch.float32).split(sizes) if sizes else ()
         self._gradient_buffers = {
             name: buffer[: parameter.numel()].view(parameter.shape)
-            for (name, parameter), buffer in zip(self._parameters.items(), buffers, strict=True)
+            for (name, parameter), buffer in zip(self.parameters.items(), buffers, strict=True)
             if parameter.is_contiguous()
         }
 
     def start_gradients(self) -> None:
         """Give each parameter that has no gradient one of zeros, in the reserved memory."""
         for name, buffer in self._gradient_buffers.items():
-            if self._parameters[name].grad is None:
-                self._parameters[name].grad = buffer.zero_()
+            if self.parameters[name].grad is None:
+                self.parameters[name].grad = buffer.zero_()
+
+    @property
+    def has_gradients(self) -> bool:
+        """True if a backward pass has left gradients since they were last dropped."""
+        return any(parameter.grad is not None for parameter in self.parameters.values())
 
     def collect_gradients(self) -> None:
         """Give each master its parameter's gradient, without a copy."""
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             self.tensors[name].grad = parameter.grad
 
     def gradients(self) -> dict[str, Tensor]:
         """Those of the masters. One that has none gets zeros, because its momentum must still act."""
         self.start_gradients()
-        for parameter in self._parameters.values():
+        for parameter in self.parameters.values():
             gradient_of(parameter)
         self.collect_gradients()
         return {name: gradient_of(tensor) for name, tensor in self.tensors.items()}
 
     def drop_gradients(self) -> None:
         self.collect_gradients()
-        for tensor in (*self.tensors.values(), *self._parameters.values()):
+        for tensor in (*self.tensors.values(), *self.parameters.values()):
             tensor.grad = None
 
     def joined(self, name: str, values: Tensor) -> Tensor:
@@ -109,12 +114,12 @@ class MasterWeights:
         With `compact`, fp32 values are kept in bf16 where that loses nothing, as for most published models.
         """
         copy = _compact_copy if compact else torch.clone
-        return {name: copy(parameter.detach()) for name, parameter in self._parameters.items()}
+        return {name: copy(parameter.detach()) for name, parameter in self.parameters.items()}
 
     def restored(self, snapshot: Mapping[str, Tensor]) -> AbstractContextManager[None]:
         """Run the model on a snapshot's values. Compact ones are widened into the gradients' memory, if idle."""
         values = dict(snapshot)
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             if values[name].dtype != parameter.dtype:
                 is_idle = parameter.grad is None and name in self._gradient_buffers
                 values[name] = self._gradient_buffers[name].copy_(values[name]) if is_idle else values[name].float()
@@ -123,14 +128,14 @@ class MasterWeights:
     @contextmanager
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
         """Run the model on other trainable values, with no copying."""
-        own = {name: parameter.data for name, parameter in self._parameters.items()}
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
         with interrupts.protected():  # or the checkpoint after an interrupt could hold some of the other values
-            for name, parameter in self._parameters.items():
+            for name, parameter in self.parameters.items():
                 parameter.data = values[name].data
             try:
                 yield
             finally:
-                for name, parameter in self._parameters.items():
+                for name, parameter in self.parameters.items():
                     parameter.data = own[name]
 
     def in_full_precision(self) -> AbstractContextManager[None]:
@@ -140,7 +145,7 @@ class MasterWeights:
     def release(self) -> None:
         """Give the model back in the dtypes that it came in, with the trained values."""
         self._gradient_buffers = {}
-        masters = {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
+        masters = {parameter: self.tensors[name] for name, parameter in self.parameters.items()}
         for parameter, dtype in self._own_dtypes.items():
             master = masters.get(parameter, parameter)
             parameter.grad = master.grad = None
@@ -151,7 +156,7 @@ class MasterWeights:
     def unrounded(self) -> AbstractContextManager[None]:
         """After `release`: the model with the masters again, for each parameter that nobody has changed since."""
         values = {}
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             master = self.tensors[name]
             is_rounded = parameter.device == master.device and torch.equal(parameter, master.to(parameter.dtype))
             values[name] = master if is_rounded else parameter

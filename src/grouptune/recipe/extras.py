@@ -34,7 +34,6 @@ class Extras(BaseModel):
     uses_dft: bool = False  # SFT weighs each token's loss by its probability
     evaluates_loss: bool = False  # GRPO reports its loss on the held-out groups
     rollout: Callable[..., Mapping[str, Any]] | None = None  # writes the answers, as in methods/grpo/own_rollouts.py
-    optimizer: Callable[[list[dict[str, Any]]], Any] | None = None  # from groups of parameters, in place of AdamW
 
     @property
     def has_entropy_bonus(self) -> bool:

@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 FINAL_FOLDER = "final"
 ENGINE_FILE = "engine.json"
 PROGRESS_FILE = "progress.json"
-OPTIMIZER_FILE = "optimizer.safetensors"
-REFERENCE_FILE = "reference.safetensors"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from grouptune.core.files import writing_folder
 from grouptune.core.samples import SavedAnswer
 from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
-from grouptune.engine.startup.starting import starting_learner
+from grouptune.engine.startup.starting import load_engine
 from grouptune.recipe.loading import RecipeSource, load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
@@ -79,15 +79,15 @@ def resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Che
 def _run(
     job: Job, folder: RunFolder, resume: Checkpoint | None, digests: dict[str, str], callbacks: list[TrainerCallback]
 ) -> None:
-    learner, workers = starting_learner(job, resume.token_budget if resume else None), job.workers
-    trackers = Trackers(job.recipe, callbacks, learner.model)
-    loop = Loop(job, learner, host := RecipeHost(job, trackers), resume)
+    engine, workers = load_engine(job.engine_plan(resume.token_budget if resume else None)), job.workers
+    trackers = Trackers(job.recipe, callbacks, engine.model)
+    loop = Loop(job, engine, host := RecipeHost(job, trackers), resume)
     recall_best(job, folder, loop.state, host.best)
     workers.on_rank_zero(lambda: record_start(job, folder, loop.state, digests))
     with trackers.open():
         loop.run()
         with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
-            learner.save(final)
+            engine.save(final)
             loop.write_manifest(final, loop.stopped_by)
             workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
     log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")

@@ -22,7 +22,7 @@ from grouptune.doctor.findings import Finding
 from grouptune.doctor.preflight import preflight
 from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.engine.startup.starting import starting_learner
+from grouptune.engine.startup.starting import load_engine
 from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
@@ -78,7 +78,7 @@ class CheckResult:
 def check_recipe(recipe: Recipe) -> CheckResult:
     """Take a few steps of a recipe at a learning rate of 0, and return what they show. Nothing is written."""
     job = Job(recipe, model_info(recipe))
-    trial = run_trial(job, starting_learner(job))
+    trial = run_trial(job, load_engine(job.engine_plan()))
     groups = trial.groups if recipe.uses_rewards else ()  # a student's samples are not judged by their rewards
     facts = recipe_facts(recipe.model_dump())
     return CheckResult(

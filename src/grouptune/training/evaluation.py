@@ -16,6 +16,7 @@ from grouptune.data.layouts.json_template import CompletionTemplate
 from grouptune.data.layouts.questions import with_chats_split
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
+from grouptune.methods.protocol import timed_evaluation
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.stored import named_run, stored_digests
@@ -46,7 +47,7 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
         if not any(key.startswith(("data", "environment")) for key in keys):
             _warn_of_other_rows(job)
         log.info(f"Evaluating {model.name}")
-        evaluation = model.learner(job).evaluate(job.method, TrainerState())
+        evaluation = timed_evaluation(job.method, model.engine(job), TrainerState(), job.recipe.run.prompts_per_step)
         if evaluation.samples:
             workers.on_rank_zero(lambda: _save(model, job.tables["data.eval"], evaluation.samples, file))
     if not model.is_untrained:

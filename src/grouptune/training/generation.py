@@ -108,7 +108,7 @@ class Writer:
         self._job = Job(recipe, self.info, for_training=False, workers=workers)
         self._job.has_images |= shows_images
         log.info(f"Loading {self._model.name}")
-        self._engine = self._model.learner(self._job).engine
+        self._engine = self._model.engine(self._job)
 
     def examples(self, table: Table, data: DataSettings, images: ImageSettings) -> Examples:
         return Examples(table, data, self._job.codec, images)

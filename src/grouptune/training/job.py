@@ -3,7 +3,9 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from grouptune.core.episodes import Episode, Image
 from grouptune.core.errors import InputError
@@ -17,7 +19,8 @@ from grouptune.data.sources.loading import hold_out, load_source, warn_of_same_r
 from grouptune.data.sources.row_hashes import pictures_digest
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import ALONE, Workers
-from grouptune.engine.startup.vocabularies import require_same_tokens
+from grouptune.engine.plan import EnginePlan
+from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.methods.choice import build_method
 from grouptune.models.loading.pretrained import ModelInfo, load_info
 from grouptune.recipe.settings import Recipe
@@ -37,6 +40,13 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
     return load_info(
         name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
     )
+
+
+def second_model(recipe: Recipe) -> tuple[str, Any]:
+    """Return the role of the recipe's frozen second model, and that model or its name. It is None if there is none."""
+    is_teacher = recipe.method == "distill"
+    model = recipe.distillation.teacher if is_teacher else recipe.preference.reference
+    return "teacher" if is_teacher else "reference", model_source(model) if isinstance(model, str) else model
 
 
 def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
@@ -75,7 +85,7 @@ class Job:
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
         check_names(recipe)
         self.workers = workers
-        self.recipe, self.processor, data = recipe, info.processor, recipe.data
+        self.recipe, self._info, data = recipe, info, recipe.data
         self.tables = _load_tables(recipe, for_training)
         self.is_endless = isinstance(self.tables.get("data.train"), EndlessTable)
         if self.is_endless and (data.balance or data.packing or not recipe.run.steps):
@@ -94,11 +104,38 @@ class Job:
         for line in self.left_out:
             log.warning(line)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
-        require_same_tokens(recipe, info, self.has_images)
+        require_same_tokens(*second_model(recipe), recipe.model, info, self.has_images)
         if "data.eval" in self.tables and workers.is_first:  # the tokenizer knows which model was really loaded
             warn_of_trained_rows(self.tables["data.eval"], recipe, info.tokenizer.name_or_path)
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
+
+    def engine_plan(self, token_budget: int | None = None, model_name: str | None = None) -> EnginePlan:
+        """Describe the engine that this job needs. `token_budget` is the one that a resumed run had."""
+        recipe, method = self.recipe, self.method
+        return EnginePlan(
+            model=recipe.model.model_copy(update={"name": model_name or model_source(recipe.model.name)}),
+            info=replace(self._info, stop_ids=self.codec.stop_ids),
+            adapter=recipe.adapter,
+            optimizer=recipe.optimizer,
+            images=recipe.images,
+            workers=self.workers,
+            seed=recipe.seed,
+            samples=method.uses_sampler,
+            has_images=self.has_images,
+            fp32_head=recipe.extras.cast_lm_head_to_fp32,
+            is_classifier=recipe.method == "reward",
+            longest_episode=method.longest_episode,
+            vocabulary=method.vocabulary,
+            router_aux_loss_coef=recipe.objective.router_aux_loss_coef,
+            keeps_reference=method.uses_reference,
+            needs_reference=not recipe.uses_rewards,
+            moves_reference=recipe.extras.sync_ref_model,
+            second_model=second_model(recipe)[1],
+            activation_checkpointing=recipe.run.activation_checkpointing,
+            token_budget=recipe.run.token_budget or token_budget,
+            shard=None if recipe.run.shard == "auto" else recipe.run.shard,
+        )
 
     def digests(self) -> dict[str, str]:
         """A hash of each table's rows. All workers call this, and are refused if they have read different rows."""

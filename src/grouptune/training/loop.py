@@ -17,12 +17,11 @@ from grouptune.core.errors import InputError, Outage, RowError, TrainingError, f
 from grouptune.core.files import writing_folder
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
-from grouptune.engine.learner import Learner
-from grouptune.engine.optimizer import Optimizer
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.draws import random_key
-from grouptune.methods.protocol import Stopwatch
+from grouptune.engine.stopwatch import Stopwatch
+from grouptune.methods.protocol import timed_evaluation
 from grouptune.models.patches.neftune import embedding_noise
-from grouptune.models.vision.parts import rates_by_parameter
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
 from grouptune.runs.samples import write_samples
@@ -37,25 +36,20 @@ PATIENCE = 2.0  # seconds after a signal, for work that has not noticed it by it
 
 
 class Loop:
-    def __init__(self, job: Job, learner: Learner, host: Host, resume: Checkpoint | None) -> None:
-        self._job, self._learner, self._host = job, learner, host
+    def __init__(
+        self,
+        job: Job,
+        engine: TokenEngine,
+        host: Host,
+        resume: Checkpoint | None,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> None:
+        self._job, self._engine, self._host = job, engine, host
         self._run, self._workers = Path(job.recipe.output_dir), job.workers
-        self._engine, self._updater = learner.engine, learner.updater()
-        scales_loss = learner.engine.backend.dtype == torch.float16
-        rates = rates_by_parameter(self._engine.policy.model, job.recipe)
-        self.optimizer = Optimizer(
-            learner.weights,
-            job.recipe.optimizer,
-            job.steps,
-            scales_loss,
-            job.workers,
-            rates,
-            job.recipe.extras.optimizer,
-        )
+        engine.start_training(job.steps, optimizer)
         self.state, self._progress = job.fresh_state(), Progress()
         if resume:
-            learner.resume(resume)
-            self.optimizer.load(resume.path)
+            engine.resume(resume.path, resume.step, resume.start_digest)
             self.state = self.state.continuing(TrainerState.read(resume.path))
             self._progress = Progress.read(resume.path, job.method, partial(job.images_of, self.state.global_step))
         self._saved_step = self.state.global_step
@@ -99,7 +93,7 @@ class Loop:
         recipe, engine, workers = self._job.recipe, self._engine, self._workers.count
         subject = "an environment" if recipe.data.train is None else f"{len(self._job.method.rows):,} rows"
         subject = "generated rows" if self._job.is_endless else subject
-        facts = [engine.backend.name, str(engine.budget)]
+        facts = [engine.backend.name, str(engine.executor.budget)]
         facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)
         steps = f"from step {self.state.global_step} to {self.state.max_steps}"
         return f"{recipe.method.upper()} on {subject}, {steps}: {', '.join(facts)}"
@@ -130,7 +124,7 @@ class Loop:
         if not (step := self.state.global_step) or not self._can_save:
             return None
         with interrupts.protected():
-            self._learner.weights.drop_gradients()
+            self._engine.weights.drop_gradients()
             if step != self._saved_step:
                 self._save_checkpoint()
         return f"Step {step} is saved, and the run can resume."
@@ -156,21 +150,21 @@ class Loop:
         # For dropout and for users' rewards. Seeding each step leaves no random state to save.
         set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
         watch = Stopwatch(engine.backend)
-        with engine.one_step(state.global_step), interrupts.Abortable(self._patience, is_idle=False):
+        with engine.one_step(), interrupts.Abortable(self._patience, is_idle=False):
             draws = job.draws(state.global_step)
             batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
             require_scores(job, state, progress.unlogged, batch.metrics, self._host.dialect)
             batch, extras = batch.prepared(engine, progress.latest), job.recipe.extras
             noise = 0.0 if job.method.uses_sampler else extras.neftune_noise_alpha
             with embedding_noise(engine.policy.model, noise, max(len(episode.tokens) for episode in batch.episodes)):
-                metrics = self._updater.backward(batch, watch, self.optimizer.scale)
+                metrics = engine.forward_backward(batch, watch)
         self._workers.run_on_all(interrupts.check)
         latest, earlier_state = progress.latest | metrics, copy.copy(state)
         with watch.stage("optimizer"):
-            metrics |= self.optimizer.step(step, self._begin_update)
+            metrics |= engine.step(self._begin_update)
         progress.batches, progress.latest = later, latest
         if extras.sync_ref_model and step % extras.ref_model_sync_steps == 0:
-            self._learner.move_reference(extras.ref_model_mixup_alpha)
+            self._engine.move_reference(extras.ref_model_mixup_alpha)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
         progress.ties.add(batch.rewards_by_row)
@@ -230,7 +224,10 @@ class Loop:
         state, rule, metrics = self.state, self._host.best, Metrics()
         self._progress.owes_evaluation = True
         with interrupts.Abortable(self._patience, is_idle=False):
-            results = {name: self._learner.evaluate(each, state, name) for name, each in self._host.evaluators.items()}
+            results = {
+                name: timed_evaluation(each, self._engine, state, self._job.recipe.run.prompts_per_step, name)
+                for name, each in self._host.evaluators.items()
+            }
         self._progress.owes_evaluation = False
         for prefix, evaluation in results.items():
             row = evaluation.metrics
@@ -257,10 +254,9 @@ class Loop:
             state.best_model_checkpoint = str(path)
         self._can_save = False  # if this fails, so would a second try
         with self._workers.enter_on_rank_zero(lambda: writing_folder(path)) as folder:
-            self._learner.save(folder)
+            self._engine.save(folder)
             if self._host.saves_optimizer:
-                self.optimizer.save(folder)
-                self._learner.save_reference(folder)
+                self._engine.save_optimizer(folder)
             self._workers.on_rank_zero(lambda: self._progress.write(folder))
             self._workers.on_rank_zero(lambda: self._host.on("checkpoint", state, folder=folder))
             self.write_manifest(folder)
@@ -276,16 +272,16 @@ class Loop:
 
     def write_manifest(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a model's folder, and record all that is in it."""
-        budget = min(self._workers.gather(self._engine.budget.size))
+        budget = min(self._workers.gather(self._engine.executor.budget.size))
         self._workers.on_rank_zero(lambda: self.state.write(folder))
-        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, self._learner.start.digest, stopped_by))
+        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, self._engine.start.digest, stopped_by))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         step = self.state.best_global_step
         # The run's folder may have moved, or this run may have resumed from another folder.
         if folder := next(filter(Path.is_dir, (self._run / recorded.name, recorded)), None):
             self._can_save = False
-            self._learner.load(folder)
+            self._engine.load(folder)
         outcome = "so its model is kept" if folder else f"but {recorded} is gone, so the last model is kept"
         self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from grouptune.backends.choice import choose_device
 from grouptune.core.errors import InputError
 from grouptune.core.fields import Section
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import launched_workers
-from grouptune.engine.startup.starting import head_options
-from grouptune.models.loading.pretrained import ModelInfo, load_model
+from grouptune.engine.startup.starting import load_frozen_engine
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
 from grouptune.recipe.loading import RecipeSource, load_recipe, override_key
 from grouptune.recipe.settings import Recipe
@@ -37,11 +36,9 @@ class SavedModel:
     def info(self) -> ModelInfo:
         return model_info(self.recipe, self.name)
 
-    def learner(self, job: Job) -> Learner:
-        settings = job.recipe.model
-        device, options = choose_device(settings.device), head_options(job.recipe)
-        model = load_model(self.name, settings, device, freeze_tower=True, **options, revision=settings.revision)
-        return Learner(job, model.requires_grad_(False))
+    def engine(self, job: Job) -> TokenEngine:
+        """Load the model, to sample from it and to score with it."""
+        return load_frozen_engine(job.engine_plan(model_name=self.name))
 
 
 def changed(section: S, **values: Any) -> S:

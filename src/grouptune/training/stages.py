@@ -100,7 +100,7 @@ def _check(written: Recipe, recipe: Recipe) -> None:
         workers.on_rank_zero(lambda: resume_point(folder, final, steps))
         workers.on_rank_zero(lambda: len(tracker_callbacks(recipe)))
         _check_model_files(recipe)
-        check_start(job)
+        check_start(job.engine_plan())
         check_optimizer(recipe.optimizer, steps)
         _check_best_metric(written)
 

@@ -5,13 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
-from grouptune.engine.learner import Learner
-from grouptune.engine.optimizer import Optimizer
+from grouptune.engine.engine import TokenEngine
 from grouptune.methods.protocol import Batch, Method, Stopwatch
 from grouptune.training.job import Job
 
@@ -35,13 +32,9 @@ class Trial:
 
 
 class _Stepper:
-    def __init__(self, job: Job, learner: Learner) -> None:
-        self._job, self._engine, self._updater = job, learner.engine, learner.updater()
-        recipe = job.recipe
-        frozen = recipe.optimizer.model_copy(
-            update={"learning_rate": 0.0, "schedule": "constant", "schedule_kwargs": {}}
-        )
-        self._optimizer = Optimizer(learner.weights, frozen, job.steps, self._engine.backend.dtype == torch.float16)
+    def __init__(self, job: Job, engine: TokenEngine) -> None:
+        self._job, self._engine, recipe = job, engine, job.recipe
+        engine.start_training(job.steps)
         # One full batch of the sampler: the time of a larger step is in proportion.
         self._most = (
             max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size)
@@ -58,18 +51,20 @@ class _Stepper:
         draws = (draw[: self._most] for draw in self._job.draws(steps_taken))
         batches: Sequence[Batch] = ()
         for update in range(method.updates):
-            with engine.one_step((number - 1) * method.updates + update):
+            with engine.one_step():
                 batches = batches or method.collect(engine, draws, state, watch)
-                metrics = self._updater.backward(batches[update], watch, self._optimizer.scale)
+                metrics = engine.forward_backward(batches[update], watch)
             self.memory = max(self.memory, engine.backend.peak_memory())
             with watch.stage("optimizer"):
-                rows.append(batches[update].metrics | metrics | {"grad_norm": self._optimizer.step(1)["grad_norm"]})
+                rows.append(
+                    batches[update].metrics | metrics | {"grad_norm": engine.step(learning_rate=0.0)["grad_norm"]}
+                )
         fixed, scale = watch.metrics["time/optimizer"], max(1, len(order.rows(1)) / self._most)
         return batches[0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(batches)
 
 
-def run_trial(job: Job, learner: Learner) -> Trial:
-    method, state, stepper = job.method, job.fresh_state(), _Stepper(job, learner)
+def run_trial(job: Job, engine: TokenEngine) -> Trial:
+    method, state, stepper = job.method, job.fresh_state(), _Stepper(job, engine)
     batches = []
     for number in (1, 2):  # the first checks the sampler against the scorer, and warms up for the second
         batch, metrics, seconds = stepper.step(method, number, state)
@@ -83,7 +78,7 @@ def run_trial(job: Job, learner: Learner) -> Trial:
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
         start = time.perf_counter()
-        tried = method.evaluate(learner.engine, replace(state, global_step=0), EVAL_ROWS).rows
+        tried = method.evaluate(engine, replace(state, global_step=0), EVAL_ROWS).rows
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     return Trial(
@@ -96,5 +91,5 @@ def run_trial(job: Job, learner: Learner) -> Trial:
         evaluations,
         evaluation_seconds,
         stepper.memory,
-        learner.engine.backend.name,
+        engine.backend.name,
     )

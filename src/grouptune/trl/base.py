@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from peft import PeftConfig
 from transformers import TrainerCallback, TrainingArguments, get_scheduler
@@ -19,10 +20,11 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 from grouptune.core.errors import InputError
 from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.sources.table import Table
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.unsharding import unsharded_afterwards
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
-from grouptune.methods.protocol import Evaluator
+from grouptune.engine.torch_optimizers import decay_groups
+from grouptune.methods.protocol import Evaluator, timed_evaluation
 from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.vision.families import takes_images
@@ -45,7 +47,7 @@ from grouptune.trl.models import load_processing_class, loading_options, prepare
 from grouptune.trl.output import checkpoint_to_resume
 from grouptune.trl.saving import Saving
 from grouptune.trl.sharding import Fsdp
-from grouptune.trl.translate import OPTIMIZERS
+from grouptune.trl.translate import OPTIMIZERS, OTHER_OPTIMIZERS
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
@@ -86,7 +88,7 @@ class Trainer(Saving, ABC):
         self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
         self.aux_loss_enabled = self.router_aux_loss_coef != 0
         self.processing_class = processing_class or load_processing_class(model, args, takes_images(self.model.config))
-        self._learner = self._last_learner = None
+        self._engine = self._last_engine = None
         self._hub = Hub(args)
         standard = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to)]
         everyone = [
@@ -141,7 +143,7 @@ class Trainer(Saving, ABC):
 
     @property
     def is_in_train(self) -> bool:
-        return self._learner is not None
+        return self._engine is not None
 
     @running()
     def train(
@@ -168,18 +170,26 @@ class Trainer(Saving, ABC):
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
         with propagating_failures(self._workers), locked(run, self._workers):
             resume = self._workers.on_rank_zero(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
-            with self._open_learner(job, resume.token_budget if resume else None) as learner:
-                if resume and self._last_learner:
-                    learner.start = self._last_learner.start
-                self._last_learner = learner
+            with self._open_engine(job, resume.token_budget if resume else None) as engine:
+                if resume and self._last_engine:
+                    engine.start = self._last_engine.start
+                self._last_engine = engine
                 if self._adapter_base is None:
                     self.model.name_or_path = ""  # or an adapter on it would later be merged into the untrained model
-                loop = Loop(job, learner, self._host, resume)
-                self._show_optimizer(loop.optimizer.adam, job.steps)
+                loop = Loop(job, engine, self._host, resume, self._own_optimizer())
+                self._show_optimizer(engine.optimizer.inner[0], job.steps)
                 if resume and self.args.restore_callback_states_from_checkpoint:
                     restore_callback_states(resume.path, self.callback_handler.callbacks)
                 summary = loop.run()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary | {"epoch": self.state.epoch})
+
+    def _own_optimizer(self) -> torch.optim.Optimizer | None:
+        """Make the optimizer that `args.optim` names as transformers would, or return None if it is an AdamW."""
+        if self.args.optim not in OTHER_OPTIMIZERS:
+            return None
+        kind, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(self.args)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        return kind(decay_groups(trained, self.args.weight_decay), **keywords)
 
     def _show_optimizer(self, optimizer: Any, steps: int) -> None:
         args, handler = self.args, self.callback_handler
@@ -211,10 +221,12 @@ class Trainer(Saving, ABC):
         return PredictionOutput(None, None, self._evaluated(job, job.method, metric_key_prefix))
 
     def _evaluated(self, job: Job, evaluator: Evaluator, prefix: str) -> Metrics:
-        with self._open_learner(job) as learner:
-            if self._last_learner and self._last_learner.start.reference:
-                learner.start = self._last_learner.start
-            return learner.evaluate(evaluator, self._loop_state, prefix).metrics
+        with self._open_engine(job) as engine:
+            if self._last_engine and self._last_engine.start.reference:
+                engine.start = self._last_engine.start
+            return timed_evaluation(
+                evaluator, engine, self._loop_state, job.recipe.run.prompts_per_step, prefix
+            ).metrics
 
     @property
     def _loop_state(self) -> TrainerState:
@@ -270,15 +282,15 @@ class Trainer(Saving, ABC):
         return job.method
 
     @contextmanager
-    def _open_learner(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:
-        if self._learner:  # a callback has called us
-            yield self._learner
+    def _open_engine(self, job: Job, token_budget: int | None = None) -> Iterator[TokenEngine]:
+        if self._engine:  # a callback has called us
+            yield self._engine
             return
         self._require_whole_model()
         with unsharded_afterwards(unwrap_model(self.model)) if self._shards else nullcontext():
-            learner = self._learner = Learner(job, self.model, token_budget, self._shards)
+            engine = self._engine = TokenEngine(job.engine_plan(token_budget), self.model, self._shards)
             try:
-                yield learner
+                yield engine
             finally:
-                learner.release()
-                self._learner = None
+                engine.release()
+                self._engine = None

@@ -1,15 +1,12 @@
 """A config's options that no recipe has a key for -> `Extras`."""
 
 import logging
-from functools import partial
 
 from pydantic import ValidationError
-from transformers import Trainer
 
 from grouptune.core.errors import InputError
 from grouptune.recipe.extras import Extras
 from grouptune.trl.configs import Config
-from grouptune.trl.translate import OTHER_OPTIMIZERS
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +16,12 @@ GRPO_ONLY = ("entropy_coef", "use_adaptive_entropy", "top_entropy_quantile")
 
 def extras_of(args: Config, method: str) -> Extras:
     """Raises InputError for a value out of range, and for an option that `method` cannot follow."""
-    options = (name for name in Extras.model_fields if name != "optimizer")
+    options = Extras.model_fields
     given = {name: value for name in options if (value := getattr(args, name, None)) is not None}
     if penalty := (getattr(args, "generation_kwargs", None) or {}).get("repetition_penalty"):
         given["repetition_penalty"] = penalty
     own = {"uses_dft": method == "sft" and args.loss_type == "dft", "evaluates_loss": method == "grpo", "rollout": None}
     given["is_script"] = True
-    if args.optim in OTHER_OPTIMIZERS:
-        kind, keywords = Trainer.get_optimizer_cls_and_kwargs(args)
-        given["optimizer"] = partial(kind, **keywords)
     try:
         extras = Extras.model_validate(given | own)
     except ValidationError as error:

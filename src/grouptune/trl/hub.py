@@ -10,8 +10,10 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback, TrainerState
 
 from grouptune.core.errors import InputError, first_line
+from grouptune.engine.engine import REFERENCE_FILE
+from grouptune.engine.optimizer import OPTIMIZER_FILE
 from grouptune.models.loading.sources import LOG_IN
-from grouptune.runs.checkpoints import ENGINE_FILE, OPTIMIZER_FILE, PROGRESS_FILE, REFERENCE_FILE, checkpoint_path
+from grouptune.runs.checkpoints import ENGINE_FILE, PROGRESS_FILE, checkpoint_path
 from grouptune.runs.samples import SAMPLES_FOLDER
 from grouptune.runs.tied_rows import TIED_ROWS_FILE
 from grouptune.training.reporter import REPORT_FILE

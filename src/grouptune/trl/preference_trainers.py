@@ -12,7 +12,7 @@ from transformers import GenerationConfig, TrainerCallback, TrainingArguments
 
 from grouptune.core.errors import InputError
 from grouptune.data.sources.table import Table
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.methods.preference.dpo import pair_objective
 from grouptune.methods.preference.kto import kto_loss_name
 from grouptune.models.loading.classifiers import is_classifier, with_trained_head
@@ -64,11 +64,11 @@ class _ReferenceTrainer(Trainer):
     def _recipe(self, args: Any, model: Mapping[str, str]) -> Recipe: ...
 
     @contextmanager
-    def _open_learner(self, job: Job, token_budget: int | None = None) -> Iterator[Learner]:
-        with super()._open_learner(job, token_budget) as learner:
-            if self._last_learner:
-                learner.start = self._last_learner.start
-            yield learner
+    def _open_engine(self, job: Job, token_budget: int | None = None) -> Iterator[TokenEngine]:
+        with super()._open_engine(job, token_budget) as engine:
+            if self._last_engine:
+                engine.start = self._last_engine.start
+            yield engine
 
 
 class DPOTrainer(_ReferenceTrainer):

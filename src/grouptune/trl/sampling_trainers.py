@@ -8,12 +8,13 @@ from peft import PeftConfig
 from transformers import TrainerCallback, TrainingArguments
 
 from grouptune.core.errors import InputError
-from grouptune.engine.startup.vocabularies import require_same_tokens
+from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.models.loading.pretrained import load_model
 from grouptune.models.lora.adapters import Model, unwrap_model
 from grouptune.models.settings import ModelSettings
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
+from grouptune.training.job import second_model
 from grouptune.training.run_context import running
 from grouptune.trl.models import IGNORED_INIT_KWARGS, device_for
 from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
@@ -89,7 +90,8 @@ class DistillationTrainer(GRPOTrainer):
         )
         if isinstance(self.teacher_model, str):
             self.teacher_model = self._loaded_teacher(self.teacher_model, config)
-        require_same_tokens(self._recipe(config, self._model_settings, 1), self._info, has_images=False)
+        recipe = self._recipe(config, self._model_settings, 1)
+        require_same_tokens(*second_model(recipe), recipe.model, self._info, has_images=False)
 
     @running()
     def _loaded_teacher(self, name: str, args: DistillationConfig) -> Model:

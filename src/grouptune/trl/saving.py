@@ -12,7 +12,7 @@ from peft import PeftModel
 
 from grouptune.core.errors import TrainingError
 from grouptune.data.chat.codec import Codec
-from grouptune.engine.learner import Learner
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.unsharding import is_sharded
 from grouptune.engine.parallel.workers import Workers
 from grouptune.models.loading.pretrained import NO_VISION, ModelInfo, describe_model
@@ -30,8 +30,8 @@ class Saving(ScriptAttributes):
     _workers: Workers
     _shards: bool
     _hub: Hub
-    _learner: Learner | None  # while the loop has the model
-    _last_learner: Learner | None  # of the last run: its fp32 masters and its KL reference
+    _engine: TokenEngine | None  # while the loop has the model
+    _last_engine: TokenEngine | None  # of the last run: its fp32 masters and its KL reference
 
     @property
     def hub_model_id(self) -> str | None:
@@ -94,18 +94,18 @@ class Saving(ScriptAttributes):
     @running()
     def _save_to(self, folder: Path) -> None:
         """Save the model on rank 0. A script may call this on that rank alone, unless the model is now in shards."""
-        if self._shards and self._learner:
+        if self._shards and self._engine:
             self._workers.on_rank_zero(partial(clear_for_parts, folder, self._adapter_base))
-            self._learner.save(folder)
+            self._engine.save(folder)
             return
         if not self._workers.is_first:
             return
         self._require_whole_model()
         move_old_adapter_aside(folder, self._adapter_base)
-        trained = self._last_learner.weights.unrounded if self._last_learner and not self._shards else nullcontext
-        with self._learner.weights.in_full_precision() if self._learner else trained():
+        trained = self._last_engine.weights.unrounded if self._last_engine and not self._shards else nullcontext
+        with self._engine.weights.in_full_precision() if self._engine else trained():
             save_model(folder, self.model, self._tokenizer, self._stop_ids, self._info.processor)
-        if self._adapter_base is None and not self._learner:
+        if self._adapter_base is None and not self._engine:
             self.model.name_or_path = str(folder.absolute())
 
     @property

@@ -13,8 +13,9 @@ from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.backends.protocol import Backend, FastPath
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.core.errors import InputError, first_line
-from grouptune.engine.engine import FILLER, Engine
+from grouptune.engine.executor import FILLER, Executor
 from grouptune.engine.parallel.shards import ShardedWeights
+from grouptune.engine.plan import EnginePlan
 from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.sampling.tree_sampler import TreeSampler
@@ -30,7 +31,6 @@ from grouptune.models.tree_model import TreeModel
 from grouptune.models.vision.families import SHARING_FAMILIES, takes_images
 from grouptune.models.vision.inputs import Vision
 from grouptune.models.weights import MasterWeights
-from grouptune.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -39,64 +39,64 @@ Path = Callable[[Policy, Budget | None], tuple[Scorer, Sampler]]
 
 
 def tree_path(policy: Policy, activation_budget: Budget | None) -> tuple[Scorer, Sampler]:
+    """Make the scorer and the sampler that compute each distinct token once, on a prefix tree."""
     model = TreeModel(policy, activation_budget)
     return TreeScorer(model), TreeSampler(model)
 
 
 def padded_path(batching: Batching, policy: Policy, _: Budget | None) -> tuple[Scorer, Sampler]:
+    """Make the scorer and the sampler for a model that cannot share tokens, and so reads padded rows."""
     return PaddedScorer(policy), GenerateSampler(policy, batching)
 
 
-def assemble_engine(job: Job, model: PreTrainedModel, token_budget: int | None, shard: bool) -> Engine:
+def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     """Probe the model, lower its precision or shard it, and verify the backend's fast paths on it."""
-    recipe, method, workers = job.recipe, job.method, job.workers
-    is_checkpointed = recipe.run.activation_checkpointing
+    workers, is_checkpointed = plan.workers, plan.activation_checkpointing
     if is_checkpointed and has_virtual_tokens(model) and not leading_virtual_tokens(model):
         log.warning("Activation checkpointing is off: with prefix tuning, a block's second run would see its first.")
         is_checkpointed = False
     keeps_activations = not is_checkpointed and not shard  # both say that memory is short
-    backend = choose_backend(choose_device(recipe.model.device) if shard else model.device, recipe.model.dtype)
+    backend = choose_backend(choose_device(plan.model.device) if shard else model.device, plan.model.dtype)
     # A model that will be sharded is still on the CPU.
     plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.with_fast_paths(())
-    vision = vision_for(job, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
+    vision = vision_for(plan, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()
-    policy, shares = probe(Policy(model, plain, Head.of(model, method.vocabulary), vision, blocks))
-    if recipe.extras.cast_lm_head_to_fp32:
+    policy, shares = probe(Policy(model, plain, Head.of(model, plan.vocabulary), vision, blocks))
+    if plan.fp32_head:
         if type(model.get_output_embeddings()) is not torch.nn.Linear:
             raise InputError("cast_lm_head_to_fp32 needs a plain output head, with no adapter on it")
         policy = replace(policy, head=replace(policy.head, in_fp32=True))
     path: Path = tree_path
     if not shares:
-        if shard and job.has_images:  # workers would take different ways through it
+        if shard and plan.has_images:  # workers would take different ways through it
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
-        path = partial(padded_path, safe_batching(policy) if method.uses_sampler else Batching.SINGLE)
+        path = partial(padded_path, safe_batching(policy) if plan.samples else Batching.SINGLE)
 
     slices = workers.count if shard else 1
     weights = ShardedWeights(model, backend.device, backend.dtype) if shard else MasterWeights(model, backend.dtype)
     try:
         with weights.gathered():  # sharded layers cannot be left in the middle of a pass, as a failed trial would
             _require_precision(path(policy.on(backend.with_fast_paths(())), None)[0])
-            if not (shares and method.uses_sampler and can_merge(model, backend, slices)):
+            if not (shares and plan.samples and can_merge(model, backend, slices)):
                 backend = backend.with_fast_paths(set(backend.fast_paths) - {FastPath.MERGING})
             for trial in (verified_backend, timed_backend) if shares else (verified_backend,):
-                backend = trial(backend, lambda each: path(policy.on(each), None), workers, method.uses_sampler)
+                backend = trial(backend, lambda each: path(policy.on(each), None), workers, plan.samples)
     except BaseException:
         weights.release()
         raise
 
-    reuses_sampling = shares and keeps_activations and method.uses_sampler
-    chosen = choose_token_budget(model, backend, method.longest_episode, slices, is_checkpointed, reuses_sampling)
-    budget = Budget(
-        recipe.run.token_budget or token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens"
-    )
-    return Engine(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
+    reuses_sampling = shares and keeps_activations and plan.samples
+    chosen = choose_token_budget(model, backend, plan.longest_episode, slices, is_checkpointed, reuses_sampling)
+    budget = Budget(plan.token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens")
+    return Executor(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 
 
-def vision_for(job: Job, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
-    if job.has_images and not takes_images(model.config):
-        raise InputError(f"adapter {job.recipe.model.name}: it was made for the model without its vision tower")
-    if job.processor and (job.has_images or model.config.model_type in SHARING_FAMILIES):
-        return Vision(model, job.processor, backend, job.recipe.images.cache_gb * 1e9, graph_bytes)
+def vision_for(plan: EnginePlan, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
+    """Return what turns images into the model's inputs, or None if the plan needs no such thing."""
+    if plan.has_images and not takes_images(model.config):
+        raise InputError(f"adapter {plan.model.name}: it was made for the model without its vision tower")
+    if plan.info.processor and (plan.has_images or model.config.model_type in SHARING_FAMILIES):
+        return Vision(model, plan.info.processor, backend, plan.images.cache_gb * 1e9, graph_bytes)
     return None
 
 

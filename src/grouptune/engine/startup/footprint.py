@@ -65,7 +65,7 @@ def state_bytes(weights: WeightCounts, plan: StatePlan) -> int:
 
     Activations, the KV cache and the allocator's waste come on top.
     """
-    width, moments = plan.dtype.itemsize, MOMENT_BYTES[plan.optimizer]
+    width, moments = plan.dtype.itemsize, MOMENT_BYTES.get(plan.optimizer, 0)
     if plan.shards == 1:
         # A whole model's reference is in bf16 if that loses nothing, which only its values can tell.
         reference = plan.has_reference * (width if weights.has_adapter else 2)

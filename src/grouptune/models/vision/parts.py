@@ -8,7 +8,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from grouptune.models.vision.families import tower_modules
-from grouptune.recipe.settings import Recipe
 
 CONNECTOR_NAME = re.compile("connector|projector|merger|embed_vision")
 
@@ -17,24 +16,6 @@ class Part(StrEnum):
     ENCODER = "vision encoder"  # with all else of the tower that is no connector
     CONNECTOR = "connector"
     LANGUAGE_MODEL = "language model"
-
-
-def peak_rates(recipe: Recipe) -> dict[Part, float]:
-    """The learning rate of each part that the recipe trains. The other parts are frozen."""
-    settings, is_trained = recipe.optimizer, recipe.images.tower == "trained"
-    encoder = settings.learning_rate if settings.tower_learning_rate is None else settings.tower_learning_rate
-    rates = {Part.LANGUAGE_MODEL: settings.learning_rate}
-    if is_trained:
-        rates |= {Part.ENCODER: encoder, Part.CONNECTOR: encoder}
-    if settings.connector_learning_rate is not None:
-        rates[Part.CONNECTOR] = settings.connector_learning_rate
-    return {part: rate for part, rate in rates.items() if rate} or rates  # a dry run has gradients, and no rate
-
-
-def rates_by_parameter(model: PreTrainedModel, recipe: Recipe) -> dict[str, float]:
-    """The peak rate of each parameter, by name, whose part does not learn at `optimizer.learning_rate`."""
-    own = {part: rate for part, rate in peak_rates(recipe).items() if rate != recipe.optimizer.learning_rate}
-    return {name: rate for part, rate in own.items() for name in parameters_of(model, [part])}
 
 
 def connector_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
