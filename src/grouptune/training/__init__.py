@@ -1,1 +1,1 @@
-"""The one training loop, and the start-up that chooses and verifies its parts."""
+"""Sets a recipe up as a job, and trains, checks, evaluates or queries its model."""

@@ -1,4 +1,4 @@
-"""A model's answers beside the rows that they answer, as JSON lines or as a spreadsheet."""
+"""Writes a model's answers beside the rows that they answer, as JSON lines or as a spreadsheet."""
 
 import csv
 import json
@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
@@ -26,7 +26,7 @@ FORMULA = re.compile(r"(?![+-]?[\d.,]+\Z)\s*[=+\-@]|[\t\r]")  # how text starts 
 
 
 def records(table: Table, group: SavedGroup, gold: Any = None) -> Iterator[Record]:
-    """A record for each answer of the group: the row's cells, and then what was answered and how it scored."""
+    """Yield a record for each answer to a row, with the row's cells, the answer and its scores."""
     row = dict.fromkeys(table.columns) | dict(table[group.row])
     for answer in group.answers:
         record = {str(name): _plain(cell) for name, cell in row.items()}
@@ -48,7 +48,7 @@ def _scores(answer: SavedAnswer, gold: Any) -> Record:
 
 
 def _plain(cell: Any) -> Any:
-    """A cell without pictures and other bytes."""
+    """Return a cell in which images, bytes and other objects are replaced by the names of their types."""
     if isinstance(cell, Mapping):
         return {str(key): _plain(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple):
@@ -57,7 +57,7 @@ def _plain(cell: Any) -> Any:
 
 
 def check_target(path: Path, sources: Iterable[Any] = ()) -> None:
-    """Refuse a file that cannot be written, or that holds anything but earlier predictions."""
+    """Raise InputError if predictions cannot be written to `path`, or would overwrite any other kind of file."""
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: predictions are saved as {' or '.join(SUFFIXES)}")
     try:
@@ -79,14 +79,17 @@ def check_target(path: Path, sources: Iterable[Any] = ()) -> None:
 
 
 def write_predictions(path: Path, rows: Iterable[Row]) -> None:
-    """Write the records as they come. All have the keys of the first. The file gets its name once it is whole."""
+    """Write records with equal keys to a file as they come. The file gets its name only once it is whole."""
     partial, is_csv = _partial(path), path.suffix.lower() == ".csv"
     count = 0
     try:
         # Excel takes a CSV file for UTF-8 only with the mark.
         with partial.open("w", encoding="utf-8-sig" if is_csv else "utf-8", errors="backslashreplace", newline="") as f:
             for row in rows:
-                _write_csv(f, row, with_header=not count) if is_csv else f.write(_readable_json(row) + "\n")
+                if is_csv:
+                    csv.writer(f).writerows(map(_cell, line) for line in [row.keys()] * (count == 0) + [row.values()])
+                else:
+                    f.write(_readable_json(row) + "\n")
                 count += 1
     except BaseException:
         if count:
@@ -102,12 +105,8 @@ def _partial(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL)
 
 
-def _write_csv(file: TextIO, row: Row, with_header: bool) -> None:
-    lines = [row.keys()] * with_header + [row.values()]
-    csv.writer(file).writerows(map(_cell, line) for line in lines)
-
-
 def _cell(value: Any) -> Any:
+    """Return a value as a CSV cell that no spreadsheet takes for a formula."""
     if isinstance(value, list | dict):
         return _readable_json(value)
     if isinstance(value, str):

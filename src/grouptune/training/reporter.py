@@ -1,4 +1,4 @@
-"""What a run tells its user: progress, answers, the doctor's findings, the log on disk and the report."""
+"""Shows a run's progress, answers and findings, and keeps its log and report on disk up to date."""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -22,12 +22,11 @@ LOG_WRITE_SHARE = 0.01  # of the run's time, at most: the log is written whole, 
 
 
 class Reporter:
+    """Tells the user about a run while it trains, in the terminal and in the run's folder."""
+
     def __init__(self, job: Job, state: TrainerState, dialect: Dialect) -> None:
-        self._state, self._run, self._samples_to_print = (
-            state,
-            Path(job.recipe.output_dir),
-            job.recipe.run.print_samples,
-        )
+        self._state, self._run = state, Path(job.recipe.output_dir)
+        self._samples_to_print = job.recipe.run.print_samples
         self._dialect, self._facts = dialect, recipe_facts(job.recipe.model_dump())
         self._watch = Watch(dialect, self._facts)
         self._next_write = 0.0
@@ -48,7 +47,7 @@ class Reporter:
                     self._report.write(is_training=False)
 
     def logged(self, stop_on: Collection[str]) -> str | None:
-        """After a new row: write the log and report when due, and print new findings. Returns one in `stop_on`."""
+        """Save and diagnose the log after a new row, and return the code of a new finding that is in `stop_on`."""
         if (start := time.monotonic()) >= self._next_write:
             self._state.write(self._run)
             self._next_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
@@ -59,6 +58,7 @@ class Reporter:
         return next((finding.code for finding in findings if finding.code in stop_on), None)
 
     def show(self, groups: Sequence[SavedGroup]) -> None:
+        """Print as many of the sampled answers as `run.print_samples` asks for."""
         if self._samples_to_print:
             self.view.say(describe_samples(groups, self._samples_to_print))
 

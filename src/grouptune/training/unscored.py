@@ -1,4 +1,4 @@
-"""Stop a run whose rewards give no numbers, which would otherwise finish without having learned.
+"""Stops a run whose rewards give no numbers, which would otherwise finish without having learned.
 
 None is a legitimate score where a reward does not apply, so a gap counts only when it is too long to be chance.
 """
@@ -23,7 +23,7 @@ ENOUGH_PROMPTS = 48  # to say that a reward never applies
 def require_scores(
     job: Job, state: TrainerState, unlogged: Sequence[Metrics], batch: Metrics, dialect: Dialect
 ) -> None:
-    """Raise Outage if the metrics of a new `batch`, after those of the earlier steps, show that a reward is dead."""
+    """Raise Outage if a reward has given no scores for too long, judging by the log and a new batch's metrics."""
     if not job.recipe.uses_rewards or "frac_unscored" not in batch or batch.get("environment/errors"):
         return
     weights = zip(reward_names(job.recipe.rewards), job.recipe.rewards, strict=True)
@@ -64,7 +64,10 @@ def _has_score(row: Metrics, name: str) -> bool:
 
 
 def _chance_of_gap(shares: Sequence[float], trials: int) -> float:
-    """The chance of the zeros at the end of `shares`, by the rule of succession. Each stands for so many trials."""
+    """Estimate how likely the trailing steps without a score are by chance, given the steps before them.
+
+    Each share is the part of a step's `trials` that got a score. The estimate is Laplace's rule of succession.
+    """
     end = max(index for index, share in enumerate(shares) if share) + 1
     earlier, misses = end * trials, (end - sum(shares[:end])) * trials
     return math.prod((misses + 1 + more) / (earlier + 2 + more) for more in range((len(shares) - end) * trials))
