@@ -7,7 +7,7 @@ import grouptune
 from grouptune.core.fields import Section
 from grouptune.recipe.settings import Recipe
 
-SECTIONS = [kind for kind in Section.__subclasses__() if kind.__module__.startswith("grouptune.")]
+SECTIONS = [kind for kind in [*Section.__subclasses__(), Recipe] if kind.__module__.startswith("grouptune.")]
 
 
 @pytest.mark.parametrize("number", [1e300, -1e300, 1e-300, 10**40, [1e300, 1e300]], ids=lambda n: str(n)[:8])

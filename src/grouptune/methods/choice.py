@@ -52,16 +52,7 @@ def build_method(
     answers = read(SupervisedExamples)
     if recipe.method == "distill":
         return GivenDistillation(recipe, codec, info.context_length, *answers, workers), answers
-    if unused := _unused_by_sft(recipe):
-        log.warning(f"SFT does not use the recipe's {' or '.join(unused)}.")
     train, held_out = answers
     if recipe.rewards and held_out:
         return ScoredSft(recipe, codec, info, train, held_out, workers), answers
     return Sft(recipe, info.context_length, train, held_out, workers), answers
-
-
-def _unused_by_sft(recipe: Recipe) -> list[str]:
-    """The other keys of [sampling] decide how the model answers in evaluation, `generate` and `chat`."""
-    unused = ["objective"] * bool(recipe.objective.model_fields_set - {"router_aux_loss_coef"})
-    unused += [f"sampling.{key}" for key in ("group_size", "temperature") if key in recipe.sampling.model_fields_set]
-    return unused + ["rewards, which need held-out rows to score"] * bool(recipe.rewards and not recipe.has_held_out)

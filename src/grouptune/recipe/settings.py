@@ -1,9 +1,11 @@
 """The top level of a recipe, and the checks that span several of its tables."""
 
-from typing import Annotated, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, create_model, model_validator
 
+from grouptune.core.errors import suggestion
 from grouptune.core.fields import (
     LocalPath,
     Section,
@@ -14,6 +16,7 @@ from grouptune.engine.settings import OptimizerSettings
 from grouptune.methods.distillation.settings import DistillationSettings
 from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.preference.settings import PreferenceSettings
+from grouptune.methods.settings import METHODS, MethodSpec
 from grouptune.models.settings import AdapterSettings, ModelSettings
 from grouptune.recipe.extras import Extras
 from grouptune.rewards.settings import RewardSettings
@@ -22,8 +25,14 @@ from grouptune.rollouts.settings import SamplingSettings
 from grouptune.training.settings import RunSettings
 
 
+def _known_method(name: str) -> str:
+    if name not in (names := [spec.name for spec in METHODS]):
+        raise ValueError(f"there is no method {name!r:.80}. {suggestion(name, names)}")
+    return name
+
+
 class Recipe(Section):
-    method: Literal["grpo", "sft", "rloo", "dpo", "kto", "reward", "distill"] = "grpo"
+    method: Annotated[str, AfterValidator(_known_method)] = "grpo"
     output_dir: LocalPath
     seed: Annotated[int, Field(ge=0)] = 0
     model: ModelSettings
@@ -59,12 +68,20 @@ class Recipe(Section):
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
 
     @property
+    def method_spec(self) -> MethodSpec:
+        """Return the declaration of the recipe's method, which says what that method reads and needs."""
+        named = (spec for spec in METHODS if spec.name == self.method)
+        return next(spec for spec in named if spec.when.items() <= vars(getattr(self, spec.table)).items())
+
+    @property
     def uses_rewards(self) -> bool:
-        return self.method in ("grpo", "rloo")
+        """Return True if the method learns from rewards."""
+        return self.method_spec.needs_rewards
 
     @property
     def samples_answers(self) -> bool:
-        return self.uses_rewards or (self.method == "distill" and self.distillation.answers == "sampled")
+        """Return True if the method trains on answers that the model writes."""
+        return self.method_spec.samples
 
     @property
     def max_episode_tokens(self) -> int:
@@ -94,11 +111,8 @@ class Recipe(Section):
             raise ValueError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
         if self.uses_rewards and self.sampling.group_size < 2:
             raise ValueError("sampling.group_size: an answer is weighed against its group, which needs at least 2")
-        if self.method == "distill" and self.distillation.teacher is None:
-            raise ValueError("the key 'distillation.teacher' is missing")
-        supervised = {"completion", "text_column", "train_on", "packing"} & self.data.model_fields_set
-        if self.uses_rewards and supervised:
-            raise ValueError(f'data.{min(supervised)} is for method = "sft"')
+        if missing := [key for key in self.method_spec.required if attrgetter(key)(self) is None]:
+            raise ValueError(f"the key {missing[0]!r} is missing")
         if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
             raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")
         if self.optimizer.tower_learning_rate and self.images.tower == "frozen":
@@ -106,3 +120,10 @@ class Recipe(Section):
         if self.run.keep_best and not self.has_held_out:
             raise ValueError("run.keep_best needs held-out rows; set data.eval or data.hold_out")
         return self
+
+
+# A method's own table needs no line above: its declaration adds it.
+_TABLES: dict[str, Any] = {
+    spec.table: (spec.settings, spec.settings()) for spec in METHODS if spec.table not in Recipe.model_fields
+}
+Recipe = create_model("Recipe", __base__=Recipe, __doc__=Recipe.__doc__, __module__=__name__, **_TABLES)  # type: ignore[misc]

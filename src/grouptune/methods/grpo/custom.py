@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune.core.errors import InputError, first_line, suggestion
+from grouptune.core.errors import InputError, first_line
 from grouptune.core.fields import callable_name
-from grouptune.methods.grpo.losses import LOSSES, Tokens
+from grouptune.methods.grpo.losses import Tokens
 from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.usercode.calling import Importer
 
@@ -46,8 +46,6 @@ class CustomLoss(_UserFunction):
     """Compute a policy loss by calling the user's function once for each answer, so micro-batches cannot matter."""
 
     def __init__(self, source: str | Callable[..., Any], importer: Importer) -> None:
-        if isinstance(source, str) and ".py:" not in source:
-            raise InputError(f"objective.loss: there is no loss {source!r}. {suggestion(source, LOSSES)}")
         super().__init__("objective.loss", source, (*LOGPROBS, "advantage"), importer)
 
     def __call__(self, tokens: Tokens, objective: ObjectiveSettings) -> Tensor:

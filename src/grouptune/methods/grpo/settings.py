@@ -1,11 +1,15 @@
-"""The keys of [objective]."""
+"""The keys of [objective], and the declaration of GRPO."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from grouptune.core.fields import Code, NonNegative, Pair, Positive, Section, Size
+from grouptune.core.errors import suggestion
+from grouptune.core.fields import Code, Count, NonNegative, Pair, Positive, Section, Size
+from grouptune.methods.spec import MethodSpec, keys_of
 
+LOSS_NAMES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")  # losses.py defines them
+Share = Annotated[float, Field(ge=0, le=1)]
 SamplerCorrection = Literal["auto", "none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
 
@@ -60,6 +64,28 @@ class ObjectiveSettings(Section):
     """The exponent k of the "vespo" weight, for positive and for negative advantages."""
     vespo_lambda: Pair = (3.0, 2.0)
     """The decay rate of the "vespo" weight, for positive and for negative advantages."""
+    top_entropy_quantile: Share = 1.0
+    """Give a policy loss to only this share of an update's tokens: those with the highest entropy."""
+    entropy_coef: float = 0.0
+    """The weight of a bonus for the policy's mean entropy."""
+    adaptive_entropy: bool = False
+    """Give the bonus only while the entropy is below `entropy_target`, and move its weight to hold it there."""
+    entropy_target: float = 0.2
+    """The entropy that the adaptive bonus aims at, in nats for each token."""
+    entropy_coef_delta: float = 0.005
+    """How far the adaptive weight moves in a step."""
+    entropy_coef_min: float = 0.0
+    """The lowest adaptive weight."""
+    entropy_coef_max: float = 1.0
+    """The highest adaptive weight."""
+    eval_loss: bool = False
+    """Also log GRPO's loss and KL on the held-out groups, as TRL does. They say nothing of quality."""
+    reference_sync_every: Count | None = None
+    """For GRPO, RLOO, DPO and KTO: move the reference toward the policy after every so many steps."""
+    reference_sync_share: Share = 0.6
+    """The share of the way that the reference then moves."""
+    neftune_noise_alpha: NonNegative = 0.0
+    """For SFT and the preference methods: the scale of the noise that NEFTune adds to embeddings in training."""
     router_aux_loss_coef: NonNegative | None = None
     """The weight of a mixture of experts' load-balancing loss, under any method. Unset, the model's config decides,
     and 0 turns it off."""
@@ -75,6 +101,18 @@ class ObjectiveSettings(Section):
             return 0.0, 5.0 if self.epsilon_high is None else self.epsilon_high
         return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
 
+    @property
+    def has_entropy_bonus(self) -> bool:
+        """Return True if the loss has a term for the policy's entropy."""
+        return bool(self.entropy_coef) or self.adaptive_entropy
+
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, loss: Any) -> Any:
+        if isinstance(loss, str) and loss not in LOSS_NAMES and ".py:" not in loss:
+            raise ValueError(f"there is no loss {loss!r:.80}. {suggestion(loss, LOSS_NAMES)} Or give file.py:function")
+        return loss
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if (self.sampler_weight_min or 0) >= self.sampler_weight_max:
@@ -87,3 +125,19 @@ class ObjectiveSettings(Section):
         if self.advantages and is_scaled:
             raise ValueError("advantages replaces baseline, scale_rewards and standardise_each_reward; leave them out")
         return self
+
+
+RLOO_ONLY = {"objective.reward_range", "objective.normalise_advantages"}
+NOT_GRPOS = RLOO_ONLY | {"objective.neftune_noise_alpha", "objective.router_aux_loss_coef"}  # the last is everyone's
+
+METHODS = [
+    MethodSpec(
+        name="grpo",
+        implementation="grouptune.methods.grpo.method:Grpo",
+        rows="prompts",
+        table="objective",
+        settings=ObjectiveSettings,
+        keys=keys_of("objective", ObjectiveSettings) - NOT_GRPOS,
+        needs_rewards=True,
+    )
+]
