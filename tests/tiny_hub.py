@@ -15,7 +15,7 @@ class TinyHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.token, self.requests = Path(folder), None, []
-        self.private, self.refuses_commits = {}, False
+        self.private, self.refuses_commits, self.is_read_only = {}, False, False
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -32,7 +32,12 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        if parts[:2] == ["api", "models"] and parts[4:5] == ["tree"] and "/".join(parts[2:4]) in hub.private:
+        is_known = parts[0] == "api" and (name := "/".join(parts[2:4])) in hub.private
+        if is_known and not parts[4:]:
+            return self.answer_json({"id": name, "private": hub.private[name]})
+        if is_known and parts[4:] == ["auth-check", "write"]:
+            return self.answer(403 if hub.is_read_only else 200, {})
+        if is_known and parts[4] == "tree":
             files = hub.folder.joinpath(*parts[2:4], "main").iterdir()
             return self.answer_json([{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in files])
         if parts[0] == "api" or not (hub.folder / (repository := "/".join(parts[:2]))).is_dir():
@@ -52,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         """Make a repository, or commit to one. Every file is asked for inside the commit, as small ones really are."""
         hub, parts = self.server, urlsplit(self.path).path.strip("/").split("/")
         items = list(map(json.loads, self.rfile.read(int(self.headers["Content-Length"])).splitlines()))
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if hub.is_read_only or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.answer(403, {})
         if parts[1:] == ["repos", "create"]:
             name = f"{items[0]['organization'] or 'me'}/{items[0]['name']}"

@@ -108,7 +108,7 @@ def test_no_file_of_an_export_has_a_secret_a_local_path_or_an_address(project, m
     ],
 )
 def test_the_config_also_has_the_older_keys_and_means_the_same(tmp_path, family, rope, older):
-    tokenizer = tiny.make_tokenizer()
+    tokenizer = tiny.make_tokenizer(tiny.CHAT_TEMPLATE + "{% if tools %}<tool>{% endif %}")
     tokenizer.add_special_tokens({"extra_special_tokens": ["<tool>"]})
     layers = {"layer_types": list(rope)} if family == "gemma3_text" else {}
     start = tiny.save_model(tmp_path / "start", family, tokenizer, rope_parameters=rope, **layers)

@@ -12,6 +12,7 @@ import grouptune
 from grouptune import InputError
 from grouptune.data.chat.codec import Codec
 from grouptune.export.ollama import find_frames, modelfile
+from grouptune.export.usage import Usage
 
 gguf = pytest.importorskip("gguf")
 
@@ -55,6 +56,7 @@ def test_transformers_reads_the_same_model_from_the_file(tmp_path, family, dtype
 def test_a_run_gives_its_template_arguments_system_message_and_stops(project):
     base = tokenizer(chat_template=None, bos=True)
     base.eos_token = "<|endoftext|>"
+    base.add_tokens(["<verdict>", "</a>"], special_tokens=True)
     tiny.save_model(project.with_name("base"), tokenizer=base, eos_token_id=0)
     project.with_name("chat.jinja").write_text("{{ bos_token }}" + tiny.CHAT_TEMPLATE)
     prompt = r'[{role="system", content="Say \"\"\" {{{{ .X }}}}\u00a0"}, {role="user", content="{text}"}]'
@@ -68,7 +70,13 @@ def test_a_run_gives_its_template_arguments_system_message_and_stops(project):
     assert (len(fields["tokens"]), fields["token_type"][-1]) == (tiny.VOCABULARY, gguf.TokenType.UNUSED)
     chat, template = [{"role": "user", "content": "Q"}], fields["chat_template"]
     rendered = base.apply_chat_template(chat, chat_template=template, tokenize=False, add_generation_prompt=True)
-    assert rendered == "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    system = (
+        '<s><|im_start|>system\nSay """ {{ .X }}\xa0<|im_end|>\n'  # Ollama 0.30 may prefer this template to its own
+    )
+    assert rendered == system + "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    kinds = dict(zip(fields["tokens"], map(gguf.TokenType, fields["token_type"]), strict=True))
+    assert [kinds[text].name for text in ("<|im_start|>", "<verdict>", "</a>")] == ["CONTROL", *["USER_DEFINED"] * 2]
+    assert fields["tokens"][fields["eom_token_id"]] == "</a>"
 
     text = (folder / "Modelfile").read_text()
     assert r'{{ "<|im_start|>system\nSay \"\"\" {{ .X }}\U000000a0<|im_end|>\n<|im_start|>user\n" }}' in text
@@ -85,6 +93,8 @@ def test_a_model_that_was_trained_on_bare_prompts_gets_no_template(tmp_path):
     grouptune.train(recipe | {"data": {"train": [{"prompt": "1 + 1 =", "completion": " 2"}]}})
     grouptune.export(tmp_path / "run", tmp_path / "plain", gguf=True)
     assert 'TEMPLATE """{{ .Prompt }}"""' in (tmp_path / "plain" / "Modelfile").read_text()
+    chat, template = [{"role": "user", "content": "1 + 1 ="}], read(tmp_path / "plain")[0]["tokenizer.chat_template"]
+    assert tokenizer().apply_chat_template(chat, chat_template=template, tokenize=False) == "1 + 1 ="
     assert "without a chat template" in (tmp_path / "plain" / "README.md").read_text()
 
 
@@ -106,10 +116,16 @@ def test_the_frames_give_the_chat_templates_own_prompts(name, kwargs, caplog):
     assert not caplog.text
 
 
+def test_the_modelfile_names_the_system_message():
+    usage = Usage(True, [{"role": "system", "content": 'Say "yes",\nor {{no}}.'}])
+    text = modelfile("model.gguf", Codec(tokenizer(), frozenset()), usage)
+    assert '\nSYSTEM """Say "yes",\nor {no}."""\n' in text
+
+
 def test_a_template_that_ollama_cannot_follow_is_refused_or_warned_of(caplog):
     def write(content):
         template = tiny.CHAT_TEMPLATE.replace("message.content", content)
-        return modelfile("model.gguf", Codec(tokenizer(chat_template=template), frozenset()), True, None, ["\0"])
+        return modelfile("model.gguf", Codec(tokenizer(chat_template=template), frozenset()), Usage(True, stop=["\0"]))
 
     for content in ("message.content | upper", "message.content ~ message.content | length"):
         with pytest.raises(InputError, match="cannot be written for Ollama"):

@@ -111,6 +111,22 @@ def test_a_push_that_cannot_work_is_refused_first_and_one_that_fails_keeps_the_f
     assert (tmp_path / "plain" / "model.safetensors").is_file()
 
 
+def test_a_public_repository_is_pushed_to_only_on_request(hub, model_folder, tmp_path):
+    hub.private["me/open"] = False
+    with pytest.raises(grouptune.InputError, match=r"me/open exists on the Hub and is public.*add --public"):
+        grouptune.export(model_folder, tmp_path / "plain", push_to_hub="open")
+    assert (list(hub.folder.glob("me/open/main/*")), (tmp_path / "plain").exists()) == ([], False)
+    grouptune.export(model_folder, tmp_path / "plain", push_to_hub="open", public=True)
+    assert (hub.folder / "me/open/main/model.safetensors").is_file()
+
+
+def test_a_read_only_token_is_refused_before_any_work(hub, model_folder, tmp_path):
+    hub.private["me/tuned"], hub.is_read_only = True, True
+    with pytest.raises(grouptune.InputError, match=r"cannot push to 'me/tuned'.*403.*a token that may write"):
+        grouptune.export(model_folder, tmp_path / "plain", push_to_hub="me/tuned")
+    assert not (tmp_path / "plain").exists()
+
+
 def test_token_subfolder_and_revision_reach_every_load_and_then_the_cache_is_enough(hub, tmp_path):
     hub.token = TOKEN
     first = sft("me/base", tmp_path / "run", LoraConfig(r=2, revision="old"), model_init_kwargs={"token": TOKEN})

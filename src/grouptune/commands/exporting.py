@@ -19,7 +19,9 @@ def export(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     gguf: Annotated[bool, typer.Option("--gguf", help="Also write model.gguf, and a Modelfile for Ollama.")] = False,
     push_to_hub: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Then upload the folder.")] = None,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public, not private.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Allow a public repository, and make a new one public.")
+    ] = False,
 ) -> None:
     """Write the newest model of RUN, or a checkpoint, to FOLDER with a model card. Adapters are merged."""
     with report_errors():

@@ -1,4 +1,4 @@
-"""A trained model in the forms that others load: a transformers folder, GGUF, a Modelfile, a repository."""
+"""Exports a trained model as a transformers folder, a GGUF file or a repository on the Hub."""
 
 import os
 
@@ -16,7 +16,7 @@ def export(
     """Write a run's newest model, or a checkpoint's, as one that plain transformers loads. Adapters are merged.
 
     The folder gets a model card, and with `gguf` the files for llama.cpp and Ollama. `push_to_hub` names a repository
-    to upload it to. A new one is private unless `public` is set.
+    to upload it to. Without `public`, a new repository is private and one that is public already is refused.
     """
     # These import torch, and `import grouptune` should not.
     from grouptune.core.libraries import explaining_full_disk, quiet_libraries

@@ -1,16 +1,17 @@
-"""A model card: how to prompt the model, its held-out results, and its recipes without secrets or local paths."""
+"""Writes model cards: how to prompt a model, its held-out results, and its recipes without secrets or paths."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard, ModelCardData
 
 from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE
+from grouptune.export.usage import Usage
 from grouptune.recipe.stored import stored_values
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.folder import SavedRun
@@ -22,51 +23,73 @@ LOCAL_PATH = re.compile(r"(?<![^\s'\"=(,])(?:~|[A-Za-z]:|[/\\][^\s/\\'\"]+)(?:[/
 SPEEDS = ("runtime", "samples_per_second", "steps_per_second")
 
 
-def model_card(name: str, source: Path, stages: Sequence[SavedRun], start: str, is_chat: bool, has_gguf: bool) -> str:
-    """The card of the model `name`, which was saved in `source`.
+def write_card(
+    folder: Path, name: str, start: str, methods: Sequence[str], sections: Iterable[str] = (), **facts: Any
+) -> None:
+    """Write README.md for a model that was trained from `start`, with `facts` as further metadata for the Hub.
 
-    `stages` are the runs that trained it, from the last to the first, and `start` is the first one's starting model.
+    A card that is in the folder already keeps its text and its metadata, and only gains the facts that it lacks.
     """
-    methods = [run.recipe["method"] for run in reversed(stages)]
-    base = start if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", start) and not os.path.exists(start) else None
-    data = ModelCardData(library_name="transformers", base_model=base, tags=[*dict.fromkeys(["grouptune", *methods])])
-    how = f" with {', then '.join(map(str.upper, methods))}" if methods else ""
-    parts = [
-        f"---\n{data.to_yaml()}\n---",
-        f"# {_code(name)}",
-        f"{f'{_code(base)}, trained' if base else 'Trained'}{how} by grouptune.",
-        *(_prompt(stages[0].recipe, is_chat) if stages else ()),
-        *(["## Ollama", _block("sh", "ollama create my-model -f Modelfile\nollama run my-model")] if has_gguf else ()),
-        *_results(source),
-    ]
-    for number, run in enumerate(reversed(stages), 1):
-        parts += [
-            f"## Recipe of stage {number}" if len(stages) > 1 else "## Recipe",
-            "Defaults are left out. Paths are cut to their last part, and addresses and secrets are hidden.",
-            _block("toml", _toml(_public({"method": run.recipe["method"]} | stored_values(run.path)))),
+    if (file := folder / "README.md").exists():
+        card = ModelCard.load(file, ignore_metadata_errors=True)
+    else:
+        base = start if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", start) and not os.path.exists(start) else None
+        how = f" with {', then '.join(map(str.upper, methods))}" if methods else ""
+        parts = [
+            f"---\n{ModelCardData(library_name='transformers', base_model=base).to_yaml()}\n---",
+            f"# {_code(name)}",
+            f"{f'{_code(base)}, trained' if base else 'Trained'}{how} by grouptune.",
+            *sections,
         ]
-    return redacted("\n\n".join(parts)) + "\n"
+        card = ModelCard("\n\n".join(parts) + "\n")
+    card.data.tags = list(dict.fromkeys([*as_list(card.data.tags), "grouptune", *methods, *facts.get("tags", ())]))
+    for key, value in facts.items():
+        card.data[key] = card.data.get(key) or value
+    card.save(file)
 
 
-def _prompt(recipe: Mapping[str, Any], is_chat: bool) -> Iterator[str]:
-    data, stop = recipe["data"], recipe["sampling"]["stop"]
+def as_list(words: str | Iterable[str] | None) -> list[str]:
+    """Return a field of a model card, which may be one text, several or none, as a list."""
+    return [words] if isinstance(words, str) else list(words or ())
+
+
+def export_sections(source: Path, stages: Sequence[SavedRun], usage: Usage, has_gguf: bool) -> Iterator[str]:
+    """Yield the Markdown blocks of an export's card: how to prompt the model, its results and its recipes.
+
+    `source` is the model's folder, and `stages` are the runs that trained it, from the first to the last.
+    """
+    if stages:
+        yield from _prompt(usage)
+    if has_gguf:
+        yield from ("## Ollama", _block("sh", "ollama create my-model -f Modelfile\nollama run my-model"))
+    yield from _results(source)
+    for number, run in enumerate(stages, 1):
+        yield f"## Recipe of stage {number}" if len(stages) > 1 else "## Recipe"
+        yield "Defaults are left out. Paths are cut to their last part, and addresses and secrets are hidden."
+        yield _block("toml", _toml(_public({"method": run.recipe["method"]} | stored_values(run.path))))
+
+
+def _prompt(usage: Usage) -> Iterator[str]:
     yield "## Prompt"
-    yield "Use the tokenizer's chat template." if is_chat else "Write prompts as plain text, without a chat template."
-    if prompt := data["prompt"]:
+    yield "Use the tokenizer's chat template." if usage.is_chat else "Write plain text, without a chat template."
+    if usage.prompt:
         yield "It was trained on this, with a value in place of each `{field}`. `{{` and `}}` stand for single braces."
-        for message in prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]:
-            yield from [f"The {_code(message['role'])} message:"] * is_chat
-            yield _block("text", message["content"])
-    if data["completion"]:
-        yield from ("It was trained to answer:", _block("text", data["completion"]))
-    if kwargs := data["chat_template_kwargs"]:
-        yield f"Give the chat template the arguments {_code(_value(_public(kwargs)))}."
-    if stop:
-        yield f"Also stop generating at {', '.join(_code(_value(text)) for text in stop)}."
+    for message in usage.prompt:
+        yield from [f"The {_code(message['role'])} message:"] * usage.is_chat
+        yield _block("text", message["content"])
+    if usage.completion:
+        yield from ("It was trained to answer:", _block("text", usage.completion))
+    if kwargs := usage.template_kwargs:
+        yield f"The chat template has the defaults {_code(_value(_public(kwargs)))}."
+    if usage.stop:
+        yield f"Its answers end at {_code(_value(list(usage.stop)))}. Outside transformers, pass that as `stop`."
+    if usage.tools:
+        yield from ("## Tools", "It was trained with these. Pass them as `tools` with each request.")
+        yield _block("json", json.dumps(usage.tools, indent=2, ensure_ascii=False))
 
 
 def _results(source: Path) -> Iterator[str]:
-    """The evaluations of the saved weights, and of those that the run began with."""
+    """Yield a Markdown table of the held-out metrics at the start of the run and at the saved step."""
     try:
         state = json.loads((source / STATE_FILE).read_bytes())
     except (OSError, ValueError):  # the weights are of use without their log
@@ -91,6 +114,7 @@ def _results(source: Path) -> Iterator[str]:
 
 
 def _public(value: Any, key: str = "") -> Any:
+    """Return a recipe's value with secrets and addresses hidden, and with paths cut to their last part."""
     if PRIVATE_KEY.search(key) and isinstance(value, str | dict | list):
         return HIDDEN
     if isinstance(value, dict):
@@ -101,7 +125,7 @@ def _public(value: Any, key: str = "") -> Any:
         return value
     if os.path.isabs(value):
         return Path(value).name
-    return LOCAL_PATH.sub(lambda path: re.split(r"[/\\]", path[0])[-1], ADDRESS.sub(HIDDEN, value))
+    return redacted(LOCAL_PATH.sub(lambda path: re.split(r"[/\\]", path[0])[-1], ADDRESS.sub(HIDDEN, value)))
 
 
 def _toml(recipe: Mapping[str, Any]) -> str:
@@ -116,14 +140,14 @@ def _toml(recipe: Mapping[str, Any]) -> str:
 
 
 def _value(value: Any) -> str:
-    """A TOML value on one line."""
+    """Write a value as TOML on one line."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + "}"
     return f"[{', '.join(map(_value, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
 
 
 def _ticks(text: str, least: int) -> str:
-    """More backticks than any run in `text`, so that it stays text in Markdown."""
+    """Return a run of backticks that is longer than any in `text`, to fence it safely in Markdown."""
     return "`" * max(least, *(len(run) + 1 for run in re.findall("`*", text)))
 
 

@@ -1,9 +1,7 @@
-"""A model as a GGUF file for llama.cpp, written with its `gguf` package. What it would run wrongly is refused."""
+"""Writes a model as a GGUF file for llama.cpp, and refuses any model that llama.cpp would run wrongly."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
@@ -13,6 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec
 from grouptune.export.gguf_tokenizer import add_tokenizer, tokenizer_obstacle
+from grouptune.export.stop_texts import single_stop_tokens
+from grouptune.export.tokenizer_settings import gguf_chat_template
+from grouptune.export.usage import Usage
 
 # transformers' model types, which llama.cpp knows by the same names.
 FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
@@ -21,7 +22,7 @@ TYPES = {
     torch.float16: (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
     torch.bfloat16: (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
 }
-ROPE_KEYS = {  # of each kind of rotary embedding that is written, beside its type and base
+ROPE_KEYS = {  # the supported kinds of rotary embedding, and the settings that each may have
     "default": set(),
     "linear": {"factor"},
     "yarn": {"factor", "original_max_position_embeddings"},
@@ -30,6 +31,7 @@ ROPE_KEYS = {  # of each kind of rotary embedding that is written, beside its ty
 
 
 def require_gguf_support(config: PreTrainedConfig, codec: Codec) -> None:
+    """Raise InputError if llama.cpp would not run this model, or tokenize its text, as transformers does."""
     if obstacle := _model_obstacle(config) or tokenizer_obstacle(codec):
         raise InputError(
             f"this model cannot be written as GGUF: {obstacle}. Export it without --gguf, and try llama.cpp's "
@@ -60,21 +62,16 @@ def _model_obstacle(config: PreTrainedConfig) -> str | None:
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
 
-def write_gguf(
-    file: Path, model: PreTrainedModel, dtype: torch.dtype, codec: Codec, template_kwargs: Mapping[str, Any]
-) -> None:
-    """`template_kwargs` become part of the file's chat template. Norms and biases are in fp32, as llama.cpp needs."""
+def write_gguf(file: Path, model: PreTrainedModel, dtype: torch.dtype, codec: Codec, usage: Usage) -> None:
+    """Write a model, its tokenizer and its chat template to a GGUF file. Norms and biases stay in fp32."""
     require_gguf_support(model.config, codec)
     writer = gguf.GGUFWriter(file, model.config.model_type)
     writer.add_file_type(TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model.config)
-    add_tokenizer(writer, codec, model.config.vocab_size)
-    if codec.has_chat_template:
-        lines = (
-            f"{{% set {key} = {json.dumps(value, ensure_ascii=False)} %}}" for key, value in template_kwargs.items()
-        )
-        writer.add_chat_template("".join(lines) + codec.tokenizer.get_chat_template())
+    add_tokenizer(writer, codec, model.config.vocab_size, single_stop_tokens(codec, usage.stop))
+    writer.add_chat_template(gguf_chat_template(codec, usage))
+    writer.add_float32("general.sampling.temp", 0.0)  # greedy by default, as the model was evaluated
 
     # The header lists all tensors. They are then converted one at a time, so that no second copy is in memory.
     tensors = [(name, values, dtype if values.ndim == 2 else torch.float32) for name, values in _tensors(model)]
@@ -115,7 +112,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
 
 
 def _tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """The weights under llama.cpp's names. A tied head is left out: llama.cpp then uses the embedding table."""
+    """Yield the model's weights under llama.cpp's names, without a head that is tied to the embeddings."""
     config = model.config
     names = gguf.get_tensor_name_map(FAMILIES[config.model_type], config.num_hidden_layers)
     for name, parameter in model.named_parameters():

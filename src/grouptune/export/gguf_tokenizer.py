@@ -1,10 +1,11 @@
-"""A byte-level BPE tokenizer in a GGUF file.
+"""Writes a byte-level BPE tokenizer into a GGUF file.
 
-The file cannot hold the rule that splits text into words. It names one of those built into llama.cpp, and with the
-wrong one a model reads other tokens than it was trained on, and nothing says so.
+The file cannot hold the rule that splits text into words, and only names one that is built into llama.cpp. With the
+wrong rule, the model would silently read other tokens than it was trained on.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import gguf
@@ -24,7 +25,7 @@ SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 
 
 def tokenizer_obstacle(codec: Codec) -> str | None:
-    """Why llama.cpp could not be told to tokenize as `codec` does, or None if it can."""
+    """Return the reason why llama.cpp could not tokenize as this tokenizer does, or None if it can."""
     definition = _definition(codec)
     model = definition.get("model", {})
     is_bytes = any(step["type"] == "ByteLevel" for step in _steps(definition.get("pre_tokenizer"), "pretokenizers"))
@@ -41,12 +42,13 @@ def tokenizer_obstacle(codec: Codec) -> str | None:
     return None
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, codec: Codec, rows: int) -> None:
-    """`rows` is the length of the embedding table, which llama.cpp wants filled with tokens."""
+def add_tokenizer(writer: gguf.GGUFWriter, codec: Codec, rows: int, more_stops: Sequence[int]) -> None:
+    """Add a tokenizer and its end tokens to a GGUF file, padded with unused tokens to the model's `rows`."""
     tokenizer, definition = codec.tokenizer, _definition(codec)
     known = {number: (text, gguf.TokenType.NORMAL) for text, number in definition["model"]["vocab"].items()}
     for token in definition["added_tokens"]:
-        is_control = token["special"] or token["id"] in codec.stop_ids
+        # llama.cpp hides a control token in an answer. Rewards saw all but those that frame or end a turn.
+        is_control = token["content"] in codec.control_tokens or token["id"] in codec.stop_ids
         known[token["id"]] = token["content"], gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
     tokens = [known.get(number, (f"[PAD{number}]", gguf.TokenType.UNUSED)) for number in range(rows)]
     writer.add_tokenizer_model("gpt2")
@@ -59,9 +61,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, codec: Codec, rows: int) -> None:
     end = codec.turn_ends.answer
     first = tokenizer.convert_tokens_to_ids(end) if end else tokenizer.eos_token_id
     stops = sorted(codec.stop_ids, key=lambda stop: (stop != first, stop))
-    for add, stop in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
+    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id  # the format has no stop texts
+    for add, stop in zip(slots, (*stops, *more_stops), strict=False):
         add(stop)
     # Without one of its own, llama.cpp would take the token 11 for it.
     for start in [token for token in (tokenizer.bos_token_id, *stops) if token is not None][:1]:
@@ -75,6 +76,7 @@ def _definition(codec: Codec) -> dict[str, Any]:
 
 
 def _splitter(definition: dict[str, Any]) -> str | None:
+    """Return llama.cpp's name for the tokenizer's way of splitting text into words, or None if it has none."""
     splits = []
     for step in _steps(definition["pre_tokenizer"], "pretokenizers"):
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
@@ -89,5 +91,5 @@ def _splitter(definition: dict[str, Any]) -> str | None:
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """The steps of a tokenizer's stage, which is none, one or a sequence under `key`."""
+    """Return a tokenizer's normalizer or pre-tokenizer as a list of steps, whether it has none, one or several."""
     return [] if stage is None else stage.get(key, [stage])

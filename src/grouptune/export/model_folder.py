@@ -1,24 +1,26 @@
-"""A run's model, written to a new folder that needs nothing of grouptune."""
+"""Writes a run's model to a new folder that loads without grouptune."""
 
 import errno
 import importlib.util
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
+from huggingface_hub import HfApi
 from transformers import AutoConfig, PreTrainedModel
 
 from grouptune.core.errors import InputError
 from grouptune.core.files import REPLACED, writing_folder
 from grouptune.data.chat.codec import Codec
-from grouptune.data.layouts.template import Template
-from grouptune.export.card import model_card
+from grouptune.export.card import export_sections, write_card
 from grouptune.export.older_readers import write_for_older_readers
 from grouptune.export.ollama import modelfile
+from grouptune.export.stop_texts import write_stop_texts
+from grouptune.export.tokenizer_settings import set_chat_defaults, set_response_template, show_written_tokens
 from grouptune.export.upload import open_repository, push
+from grouptune.export.usage import Usage
 from grouptune.models.loading.classifiers import holds_classifier
 from grouptune.models.loading.pretrained import base_model_name, load_info, load_plain_model
 from grouptune.models.loading.sources import Source
@@ -45,7 +47,10 @@ def export_model(
     push_to_hub: str | None,
     public: bool,
 ) -> None:
-    """All that can be refused without the weights is refused before they are loaded."""
+    """Write a run's model to a new folder, and push that to the Hub if asked.
+
+    Every refusal that does not need the weights comes before they are loaded.
+    """
     if dtype not in DTYPES:
         raise InputError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}")
     if public and push_to_hub is None:
@@ -55,34 +60,31 @@ def export_model(
     require_possible_folder(Path(folder), "cannot export to", REPLACED)
     name, target = _model_to_export(run), Path(folder).resolve()
     check_origins(name)
-    info, runs = load_info(name, trusted=trust_remote_code), list(stages(name))
-    is_chat = bool(info.tokenizer.chat_template) and not (runs and runs[0].has_plain_prompts)
-    start = runs[-1].settings[START] if runs else base_model_name(name) or ""
-    texts = {"README.md": model_card(target.name, Path(name), runs, start, is_chat, gguf)}
+    info, runs = load_info(name, trusted=trust_remote_code), list(stages(name))[::-1]
+    usage = Usage.of(runs[-1] if runs else None, bool(info.tokenizer.chat_template))
+    set_chat_defaults(info, usage)
+    codec = Codec(info.tokenizer, info.stop_ids, usage.template_kwargs)
+    sections = list(export_sections(Path(name), runs, usage, gguf))
     if gguf:
-        settings = runs[0].settings if runs else {}
-        kwargs = runs[0].recipe["data"]["chat_template_kwargs"] if runs else {}
-        codec = Codec(info.tokenizer, info.stop_ids, kwargs)
-        write_gguf = _gguf_writer(name, codec, trust_remote_code)
-        system, stop = _system_message(settings), settings.get("sampling.stop", ())
-        texts["Modelfile"] = modelfile(GGUF_FILE, codec, is_chat, system, stop)
-        if settings.get("environment.tools"):
-            log.warning(
-                "The Modelfile has no tools, so Ollama will refuse them. llama-server takes them, with --jinja."
-            )
-    repository = None if push_to_hub is None else open_repository(push_to_hub, public)
+        write_gguf, for_ollama = _gguf_writer(name, codec, trust_remote_code), modelfile(GGUF_FILE, codec, usage)
+    api = HfApi()
+    repository = push_to_hub is not None and open_repository(api, push_to_hub, not public, "add --public")
 
     model = _rounded(load_plain_model(name, trust_remote_code), dtype)
     with writing_folder(target) as partial:
-        save_model(partial, model, info.tokenizer, info.stop_ids, info.processor)
+        set_response_template(codec, info.family, usage)
+        save_model(partial, model, info.tokenizer, codec.stop_ids, info.processor)
+        write_stop_texts(partial, codec, usage)
+        show_written_tokens(partial, codec)
         write_for_older_readers(partial, dtype)
+        start = runs[0].settings[START] if runs else base_model_name(name) or ""
+        write_card(partial, target.name, start, [stage.recipe["method"] for stage in runs], sections)
         if gguf:
-            write_gguf(partial / GGUF_FILE, model, DTYPES[dtype], codec, kwargs)
-        for file, text in texts.items():
-            (partial / file).write_text(text, encoding="utf-8", newline="\n")
+            write_gguf(partial / GGUF_FILE, model, DTYPES[dtype], codec, usage)
+            (partial / "Modelfile").write_text(for_ollama, encoding="utf-8", newline="\n")
     log.info(f"Exported {name} to {target}")
     if repository:
-        push(target, repository)
+        push(api, target, repository)
 
 
 def _model_to_export(run: str | os.PathLike[str]) -> str:
@@ -102,7 +104,7 @@ def _model_to_export(run: str | os.PathLike[str]) -> str:
 
 
 def _gguf_writer(name: str, codec: Codec, trusted: bool) -> Callable[..., None]:
-    """`write_gguf`, if it is installed and can write the model `name`."""
+    """Return the function that writes GGUF, or raise InputError if it is not installed or cannot write this model."""
     if importlib.util.find_spec("gguf") is None:
         raise InputError("--gguf needs the package gguf: install grouptune with the extra 'gguf'")
     from grouptune.export.gguf_file import require_gguf_support, write_gguf
@@ -114,17 +116,8 @@ def _gguf_writer(name: str, codec: Codec, trusted: bool) -> Callable[..., None]:
     return write_gguf
 
 
-def _system_message(settings: Mapping[str, Any]) -> str | None:
-    """The recipe's system message, if it is the same for all rows."""
-    prompt = settings.get("data.prompt")
-    if not isinstance(prompt, list) or prompt[0]["role"] != "system":
-        return None
-    template = Template(prompt[0]["content"], "data.prompt")
-    return None if template.columns else template.fill({})
-
-
 def _rounded(model: PreTrainedModel, name: str) -> PreTrainedModel:
-    """The model with its weights in the dtype `name`, but for those that transformers keeps in fp32."""
+    """Cast a model's weights to the named dtype, except those that transformers keeps in fp32."""
     dtype = DTYPES[name]
     for key, parameter in model.named_parameters():
         if parameter.dtype == torch.float32 != dtype and not stays_fp32(model, key, dtype):

@@ -1,4 +1,4 @@
-"""An Ollama Modelfile. Ollama reads Go templates, so one is built from what the chat template writes."""
+"""Writes an Ollama Modelfile, with a Go template that is built from what the model's chat template writes."""
 
 import logging
 import re
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from grouptune.core.episodes import Chat
 from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec
+from grouptune.export.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +32,17 @@ CHAT_TEMPLATE = """\
 
 @dataclass(frozen=True)
 class Frames:
-    """The texts between the messages of a chat. Each runs from the end of one message to the start of the next."""
+    """Holds the fixed texts that a chat template writes before, between and after the messages of a chat."""
 
     opening: str  # of a chat without a system message
     before_system: str
     after_system: str
-    before_answer: str  # the one that is asked for
+    before_answer: str  # before the answer that is to be generated
     before_earlier_answer: str
     after_earlier_answer: str
 
     def prompt(self, chat: Chat) -> str:
-        """What CHAT_TEMPLATE makes of a chat that ends with the user's turn."""
+        """Render a chat that ends with the user's turn, in the way that Ollama will with these texts."""
         around = {
             "system": (self.before_system, self.after_system),
             "user": ("", ""),
@@ -51,17 +52,24 @@ class Frames:
         return self.opening * (chat[0]["role"] != "system") + "".join(texts) + self.before_answer
 
 
-def modelfile(gguf_name: str, codec: Codec, is_chat: bool, system: str | None, stop: Sequence[str]) -> str:
-    """`system` is used for a chat that has no system message, and `stop` adds to the model's own stop tokens."""
-    template = PLAIN_TEMPLATE
-    if is_chat:
-        frames = vars(find_frames(codec, system))
+def modelfile(gguf_name: str, codec: Codec, usage: Usage) -> str:
+    """Return an Ollama Modelfile that prompts and stops the model as training did.
+
+    Ollama 0.30 and later use the GGUF file's own template if that mentions tools or reasoning, and else this one.
+    """
+    template, system = PLAIN_TEMPLATE, usage.system and _quoted(usage.system)
+    if usage.is_chat:
+        frames = vars(find_frames(codec))
         template = CHAT_TEMPLATE.format(**{name: f"{{{{ {_go_string(text)} }}}}" for name, text in frames.items()})
-    stops = [*codec.tokenizer.batch_decode([[token] for token in sorted(codec.stop_ids)]), *codec.stop_strings, *stop]
+    ends = codec.tokenizer.batch_decode([[token] for token in sorted(codec.stop_ids)])
+    stops = {text: _quoted(text) for text in (*ends, *codec.stop_strings, *usage.stop)}
+    if lost := [text for text, quoted in stops.items() if not quoted]:
+        log.warning(f"A Modelfile cannot hold the stop text {lost[0]!r}. Give it to Ollama as the option 'stop'.")
     lines = [
         f"FROM ./{gguf_name}",
         f'TEMPLATE """{template}"""',
-        *(f"PARAMETER stop {quoted}" for quoted in map(_quoted_stop, dict.fromkeys(stops)) if quoted),
+        *([f"SYSTEM {system}"] if system else []),  # both templates also have it as their default
+        *(f"PARAMETER stop {quoted}" for quoted in stops.values() if quoted),
         "# Greedy and without a penalty, as the model was evaluated.",
         "PARAMETER temperature 0",
         "PARAMETER repeat_penalty 1",
@@ -69,8 +77,11 @@ def modelfile(gguf_name: str, codec: Codec, is_chat: bool, system: str | None, s
     return "\n".join(lines) + "\n"
 
 
-def find_frames(codec: Codec, system: str | None = None) -> Frames:
-    """The frames of the codec's chat template, checked on other chats than those that they were taken from."""
+def find_frames(codec: Codec) -> Frames:
+    """Find the fixed texts that a chat template writes around messages, by rendering sample chats.
+
+    Raises InputError if those texts do not reproduce the template's prompts for other chats.
+    """
     added = codec.show(codec.encode(""))  # the BOS token, if Ollama puts one first by itself
 
     def render(chat: Chat) -> str:
@@ -85,13 +96,11 @@ def find_frames(codec: Codec, system: str | None = None) -> Frames:
     if not alone or not longer:
         raise InputError(_refusal("it does not write each message once, in order"))
     before_system, after_system = instructed[:2] if instructed else (alone[0], "\n\n")  # it may know no such role
-    opening = alone[0] if system is None else before_system + system + after_system
-    frames = Frames(opening, before_system, after_system, alone[1], longer[1], longer[2])
+    frames = Frames(alone[0], before_system, after_system, alone[1], longer[1], longer[2])
 
     def agrees(*roles: str) -> bool:
         chat = _chat(roles, "Text {},\nin two lines.")
-        default = [{"role": "system", "content": system}] * (system is not None and roles[0] != "system")
-        return frames.prompt(chat) == render([*default, *chat])
+        return frames.prompt(chat) == render(chat)
 
     starts = [(), ("system",)] if instructed else [()]
     if not all(agrees(*start, "user") for start in starts):
@@ -110,14 +119,13 @@ def _refusal(cause: str) -> str:
 
 
 def _go_string(text: str) -> str:
-    """A Go string literal. Text in one cannot be taken for an action of the template, or end the Modelfile's value."""
+    """Write text as a Go string literal, which cannot act as template code or end the Modelfile's value."""
     short = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
     return '"' + "".join(short.get(c) or (c if c.isprintable() else f"\\U{ord(c):08x}") for c in text) + '"'
 
 
-def _quoted_stop(text: str) -> str | None:
-    """A Modelfile has no escapes, and its reader drops characters that cannot be printed."""
+def _quoted(text: str) -> str | None:
+    """Quote text as a Modelfile's value, or return None if the format, which has no escapes, cannot hold it."""
     if '"""' in text or not re.sub("[\n\t]", "", text).isprintable():
-        log.warning(f"A Modelfile cannot hold the stop text {text!r}. Give it to Ollama as the option 'stop'.")
         return None
     return f'"""{text}"""' if '"' in text else f'"{text}"'

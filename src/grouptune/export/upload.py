@@ -1,4 +1,4 @@
-"""An exported folder, pushed to a repository of the Hugging Face Hub."""
+"""Opens repositories on the Hugging Face Hub and uploads to them, for `export` and for TRL scripts."""
 
 import logging
 import shlex
@@ -15,26 +15,43 @@ log = logging.getLogger(__name__)
 REPLACED = ["model.safetensors*", "model-*.safetensors", "adapter_*", "model.gguf", "Modelfile"]
 
 
-def open_repository(name: str, is_public: bool) -> str:
-    """Make the repository if it is new, and return its full name. One that exists keeps its visibility."""
+def open_repository(api: HfApi, name: str, private: bool | None, how_to_publish: str, repo_type: str = "model") -> str:
+    """Create a repository on the Hub if it is new, check that it may be written to, and return its full name.
+
+    Raises InputError if the repository should be `private` and is public. One that exists keeps its visibility.
+    """
     try:
-        return HfApi().create_repo(name, private=not is_public, exist_ok=True).repo_id
+        name = api.create_repo(name, repo_type=repo_type, private=private, exist_ok=True).repo_id
+        api.auth_check(name, repo_type=repo_type, write=True)  # `create_repo` hides a refusal if the repository exists
+        is_exposed = private and not api.repo_info(name, repo_type=repo_type).private
     except Exception as error:  # from the name, the network or the server: there is no common class
-        advice = f"It takes OWNER/NAME, and a token that may write: {LOG_IN}."
         raise InputError(
-            f"cannot push to {name!r:.100} on the Hub: {first_line(error).rstrip('.')}. {advice}"
+            f"cannot push to {name!r:.100} on the Hub: {upload_fault(error, api.token)}. "
+            f"It takes OWNER/NAME, and a token that may write: {LOG_IN}."
         ) from None
+    if is_exposed:
+        raise InputError(
+            f"{name} exists on the Hub and is public, so nothing is pushed to it. "
+            f"To publish there, {how_to_publish}. Or name another repository, or make this one private."
+        )
+    return name
 
 
-def push(folder: Path, repository: str) -> None:
-    api = HfApi()
+def upload_fault(error: Exception, token: object) -> str:
+    """Describe an error of the Hub's client in one line, without the access token."""
+    text = first_line(error).rstrip(".")
+    return text.replace(token, "***") if token and isinstance(token, str) else text
+
+
+def push(api: HfApi, folder: Path, repository: str) -> None:
+    """Upload an exported folder in one commit, which also deletes any earlier model's weights from the repository."""
     try:
         api.upload_folder(
             repo_id=repository, folder_path=folder, commit_message="Export from grouptune", delete_patterns=REPLACED
         )
     except Exception as error:
         raise TrainingError(
-            f"The model is in {folder}, but pushing it failed: {first_line(error).rstrip('.')}. "
+            f"The model is in {folder}, but pushing it failed: {upload_fault(error, api.token)}. "
             f"To try again: {shlex.join(['hf', 'upload', repository, str(folder), '.'])}"
         ) from None
     log.info(f"Pushed it to {api.endpoint}/{repository}")

@@ -1,0 +1,44 @@
+"""Collects how a run prompted and stopped its model, which an export must reproduce."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from grouptune.core.episodes import Chat
+from grouptune.data.layouts.template import Template
+from grouptune.runs.folder import SavedRun
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Describes how a model was prompted and stopped in training. The defaults suit a model that no recipe trained."""
+
+    is_chat: bool
+    prompt: Chat = field(default_factory=list)  # its texts have {column} fields
+    completion: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    call_format: str | Mapping[str, Any] | None = None  # if the recipe sets one
+    tools: Sequence[Any] = ()  # JSON schemas
+
+    @classmethod
+    def of(cls, run: SavedRun | None, has_chat_template: bool) -> Self:
+        if run is None:
+            return cls(has_chat_template)
+        data, prompt = run.recipe["data"], run.recipe["data"]["prompt"]
+        return cls(
+            has_chat_template and not run.has_plain_prompts,
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or [],
+            data["completion"],
+            data["chat_template_kwargs"],
+            run.recipe["sampling"]["stop"],
+            (run.recipe.get("environment") or {}).get("response_template"),
+        )
+
+    @property
+    def system(self) -> str | None:
+        """The recipe's system message, or None if it has none or it differs between rows."""
+        if not self.is_chat or not self.prompt or self.prompt[0]["role"] != "system":
+            return None
+        template = Template(self.prompt[0]["content"], "data.prompt")
+        return None if template.columns else template.fill({})
