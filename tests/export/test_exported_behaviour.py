@@ -51,7 +51,7 @@ def test_transformers_serve_reads_the_models_tool_calls_and_its_plain_answers(tm
     ]:
         exchange = TurnWriter(codec, NO_INPUTS).exchange(earlier, [{"role": "assistant", **message}])
         prompt, turn = list(codec.encode(exchange.prompt)), list(codec.encode_after(exchange.prompt, exchange.written))
-        assert turn[-1] in codec.stop_ids
+        turn = turn[: next(place for place, token in enumerate(turn) if token in codec.stop_ids) + 1]
         found, _, made = parse_assistant_message(tokenizer, config, turn, prompt)
         assert (found, [(call.name, json.loads(call.arguments)) for call in made or ()]) == (content, calls)
         parser = build_response_parser(tokenizer, config, prompt)

@@ -115,6 +115,10 @@ def test_a_public_repository_is_pushed_to_only_on_request(hub, model_folder, tmp
     hub.private["me/open"] = False
     with pytest.raises(grouptune.InputError, match=r"me/open exists on the Hub and is public.*add --public"):
         grouptune.export(model_folder, tmp_path / "plain", push_to_hub="open")
+    trainer = sft(model_folder, tmp_path / "run", push_to_hub=True, hub_model_id="me/open", hub_private_repo=True)
+    for push in (trainer.train, trainer.push_to_hub):
+        with pytest.raises(grouptune.InputError, match=r"is public.*hub_private_repo=False"):
+            push()
     assert (list(hub.folder.glob("me/open/main/*")), (tmp_path / "plain").exists()) == ([], False)
     grouptune.export(model_folder, tmp_path / "plain", push_to_hub="open", public=True)
     assert (hub.folder / "me/open/main/model.safetensors").is_file()
@@ -125,6 +129,10 @@ def test_a_read_only_token_is_refused_before_any_work(hub, model_folder, tmp_pat
     with pytest.raises(grouptune.InputError, match=r"cannot push to 'me/tuned'.*403.*a token that may write"):
         grouptune.export(model_folder, tmp_path / "plain", push_to_hub="me/tuned")
     assert not (tmp_path / "plain").exists()
+    trainer = sft(model_folder, tmp_path / "run", push_to_hub=True, hub_model_id="me/tuned")
+    with pytest.raises(grouptune.InputError, match=r"403.*a token that may write"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_token_subfolder_and_revision_reach_every_load_and_then_the_cache_is_enough(hub, tmp_path):
@@ -167,6 +175,7 @@ def test_a_gated_or_missing_model_says_where_and_how_to_log_in(hub, project):
 def api(monkeypatch):
     client = create_autospec(HfApi, instance=True)
     client.create_repo.side_effect = lambda name, **_: SimpleNamespace(repo_id=f"me/{name.rpartition('/')[2]}")
+    client.token = None
     monkeypatch.setattr("grouptune.trl.hub.HfApi", lambda token: client)
     return client
 
@@ -179,7 +188,7 @@ def test_a_failed_upload_is_tried_again_and_the_training_goes_on(api, model_fold
     assert trainer.train().global_step == 2
     sent = [(c.kwargs["folder_path"].name[-1], c.kwargs.get("path_in_repo")) for c in api.upload_folder.call_args_list]
     assert sent[2:] == [("2", None), ("1", "checkpoint-1"), ("2", "checkpoint-2"), ("2", "checkpoint-2")]
-    api.create_branch.assert_called_once_with("me/run", branch="trial", exist_ok=True)
+    api.create_branch.assert_called_with("me/run", branch="trial", exist_ok=True)
     trainer.save_model()
     assert (caplog.text.count("failed: no route for ***"), TOKEN in caplog.text) == (4, False)
     with pytest.raises(ConnectionError):  # the script asked for this one, and must not think that it worked
@@ -187,14 +196,6 @@ def test_a_failed_upload_is_tried_again_and_the_training_goes_on(api, model_fold
     card = ModelCard.load(tmp_path / "run" / "README.md").data
     assert {"grouptune", "sft", "mine"} <= set(card.tags)
     assert (trainer.hub_model_id, card.license, card.datasets) == ("me/run", "mit", ["me/rows"])
-
-
-def test_a_token_that_cannot_write_is_found_before_the_first_step(api, model_folder, tmp_path):
-    api.create_repo.side_effect = PermissionError("403 Forbidden")
-    trainer = sft(model_folder, tmp_path, push_to_hub=True)
-    with pytest.raises(grouptune.InputError, match=r"403 Forbidden.*hf auth login"):
-        trainer.train()
-    assert trainer.state.global_step == 0
 
 
 def test_answers_go_to_the_data_set_that_is_named_for_them(api, model_folder, tmp_path):

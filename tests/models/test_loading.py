@@ -1,8 +1,11 @@
 """Loading refuses models that would train wrongly, unpickles nothing, and runs no kernels from the Hub."""
 
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
+import kernels
 import pytest
 import tiny
 import torch
@@ -18,6 +21,7 @@ from transformers import (
 
 import grouptune
 from grouptune.models.loading.pretrained import load_info
+from grouptune.models.lora.adapters import import_bitsandbytes
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 
@@ -110,8 +114,6 @@ def test_pickled_weights_are_refused_on_every_path(project, model_folder, form, 
 @pytest.fixture
 def hub_kernel_calls(monkeypatch):
     """Stands in for a kernel on the Hub that transformers would choose for RMSNorm. Lists the times that it ran."""
-    import kernels
-
     calls = []
 
     class Norm(torch.nn.Module):
@@ -142,3 +144,13 @@ def test_no_kernel_from_the_hub_runs_in_a_model_that_is_named_or_comes_loaded(pr
     SFTTrainer(loaded, args, None, [{"text": "Some text"}], None, tiny.make_tokenizer()).train()
     assert not hub_kernel_calls
     assert "use_kernels" not in caplog.text
+
+
+def test_bitsandbytes_is_imported_without_access_to_the_hubs_kernels(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("from kernels import get_kernel\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("bitsandbytes", None)
+        assert import_bitsandbytes()
+        assert sys.modules["bitsandbytes"].get_kernel is None
+    assert callable(kernels.get_kernel)

@@ -277,7 +277,7 @@ def test_pushing_sends_the_model_and_no_answers(grpo, monkeypatch, strategy, upl
     trainer = grpo(push_to_hub=True, hub_model_id="mine", hub_private_repo=True, hub_strategy=strategy, save_steps=2)
     trainer.train()
     trainer.push_to_hub(dataset_name="me/rows")
-    api.create_repo.assert_called_with("mine", private=True, exist_ok=True)
+    api.create_repo.assert_called_with("mine", repo_type=None, private=True, exist_ok=True)
     assert len(sent) == uploads
     assert {"model.safetensors", "README.md", "tokenizer.json"} <= sent[-1]
     assert not [name for name in sent[-1] if "/" in name or "report" in name]

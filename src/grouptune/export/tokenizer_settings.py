@@ -88,7 +88,8 @@ def _response_template(codec: Codec, calls: Mapping[str, Any]) -> dict[str, Any]
     marks, tokenizer = codec.reasoning_marks or THINK_TAGS, codec.tokenizer
     ends = [*tokenizer.convert_ids_to_tokens(sorted(codec.stop_ids)), tokenizer.pad_token, *codec.stop_strings]
     end = "|".join(re.escape(text) for text in dict.fromkeys(ends) if text) or "(?!)"
-    headers = [re.escape(text.strip()) for text in (marks.bridge, marks.answer_start) if text.strip()]
+    # No answer holds these. In a stream, a Qwen3-Coder call may be closed before its last tag has come.
+    dropped = [re.escape(text.strip()) for text in (marks.bridge, marks.answer_start, "</tool_call>") if text.strip()]
 
     def pattern(edge: str) -> str:
         return calls.get(f"{edge}_pattern") or (re.escape(calls[edge]) if edge in calls else "(?!)")
@@ -102,7 +103,7 @@ def _response_template(codec: Codec, calls: Mapping[str, Any]) -> dict[str, Any]
             "reasoning_content": {"open": marks.start.strip(), "close": marks.end.strip()},
             "tool_calls": {key: value for key, value in calls.items() if key not in ("open", "close")}
             | {"open_pattern": rf"\s*(?:{pattern('open')})", "close_pattern": f"{closing}|(?={end})"},
-            "content": {"repeats": True, "join": "", "close_pattern": "|".join([end, *headers])},
+            "content": {"repeats": True, "join": "", "close_pattern": "|".join([end, *dropped])},
         },
     }
 

@@ -15,15 +15,24 @@ log = logging.getLogger(__name__)
 REPLACED = ["model.safetensors*", "model-*.safetensors", "adapter_*", "model.gguf", "Modelfile"]
 
 
-def open_repository(api: HfApi, name: str, private: bool | None, how_to_publish: str, repo_type: str = "model") -> str:
-    """Create a repository on the Hub if it is new, check that it may be written to, and return its full name.
+def open_repository(
+    api: HfApi,
+    name: str,
+    private: bool | None,
+    how_to_publish: str,
+    repo_type: str | None = None,
+    branch: str | None = None,
+) -> str:
+    """Create a Hub repository and its `branch` if they are new, check for write access, and return its full name.
 
     Raises InputError if the repository should be `private` and is public. One that exists keeps its visibility.
     """
     try:
         name = api.create_repo(name, repo_type=repo_type, private=private, exist_ok=True).repo_id
-        api.auth_check(name, repo_type=repo_type, write=True)  # `create_repo` hides a refusal if the repository exists
+        api.auth_check(name, repo_type=repo_type, write=True)  # `create_repo` hides a refusal for an existing one
         is_exposed = private and not api.repo_info(name, repo_type=repo_type).private
+        if branch and not branch.startswith("refs/") and not is_exposed:
+            api.create_branch(name, branch=branch, exist_ok=True)
     except Exception as error:  # from the name, the network or the server: there is no common class
         raise InputError(
             f"cannot push to {name!r:.100} on the Hub: {upload_fault(error, api.token)}. "

@@ -1,18 +1,17 @@
 """Uploads to the Hugging Face Hub."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCard, ModelCardData
+from huggingface_hub import HfApi
 from transformers import TrainerCallback, TrainerState
 
-from grouptune.core.errors import InputError, first_line
 from grouptune.engine.engine import REFERENCE_FILE
 from grouptune.engine.optimizer import OPTIMIZER_FILE
-from grouptune.models.loading.sources import LOG_IN
+from grouptune.export.upload import open_repository, upload_fault
 from grouptune.runs.checkpoints import ENGINE_FILE, PROGRESS_FILE, checkpoint_path
 from grouptune.runs.samples import SAMPLES_FOLDER
 from grouptune.runs.tied_rows import TIED_ROWS_FILE
@@ -21,6 +20,7 @@ from grouptune.trl.configs import Config
 
 log = logging.getLogger(__name__)
 
+HOW_TO_PUBLISH = "set hub_private_repo=False"
 LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE, TIED_ROWS_FILE]
 # A sharded run writes its tensors in numbered parts, with an index.
 FOR_RESUMING = [PROGRESS_FILE, ENGINE_FILE, *(f"{Path(name).stem}*" for name in (OPTIMIZER_FILE, REFERENCE_FILE))]
@@ -46,7 +46,7 @@ class Hub(TrainerCallback):
         api = HfApi(token=token or args.hub_token)
         name = args.hub_model_id or Path(args.output_dir).absolute().name
         private = args.hub_private_repo if private is None else private
-        self.model_id = repository = api.create_repo(name, private=private, exist_ok=True).repo_id
+        self.model_id = repository = open_repository(api, name, private, HOW_TO_PUBLISH, branch=args.hub_revision)
         return api, repository
 
     def upload(self, folder: Path, token: str | None = None, private: bool | None = None, **options: Any) -> Any:
@@ -60,29 +60,17 @@ class Hub(TrainerCallback):
         try:
             upload()
         except Exception as error:  # from the network, the server or the transfer library: there is no common class
-            log.warning(f"Uploading {what} failed: {self._describe(error)}. {advice}")
+            log.warning(f"Uploading {what} failed: {upload_fault(error, self._args.hub_token)}. {advice}")
             return False
         return True
 
     def on_train_begin(self, args: Config, *_: Any, **__: Any) -> None:
         """Make the repositories: a bad token should show now, and not after the training."""
-        try:
-            if args.push_to_hub:
-                api, repository = self.repository()
-                if args.hub_revision and not args.hub_revision.startswith("refs/"):
-                    api.create_branch(repository, branch=args.hub_revision, exist_ok=True)
-            if self._answers_repository:
-                self._answers_repository = (
-                    HfApi(token=args.hub_token)
-                    .create_repo(
-                        self._answers_repository, repo_type="dataset", private=args.hub_private_repo, exist_ok=True
-                    )
-                    .repo_id
-                )
-        except Exception as error:
-            raise InputError(
-                f"cannot push to the Hub: {self._describe(error)}. For a token that may write, {LOG_IN}."
-            ) from None
+        if args.push_to_hub:
+            self.repository()
+        if name := self._answers_repository:
+            api = HfApi(token=args.hub_token)
+            self._answers_repository = open_repository(api, name, args.hub_private_repo, HOW_TO_PUBLISH, "dataset")
 
     def on_save(self, args: Config, state: TrainerState, *_: Any, **__: Any) -> None:
         folder = checkpoint_path(Path(args.output_dir), state.global_step)
@@ -105,29 +93,3 @@ class Hub(TrainerCallback):
         for what, (folder, owed) in list(self._owed.items()):
             if not folder.is_dir() or self.attempt(what, owed, advice):  # save_total_limit may have removed it
                 del self._owed[what]
-
-    def _describe(self, error: Exception) -> str:
-        text, token = first_line(error).rstrip("."), self._args.hub_token
-        return text.replace(token, "***") if token else text
-
-
-def write_model_card(folder: Path, name: str, base: str, method: str, facts: Mapping[str, Any]) -> None:
-    """Write a model card to README.md. One that is there already keeps its text and its metadata, and gets `facts`.
-
-    `facts` holds fields of `ModelCardData`.
-    """
-    on_hub, file = bool(base) and not Path(base).exists(), folder / "README.md"
-    if file.exists():
-        card = ModelCard.load(file, ignore_metadata_errors=True)
-    else:
-        data = ModelCardData(library_name="transformers", base_model=base if on_hub else None)
-        start = f"`{base}`, trained" if on_hub else "Trained"
-        card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n# {name}\n\n{start} with {method.upper()} by grouptune.\n")
-    card.data.tags = list(dict.fromkeys([*as_words(card.data.tags), *facts["tags"]]))
-    for key, value in facts.items():
-        card.data[key] = card.data.get(key) or value
-    card.save(file)
-
-
-def as_words(words: str | Iterable[str] | None) -> list[str]:
-    return [words] if isinstance(words, str) else list(words or ())

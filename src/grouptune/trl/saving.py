@@ -15,13 +15,14 @@ from grouptune.data.chat.codec import Codec
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.unsharding import is_sharded
 from grouptune.engine.parallel.workers import Workers
+from grouptune.export.card import as_list, write_card
 from grouptune.models.loading.pretrained import NO_VISION, ModelInfo, describe_model
 from grouptune.models.lora.adapters import has_virtual_tokens
 from grouptune.models.saving import save_model
 from grouptune.models.vision.families import takes_images
 from grouptune.training.run_context import running
 from grouptune.trl.attributes import ScriptAttributes
-from grouptune.trl.hub import Hub, as_words, write_model_card
+from grouptune.trl.hub import Hub
 from grouptune.trl.output import clear_for_parts, move_old_adapter_aside
 
 
@@ -80,12 +81,12 @@ class Saving(ScriptAttributes):
         """`more` takes the arguments of transformers' method, such as `license`, `language` and `dataset_tags`."""
         folder = Path(self.args.output_dir)
         name = model_name or Path(self.args.hub_model_id or folder.absolute()).name
-        facts = {key: more.get(key) for key in ("license", "language")} | {
-            "datasets": as_words(dataset_name or more.get("dataset_tags")) or None,
-            "tags": [*as_words(self.model.model_tags), *as_words(tags)],
+        facts: dict[str, Any] = {key: more.get(key) for key in ("license", "language")} | {
+            "datasets": as_list(dataset_name or more.get("dataset_tags")) or None,
+            "tags": [*as_list(self.model.model_tags), *as_list(tags)],
         }
         if self._workers.is_first:
-            write_model_card(folder, name, self.model.config.name_or_path, self._method, facts)
+            write_card(folder, name, self.model.config.name_or_path, [self._method], **facts)
 
     def init_hf_repo(self, token: str | None = None) -> None:
         if self._workers.is_first:

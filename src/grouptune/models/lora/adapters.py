@@ -15,6 +15,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from grouptune.core.errors import InputError, first_line
 from grouptune.models.loading.sources import Source
 from grouptune.models.lora.targets import LenientLoraConfig, fitted_config
+from grouptune.models.patches.install import Stage, patched, replacing
 from grouptune.models.settings import AdapterSettings
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,24 @@ PROMPT_KINDS = (PeftType.PROMPT_TUNING, PeftType.PREFIX_TUNING, PeftType.P_TUNIN
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
-# peft imports bitsandbytes for any LoRA layer, and on some CPUs that import warns of a missing 4-bit kernel. Even a
-# quantised run never calls that kernel, as it has no backward pass: see `unwrap_model`.
+# bitsandbytes warns when it has no such kernel. No run would call it, as it has no backward pass: see `unwrap_model`.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
-def require_bitsandbytes(purpose: str) -> None:
+def import_bitsandbytes() -> bool:
+    """Import bitsandbytes without the kernel that it would download from the Hub, and return whether it is installed.
+
+    It fetches that kernel on import, on CPUs with AVX512-BF16. peft imports it for any LoRA layer, so call this first.
+    """
     if importlib.util.find_spec("bitsandbytes") is None:
+        return False
+    with patched([replacing(Stage.KERNELS, importlib.import_module("kernels"), "get_kernel", None)]):
+        importlib.import_module("bitsandbytes")
+    return True
+
+
+def require_bitsandbytes(purpose: str) -> None:
+    if not import_bitsandbytes():
         raise InputError(f"{purpose} needs bitsandbytes: install grouptune with the extra 'quantization'")
 
 
@@ -65,6 +77,7 @@ def lora_config(settings: AdapterSettings) -> LoraConfig:
 
 def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
     """Wrap a model in a new peft adapter, or raise InputError if the adapter does not fit its layers."""
+    import_bitsandbytes()
     try:
         fitted = fitted_config(unwrap_model(model), config) if isinstance(config, LoraConfig) else config
         return get_peft_model(model, fitted)
