@@ -18,7 +18,7 @@ from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report import plots, results, wording
 from grouptune.report.answers import sampled_answers
 from grouptune.report.curves import Chart, charts_of, has_one_reward, is_held_out, other_metrics, reward_names
-from grouptune.report.plots import Plot, Run
+from grouptune.report.plots import Plot, ShownRun
 from grouptune.report.ranking import rank_runs, run_labels
 from grouptune.report.terminal import escaped
 
@@ -38,7 +38,7 @@ def write_report(
     check_report_path(file)
     labels, is_comparison = run_labels([log.path for log, _ in runs]), len(runs) > 1
     shown = [
-        Run(label, log, diagnosis, plots.colour(index) if is_comparison else None)
+        ShownRun(label, log, diagnosis, plots.colour(index) if is_comparison else None)
         for index, (label, (log, diagnosis)) in enumerate(zip(labels, runs, strict=True))
     ]
     names = {tuple(reward_names(run.log)) for run in shown} - {()}
@@ -96,7 +96,7 @@ def _asset(name: str) -> Markup:
     return Markup((ASSETS / name).read_text(encoding="utf-8"))
 
 
-def _run_context(run: Run, charts: Sequence[Chart]) -> dict[str, Any]:
+def _run_context(run: ShownRun, charts: Sequence[Chart]) -> dict[str, Any]:
     figures = [
         (label, results.change_of(run.log, curve))
         for chart in charts
@@ -112,7 +112,7 @@ def _run_context(run: Run, charts: Sequence[Chart]) -> dict[str, Any]:
     }
 
 
-def _finding_plots(run: Run, charts: Sequence[Chart], index: int) -> list[Plot]:
+def _finding_plots(run: ShownRun, charts: Sequence[Chart], index: int) -> list[Plot]:
     found: dict[str, Chart] = {}
     for metric in run.diagnosis.findings[index].metrics:
         own = Chart(metric, {metric: run.log.metrics[metric]}) if metric in run.log.metrics else None
@@ -121,7 +121,7 @@ def _finding_plots(run: Run, charts: Sequence[Chart], index: int) -> list[Plot]:
     return [plots.plot_of(run, chart, index) for chart in list(found.values())[:MOST_CHARTS_OF_A_FINDING]]
 
 
-def _other_metrics(runs: Sequence[Run], charts: Sequence[Sequence[Chart]]) -> dict[str, Any]:
+def _other_metrics(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]]) -> dict[str, Any]:
     """The metrics that are in no main chart: plots of those with several rows, and the values of the others."""
     metrics = [other_metrics(run.log, own) for run, own in zip(runs, charts, strict=True)]
     curves = sorted({curve.name for own in metrics for curve in own if len(curve) > 1})

@@ -21,7 +21,7 @@ GOLDEN_ANGLE = 137.5  # between hues, which keeps any number of them apart
 
 
 @dataclass(frozen=True)
-class Run:
+class ShownRun:
     label: str
     log: RunLog
     diagnosis: Diagnosis
@@ -30,7 +30,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Line:
-    run: Run
+    run: ShownRun
     label: str
     curve: Series
     colour: str
@@ -48,13 +48,13 @@ def colour(index: int) -> str:
     return f"var(--line-{index}, hsl({index * GOLDEN_ANGLE % 360:.0f} 55% 50%))"
 
 
-def step_range(runs: Sequence[Run]) -> tuple[int, int]:
+def step_range(runs: Sequence[ShownRun]) -> tuple[int, int]:
     spans = [curve.span for run in runs for curve in run.log.metrics.values()] or [(0, 1)]
     first, last = min(span[0] for span in spans), max(span[1] for span in spans)
     return (first, last) if first < last else (max(0, first - 1), last + 1)
 
 
-def plot_of(run: Run, chart: Chart, finding: int | None = None, most_points: int = MOST_POINTS) -> Plot:
+def plot_of(run: ShownRun, chart: Chart, finding: int | None = None, most_points: int = MOST_POINTS) -> Plot:
     """A chart of one run. It marks the finding with that index, or else all that concern its curves."""
     lines = [Line(run, label, own, run.colour or colour(int(is_held_out(own)))) for label, own in chart.curves.items()]
     marks = [
@@ -65,7 +65,7 @@ def plot_of(run: Run, chart: Chart, finding: int | None = None, most_points: int
     return _plot(chart.title, lines, chart.logarithmic, step_range([run]), marks, most_points)
 
 
-def compared(runs: Sequence[Run], charts: Sequence[Sequence[Chart]], most_points: int = MOST_POINTS) -> list[Plot]:
+def compared(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_points: int = MOST_POINTS) -> list[Plot]:
     """The charts of all runs, overlaid. A plot has at most one line of each run, so its colour names the run."""
     if len(runs) == 1:
         return [plot_of(runs[0], chart, None, most_points) for chart in charts[0]]

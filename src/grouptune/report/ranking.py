@@ -36,7 +36,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Group:
+class RankedTable:
     """Runs whose scores can be compared, the best first."""
 
     title: str
@@ -47,7 +47,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Ranking:
-    groups: list[Group]
+    groups: list[RankedTable]
     notes: list[str]
     settings: dict[str, list[str]]  # those that differ -> their value in each run, in the order of the logs
 
@@ -147,7 +147,7 @@ def _meaning_of_score(run: _Run) -> dict[str, Any]:
     return meaning
 
 
-def _ranked(runs: Sequence[_Run]) -> Group:
+def _ranked(runs: Sequence[_Run]) -> RankedTable:
     scores = {run.place: run.score for run in runs if run.score}
     sample = scores[runs[0].place]
     costs = {place: score.final.value * (1 if sample.is_loss else -1) for place, score in scores.items()}
@@ -170,14 +170,14 @@ def _ranked(runs: Sequence[_Run]) -> Group:
     return _group(title, runs, ranks, notes)
 
 
-def _group(title: str, runs: Sequence[_Run], ranks: Sequence[str], notes: list[str]) -> Group:
+def _group(title: str, runs: Sequence[_Run], ranks: Sequence[str], notes: list[str]) -> RankedTable:
     columns = {name: [cell(run) for run in runs] for name, cell in _columns(runs).items()}
     columns = {name: cells for name, cells in columns.items() if set(cells) != {ABSENT}}
     rows = [
         Row(run.place, run.label, rank, [cells[index] for cells in columns.values()])
         for index, (run, rank) in enumerate(zip(runs, ranks, strict=True))
     ]
-    return Group(title, list(columns), rows, notes)
+    return RankedTable(title, list(columns), rows, notes)
 
 
 def _columns(runs: Sequence[_Run]) -> dict[str, Callable[[_Run], str]]:
