@@ -133,7 +133,7 @@ def judge(tokenizer, codec, kind, **kwargs):
     wholes = [rendered(tokenizer, chat[: turn + 1], **options) for turn in turns]
     needed = [word for message in chat if message["role"] != "system" for word in words(message)]
     can_express = all(prompts + wholes) and all(word in wholes[-1] for word in needed)
-    examples = SupervisedExamples(load_table([row]), DataSettings(train_on="assistant"), codec)
+    examples = SupervisedExamples(load_table([row]), DataSettings(train_on="assistant", layout="trl"), codec)
     try:
         episodes = examples.episodes(0)
     except InputError as error:

@@ -96,6 +96,6 @@ def test_shipped_recipes_are_valid(path):
 def test_the_manuals_row_function_and_task_give_rows(tmp_path):
     (tmp_path / "sums.py").write_text(block("guide/data.md", "python"))
     recipe = {"output_dir": tmp_path, "model": {"name": "any"}} | tomllib.loads(block("guide/data.md", "toml"))
-    assert load_source(load_recipe(recipe), "train")[0]["task"] == "chain_sum"
+    assert load_source(load_recipe(recipe).data_request, "train")[0]["task"] == "chain_sum"
     recipe["data"] = {"train": f"{tmp_path}/sums.py:rows", "source_kwargs": {"largest": 0}}
-    assert load_source(load_recipe(recipe), "train")[0] == {"prompt": "0 + 0 =", "answer": 0}
+    assert load_source(load_recipe(recipe).data_request, "train")[0] == {"prompt": "0 + 0 =", "answer": 0}

@@ -207,7 +207,7 @@ def test_an_interrupt_keeps_the_old_predictions_and_the_new_ones_so_far(tmp_path
 @pytest.mark.slow
 def test_a_run_on_photographs_answers_rows_and_typed_paths(photo_project, monkeypatch):
     monkeypatch.chdir(photo_project.parent)
-    run("train", photo_project, "data.eval=train.jsonl")
+    run("train", photo_project, "data.eval=train.jsonl", "data.eval_trained_rows=true")
     samples = photo_project.parent / "run" / "samples" / "eval-000002.jsonl"
     logged = [group["answers"][0]["text"] for group in json_lines(samples.read_text())]
     assert [row["prediction"] for row in json_lines(run("generate", "run", "train.jsonl").stdout)] == logged

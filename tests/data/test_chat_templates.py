@@ -33,11 +33,11 @@ def test_every_kind_of_chat_is_trained_as_the_template_has_it_written(name):
     assert outcomes["plain", "{}"] == "trained"
 
 
-def read(name, chat, train_on="assistant", **columns):
+def read(name, chat, train_on="assistant", ignore=(), **columns):
     """The trained text of each episode, and the warnings."""
     tokenizer = tokenizer_for(name)
     table = load_table([{"messages": chat, **columns}])
-    examples = SupervisedExamples(table, DataSettings(train_on=train_on), codec_for(tokenizer))
+    examples = SupervisedExamples(table, DataSettings(train_on=train_on, ignore=list(ignore)), codec_for(tokenizer))
     return [tokenizer.decode(item.loss_tokens) for item in examples.episodes(0)], examples.left_out.describe()
 
 
@@ -78,30 +78,41 @@ def test_a_block_that_the_prompt_opens_is_closed(name, fields, trained):
 )
 @pytest.mark.parametrize("train_on", ["all", "completion"])
 def test_a_call_is_trained_up_to_the_token_at_which_sampling_stops(name, end, train_on):
-    [trained], _ = read(name, CHATS["tool call"][:2], train_on, tools=TOOLS)
+    [trained], _ = read(name, CHATS["tool call"][:2], train_on, ["tools"] * ("deepseek" in name), tools=TOOLS)
     assert trained.endswith(end)
     assert "Oslo" in trained
 
 
 @pytest.mark.parametrize(
-    ("name", "chat", "train_on", "part"),
+    ("name", "chat", "train_on", "part", "key"),
     [
-        ("qwen3", CHATS["reasoning"], "all", 'reasoning.*data.train_on = "assistant"'),
-        ("qwen3", CHATS["reasoning"], "completion", "reasoning"),
-        ("qwen3", [user("Q"), assistant("a</think>b</think>c")], "all", "reasoning"),
-        ("deepseek_r1_distill", CHATS["reasoning in the text"], "all", "reasoning"),
-        ("qwen3_5_nothink", CHATS["reasoning"], "assistant", "reasoning.*enable_thinking"),
-        ("llama3", CHATS["reasoning"], "assistant", "reasoning.*no place"),
-        ("llama3_1", [user("Q"), assistant("Oslo", tool_calls=[call("Oslo")])], "assistant", "text.*'assistant'"),
-        ("llama3", [user("Q"), assistant("A", weight=0)], "all", "field 'weight'"),
-        ("qwen3", [user("Q"), assistant("A", name="Ann")], "all", "field 'name'"),
-        ("qwen3", [user("Q"), assistant("A"), user("Thanks")], "assistant", "text.*'user'"),
-        ("gptoss", [user("Q"), {"role": "system", "content": "Q"}, assistant("A")], "all", "text.*'system'"),
+        ("qwen3", CHATS["reasoning"], "all", 'reasoning.*data.train_on = "assistant"', "reasoning"),
+        ("qwen3", [user("Q"), assistant("a</think>b</think>c")], "all", "reasoning", "reasoning"),
+        ("deepseek_r1_distill", CHATS["reasoning in the text"], "all", "reasoning", "reasoning"),
+        ("qwen3_5_nothink", CHATS["reasoning"], "assistant", "reasoning.*enable_thinking", "reasoning"),
+        ("llama3", CHATS["reasoning"], "auto", "reasoning.*no place", "reasoning"),
+        ("llama3_1", [user("Q"), assistant("Oslo", tool_calls=[call("Oslo")])], "assistant", "text", "assistant"),
+        ("qwen3", [user("Q"), assistant("A", name="Ann")], "all", "field 'name'", "name"),
+        ("gptoss", [user("Q"), {"role": "system", "content": "Q"}, assistant("A")], "all", "text", "system"),
     ],
 )
-def test_what_the_template_leaves_out_is_named(name, chat, train_on, part):
-    [warning] = read(name, chat, train_on)[1]
-    assert warning.startswith("Left out of 1 of 1 rows, the first at the list of rows, row 1: ")
+def test_what_the_template_leaves_out_is_refused_unless_it_is_ignored(name, chat, train_on, part, key):
+    with pytest.raises(InputError, match=f"row 1: the model would not get .*{part}.*add '{key}' to data.ignore"):
+        read(name, chat, train_on)
+    warning = read(name, chat, train_on, [key])[1][0]
+    assert re.match(f"Left out of 1 of 1 rows, the first at the list of rows, row 1: .*{part}", warning)
+
+
+@pytest.mark.parametrize(
+    ("chat", "train_on", "part"),
+    [
+        (CHATS["reasoning"], "completion", "the reasoning of an earlier turn"),
+        ([user("Q"), assistant("A", language="en")], "all", "field 'language'"),
+        ([user("Q"), assistant("A"), user("Thanks")], "assistant", "text.*'user'"),
+    ],
+)
+def test_what_is_left_out_but_would_teach_nothing_is_only_named(chat, train_on, part):
+    [warning] = read("qwen3", chat, train_on)[1]
     assert re.search(part, warning)
 
 
@@ -202,8 +213,8 @@ def test_a_tools_result_follows_a_call_under_a_template_that_stops_only_its_last
 @pytest.mark.parametrize("name", ["gptoss", "gemma4"])
 @pytest.mark.parametrize("train_on", ["all", "assistant"])
 def test_think_tags_become_the_templates_own_marks(name, train_on):
-    tagged = read(name, [user("Q"), assistant("<think>\nHm.\n</think>\n\nA")], train_on)
-    assert tagged == read(name, [user("Q"), assistant("A", reasoning_content="Hm.")], train_on)
+    tagged = read(name, [user("Q"), assistant("<think>\nHm.\n</think>\n\nA")], train_on, ["reasoning"])
+    assert tagged == read(name, [user("Q"), assistant("A", reasoning_content="Hm.")], train_on, ["reasoning"])
 
 
 def test_the_header_between_two_assistants_messages_is_not_trained():

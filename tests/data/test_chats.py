@@ -52,7 +52,7 @@ def test_a_rendered_text_column_is_preferred_to_the_conversations_beside_it():
 
 def test_a_role_is_refused_unless_the_template_names_it():
     rows = [{"messages": [{"role": "narrator", "content": "Once"}, user("Q"), assistant("A")]}]
-    with pytest.raises(InputError, match=r"row 1: message 1 of 'messages' has the role 'narrator'"):
+    with pytest.raises(InputError, match=r"row 1: message 1 has the role 'narrator'"):
         episodes(rows)
     knowing = tiny.make_tokenizer(TOOL_TEMPLATE.replace("message.role", "'N' if message.role == 'narrator' else 'X'"))
     assert knowing.decode(episodes(rows, knowing)[0].tokens).startswith("<|im_start|>N\nOnce")
@@ -124,7 +124,7 @@ def check(recipe, *overrides):
 
 def test_check_marks_the_trained_tokens_and_names_what_is_left_out(tmp_path):
     model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(FORGETFUL_TEMPLATE))
-    chat = [user("⟦<|im_end|>"), assistant("<think>R</think>A"), user("Q"), assistant("B", weight=1)]
+    chat = [user("⟦<|im_end|>"), assistant("<think>R</think>A"), user("Q"), assistant("B", mood="calm")]
     rows = [{"messages": chat, "source": "web"}] * 2 + [{"messages": CHATS["plain"]}]
     write_rows(tmp_path / "rows.jsonl", rows)
     (tmp_path / "sft.toml").write_text(
@@ -138,7 +138,7 @@ def test_check_marks_the_trained_tokens_and_names_what_is_left_out(tmp_path):
     assert "has them: <|im_end|>\nColumns that do not reach the model: 'source'\n" in shown
     for output in (shown, result.stderr):  # the warning that training gives too
         assert "Left out of 2 of 3 rows" in output
-        assert "line 1: the field 'weight'" in output
+        assert "line 1: the field 'mood'" in output
 
 
 def test_check_marks_a_sampled_answer(project, monkeypatch):
@@ -172,18 +172,16 @@ def test_a_row_without_end_may_have_something_left_out():
     assert examples.left_out.describe()[0].startswith("Left out of 1 of 2 rows")
 
 
-@pytest.mark.parametrize("settings", [{}, {"train_on": "assistant"}])
-def test_a_tools_result_in_a_completion_is_trained_only_with_a_warning(settings):
-    examples = examples_of([{"prompt": CHATS["tool call"][:1], "completion": CHATS["tool call"][1:]}], **settings)
-    [episode] = examples.episodes(0)
-    assert ("Drizzle" in TOKENIZER.decode(episode.loss_tokens)) == (not settings)
-    assert ('data.train_on = "assistant"' in "".join(examples.left_out.describe())) == (not settings)
+@pytest.mark.parametrize("settings", [{}, {"train_on": "assistant"}, {"layout": "trl"}])
+def test_a_tools_result_in_a_completion_is_trained_only_in_trls_layout(settings):
+    [episode] = episodes([{"prompt": CHATS["tool call"][:1], "completion": CHATS["tool call"][1:]}], **settings)
+    assert ("Drizzle" in TOKENIZER.decode(episode.loss_tokens)) == ("layout" in settings)
 
 
 def test_an_assistants_message_that_starts_the_chat_is_warned_of():
     examples = examples_of([{"messages": [assistant("Hi"), user("Q"), assistant("A")]}], train_on="assistant")
     assert TOKENIZER.decode(examples.episodes(0)[0].loss_tokens) == "A<|im_end|>\n"
-    assert examples.left_out.describe()[0].startswith("Not trained in 1 of 1 rows")
+    assert examples.left_out.describe()[0].endswith("starts the chat, because no prompt comes before it.")
 
 
 @pytest.mark.parametrize("own", [[], [{"from": "system", "value": "Own."}]])
@@ -192,7 +190,7 @@ def test_sharegpts_system_column_is_the_system_message_of_a_chat_without_one(own
     examples = examples_of([{"conversations": turns, "system": "Column."}])
     expected = [{"role": "system", "content": "Own." if own else "Column."}, user("Q"), assistant("A")]
     assert examples.episodes(0) == episodes([{"messages": expected}])
-    assert len(examples.left_out.describe()) == len(examples.unread_columns()) == len(own)
+    assert examples.unread_columns() == ["system"] * len(own)
 
 
 def test_the_roles_developer_and_function_are_system_and_tool():

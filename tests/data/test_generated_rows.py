@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import grouptune
 from grouptune.core.episodes import Answer, Episode, Prompt
-from grouptune.data.sources.loading import hold_out, load_source
+from grouptune.data.sources.loading import load_source, load_tables
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.builtin.gym import GymReward
 from grouptune.rewards.protocol import Context
@@ -83,7 +83,8 @@ def test_a_seeds_rows_stay_together_and_get_the_arguments(recipe):
 def test_hold_out_takes_other_seeds_or_else_splits_a_list(recipe):
     for name, expected in (("rows", ["n 0", "n 1"]), ("listed", ["n 0", "n 2"])):
         settings = load_recipe(recipe, [f"data.train=make.py:{name}", "data.hold_out=2"])
-        train, held_out = hold_out(load_source(settings, "train"), settings, 2)
+        request = replace(settings.data_request, data=settings.data.model_copy(update={"eval": None}))
+        train, held_out = load_tables(request, True, {}).values()
         assert [row["text"] for row in held_out] == expected
         assert not {row["text"] for row in train} & set(expected)
 
@@ -154,7 +155,7 @@ def test_a_task_that_cannot_resume_says_so(recipe, monkeypatch, caplog):
 
 
 def gym_rows(recipe, task, *overrides):
-    return load_source(load_recipe(recipe, [f"data.eval=reasoning-gym:{task}", *overrides]), "eval")
+    return load_source(load_recipe(recipe, [f"data.eval=reasoning-gym:{task}", *overrides]).data_request, "eval")
 
 
 def scores(reward, row, *written):

@@ -7,6 +7,7 @@ import pytest
 
 from grouptune.core.errors import InputError
 from grouptune.data.order import RowOrder
+from grouptune.data.settings import DataSettings
 from grouptune.data.sources.files import load_table
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
@@ -86,7 +87,7 @@ def test_a_hub_id_goes_to_datasets_with_its_subset_and_split(monkeypatch):
         return datasets.Dataset.from_list([{"from": f"{name} {subset} {split}"}])
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert list(load_table("openai/gsm8k", "test", "main")) == [{"from": "openai/gsm8k main test"}]
+    assert list(load_table("openai/gsm8k", "test", DataSettings(subset="main"))) == [{"from": "openai/gsm8k main test"}]
 
 
 def test_an_edited_file_is_read_again(tmp_path):
@@ -158,10 +159,23 @@ def test_balanced_rows_come_equally_from_each_class_and_all_get_a_turn():
     assert {row for step in range(1, 11) for row in order.rows(step)} == set(range(30))
 
 
-def test_a_tsv_file_without_quoting_keeps_its_quotes(tmp_path):
-    texts = ['"I love it', "awful", 'he said "no" to me', '"Wow" he said']
-    rows = table(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))
-    assert [row["text"] for row in rows] == texts
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"I love it', "awful", 'he said "no" to me', '"Wow" he said'],
+        ['"I love it', "awful", 'a nail of 5"', "fine"],
+        ['"Wow"', 'a nail of 5"'],
+    ],
+)
+@pytest.mark.parametrize("line", ["{}\tx\n", "x\t{}\r\n"])
+def test_a_tsv_file_without_quoting_keeps_its_quotes(tmp_path, texts, line):
+    rows = table(tmp_path, "a.tsv", "a\tb\n" + "".join(map(line.format, texts)))
+    assert [cell for row in rows for cell in row.values() if cell != "x"] == texts
+
+
+def test_quotes_that_may_join_the_rows_of_a_lone_tsv_column_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"a\.tsv, line 2: a quote opens a cell that ends in a later line"):
+        table(tmp_path, "a.tsv", 'text\n"I love it\nawful\na nail of 5"\nfine\n', wanted=["text"])
 
 
 @pytest.mark.parametrize(("text", "label"), [('text, label\na, "b, c"\n', "b, c"), ("text,label\na, b\n", " b")])

@@ -25,7 +25,7 @@ def read(project):
     def read(name, content=None, *overrides):
         if content is not None:
             project.with_name(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_source(load_recipe(project, [f"data.train={name}", *overrides]), "train")
+        return load_source(load_recipe(project, [f"data.train={name}", *overrides]).data_request, "train")
 
     return read
 
@@ -188,31 +188,71 @@ def test_a_sheets_cells_are_the_text_that_was_typed(read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "warning"),
+    ("rows", "line"),
     [
-        ("a,x,1\nb,y,5\nTotal,,6\n", "line 4 looks like a row of totals"),
-        ("a,x,1\nSubtotal,,1\nb,y,5\n", "line 3 looks like a row of totals"),
-        ("a,x,1\nb,y,5\nc,x,2.5\nYhteensä,kaikki,8.5\n", "line 5 looks like a row of totals"),
-        ("words,name,kg\na,x,1\nb,y,5\n", "line 2 looks like a row of units"),
-        ("(free text),(class),\na,x,\nb,y,\n", "line 2 looks like a row of units"),
-        ("a,x,1\n ,y,5\n,x,2\n", "line 3: 'text' is empty, which leaves a gap in the template. Rows like this: 2 of 3"),
-        ("a,x,1\nb,,5\nc,y,2\n", "line 3: 'label' is empty, so a reward has no gold answer"),
-        ("a,x,1\n#NAME?,y,5\n", "line 3: 'text' holds a spreadsheet's error"),
+        ("a,x,1\nb,y,5\nTotal,,6\n", "line 4 is a row of totals"),
+        ("a,x,1\nSubtotal,,1\nb,y,5\nMay total,,5\nGrand Total:,-,6\n", "line 3 is a row of totals"),
+        ('a,x,"$1,200.50"\nb,y,$5\nSumme,,"$1,205.50"\nAverage,,602.8\nCount,,2\n', "line 4 is a row of totals"),
+        ("(free text),(class),kg\na,x,1\nb,y,5\n", "line 2 is a row of units"),
+        ("---,---,---\na,x,\nb,y,\n", "line 2 is a row of units"),
     ],
 )
-def test_a_row_that_may_not_be_data_is_warned_of_with_its_line(warnings_for, rows, warning):
-    assert f"a.csv, {warning}" in warnings_for("a.csv", f"text,label,n\n{rows}")
+def test_units_and_totals_are_left_out_with_a_notice(read, caplog, rows, line):
+    assert [row["text"] for row in read("a.csv", f"text,label,n\n{rows}")] == ["a", "b"]
+    assert f"a.csv, {line}, and is left out" in caplog.text
+    assert len(read("a.csv", None, "data.keep_summary_rows=true")) == rows.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ("a,x,1\nb,y,5\nTotal,,7\n", "line 4 looks like a row of totals"),
+        ("a,x,1\nb,y,5\nc,x,2.5\nYhteensä,kaikki,8.5\n", "line 5 looks like a row of totals"),
+        ("words,name,kg\na,x,1\nb,y,5\n", "line 2 looks like a row of units"),
+    ],
+)
+def test_a_row_that_may_or_may_not_be_data_is_refused_with_its_line(read, rows, line):
+    with pytest.raises(InputError, match=f"a.csv, {line}.*data.keep_summary_rows"):
+        read("a.csv", f"text,label,n\n{rows}")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "good,1\nmean,1\naverage,0\ncount,2\nbad,-1\n",
+        "1 + 1?,2\n1 + 2?,3\n2 + 3?,5\n5 + 5?,10\n",
+        "a,1\nb,1\nc,1\nd,3\n",
+        "half of x,x/2\n1 + 2,3\n2 + 2,4\n",
+        "[a],[b]\n[c],[d]\n",
+        "joy,2\nTotal joy,1\n",
+    ],
+)
+def test_rows_that_only_resemble_totals_or_units_are_data(read, rows):
+    assert len(read("a.csv", f"text,label\n{rows}")) == rows.count("\n")
+
+
+def test_an_empty_field_of_the_template_is_warned_of(warnings_for):
+    warnings = warnings_for("a.csv", "text,label\na,x\n ,y\n,x\n")
+    assert "a.csv, line 3: 'text' is empty, which leaves a gap in the template. Rows like this: 2 of 3" in warnings
 
 
 def test_ordinary_rows_give_no_warning(warnings_for):
     assert not warnings_for("a.csv", "id,text,label\n0,a,x\n1,Total joy,y\n2,7,average\n3,d,x\n")
 
 
-def test_text_that_was_garbled_on_its_way_in_is_warned_of(warnings_for):
-    content = '{"text": "Use \\frac", "label": "x"}\n{"text": "café", "label": "y"}'
-    warnings = warnings_for("a.jsonl", content, "data.encoding=cp1252")
-    assert "line 1: 'text' holds a backspace or a form feed" in warnings
-    assert "line 2: 'text' looks like UTF-8 that was read as cp1252" in warnings
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("Use \\frac", "holds a backspace or a form feed"),
+        ("café", "looks like UTF-8 that was read as cp1252"),
+        ("#NAME?", "holds a spreadsheet's error"),
+    ],
+)
+def test_text_that_was_garbled_on_its_way_in_is_refused(warnings_for, text, fault):
+    content = f'{{"text": "page\\fnext", "label": "x"}}\n{{"text": "{text}", "label": "y"}}'
+    with pytest.raises(InputError, match=f"line 2: 'text' {fault}"):
+        warnings_for("a.jsonl", content, "data.encoding=cp1252")
+    assert fault in warnings_for("a.jsonl", content, "data.encoding=cp1252", "data.layout=literal")
 
 
 @pytest.mark.parametrize("name", ["rows.xlsx", "rows.XLS", "data/rows.jsonl.gz", "rows.arrow"])
@@ -296,10 +336,6 @@ def test_one_sheet_does_not_stand_in_for_another_unless_it_is_alone(tmp_path):
         load_table(str(path), "validation")
 
 
-def test_held_out_rows_that_are_the_training_rows_are_warned_of(warnings_for):
-    assert "the held-out rows are the training rows" in warnings_for("a.csv", CSV, "data.eval=a.csv")
-
-
 @pytest.mark.parametrize(
     ("content", "columns"),
     [
@@ -338,7 +374,7 @@ def test_the_digest_has_the_files_own_column_names(read):
 def test_no_column_is_renamed_to_replace_an_exact_text_column(tmp_path, header, columns):
     (path := tmp_path / "a.csv").write_text(f"{header}\na,b\n")
     recipe = load_recipe({"method": "sft", "output_dir": "o", "model": {"name": "m"}, "data": {"train": str(path)}})
-    assert load_source(recipe, "train").columns == columns
+    assert load_source(recipe.data_request, "train").columns == columns
 
 
 @pytest.mark.parametrize("row", [{"numbers": [1, 2, 3]}, {"numbers": [1, 2, 3], "signs": ["+", "-"]}])

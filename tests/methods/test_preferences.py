@@ -254,12 +254,12 @@ def test_bad_rows_are_refused_with_the_cause(case, row, message, recipe):
         episodes_of(recipe(case), row)
 
 
-def test_sft_names_the_method_for_pairs_and_for_marked_answers(recipe, model_folder, tmp_path, caplog):
+def test_sft_names_the_method_for_pairs_and_for_marked_answers(recipe, model_folder, tmp_path):
     sft = recipe("kto") | {"method": "sft"}
     with pytest.raises(InputError, match='method = "dpo"'):
         episodes_of(sft, PAIRS[0])
-    episodes_of(sft, {**MARKED[0], "label": False})
-    assert 'method = "kto"' in caplog.text
+    with pytest.raises(InputError, match='method = "kto"'):
+        episodes_of(sft, {**MARKED[0], "label": False})
     config = grouptune.trl.SFTConfig(str(tmp_path), use_cpu=True)
     with pytest.raises(InputError, match="DPOTrainer"):
         grouptune.trl.SFTTrainer(model_folder, config, train_dataset=PAIRS).train()

@@ -7,7 +7,7 @@ from command_line import json_lines, log_of, run
 from safetensors.torch import load_file
 
 import grouptune
-from grouptune.data.layouts.json_template import CompletionTemplate
+from grouptune.data.layouts.template import CompletionTemplate
 from grouptune.doctor.readers.trainer_state import read_log
 
 SCORED = 'rewards=[{use="label"}]', "sampling.max_tokens=2"

@@ -135,7 +135,9 @@ def test_a_trained_tower_and_its_reference_run_once_for_each_image_in_a_step(pho
 
 def test_a_frozen_tower_runs_once_for_each_image_over_epochs_and_stages(photo_project, tower_calls):
     grouptune.train(photo_project.with_stem("sft"))
-    result = grouptune.train(photo_project, "model.name=sft", "objective.beta=0.1", "data.eval=train.jsonl")
+    result = grouptune.train(
+        photo_project, "model.name=sft", "objective.beta=0.1", "data.eval=train.jsonl", "data.eval_trained_rows=true"
+    )
     assert len(tower_calls) == 3
     before, after = (
         load_file(folder / "model.safetensors") for folder in (photo_project.parent / "model", result.model_dir)

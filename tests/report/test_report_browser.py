@@ -481,7 +481,7 @@ def test_a_log_with_next_to_nothing_still_gives_a_page(show, rows):
 
 def test_boxes_are_drawn_on_their_images_at_the_start_and_the_end(show, photo_project, monkeypatch):
     monkeypatch.setattr("grouptune.data.chat.codec.Codec.decode", lambda *_: "[500, 0, 1200, 250]")
-    run = grouptune.train(photo_project, "data.eval=train.jsonl").model_dir.parent
+    run = grouptune.train(photo_project, "data.eval=train.jsonl", "data.eval_trained_rows=true").model_dir.parent
     page = show(read_log(run))
     for title in ("Before training", "After step 2"):
         figure = page.locator(f".held-out .group >> nth=0 >> .side:has(h3:text-is('{title}')) .photo")

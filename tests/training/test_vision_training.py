@@ -64,7 +64,7 @@ def test_moved_boxes_keep_the_form_of_their_cell(cell, box_format):
 def test_training_rows_change_by_step_and_row_and_held_out_rows_never(photo_project):
     for number in range(3):
         bright_box((40, 24), (4, 6, 20, 18)).save(photo_project.parent / "photos" / f"{number}.png")
-    recipe = load_recipe(photo_project, [AUGMENT, "data.eval=train.jsonl"])
+    recipe = load_recipe(photo_project, [AUGMENT, "data.eval=train.jsonl", "data.eval_trained_rows=true"])
     job = Job(recipe, model_info(recipe))
     train, held_out = job._examples
 

@@ -69,7 +69,7 @@ def play(
             from grouptune.training.run_context import running
 
             with running():
-                table = load_source(recipe, "train")
+                table = load_source(recipe.data_request, "train")
             if row > len(table):
                 raise InputError(f"--row is {row}, and {table.name} has {len(table)} rows")
             fields = {**dict.fromkeys(table.columns), **table[row - 1]}

@@ -70,7 +70,13 @@ def is_generated(source: Any) -> bool:
     return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
 
 
+def _is_list_of_files(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str | Path) for item in value)
+
+
 def _data_source(value: Any, info: ValidationInfo) -> Any:
+    if _is_list_of_files(value):
+        return [_path_or_hub_id(_without_escapes(str(item)), info) for item in value]
     return _code_source(value, info) if is_generated(value) else _path_or_hub_id(value, info)
 
 
@@ -91,6 +97,10 @@ def _serialize_object(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
+
+
+def _serialize_source(value: Any) -> str | list[str] | None:
+    return value if _is_list_of_files(value) else _serialize_object(value)
 
 
 def _name_or_model(value: Any) -> Any:
@@ -134,7 +144,7 @@ Encoding = Annotated[Text, AfterValidator(_text_encoding)]
 MessageText = Annotated[str, AfterValidator(_template_text)]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[
-    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
+    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_source)
 ]
 SecondModel = Annotated[
     Any, AfterValidator(_name_or_model), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_model)

@@ -7,7 +7,6 @@ from typing import TypeVar
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.preferences import MarkedExamples, RankedExamples, RewardExamples
-from grouptune.data.layouts.row_kinds import require_rows_for_method
 from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.data.sources.table import Table
 from grouptune.methods.distillation.method import GivenDistillation, SampledDistillation
@@ -31,8 +30,6 @@ def build_method(
     recipe: Recipe, codec: Codec, info: ModelInfo, tables: Sequence[Table | None], workers: Ranks
 ) -> tuple[Method, Sequence[Examples | None]]:
     """`tables` are the training and the held-out rows. Each is checked, and comes back with its reader."""
-    for table in filter(None, tables):
-        require_rows_for_method(table, recipe)
 
     def read(reader: type[E]) -> tuple[E | None, E | None]:
         train, held_out = (reader(table, recipe.data, codec, recipe.images) if table else None for table in tables)
@@ -40,8 +37,7 @@ def build_method(
 
     if recipe.samples_answers:
         kinds: dict[str, Callable[..., Method]] = {"grpo": Grpo, "rloo": Rloo, "distill": SampledDistillation}
-        for examples in filter(None, prompts := read(Examples)):
-            examples.ignores_tools = recipe.extras.is_script
+        prompts = read(Examples)
         return kinds[recipe.method](recipe, codec, info, *prompts, workers), prompts
     if recipe.method == "dpo":
         return Dpo(recipe, info.context_length, *(ranked := read(RankedExamples)), workers), ranked

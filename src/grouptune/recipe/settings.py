@@ -11,7 +11,7 @@ from grouptune.core.fields import (
     Section,
 )
 from grouptune.core.image_settings import ImageSettings
-from grouptune.data.settings import DataSettings
+from grouptune.data.settings import DataRequest, DataSettings
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.methods.distillation.settings import DistillationSettings
 from grouptune.methods.grpo.settings import ObjectiveSettings
@@ -61,6 +61,28 @@ class Recipe(Section):
     @property
     def data_seed(self) -> int:
         return self.seed if self.data.seed is None else self.data.seed
+
+    @property
+    def data_request(self) -> DataRequest:
+        """Return what the data package needs to know of this recipe in order to load and check its rows."""
+        environment, spec = self.environment, self.method_spec
+        rewards = self.rewards if spec.samples or self.has_held_out else []  # SFT's score the held-out rows
+        columns = [name for reward in rewards for name in (reward.gold_column, *reward.field_columns)]
+        return DataRequest(
+            self.data,
+            self.images,
+            self.data_seed,
+            spec.rows,
+            reward_columns=tuple(filter(None, columns)),
+            has_own_code=spec.samples and any(callable(r.use) or ".py:" in r.use or r.use == "judge" for r in rewards),
+            has_environment=bool(environment and environment.use),
+            has_rewards=bool(rewards) or spec.samples,
+            has_score_head=spec.head == "score",
+            episodes=(
+                self.run.prompts_per_step if environment and self.data.train is None else 0,
+                (environment and environment.eval_episodes) or 0,
+            ),
+        )
 
     @property
     def has_held_out(self) -> bool:

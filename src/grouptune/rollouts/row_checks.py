@@ -37,7 +37,7 @@ def longest_prompt(
                 f"the first at {table.place(empty[0])}."
             )
     longest = 0
-    for index in range(len(table)):
+    for index in table.indices():
         if recipe.environment and recipe.environment.use:
             examples.check(index)
             continue

@@ -15,7 +15,9 @@ from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.data.chat.codec import Codec
-from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples, require_text
+from grouptune.data.layouts.columns import IMAGE_COLUMNS
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.layout import require_text
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source
 from grouptune.doctor.findings import Finding
@@ -119,10 +121,10 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     if not recipe.rewards or recipe.environment:
         raise InputError("--answers needs a recipe with rewards, and without an environment")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))
-    train = load_source(recipe, "train")
+    train = load_source(recipe.data_request, "train")
     column = "text" if file.suffix.lower() == ".txt" else "completion"
     wanted = [*train.wanted, column]
-    written = load_table(str(file.absolute()), delimiter=data.delimiter, encoding=data.encoding, wanted=wanted)
+    written = load_table(str(file.absolute()), settings=data, wanted=wanted)
     written.require(column, "--answers")
     if borrowed := [name for name in train.columns if name not in written.columns or name == column]:
         log.info(f"{', '.join(borrowed)}: taken from {train.place(0)}")

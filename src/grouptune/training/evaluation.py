@@ -12,8 +12,8 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState
-from grouptune.data.layouts.json_template import CompletionTemplate
-from grouptune.data.layouts.questions import with_chats_split
+from grouptune.data.layouts.layout import with_chats_split
+from grouptune.data.layouts.template import CompletionTemplate
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.methods.protocol import timed_evaluation
@@ -36,7 +36,8 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
     if not recipe.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     if file:
-        check_target(file, [recipe.data.train, recipe.data.eval])
+        given = (recipe.data.train, recipe.data.eval)
+        check_target(file, [item for each in given for item in (each if isinstance(each, list) else [each])])
     with propagating_failures(workers := launched_workers(recipe.model.device)):
         job = Job(recipe, model.info(), for_training=False, workers=workers)
         if file and not job.method.uses_sampler:

@@ -15,8 +15,9 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.core.image_settings import ImageSettings
 from grouptune.core.state import TrainerState
-from grouptune.data.layouts.examples import IMAGE_COLUMNS, Examples
-from grouptune.data.layouts.questions import CHAT_COLUMNS, with_chats_split
+from grouptune.data.layouts.columns import CHATS, IMAGE_COLUMNS, QUESTIONS
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.template import Template
 from grouptune.data.settings import DataSettings
 from grouptune.data.sources.loading import load_source
@@ -82,7 +83,11 @@ class Writer:
             return False
         if (row := self._training_row) is None:
             log.info("The run's rows are not at hand, so its prompts are taken to have been chats.")
-        return row is None or any(isinstance(row.get(name), list) for name in ("prompt", "chosen", *CHAT_COLUMNS))
+        if row is None or (
+            "prompt" not in row and self._trained.data.text_column not in row and row.keys() & QUESTIONS
+        ):
+            return True
+        return any(isinstance(row.get(name), list) for name in ("prompt", "chosen", *CHATS))
 
     @cached_property
     def image_column(self) -> str | None:
@@ -99,7 +104,9 @@ class Writer:
             with samples.open(encoding="utf-8") as file:
                 return json.loads(file.readline())
         with suppress(InputError):
-            return None if is_generated(self._trained.data.train) else load_source(self._trained, "train")[0]
+            return (
+                None if is_generated(self._trained.data.train) else load_source(self._trained.data_request, "train")[0]
+            )
         return None
 
     def load(self, rows: Table, workers: Workers = ALONE, shows_images: bool = False) -> None:
@@ -124,7 +131,8 @@ class Writer:
     def answer_file(self, file: Path) -> Iterator[Record]:
         """Yield a record for each answer to each of the file's rows, in order."""
         with running(), propagating_failures(workers := launched_workers(self.recipe.model.device)):
-            given = load_source(changed(self.recipe, data=changed(self.recipe.data, eval=str(file.absolute()))), "eval")
+            recipe = changed(self.recipe, data=changed(self.recipe.data, eval=str(file.absolute())))
+            given = load_source(recipe.data_request, "eval")
             table = self._as_prompts(given, is_lines=file.suffix.lower() == ".txt")
             self.load(table, workers)
             examples, sampling = self.examples(table, self.recipe.data, self.recipe.images), self.recipe.sampling
@@ -165,8 +173,10 @@ def _find(source: str, overrides: Sequence[str]) -> SavedModel:
 
 def _writing_recipe(recipe: Recipe) -> Recipe:
     """A GRPO recipe without rewards, with only those keys of `recipe` that decide how a row is read and answered."""
-    kept = ("prompt", "chat_template_kwargs", "delimiter", "encoding", "eval_split")
-    data = {key: getattr(recipe.data, key) for key in kept}
+    kept = ("prompt", "chat_template_kwargs", "delimiter", "encoding", "eval_split", "layout", "ignore")
+    data: dict[str, Any] = {key: getattr(recipe.data, key) for key in (*kept, "keep_summary_rows")} | {
+        "eval_trained_rows": True
+    }
     if recipe.samples_answers and recipe.data.cut_prompts:
         data |= {"cut_prompts": True, "max_length": recipe.data.max_length}
     shows_boxes = f"{{{recipe.images.boxes}}}" in str(recipe.data.prompt)

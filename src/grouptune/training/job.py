@@ -15,9 +15,8 @@ from grouptune.data.images.placeholders import ImageCodec
 from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources.generated import EndlessTable
-from grouptune.data.sources.loading import hold_out, load_source, warn_of_same_rows, warn_of_suspect_cells
+from grouptune.data.sources.loading import load_tables
 from grouptune.data.sources.row_hashes import pictures_digest
-from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.second_model import require_same_tokens
@@ -27,7 +26,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import check_origins
 from grouptune.training.recipe_names import check_names
-from grouptune.training.trained_rows import warn_of_trained_rows
+from grouptune.training.trained_rows import earlier_trained_rows
 
 log = logging.getLogger(__name__)
 
@@ -58,55 +57,31 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
     )
 
 
-def _empty_rows(name: str, count: int) -> Table:
-    """A table of `count` empty rows, for an environment that makes its tasks from seeds alone."""
-    return Table(name, [{}] * count, unit="episode", kept=range(count))
-
-
-def _load_tables(recipe: Recipe, for_training: bool) -> dict[str, Table]:
-    data, train, held_out = recipe.data, None, None
-    if recipe.environment and recipe.environment.eval_episodes:
-        held_out = _empty_rows("evaluation", recipe.environment.eval_episodes)
-    if recipe.environment and data.train is None:
-        train = _empty_rows("training", recipe.run.prompts_per_step)
-    elif for_training or data.eval is None:
-        train = load_source(recipe, "train")
-        if data.hold_out:
-            train, held_out = hold_out(train, recipe, data.hold_out)
-    if data.eval is not None:
-        held_out = load_source(recipe, "eval")
-        if train:
-            warn_of_same_rows(train, held_out, recipe)
-    tables = {"data.train": train.sample(data.train_rows, data.balance)} if train and for_training else {}
-    return tables | ({"data.eval": held_out.sample(data.eval_rows, data.balance)} if held_out else {})
-
-
 class Job:
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
         check_names(recipe)
         self.workers = workers
         self.recipe, self._info, data = recipe, info, recipe.data
-        self.tables = _load_tables(recipe, for_training)
+        earlier = earlier_trained_rows(info.tokenizer.name_or_path) if recipe.has_held_out else {}
+        self.tables = load_tables(recipe.data_request, for_training, earlier)
         self.is_endless = isinstance(self.tables.get("data.train"), EndlessTable)
         if self.is_endless and (data.balance or data.packing or not recipe.run.steps):
             raise InputError(
                 "the rows of data.train have no end, so they need run.steps, and cannot be balanced or packed. "
                 "Or take a fixed number of them, with data.train_rows."
             )
-        self.has_held_out = recipe.has_held_out
+        self.has_held_out = "data.eval" in self.tables
+        if recipe.run.keep_best and not self.has_held_out:
+            raise InputError("run.keep_best needs held-out rows that the model is not trained on, and there are none")
         self.codec = make_codec(recipe, info)
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
         self.method, self._examples = build_method(recipe, self.codec, info, tables, workers)
-        for table in self.tables.values():
-            warn_of_suspect_cells(table, recipe)
         self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
         for line in self.left_out:
             log.warning(line)
         self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
         require_same_tokens(*second_model(recipe), recipe.model, info, self.has_images)
-        if "data.eval" in self.tables and workers.is_first:  # the tokenizer knows which model was really loaded
-            warn_of_trained_rows(self.tables["data.eval"], recipe, info.tokenizer.name_or_path)
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
@@ -148,7 +123,8 @@ class Job:
     def _own_digests(self) -> dict[str, str]:
         digests = {key: table.digest() for key, table in self.tables.items()}
         if self.has_images:
-            digests |= {PICTURES + key: pictures_digest(table, self.recipe) for key, table in self.tables.items()}
+            request = self.recipe.data_request
+            digests |= {PICTURES + key: pictures_digest(table, request) for key, table in self.tables.items()}
         return digests
 
     def has_plain_prompts(self) -> bool:

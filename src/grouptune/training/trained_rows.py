@@ -1,11 +1,11 @@
-"""A run's record of its training rows, and the warning when held-out rows are among those of an earlier stage."""
+"""Record which rows a run trains on, so that later stages do not count them as held out."""
 
 import json
 import logging
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from grouptune.core.files import PARTIAL
 from grouptune.data.sources.generated import EndlessTable
@@ -24,27 +24,19 @@ def record_trained_rows(table: Table, recipe: Recipe, is_resumed: bool) -> None:
     file = Path(recipe.output_dir, ROWS_FILE)
     if is_resumed and file.is_file():  # a resumed run has the same rows
         return
-    if isinstance(table, EndlessTable) or not (hashes := hash_rows(table, recipe)):
+    if isinstance(table, EndlessTable) or not (hashes := hash_rows(table, recipe.data_request)):
         file.unlink(missing_ok=True)
         return
     numbered = {str(place): values for place, values in enumerate(hashes.columns.values())}
     partial = file.with_name(file.name + PARTIAL)
-    save_file(numbered, partial, {"columns": json.dumps(list(hashes.columns)), "inputs": json.dumps(hashes.inputs)})
+    names = {"columns": json.dumps(list(hashes.columns)), "inputs": json.dumps(hashes.inputs)}
+    partial.write_bytes(save(numbered, names))
     partial.replace(file)
 
 
-def warn_of_trained_rows(held_out: Table, recipe: Recipe, model: str) -> None:
-    """Warn if a run that trained `model` had some of these rows among its training rows."""
-    earlier = [(run.path, rows) for run in stages(model) if (rows := _read_trained_rows(run.path))]
-    if not earlier or not (hashes := hash_rows(held_out, recipe)):
-        return
-    for run, rows in earlier:
-        if (found := hashes.found_in(rows)).any():
-            log.warning(
-                f"{found.sum():,} of the {len(held_out):,} held-out rows are among the training rows of {run}, such as "
-                f"{held_out.place(int(found.argmax()))}. Their scores flatter the model. Hold out rows that no stage "
-                "trains on: give all stages the same data.eval, or the same data.train and data.hold_out."
-            )
+def earlier_trained_rows(model: str) -> dict[str, RowHashes]:
+    """Return the hashes of the training rows of each run that went into a model, by the run's folder."""
+    return {str(run.path): rows for run in stages(model) if (rows := _read_trained_rows(run.path))}
 
 
 def _read_trained_rows(run: Path) -> RowHashes | None:

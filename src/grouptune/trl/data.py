@@ -9,8 +9,7 @@ import datasets
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
-from grouptune.data.layouts.examples import IMAGE_COLUMNS
-from grouptune.data.layouts.row_kinds import refuse_rows
+from grouptune.data.layouts.columns import IMAGE_COLUMNS, require_column
 from grouptune.data.sources.table import Table
 from grouptune.trl.configs import SFTConfig
 
@@ -37,6 +36,7 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     """The table with only the columns that TRL would read, and the recipe's `data.train_on` for them."""
     columns = table[0].keys() if len(table) else set[str]()
     kept, train_on = ["tools", "chat_template_kwargs"], "assistant" if args.assistant_only_loss else "auto"
+    kept += ["label"] * (bool(columns) and isinstance(table[0].get("label"), bool))  # a bad answer is not taught
     read: Callable[[Row], Row]
     if "input_ids" in columns:
         is_pair = {"prompt", "completion"} <= columns
@@ -56,8 +56,7 @@ def supervised_table(table: Table, args: SFTConfig, formatting_func: Formatter |
     elif column := next((name for name in ("conversations", "messages") if name in columns), None):
         read = lambda row: {**_column_selector(*kept)(row), "messages": row.get(column)}  # noqa: E731
     else:
-        refuse_rows(table, "sft", ["ranked"] * (args.dataset_text_field not in columns))
-        table.require(args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
+        require_column(table, "answers", args.dataset_text_field, "SFT without messages, or a prompt and a completion,")
         read = lambda row: {"text": row.get(args.dataset_text_field)}  # noqa: E731
     return replace(table, decode=lambda row: {**_column_selector(*IMAGE_COLUMNS)(row), **read(row)}), train_on
 

@@ -11,7 +11,7 @@ from transformers.trainer_pt_utils import EvalLoopContainer
 
 from grouptune.core import interrupts
 from grouptune.core.state import TrainerState
-from grouptune.data.layouts.supervised import IGNORED_LABEL
+from grouptune.data.layouts.token_rows import IGNORED_LABEL
 from grouptune.methods.protocol import Engine, Evaluation, Evaluator
 from grouptune.models.lora.adapters import Model, leading_virtual_tokens
 from grouptune.trl.configs import Config

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from grouptune.core.episodes import Row
-from grouptune.data.layouts.row_kinds import PAIR
+from grouptune.data.layouts.columns import PAIR
 from grouptune.data.sources.table import Table
 from grouptune.trl.data_utils import maybe_extract_prompt
 

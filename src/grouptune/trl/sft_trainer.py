@@ -12,8 +12,9 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PredictionOutput
 
 from grouptune.core.errors import InputError
-from grouptune.data.layouts.examples import IMAGE_COLUMNS
-from grouptune.data.layouts.supervised import MASK_COLUMNS, SupervisedExamples
+from grouptune.data.layouts.columns import IMAGE_COLUMNS
+from grouptune.data.layouts.supervised import SupervisedExamples
+from grouptune.data.layouts.token_rows import MASK_COLUMNS
 from grouptune.data.sources.table import Table
 from grouptune.methods.protocol import Evaluator
 from grouptune.models.lora.adapters import Model

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grouptune.core.errors import InputError
-from grouptune.data.layouts.supervised import IGNORED_LABEL, SupervisedExamples
+from grouptune.data.layouts.supervised import SupervisedExamples
+from grouptune.data.layouts.token_rows import IGNORED_LABEL
 from grouptune.data.sources.table import Table
 
 WRAPPED_TOGETHER = 1000  # rows. As in TRL, so many are joined and cut, and their last piece may be short
@@ -25,7 +26,7 @@ Collator = Callable[[list[Any]], Mapping[str, Any]]
 
 def token_rows(examples: SupervisedExamples, max_length: int | None = None) -> Iterator[tuple[int, TokenRow]]:
     """Each episode, with the index of its row."""
-    for index in range(len(examples.table)):
+    for index in examples.table.indices():
         for episode in examples.episodes(index, max_length):
             if episode.images:
                 raise InputError(

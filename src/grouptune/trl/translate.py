@@ -145,7 +145,7 @@ def shared_recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sec
         "activation_checkpointing": bool(args.gradient_checkpointing),
     }
     sections["objective"] = sections.get("objective", {}) | {"router_aux_loss_coef": args.router_aux_loss_coef}
-    data |= {"train": None, "seed": args.data_seed}
+    data |= {"train": None, "seed": args.data_seed, "layout": "trl", "eval_trained_rows": True}
     return load_recipe(
         {"output_dir": args.output_dir, "seed": args.seed, "data": data, "optimizer": optimizer, "run": run, **sections}
     )

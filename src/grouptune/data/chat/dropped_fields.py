@@ -7,99 +7,129 @@ template may quote it, and a short one is found anywhere.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from grouptune.core.episodes import THINK_TAGS, Chat
 from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec, TemplateInputs
-from grouptune.data.chat.messages import REASONING_FIELDS, reasoning_of
+from grouptune.data.chat.messages import REASONING_FIELDS, ROLES, reasoning_of
 from grouptune.data.chat.reasoning import reasoning_switch
+from grouptune.data.settings import DataSettings
 from grouptune.data.sources.table import Table
 
 
 @dataclass(frozen=True)
 class Rendering:
-    text: str  # all that the model gets of a chat
-    trained: Mapping[int, str] = field(default_factory=dict)  # for each message that is trained apart, its own text
+    """The text that a model gets for a chat."""
+
+    text: str
+    trained: Mapping[int, str] = field(default_factory=dict)  # by its place, the text that each trained message is in
+
+
+class Part(NamedTuple):
+    """A kind of thing in a row that the model may fail to get."""
+
+    description: str
+    name: str | None = None  # for `data.ignore`. None if the row loses nothing that it was meant to teach
+    advice: str = ""
 
 
 Render = Callable[[Chat, TemplateInputs], Rendering]
 
 FIRST_WORD = re.compile(r"(?:\s*<[^<>]*>)*\s*[^\s<]*")  # a template may look at the tags that a text starts with
-BOOKKEEPING = ("role", "content", "tool_calls", "tool_call_id", "id", *REASONING_FIELDS)
-REASONING, TOOLS, CALL = "an assistant's reasoning", "the tools' schemas", "a tool call"
+BOOKKEEPING = ("role", "content", "tool_calls", "tool_call_id", "id", "weight", *REASONING_FIELDS)
+# A message's other fields, such as a time or a language, are taken for the user's own metadata.
+MEANINGFUL_FIELDS = ("name", "text", "value", "context", "documents", "attachments", "refusal", "train_detail")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 NO_TOOLS = 'the chat template leaves out tools or their calls; set model.chat_template, to "with-tools" to add them'
+REASONING = Part("an assistant's reasoning", "reasoning")
+EARLIER_REASONING = Part("the reasoning of an earlier turn, which the chat template also drops when the model is used")
+TOOLS = Part("the tools' schemas", "tools", "The chat template does not show them.")
+CALL = Part("a tool call")
 REMEMBERED_SHAPES = 4096
 
 
 class LeftOut:
-    """Counts the rows of a table in which each kind of part does not reach the model."""
+    """Refuses a row of which a part would not reach the model, and counts the rows in which that is allowed."""
 
-    def __init__(self, table: Table, codec: Codec) -> None:
-        self._table, self._codec = table, codec
-        self._rows: dict[tuple[str, str], bytearray] = {}  # for each fate and kind of part, a flag for each row
-        self._by_shape: dict[tuple[Any, ...], set[str]] = {}
+    def __init__(self, table: Table, codec: Codec, settings: DataSettings) -> None:
+        self._table, self._codec, self._settings = table, codec, settings
+        self._rows: dict[Part, bytearray] = {}  # a flag for each row
+        self._by_shape: dict[tuple[Any, ...], list[Part]] = {}
 
     def check(self, index: int, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> None:
-        """Note what `render` leaves out of the row `index`, and refuse it if that is a tool call or its result.
+        """Render the chat of the row `index`, and refuse or count the row for each part that is left out."""
+        for part in self.missing(chat, inputs, render, use):
+            # A template that writes calls and shows no schemas expects those in the system message.
+            if part == CALL or (part == TOOLS and not self._codec.template.writes_calls):
+                raise InputError(NO_TOOLS)
+            if part.name and part == _text_of(part.name) and part.name not in (*ROLES[:3], "developer"):
+                raise InputError(f"the chat template leaves out a message of the role {part.name!r}")
+            self.note(index, part._replace(advice=self._advice_on_reasoning) if part == REASONING else part)
 
-        `use` tells apart the functions `render` that treat one chat differently.
-        """
+    def missing(self, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> list[Part]:
+        """Return the parts that `render` leaves out. `use` tells apart renderings that treat one chat differently."""
         marker = _Marker(self._codec)
         tools = [marker.function(tool, TOOLS) for tool in inputs.tools]
         marked = [marker.message(message) for message in chat]
         shape = (use, *marker.parts, *(message["role"] for message in chat), repr(inputs.kwargs))
-        if (missing := self._by_shape.get(shape)) is None:
-            found = render(marked, replace(inputs, tools=tools))
-            missing = {
-                part
-                for number, (place, part) in enumerate(marker.parts)
-                if _word(number) not in found.trained.get(place, found.text)
-            }
-            if len(self._by_shape) < REMEMBERED_SHAPES:
-                self._by_shape[shape] = missing
-        # A template that writes calls and shows no schemas expects those in the system message.
-        if CALL in missing or (TOOLS in missing and not self._codec.template.writes_calls):
-            raise InputError(NO_TOOLS)
-        for number, message in enumerate(chat):
-            is_usual = message["role"] in ("system", "developer", "user", "assistant")
-            is_answered = any(later["role"] == "assistant" for later in chat[number:])
-            if not is_usual and is_answered and _text_of(message["role"]) in missing:
-                raise InputError(f"the chat template leaves out a message of the role {message['role']!r}")
-        for part in missing:
-            self.note(index, part)
+        if (known := self._by_shape.get(shape)) is not None:
+            return known
+        found, missing = render(marked, replace(inputs, tools=tools)), []
+        for number, (place, part) in enumerate(marker.parts):
+            if _word(number) in found.trained.get(place, found.text):
+                continue
+            if place > max(found.trained, default=place):  # no trained token comes after it
+                part = part._replace(name=None, advice="")
+            missing.append(EARLIER_REASONING if part == REASONING and place not in found.trained else part)
+        if len(self._by_shape) < REMEMBERED_SHAPES:
+            self._by_shape[shape] = missing
+        return missing
 
-    def note(self, index: int, part: str, fate: str = "Left out of") -> None:
-        if index >= len(self._table):  # of rows without end, only those that are read at the start are reported
-            return
-        if (fate, part) not in self._rows:
-            self._rows[fate, part] = bytearray(len(self._table))
-        self._rows[fate, part][index] = 1
+    def is_refused(self, part: Part) -> bool:
+        """Return True if the settings do not allow a row to lose this part."""
+        return bool(part.name) and self._settings.is_strict and part.name not in self._settings.ignore
+
+    def note(self, index: int, part: Part) -> None:
+        """Count a part that the row `index` loses, or raise InputError if the settings do not allow that."""
+        if self.is_refused(part):
+            remedy = f"To go on without it, add {part.name!r} to data.ignore"
+            raise InputError(
+                " ".join(filter(None, [f"the model would not get {part.description}.", part.advice, remedy]))
+            )
+        if index < len(self._table):  # of rows without end, only those that are read at the start are reported
+            if part not in self._rows:
+                self._rows[part] = bytearray(len(self._table))
+            self._rows[part][index] = 1
 
     def describe(self) -> list[str]:
-        """A sentence for each kind of part that was noted in the rows read so far."""
+        """Return a sentence for each kind of part that the rows read so far have lost."""
         table = self._table
-        return [
-            f"{fate} {rows.count(1):,} of {len(table):,} rows, the first at {table.place(rows.index(1))}: {part}."
-            + (self._advice() if part == REASONING else "")
-            for (fate, part), rows in sorted(self._rows.items())
-        ]
-
-    def _advice(self) -> str:
-        if not (marks := self._codec.reasoning_marks):
-            return " The chat template has no place for it."
-        switch = reasoning_switch(self._codec.template, marks)
-        return ' Templates drop that of earlier turns, which SFT trains with data.train_on = "assistant".' + (
-            f" This one has no room for any unless {switch} is true in chat_template_kwargs." if switch else ""
+        return sorted(
+            f"Left out of {rows.count(1):,} of {len(table):,} rows, the first at {table.place(rows.index(1))}: "
+            f"{part.description}. {part.advice}".strip()
+            for part, rows in self._rows.items()
         )
+
+    @cached_property
+    def _advice_on_reasoning(self) -> str:
+        if not (marks := self._codec.reasoning_marks):
+            return "The chat template has no place for it, so write it into the answer's text."
+        advice = ["The chat template drops it."]
+        if self._settings.train_on == "all" or not self._settings.is_strict:
+            advice.append('SFT trains that of earlier turns with data.train_on = "assistant".')
+        if switch := reasoning_switch(self._codec.template, marks):
+            advice.append(f"There is no room for any unless {switch} is true in chat_template_kwargs.")
+        return " ".join(advice)
 
 
 class _Marker:
-    """Makes copies of messages with a numbered word in each part."""
+    """Copies messages with a numbered word added to each part, which shows whether the part survives rendering."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._place = codec, -1
-        self.parts: list[tuple[int, str]] = []  # the place of each word's message, and what it stands for
+        self.parts: list[tuple[int, Part]] = []  # the place of each word's message, and what it stands for
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         self._place += 1
@@ -118,15 +148,16 @@ class _Marker:
             marked["tool_calls"] = [self.function(call, CALL) for call in message["tool_calls"]]
         for key, value in message.items():
             if key not in BOOKKEEPING and (role, key) != ("tool", "name") and value not in ("", []):
-                part = f"the field {key!r} of a message of the role {role!r}"
+                name = key if key in (*MEANINGFUL_FIELDS, *MEDIA_FIELDS) else None
+                part = Part(f"the field {key!r} of a message of the role {role!r}", name)
                 if isinstance(value, str):
                     marked[key] = self._text(value, part)
                 if not self._codec.template.mentions(key):
                     self._new_word(part)  # which is written nowhere
         return marked
 
-    def function(self, item: dict[str, Any], part: str) -> dict[str, Any]:
-        """A tool's schema or a call, with a word in its name and another among a call's arguments."""
+    def function(self, item: dict[str, Any], part: Part) -> dict[str, Any]:
+        """Copy a tool's schema or a call, with a word added to its name and another to a call's arguments."""
         if "function" in item:
             return {**item, "function": self.function(item["function"], part)}
         marked = {**item, "name": f"{item.get('name', '')}{self._new_word(part)}"}
@@ -135,7 +166,7 @@ class _Marker:
         return marked
 
     def _answer(self, content: str) -> str:
-        """Templates cut an assistant's text at the marks of reasoning, so each piece between those gets a word."""
+        """Add a word to each piece of an answer between the marks of reasoning, where templates may cut it."""
         marks = self._codec.reasoning_marks or THINK_TAGS
         start, end = marks.start.strip(), marks.end.strip()
         pieces = re.split(f"({re.escape(start)}|{re.escape(end)})", self._codec.escape(content))
@@ -144,10 +175,10 @@ class _Marker:
             pieces[place] = self._text(pieces[place], REASONING if is_reasoning else _text_of("assistant"))
         return "".join(pieces)
 
-    def _text(self, text: str, part: str) -> str:
+    def _text(self, text: str, part: Part) -> str:
         return FIRST_WORD.sub(lambda first: first[0] + self._new_word(part), text, count=1) if text.strip() else text
 
-    def _new_word(self, part: str) -> str:
+    def _new_word(self, part: Part) -> str:
         self.parts.append((self._place, part))
         return _word(len(self.parts) - 1)
 
@@ -156,5 +187,5 @@ def _word(number: int) -> str:
     return f"qzx{number}xzq"
 
 
-def _text_of(role: str) -> str:
-    return f"the text of a message of the role {role!r}"
+def _text_of(role: str) -> Part:
+    return Part(f"the text of a message of the role {role!r}", role, "The chat template drops it.")

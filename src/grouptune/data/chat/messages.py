@@ -1,65 +1,59 @@
-"""Normalise a row's chat messages: the usual roles, parsed tool calls, and contents that are text or lists of parts."""
+"""Bring chat messages into one form: the usual roles, parsed tool calls, and contents that are text or parts."""
 
+import ast
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from grouptune.core.episodes import Chat, Image, is_missing
 from grouptune.core.errors import InputError
 
 IMAGE_KEYS = ("image", "path", "url")  # under which transformers' chats hold an image
+IMAGE_MARK = "<image>"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 ROLES = ("system", "user", "assistant", "tool")
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 ROLE_ALIASES = {
     **{role: role for role in ROLES},
-    "human": "user",
-    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response"], "tool"),
 }
-FALLBACK_ROLES = {"developer": "system", "function": "tool"}  # for a template that has no such role
+FALLBACK_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}  # if the template lacks the role
+# The fields by which other trainers mark a message, each with the value that means "train on it".
+LOSS_FLAGS = dict.fromkeys(["weight", "train", "training", "trainable", "loss", "loss_mask"], 1) | {"masked": 0}
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+WRITTEN_CHAT = re.compile(r"""\s*(?:\[\s*){0,2}\{\s*["'](?:role|content|from|value)["']""")
+WRITTEN_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join(ROLE_ALIASES)})["']""", re.IGNORECASE)
+
+
+def parse_written_chat(cell: Any, column: str) -> Any:
+    """Parse a cell that holds messages as JSON or Python text, as a CSV file has them. Return any other cell as is."""
+    if not isinstance(cell, str) or not WRITTEN_CHAT.match(cell) or not WRITTEN_ROLE.search(cell):
+        return cell
+    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
+        try:
+            return parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise InputError(f"{column!r} starts like a list of messages, but is not valid JSON: {cell!r:.60}")
+
+
+def read_messages(messages: Any, column: str) -> Chat:
+    """Check a message or a list of them, and return them as a chat with the usual keys and roles."""
+    messages = [messages] if isinstance(messages, Mapping) else messages
+    if not isinstance(messages, list) or not messages:
+        raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
+    return [_read_message(given, f"message {number} of {column!r}") for number, given in enumerate(messages, 1)]
 
 
 def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
-    """Validate and normalise the messages of `column`.
-
-    The row's `images` fill the empty image parts or, if there are no image parts, start the first user message.
-    """
-    if not isinstance(messages, list) or not messages:
-        raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
-    names = [f"message {number} of {column!r}" for number in range(1, len(messages) + 1)]
-    messages = list(map(_read_message, messages, names))
-    contents = list(map(_parts, messages, names))
-    places = [part for parts in contents for part in parts if part["type"] == "image"]
-    slots = [part for part in places if part["image"] is None]
-    for part in places:
-        part["image"] = None if part["image"] is None else read_image(part["image"])
-    if places and [part["image"] for part in places] == list(images):  # the column repeats the messages' own
-        images = ()
-    if images and not places:
-        first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
-        if first is None:
-            raise InputError(f"{column!r} has no user message to show the image in")
-        slots = [{"type": "image", "image": None} for _ in images]
-        contents[first][:0] = slots
-    if len(slots) != len(images):
-        raise InputError(f"{column!r} has empty places for {len(slots)} images, and the row has {len(images)}")
-
-    for slot, image in zip(slots, images, strict=True):
-        slot["image"] = image
-    chat = []
-    for message, parts in zip(messages, contents, strict=True):
-        shown = any(part["type"] == "image" for part in parts)
-        if shown and message["role"] == "assistant":
-            raise InputError(f"an assistant message of {column!r} holds an image, which a model cannot write")
-        chat.append({**message, "content": parts if shown else "".join(part["text"] for part in parts)})
-    return chat
+    """Check a row's messages, and return them as a chat with the row's images in it."""
+    return place_images(read_messages(messages, column), images, read_image, at_marks=False)
 
 
 def _read_message(given: Any, name: str) -> dict[str, Any]:
-    """The message with the usual keys and role, parsed tool calls, and no field that is null."""
     fields = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
     message = {key if SHAREGPT_KEYS.get(key) in fields else SHAREGPT_KEYS.get(key, key): fields[key] for key in fields}
     if not isinstance(role := message.get("role"), str):
@@ -68,6 +62,8 @@ def _read_message(given: Any, name: str) -> dict[str, Any]:
     if role.casefold() == "function_call" and not message.get("tool_calls"):  # its text is the calls, as JSON
         calls = _from_json(message.pop("content", None), role)
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    elif message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form
+        message["tool_calls"] = [message.pop("function_call")]
     if calls := [_read_call(call) for call in read_objects(message, "tool_calls")]:
         message["tool_calls"] = calls
     else:  # templates take the key's presence for a call
@@ -76,16 +72,104 @@ def _read_message(given: Any, name: str) -> dict[str, Any]:
         raise InputError(f"the reasoning of {name} must be text")
     if len({message[key] for key in REASONING_FIELDS if message.get(key)}) > 1:
         raise InputError(f"{name} has different reasoning under two of {', '.join(REASONING_FIELDS)}")
-    return {"content": "", **message} if calls or reasoning_of(message) else message
+    if "content" not in message:
+        message["content"] = "" if calls or reasoning_of(message) else message.pop("refusal", None)
+    message["content"] = _read_content(message["content"], name)
+    if message["role"] == "assistant" and isinstance(message["content"], list):
+        raise InputError(f"{name} is the assistant's and holds an image, which a model cannot write")
+    return message
+
+
+def _read_content(content: Any, name: str) -> str | list[dict[str, Any]]:
+    """Return a message's content as text or, if it has images, as a list of text and image parts."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InputError(f"{name} needs a 'role' and a 'content', both text")
+    parts: list[dict[str, Any]] = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        elif kind == "image":
+            source = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
+            parts.append({"type": "image", "image": source})
+        else:
+            raise InputError(f"{name} has a part that is neither text nor an image: {part!r:.60}")
+    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def with_loss_flag(message: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    """Replace any flag that says whether to train on the message, so that it has "weight": 0 or no flag at all."""
+    if message.keys().isdisjoint(LOSS_FLAGS):
+        return message
+    flags = {key: value for key, value in message.items() if key in LOSS_FLAGS and key not in ignored}
+    for key, value in flags.items():
+        if value not in (0, 1):
+            raise InputError(
+                f"a message has {key!r}: {value!r:.30}, but it can only be trained or not, with 1 or 0. "
+                f"To train it in full, add {key!r} to data.ignore"
+            )
+    bare = {key: value for key, value in message.items() if key not in LOSS_FLAGS}
+    return bare if all(value == LOSS_FLAGS[key] for key, value in flags.items()) else bare | {"weight": 0}
+
+
+def has_loss(message: Mapping[str, Any]) -> bool:
+    """Return False if the row marks this message as context that is not to be trained on."""
+    return message.get("weight") != 0
+
+
+def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any], Image], at_marks: bool) -> Chat:
+    """Return a copy of the chat with the row's images in it, and with the images that its messages name loaded.
+
+    The row's images fill the empty image parts. Without such parts they take the places of the <image> marks if
+    `at_marks` is set, and without those they open the first user message.
+    """
+    contents = [_as_parts(message["content"]) for message in chat]
+    places = [part for parts in contents for part in parts if "image" in part]
+    for part in places:
+        part["image"] = None if part["image"] is None else read_image(part["image"])
+    if places and [part["image"] for part in places] == list(images):  # the column repeats the messages' own
+        images = ()
+    if at_marks and not places:
+        contents = [
+            parts if message["role"] == "assistant" else _split_at_marks(message["content"])
+            for message, parts in zip(chat, contents, strict=True)
+        ]
+        places = [part for parts in contents for part in parts if "image" in part]
+    if images and not places:
+        if (first := next((place for place, message in enumerate(chat) if message["role"] == "user"), None)) is None:
+            raise InputError("there is no user message to show the image in")
+        contents[first][:0] = places = [{"type": "image", "image": None} for _ in images]
+    if len(slots := [part for part in places if part["image"] is None]) != len(images):
+        raise InputError(
+            f"the messages have empty places for {len(slots)} images, and the row has {len(images)}. "
+            f"A place is an image part or the mark {IMAGE_MARK}"
+        )
+    for slot, image in zip(slots, images, strict=True):
+        slot["image"] = image
+    return [
+        {**message, "content": parts if any("image" in part for part in parts) else message["content"]}
+        for message, parts in zip(chat, contents, strict=True)
+    ]
+
+
+def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else [dict(part) for part in content]
+
+
+def _split_at_marks(text: str) -> list[dict[str, Any]]:
+    pieces = [piece for piece in re.split(f"({IMAGE_MARK})", text) if piece] or [""]
+    return [{"type": "image", "image": None} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
 
 
 def reasoning_of(message: Mapping[str, Any]) -> str:
-    """The reasoning in a field of the message, under any of its usual names."""
+    """Return the reasoning that a message has in a field of its own, under any of the usual names."""
     return next((message[key] for key in REASONING_FIELDS if message.get(key)), "")
 
 
 def with_reasoning_as_field(message: dict[str, Any]) -> dict[str, Any]:
-    """The message with the <think> block that an assistant's text starts with moved into its reasoning."""
+    """Move the <think> block that opens an assistant's text into the message's reasoning field."""
     if message["role"] != "assistant" or not (block := THINK_BLOCK.match(message["content"])):
         return message
     thoughts = dict.fromkeys(filter(None, (reasoning_of(message).strip(), block[1].strip())))
@@ -95,7 +179,7 @@ def with_reasoning_as_field(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_template_kwargs(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row's own variables for the chat template. One that is null is not set."""
+    """Return the variables that a row sets for the chat template, without those that are null."""
     given = row.get("chat_template_kwargs")
     kwargs = {} if is_missing(given) else _from_json(given or {}, "chat_template_kwargs")
     if not isinstance(kwargs, Mapping):
@@ -104,7 +188,7 @@ def read_template_kwargs(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """The list of tools or tool calls in `owner[key]`.
+    """Return the list of tools or tool calls that is stored under a key.
 
     JSON text is parsed: data sets often store these so, because Arrow wants one schema for all rows.
     """
@@ -116,7 +200,7 @@ def read_objects(owner: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _read_call(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The call in OpenAI's form, but with its arguments as an object: chat templates would put JSON text in quotes."""
+    """Return a tool call in OpenAI's form, but with parsed arguments, because templates would quote JSON text."""
     call = {key: value for key, value in given.items() if value is not None}
     if "function" not in call:
         call = {**{key: call.pop(key) for key in ("id", "type") if key in call}, "function": call}
@@ -137,12 +221,13 @@ def _from_json(value: Any, key: str) -> Any:
 
 
 def images_in(chat: str | Chat) -> tuple[Image, ...]:
+    """Return the images in a chat's messages, in order."""
     contents = [] if isinstance(chat, str) else [message["content"] for message in chat]
     return tuple(part["image"] for parts in contents if isinstance(parts, list) for part in parts if "image" in part)
 
 
 def without_images(chat: Chat) -> Chat:
-    """A copy of the chat in which each image part is an empty placeholder."""
+    """Return a copy of the chat in which each image part is an empty placeholder."""
 
     def bare(content: Any) -> Any:
         return content if isinstance(content, str) else [{"type": "image"} if "image" in p else p for p in content]
@@ -151,21 +236,6 @@ def without_images(chat: Chat) -> Chat:
 
 
 def with_text_appended(message: dict[str, Any], text: str) -> dict[str, Any]:
+    """Return a copy of the message with more text at the end of its content."""
     content = message["content"]
     return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
-
-
-def _parts(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
-    if not isinstance(content := message.get("content"), str | list):
-        raise InputError(f"{name} needs a 'role' and a 'content', both text")
-    parts: list[dict[str, Any]] = []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "text" and isinstance(part.get("text"), str):
-            parts.append({"type": "text", "text": part["text"]})
-        elif kind == "image":
-            source = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
-            parts.append({"type": "image", "image": source})
-        else:
-            raise InputError(f"{name} has a part that is neither text nor an image: {part!r:.60}")
-    return parts

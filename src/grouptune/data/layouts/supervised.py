@@ -1,51 +1,58 @@
-"""A table's rows -> supervised episodes."""
+"""Tokenize a table's rows as episodes that train on their given answers."""
 
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import compress
-from typing import Any
+from functools import cache, partial
 
 from grouptune.core.episodes import Chat, Episode, Image
 from grouptune.core.errors import InputError, RowError
-from grouptune.core.image_settings import ImageSettings
 from grouptune.data.chat.assistant_turns import Exchange, TurnWriter
-from grouptune.data.chat.codec import Codec, TemplateInputs
-from grouptune.data.chat.dropped_fields import Rendering
-from grouptune.data.chat.messages import images_in, read_objects
-from grouptune.data.layouts.examples import NO_IMAGE_SETTINGS, Examples, Source, require_text
-from grouptune.data.layouts.json_template import CompletionTemplate
-from grouptune.data.settings import DataSettings
-from grouptune.data.sources.table import Table
+from grouptune.data.chat.codec import TemplateInputs
+from grouptune.data.chat.dropped_fields import REASONING, Part, Rendering
+from grouptune.data.chat.messages import has_loss, images_in
+from grouptune.data.layouts.examples import Examples, Source
+from grouptune.data.layouts.layout import Content, as_answer, require_text
 
-IGNORED_LABEL = -100
-MASK_COLUMNS = ("completion_mask", "assistant_masks")
-OTHERS_MESSAGES = (
-    "messages of the completion that the model does not write, such as a tool's result. "
-    'To leave them out, set data.train_on = "assistant", or assistant_only_loss in a script'
-)
+GREETING = Part("the loss of an assistant's message that starts the chat, because no prompt comes before it")
 
 
 class AnswerExamples(Examples):
-    """Rows that hold answers as well as prompts."""
+    """The base of the readers whose rows hold answers as well as prompts."""
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
-        """The row's episodes within `max_length`."""
+        """Return the episodes of the row with this index, cut to `max_length` tokens."""
         raise NotImplementedError
 
-    def _whole_chat(self, source: Source, chat: Chat) -> tuple[int, ...]:
-        def whole(chat: Chat, inputs: TemplateInputs) -> Rendering:
-            return Rendering(TurnWriter(self._codec, inputs).whole(chat))
+    def _answer_messages(self, answer: Content, column: str) -> Chat:
+        if images_in(messages := as_answer(answer)):
+            raise InputError(f"{column!r} holds an image after the prompt; only a prompt or a whole chat can hold one")
+        return self._adapted(messages)
 
-        text = whole(chat, inputs := _template_inputs(source)).text
-        self.left_out.check(source.index, chat, inputs, whole, "whole")
+    def _trained_spans(self, chat: Chat, first: int, by_turns: bool = False) -> list[tuple[int, int]]:
+        """Return the start and end of each run of messages to train on, from the message `first` on.
+
+        They are the assistant's turns that the row does not exclude. TRL trains on all of an answer's messages.
+        """
+        if not by_turns and not self._settings.is_strict and all(map(has_loss, chat[first:])):
+            return [(first, len(chat))]
+        return [(n, n + 1) for n in range(first, len(chat)) if chat[n]["role"] == "assistant" and has_loss(chat[n])]
+
+    def _whole_rendering(self, first_trained: int, chat: Chat, inputs: TemplateInputs) -> Rendering:
+        text = TurnWriter(self._codec, inputs).whole(chat)
+        return Rendering(text, dict.fromkeys(range(first_trained, len(chat)), text))
+
+    def _whole_chat(self, source: Source, chat: Chat, first_trained: int = 0) -> tuple[int, ...]:
+        """Return the tokens of a finished chat, as its template renders it."""
+        whole, inputs = partial(self._whole_rendering, first_trained), _template_inputs(source)
+        text = whole(chat, inputs).text
+        self.left_out.check(source.index, chat, inputs, whole, first_trained)
         return self._codec.encode(text, images_in(chat), source.max_length)
 
     def _exchanges(
         self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
     ) -> list[Episode]:
-        """Episodes that train on the messages of each span, given as its start and end.
+        """Return episodes that train on the messages of each span, which is given as its start and end.
 
         Each span follows the exact prompt that sampling would give it, so the template needs no generation marks.
         Spans join into one episode unless the template rewrites earlier ones, as Qwen3's drops their reasoning. Then
@@ -54,7 +61,8 @@ class AnswerExamples(Examples):
 
         def exchanges(chat: Chat, inputs: TemplateInputs) -> Iterator[Exchange]:
             writer = TurnWriter(self._codec, inputs)
-            return (writer.exchange(chat[:start], chat[start:end], may_continue) for start, end in spans)
+            for start, end in spans:
+                yield writer.exchange(chat[:start], chat[start:end], may_continue and start == spans[0][0])
 
         def rendering(chat: Chat, inputs: TemplateInputs) -> Rendering:
             parts = list(exchanges(chat, inputs))
@@ -63,7 +71,7 @@ class AnswerExamples(Examples):
 
         @cache
         def last_prompt() -> tuple[int, ...]:
-            return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, may_continue, inputs), limit=limit)
+            return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, False, inputs), limit=limit)
 
         inputs = _template_inputs(source)
         limit = None if images_in(chat) else source.max_length  # an image beyond the limit must be refused
@@ -84,9 +92,9 @@ class AnswerExamples(Examples):
         self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
         return episodes
 
-    def _plain_exchange(self, source: Source, content: str, completion: str) -> Episode:
-        """An episode that trains on `completion` after a prompt that is no chat."""
-        ids = self._codec.encode(prompt := self._plain_prompt(source, content), limit=source.max_length)
+    def _plain_exchange(self, source: Source, prompt: str, completion: str) -> Episode:
+        """Return an episode that trains on `completion` after a prompt that is no chat."""
+        ids = self._codec.encode(self._plain_prompt(source, prompt), limit=source.max_length)
         written = self._codec.encode_after(prompt, completion, source.max_length)
         return trained_from(len(ids), ids + self._with_eos(written))
 
@@ -99,31 +107,12 @@ class AnswerExamples(Examples):
 
 
 class SupervisedExamples(AnswerExamples):
-    def __init__(
-        self, table: Table, settings: DataSettings, codec: Codec, images: ImageSettings = NO_IMAGE_SETTINGS
-    ) -> None:
-        super().__init__(table, settings, codec, images)
-        self._completion = CompletionTemplate(settings.completion) if settings.completion else None
-        self._text_column, self._train_on = settings.text_column, settings.train_on
-        self._uses_system_column = False  # among the rows that have been read
-        columns = table.columns
-        is_sharegpt = "conversations" in columns and not {"messages", self._text_column} & {*columns}
-        self._chat_column = "conversations" if is_sharegpt else "messages"
-        if settings.prompt or self._completion or ("completion" in columns and "input_ids" not in columns):
-            self._read = self._prompt_completion
-            self._require_prompt()
-            for column in self._completion.columns if self._completion else ["completion"]:
-                table.require(column, "data.completion" if self._completion else "a recipe without data.completion")
-        elif "input_ids" in columns:
-            self._read = self._tokenized
-        elif self._chat_column in columns or self._text_column not in columns:
-            table.require(self._chat_column, f"SFT without data.completion or a {self._text_column!r} column")
-            self._read = self._conversation
-        else:
-            self._read = self._plain_text
+    """Gives a table's rows as the episodes that SFT and distillation train on."""
+
+    kind = "answers"
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
-        """The row's episodes, usually one. An episode is dropped if `max_length` cuts off all its trained tokens."""
+        """Return a row's episodes, usually one, without those whose trained tokens all lie beyond `max_length`."""
         whole = self.uncut_episodes(index, max_length)
         try:
             cut = [truncate(episode, max_length or len(episode.tokens)) for episode in whole]
@@ -132,117 +121,81 @@ class SupervisedExamples(AnswerExamples):
         return [episode for episode in cut if episode.loss_positions]
 
     def uncut_episodes(self, index: int, max_length: int | None) -> list[Episode]:
-        """The row's episodes, not yet cut. One that is longer than `max_length` may lack its end."""
-        with self._reading(index) as source:
-            if source.images and self._read not in (self._prompt_completion, self._conversation):
+        """Return a row's episodes before they are cut. One that is far longer than `max_length` may lack its end."""
+        with self._reading(index, max_length) as source:
+            example = source.example
+            if example.prompt is not None:
+                whole = self._conversation(source) if example.is_whole_chat else self._prompt_completion(source)
+            elif source.images:
                 raise InputError("an image needs messages, or a prompt and a completion")
-            whole = self._read(replace(source, max_length=max_length))
-        if self._train_on == "all":
+            else:
+                whole = list(example.tokenized) or self._plain_text(source)
+        if self._settings.train_on == "all":
             whole = [trained_from(1, episode.tokens, episode.images) for episode in whole]
         return [episode for episode in whole if episode.loss_positions]
 
-    def _read_columns(self) -> set[str]:
-        if self._read == self._prompt_completion:
-            return {
-                *super()._read_columns(),
-                *(self._completion.columns if self._completion else ["completion"]),
-                "tools",
-            }
-        if self._read == self._conversation:
-            system = ["system"] if self._uses_system_column else []
-            return {self._chat_column, "tools", "chat_template_kwargs", *system, *self._image_columns}
-        return {"input_ids", "labels", *MASK_COLUMNS} if self._read == self._tokenized else {self._text_column}
-
     def _plain_text(self, source: Source) -> list[Episode]:
-        row = source.row
-        if self._train_on in ("completion", "assistant"):
-            raise InputError(f"plain text has no {self._train_on} part to train on alone")
-        if row.get(self._text_column) == "":  # corpora have blank lines
-            return []
-        text = require_text(row.get(self._text_column), repr(self._text_column))
-        return [trained_from(1, self._with_eos(self._codec.encode(text, limit=source.max_length)))]
+        if (train_on := self._settings.train_on) in ("completion", "assistant"):
+            raise InputError(f"plain text has no {train_on} part to train on alone")
+        texts = [str(text) for text in source.example.answers.values() if text]  # corpora have blank lines
+        return [trained_from(1, self._with_eos(self._codec.encode(text, limit=source.max_length))) for text in texts]
 
     def _conversation(self, source: Source) -> list[Episode]:
-        chat = self._chat(source.row.get(self._chat_column), self._chat_column, source.index, source.images)
-        chat = self._with_system_column(source, chat)
-        if self._train_on == "assistant" and chat[0]["role"] == "assistant":
-            part = "the assistant's message that starts the chat, which has no prompt. Put a system message before it"
-            self.left_out.note(source.index, part, "Not trained in")
-        if self._train_on in ("assistant", "completion"):
-            return self._assistant_turns(source, chat, first=1 if self._train_on == "assistant" else len(chat) - 1)
-
+        example, train_on = source.example, self._settings.train_on
+        parts = [example.prompt or [], *example.answers.values()]
+        chat = self._adapted(self._with_images(source, [message for part in parts for message in as_answer(part)]))
+        if train_on == "completion":
+            return self._assistant_turns(source, chat, max(1, len(chat) - 1))
+        if self._has_excluded_messages(chat) or train_on == "assistant" or self._loses_reasoning(source, chat):
+            if chat[0]["role"] == "assistant" and has_loss(chat[0]):
+                self.left_out.note(source.index, GREETING)
+            return self._assistant_turns(source, chat, 1)
         return [trained_from(1, self._with_chat_eos(self._whole_chat(source, chat)), images_in(chat))]
 
-    def _with_system_column(self, source: Source, chat: Chat) -> Chat:
-        """ShareGPT's rows have their system message in a column of its own."""
-        system = source.row.get("system")
-        if not isinstance(system, str) or not system.strip() or chat[0]["content"] == system:
-            return chat
-        is_sharegpt = self._chat_column == "conversations" or source.row[self._chat_column][0].get("from")
-        if not is_sharegpt or any(message["role"] in ("system", "developer") for message in chat):
-            part = "the column 'system', which is read only for a ShareGPT chat without a system message"
-            self.left_out.note(source.index, part)
-            return chat
-        self._uses_system_column = True
-        return [{"role": "system", "content": system}, *chat]
+    def _has_excluded_messages(self, chat: Chat) -> bool:
+        if (has_excluded := not all(map(has_loss, chat))) and self._settings.train_on == "all":
+            raise InputError('a message is marked as not to be trained on, which data.train_on = "all" contradicts')
+        return has_excluded
 
-    def _tokenized(self, source: Source) -> list[Episode]:
-        row = source.row
-        tokens = tuple(row.get("input_ids") or ())
-        masks = [[label != IGNORED_LABEL for label in row["labels"]]] if row.get("labels") else []
-        masks += [row[column] for column in MASK_COLUMNS if row.get(column)]
-        if not all(isinstance(token, int) and token >= 0 for token in tokens) or {*map(len, masks)} - {len(tokens)}:
-            raise InputError("'input_ids' must be token ids, and their labels and masks as many")
-        if any(
-            label not in (IGNORED_LABEL, token) for label, token in zip(row.get("labels") or (), tokens, strict=False)
-        ):
-            raise InputError(f"each of the 'labels' must be its own token or {IGNORED_LABEL}")
-        trained = map(all, zip(range(len(tokens)), *masks, strict=True))  # position 0 is falsy: nothing predicts it
-        return [Episode(tokens, tuple(compress(range(len(tokens)), trained)))]
+    def _loses_reasoning(self, source: Source, chat: Chat) -> bool:
+        """Return True if the template drops reasoning from the whole chat, which training turn by turn would keep."""
+        if self._settings.train_on != "auto" or not self.left_out.is_refused(REASONING) or len(chat) < 3:
+            return False
+        whole = partial(self._whole_rendering, 0)
+        return REASONING in self.left_out.missing(chat, _template_inputs(source), whole, 0)
 
     def _prompt_completion(self, source: Source) -> list[Episode]:
-        content, row = self._content(source), source.fields
-        completion: Any = self._completion.fill(row) if self._completion else row.get("completion")
-        if isinstance(content, str):
-            if source.row.get("tools"):
-                raise InputError("'tools' needs a prompt that is a list of messages")
-            if self._completion:
-                completion = self._completion.fill(row, self._escape)
-            text = require_text(completion, "the completion of a plain prompt")
-            return [self._plain_exchange(source, content, text)]
-        if not isinstance(completion, list):
-            completion = [{"role": "assistant", "content": require_text(completion, "the completion")}]
-        completion = self._chat(completion, "completion", source.index)
-        if images_in(completion):
-            raise InputError("a completion cannot hold an image; give the whole chat as 'messages'")
-        chat, first = [*content, *completion], len(content)
-        if self._train_on == "assistant" and len(completion) > 1:
+        prompt, [(column, answer)] = self._prompt_content(source), source.example.answers.items()
+        if isinstance(prompt, str):
+            return [self._plain_exchange(source, prompt, require_text(answer, "the completion of a plain prompt"))]
+        completion = self._answer_messages(answer or require_text(answer, "the completion"), column)
+        chat, first, train_on = [*prompt, *completion], len(prompt), self._settings.train_on
+        if train_on == "assistant" and len(completion) > 1:
             return self._assistant_turns(source, chat, first)
-        if completion[0]["role"] != "assistant":
-            raise InputError(
-                f"a completion must start with the assistant's message, not the role {completion[0]['role']!r}"
-            )
-        if self._train_on != "all" and any(message["role"] != "assistant" for message in completion):
-            self.left_out.note(source.index, OTHERS_MESSAGES, "Trained in")
-        return self._exchanges(source, chat, [(first, len(chat))], may_continue=True)
+        if (role := completion[0]["role"]) != "assistant":
+            raise InputError(f"a completion must start with the assistant's message, not the role {role!r}")
+        is_whole = not self._has_excluded_messages(chat) and train_on == "all"
+        spans = [(first, len(chat))] if is_whole else self._trained_spans(chat, first)
+        return self._exchanges(source, chat, spans, may_continue=spans[0][0] == first) if spans else []
 
     def _assistant_turns(self, source: Source, chat: Chat, first: int) -> list[Episode]:
-        turns = [(turn, turn + 1) for turn in range(max(first, 1), len(chat)) if chat[turn]["role"] == "assistant"]
-        if not turns:
+        if not any(message["role"] == "assistant" for message in chat[first:]):
             raise InputError("there is no assistant message to train on")
-        return self._exchanges(source, chat, turns, may_continue=False)
+        spans = self._trained_spans(chat, first, by_turns=True)
+        return self._exchanges(source, chat, spans, may_continue=False) if spans else []
 
 
 def _template_inputs(source: Source) -> TemplateInputs:
-    return TemplateInputs(read_objects(source.row, "tools"), source.template_kwargs)
+    return TemplateInputs(source.example.tools, source.example.template_kwargs)
 
 
 def trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
-    """An episode that trains on the tokens from `start` on, except image tokens, which are input only."""
+    """Return an episode that trains on the tokens from `start` on, except image tokens, which are input only."""
     return Episode(tokens, tuple(place for place in range(start, len(tokens)) if tokens[place] >= 0), images=images)
 
 
 def truncate(episode: Episode, length: int) -> Episode:
+    """Cut an episode to its first `length` tokens. Raise InputError if that would cut an image."""
     if min(episode.tokens[length:], default=0) < 0:
         raise InputError(f"the row has {len(episode.tokens)} tokens, and keeping {length} would cut an image")
     return replace(
@@ -253,7 +206,7 @@ def truncate(episode: Episode, length: int) -> Episode:
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices of rows in packs of at most `capacity` tokens, by best-fit decreasing."""
+    """Group rows into packs of at most `capacity` tokens by best-fit decreasing, and return each pack's indices."""
     packs: list[list[int]] = []
     rooms: list[int] = []  # the distinct amounts of room that packs have left, in order
     by_room: dict[int, list[list[int]]] = {}

@@ -1,4 +1,4 @@
-"""CSV and TSV files -> tables."""
+"""Read CSV and TSV files as tables, whatever their separator and quoting."""
 
 import csv
 import re
@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
+from grouptune.data.settings import DataSettings
 from grouptune.data.sources.column_names import count_wanted
 from grouptune.data.sources.grids import GridRow, find_header, grid_table, head_of
 from grouptune.data.sources.table import MAX_ROW_CHARACTERS, TOO_LONG, Table
-from grouptune.data.sources.text_files import read_lines
+from grouptune.data.sources.text_files import format_suffix, read_lines
 
 SEPARATORS = ",;\t|"
 SNIFFED_CHARACTERS = 16_000
+QUOTED_CELL = re.compile(r'\s*"[^"]*+(?:""[^"]*+)*+"\s*')
 
 
-def read_csv(path: Path, encoding: str, wanted: Collection[str], delimiter: str | None) -> Table:
-    """The file's rows, with every cell as text, so that "NA" and "007" stay as typed."""
+def read_csv(path: Path, encoding: str, wanted: Collection[str], settings: DataSettings) -> Table:
+    """Return a CSV or TSV file's rows, with every cell as text, so that "NA" and "007" stay as typed."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
+    delimiter = settings.delimiter
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', next(read_lines(path, encoding), "")):  # a first line for Excel
         delimiter = delimiter or stated[1]
 
@@ -28,7 +31,7 @@ def read_csv(path: Path, encoding: str, wanted: Collection[str], delimiter: str 
         return ("\n" if stated and not index else line for index, line in enumerate(read_lines(path, encoding)))
 
     heads = {separator: head_of(_loose_rows(lines(), separator)) for separator in delimiter or SEPARATORS}
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "\t" if format_suffix(path) == ".tsv" else ","
     delimiter = delimiter or _choose_separator(heads, lines, wanted, usual)
     header = heads[delimiter][find_header(heads[delimiter], wanted)] if heads[delimiter] else GridRow(1, [])
     written = next(islice(lines(), header.number - 1, None), "").strip()
@@ -36,8 +39,10 @@ def read_csv(path: Path, encoding: str, wanted: Collection[str], delimiter: str 
 
     def read(**quoting: Any) -> Table:
         rows = _rows(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True, **quoting)
-        return grid_table(str(path), rows, wanted, delimiter)
+        return grid_table(str(path), rows, wanted, settings.keep_summary_rows, delimiter)
 
+    if delimiter == "\t" and settings.layout != "literal" and _has_plain_quotes(lines, header, str(path)):
+        return read(quoting=csv.QUOTE_NONE)
     try:
         return read()
     except csv.Error as error:
@@ -48,6 +53,28 @@ def read_csv(path: Path, encoding: str, wanted: Collection[str], delimiter: str 
             advice = "A cell with a quote in it must be quoted, and its quotes doubled."
             raise InputError(f"{path}, {error}. {advice}") from None
     return read(quoting=csv.QUOTE_NONE)  # by its standard, TSV has no quoting; only spreadsheets add it
+
+
+def _has_plain_quotes(lines: Callable[[], Iterable[str]], header: GridRow, name: str) -> bool:
+    """Return True if each line of a TSV file is a whole row, and some cell has a quote that no spreadsheet wrote.
+
+    Read with quoting, a cell that starts with a quote would swallow the rows up to the next quote.
+    """
+    first = None
+    for number, line in enumerate(islice(lines(), header.number, None), header.number + 1):
+        if line.strip() and line.count("\t") < header.extent - 1:
+            return False
+        if '"' in line and not all(QUOTED_CELL.fullmatch(cell) for cell in line.split("\t") if '"' in cell):
+            first = first or number
+    if first and header.extent == 1:  # with one column, nothing shows where a row ends
+        with suppress(csv.Error):
+            rows = list(_rows(lines(), delimiter="\t", strict=True))
+            if joined := next((row for row in rows if "\n" in "".join(row.cells)), None):
+                raise InputError(
+                    f"{name}, line {joined.number}: a quote opens a cell that ends in a later line, so this may be "
+                    "one row or several. Save the file as .csv if it is one, or as .txt if each line is a row."
+                )
+    return first is not None
 
 
 def _rows(lines: Iterable[str], **dialect: Any) -> Iterator[GridRow]:
@@ -61,7 +88,7 @@ def _rows(lines: Iterable[str], **dialect: Any) -> Iterator[GridRow]:
 
 
 def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
-    """The rows, if `separator` were the file's. Faults are left for the strict reading to report."""
+    """Yield the rows that a trial separator would give, and stop quietly at a fault."""
     with suppress(csv.Error):
         yield from _rows(lines, delimiter=separator, skipinitialspace=True)
 
@@ -69,7 +96,7 @@ def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
 def _choose_separator(
     heads: dict[str, list[GridRow]], lines: Callable[[], Iterable[str]], wanted: Collection[str], usual: str
 ) -> str:
-    """The separator under which there is a header with the wanted names. The sniffer decides among several.
+    """Return the separator under which there is a header with the wanted names. The sniffer decides among several.
 
     It is not asked first because it goes by frequency, and prose is full of commas.
     """

@@ -1,6 +1,9 @@
-"""Data files and hub sets -> tables, with values as they were written."""
+"""Load data files, Hub data sets and rows in memory as tables, with their values as they were written."""
 
+import glob
+import hashlib
 import stat
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,48 +16,53 @@ from huggingface_hub import constants
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError, cache_fault, first_line
 from grouptune.core.fields import DATA_SUFFIXES
+from grouptune.data.settings import DataSettings
 from grouptune.data.sources.csv_files import read_csv
 from grouptune.data.sources.json_files import read_json
-from grouptune.data.sources.table import TOO_DEEP, Table
-from grouptune.data.sources.text_files import cached_load_arguments, table_of_lines
+from grouptune.data.sources.table import TOO_DEEP, JoinedTable, Table
+from grouptune.data.sources.text_files import DECOMPRESSORS, cache_folder, format_suffix, table_of_lines
 from grouptune.data.sources.workbooks import read_workbook
+
+DEFAULTS = DataSettings()
+BINARY_SUFFIXES = (".parquet", ".xlsx", ".xlsm")
 
 
 def load_table(
-    source: Any,
-    split: str = "train",
-    subset: str | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    wanted: Sequence[str] = (),
+    source: Any, split: str = "train", settings: DataSettings = DEFAULTS, wanted: Sequence[str] = ()
 ) -> Table:
-    """The rows of a file's absolute path, a hub id, a Dataset or a list.
+    """Return the rows of a file's absolute path, a list of such paths, a Hub id, a Dataset or a list of rows.
 
     `wanted` are the columns that the caller will ask for. They show which row is the header and which sheet has the
     data, and a column that differs from one of them only in case or spacing takes its name.
     """
-    encoding = encoding or "UTF-8"
     if isinstance(source, Table):
         table, wanted = source, source.wanted
     elif isinstance(source, datasets.Dataset):
         table = _from_dataset("the data set", source)
+    elif isinstance(source, list) and source and all(isinstance(item, str) for item in source):
+        if repeated := [name for name, count in Counter(source).items() if count > 1]:
+            raise InputError(f"{repeated[0]} is in the list of files twice")
+        tables = [load_table(item, split, settings, wanted) for item in source]
+        table = JoinedTable.of(tables) if len(tables) > 1 else tables[0]
     elif isinstance(source, list):
         table = Table("the list of rows", source, decode=lambda row: row, kept=range(len(source)))
     elif not isinstance(source, str):
         raise InputError(f"data must be a file, a hub id, a Dataset or a list of rows, not {source!r:.60}")
     else:
-        with _as_input_errors(source, encoding):
+        with _as_input_errors(source, settings.encoding or "UTF-8"):
             if (path := Path(source)).is_absolute():
-                table = replace(_from_file(path, split, delimiter, encoding, wanted), folder=path.parent)
+                table = replace(_from_file(path, split, settings, wanted), folder=path.parent)
             else:
-                table = _from_dataset(f"{source} ({split})", datasets.load_dataset(source, subset, split=split))
+                table = _from_dataset(
+                    f"{source} ({split})", datasets.load_dataset(source, settings.subset, split=split)
+                )
     if not len(table):
         raise InputError(f"{table.name}: there are no rows")
     return replace(table, wanted=tuple(wanted))
 
 
-def _from_file(path: Path, split: str, delimiter: str | None, encoding: str, wanted: Sequence[str]) -> Table:
-    suffix = path.suffix.lower()
+def _from_file(path: Path, split: str, settings: DataSettings, wanted: Sequence[str]) -> Table:
+    suffix, encoding = format_suffix(path), settings.encoding or "UTF-8"
     try:
         mode = path.stat().st_mode
     except OSError as error:
@@ -62,22 +70,32 @@ def _from_file(path: Path, split: str, delimiter: str | None, encoding: str, wan
     if not stat.S_ISREG(mode):
         kind = "a folder; name a file in it" if stat.S_ISDIR(mode) else "a pipe or a device; save its rows as a file"
         raise InputError(f"{path}: this is {kind}")
-    if suffix not in DATA_SUFFIXES:
-        raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(DATA_SUFFIXES)}.")
+    if suffix not in DATA_SUFFIXES or (suffix in BINARY_SUFFIXES and suffix != path.suffix.lower()):
+        raise InputError(
+            f"{path}: unknown kind of file. Save it as one of {', '.join(DATA_SUFFIXES)}. "
+            f"A text file's name may go on with {', '.join(DECOMPRESSORS)}."
+        )
     with path.open("rb") as file:
         if not (start := file.read(64)):
             return Table(str(path), [])
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data itself. Fetch the data with `git lfs pull`.")
     if suffix == ".parquet":
-        return _from_dataset(str(path), datasets.Dataset.from_parquet(**cached_load_arguments(path)))
+        return _from_dataset(str(path), _read_parquet(path))
     if suffix in (".xlsx", ".xlsm"):
-        return read_workbook(path, wanted, split)
+        return read_workbook(path, wanted, split, settings.keep_summary_rows)
     if suffix in (".csv", ".tsv"):
-        return read_csv(path, encoding, wanted, delimiter)
+        return read_csv(path, encoding, wanted, settings)
     if suffix == ".txt":
         return table_of_lines(path, encoding, lambda line: {"text": line})
     return read_json(path, encoding, wanted, split)
+
+
+def _read_parquet(path: Path) -> datasets.Dataset:
+    # `datasets` would key its cache on the file's time, which is constant in archives and container images.
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(cache_folder() / content))
 
 
 def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:

@@ -1,4 +1,4 @@
-"""Rows that a function makes: all at once, or from seeds and without end."""
+"""Make tables of the rows that a function returns: all at once, or from seeds and without end."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from grouptune.core.errors import InputError, RowError, first_line, suggestion
 from grouptune.core.fields import GYM_PREFIX, callable_name
+from grouptune.data.settings import DataSettings
 from grouptune.data.sources.gym_tasks import gym_task
 from grouptune.data.sources.table import Table
-from grouptune.recipe.settings import Recipe
 from grouptune.usercode.calling import Aborted, Importer, contained
 
 # Held-out rows take their seeds below SEEDS_PER_RUN, and training rows from there up, so the two never share one.
@@ -24,7 +24,7 @@ REMEMBERED_SEEDS = 64
 
 @dataclass(frozen=True)
 class SeededTable(Table):
-    """Rows that are made when they are read. Its records are a `SeededRows`."""
+    """A table whose rows a function makes from consecutive seeds, each when it is read."""
 
     def place(self, index: int) -> str:
         return self.records.place(self._record_number(index))
@@ -32,14 +32,14 @@ class SeededTable(Table):
 
 @dataclass(frozen=True)
 class EndlessTable(SeededTable):
-    """It has a row at any index. Its length counts only the first ones, which are checked before a run."""
+    """A table with a generated row at every index. Its length counts only the first rows, which are checked early."""
 
     def _record_number(self, index: int) -> int:
         return index
 
 
 class SeededRows:
-    """The rows of consecutive seeds, by number. `make` gives a row for a seed, or a list that is always as long."""
+    """Calls a function with consecutive seeds, and numbers the rows. It gives one row or equally many for each seed."""
 
     def __init__(self, name: str, make: Callable[..., Any], first_seed: int) -> None:
         self._name, self._make, self._first_seed = name, make, first_seed
@@ -62,6 +62,7 @@ class SeededRows:
         return rows[place]
 
     def place(self, number: int) -> str:
+        """Name the function and the seed that give a row."""
         offset, place = divmod(number, self._per_seed)
         return f"{self._name}, seed {self._first_seed + offset}" + f", row {place + 1}" * (self._per_seed > 1)
 
@@ -74,12 +75,11 @@ class SeededRows:
         return made
 
 
-def generated_table(recipe: Recipe, key: Literal["train", "eval"], is_held_out: bool) -> Table:
-    """The rows of the function that `data.train` or `data.eval` names.
+def generated_table(data: DataSettings, seed: int, key: Literal["train", "eval"], is_held_out: bool) -> Table:
+    """Return the rows of the function that `data.train` or `data.eval` names.
 
     If it takes a seed, `is_held_out` decides which seeds it gets, and the table is a `SeededTable`.
     """
-    data = recipe.data
     name, make, folder = _find_function(getattr(data, key), data.source_kwargs)
     if "seed" not in inspect.signature(make).parameters:
         rows = _call(name, lambda: _listed(make()))
@@ -98,13 +98,13 @@ def generated_table(recipe: Recipe, key: Literal["train", "eval"], is_held_out: 
         if count > SEEDS_PER_RUN // 2:
             raise InputError(f"{name}: at most {SEEDS_PER_RUN // 2:,} rows can be held out")
     else:
-        first_seed, count = (recipe.data_seed + 1) * SEEDS_PER_RUN, data.train_rows or CHECKED_ROWS
+        first_seed, count = (seed + 1) * SEEDS_PER_RUN, data.train_rows or CHECKED_ROWS
         kind = SeededTable if data.train_rows else EndlessTable
     return kind(name, SeededRows(name, make, first_seed), lambda row: row, kept=range(count), folder=folder)
 
 
 def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callable[..., Any], Path]:
-    """The source's name in messages, its function with `kwargs` bound, and the folder where its rows' paths start."""
+    """Find a function that makes rows. Return its name, the function with `kwargs` bound, and its file's folder."""
     if "seed" in kwargs:
         raise InputError("data.source_kwargs cannot set 'seed', which differs for each row; set data.seed")
     if callable(source):

@@ -1,10 +1,8 @@
-"""Rows of text cells, as a CSV file or a sheet has them -> a table. Titles and repeated headers are left out."""
+"""Make a table of the cells of a CSV file or a sheet, without its titles, repeated headers, units and totals."""
 
 import json
 import logging
-import mmap
 import re
-import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,9 +12,9 @@ from typing import NamedTuple
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.data.sources.column_names import LONGEST_NAME, USUAL_NAMES, count_wanted, folded
-from grouptune.data.sources.summary_rows import StrayRows
+from grouptune.data.sources.summary_rows import SummaryRows
 from grouptune.data.sources.table import Table
-from grouptune.data.sources.text_files import BYTE_ORDER_MARK, cache_folder
+from grouptune.data.sources.text_files import BYTE_ORDER_MARK, TextsOnDisk
 
 log = logging.getLogger(__name__)
 
@@ -26,22 +24,24 @@ NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
 class GridRow(NamedTuple):
+    """One row of a CSV file or a sheet, with every cell as text."""
+
     number: int  # as the user's editor counts
     cells: list[str]
 
     @property
     def extent(self) -> int:
-        """The number of cells up to the last that is not blank."""
+        """Count the cells up to the last that is not blank."""
         return next((place for place in range(len(self.cells), 0, -1) if self.cells[place - 1].strip()), 0)
 
 
 def head_of(rows: Iterable[GridRow]) -> list[GridRow]:
-    """The first rows that are not blank."""
+    """Return the first 50 rows that are not blank, among which the header is looked for."""
     return list(islice((row for row in rows if row.extent), HEAD_ROWS))
 
 
 def find_header(head: Sequence[GridRow], wanted: Collection[str]) -> int:
-    """The header's index in `head`. It is the row that names most of the wanted columns, or the first below a title."""
+    """Return the index of the header: the row that names most of the wanted columns, or the first below a title."""
     ranks = {}
     for index, row in enumerate(head):
         if (named := count_wanted(row.cells, wanted)) > 1 or (named and _has_only_titles_above(head, index, wanted)):
@@ -53,7 +53,7 @@ def find_header(head: Sequence[GridRow], wanted: Collection[str]) -> int:
 
 
 def _has_only_titles_above(head: Sequence[GridRow], index: int, wanted: Collection[str]) -> bool:
-    """One wanted name alone may be a value in a row of data, so the rows above must not look like part of the table."""
+    """Return True if the rows above this one look like titles. If not, its one wanted name is just a value."""
 
     def filled(row: GridRow) -> int:
         return sum(bool(cell.strip()) for cell in row.cells)
@@ -75,8 +75,10 @@ def _has_only_titles_above(head: Sequence[GridRow], index: int, wanted: Collecti
     return has_number(alike[0]) or count_wanted(row.cells, [*wanted, *USUAL_NAMES]) > 1
 
 
-def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], delimiter: str | None = None) -> Table:
-    """The table of `rows`. They come from text that was split at `delimiter` or, if that is None, from a sheet."""
+def grid_table(
+    name: str, rows: Iterator[GridRow], wanted: Collection[str], keeps_summaries: bool, delimiter: str | None = None
+) -> Table:
+    """Find the header among the rows, and return the data below it. `delimiter` is None for the rows of a sheet."""
     if not (head := head_of(rows)):
         return Table(name, [])
     unit, start = "line" if delimiter else "row", find_header(head, wanted)
@@ -86,11 +88,11 @@ def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], deli
     if start:
         log.info(f"{name}: the header is in {unit} {header.number}, and what is above it is left out.")
     names = _column_names(name, header, head[start + 1 : start + 2], from_sheet=not delimiter)
-    order, repeats, strays = list(names), list[int](), StrayRows()
+    order, repeats, summaries = list(names), list[int](), SummaryRows(len(names))
     header_names = {folded(header.cells[place]): place for place in names if header.cells[place].strip()}
     numbers, known_orders = array("q"), {tuple(order)}
 
-    def data_rows() -> Iterator[list[str]]:
+    def data_rows() -> Iterator[str]:
         for row in chain(head[start + 1 :], rows):
             if not row.extent:
                 continue
@@ -113,29 +115,41 @@ def grid_table(name: str, rows: Iterator[GridRow], wanted: Collection[str], deli
                 )
             cells = [row.cells[place] if place < len(row.cells) else "" for place in order]
             if any(map(str.strip, cells)):
-                strays.see(row.number, cells)
+                summaries.see(cells)
                 numbers.append(row.number)
-                yield cells
+                yield json.dumps(cells)
 
-    records = _RowsOnDisk(data_rows())
+    records = TextsOnDisk(name, data_rows())
     if repeats:
         log.info(f"{name}, {unit} {repeats[0]}: a repeated header or title is left out ({len(repeats)} in all).")
-    for number, kind in strays.found():
-        log.warning(
-            f"{name}, {unit} {number} looks like a row of {kind}, but is used as data. If it is one, remove it."
-        )
+    kept = range(len(numbers)) if keeps_summaries else _data_rows(summaries, numbers, f"{name}, {unit}")
 
-    def as_saved(cells: list[str]) -> Row:
-        return dict(zip(names.values(), cells, strict=True))
+    def as_saved(record: str) -> Row:
+        return dict(zip(names.values(), json.loads(record), strict=True))
 
-    def decode(cells: list[str]) -> Row:
-        return as_saved([cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells])
+    def decode(record: str) -> Row:
+        row = as_saved(record)
+        return {key: re.sub("\r\n?", "\n", cell) for key, cell in row.items()} if "\\r" in record else row
 
-    return Table(name, records, decode, unit, kept=range(len(numbers)), numbers=numbers, digest_decode=as_saved)
+    return Table(name, records, decode, unit, kept=kept, numbers=numbers, digest_decode=as_saved)
+
+
+def _data_rows(summaries: SummaryRows, numbers: Sequence[int], place: str) -> Sequence[int]:
+    """Return the indices of the rows that hold no units or totals. Raise InputError for a row that may be either."""
+    keep = "data.keep_summary_rows = true uses every row as data."
+    if not (found := list(summaries.found())):
+        return range(len(numbers))
+    for row, kind, is_sure in found:
+        if not is_sure:
+            raise InputError(f"{place} {numbers[row]} looks like a row of {kind}. Remove it if it is one. {keep}")
+    first, count = found[0], f" ({len(found)} rows of units or totals in all)" * (len(found) > 1)
+    log.warning(f"{place} {numbers[first.row]} is a row of {first.kind}, and is left out{count}. {keep}")
+    dropped = {finding.row for finding in found}
+    return array("q", (index for index in range(len(numbers)) if index not in dropped))
 
 
 def _column_names(name: str, header: GridRow, below: Sequence[GridRow], from_sheet: bool) -> dict[int, str]:
-    """The name of the column at each place."""
+    """Return the name of each column by its position in the header."""
     cells = [cell.strip() for cell in header.cells]
     if below and header.extent <= len(below[0].cells) < len(cells):  # only the header ends in a separator
         del cells[len(below[0].cells) :]
@@ -151,7 +165,7 @@ def _first_cells(row: GridRow) -> tuple[str, ...]:
 
 
 def _places_of_names(row: GridRow, header: GridRow, names: dict[str, int]) -> dict[int, int]:
-    """If `row` repeats the header, in any order, its place for each of the header's places. Otherwise nothing."""
+    """If a row repeats the header in any order, map each column's old position to its new one. Else return nothing."""
     if row.cells == header.cells:
         return {place: place for place in range(len(row.cells))}
     if len(names) == 1:  # a lone word in another spelling is more likely a value
@@ -165,19 +179,3 @@ def _places_of_names(row: GridRow, header: GridRow, names: dict[str, int]) -> di
                 return {}
             places[original] = place
     return places if len(places) == len(names) else {}
-
-
-class _RowsOnDisk:
-    """A list of rows that is kept in a temporary file."""
-
-    def __init__(self, rows: Iterable[list[str]]) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
-        with tempfile.TemporaryFile(dir=cache_folder()) as file:
-            self._ends = array("q", [file.write(b" ")])  # an empty file cannot be mapped
-            for row in rows:
-                self._ends.append(self._ends[-1] + file.write(json.dumps(row).encode()))
-            file.flush()
-            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def __getitem__(self, index: int) -> list[str]:
-        return json.loads(self._bytes[self._ends[index] : self._ends[index + 1]])

@@ -1,4 +1,4 @@
-"""JSON files -> tables: an object on each line, an array of objects, or a layout of pandas' with column names."""
+"""Read JSON files as tables: an object on each line, an array of objects, or one of the layouts that pandas writes."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from grouptune.core.errors import InputError
 from grouptune.data.sources.column_names import count_wanted, folded
 from grouptune.data.sources.splits import may_stand_in, names_a_split
 from grouptune.data.sources.table import TOO_DEEP, Table, describe_json_error
-from grouptune.data.sources.text_files import BYTE_ORDER_MARK, read_lines, table_of_lines
+from grouptune.data.sources.text_files import BYTE_ORDER_MARK, format_suffix, open_text, read_lines, table_of_lines
 
 MAX_DOCUMENT_BYTES = 2**30  # unlike lines, a document is held in memory
 LINE_SUFFIXES = (".jsonl", ".ndjson")
@@ -20,14 +20,15 @@ NOT_BLANK = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 
 
 def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) -> Table:
-    """The file's rows. Its content says how they are laid out, because `.json` and `.jsonl` are used for either."""
+    """Return a JSON file's rows. Its content decides the layout, because `.json` and `.jsonl` are used for either."""
     if _has_an_object_on_each_line(path, encoding):
         # Arrow's reader would turn "2024-05-01" into a timestamp and 1 into 1.0 beside a float, and would not say
         # which line is broken.
         return table_of_lines(path, encoding, json.loads)
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+    with open_text(path, encoding) as file:  # a compressed file is measured as it is read
+        text = file.read(MAX_DOCUMENT_BYTES + 1) if path.stat().st_size <= MAX_DOCUMENT_BYTES else None
+    if text is None or len(text) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path}: JSON may have up to 1 GB, unless each line holds one row. Save it in that way.")
-    text = path.read_text(encoding=encoding)
     line = text.count("\n", 0, _next_value(text, 0)) + 1
     try:
         values = list(_values(text))
@@ -36,7 +37,7 @@ def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) ->
     except RecursionError:
         raise InputError(f"{path}, line {line}: {TOO_DEEP}") from None
     if len(values) == 1 and isinstance(values[0], dict):
-        is_line = path.suffix.lower() in LINE_SUFFIXES and "\n" not in text.strip()
+        is_line = format_suffix(path) in LINE_SUFFIXES and "\n" not in text.strip()
         rows = _rows_of_split(values[0], wanted, split, path)
         if rows is None and (rows := _rows_inside(values[0], wanted, path, is_line)) is None:
             return Table(str(path), values, unit="line", first_number=line, kept=range(1))
@@ -60,7 +61,7 @@ def _has_an_object_on_each_line(path: Path, encoding: str) -> bool:
 
 
 def _values(text: str) -> Iterator[Any]:
-    """The JSON values that follow one another in `text`, as `jq` writes them."""
+    """Yield the JSON values that follow one another in `text`, as `jq` writes them."""
     decoder, position = json.JSONDecoder(), 0
     while (position := _next_value(text, position)) < len(text):
         value, position = decoder.raw_decode(text, position)
@@ -72,7 +73,7 @@ def _next_value(text: str, position: int) -> int:
 
 
 def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str, path: Path) -> list[Any] | None:
-    """The rows under one key, as in {"train": ...}, {"data": [...]} or pandas' orient="table", if any."""
+    """Return the rows that a JSON object keeps under one key, such as "train" or "data", or None if it has none."""
     if count_wanted(document, wanted):
         return None
     parts: dict[str, Any] = {}
@@ -104,7 +105,7 @@ def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str
 def _rows_inside(
     document: dict[str, Any], wanted: Collection[str], path: Path, is_line: bool = False
 ) -> list[Any] | None:
-    """The rows of an object, or None if it is itself a row. `is_line` says that it is a line of a JSON Lines file."""
+    """Return the rows of a JSON object of columns, or None if it is one row. `is_line` is for a line of JSONL."""
     values = list(document.values())
     if values and all(isinstance(value, dict) for value in values):
         return _rows_of_nested_objects(document, wanted, path)
@@ -129,7 +130,7 @@ def _rows_inside(
 
 
 def _rows_of_nested_objects(document: dict[str, dict[str, Any]], wanted: Collection[str], path: Path) -> list[Any]:
-    """The rows of {column: {index: value}}, which is pandas' default, or of {index: {column: value}}."""
+    """Return the rows of {column: {index: value}}, which is pandas' default, or of {index: {column: value}}."""
     inner = dict.fromkeys(key for value in document.values() for key in value)
 
     def as_columns(names: Collection[str]) -> tuple[int, bool]:
@@ -148,7 +149,7 @@ def _rows_of_nested_objects(document: dict[str, dict[str, Any]], wanted: Collect
 
 
 def _is_one_rows_list(key: str, items: list[Any]) -> bool:
-    """True for a chat or for token ids. A column of those would be a list of lists."""
+    """Return True if a list is one row's chat or token ids, and not a column, which would be a list of lists."""
     first = items[0] if items else None
     if isinstance(first, dict):
         return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()

@@ -1,53 +1,98 @@
-"""A recipe's training or held-out rows, read with its settings and checked in the columns that it uses."""
+"""Load a run's training and held-out rows, and check them in the columns that the run uses."""
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Literal
 
+import numpy as np
+
+from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
-from grouptune.data.layouts.row_kinds import PAIR, RANKED
-from grouptune.data.layouts.template import Template
+from grouptune.data.layouts.columns import PAIR, RANKED
+from grouptune.data.layouts.template import template_fields
+from grouptune.data.layouts.unread_columns import check_unread_columns, without_bad_answers
+from grouptune.data.settings import DataRequest
 from grouptune.data.sources.files import load_table
-from grouptune.data.sources.generated import SeededTable, generated_table
+from grouptune.data.sources.generated import EndlessTable, SeededTable, generated_table
+from grouptune.data.sources.row_hashes import RowHashes, hash_rows
 from grouptune.data.sources.table import Table
-from grouptune.recipe.settings import Recipe
 
 log = logging.getLogger(__name__)
 
 SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
-SWALLOWED_BACKSLASH = re.compile(r"[\b\f][a-z]{2}")  # what JSON makes of \boxed, \begin and \frac
+SWALLOWED_BACKSLASH = re.compile(r"\x08(?:oxed|egin|eta|inom|ar|ig)|\f(?:rac|orall)\b")  # JSON's \boxed and \frac
 MISREAD_UTF8 = re.compile("[ÂÃÐÑ][\x80-\xbf]|â€")  # accents, Cyrillic and curly quotes, read as cp1252 or Latin-1
+LITERAL = 'If the cell is meant as it stands, set data.layout = "literal".'
 
 
-def load_source(recipe: Recipe, key: Literal["train", "eval"]) -> Table:
-    """All the rows of `data.train` or `data.eval`."""
-    data = recipe.data
+def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, RowHashes]) -> dict[str, Table]:
+    """Return the checked rows under the keys "data.train" and "data.eval", where the run has them.
+
+    Held-out rows are left out if this run trains on them, or one of the `earlier` runs that made its model did.
+    """
+    data, train, held_out = request.data, None, None
+    training_episodes, held_out_episodes = request.episodes
+    if training_episodes:
+        train = _empty_rows("training", training_episodes)
+    elif for_training or data.eval is None:
+        train = load_source(request, "train")
+        if data.hold_out and isinstance(train, SeededTable):
+            held_out = _generated(request, "train", is_held_out=True)
+        elif data.hold_out:
+            train, held_out = train.split(data.hold_out)
+    if data.eval is not None:
+        held_out = load_source(request, "eval")
+    elif held_out_episodes:
+        held_out = _empty_rows("evaluation", held_out_episodes)
+
+    train = _checked(train, request, data.train_rows) if train and for_training else None
+    held_out = held_out and _checked(held_out, request, data.eval_rows)
+    if held_out and not (held_out := _without_trained_rows(held_out, train, earlier, request)) and not for_training:
+        raise InputError("there are no held-out rows that the model was not trained on, so there is nothing to score")
+    return {key: table for key, table in (("data.train", train), ("data.eval", held_out)) if table}
+
+
+def load_source(request: DataRequest, key: Literal["train", "eval"]) -> Table:
+    """Return all the rows of `data.train` or `data.eval`, with their columns spelt as the recipe spells them."""
+    data = request.data
     source, split = (data.train, data.train_split) if key == "train" else (data.eval, data.eval_split)
     if is_generated(source):
-        source = _generated(recipe, key, is_held_out=key == "eval")
-    table = load_table(source, split, data.subset, data.delimiter, data.encoding, _wanted_columns(recipe))
-    return _without_needless_fallbacks(table, recipe)
+        source = _generated(request, key, is_held_out=key == "eval")
+    return _without_needless_renames(load_table(source, split, data, _wanted_columns(request)), request)
 
 
-def hold_out(train: Table, recipe: Recipe, count: int) -> tuple[Table, Table]:
-    """The rows of `data.train` that are left to train on, and `count` others."""
-    if isinstance(train, SeededTable):
-        return train, _generated(recipe, "train", is_held_out=True)
-    return train.split(count)
+def _generated(request: DataRequest, key: Literal["train", "eval"], is_held_out: bool) -> Table:
+    table = generated_table(request.data, request.seed, key, is_held_out)
+    return _without_needless_renames(replace(table, wanted=tuple(_wanted_columns(request))), request)
 
 
-def _generated(recipe: Recipe, key: Literal["train", "eval"], is_held_out: bool) -> Table:
-    table = replace(generated_table(recipe, key, is_held_out), wanted=tuple(_wanted_columns(recipe)))
-    return _without_needless_fallbacks(table, recipe)
+def _empty_rows(name: str, count: int) -> Table:
+    """Return a table of empty rows, for an environment that makes its tasks from seeds alone."""
+    return Table(name, [{}] * count, unit="episode", kept=range(count))
 
 
-def _without_needless_fallbacks(table: Table, recipe: Recipe) -> Table:
-    """If supervised rows have a text or a chat under its exact name, no other column is renamed to take its place."""
-    data = recipe.data
-    if "messages" not in table.wanted or data.prompt or data.completion or recipe.samples_answers:
+def _wanted_columns(request: DataRequest) -> list[str]:
+    """Return the columns that the recipe names or falls back on, by which a file's header is recognised."""
+    data = request.data
+    names = [*template_fields(data), data.balance, request.images.column, request.images.boxes]
+    names += [*["prompt"] * (not data.prompt and not request.has_environment), *request.reward_columns]
+    if request.kind == "rankings":
+        names += [*PAIR, RANKED]
+    elif request.kind == "labels":
+        names += ["label", None if data.completion else "completion"]
+    elif request.kind == "answers" and not data.completion:
+        names += ["completion"] if data.prompt else ["completion", "messages", data.text_column]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _without_needless_renames(table: Table, request: DataRequest) -> Table:
+    """Keep a column such as "Completion" from replacing a text or a chat that SFT's rows have under its exact name."""
+    data = request.data
+    if request.kind != "answers" or "messages" not in table.wanted or data.prompt or data.completion:
         return table
     own = replace(table, wanted=())[0]
     if "completion" in own or not {"messages", data.text_column} & own.keys():
@@ -57,40 +102,73 @@ def _without_needless_fallbacks(table: Table, recipe: Recipe) -> Table:
     )
 
 
-def warn_of_same_rows(train: Table, held_out: Table, recipe: Recipe) -> None:
-    """Warn if one source gave the same rows for both splits, as a file without splits does."""
-    data = recipe.data
-    is_one_source = isinstance(data.eval, str) and isinstance(data.train, str) and data.eval == data.train
-    if is_one_source and len(train) == len(held_out) and train.digest() == held_out.digest():
-        log.warning(f"{held_out.name}: the held-out rows are the training rows. data.hold_out sets some apart.")
+def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
+    """Pick `count` of the rows that the method can learn from, and check their cells."""
+    if not table.columns:
+        return table
+    table = without_bad_answers(table, request).sample(count, request.data.balance)
+    _check_cells(table, request)
+    check_unread_columns(table, request)
+    return table
 
 
-def warn_of_suspect_cells(table: Table, recipe: Recipe) -> None:
-    """Warn once of each kind of cell that can be used, but is unlikely to be what its writer meant."""
-    if_empty = dict.fromkeys(_gold_columns(recipe), "is empty, so a reward has no gold answer")
-    if_empty |= dict.fromkeys(_template_fields(recipe), "is empty, which leaves a gap in the template")
-    columns = _wanted_columns(recipe)
-    counts, first = Counter[tuple[str, str]](), dict[tuple[str, str], int]()
+def _without_trained_rows(
+    held_out: Table, train: Table | None, earlier: Mapping[str, RowHashes], request: DataRequest
+) -> Table:
+    """Leave out the held-out rows that are among the training rows of this run or an earlier one, and say so."""
+    has_own = train is not None and not isinstance(train, EndlessTable)  # whose seeds are never held out
+    if not (earlier or has_own) or not (hashes := hash_rows(held_out, request)):
+        return held_out
+    own = hash_rows(train, request) if train and has_own else None
+    is_new = np.ones(len(held_out), bool)
+    for run, trained in [*([("this run", own)] if own else []), *earlier.items()]:
+        if not (found := hashes.found_in(trained, by_answers=not request.has_rewards) & is_new).any():
+            continue
+        is_new &= ~found
+        result = (
+            "Their scores flatter the model."
+            if request.data.eval_trained_rows
+            else f"They are left out of the held-out scores, which {is_new.sum():,} rows are left for."
+            if is_new.any()
+            else "That leaves none, so there is no held-out score. Set some rows apart with data.hold_out, or "
+            "score the training rows with data.eval_trained_rows = true."
+        )
+        log.warning(
+            f"{found.sum():,} of the {len(held_out):,} held-out rows are among the training rows of {run}, such as "
+            f"{held_out.place(int(found.argmax()))}. {result}"
+        )
+    if is_new.all() or request.data.eval_trained_rows:
+        return held_out
+    return replace(held_out, kept=array("q", compress(held_out.kept, is_new)))
+
+
+def _check_cells(table: Table, request: DataRequest) -> None:
+    """Refuse a cell that was garbled on its way in, and warn once of each template field that some rows leave empty."""
+    data, columns = request.data, [name for name in _wanted_columns(request) if name in table.columns]
+    fields = template_fields(data)
+    found: dict[tuple[str, str], tuple[int, int]] = {}  # the first row and the count
     for index, row in enumerate(table):
         for column in columns:
-            if fault := _fault(row.get(column), if_empty.get(column), recipe.data.encoding):
-                counts[column, fault] += 1
-                first.setdefault((column, fault), index)
-    for (column, fault), count in counts.items():
-        log.warning(
-            f"{table.place(first[column, fault])}: {column!r} {fault}. Rows like this: {count} of {len(table)}."
-        )
+            cell = row.get(column)
+            if (fault := _garbling(cell, data.encoding)) and data.is_strict:
+                raise InputError(f"{table.place(index)}: {column!r} {fault}. {LITERAL}")
+            if column in fields and isinstance(cell, str) and not cell.strip():
+                fault = "is empty, which leaves a gap in the template"
+            if fault:
+                first, count = found.get((column, fault), (index, 0))
+                found[column, fault] = first, count + 1
+    for (column, fault), (first, count) in found.items():
+        log.warning(f"{table.place(first)}: {column!r} {fault}. Rows like this: {count} of {len(table)}.")
 
 
-def _fault(cell: Any, if_empty: str | None, encoding: str | None) -> str | None:
-    if if_empty and isinstance(cell, str) and not cell.strip():
-        return if_empty
+def _garbling(cell: Any, encoding: str | None) -> str | None:
     if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
         return "holds a spreadsheet's error in place of a value"
-    if encoding and any(map(MISREAD_UTF8.search, _texts(cell))):
-        return f"looks like UTF-8 that was read as {encoding}. data.encoding applies to all of a recipe's files"
-    if any(map(SWALLOWED_BACKSLASH.search, _texts(cell))):
-        return r"holds a backspace or a form feed. In JSON, \boxed and \frac must be written \\boxed and \\frac"
+    for text in _texts(cell):
+        if encoding and not encoding.casefold().startswith("utf") and MISREAD_UTF8.search(text):
+            return f"looks like UTF-8 that was read as {encoding}. data.encoding applies to all of a recipe's files"
+        if SWALLOWED_BACKSLASH.search(text):
+            return r"holds a backspace or a form feed. In JSON, \boxed and \frac must be written \\boxed and \\frac"
     return None
 
 
@@ -100,32 +178,3 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
-
-
-def _template_fields(recipe: Recipe) -> list[str]:
-    prompt, completion = recipe.data.prompt, recipe.data.completion
-    texts = [message.content for message in prompt] if isinstance(prompt, list) else [prompt or ""]
-    templates = [*(Template(text, "data.prompt") for text in texts), Template(completion or "", "data.completion")]
-    return [column for template in templates for column in template.columns]
-
-
-def _gold_columns(recipe: Recipe) -> list[str]:
-    names = (reward.gold_column for reward in recipe.rewards)
-    return list(filter(None, names)) if recipe.samples_answers else []
-
-
-def _wanted_columns(recipe: Recipe) -> list[str]:
-    """The columns that the recipe names, or falls back on."""
-    data = recipe.data
-    names = [*_template_fields(recipe), data.balance, recipe.images.column, recipe.images.boxes]
-    if not data.prompt and not (recipe.environment and recipe.environment.use):
-        names.append("prompt")
-    if recipe.samples_answers or recipe.has_held_out:  # on which SFT uses its rewards
-        names += [name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)]
-    if recipe.method in ("dpo", "reward"):
-        names += [*PAIR, RANKED]
-    elif recipe.method == "kto":
-        names += ["label", None if data.completion else "completion"]
-    elif not data.completion and not recipe.samples_answers:
-        names += ["completion"] if data.prompt else ["completion", "messages", data.text_column]
-    return list(dict.fromkeys(filter(None, names)))

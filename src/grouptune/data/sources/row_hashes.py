@@ -1,9 +1,10 @@
-"""Hashes of a table's cells, by which its rows are found again in another file and under another template."""
+"""Hash a table's cells, so that its rows can be found again in another file and under another template."""
 
 import os
 import unicodedata
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,86 +15,118 @@ import xxhash
 from numpy.typing import NDArray
 
 from grouptune.core.episodes import is_missing
-from grouptune.data.chat.messages import IMAGE_KEYS, ROLE_ALIASES
-from grouptune.data.layouts.examples import IMAGE_COLUMNS
-from grouptune.data.layouts.template import Template, as_text
+from grouptune.core.errors import InputError
+from grouptune.data.chat.messages import IMAGE_KEYS, ROLE_ALIASES, parse_written_chat, without_images
+from grouptune.data.layouts.columns import image_columns
+from grouptune.data.layouts.layout import Content, Example, Layout
+from grouptune.data.layouts.template import as_text
+from grouptune.data.settings import DataRequest
 from grouptune.data.sources.table import Table
-from grouptune.recipe.settings import Recipe
 
-QUESTION_COLUMNS = ("prompt", "messages", "conversations", "chosen", "ranked", "input_ids")  # without data.prompt
-PICTURE_BYTES = 2**18  # a picture's file is known by its size and this much of its start. Stored runs rely on it
+Hashes = NDArray[np.uint64]
+
+PICTURE_BYTES = 2**18  # a picture's file is known by its size and this much of its start
 FILLED = "<data.prompt>"  # stands for a column with the user's text, as another file may hold it ready-made
+PROMPT, ANSWERS = "<prompt>", "<answers>"  # the whole of each, with any system message
+MIXER = np.uint64(0x100000001B3)  # an odd factor, and products wrap around
 
 
 @dataclass(frozen=True)
 class RowHashes:
-    columns: dict[str, NDArray[np.uint64]]  # each with a hash for every row
-    inputs: list[str]  # the columns that make the question
+    """A hash of every cell of a table, and the names of the columns that make up a row's question."""
 
-    def found_in(self, other: "RowHashes") -> NDArray[np.bool_]:
-        """For each row, whether `other` has one with the same question. Their answers may differ."""
+    columns: dict[str, Hashes]
+    inputs: list[str]
+
+    def found_in(self, other: "RowHashes", by_answers: bool = False) -> NDArray[np.bool_]:
+        """Return, for each row, whether `other` has a row with the same question.
+
+        A question that `other` asks in several contexts, such as "Summarise it", must have the same context too.
+        With `by_answers`, one that it answers in several ways, such as "Tell a joke", must have the same answer.
+        """
         shared = self.columns.keys() & other.columns.keys()
-        named = [inputs for inputs in (self.inputs, other.inputs) if shared >= set(inputs)]
-        if named:
+        if named := [inputs for inputs in (self.inputs, other.inputs) if shared >= set(inputs)]:
             pairs = [(named[0], named[0])]
         else:  # the files name their columns differently
             pairs = [(self.inputs, other.inputs), ([FILLED], other.inputs), (self.inputs, [FILLED])]
+        details = [name for name in (PROMPT, *[ANSWERS] * by_answers) if name in shared]
         found = np.zeros(len(self.columns[self.inputs[0]]), bool)
         for own, theirs in pairs:
             if len(own) == len(theirs) and self.columns.keys() >= set(own) and other.columns.keys() >= set(theirs):
-                found |= np.isin(self._joined(own), other._joined(theirs))
+                found |= self._matches(self._joined(own), other, other._joined(theirs), details)
         return found
 
-    def _joined(self, columns: Sequence[str]) -> NDArray[np.uint64]:
+    def _matches(self, own: Hashes, other: "RowHashes", theirs: Hashes, details: list[str]) -> NDArray[np.bool_]:
+        found = np.isin(own, theirs)
+        for detail in details:
+            own_detailed, their_detailed = own * MIXER + self.columns[detail], theirs * MIXER + other.columns[detail]
+            values, counts = np.unique(theirs[np.unique(their_detailed, return_index=True)[1]], return_counts=True)
+            found &= ~np.isin(own, values[counts > 1]) | np.isin(own_detailed, their_detailed)
+            own, theirs = own_detailed, their_detailed
+        return found
+
+    def _joined(self, columns: Sequence[str]) -> Hashes:
         joined = self.columns[columns[0]]
         for column in columns[1:]:
-            joined = joined * np.uint64(0x100000001B3) + self.columns[column]  # an odd factor, and it wraps around
+            joined = joined * MIXER + self.columns[column]
         return joined
 
 
-def hash_rows(table: Table, recipe: Recipe) -> RowHashes | None:
-    """None for rows without columns, as an environment's are."""
-    if not (columns := table.columns):
-        return None
-    prompt, pictures = recipe.data.prompt, _picture_columns(table, recipe)
-    texts = [(m.role, m.content) for m in prompt] if isinstance(prompt, list) else [("user", prompt or "")]
-    templates = [(role, Template(text, "data.prompt")) for role, text in texts]
-    inputs = [column for _, template in templates for column in template.columns]
-    if not prompt:
-        inputs = [column for column in (*QUESTION_COLUMNS, recipe.data.text_column) if column in columns][:1]
-    inputs = list(dict.fromkeys([*inputs, *pictures]))
-    if not inputs or (recipe.environment and recipe.environment.use):  # which may make its task of any column
+def hash_rows(table: Table, request: DataRequest) -> RowHashes | None:
+    """Hash every cell of a table. Return None if the rows have no columns, as an environment's may not."""
+    if "hashes" not in table.notes:
+        table.notes["hashes"] = _hash_rows(table, request) if table.columns else None
+    return table.notes["hashes"]
+
+
+def _hash_rows(table: Table, request: DataRequest) -> RowHashes:
+    columns, layout = table.columns, Layout(table, request.data, request.kind)
+    pictures = image_columns(columns, request.images)
+    inputs = list(dict.fromkeys([*layout.question_columns, *pictures]))
+    if not inputs or request.has_environment:  # which may make its task of any column
         inputs = columns
-    asked = [template for role, template in templates if role == "user" and template.columns and not pictures]
-    hashes = {column: array("Q") for column in (*columns, *[FILLED] * bool(asked))}
-    for row in table:
+    asked = [template for role, template in layout.templates if role == "user" and template.columns and not pictures]
+    details = [] if request.has_environment else [PROMPT, ANSWERS]
+    hashes = {column: array("Q") for column in (*columns, *details, *[FILLED] * bool(asked))}
+    for index in table.indices("hashing"):
+        row, folder = table[index], table.folder_of(index)
         for column in columns:
             cell = row.get(column)
-            text = " ".join(_pictures(cell, table.folder, column in pictures))
+            text = (
+                ""
+                if isinstance(cell, str) and column not in pictures
+                else " ".join(_pictures(cell, folder, column in pictures))
+            )
             hashes[column].append(_hash(text if column in pictures else f"{_question(cell)} {text}"))
         if asked:
             filled = {column: "-" if is_missing(row.get(column)) else row[column] for column in columns}
             hashes[FILLED].append(_hash(" ".join(template.fill(filled) for template in asked)))
+        if details:
+            example = Example()
+            with suppress(InputError):  # a bad row is refused when it is tokenized
+                example = layout.example(row)
+            hashes[PROMPT].append(_hash(f"{_written(example.prompt)} {example.tools}"))
+            hashes[ANSWERS].append(_hash(" ".join(map(_written, example.answers.values()))))
     return RowHashes({str(name): np.array(values, np.uint64) for name, values in hashes.items()}, [*map(str, inputs)])
 
 
-def pictures_digest(table: Table, recipe: Recipe) -> str:
-    """A hash of the rows' pictures. That of the table knows only their paths."""
-    digest, columns = xxhash.xxh3_64(), _picture_columns(table, recipe)
-    for row in table:
+def pictures_digest(table: Table, request: DataRequest) -> str:
+    """Hash the contents of a table's pictures, of which the table's own digest knows only the paths."""
+    digest, columns = xxhash.xxh3_64(), image_columns(table.columns, request.images)
+    for index, row in enumerate(table):
         for column, cell in row.items():
-            digest.update("".join(_pictures(cell, table.folder, column in columns)).encode())
+            digest.update("".join(_pictures(cell, table.folder_of(index), column in columns)).encode())
     return digest.hexdigest()
 
 
-def _picture_columns(table: Table, recipe: Recipe) -> list[str]:
-    if (named := recipe.images.column) is not None:
-        return [named] if named else []
-    return [column for column in table.columns if str(column).lower() in IMAGE_COLUMNS]
+def _written(content: Content | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return " ".join(f"{message['content']} {message.get('tool_calls', '')}" for message in without_images(content))
 
 
 def _pictures(value: Any, folder: Path, is_picture: bool) -> Iterator[str]:
-    """The hashes of the pictures in a cell. Text is a path in a column of pictures, and in a chat's image part."""
+    """Yield a hash of each picture in a cell. Text counts as a path in an image column and in a chat's image part."""
     if isinstance(value, PIL.Image.Image | bytes):
         yield xxhash.xxh3_64_hexdigest(value if isinstance(value, bytes) else value.tobytes())
     elif isinstance(value, list):
@@ -109,7 +142,13 @@ def _pictures(value: Any, folder: Path, is_picture: bool) -> Iterator[str]:
 
 
 def _question(cell: Any) -> str:
-    """A cell as text. Of a chat that is the user's turns, since stages differ in system messages and answers."""
+    """Return a cell as text. Of a chat only the user's turns count, since stages differ in all the rest."""
+    with suppress(InputError):
+        cell = parse_written_chat(cell, "")
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, Mapping) and "messages" in cell:  # OpenAI's `input`
+        cell = cell["messages"]
     if is_missing(cell) or isinstance(cell, PIL.Image.Image | bytes):
         return ""
     messages = [item for item in cell if isinstance(item, Mapping)] if isinstance(cell, list) else []

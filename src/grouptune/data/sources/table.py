@@ -1,5 +1,6 @@
 """A table of rows, which can name each row's file and line in an error message."""
 
+import bisect
 import hashlib
 import itertools
 import json
@@ -19,6 +20,7 @@ import PIL.Image
 from grouptune.core.episodes import Row, label_text
 from grouptune.core.errors import InputError, RowError, first_line, json_fault, suggestion
 from grouptune.data.images.photos import UNREADABLE
+from grouptune.data.progress import with_progress
 from grouptune.data.sources.arrow_nulls import without_added_nulls
 from grouptune.data.sources.column_names import with_wanted_names
 
@@ -30,17 +32,19 @@ TOO_DEEP = f"the row's lists and objects are nested more than {MAX_NESTING} deep
 
 @dataclass(frozen=True)
 class Table:
+    """Rows from any source, read one at a time. A selection of rows is a copy of the table with another `kept`."""
+
     name: str
-    records: Any  # indexable; `datasets` keeps a file's records on disk
-    decode: Callable[[Any], Any] = dict  # record -> row
+    records: Any  # indexable; a file's records stay on disk
+    decode: Callable[[Any], Any] = dict  # makes a row of a record
     unit: str = "row"
     first_number: int = 1  # of record 0, as the user's editor counts
-    kept: Sequence[int] = ()
+    kept: Sequence[int] = ()  # the indices of the records that are its rows
     folder: Path = Path()  # where the relative paths in its rows start
     arrow_features: Mapping[str, Any] | None = None  # if the records come from Arrow; empty if the types are unknown
     numbers: Sequence[int] | None = None  # of each record, if they do not simply count up from `first_number`
     wanted: tuple[str, ...] = ()  # a column whose name is a near miss of one of these is renamed
-    digest_decode: Callable[[Any], Any] | None = None  # if stored runs hold the digest of rows decoded otherwise
+    digest_decode: Callable[[Any], Any] | None = None  # gives a row as it was saved, if `decode` tidies it
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -51,35 +55,53 @@ class Table:
             if self.arrow_features is not None:
                 record = without_added_nulls(record, self.arrow_features)
             row = with_wanted_names(self.decode(record), self.wanted)
-        except RowError:  # of a function that makes rows, which names the row itself
+        except RowError:  # it names the row already
             raise
+        except InputError as error:
+            raise RowError(f"{self.place(index)}: {error}") from None
         except json.JSONDecodeError as error:
-            raise InputError(f"{self.place(index)}: {describe_json_error(error)}") from None
+            raise RowError(f"{self.place(index)}: {describe_json_error(error)}") from None
         except RecursionError:
-            raise InputError(f"{self.place(index)}: {TOO_DEEP}") from None
+            raise RowError(f"{self.place(index)}: {TOO_DEEP}") from None
         except UNREADABLE as error:  # `datasets` decodes an image when its row is read
-            raise InputError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
-        if not isinstance(row, Mapping):
+            raise RowError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
+        if not isinstance(row, dict | Mapping):
             raise RowError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
-        if excess := _limit_violation(row):
+        if _may_exceed_limits(record) and (excess := _limit_violation(row)):
             raise RowError(f"{self.place(index)}: {excess}")
         return row
 
     def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(len(self)))
+        return map(self.__getitem__, self.indices("checking"))
+
+    def indices(self, activity: str = "tokenizing") -> Iterator[int]:
+        """Yield the index of each row, and log progress if the loop over them is slow."""
+        return with_progress(range(len(self)), f"{self.name}: {activity}", len(self))
 
     def place(self, index: int) -> str:
+        """Say where a row is in the words of the user's editor, such as "train.jsonl, line 7"."""
         record = self.kept[index]
         return f"{self.name}, {self.unit} {self.numbers[record] if self.numbers else record + self.first_number}"
+
+    def folder_of(self, index: int) -> Path:
+        """Return the folder at which the relative paths in a row start."""
+        return self.folder
 
     def _record_number(self, index: int) -> int:
         return int(self.kept[index])
 
     @cached_property
     def columns(self) -> list[str]:
+        """Return the name of every column that any row has."""
         return list(dict.fromkeys(column for row in self for column in row))
 
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """Return a store for results that took a pass over these very rows. A copy of the table starts without any."""
+        return {}
+
     def require(self, column: str, purpose: str) -> None:
+        """Raise InputError, with the likely cause, if no row has this column."""
         if column not in self.columns:
             hint = suggestion(column, self.columns)
             if len(self.columns) == 1 and re.search(rf"\b{re.escape(column)}\b", str(self.columns[0])):
@@ -89,7 +111,7 @@ class Table:
             raise InputError(f"{self.name}: there is no column {column!r}, which {purpose} needs. {hint}")
 
     def classes(self, column: str) -> list[str]:
-        """Each row's class, for balancing."""
+        """Return each row's value in the column by which the rows are balanced."""
         self.require(column, "data.balance")
         classes = [sys.intern(label_text(row.get(column))) for row in self]
         if "" in classes:
@@ -98,7 +120,7 @@ class Table:
         return classes
 
     def sample(self, count: int | None, balance: str | None = None) -> "Table":
-        """A table of `count` random rows, balanced over the column `balance` if given.
+        """Return a table of `count` random rows, balanced over the column `balance` if given.
 
         They are random because files are often sorted, and the same under any seed so that runs can be compared.
         """
@@ -111,32 +133,69 @@ class Table:
         return replace(self, kept=array("q", (self.kept[pick] for pick in np.sort(picks[:count]))))
 
     def split(self, count: int) -> tuple["Table", "Table"]:
-        """Split into the remaining rows and `count` random ones. Like `sample`, it does not depend on the seed."""
+        """Set `count` random rows apart, the same under any seed. Return the remaining rows and then those."""
         if count >= len(self):
             raise InputError(f"{self.name}: data.hold_out is {count}, which leaves none of its {len(self)} rows")
         picked = self.sample(count)
         return replace(self, kept=array("q", np.setdiff1d(self.kept, picked.kept))), picked
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
-        """A table of `rows` that keeps this table's name and row numbers."""
-        return replace(
-            self, records=dict(zip(self.kept, rows, strict=True)), decode=dict, arrow_features=None, digest_decode=None
-        )
+        """Return a table of other rows that has this table's name and line numbers."""
+        records = dict(zip(self.kept, rows, strict=True))
+        return replace(self, records=records, decode=dict, arrow_features=None, digest_decode=None)
 
     def digest(self) -> str:
-        content = hashlib.sha256()
-        # Stored runs hold the digest of the rows with Arrow's nulls, and the file's own line ends and column names.
+        """Hash the rows as their source has them, before any column is renamed or any null is dropped."""
+        content, encoder = hashlib.sha256(), json.JSONEncoder(sort_keys=True, default=_stable_text)
         for row in replace(self, arrow_features=None, wanted=(), decode=self.digest_decode or self.decode):
-            content.update(json.dumps(row, sort_keys=True, default=_stable_text).encode())
+            content.update(encoder.encode(row).encode())
         return content.hexdigest()
 
 
+@dataclass(frozen=True)
+class JoinedTable(Table):
+    """The rows of several files, one file after another. Each row keeps its own file, line and folder."""
+
+    @classmethod
+    def of(cls, tables: Sequence[Table]) -> "JoinedTable":
+        """Join the tables in the given order."""
+        name = f"{tables[0].name} and {len(tables) - 1} more"
+        return cls(name, _JoinedRows(tables), kept=range(sum(map(len, tables))), folder=tables[0].folder)
+
+    def place(self, index: int) -> str:
+        table, own = self.records.find(self.kept[index])
+        return table.place(own)
+
+    def folder_of(self, index: int) -> Path:
+        return self.records.find(self.kept[index])[0].folder
+
+
+class _JoinedRows:
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables, self._starts = tables, [0, *itertools.accumulate(map(len, tables))]
+
+    def find(self, index: int) -> tuple[Table, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._tables[number], index - self._starts[number]
+
+    def __getitem__(self, index: int) -> Row:
+        table, own = self.find(index)
+        return table[own]
+
+
 def describe_json_error(error: json.JSONDecodeError) -> str:
+    """Say what is wrong with the JSON in a data file, and where."""
     rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
     return (
         f"not valid JSON ({json_fault(error)}, at character {error.colno}: {rest!r}). "
         "The file must hold one object on each line, or one array of objects."
     )
+
+
+def _may_exceed_limits(record: Any) -> bool:
+    """Return False if a record is a text too short to hold too long or too deep a row. That is quick to see."""
+    is_text = isinstance(record, str)
+    return not is_text or len(record) > MAX_ROW_CHARACTERS or record.count("[") + record.count("{") > MAX_NESTING
 
 
 def _limit_violation(row: Row) -> str | None:

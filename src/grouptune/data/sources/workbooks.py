@@ -1,4 +1,4 @@
-"""Excel workbooks -> tables, with each cell as text, like those of a CSV file."""
+"""Read Excel workbooks as tables, with each cell as text, like those of a CSV file."""
 
 import re
 import warnings
@@ -18,14 +18,14 @@ from grouptune.data.sources.splits import DEFAULT_SPLITS, may_stand_in
 from grouptune.data.sources.table import Table
 
 
-def read_workbook(path: Path, wanted: Collection[str], split: str) -> Table:
-    """The rows of the sheet that is named `split`, or else of the only sheet that has the wanted columns."""
+def read_workbook(path: Path, wanted: Collection[str], split: str, keeps_summaries: bool) -> Table:
+    """Return the rows of the sheet that is named `split`, or else of the only sheet that has the wanted columns."""
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         sheet = _choose_sheet(sheets, wanted, split, path)
         name = f"{path}, sheet {sheet.title!r}" if len(sheets) > 1 else str(path)
-        return grid_table(name, _rows(sheet), wanted)
+        return grid_table(name, _rows(sheet), wanted, keeps_summaries)
 
 
 def _choose_sheet(sheets: list[Any], wanted: Collection[str], split: str, path: Path) -> Any:
@@ -54,7 +54,7 @@ def _rows(sheet: Any) -> Iterator[GridRow]:
 
 
 def _text(value: Any, number_format: str) -> str:
-    """A cell's value as it was most likely typed. Dates are in ISO form, and numbers are not rounded for display."""
+    """Return a cell's value as it was most likely typed, with dates in ISO form and numbers unrounded."""
     if isinstance(value, str):
         return unescape(value)  # Excel stores a carriage return as _x000D_
     if isinstance(value, bool):

@@ -149,7 +149,7 @@ class JudgedMethod(ABC):
         """Check every row, and return those that the length limit leaves."""
         table, limit = examples.table, self._max_length or math.inf
         usable, dropped, cut, alike = array("q"), array("q"), 0, array("q")
-        for row in range(len(table)):
+        for row in table.indices():
             episodes = examples.episodes(row)
             if is_long := any(len(episode.tokens) > limit for episode in episodes):
                 episodes = examples.episodes(row, self._max_length)

@@ -171,7 +171,7 @@ class Sft:
         """The rows that have something to train on within the length limit, and their lengths."""
         table, limit = examples.table, self._max_length or math.inf
         usable, sizes, dropped, cut = array("q"), array("q"), array("q"), 0  # a list would take five times the memory
-        for row in range(len(table)):
+        for row in table.indices():
             lengths = [len(episode.tokens) for episode in examples.uncut_episodes(row, self._max_length)]
             if max(lengths, default=0) > limit and not examples.episodes(row, self._max_length):
                 lengths = []

@@ -6,7 +6,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
-from grouptune.data.layouts.questions import with_chats_split
+from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.grpo.settings import ObjectiveSettings
