@@ -15,9 +15,10 @@ from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
-from grouptune.models.loading.pretrained import load_network
+from grouptune.models.loading.pretrained import load_model, load_network
 from grouptune.models.lora.adapters import add_adapter, qlora_config, unwrap_model
 from grouptune.models.saving import load_into
+from grouptune.models.settings import ModelSettings
 from grouptune.models.weights import MasterWeights
 
 IDS = torch.arange(4, 24)[None]
@@ -304,3 +305,15 @@ def test_an_adapter_with_added_tokens_resumes_with_its_own_tables(tmp_path, mode
     other = add_adapter(*start(1))
     load_into(other, tmp_path / "saved")
     assert_close(other.eval()(input_ids=IDS).logits, trainer.model.eval()(input_ids=IDS).logits)
+
+
+def test_an_adapter_loads_and_resumes_inside_a_process_group(tmp_path, model_folder):
+    trained = sft_with(LoraConfig(r=2), model_folder, tmp_path / "run")
+    trained.save_model(tmp_path / "saved")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path / 'group'}", rank=0, world_size=1)
+    try:  # peft then takes another path, which in some of its versions imports what transformers lacks
+        model = load_model(str(tmp_path / "saved"), ModelSettings(name="any", dtype="float32"), torch.device("cpu"))
+        load_into(model, tmp_path / "saved")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(model.eval()(input_ids=IDS).logits, trained.model.eval()(input_ids=IDS).logits)

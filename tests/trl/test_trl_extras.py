@@ -15,9 +15,9 @@ import grouptune.trl
 from grouptune import InputError
 from grouptune.backends.protocol import Projection
 from grouptune.backends.reference.backend import ReferenceBackend
-from grouptune.engine.scoring.summaries import summarise_projection
 from grouptune.models.head import Head
 from grouptune.models.patches.neftune import embedding_noise
+from grouptune.models.summaries import summarise_projection
 from grouptune.trl import GRPOConfig, GRPOTrainer, generate_rollout_completions
 from tests.trl.test_against_trl import COMMON, ROWS, compare_grpo, folder, sft_rows, spread  # noqa: F401
 from tests.trl.test_trl_scripts import StopAt, column
@@ -72,7 +72,7 @@ def test_a_synced_reference_and_an_adaptive_coefficient_survive_a_resume(model_f
 
 
 def test_the_summaries_of_chunks_equal_those_of_whole_logits(monkeypatch):
-    monkeypatch.setattr("grouptune.engine.scoring.summaries.CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("grouptune.models.summaries.CHUNK_ELEMENTS", 1)
     features, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((5, 8), (700, 8), (700,)))
     head = Projection(weight, bias, 600, scale=0.5, softcap=3.0)
     logprobs = (head.finish(features @ weight.T + bias)[:, :600] / 0.7).log_softmax(-1)

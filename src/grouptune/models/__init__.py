@@ -1,1 +1,1 @@
-"""A stock transformers model made ready for the engine: loading, adapters, the head, mixers, images and scorers."""
+"""Loads, adapts, patches and saves Hugging Face models, without any model code of its own."""

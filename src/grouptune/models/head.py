@@ -1,4 +1,4 @@
-"""A model's output head: from the last layer's features to logits and log-probs."""
+"""Turns the last layer's features into logits and log-probs, as the model's own output head would."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend, Projection
-from grouptune.engine.scoring.summaries import Summaries, summarise_logits, summarise_projection
 from grouptune.models.lora.adapters import leading_virtual_tokens
 from grouptune.models.patches.install import Patch, Stage, patched, replacing
+from grouptune.models.summaries import Summaries, summarise_logits, summarise_projection
 
 DESCRIBED_ROWS = 64
 TINY_LOGIT, HUGE_LOGIT = 2.0**-10, 2.0**20  # a soft cap leaves the first as it is, and makes the second the cap
@@ -20,6 +20,8 @@ TINY_LOGIT, HUGE_LOGIT = 2.0**-10, 2.0**20  # a soft cap leaves the first as it 
 
 @dataclass(frozen=True)
 class Head:
+    """Describes a model's output layer with its scale and soft cap, so that log-probs can be computed in chunks."""
+
     layer: nn.Linear | None  # None when the model's features are its logits already
     vocabulary: int | None = None  # ids from here on have no token, and get no probability
     scale: float = 1.0
@@ -29,7 +31,7 @@ class Head:
 
     @classmethod
     def of(cls, model: PreTrainedModel, vocabulary: int | None) -> "Head":
-        """The head as the config describes it. `probe` checks it against the model's own logits."""
+        """Describe a model's output head from its config. The start-up probe checks that against the real logits."""
         config = model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
@@ -37,9 +39,10 @@ class Head:
         return cls(model.get_output_embeddings(), vocabulary, scale, softcap)
 
     def traced(self, model: PreTrainedModel, tokens: Sequence[int]) -> "Head":
-        """For a head that the config does not describe. It reads whatever the model gives `layer`.
+        """Find the head's scale and soft cap by a trial pass, for a model whose config does not state them.
 
-        Its scale and cap are what the model makes of a tiny and a huge output of that layer.
+        The output layer is made to return one tiny and one huge value, and the model's logits show what becomes of
+        them.
         """
         layer = self.layer
         assert layer is not None
@@ -56,7 +59,7 @@ class Head:
         return replace(self, scale=scale, softcap=huge if huge < scale * HUGE_LOGIT / 2 else None, reads_trunk=False)
 
     def features(self, model: PreTrainedModel, trunk: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        """One forward pass of `trunk`, or of as much of the model as comes before this head: [batch, tokens, width]."""
+        """Run the model up to its output head, and return the head's input as [batch, tokens, width]."""
         if self.layer is None:
             return model(**inputs, use_cache=False).logits[:, leading_virtual_tokens(model) :]
         if self.reads_trunk:
@@ -72,7 +75,7 @@ class Head:
         return given[-1][:, leading_virtual_tokens(model) :].to(self.layer.weight.dtype)
 
     def logits(self, backend: Backend, features: Tensor) -> Tensor:
-        """[rows, vocabulary] in fp32, for a few rows such as a decode step's."""
+        """Return the fp32 logits of the whole vocabulary, which suits a few rows such as a decode step's."""
         if self.layer is None:
             return features[..., : self.vocabulary].float()
         head = self._projection(self.layer)
@@ -89,14 +92,14 @@ class Head:
         temperature: float,
         known: Tensor | None = None,
     ) -> Tensor:
-        """As `Backend.logprobs`. A row where the tree forks serves several tokens."""
+        """Return the log-prob of each `tokens[i]` after `features[rows[i]]`. Several tokens may share one row."""
         if self.layer is None:
             return (self.logits(backend, features) / temperature).log_softmax(-1)[rows, tokens]
         head = self._projection(self.layer)
         return backend.logprobs(head, features.to(head.weight.dtype), rows, tokens, temperature, known)
 
     def summaries(self, features: Tensor, temperature: float) -> Summaries:
-        """Each row's entropy and mean log-prob, with gradients. They cost two passes of their own."""
+        """Return each position's entropy and mean log-prob with gradients, at the cost of two more head passes."""
         if self.layer is None:
             return summarise_logits(features[..., : self.vocabulary].float() / temperature)
         head = self._projection(self.layer)
@@ -104,8 +107,8 @@ class Head:
 
     @torch.no_grad()
     def describe(self, backend: Backend, features: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each row's entropy and likeliest token, which cost a pass of their own."""
-        # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
+        """Return each position's entropy and most likely token, without gradients."""
+        # Allocated first, because small results between the large temporaries would fragment the heap.
         entropies = features.new_empty(len(features), dtype=torch.float32)
         likeliest = features.new_empty(len(features), dtype=torch.long)
         for start in range(0, len(features), DESCRIBED_ROWS):
@@ -115,13 +118,13 @@ class Head:
         return entropies, likeliest
 
     def _projection(self, layer: nn.Linear) -> Projection:
-        """Read anew for each pass, because sharding exchanges a layer's parameters."""
+        """Return the output layer's present weights and settings. Sharding replaces them, so they are not cached."""
         vocabulary = min(self.vocabulary or len(layer.weight), len(layer.weight))
         weight, bias = _widened(layer) if self.in_fp32 else (layer.weight, layer.bias)
         return Projection(weight, bias, vocabulary, self.scale, self.softcap)
 
     def patches(self, model: PreTrainedModel) -> list[Patch]:
-        """What makes the model's own head compute as this one does."""
+        """Return the patch that makes the model's own output layer compute in fp32, if this head does."""
         if not self.in_fp32:
             return []
         layer = model.get_output_embeddings()

@@ -1,4 +1,4 @@
-"""A causal language model on a backend: what every scorer and sampler runs."""
+"""Joins a language model with the backend that runs it, for the scorers and samplers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,6 +23,8 @@ from grouptune.models.vision.inputs import Vision
 
 @dataclass(frozen=True)
 class Policy:
+    """Bundles a causal language model with its backend, output head and vision tower, and runs forward passes."""
+
     model: PreTrainedModel
     backend: Backend
     head: Head
@@ -35,31 +37,31 @@ class Policy:
 
     @cached_property
     def kernels(self) -> list[Patch]:
-        """The patches that hand the model's layers to the backend."""
+        """The patches that make the backend compute the model's layers."""
         return [*kernel_patches(self.model, self.backend), *self.head.patches(self.model)]
 
     def on(self, backend: Backend) -> "Policy":
-        """The same model on another backend."""
+        """Return a policy that runs the same model on another backend."""
         return replace(self, backend=backend, vision=self.vision and self.vision.on(backend))
 
     def one_step(self) -> AbstractContextManager[None]:
-        """Around all that happens between two changes of the weights. In it, each image is encoded once."""
+        """Return a context for one training step, within which each image is encoded only once."""
         return self.vision.tower.one_step() if self.vision else nullcontext()
 
     def as_reference(self) -> AbstractContextManager[None]:
-        """Around passes on the reference's weights, whose encoded images must be kept apart from the policy's."""
+        """Return a context for passes on the reference's weights, which keeps their encoded images separate."""
         return self.vision.tower.as_reference() if self.vision else nullcontext()
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
-        """[axes, length] for `tokens` and any text after them, or None if a position is just the depth."""
+        """Return a vision model's multi-axis position ids as [axes, length], or None if positions just count up."""
         return self.vision.positions(tokens, images, length) if self.vision else None
 
     def stock_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
-        """The arguments of the whole model's `forward`, for sequences that all hold `images`."""
+        """Build the arguments of the unmodified model's `forward`, for sequences that all contain `images`."""
         return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
 
     def features(self, trunk: nn.Module, inputs: dict[str, Any], patches: Sequence[Patch] = ()) -> Tensor:
-        """One forward pass of `trunk`, on the backend's kernels. Returns what the head reads: [positions, width]."""
+        """Run one forward pass on the backend's kernels, and return the output head's input: [positions, width]."""
         patches = [*self.kernels, *patches]
         # transformers' own switch for checkpointing needs training mode, in which GRPO's scorer would apply dropout.
         checkpointing = [
@@ -71,7 +73,7 @@ class Policy:
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:
-    """The units of activation checkpointing and of sharding."""
+    """Return the model's transformer blocks, which are the units of activation checkpointing and of sharding."""
     return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
 
 

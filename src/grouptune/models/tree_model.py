@@ -1,4 +1,4 @@
-"""A policy that reads packed nodes of a prefix tree in place of sequences."""
+"""Runs a language model on the packed nodes of a prefix tree instead of on padded sequences."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from grouptune.tree.prefix_tree import Run
 
 
 class TreeModel:
-    """What the tree scorer and the tree sampler have in common: the forward pass, and the activations between them."""
+    """Owns the forward pass over tree nodes, and the activation cache, that the tree scorer and sampler share."""
 
     def __init__(self, policy: Policy, activation_budget: Budget | None = None) -> None:
         self.policy = policy
@@ -40,7 +40,7 @@ class TreeModel:
         cache: NodeCache | None = None,
         patches: Sequence[Patch] = (),
     ) -> Tensor:
-        """One forward pass over the nodes that the plans describe. Returns [tokens, width]."""
+        """Run one forward pass over the planned tree nodes, and return the output head's input: [tokens, width]."""
         vision = self.policy.vision
         inputs: dict[str, Any] = vision.embed(tokens[None], images) if vision else {"input_ids": tokens[None]}
         inputs["position_ids"] = positions

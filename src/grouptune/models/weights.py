@@ -1,4 +1,4 @@
-"""Full-precision master weights behind a model that computes in any dtype."""
+"""Keeps fp32 master copies of the trainable weights of a model that computes in a lower precision."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -48,21 +48,22 @@ class MasterWeights:
             parameter.data = parameter.data.to(compute_dtype)
 
     def run(self, compute: Callable[[], T]) -> T:
-        """Make one pass through the model, from the embeddings to the head."""
+        """Call `compute`, which makes one pass through the model. A sharded model gathers its weights for that."""
         return compute()
 
     def gathered(self) -> AbstractContextManager[None]:
-        """In this block the whole model is on this worker, for as many passes as it likes."""
+        """Return a context in which this worker holds the whole model, for any number of passes."""
         return nullcontext()
 
     @torch.no_grad()
     def refresh_model(self) -> None:
+        """Copy the fp32 master weights into the model, rounded to its compute dtype."""
         for name, parameter in self.parameters.items():
             if parameter is not self.tensors[name]:
                 parameter.copy_(self.tensors[name])
 
     def reserve_gradients(self, backend: Backend) -> None:
-        """Set memory aside for the whole run's gradients. Made anew in each step, they would scatter the heap."""
+        """Allocate the gradients' memory once for the whole run, so that steps do not fragment the heap."""
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
         buffers = backend.allocate_cache([sum(sizes)], torch.float32).split(sizes) if sizes else ()
         self._gradient_buffers = {
@@ -72,23 +73,23 @@ class MasterWeights:
         }
 
     def start_gradients(self) -> None:
-        """Give each parameter that has no gradient one of zeros, in the reserved memory."""
+        """Give each trainable parameter that has no gradient a zero one, in the reserved memory."""
         for name, buffer in self._gradient_buffers.items():
             if self.parameters[name].grad is None:
                 self.parameters[name].grad = buffer.zero_()
 
     @property
     def has_gradients(self) -> bool:
-        """True if a backward pass has left gradients since they were last dropped."""
+        """Whether a backward pass has left gradients since they were last dropped."""
         return any(parameter.grad is not None for parameter in self.parameters.values())
 
     def collect_gradients(self) -> None:
-        """Give each master its parameter's gradient, without a copy."""
+        """Make each master weight share the gradient of its parameter in the model."""
         for name, parameter in self.parameters.items():
             self.tensors[name].grad = parameter.grad
 
     def gradients(self) -> dict[str, Tensor]:
-        """Those of the masters. One that has none gets zeros, because its momentum must still act."""
+        """Return the master weights' gradients by name. An unused weight gets zeros, so its momentum still acts."""
         self.start_gradients()
         for parameter in self.parameters.values():
             gradient_of(parameter)
@@ -101,15 +102,15 @@ class MasterWeights:
             tensor.grad = None
 
     def joined(self, name: str, values: Tensor) -> Tensor:
-        """The whole tensor from all workers' slices of `values`, which are cut like the master of this name."""
+        """Gather the workers' slices of a tensor that is sharded like the named weight. Unsharded, return it as is."""
         return values
 
     def own_part(self, name: str, values: Tensor) -> Tensor:
-        """This worker's slice of a whole tensor: the inverse of `joined`."""
+        """Return this worker's slice of a whole tensor that is to be sharded like the named weight."""
         return values
 
     def snapshot(self, compact: bool = False) -> dict[str, Tensor]:
-        """The trainable values as the model computes with them. Under LoRA that is the adapter alone.
+        """Return a copy of the model's trainable weights, which under LoRA are the adapter's alone.
 
         With `compact`, fp32 values are kept in bf16 where that loses nothing, as for most published models.
         """
@@ -117,7 +118,10 @@ class MasterWeights:
         return {name: copy(parameter.detach()) for name, parameter in self.parameters.items()}
 
     def restored(self, snapshot: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-        """Run the model on a snapshot's values. Compact ones are widened into the gradients' memory, if idle."""
+        """Return a context in which the model computes with an earlier snapshot of its trainable weights.
+
+        Values that were kept in bf16 are widened into the gradients' memory, if that is not in use.
+        """
         values = dict(snapshot)
         for name, parameter in self.parameters.items():
             if values[name].dtype != parameter.dtype:
@@ -127,7 +131,7 @@ class MasterWeights:
 
     @contextmanager
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
-        """Run the model on other trainable values, with no copying."""
+        """Make the model compute with other values of its trainable weights inside this block, without copying."""
         own = {name: parameter.data for name, parameter in self.parameters.items()}
         with interrupts.protected():  # or the checkpoint after an interrupt could hold some of the other values
             for name, parameter in self.parameters.items():
@@ -139,11 +143,11 @@ class MasterWeights:
                     parameter.data = own[name]
 
     def in_full_precision(self) -> AbstractContextManager[None]:
-        """For saving and loading: the model's parameters are the masters."""
+        """Return a context in which the model's parameters are the fp32 masters, for saving and loading."""
         return self.swapped(self.tensors)
 
     def release(self) -> None:
-        """Give the model back in the dtypes that it came in, with the trained values."""
+        """End training, and leave the model with the trained values in the dtypes that it had at the start."""
         self._gradient_buffers = {}
         masters = {parameter: self.tensors[name] for name, parameter in self.parameters.items()}
         for parameter, dtype in self._own_dtypes.items():
@@ -154,7 +158,7 @@ class MasterWeights:
                 parameter.grad_dtype = None  # any, so that it follows a later cast of the model
 
     def unrounded(self) -> AbstractContextManager[None]:
-        """After `release`: the model with the masters again, for each parameter that nobody has changed since."""
+        """Return a context that puts the fp32 masters back into a released model, except where it was changed since."""
         values = {}
         for name, parameter in self.parameters.items():
             master = self.tensors[name]
@@ -163,12 +167,12 @@ class MasterWeights:
         return self.swapped(values)
 
     def sample(self) -> Tensor:
-        """An evenly spaced sample of the masters, for measuring an update. A whole copy would cost as much as one."""
+        """Return a small, evenly spaced sample of the master weights, for measuring the size of an update cheaply."""
         return _sample(self.tensors.values())
 
 
 def digest_of(model: PreTrainedModel) -> str:
-    """A hash of a sample of the trainable values. Take it before their precision is lowered."""
+    """Hash a sample of a model's trainable weights. Call this before they are cast to a lower precision."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return hashlib.sha256(_sample(trainable).cpu().numpy().tobytes() if trainable else b"").hexdigest()
 
@@ -184,7 +188,7 @@ def _compact_copy(values: Tensor) -> Tensor:
 
 
 def stays_fp32(model: PreTrainedModel, name: str, dtype: torch.dtype) -> bool:
-    """True for a parameter that `from_pretrained` would keep in fp32 when loading in this dtype."""
+    """Return whether transformers keeps the named parameter in fp32 when it loads the model in `dtype`."""
     modules = set(model._keep_in_fp32_modules_strict or ())
     if dtype == torch.float16:
         modules |= set(model._keep_in_fp32_modules or ())

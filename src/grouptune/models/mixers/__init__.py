@@ -1,1 +1,1 @@
-"""How each kind of layer reads a token's ancestors on the prefix tree."""
+"""Makes the layers that mix tokens, such as attention, read each token's ancestors in the prefix tree."""

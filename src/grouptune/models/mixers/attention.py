@@ -1,4 +1,4 @@
-"""Softmax attention on a tree, through the attention function that transformers lets one register."""
+"""Computes softmax attention on a prefix tree, as an attention function that is registered with transformers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,14 +40,14 @@ class _DecodePass(_Pass[DecodePlan]):
         self.plan.update(runs)
 
     def pause(self, is_idle: Tensor) -> None:
-        """It has no state but by node."""
+        """Do nothing, because attention has no running state that an idle row could spoil."""
 
     def advance(self) -> None:
         self.plan.advance()
 
 
 class AttentionMixer:
-    """For decoding, it stores each node's keys and values."""
+    """Makes each token attend to its ancestors in the prefix tree, and caches keys and values for decoding."""
 
     def __init__(self, config: PreTrainedConfig, backend: Backend) -> None:
         self._config, self._backend = config, backend
@@ -59,7 +59,7 @@ class AttentionMixer:
         return _DecodePass(self._backend.plan_decoding(rows, longest_path), self._config, self._windows())
 
     def _windows(self) -> list[int | None]:
-        """From the config, because some models apply their window through the mask alone."""
+        """Return each layer's sliding window from the config, because some models apply it only through the mask."""
         window = getattr(self._config, "sliding_window", None) or None
         kinds = getattr(self._config, "layer_types", None)
         return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window]

@@ -1,4 +1,4 @@
-"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024, arXiv:2412.06464) on a tree."""
+"""Computes the gated delta rule (Yang, Kautz and Hatamizadeh, 2024, arXiv:2412.06464) on a prefix tree."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ CHUNK = 64
 
 
 class DeltaRuleMixer(RecurrentMixer):
-    """Its state is [heads, key size, value size], in fp32. The arguments have flash-linear-attention's names."""
+    """Runs gated delta rule layers, such as Qwen3.5's, on a prefix tree.
+
+    The state is [heads, key size, value size] in fp32. The arguments have flash-linear-attention's names.
+    """
 
     function = "torch_chunk_gated_delta_rule"
 

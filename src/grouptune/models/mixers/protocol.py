@@ -1,4 +1,4 @@
-"""What the tree asks of a kind of layer that mixes tokens. The others treat each token alone, and need nothing."""
+"""Defines the interface of a mixer, which adapts one kind of token-mixing layer to the prefix tree."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,37 +11,37 @@ from grouptune.tree.prefix_tree import Run
 
 
 class NodeCache(Protocol):
-    """Where layers keep what later tokens will read, during one pass of the sampler."""
+    """Stores the keys, values and recurrent states that later tokens read during sampling."""
 
     def write(self, values: Tensor) -> Tensor:
-        """Keep a row for each new node, and return the rows of all nodes. Each pass must write in the same order."""
+        """Store one layer's values for the new nodes, and return those of all nodes. Layers must keep their order."""
 
     def states(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """[slots, *shape]: the next recurrent layer's states. Each pass must ask in the same order."""
+        """Return the next recurrent layer's stored states, as [slots, *shape]. Layers must keep their order."""
 
 
 class MixerPlan(Protocol):
-    """A mixer's view of the new nodes of one forward pass."""
+    """Holds what one kind of token-mixing layer needs to know about the tree nodes of one forward pass."""
 
     def patches(self, cache: NodeCache | None) -> list[Patch]:
-        """What makes the mixer's layers follow this plan in place of the order of the tokens."""
+        """Return the patches that make the layers follow the tree instead of the order of the tokens."""
 
 
 class MixerDecodePlan(MixerPlan, Protocol):
-    """As `DecodePlan`: its tensors keep their addresses, so that a captured step can read them."""
+    """Plans a decode step in tensors that keep their addresses, so that a captured graph can be replayed."""
 
     def update(self, runs: Sequence[Run]) -> None: ...
 
     def pause(self, is_idle: Tensor) -> None:
-        """From now on, these rows change no state."""
+        """Stop the rows that are marked as idle from changing any recurrent state in later decode steps."""
 
     def advance(self) -> None: ...
 
 
 class Mixer(Protocol):
-    """`registry.py` says which models and layer types it serves."""
+    """Adapts one kind of token-mixing layer, such as attention or a convolution, to run on the prefix tree."""
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> MixerPlan: ...
 
     def plan_decoding(self, rows: int, longest_path: int) -> MixerDecodePlan:
-        """As `Backend.plan_decoding`."""
+        """Return a reusable plan for decode steps that add one token to each of `rows` sequences."""

@@ -1,4 +1,4 @@
-"""The mixers that a model needs."""
+"""Chooses the mixers that a model's layers need to run on the prefix tree."""
 
 from transformers import PreTrainedModel
 
@@ -23,14 +23,14 @@ LAYER_TYPES: dict[str, tuple[type[RecurrentMixer], ...]] = {
 
 
 def mixers_for(model: PreTrainedModel, backend: Backend) -> list[Mixer]:
-    """Attention, and each recurrent mixer whose function is in the model's source."""
+    """Return the attention mixer, and a mixer for each kind of recurrent layer that the model's source defines."""
     found = {kind: source_modules(model, kind.function) for kind in RECURRENT_MIXERS}
     recurrent = [kind(sources, backend) for kind, sources in found.items() if sources]
     return [AttentionMixer(model.config.get_text_config(), backend), *recurrent]
 
 
 def unserved_layer_types(model: PreTrainedModel) -> list[str]:
-    """A config that lists no types is taken to have attention, which the start-up probe then tests."""
+    """Return the layer types in a model's config that no mixer can run on the prefix tree."""
 
     def is_served(name: str) -> bool:
         kinds = LAYER_TYPES.get(name)
@@ -41,7 +41,7 @@ def unserved_layer_types(model: PreTrainedModel) -> list[str]:
 
 
 def without_installed_kernels(model: PreTrainedModel) -> list[Patch]:
-    """Makes the stock model's recurrent layers use their PyTorch code, whose fp32 is exact."""
+    """Return patches that make recurrent layers use their plain PyTorch code, which is exact in fp32."""
     return [
         Patch(Stage.KERNELS, source, kind.function, torch_code)
         for kind in RECURRENT_MIXERS

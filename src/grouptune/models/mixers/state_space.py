@@ -1,4 +1,4 @@
-"""Mamba-2's scan (Dao and Gu, 2024, arXiv:2405.21060) on a tree."""
+"""Computes Mamba-2's state space scan (Dao and Gu, 2024, arXiv:2405.21060) on a prefix tree."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ WHOLE_LAYER = "mamba2_split_conv1d_scan_combined"  # mamba-ssm's kernel for all 
 
 
 class StateSpaceMixer(RecurrentMixer):
-    """Its state is [heads, state size, head size], in fp32. The arguments have the paper's names."""
+    """Runs Mamba-2 layers on a prefix tree.
+
+    The state is [heads, state size, head size] in fp32. The arguments have the paper's names.
+    """
 
     function = "mamba2_chunk_scan"
 
@@ -70,7 +73,7 @@ def _time_steps(
     z: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """As the scan would make them. Made beforehand, padding can have a step of 0, which no limit raises."""
+    """Apply Mamba-2's bias, softplus and limits to its time steps ahead of the scan, so that padding can have 0."""
     if z is not None:
         raise NotImplementedError("its scan is gated")
     steps = dt.float() if dt_bias is None else dt.float() + dt_bias

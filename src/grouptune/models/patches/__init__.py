@@ -1,1 +1,1 @@
-"""Replacement forwards that are installed on the stock model for one pass."""
+"""Changes how an unmodified model computes, for the length of one pass."""

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from grouptune.backends.budget import Budget
 from grouptune.backends.protocol import Backend
 from grouptune.backends.recomputation import recomputable
-from grouptune.models.patches.install import Patch, Stage, replacing
+from grouptune.models.patches.install import Patch, Stage, replacing, wrapping
 from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.tree.prefix_tree import Run
 
@@ -26,9 +26,10 @@ SAMPLER_CHECK_EVERY = 25  # steps. In these, one micro-batch is also scored with
 
 
 class ActivationCache:
-    """Holds the linear layers' outputs for the first tokens that the sampler computes in a step.
+    """Stores the linear layers' outputs during sampling, so that the update need not compute them again.
 
-    It has room for as many micro-batches of `budget` tokens as the backend finds worthwhile, and for none without.
+    It holds as many micro-batches of `budget` tokens as the backend finds worthwhile. Later tokens are computed twice,
+    and so are all if there is no `budget`.
     """
 
     def __init__(self, trunk: nn.Module, backend: Backend, budget: Budget | None) -> None:
@@ -45,7 +46,7 @@ class ActivationCache:
 
     @contextmanager
     def one_step(self, weights_version: int) -> Iterator[None]:
-        """Around sampling and the update on the same weights. Outside this, as in evaluation, nothing is kept."""
+        """Keep activations inside this block, which spans sampling and the update on the same weights."""
         if self._budget and not self._outputs:
             self._capacity = self._backend.cached_micro_batches * self._budget.size
         self.is_recording, self._owes_check = self.is_used, weights_version % SAMPLER_CHECK_EVERY == 0
@@ -55,11 +56,11 @@ class ActivationCache:
             self.is_recording, self._used, self._rows = False, 0, {}
 
     def release_memory(self) -> None:
-        """It stays empty for the rest of the step."""
+        """Free the stored activations, and store no more until the next training step."""
         self.is_recording, self._outputs, self._rows = False, {}, {}
 
     def take_rows(self, tokens: int, padded: int) -> NDArray[np.int64]:
-        """[padded]: the rows that the next forward pass will write."""
+        """Reserve a cache row for each token of the next sampling pass. Padding and overflow share a spare row."""
         rows = np.full(padded, self._capacity)
         rows[:tokens] = np.arange(self._used, self._used + tokens).clip(max=self._capacity)
         self._used += tokens if self.is_recording else 0
@@ -67,7 +68,7 @@ class ActivationCache:
 
     @contextmanager
     def recording(self, rows: Tensor) -> Iterator[list[Patch]]:
-        """Around a forward pass of the sampler, which must install the patches that this yields."""
+        """Yield patches that store the linear layers' outputs of one sampling pass in the given cache rows."""
         calls = Counter[nn.Linear]()
 
         def record(layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -84,24 +85,22 @@ class ActivationCache:
         if not self.is_recording:
             yield []
             return
-        yield [
-            Patch(Stage.ACTIVATION_CACHE, layer, "forward", partial(partial, record, layer)) for layer in self._layers
-        ]
-        # A layer that runs twice in a pass, or on loss tokens as an expert does, cannot be replayed.
+        yield [wrapping(Stage.ACTIVATION_CACHE, layer, "forward", partial(record, layer)) for layer in self._layers]
+        # A layer that runs twice in a pass, or on only some tokens as an expert does, cannot be replayed.
         self._layers = [layer for layer in self._layers if calls[layer] == 1]
 
     def remember(self, tokens: Sequence[int], rows: NDArray[np.int64]) -> None:
-        """Note the rows of a finished sequence."""
+        """Record which cache rows hold the activations of a finished sequence's tokens."""
         if self.is_recording:
             self._rows[tuple(tokens)] = rows
 
     def take_check(self) -> bool:
-        """True once in each step in which the scorer should check the sampler."""
+        """Return whether the scorer should now check the sampler without the cache. It is once in every 25 steps."""
         owes_check, self._owes_check = self._owes_check, False
         return owes_check
 
     def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
-        """Patches for the update's forward pass over these sequences. There are none unless it sampled them all."""
+        """Return patches that make the update's forward pass reuse stored outputs, or none if a sequence has none."""
         if not all(tokens in self._rows or tokens[:-1] in self._rows for tokens in runs):
             return []
         rows = torch.from_numpy(np.concatenate([self._rows_of(tokens)[run.start :] for tokens, run in runs.items()]))
@@ -110,7 +109,7 @@ class ActivationCache:
         return [replacing(Stage.ACTIVATION_CACHE, layer, "forward", partial(replay, layer)) for layer in self._layers]
 
     def _rows_of(self, tokens: tuple[int, ...]) -> NDArray[np.int64]:
-        """The sampler never reads an answer's last token, but the load-balancing loss does."""
+        """Return a sequence's cache rows, with the spare row for a last token that the sampler never read."""
         return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
 
     def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:

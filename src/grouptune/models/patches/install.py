@@ -1,9 +1,10 @@
-"""The one place where the stock model is made to run another way, and is put back afterwards."""
+"""Installs temporary replacements on an unmodified model, and removes them again. No other code does that."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -14,7 +15,7 @@ _INHERITED = object()
 
 
 class Stage(IntEnum):
-    """The order in which patches are installed. A later one wraps what the earlier ones have left."""
+    """Gives the order in which patches are installed. A later stage wraps what the earlier ones have left."""
 
     KERNELS = auto()  # a backend's linear layers, norms and activations take the place of the model's own
     MERGING = auto()  # for sampling, linear layers that read the same input make one product
@@ -27,7 +28,7 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True)
 class Patch:
-    """Replaces one attribute, such as a layer's `forward` or a function in a model's source file."""
+    """Describes the temporary replacement of one attribute, such as a layer's `forward` or a module's function."""
 
     stage: Stage
     owner: object
@@ -39,14 +40,19 @@ def replacing(stage: Stage, owner: object, name: str, value: object) -> Patch:
     return Patch(stage, owner, name, lambda _: value)
 
 
+def wrapping(stage: Stage, owner: object, name: str, function: Callable[..., Any]) -> Patch:
+    """Return a patch that calls `function` in place of a method, with that method as its first argument."""
+    return Patch(stage, owner, name, lambda own: partial(function, own))
+
+
 def attention_implementation(config: PreTrainedConfig, name: str) -> Patch:
-    """Makes the layers of this config call the attention function that is registered under `name`."""
+    """Return a patch that makes a model's layers call the attention function registered under `name`."""
     return replacing(Stage.MIXERS, config, "_attn_implementation", name)
 
 
 @contextmanager
 def patched(*patches: Iterable[Patch]) -> Iterator[None]:
-    """Install the patches in the order of their stages, and take them off in reverse when the block ends."""
+    """Install patches in the order of their stages, and remove them in reverse order when the block ends."""
     installed: list[tuple[Patch, object]] = []
     try:
         for patch in sorted(chain(*patches), key=attrgetter("stage")):

@@ -1,7 +1,7 @@
 """Finds the layers of a model that a backend has kernels for.
 
-transformers copies the same norm, gated layer and rotation into most of its models, often with small changes. So a
-layer is known by what it computes: it is tried on a few numbers, and a variant with a clamp keeps its own code.
+transformers copies the same norm, gated layer and rotary embedding into most of its models, often with small changes.
+So each layer is tried on a few numbers, and one that computes anything else keeps its own code.
 """
 
 import copy
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from grouptune.backends.gradients import embedding
 from grouptune.backends.protocol import Backend, FastPath
 from grouptune.backends.reference.backend import ReferenceBackend
-from grouptune.models.patches.install import Patch, Stage
+from grouptune.models.patches.install import Patch, Stage, wrapping
 
 ROTATION = "apply_rotary_pos_emb"
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -28,18 +28,18 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def plain_linear_layers(model: nn.Module) -> list[nn.Linear]:
-    """Without subclasses, and without layers that another library has patched: those compute something else."""
+    """Return a model's nn.Linear layers, without subclasses and without those that a library has patched."""
     return [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
 
 
 def source_modules(model: nn.Module, function: str) -> list[ModuleType]:
-    """The Python modules that define any of the model's layers, and a function of this name."""
+    """Return the Python modules that define any of the model's layers and also have a function of this name."""
     sources = (sys.modules.get(name) for name in sorted({type(layer).__module__ for layer in model.modules()}))
     return [source for source in sources if source and function in vars(source)]
 
 
 def kernel_patches(model: nn.Module, backend: Backend) -> list[Patch]:
-    """Patches that hand each recognised layer to the backend. Call this on a model that has none installed."""
+    """Return patches that make the backend compute each layer that it recognises in an unpatched model."""
     finders = [_embedding, *(finder for path, finder in FINDERS if path in backend.fast_paths)]
     patches = [
         Patch(Stage.KERNELS, layer, "forward", partial(_for_one_tensor, forward))
@@ -52,7 +52,7 @@ def kernel_patches(model: nn.Module, backend: Backend) -> list[Patch]:
 
 
 def _for_one_tensor(forward: Forward, own: Callable[..., Any]) -> Callable[..., Any]:
-    """Only a call with a single argument has been tried. Any other goes to the layer's own code."""
+    """Return a forward that uses the backend's kernel for a single argument, and the layer's own code otherwise."""
     return lambda *args, **kwargs: forward(args[0]) if len(args) == 1 and not kwargs else own(*args, **kwargs)
 
 
@@ -113,14 +113,14 @@ FINDERS: list[tuple[FastPath, Callable[[Any, Backend], Forward | None]]] = [
 
 
 def _rotation_patches(model: nn.Module, backend: Backend) -> Iterator[Patch]:
-    """The rotation is a function in the model's source file, and not a layer."""
+    """Yield patches that make the backend apply the rotary embedding, where the model's is the usual one."""
     query, key, cos, sin = _trial_values(4, 1, 2, 3, 8)
     cos, sin = cos[:, 0], sin[:, 0]
     expected = torch.stack([ORACLE.rotate(values, cos, sin) for values in (query, key)])
     for source in source_modules(model, ROTATION):
         own = getattr(source, ROTATION)
         if _computes(lambda *args, own=own: torch.stack(own(*args)), [query, key, cos, sin], expected):
-            yield Patch(Stage.KERNELS, source, ROTATION, lambda own: partial(_rotated, backend, own))
+            yield wrapping(Stage.KERNELS, source, ROTATION, partial(_rotated, backend))
 
 
 def _rotated(backend: Backend, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +137,7 @@ def _trial_values(*shape: int) -> Tensor:
 
 
 def _twin(layer: nn.Module, **changes: object) -> Callable[..., Any]:
-    """The forward of a copy with other parts, in training mode so that dropout shows. The layer is not touched."""
+    """Return the forward of a shallow copy of a layer, with `changes`, in training mode so that dropout shows."""
     twin = copy.copy(layer)
     vars(twin).update(changes, training=True)
     return partial(type(layer).forward, twin)

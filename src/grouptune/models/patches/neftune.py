@@ -1,4 +1,4 @@
-"""NEFTune: noise on the embeddings in training (Jain et al., 2023, arXiv:2310.05914)."""
+"""Adds noise to the embeddings during training, as in NEFTune (Jain et al., 2023, arXiv:2310.05914)."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 @contextmanager
 def embedding_noise(model: PreTrainedModel, alpha: float, length: int) -> Iterator[None]:
-    """In passes with gradients, add uniform noise of up to `alpha` / sqrt(`length` x width) to each embedding."""
+    """Add uniform noise of up to `alpha` / sqrt(`length` x width) to the embeddings, in passes with gradients."""
 
     def noisy(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
         if not torch.is_grad_enabled():

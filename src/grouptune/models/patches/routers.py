@@ -1,19 +1,18 @@
-"""Reads the logits of a mixture of experts' routers, by transformers' `output_router_logits`."""
+"""Reads the router logits of a mixture of experts, for the load-balancing loss."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from grouptune.core.errors import InputError
-from grouptune.models.patches.install import Patch, Stage, patched
+from grouptune.models.patches.install import Stage, patched, wrapping
 
 
 def balancing_coefficient(config: PreTrainedConfig, asked: float | None) -> float:
-    """The weight of the load-balancing loss: the one that was `asked` for, or else the config's own, or 0."""
+    """Return the weight of the load-balancing loss: the one asked for, or else the model config's, or else 0."""
     text = config.get_text_config()
     if hasattr(text, "output_router_logits"):
         return (getattr(text, "router_aux_loss_coef", None) or 0.0) if asked is None else asked
@@ -29,7 +28,7 @@ def experts_per_token(model: PreTrainedModel) -> int | None:
 
 @contextmanager
 def recorded_router_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Yields a list that the first forward pass in this block fills: [positions, experts] for each router."""
+    """Yield a list that the block's first forward pass fills with each router's logits, [positions, experts]."""
     recorded: list[Tensor] = []
 
     def record(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
@@ -39,5 +38,5 @@ def recorded_router_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
         recorded.extend(logits.flatten(0, -2) for logits in getattr(outputs, "router_logits", None) or ())
         return outputs
 
-    with patched([Patch(Stage.ROUTERS, model.get_decoder(), "forward", partial(partial, record))]):
+    with patched([wrapping(Stage.ROUTERS, model.get_decoder(), "forward", record)]):
         yield recorded

@@ -1,1 +1,1 @@
-"""Vision-language models: their towers, and the images in their prompts."""
+"""Feeds images to vision-language models."""

@@ -1,4 +1,4 @@
-"""Hands a vision tower's attention to the backend."""
+"""Makes the backend compute the attention of a vision tower."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ def tower_attention_patches(model: PreTrainedModel, backend: Backend) -> list[Pa
 def tower_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """From [tiles, heads, patches, size] each to [tiles, patches, heads, size]."""
+    """Compute a vision tower's attention on the backend if it is plain and unmasked, and else with SDPA.
+
+    The inputs are [tiles, heads, patches, size], and the output is [tiles, patches, heads, size].
+    """
     backend: Backend | None = getattr(module, "grouptune_backend", None)
     is_plain = attention_mask is None and not options.get("dropout") and query.shape == key.shape
     if backend is None or not is_plain or options.get("is_causal", getattr(module, "is_causal", True)):

@@ -1,4 +1,4 @@
-"""The parts of a vision-language model, and how its processor is loaded."""
+"""Finds the vision tower of a vision-language model, and loads the model's processor."""
 
 import math
 import re
@@ -32,13 +32,13 @@ def takes_images(config: PreTrainedConfig) -> bool:
 
 
 def placeholders(config: PreTrainedConfig) -> tuple[int, ...]:
-    """The ids that stand for an image, and for other media."""
+    """Return the ids of the tokens that stand for an image, a video or audio in a prompt, the image's first."""
     ids = (getattr(config, f"{medium}_token_id", None) for medium in ("image", "video", "audio"))
     return tuple(token for token in ids if token is not None) if takes_images(config) else ()
 
 
 def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The modules outside the language model, by name: the vision encoder and its projector."""
+    """Return by name the modules outside the language model, such as the vision encoder and its projector."""
     if not takes_images(model.config):
         return {}
     language = (model.get_decoder(), model.get_output_embeddings())
@@ -56,13 +56,13 @@ def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
 
 
 def tower_pattern(model: PreTrainedModel) -> str | None:
-    """A regex that matches the names of the vision tower's modules, or None if there is no tower."""
+    """Return a regex that matches the names of the vision tower's modules, or None if there is no tower."""
     names = tower_modules(model)
     return rf"({'|'.join(map(re.escape, names))})(\..*)?" if names else None
 
 
 def load_processor(name: str, options: Mapping[str, Any], **hub: Any) -> ProcessorMixin | str:
-    """The model's processor with `options` applied, or the reason why there is none.
+    """Load a model's image processor with `options` applied, or return the reason why it cannot be loaded.
 
     The reason becomes an error only once a row has an image.
     """

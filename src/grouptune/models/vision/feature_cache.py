@@ -1,4 +1,4 @@
-"""A disk cache of a frozen vision tower's outputs, for later epochs and later runs."""
+"""Caches a frozen vision tower's outputs on disk, for later epochs and later runs."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ KEPT_SHARE = 0.9  # clearing a little more than is needed spares most writes a l
 
 
 class FeatureCache:
-    """A least-recently-used cache of image features, up to `limit` bytes. Several runs may use it at once."""
+    """Keeps image features on disk up to `limit` bytes, dropping the least recently used. Runs may share it."""
 
     def __init__(self, tower_digest: str, limit: float) -> None:
         self._tower_digest, self._limit = tower_digest, limit

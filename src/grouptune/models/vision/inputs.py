@@ -1,4 +1,4 @@
-"""Token ids with images in them -> what a vision-language model reads."""
+"""Turns token ids that contain images into the inputs of a vision-language model."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,10 +18,11 @@ from grouptune.models.vision.tower import Tower
 
 
 class Vision:
+    """Builds a vision-language model's inputs from token ids, in which a negative id stands for an image's part."""
+
     def __init__(
         self, model: PreTrainedModel, processor: ProcessorMixin, backend: Backend, cache_bytes: float, graph_bytes: int
     ) -> None:
-        """The two limits are the `Tower`'s."""
         self._model, self.processor, self._limits = model, processor, (cache_bytes, graph_bytes)
         self._placeholder = placeholders(model.config)[0]
         self._table_kernels = kernel_patches(model.get_input_embeddings(), backend)
@@ -32,7 +33,7 @@ class Vision:
         return Vision(self._model, self.processor, backend, *self._limits)
 
     def embed(self, input_ids: Tensor, images: Iterable[Image]) -> dict[str, Any]:
-        """The inputs of the language model alone, for packed tokens: [1, tokens]. An image is never split."""
+        """Embed packed tokens, [1, tokens], with image features in place, as arguments for the language model alone."""
         is_image, by_token = input_ids < 0, {image.token: image for image in images}
         with patched(self._table_kernels):
             embeddings = self._model.get_input_embeddings()(input_ids.masked_fill(is_image, self._placeholder))
@@ -47,7 +48,7 @@ class Vision:
         return inputs | {"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper} if deeper else inputs
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
-        """[axes, length] for `tokens` and any text after them, or None if a position is just the depth."""
+        """Return multi-axis position ids for `tokens` and any text after them, or None if positions just count up."""
         if not hasattr(self._model.base_model, "get_rope_index"):
             return None
         is_image = torch.tensor([[token < 0 for token in tokens] + [False] * (length - len(tokens))]).long()
@@ -58,7 +59,7 @@ class Vision:
         return positions[:, 0].numpy()
 
     def stock_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
-        """The inputs of the whole model, for sequences that all hold `images`: [sequences, length]."""
+        """Build the arguments of the unmodified model's `forward`, for sequences that all contain `images`."""
         if not images:
             return {"input_ids": input_ids}
         # Processors want text. This one has the same images, and some before, between and after them.
@@ -78,5 +79,5 @@ class Vision:
 
 
 def _situations(is_image: Tensor) -> Tensor:
-    """Rises along a sequence: 0 before any placeholder, 1 at the first, 2 after it, 3 at the second, and so on."""
+    """Number each token by its place among image placeholders: 0 before any, 1 at the first, 2 after it, and so on."""
     return 2 * is_image.cumsum(-1) - is_image.long()

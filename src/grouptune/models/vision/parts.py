@@ -1,4 +1,4 @@
-"""The three parts of a vision-language model that can learn at rates of their own."""
+"""Divides a vision-language model into encoder, connector and language model, which may learn at different rates."""
 
 import re
 from collections.abc import Collection
@@ -13,13 +13,15 @@ CONNECTOR_NAME = re.compile("connector|projector|merger|embed_vision")
 
 
 class Part(StrEnum):
+    """Names a part of a vision-language model that can be frozen or given its own learning rate."""
+
     ENCODER = "vision encoder"  # with all else of the tower that is no connector
     CONNECTOR = "connector"
     LANGUAGE_MODEL = "language model"
 
 
 def connector_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """By name, the layers between the vision encoder and the language model. Qwen keeps them inside its encoder."""
+    """Return by name the layers that project the vision encoder's output into the language model."""
     found: dict[str, nn.Module] = {}
     for name, module in tower_modules(model).items():
         children = {f"{name}.{child}": inner for child, inner in module.named_children()}
@@ -29,7 +31,7 @@ def connector_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def parameters_of(model: PreTrainedModel, parts: Collection[Part]) -> dict[str, nn.Parameter]:
-    """The parameters of these parts by name, with those of any adapter in them."""
+    """Return by name the parameters in the given parts of a vision-language model, with any adapter's."""
     tower, connector = (
         {parameter for module in modules.values() for parameter in module.parameters()}
         for modules in (tower_modules(model), connector_modules(model))

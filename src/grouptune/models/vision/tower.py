@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from grouptune.backends.protocol import Backend
 from grouptune.core.episodes import Image
-from grouptune.models.patches.install import Patch, Stage, patched
+from grouptune.models.patches.install import Stage, patched, wrapping
 from grouptune.models.patches.layers import kernel_patches
 from grouptune.models.vision.attention import tower_attention_patches
 from grouptune.models.vision.families import tower_modules, tower_parameters
@@ -33,13 +33,15 @@ class _Output:
 
 
 class Tower:
+    """Encodes each image once in a training step, and passes its summed gradient back through the vision tower.
+
+    A frozen tower or encoder keeps up to `cache_bytes` of its outputs on disk. A trained one keeps up to `graph_bytes`
+    of activations, and runs again for the gradients of further images.
+    """
+
     def __init__(
         self, model: PreTrainedModel, processor: ProcessorMixin, backend: Backend, cache_bytes: float, graph_bytes: int
     ) -> None:
-        """A frozen tower, or a frozen encoder, keeps up to `cache_bytes` of its outputs on disk.
-
-        A trained one keeps up to `graph_bytes` of activations. Later images run again for their gradient.
-        """
         self._model, self._processor, self._backend = model, processor, backend
         self._cache_bytes, self._graph_bytes = cache_bytes, graph_bytes
         self._parameters = tower_parameters(model)
@@ -55,7 +57,7 @@ class Tower:
 
     @contextmanager
     def one_step(self) -> Iterator[None]:
-        """Around all that happens between two changes of the weights."""
+        """Reuse each image's features inside this block, during which the weights must not change."""
         self._outputs = {}
         try:
             yield
@@ -71,7 +73,10 @@ class Tower:
             self._is_reference = False
 
     def features(self, image: Image) -> Tensor:
-        """[levels, tokens, width]. Level 0 is the embeddings, and Qwen3-VL adds the others to its first layers."""
+        """Return an image's features as [levels, tokens, width], encoding it unless this step already has.
+
+        Level 0 replaces the embeddings. Qwen3-VL has further levels, which it adds to its first layers.
+        """
         if self._outputs is None:
             return self._without_gradient(image)
         if (key := (image.token, self._is_reference)) not in self._outputs:
@@ -81,7 +86,7 @@ class Tower:
         return self._outputs[key].features
 
     def finish(self, images: Iterable[Image]) -> None:
-        """Pass the summed gradient of these images through the tower, and let go of them."""
+        """Run the vision tower's backward pass on these images' summed gradients, and free their features."""
         assert self._outputs is not None
         for image in images:
             self._outputs.pop((image.token, True), None)
@@ -90,7 +95,7 @@ class Tower:
                 output.graph.backward(output.features.grad.to(output.graph.dtype))
 
     def forget(self) -> None:
-        """Drop this step's outputs, with the gradients that they have gathered."""
+        """Discard the image features of the current step, and the gradients that they have gathered."""
         self._outputs = None if self._outputs is None else {}
 
     @torch.no_grad()
@@ -100,7 +105,7 @@ class Tower:
         return self._cached(image, tower_modules(self._model).values(), partial(self._encode, image))
 
     def _cached(self, image: Image, frozen: Iterable[nn.Module], compute: Callable[[], Tensor]) -> Tensor:
-        """What the `frozen` modules compute of an image, from the disk if it is there."""
+        """Return an image's features from the disk cache, or compute them with the frozen modules and store them."""
         if (features := self._cache.get(image.digest)) is None:
             for module in frozen:
                 module.eval()  # what is kept must not depend on dropout
@@ -134,15 +139,15 @@ class Tower:
 
     def _encode(self, image: Image) -> Tensor:
         inputs = self._processor.image_processor([[image.load()]], return_tensors="pt").to(self._model.device)
-        encoder, wrap = self._frozen_encoder, partial(partial, self._cached_encoder, image)
-        with patched(self._patches, [Patch(Stage.ACTIVATION_CACHE, encoder, "forward", wrap)] if encoder else []):
+        encoder, wrap = self._frozen_encoder, partial(self._cached_encoder, image)
+        with patched(self._patches, [wrapping(Stage.ACTIVATION_CACHE, encoder, "forward", wrap)] if encoder else []):
             output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat(list(level)).view(image.length, -1) for level in levels])
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        """Made at the first use, when the weights have their compute dtype."""
+        """The disk cache for this tower's weights and settings, made at first use when the dtype is final."""
         settings = self._processor.image_processor.to_json_string(), type(self._processor.image_processor)
         digest = hashlib.sha256(repr((settings, self._model.config.model_type, self._backend.name)).encode())
         shape = self._model.config.vision_config.to_dict()

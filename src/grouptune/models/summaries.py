@@ -1,4 +1,4 @@
-"""Sums over the vocabulary that a loss can differentiate, without ever holding all logits."""
+"""Computes differentiable statistics over the whole vocabulary, without holding all logits at once."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ MIN_CHUNK_COLUMNS = 256
 
 
 class Summaries(NamedTuple):
-    """[rows] each, in fp32."""
+    """Holds the entropy and the mean log-prob of the next-token distribution at each position, in fp32."""
 
     entropies: Tensor
     mean_logprobs: Tensor  # over all tokens of the vocabulary
@@ -25,7 +25,10 @@ def summarise_logits(logits: Tensor) -> Summaries:
 
 
 def summarise_projection(head: Projection, features: Tensor, temperature: float) -> Summaries:
-    """As `summarise_logits` of the head's output. Each slice of the vocabulary is computed again for its gradient."""
+    """Compute each position's entropy and mean log-prob from its features, a slice of the vocabulary at a time.
+
+    Each slice's logits are computed again in the backward pass, instead of being kept.
+    """
 
     def sums(weight: Tensor, bias: Tensor | None) -> Tensor:
         return _sums(head.finish(F.linear(features, weight, bias)) / temperature)
@@ -33,7 +36,7 @@ def summarise_projection(head: Projection, features: Tensor, temperature: float)
     width = max(MIN_CHUNK_COLUMNS, CHUNK_ELEMENTS // len(features))
     weights = head.weight[: head.vocabulary].split(width)
     biases = [None] * len(weights) if head.bias is None else head.bias[: head.vocabulary].split(width)
-    # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
+    # Allocated first, because small results between the large temporaries would fragment the heap.
     chunks = features.new_empty(len(weights), 3, len(features), dtype=torch.float32)
     for number, part in enumerate(zip(weights, biases, strict=True)):
         chunks[number] = checkpoint(sums, *part, use_reentrant=False, preserve_rng_state=False)
@@ -41,7 +44,7 @@ def summarise_projection(head: Projection, features: Tensor, temperature: float)
 
 
 def _sums(logits: Tensor) -> Tensor:
-    """[3, rows]: the log-normaliser of some columns, their mean under their own softmax, and their sum."""
+    """Return the log-sum-exp, the softmax-weighted mean and the sum of each row of logits, as [3, rows]."""
     return torch.stack([logits.logsumexp(-1), (logits.softmax(-1) * logits).sum(-1), logits.sum(-1)])
 
 
