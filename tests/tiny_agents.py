@@ -85,14 +85,14 @@ def script(monkeypatch, *turns):
     """Make every episode say these: text, which gets the end token, or ids. The model still runs."""
     codec = Codec(tiny.make_tokenizer(), frozenset([2]))
     said = [[*codec.encode(turn), 2] if isinstance(turn, str) else turn for turn in turns]
-    opening, append = list(codec.encode("<|im_start|>assistant\n")), Completion.append
+    opening, extend = list(codec.encode("<|im_start|>assistant\n")), Completion.extend
 
-    def scripted(self, token, *rest):
+    def scripted(self, tokens, *rest):
         prompt = list(self.request.prompt)
         turn = sum(prompt[start : start + len(opening)] == opening for start in range(len(prompt))) - 1
-        append(self, said[min(turn, len(said) - 1)][len(self.answer)], *rest)
+        extend(self, said[min(turn, len(said) - 1)][len(self.answer) :][: len(tokens)], *rest)
 
-    monkeypatch.setattr(Completion, "append", scripted)
+    monkeypatch.setattr(Completion, "extend", scripted)
 
 
 def assert_same_gradients(ours, theirs):

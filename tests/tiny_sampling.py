@@ -1,9 +1,16 @@
-"""Conversations without an environment, for tests of the samplers."""
+"""Conversations without an environment and a quick backend that decodes in bursts, for tests of the samplers."""
+
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
+import torch
 
+from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
+from grouptune.engine.sampling.runner import ModelRunner
+from grouptune.tree.prefix_tree import Run
 
 NEVER = StopRules(frozenset())
 LONG = tuple(range(5, 45))
@@ -13,6 +20,58 @@ def assert_same_episodes(found, expected):
     assert [(item.tokens, item.stop) for item in found] == [(item.tokens, item.stop) for item in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.logprobs + ours.entropies == pytest.approx(theirs.logprobs + theirs.entropies, abs=1e-4)
+
+
+@contextmanager
+def limited(**limits):
+    """In this block, a tree sampler has these limits in place of those that it works out from the free memory."""
+
+    def start(runner, *arguments):
+        own(runner, *arguments)
+        vars(runner).update(limits)
+
+    own = ModelRunner.start
+    with mock.patch.object(ModelRunner, "start", start):
+        yield
+
+
+class BurstingBackend(ReferenceBackend):
+    """Decodes in bursts as CUDA does, but with PyTorch's kernels, which are far quicker than Triton's interpreter."""
+
+    page_size = 4
+    decodes_in_bursts = captures_outlive_caches = True
+
+    def __init__(self, most_rows=8):
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.most_rows, self.replays = most_rows, 0
+
+    def captured_rows(self, rows):
+        return self.most_rows if rows <= self.most_rows else None
+
+    def plan_decoding(self, rows, longest_path):
+        return _MovingPlan(self)
+
+    def capture(self, step):
+        def replay():
+            self.replays += 1
+            step()
+
+        return replay
+
+
+class _MovingPlan:
+    def __init__(self, backend):
+        self._backend = backend
+
+    def update(self, runs):
+        self._runs, self._steps = [Run(run.path.copy(), run.start) for run in runs], 0
+
+    def advance(self):
+        self._steps += 1
+
+    def attend(self, *arguments):
+        paths = [run.path[: run.start + self._steps + 1] for run in self._runs]
+        return self._backend.plan_attention([Run(path, len(path) - 1) for path in paths], True).attend(*arguments)
 
 
 class Conversations:

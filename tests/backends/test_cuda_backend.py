@@ -113,7 +113,7 @@ def test_a_repetition_penalty_counts_the_tokens_of_its_own_burst(captures):
     )
     assert_same_episodes(found, expected)
     assert [item.tokens for item in found] != [item.tokens for item in plain]
-    assert all(captures)
+    assert [replay is not None for replay in captures] == [True]
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_conversations_pause_and_stop_as_the_references_do(captures):
     )
     assert_same_episodes(found, expected)
     assert len({item.stop for item in found}) == 3
-    assert all(captures)
+    assert [replay is not None for replay in captures] == [True]
 
 
 class Counts:
@@ -165,6 +165,12 @@ class Counts:
                 seen["waits"] += name in tracing.HOST_READS or is_upload or (name == "tensor" and "device" in kwargs)
                 return function(*args, **kwargs)
 
+        def download(_, tensor):
+            seen["downloads"] += 1  # the host waits for this copy alone, while the next burst runs
+            with torch._C.DisableTorchFunction():
+                return tensor.numpy().copy
+
+        monkeypatch.setattr(CudaBackend, "download", download)
         monkeypatch.setattr(InterpretedFunction, "run", launch)
         self._modes = Launches, Waits
 
@@ -192,7 +198,7 @@ def _shares_memory(result, args):
         ),
     ],
 )
-def test_a_token_on_28_layers_takes_400_launches_and_an_eighth_of_a_wait(monkeypatch, captures, family, lora):
+def test_a_token_on_28_layers_takes_400_launches_and_four_more_a_layer_with_lora(monkeypatch, captures, family, lora):
     engine = tiny.engine(make_model(family, lora, num_hidden_layers=28), tiny_cuda.backend(torch.bfloat16))
     counts = Counts(monkeypatch)
 
@@ -205,11 +211,11 @@ def test_a_token_on_28_layers_takes_400_launches_and_an_eighth_of_a_wait(monkeyp
     short, long = counted(8), counted(24)
     per_token = (long["launches"] - short["launches"]) / 16
     print(f"{family}, LoRA {lora}: {per_token} launches for a token")
-    assert 28 * 9 < per_token <= 400
-    assert (short["waits"], long["waits"]) == (1, 3)
+    assert 28 * 9 < per_token <= 400 + 28 * 4 * lora
+    assert (short["waits"], short["downloads"], long["waits"], long["downloads"]) == (0, 2, 0, 6)
     with counts.counting() as seen:
         Conversations(1, 3, 8).play(engine)
-    assert seen["waits"] == 3
+    assert (seen["waits"], seen["downloads"]) == (0, 6)
     assert [replay is not None for replay in captures] == [True]
 
 
@@ -312,7 +318,8 @@ def test_small_batches_stay_captured_if_a_larger_one_cannot_be(monkeypatch, capt
     Counts(monkeypatch)
     engine, bursts = engines(make_model())[0], []
     engine.policy.model.model.norm.register_forward_pre_hook(waits_with_many_rows)
-    monkeypatch.setattr(ModelRunner, "decode", lambda _, runs, burst: bursts.append(len(runs)))
+    own = ModelRunner.decode
+    monkeypatch.setattr(ModelRunner, "decode", lambda *given: bursts.append(len(given[1])) or own(*given))
     for answers in (12, 5):
         sample(engine.sampler, [Request((key,), 3, key) for key in range(answers)], Distribution(), NEVER, 32)
     assert ([replay is not None for replay in captures], bursts[:1]) == ([True, False], [5])
@@ -330,7 +337,7 @@ def test_the_gpu_works_on_after_a_failed_capture():
 
 
 @with_gpu
-def test_the_gpu_is_waited_for_once_in_eight_tokens(recwarn):
+def test_the_gpus_queue_is_never_drained_while_sampling(recwarn):
     engine, requests = engines(make_model(lora=True))[0], [Request(LONG, 64, key) for key in range(8)]
     sample(engine.sampler, requests, Distribution(), NEVER, 8)
     warnings.simplefilter("always")
@@ -339,7 +346,7 @@ def test_the_gpu_is_waited_for_once_in_eight_tokens(recwarn):
         sample(engine.sampler, requests, Distribution(), NEVER, 8)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 1 <= sum("called a synchronizing" in str(warning.message) for warning in recwarn) <= 8
+    assert not [warning for warning in recwarn if "called a synchronizing" in str(warning.message)]
 
 
 def test_attention_never_goes_to_cudnn():

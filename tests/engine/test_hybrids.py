@@ -7,7 +7,7 @@ import tiny
 import tiny_vision
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny_sampling import LONG, NEVER, Conversations
+from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, limited
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText
 
@@ -159,7 +159,7 @@ def test_any_order_of_admissions_finds_the_right_state(monkeypatch, seed):
     requests = [Request(rng.choice(prompts), rng.randint(1, 5), key) for key in range(16)]
     engine = tiny.engine(model, tiny.backend(tuned=seed % 2 == 0))
     assert_stock_logprobs(model, sample(engine.sampler, requests, Distribution(top_k=2), NEVER, rng.randint(1, 6)))
-    states = engine.sampler._runner.states
+    states = engine.sampler._runner._states
     assert states.capacity <= 2 + 2 * 6 + 6
 
 
@@ -182,10 +182,14 @@ def test_the_decode_step_is_captured(family):
 
 def test_fewer_answers_run_at_once_if_their_states_would_not_fit(monkeypatch):
     engine, passes = tiny.engine(tiny.make_model("qwen3_5_text")), calls_of(monkeypatch, ModelRunner, "compute")
-    state_bytes = 4 * (4 * 8 * 12 + 3 * (2 * 2 * 8 + 4 * 12))
-    monkeypatch.setattr(type(engine.backend), "free_memory", lambda _: 4 * 3 * state_bytes)
-    sample(engine.sampler, [Request((key + 5,), 3, key) for key in range(9)], Distribution(), NEVER, 9)
-    assert max(len(runs) for _, runs, *_ in passes) == 3
+    requests = [Request((key + 5,), 3, key) for key in range(9)]
+    expected = sample(engine.sampler, requests, Distribution(), NEVER, 9)
+    assert max(len(runs) for _, runs, *_ in passes) == 9
+    passes.clear()
+    with limited(most_states=8):
+        assert_same_episodes(sample(engine.sampler, requests, Distribution(), NEVER, 9), expected)
+    assert 1 < max(len(runs) for _, runs, *_ in passes) < 8
+    assert engine.sampler._runner._states.capacity <= 8
 
 
 def test_a_hybrid_learns_a_simple_reward(project):

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from scipy.stats import chisquare
+from tokenizers import decoders
 from torch.testing import assert_close
 
 from grouptune.backends.choice import choose_backend
@@ -38,6 +39,7 @@ def draw_many(logits, how, count=20000, one_answer=False):
 def counting_engine():
     """With the sizes of its passes. A captured step would be padded, and would call no hook."""
     engine, sizes = tiny.engine(tiny.make_model(), tiny.backend(tuned=False)), []
+    sample(engine.sampler, group([5], 1, 1), Distribution(), NEVER, 1)  # the first call also measures the cache
     engine.policy.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: sizes.append(inputs[0].numel())
     )
@@ -146,9 +148,20 @@ def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(stop):
     tokenizer = tiny.make_tokenizer()
     rules = StopRules(frozenset(), [stop], tokenizer.decode)
     ids = tokenizer.encode(f"xyz {stop}b")
-    first = next(end for end in range(1, len(ids) + 1) if rules.check(ids[:end]) is Stop.STRING)
+    first, reason = rules.first_stop(ids, 0)
+    assert reason is Stop.STRING
     assert stop in tokenizer.decode(ids[:first])
     assert stop not in tokenizer.decode(ids[: first - 1])
+    assert {rules.first_stop(ids, start) for start in range(first)} == {(first, Stop.STRING)}
+    assert rules.first_stop(ids[: first - 1], 0) == (first - 1, None)
+
+
+def test_a_stop_string_is_found_where_a_broken_character_after_it_spoils_the_decoding():
+    """SentencePiece's byte fallback turns a whole run of byte tokens into replacement characters if it is not UTF-8."""
+    fallback = decoders.ByteFallback()
+    rules = StopRules(frozenset(), ["\n"], lambda ids: fallback.decode([f"<0x{byte:02X}>" for byte in ids]))
+    assert "\n" not in rules.decode([0x41, 0x0A, 0xE2])
+    assert rules.first_stop([0x41, 0x0A, 0xE2], 0) == (2, Stop.STRING)
 
 
 def test_the_next_samples_come_from_the_changed_weights():

@@ -120,7 +120,7 @@ def run_out_on_a_gpu():
 @pytest.mark.parametrize("run_out", [run_out_on_a_gpu, lambda: torch.empty(2**50), lambda: np.empty(2**50)])
 @pytest.mark.parametrize(
     ("owner", "name", "retry"),
-    [(GrpoBatch, "loss", "micro-batches of 35 tokens"), (ModelRunner, "compute", "64 answers")],
+    [(GrpoBatch, "loss", "Trying again with micro-batches of 35 tokens"), (ModelRunner, "compute", "Sampling goes on")],
 )
 def test_running_out_of_memory_halves_the_size_and_repeats(project, monkeypatch, caplog, owner, name, retry, run_out):
     def arm(*_):
@@ -135,7 +135,7 @@ def test_running_out_of_memory_halves_the_size_and_repeats(project, monkeypatch,
     expected = grouptune.train(*arguments, "output_dir=whole")
     monkeypatch.setattr(Grpo, "collect", arm)
     found = grouptune.train(*arguments)
-    assert f"Trying again with {retry}" in caplog.text
+    assert retry in caplog.text
     assert_close(*(load_file(run.model_dir / "model.safetensors") for run in (found, expected)), atol=1e-5, rtol=0)
 
 

@@ -53,7 +53,7 @@ def test_a_page_holds_an_unbranched_piece_of_a_path_and_is_used_again(seed):
         tokens = tuple(rng.choices([5, 6], k=rng.randint(1, 11)))
         held.append((tokens, tree.extend(ROOT, tokens)[0]))
         if len(held) > 5:
-            tree.release(held.pop(rng.randrange(6))[1])
+            tree.release(held.pop(rng.randrange(6))[1][-1])
         prefixes = {(tokens[: depth + 1], node) for tokens, path in held for depth, node in enumerate(path)}
         assert len(prefixes) == len({node for _, node in prefixes}) == len(dict(prefixes)) == len(tree)
         for _, path in held:

@@ -1,7 +1,9 @@
-"""Episodes -> micro-batches, each packed for one forward pass."""
+"""Cuts episodes into micro-batches, and packs each micro-batch for one forward pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,13 +11,13 @@ from numpy.typing import NDArray
 from grouptune.core.episodes import Episode, Image
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
-# From tokens, their images and a length to [axes, length] position ids. None means that a position is the depth.
+# Takes tokens, their images and a length, and returns [axes, length] position ids, or None if these are the depths.
 Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
 
 
 @dataclass(frozen=True)
 class PackedTree:
-    """The distinct tokens of some episodes in depth-first order, so that node n is token n."""
+    """Holds the prefix tree of some episodes as one list of tokens in depth-first order, so that node n is token n."""
 
     tokens: list[int]
     runs: dict[tuple[int, ...], Run]  # of each distinct context
@@ -24,7 +26,7 @@ class PackedTree:
 
 @dataclass(frozen=True)
 class PaddedBatch:
-    """The distinct contexts of some episodes, one in each row."""
+    """Holds the distinct contexts of some episodes as the padded rows of a matrix."""
 
     tokens: NDArray[np.int64]  # [sequences, length]
     mask: NDArray[np.int64]  # the same shape: 0 for padding
@@ -32,18 +34,21 @@ class PaddedBatch:
 
 
 def pack_tree(episodes: Sequence[Episode], positions: Positions) -> PackedTree:
-    tree, runs, tokens = PrefixTree(), {}, list[int]()
+    """Pack episodes for one forward pass in which each distinct prefix is computed once."""
+    runs, tokens = {}, list[int]()
+    previous, path = tuple[int, ...](), np.empty(0, dtype=np.int64)
     images = {episode.context: episode.images for episode in episodes}
-    for context in sorted(images):  # depth first
-        nodes, new = tree.extend(ROOT, context)
-        runs[context] = Run(np.array(nodes), len(nodes) - new, positions(context, images[context], len(context)))
-        tokens += context[len(nodes) - new :]
+    for context in sorted(images):  # in this order, a context shares most with the one before it
+        shared = sum(takewhile(bool, map(eq, previous, context)))
+        previous, path = context, np.append(path[:shared], np.arange(len(context) - shared) + len(tokens))
+        runs[context] = Run(path, shared, positions(context, images[context], len(context)))
+        tokens += context[shared:]
     predictors = [runs[episode.context].path[np.array(episode.loss_positions) - 1] for episode in episodes]
     return PackedTree(tokens, runs, np.concatenate(predictors))
 
 
 def pack_padded(episodes: Sequence[Episode]) -> PaddedBatch:
-    """Padding goes on the right, where no causal model can see it, recurrent ones included."""
+    """Pack episodes as rows that are padded on the right, where no causal model sees it, recurrent ones included."""
     rows = {context: row for row, context in enumerate(sorted({episode.context for episode in episodes}))}
     width = max(map(len, rows))
     tokens = np.array([context + context[-1:] * (width - len(context)) for context in rows])
@@ -53,9 +58,10 @@ def pack_padded(episodes: Sequence[Episode]) -> PaddedBatch:
 
 
 def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-    """Indices of micro-batches whose trees have at most `budget` nodes, unless one episode has more.
+    """Group the episodes' indices into micro-batches whose trees have at most `budget` nodes.
 
-    Episodes with the same prompt stay together whenever they fit in a micro-batch of their own.
+    Episodes with the same prompt stay together whenever they fit in a micro-batch of their own. A single episode may
+    exceed the budget.
     """
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in sorted(range(len(episodes)), key=lambda index: episodes[index].context):
@@ -80,13 +86,13 @@ def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
             tree = fresh
         else:
             for path in paths:
-                tree.release(path)
+                tree.release(path[-1])
             pending += [[index] for index in reversed(members)]
     return batches
 
 
 def cut_padded(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-    """Indices of micro-batches of at most `budget` tokens, when each sequence is padded to the longest beside it.
+    """Group the episodes' indices into micro-batches of at most `budget` tokens, padding included.
 
     The sequences of a micro-batch have the same images.
     """

@@ -1,27 +1,26 @@
-"""The prefix tree: one node for each distinct (prefix, token) pair."""
+"""The prefix tree, which has one node for each distinct prefix of some token sequences."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 ROOT = -1
-EMPTY_SLOT, SPARE_SLOT = 0, 1  # of recurrent states: one that stays zeros, and one that padding writes
+EMPTY_SLOT, SPARE_SLOT = 0, 1  # slots for recurrent states: the first stays zero, and padding writes to the second
 
 
 @dataclass(frozen=True)
 class Run:
-    """A path from the root whose nodes from depth `start` on are yet to be computed."""
+    """A run is a path from the root whose nodes from depth `start` on have yet to be computed."""
 
     path: NDArray[np.int64]
     start: int
     positions: NDArray[np.int64] | None = None  # [axes, depth], for a model whose positions are not the depths
     # For recurrent layers in the sampler. Without a `source`, the run starts at the root or within its pass.
-    source: int | None = None  # the slot with the state above the run
-    slots: Mapping[int, int] = field(default_factory=dict)  # by node: where the states of new nodes are to be kept
+    source: int | None = None  # the slot that holds the state before the first new node
+    slots: Mapping[int, int] = field(default_factory=dict)  # by node: the slot in which to keep a new node's state
 
     @property
     def new_count(self) -> int:
@@ -29,17 +28,17 @@ class Run:
 
     @property
     def is_step(self) -> bool:
-        """True for one new node that needs no state from its own pass."""
+        """Tell whether a decode step can compute the run: it has one new node, and needs no state from its own pass."""
         return self.new_count == 1 and (self.source is not None or not self.start or not self.slots)
 
 
 def new_nodes(runs: Sequence[Run]) -> NDArray[np.int64]:
-    """The nodes that a forward pass over `runs` computes, in the order of its tokens."""
+    """Return the nodes that a forward pass over `runs` computes, in the order of its tokens."""
     return np.concatenate([run.path[run.start :] for run in runs])
 
 
 def new_positions(runs: Sequence[Run]) -> NDArray[np.int64]:
-    """The position ids of those nodes: [1, tokens], or [axes, 1, tokens]."""
+    """Return the position ids of a forward pass over `runs`, as [1, tokens] or [axes, 1, tokens]."""
     parts = [
         np.arange(run.start, len(run.path)) if run.positions is None else run.positions[:, run.start : len(run.path)]
         for run in runs
@@ -48,91 +47,101 @@ def new_positions(runs: Sequence[Run]) -> NDArray[np.int64]:
 
 
 class PrefixTree:
-    """Numbers its nodes from 0, so that a node is also a row of a tensor, such as the KV cache.
+    """Stores token sequences so that they share the nodes of a common prefix. A node's number is a KV cache row.
 
-    Numbers are given out in pages. A page holds an unbranched piece of a path, so that a path's keys lie together. A
-    page whose nodes are all gone is used again.
+    A node lives while it has a child or is held: `extend` holds the node at which it ends, until `release`. Numbers are
+    given out in pages. A page serves one unbranched piece of a path, so that a path's keys lie together in the cache,
+    and is used again once all its nodes are gone.
     """
 
-    def __init__(self, page_size: int = 1) -> None:
-        self._page_size = page_size
-        self._children: dict[tuple[int, int], int] = {}
-        self._edges: dict[int, tuple[int, int]] = {}  # node -> (parent, token)
-        self._holders: dict[int, int] = {}  # node -> number of paths through it
-        self._taken: set[int] = set()  # the nodes, and the reserved numbers
-        self._page_counts = Counter[int]()  # of those, by page
-        self._free_pages: list[int] = []  # by their first nodes
+    def __init__(self, page_size: int = 64) -> None:
+        self.page_size = page_size
         self.capacity = 0  # every node so far has had a number below this
+        self._children: dict[tuple[int, int], int] = {}  # by parent and token
+        self._edges: dict[int, tuple[int, int]] = {}  # each node's parent and token
+        self._references = {ROOT: 1}  # each node's children and holds
+        self._taken: set[int] = set()  # the nodes, and the reserved numbers
+        self._taken_by_page = Counter[int]()
+        self._free_pages: list[int] = []  # by their first numbers
 
     def __len__(self) -> int:
         return len(self._children)
 
-    def extend(self, parent: int, tokens: Iterable[int]) -> tuple[list[int], int]:
-        """Follow and hold `tokens` below `parent`. Returns their nodes, and how many of the last are new."""
-        before = len(self)
+    @property
+    def rows_in_use(self) -> int:
+        """Count the cache rows on the pages that are not free."""
+        return self.capacity - self.page_size * len(self._free_pages)
+
+    def rows_for(self, tokens: int) -> int:
+        """Return the most cache rows that this many more tokens on one path can take, in whole pages."""
+        return -(-tokens // self.page_size) * self.page_size
+
+    def match(self, parent: int, tokens: Iterable[int]) -> list[int]:
+        """Return the nodes of as many leading `tokens` as the tree already has below `parent`."""
         nodes = []
         for token in tokens:
-            edge = (parent, token)
-            node = self._children.get(edge)
-            parent = self._add(edge, self._take_after(parent)) if node is None else node
-            self._holders[parent] += 1
-            nodes.append(parent)
-        return nodes, len(self) - before
-
-    def release(self, path: Sequence[int]) -> None:
-        """Let go of a whole path, and drop the nodes that no other path holds."""
-        for node in reversed(path):
-            self._holders[node] -= 1
-            if not self._holders[node]:
-                del self._children[self._edges.pop(node)]
-                self._give_back(node)
-
-    def reserve(self, parent: int, count: int) -> list[int]:
-        """Numbers for a chain of nodes below `parent` whose tokens are not known yet. `settle` must follow."""
-        return list(accumulate(range(count), lambda node, _: self._take_after(node), initial=parent))[1:]
-
-    def settle(self, parent: int, tokens: Sequence[int], reserved: Sequence[int]) -> list[int]:
-        """As `extend`, with the `reserved` numbers for new nodes. Those that are left over are given back."""
-        nodes = []
-        for token, number in zip(tokens, reserved, strict=False):
-            parent = self._children.get(edge := (parent, token), number)
-            if parent == number:
-                self._add(edge, number)
-            self._holders[parent] += 1
-            nodes.append(parent)
-        for number in set(reserved) - set(nodes):
-            self._give_back(number)
+            if (child := self._children.get((parent, token))) is None:
+                break
+            nodes.append(parent := child)
         return nodes
 
-    def new_page(self) -> int:
-        """Take a page out of use, and return its first node."""
-        if self._free_pages:
-            return self._free_pages.pop()
-        self.capacity += self._page_size
-        return self.capacity - self._page_size
+    def extend(self, parent: int, tokens: Sequence[int], reserved: Sequence[int] = ()) -> tuple[list[int], int]:
+        """Add `tokens` below `parent`, and return their nodes and how many of the last of those are new.
 
-    def _add(self, edge: tuple[int, int], node: int) -> int:
-        self._children[edge], self._edges[node], self._holders[node] = node, edge, 0
-        return node
+        The caller's hold moves from `parent` to the last node. If there are `reserved` numbers, a new node for token i
+        gets reserved[i], and the others are freed.
+        """
+        known = self.match(parent, tokens)
+        fork = known[-1] if known else parent
+        new = reserved[len(known) : len(tokens)] or self.reserve(fork, len(tokens) - len(known))
+        for number in (*reserved[: len(known)], *reserved[len(tokens) :]):
+            self._free(number)
+        edges = list(zip([fork, *new], tokens[len(known) :], strict=False))
+        self._children.update(zip(edges, new, strict=True))
+        self._edges.update(zip(new, edges, strict=True))
+        self._references.update(dict.fromkeys(new, 1))
+        self._references[fork] += 1  # for its new child, or for the hold
+        self.release(parent)
+        return [*known, *new], len(new)
 
-    def _take_after(self, parent: int) -> int:
-        node = parent + 1
-        if node % self._page_size == 0 or node in self._taken:  # the parent is the root, ends a page, or has a child
-            node = self.new_page()
-        self._taken.add(node)
-        self._page_counts[node // self._page_size] += 1
-        return node
+    def hold(self, node: int) -> None:
+        """Keep a node and its ancestors in the tree until the node is released."""
+        self._references[node] += 1
 
-    def _give_back(self, node: int) -> None:
-        self._taken.remove(node)
-        self._page_counts[page := node // self._page_size] -= 1
-        if not self._page_counts[page]:
-            self._free_pages.append(page * self._page_size)
+    def release(self, node: int) -> None:
+        """End one hold on a node, and remove the nodes on its path that nothing else needs."""
+        while node != ROOT:
+            self._references[node] -= 1
+            if self._references[node]:
+                return
+            edge = self._edges.pop(node)
+            del self._children[edge], self._references[node]
+            self._free(node)
+            node = edge[0]
+
+    def reserve(self, after: int, count: int) -> list[int]:
+        """Take numbers for a chain of nodes whose tokens are not known yet, on the page of `after` if it has room."""
+        numbers, size = list[int](), self.page_size
+        while missing := count - len(numbers):
+            piece = range(after + 1, after + 1 + min(missing, -(after + 1) % size))
+            if not piece or not self._taken.isdisjoint(piece):  # the page is full, or the path forks here
+                first = self._free_pages.pop() if self._free_pages else self.capacity
+                self.capacity = max(self.capacity, first + size)
+                piece = range(first, first + min(missing, size))
+            self._taken.update(piece)
+            self._taken_by_page[piece[0] // size] += len(piece)
+            numbers += piece
+            after = piece[-1]
+        return numbers
+
+    def _free(self, number: int) -> None:
+        self._taken.remove(number)
+        self._taken_by_page[page := number // self.page_size] -= 1
+        if not self._taken_by_page[page]:
+            self._free_pages.append(page * self.page_size)
 
 
 def count_nodes(sequences: Iterable[Sequence[int]]) -> int:
-    """The number of distinct non-empty prefixes of these sequences."""
+    """Count the distinct non-empty prefixes of some token sequences, which is the size of their prefix tree."""
     tree = PrefixTree()
-    for tokens in sequences:
-        tree.extend(ROOT, tokens)
-    return len(tree)
+    return sum(tree.extend(ROOT, tokens)[1] for tokens in sequences)

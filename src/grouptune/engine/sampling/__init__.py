@@ -1,1 +1,1 @@
-"""Requests -> episodes: the scheduler, the KV cache and the draws."""
+"""Generates answers to prompts: the scheduler, the KV cache and the random draws."""

@@ -1,4 +1,4 @@
-"""Logits -> tokens. A draw depends only on its key and position, never on the rest of the batch."""
+"""Draws tokens from logits. A draw depends only on its key and position, never on the rest of the batch."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from grouptune.backends.reference.draws import noise_width
 
 @dataclass(frozen=True)
 class Distribution:
+    """Holds the settings that turn logits into the distribution from which tokens are drawn."""
+
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int = 0
     top_p: float = 1.0
@@ -23,14 +25,14 @@ class Distribution:
 
 
 def random_key(*parts: int | str) -> int:
-    """A signed 64-bit key, such as for (seed, step, row, sample)."""
+    """Hash values such as (seed, step, row, sample) into a signed 64-bit key for random draws."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 def draw(
     backend: Backend, logits: Tensor, rows: Tensor, noise: Tensor, how: Distribution, seen: Tensor | None = None
 ) -> Draws:
-    """Answer i draws from logits[rows[i]] with noise[i]: answers that are the same so far share a row.
+    """Draw one token for each answer, that of answer i from logits[rows[i]] with the random numbers noise[i].
 
     A repetition penalty needs `seen`, [answers, any number], with the ids that each has so far.
     """
@@ -55,7 +57,7 @@ def _without(banned: tuple[int, ...], logits: Tensor) -> Tensor:
 
 @lru_cache(16)
 def token_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept, because copying them to a GPU would wait for it."""
+    """Return token ids as a tensor on a device. It is cached, because copying it to a GPU waits for the GPU."""
     return torch.tensor(ids, dtype=torch.long, device=device)
 
 
@@ -70,7 +72,7 @@ def _filter(scores: Tensor, how: Distribution) -> Tensor:
 
 
 def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
-    """The exponential random numbers for the draws with these keys and positions, along a new last axis.
+    """Return the exponential random numbers for the draws with these keys and positions, along a new last axis.
 
     They come from SplitMix64 (Steele, Lea and Flood, 2014), used as a counter-based generator.
     """
@@ -84,7 +86,7 @@ def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
 
 
 def _shift(bits: Tensor, by: int) -> Tensor:
-    """A logical right shift: torch has no arithmetic on unsigned 64-bit integers."""
+    """Shift signed 64-bit integers right as if they were unsigned, for which torch has no arithmetic."""
     return (bits >> by) & ((1 << (64 - by)) - 1)
 
 

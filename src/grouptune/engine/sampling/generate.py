@@ -1,5 +1,6 @@
-"""The `Sampler` for models that cannot share: their own `generate` keeps the cache, and we draw the tokens."""
+"""Implements the `Sampler` for models that cannot use the prefix tree, by steering their own `generate`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
 from functools import partial, wraps
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from grouptune.engine.sampling.completions import Completion, Drawer, Request, StopRules
+from grouptune.backends.budget import Budget
+from grouptune.engine.sampling.bursts import Drawer
+from grouptune.engine.sampling.completions import Completion, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed
 from grouptune.models.loading.pretrained import context_limit
@@ -21,7 +24,7 @@ FREE_PADDING = 4096  # tokens. Beyond these, a batch may hold as much padding as
 
 
 class Batching(Flag):
-    """How far a model's `generate` stays right. The last two can be combined."""
+    """Lists the ways of batching under which a model's `generate` stays right. The last two can be combined."""
 
     SINGLE = auto()  # one answer at a time
     ROWS = auto()  # prompts of one length go together, and each row reads its own
@@ -30,19 +33,22 @@ class Batching(Flag):
 
 
 class GenerateSampler:
+    """Generates answers with the model's own `generate` and cache, but with the same draws as the tree sampler."""
+
     def __init__(self, policy: Policy, batching: Batching) -> None:
         self._policy, self.backend, self.batching = policy, policy.backend, batching
         self._context = context_limit(policy.model.config.get_text_config())
         self._weights_version = 0
+        self._most_rows = 1 if batching is Batching.SINGLE else sys.maxsize  # lowered when memory runs out
 
     @torch.inference_mode()
     def generate(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
         self._policy.model.eval()
         drawer = Drawer(self._policy, how, rules, self._weights_version)
-        batch_size = 1 if self.batching is Batching.SINGLE else batch_size
         while completions := feed.take(LONGEST_PATIENCE)[0]:
-            for batch in self._batches(completions, batch_size):
-                self._generate(batch, drawer)
+            rows = Budget(wanted := min(batch_size, self._most_rows, len(completions)), "{:,} answers at a time")
+            rows.fit(self.backend, partial(self._finish, completions, drawer))
+            self._most_rows = rows.size if rows.size < wanted else self._most_rows
             for completion in completions:
                 feed.give(completion)
 
@@ -50,34 +56,40 @@ class GenerateSampler:
         self._weights_version = version
 
     def release_memory(self) -> None:
-        """It keeps nothing."""
+        """Do nothing, since this sampler keeps no memory between calls."""
+
+    def _finish(self, completions: Sequence[Completion], drawer: Drawer, batch_size: int) -> None:
+        """Generate until all completions have ended. One that was interrupted goes on from the tokens that it has."""
+        for batch in self._batches([each for each in completions if not each.stop], batch_size):
+            self._generate(batch, drawer)
 
     def _batches(self, completions: Sequence[Completion], batch_size: int) -> Iterator[list[Completion]]:
-        """From the shortest prompt to the longest, so that a batch needs little padding."""
+        """Cut completions into batches from the shortest prompt to the longest, so that each needs little padding."""
         batch: list[Completion] = []
-        for completion in sorted(completions, key=lambda each: _shape(each.request)):
+        for completion in sorted(completions, key=_shape):
             if batch and (len(batch) == batch_size or not self._go_together([*batch, completion])):
                 yield batch
                 batch = []
             batch.append(completion)
-        yield batch
+        if batch:
+            yield batch
 
     def _go_together(self, batch: Sequence[Completion]) -> bool:
-        """True if a batch, which is sorted by `_shape`, can be one call of `generate`."""
-        first, last = batch[0].request, batch[-1].request
+        """Tell whether completions, sorted by images and length, can share one call of `generate`."""
+        first, last = batch[0], batch[-1]
         if _shape(first) == _shape(last):
             return True
-        if Batching.LEFT_PADDING not in self.batching or last.images:  # the trial of padding has no images
+        if Batching.LEFT_PADDING not in self.batching or last.request.images:  # the trial of padding has no images
             return False
-        width, text = len(last.prompt), sum(len(completion.request.prompt) for completion in batch)
+        width, text = len(last.tokens), sum(len(completion.tokens) for completion in batch)
         # A row that has ended is still fed tokens until all have.
-        final_width = width + max(completion.request.max_tokens for completion in batch)
+        final_width = width + max(completion.room for completion in batch)
         return final_width <= (self._context or final_width) and width * len(batch) - text <= text + FREE_PADDING
 
     def _generate(self, batch: Sequence[Completion], drawer: Drawer) -> None:
         policy, model, images = self._policy, self._policy.model, batch[0].request.images
         chooser = _Chooser(batch, policy.head.vocabulary, drawer)
-        prompts = [completion.request.prompt for completion in batch]
+        prompts = [completion.tokens for completion in batch]
         input_ids, mask = _left_padded(prompts, policy.device)
         # `generate` fills unset options, such as a repetition penalty, from the model's own config.
         network = model.get_base_model() if has_virtual_tokens(model) else model
@@ -91,7 +103,7 @@ class GenerateSampler:
             model.generate(
                 **policy.stock_inputs(input_ids, images),
                 attention_mask=mask,
-                max_new_tokens=max(completion.request.max_tokens for completion in batch),
+                max_new_tokens=max(completion.room for completion in batch),
                 logits_processor=LogitsProcessorList([chooser]),
                 stopping_criteria=[chooser.finished],
                 synced_gpus=False,
@@ -99,7 +111,7 @@ class GenerateSampler:
 
 
 class _Chooser(LogitsProcessor):
-    """Leaves greedy search one choice in each row: the token that we drew."""
+    """Draws each row's next token, and masks all others so that greedy search has to take it."""
 
     def __init__(self, completions: Sequence[Completion], vocabulary: int | None, drawer: Drawer):
         self._completions, self._vocabulary, self._drawer = completions, vocabulary, drawer
@@ -114,13 +126,13 @@ class _Chooser(LogitsProcessor):
         return torch.tensor([bool(completion.stop) for completion in self._completions], device=input_ids.device)
 
 
-def _shape(request: Request) -> tuple[list[int], int]:
-    """What the rows of a batch without padding have in common."""
-    return [image.token for image in request.images], len(request.prompt)
+def _shape(completion: Completion) -> tuple[list[int], int]:
+    """Return a completion's images and length, which all rows of a batch without padding must have in common."""
+    return [image.token for image in completion.request.images], len(completion.request.prompt) + len(completion.answer)
 
 
 def _left_padded(prompts: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ids and the attention mask, [prompts, longest] each. A prompt's first token serves as its padding."""
+    """Pad prompts on the left with their own first token, and return the ids and the attention mask."""
     width = max(map(len, prompts))
     ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -128,7 +140,7 @@ def _left_padded(prompts: Sequence[tuple[int, ...]], device: torch.device) -> tu
 
 
 def _with_shared_prefill(input_ids: Tensor, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The first pass reads each distinct prompt once. Its cache is then copied to all rows, as in beam search."""
+    """Wrap `forward` so that its first pass reads each distinct prompt once and copies the cache to all rows."""
     distinct, copies = input_ids.unique(dim=0, return_inverse=True)
     firsts = (copies == torch.arange(len(distinct), device=copies.device)[:, None]).int().argmax(1)
     is_first = True

@@ -1,4 +1,4 @@
-"""What the model has computed for the nodes of the sampler's prefix tree."""
+"""Stores what the model has computed for the nodes of the sampler's prefix tree."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -12,29 +12,36 @@ FIRST_NODES, FIRST_SLOTS = 4096, 8
 
 
 class RowCache:
-    """Tensors with the same number of rows, in the order in which a forward pass asks for them."""
+    """Owns tensors that have the same number of rows and grow together, in the order in which a pass asks for them."""
 
     def __init__(self, backend: Backend, least_capacity: int) -> None:
         self._backend, self._least_capacity = backend, least_capacity
-        self.capacity = 0
+        self.capacity = self.limit = 0  # in rows
         self.tensors: list[Tensor] = []
 
     @property
-    def row_bytes(self) -> int:
-        return sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in self.tensors)
+    def peak_row_bytes(self) -> int:
+        """Return the bytes that one row costs while the cache grows, when one of its tensors exists twice."""
+        sizes = [tensor.shape[1:].numel() * tensor.itemsize for tensor in self.tensors]
+        return sum(sizes) + max(sizes, default=0)
+
+    def set_limit(self, rows: int) -> None:
+        """Set the number of rows beyond which the cache grows only as far as it is told to."""
+        self.limit, self.capacity = rows, min(self.capacity, rows)
 
     def reserve(self, rows: int) -> bool:
-        """Make room for these, and if it must grow, for half as many more. Returns whether the tensors have moved."""
+        """Make room for this many rows, with some to spare within the limit, and tell whether the tensors moved."""
         if rows > self.capacity:
-            self.capacity = max(self._least_capacity, rows * 3 // 2)
+            self.capacity = max(rows, min(self.limit, max(self._least_capacity, rows * 3 // 2)))
         return self._resize(self.capacity)
 
     def free(self) -> None:
-        """Give the memory back. `reserve` takes it again at the same capacity."""
+        """Give the cache's memory back to the device. `reserve` takes it again at the same capacity."""
         self._resize(0)
 
     def tensor(self, index: int, row_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if index == len(self.tensors):  # the first pass reveals the shapes
+        """Return one of the cache's tensors, allocating it if this is the first pass to ask for it."""
+        if index == len(self.tensors):
             self.tensors.append(self._backend.allocate_cache((self.capacity, *row_shape), dtype))
         return self.tensors[index]
 
@@ -46,10 +53,11 @@ class RowCache:
 
 
 class KvCache:
-    """Row n of `by_node` belongs to node n: each layer's keys and values, and last the head's features.
+    """Owns the sampler's cached keys, values and recurrent states.
 
-    Keeping the features lets an answer that reaches a known node draw from it with no forward pass. A recurrent
-    layer's states are too large to keep for each node, and are in `by_slot`.
+    Row n of `by_node` belongs to node n: each layer's keys and values, and last the features that the head reads. With
+    those, an answer that reaches a known node draws from it without a forward pass. Recurrent states are too large to
+    keep for each node, and are in `by_slot`.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -62,10 +70,10 @@ class KvCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.capacity * part.row_bytes for part in (self.by_node, self.by_slot))
+        return sum(tensor.nbytes for tensor in (*self.by_node.tensors, *self.by_slot.tensors))
 
     def reserve(self, nodes: int, slots: int) -> bool:
-        """Returns whether any tensor has moved."""
+        """Make room for this many nodes and recurrent states, and tell whether any tensor has moved."""
         return self.by_node.reserve(nodes) | self.by_slot.reserve(slots)
 
     def free(self) -> None:
@@ -74,7 +82,7 @@ class KvCache:
 
 
 class CacheWriter:
-    """The `NodeCache` of one forward pass, whose tokens are `nodes`."""
+    """Lets the layers of one forward pass write the rows of its `nodes` to the KV cache. It is a `NodeCache`."""
 
     def __init__(self, cache: KvCache, nodes: Tensor) -> None:
         self._cache, self._nodes = cache, nodes

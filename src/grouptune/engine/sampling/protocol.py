@@ -1,4 +1,4 @@
-"""What the engine asks of a sampler, and how work reaches one."""
+"""Defines the interface of a sampler, and of the feed from which it takes its work."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,36 +12,39 @@ LONGEST_PATIENCE = 0.05  # seconds that a sampler waits for the other environmen
 
 
 class Feed(Protocol):
-    """A source of completions to write. More may arrive meanwhile, as the turns of a conversation do."""
+    """Supplies a sampler with completions to generate. More may arrive meanwhile, as a conversation's turns do."""
 
     def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
-        """New completions, and the finished ones that no later one will continue.
+        """Return the new completions, and the finished ones whose cached tokens no later completion will need.
 
-        With nothing being written it blocks, and so returns nothing new only at the end. Otherwise it waits
-        for `patience` seconds at most.
+        While the sampler has unfinished completions, this waits for `patience` seconds at most. Otherwise it blocks, so
+        that it returns nothing new only when all work is done.
         """
 
     def give(self, completion: Completion) -> None:
-        """Hand back a finished completion."""
+        """Receive a completion that the sampler has finished."""
 
 
 class Sampler(Protocol):
-    """It lives for the whole run, and owns whatever it caches."""
+    """Generates answers from the policy. One sampler serves a whole run, and owns whatever it caches."""
 
     backend: Backend
 
     def generate(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
-        """Finish the feed's completions, at most `batch_size` at a time, until it has no more."""
+        """Finish the feed's completions, at most `batch_size` at a time, until it has no more.
+
+        If memory is short it runs fewer at a time, and keeps the tokens that it has drawn.
+        """
 
     def weights_changed(self, version: int) -> None:
-        """The model has other values now. Later episodes record this version."""
+        """Tell the sampler that the weights changed, so that new episodes record `version`."""
 
     def release_memory(self) -> None:
-        """Free what it keeps between calls. It builds that again when it is next used."""
+        """Free the memory that the sampler keeps between calls. The next call builds its contents again."""
 
 
 class _SingleTurns:
-    """A `Feed` whose completions are all known at the start."""
+    """Feeds a sampler with completions that are all known at the start."""
 
     def __init__(self, completions: list[Completion]) -> None:
         self._new, self._finished = completions, list[Completion]()
@@ -57,7 +60,7 @@ class _SingleTurns:
 def sample(
     sampler: Sampler, requests: Sequence[Request], how: Distribution, rules: StopRules, batch_size: int
 ) -> list[Episode]:
-    """One episode for each request, in order."""
+    """Generate an answer for each request, and return them as episodes in the same order."""
     completions = [Completion(request) for request in requests]
     sampler.generate(_SingleTurns(completions), how, rules, batch_size)
     return [completion.episode() for completion in completions]

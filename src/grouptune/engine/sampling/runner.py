@@ -1,15 +1,14 @@
-"""Runs the model on the new nodes of the sampler's tree. Decode steps are captured where the backend can."""
+"""Runs the model on the new nodes of the sampler's tree, within the memory that is free."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from grouptune.core.episodes import Image
-from grouptune.engine.sampling.completions import Burst
+from grouptune.engine.sampling.bursts import Burst
 from grouptune.engine.sampling.decode_steps import (
     ACTIVATION_ROWS,
     NODES,
@@ -19,71 +18,83 @@ from grouptune.engine.sampling.decode_steps import (
     DecodeSteps,
     pass_inputs,
 )
-from grouptune.engine.sampling.kv_cache import CacheWriter, KvCache
+from grouptune.engine.sampling.kv_cache import FIRST_SLOTS, CacheWriter, KvCache
 from grouptune.engine.sampling.state_slots import StateSlots
 from grouptune.models.mixers.protocol import MixerPlan
 from grouptune.models.patches.merging import MergedProjections
 from grouptune.models.tree_model import TreeModel
-from grouptune.tree.prefix_tree import PrefixTree, Run, new_nodes, new_positions
+from grouptune.tree.prefix_tree import ROOT, SPARE_SLOT, PrefixTree, Run, new_nodes
 
-STATES_SHARE = 0.25  # of the free memory, for a state for each sequence. Forks and growth may triple that
+SPARE_NODE = 0
+MEMORY_SHARE = 0.9  # of the free memory, for the cache and the logits. The rest is for a pass's temporaries
+LOGIT_COPIES = 4  # in fp32, that a draw holds at a time
 KEPT_SHARE = 0.05  # of the device's memory. A larger cache is freed after sampling even if that costs new captures
 
 
 class ModelRunner:
-    """Owns the KV cache and the captured steps, which last from one call of the sampler to the next."""
+    """Owns the KV cache and the captured decode steps, which last from one call of the sampler to the next.
+
+    A call begins with `start`, which sets the limits `most_sequences`, `most_nodes` and `most_states` that the
+    scheduler must keep to, and ends with `finish`.
+    """
 
     def __init__(self, model: TreeModel) -> None:
         self._model, self._backend, self._activations = model, model.policy.backend, model.activations
         self._cache, self._steps = KvCache(self._backend), DecodeSteps(model)
         self._merged = MergedProjections(model.trunk, self._backend)
         self._activation_rows = np.empty(0, dtype=np.int64)  # by node. Nodes are used again, and those rows are not
-        self._weight_addresses: list[int] = []
-        self._tree, self._spare_node, self._batch_size = PrefixTree(), 0, 1
-        self.states: StateSlots | None = None  # of the present tree, if the model has any
-        self._most_sequences: int | None = None
-        self._padding = Run(np.zeros(1, dtype=np.int64), 0)
+        self._padding = Run(np.array([SPARE_NODE]), 0, model.policy.positions([0], (), 1))
+        self._tree, self._memory_share, self._vocabulary = PrefixTree(), MEMORY_SHARE, 0
+        self._states: StateSlots | None = None
+        self.most_sequences = self.most_nodes = self.most_states = 0
 
-    @contextmanager
-    def new_tree(self, batch_size: int) -> Iterator[PrefixTree]:
-        """Around one call of the sampler. Yields the empty tree whose nodes are the rows of the KV cache."""
-        model, backend = self._model.policy.model, self._backend
-        addresses = [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
-        if addresses != self._weight_addresses:  # sharding moves them, and so may a user's callback
-            self._weight_addresses = addresses
-            self._steps.forget()
+    def new_states(self) -> StateSlots | None:
+        """Return an empty table of recurrent states, or None if the model has no recurrent layers."""
+        return StateSlots() if self._model.is_recurrent else None
+
+    def start(self, tree: PrefixTree, states: StateSlots | None, batch_size: int) -> None:
+        """Prepare to compute the nodes of an empty tree with the model's present weights, and divide up the memory."""
+        self._tree, self._states = tree, states
+        tree.reserve(ROOT, tree.page_size)  # the first page, where padding is written
         self._merged.refresh()
-        self._tree, self._batch_size = PrefixTree(backend.page_size), batch_size
-        self.states = StateSlots() if self._model.is_recurrent else None
-        self._spare_node = self._tree.new_page()  # padding is written there
-        self._padding = Run(np.array([self._spare_node]), 0, self._model.policy.positions([0], (), 1))
-        try:
-            yield self._tree
-        except BaseException:
-            self.release_memory()  # a pass or a move may be half done
-            raise
-        if backend.captures_outlive_caches or self._cache.nbytes > KEPT_SHARE * backend.total_memory():
+        if not self._cache.by_node.tensors:
+            self._measure()
+        self._steps.follow_weights(self._merged.replaced_modules)
+
+        by_node, by_slot, logit_bytes = self._cache.by_node, self._cache.by_slot, 4 * LOGIT_COPIES * self._vocabulary
+        memory = int(self._memory_share * (self._backend.free_memory() + self._cache.nbytes))
+        self.most_sequences = max(1, min(batch_size, memory // 4 // logit_bytes))
+        memory -= self.most_sequences * logit_bytes
+        # A sequence has one state, a second while it forks, and perhaps a finished predecessor's.
+        self.most_states = min(3 * self.most_sequences + FIRST_SLOTS, memory // 2 // max(1, by_slot.peak_row_bytes))
+        self.most_nodes = (memory - self.most_states * by_slot.peak_row_bytes) // by_node.peak_row_bytes
+        by_slot.set_limit(self.most_states)
+        by_node.set_limit(self.most_nodes)
+
+    def finish(self) -> None:
+        """End a call of the sampler, and free the KV cache unless keeping it is cheap and saves captures."""
+        if self._backend.captures_outlive_caches or self._cache.nbytes > KEPT_SHARE * self._backend.total_memory():
             self._steps.caches_moved()
             self._cache.free()
 
     def release_memory(self) -> None:
-        self._steps.forget()
+        """Free the cache, the captured steps and all copies of weights. The next call builds them again."""
+        self._steps.release_memory()
         self._cache = KvCache(self._backend)
         self._merged.release_memory()
         self._activations.release_memory()
 
-    @property
-    def most_sequences(self) -> int:
-        """The batch size, or fewer if their recurrent states would not fit. The first pass shows how large one is."""
-        if self._most_sequences is None and (state_bytes := self._cache.by_slot.row_bytes):
-            self._most_sequences = max(1, int(STATES_SHARE * self._backend.free_memory()) // state_bytes)
-        return min(self._batch_size, self._most_sequences or (1 if self.states else self._batch_size))
+    def use_less_memory(self) -> None:
+        """Free everything after the device ran out of memory, and leave more of it free from now on."""
+        self.release_memory()
+        self._memory_share = max(MEMORY_SHARE / 4, 0.8 * self._memory_share)
 
     def can_burst(self, sequences: int) -> bool:
+        """Tell whether this many sequences can be decoded for several tokens without the host."""
         return self._backend.decodes_in_bursts and self._step(sequences) is not None
 
     def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
-        """One forward pass over the new nodes of `runs`, whose ids are `tokens`."""
+        """Run one forward pass over the new nodes of `runs`, whose ids are `tokens`, and cache the results."""
         self._make_room(runs)
         step = self._step(len(runs)) if all(run.is_step for run in runs) and not images else None
         count = step.inputs.shape[1] if step else self._backend.padded_size(len(tokens))
@@ -99,47 +110,58 @@ class ModelRunner:
             self._forward(inputs, self._model.plan(padded, from_cache=True), images)
 
     def decode(self, runs: Sequence[Run], burst: Burst) -> None:
-        """Compute the new nodes of `runs` one after the other, each on the burst's latest token, and draw from each.
+        """Queue a whole burst without waiting for the device: compute each drawn token's node, and draw the next token.
 
-        Nothing waits for the device. The row of an answer that has ended goes on as padding.
+        The new nodes of run i are reserved for the tokens of the burst's completion i. After them its row is padding.
         """
         self._make_room(runs)
         step, count = self._step(len(runs)), len(runs)
         assert step is not None
         padded = [*runs, *[self._padding] * (step.inputs.shape[1] - count)]
+        counts = np.array([run.new_count for run in padded])
+        if not (steps := counts[:count].max()):
+            return
         step.plan(padded)
-        plan = np.zeros((burst.length - 1, *step.inputs.shape), dtype=np.int64)  # the inputs of each step
-        plan[:, NODES], axes = self._spare_node, len(step.inputs) - POSITIONS
-        for row, run in enumerate(runs):
-            plan[: run.new_count, NODES, row] = run.path[run.start :]
-            plan[: run.new_count, POSITIONS:, row] = new_positions([run])[..., 0, :].T.reshape(-1, axes)
-        nodes, rows = step.inputs[NODES, :count], self._backend.upload(np.arange(count))
-        for inputs in self._backend.upload(plan):
+        plan = np.zeros((*step.inputs.shape, steps), dtype=np.int64)  # each step's inputs. Zeros are padding
+        unknown = np.zeros(counts.sum(), dtype=np.int64)
+        plan[:, np.arange(steps) < counts[:, None]] = pass_inputs(padded, unknown, unknown)
+        tokens, nodes = step.inputs[TOKENS, :count], step.inputs[NODES, :count]
+        rows = torch.arange(count, device=nodes.device)
+        is_idle = torch.zeros_like(step.inputs[NODES], dtype=torch.bool)
+        for drawn, inputs in enumerate(self._backend.upload(plan.transpose(2, 0, 1).copy()), 1):
             step.inputs.copy_(inputs)
-            step.inputs[TOKENS, :count] = burst.tokens
-            nodes.masked_fill_(burst.has_stopped, self._spare_node)
-            if self.states:
-                is_idle = step.inputs[NODES] == self._spare_node
+            tokens.copy_(burst.latest)
+            if self._states:  # a state must stay where its answer ends, for the next turn
+                is_idle[:count] |= burst.drew_stop_token() | (nodes == SPARE_NODE)
                 for mixer in step.plans:
                     mixer.pause(is_idle)
             step.replay()
             for mixer in step.plans:
                 mixer.advance()
-            burst.draw(self._logits(nodes), rows)
+            if drawn < burst.length:
+                burst.draw(self._logits(nodes), rows)
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
-        """[nodes or more, vocabulary]"""
+        """Return the logits that follow each of some computed nodes, perhaps with rows of padding after them."""
         return self._logits(self._backend.upload(np.resize(nodes, self._backend.padded_size(len(nodes)))))
 
-    def finish(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
-        """Note a finished sequence for the update. Call this before its nodes are released."""
+    def remember(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
+        """Record where a finished sequence's activations are kept, so that the update can reuse them."""
         self._activations.remember(tokens, self._activation_rows[path])
+
+    def _measure(self) -> None:
+        """Run the model on padding, which shows the size of a cache row and which projections can be merged."""
+        self._cache.reserve(SPARE_NODE + 1, SPARE_SLOT + 1)
+        padding = [self._padding] * self._backend.padded_size(1)
+        inputs = pass_inputs(padding, [0] * len(padding), self._activations.take_rows(0, len(padding)))
+        self._forward(self._backend.upload(inputs), self._model.plan(padding, from_cache=True))
+        self._vocabulary = self.logits([SPARE_NODE]).shape[1]
 
     def _logits(self, nodes: Tensor) -> Tensor:
         return self._model.policy.head.logits(self._backend, self._cache.features.index_select(0, nodes))
 
     def _make_room(self, runs: Sequence[Run]) -> None:
-        if self._cache.reserve(self._tree.capacity, self.states.capacity if self.states else 0):
+        if self._cache.reserve(self._tree.capacity, self._states.capacity if self._states else 0):
             self._steps.caches_moved()
         if len(self._activation_rows) < self._cache.by_node.capacity:
             self._activation_rows = np.resize(self._activation_rows, self._cache.by_node.capacity)

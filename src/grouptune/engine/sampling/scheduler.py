@@ -1,11 +1,11 @@
-"""The decode loop: admits, forks, pauses and ends sequences on a prefix tree.
+"""Decides which answers are decoded, and keeps their tokens in one prefix tree.
 
-Prompts and answers are paths in one tree, and a node is computed when a path first reaches it. So a
-common prefix is prefilled once, and answers that begin alike are decoded once. A conversation's path is held
-between its turns, so the next turn computes only the observation.
+A node is computed when a path first reaches it. So a common prefix is prefilled once, and a conversation's next turn
+computes only the tokens that are new.
 """
 
-import time
+import gc
+import logging
 from collections import deque
 from collections.abc import Sequence
 
@@ -13,148 +13,290 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.core.episodes import Image
-from grouptune.engine.sampling.completions import Burst, Completion, Drawer
-from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed
+from grouptune.engine.sampling.bursts import Burst, Drawer
+from grouptune.engine.sampling.completions import Completion
 from grouptune.engine.sampling.runner import ModelRunner
+from grouptune.engine.sampling.state_slots import PROMPT_STATES
 from grouptune.models.policy import Policy
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
+log = logging.getLogger(__name__)
+
 PREFILL_TOKENS = 1024  # a pass takes no more prompts once it has this many new tokens
-PATIENCE = 0.1  # the share of a pass to wait for the other environments of a batch
-# Tokens that are drawn before the host reads any. In a burst nothing is admitted, and a finished answer's row is idle.
-SHORTEST_BURST, LONGEST_BURST = 8, 32
+HEADROOM = 64  # tokens by which all running answers must be able to grow, after an admission or a pause
+# Two bursts are under way at a time. The row of an answer that ends in the first is idle until the second ends.
+SHORTEST_BURST, LONGEST_BURST = 4, 16
 
 
 class _Sequence:
-    """A completion's path in the tree."""
+    """Tracks a running completion's path: its nodes in the tree, then those reserved for tokens not yet read."""
 
     def __init__(self, completion: Completion, policy: Policy) -> None:
         self.completion, request = completion, completion.request
         self._nodes = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
         self._positions = policy.positions(request.prompt, request.images, len(self._nodes))
-        self._length = 0
+        self._settled = self._length = 0  # the nodes in the tree, and those with the reserved ones
 
     @property
     def path(self) -> NDArray[np.int64]:
         return self._nodes[: self._length]
 
     @property
-    def leaf(self) -> int:
-        return int(self._nodes[self._length - 1]) if self._length else ROOT
+    def tip(self) -> int:
+        """Return the path's last node, from which the next token is drawn."""
+        return int(self._nodes[self._length - 1])
 
-    def extend(self, tree: PrefixTree, tokens: Sequence[int]) -> Run:
-        nodes, new = tree.extend(self.leaf, tokens)
-        self._append(nodes)
-        return Run(self.path, self._length - new, self._positions)
+    def append(self, nodes: Sequence[int] | NDArray[np.int64], new: int) -> Run:
+        """Lengthen the path by nodes of the tree, and return the run that computes the `new` last ones."""
+        self._settled += len(nodes)
+        return self._grow(nodes, new)
 
     def reserve(self, tree: PrefixTree, count: int) -> Run:
-        """A run through the next nodes, whose tokens are yet to be drawn. An answer's last token needs no node."""
-        reserved = tree.reserve(self.leaf, min(count, self.completion.room - 1))
-        return Run(np.append(self.path, np.array(reserved, dtype=np.int64)), self._length, self._positions)
+        """Lengthen the path for tokens that are yet to be drawn, and return the run that computes them."""
+        count = min(count, len(self._nodes) - 1 - self._length)  # an answer's last token needs no node
+        return self._grow(tree.reserve(self.tip, count), count)
 
-    def settle(self, tree: PrefixTree, run: Run) -> None:
-        """Take in the nodes of a reserved run that the answer has reached."""
-        tokens = self.completion.answer[self._length - len(self.completion.request.prompt) : -1]
-        self._append(tree.settle(self.leaf, tokens, run.path[run.start :].tolist()))
+    def settle(self, tree: PrefixTree) -> None:
+        """Put the tokens that the host has read into the tree. If the answer has ended, free its reserved nodes."""
+        completion, start = self.completion, self._settled
+        tokens = completion.answer[start - len(completion.request.prompt) : -1 if completion.stop else None]
+        self._settled += len(tokens)
+        reserved = self._nodes[start : self._length if completion.stop else self._settled].tolist()
+        self._nodes[start : self._settled] = tree.extend(int(self._nodes[start - 1]), tokens, reserved)[0]
+        if completion.stop:
+            self._length = self._settled
 
-    def _append(self, nodes: Sequence[int]) -> None:
+    def _grow(self, nodes: Sequence[int] | NDArray[np.int64], new: int) -> Run:
         self._nodes[self._length : self._length + len(nodes)] = nodes
         self._length += len(nodes)
+        return Run(self.path, self._length - new, self._positions)
 
 
 class Scheduler:
-    """The queues of one call of the sampler. It decides what is computed, and the runner computes it."""
+    """Owns the queues and the prefix tree of one call of the sampler. Give it work with `add`, then call `step`.
 
-    def __init__(self, policy: Policy, runner: ModelRunner, tree: PrefixTree) -> None:
-        self._policy, self._runner, self._tree, self._states = policy, runner, tree, runner.states
+    A completion waits until there is room, runs until it ends, and then keeps its nodes until it is released. When the
+    cache is full, a running completion is paused: it keeps its tokens, gives up its nodes, and waits again.
+    """
+
+    def __init__(self, policy: Policy, runner: ModelRunner, drawer: Drawer, batch_size: int) -> None:
+        self._policy, self._runner, self._drawer, self._batch_size = policy, runner, drawer, batch_size
         self._waiting = deque[Completion]()
+        self._released: list[Completion] = []
+        self._ended: list[Completion] = []  # in this step
+        self._clear()
+
+    @property
+    def has_work(self) -> bool:
+        """Tell whether any completion is running or waiting to run."""
+        return bool(self._running or self._waiting)
+
+    def add(self, new: Sequence[Completion], released: Sequence[Completion]) -> None:
+        """Queue new completions, and note the finished ones whose nodes no later completion will need."""
+        self._released += released
+        # A conversation's next turn goes to the front of the queue, while its history is still in the cache.
+        histories = {each.tokens[:-1] for each in released} if new and self._waiting else set()
+        lengths = set(map(len, histories))
+        for completion in sorted(new, key=lambda each: each.request.prompt):  # so that neighbours share most
+            is_next_turn = any(completion.request.prompt[:length] in histories for length in lengths)
+            (self._waiting.appendleft if is_next_turn else self._waiting.append)(completion)
+
+    def step(self) -> list[Completion]:
+        """Admit waiting completions, decode the running ones a little further, and return those that have ended."""
+        if not self._try_to_advance():  # outside the handler, where the traceback has let go of its tensors
+            self._start_over()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _try_to_advance(self) -> bool:
+        try:
+            self._advance()
+        except Exception as error:
+            if self._batch_size == 1 or not self._policy.backend.is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _clear(self) -> None:
+        self._tree, self._states = PrefixTree(self._policy.backend.page_size), self._runner.new_states()
         self._running: list[_Sequence] = []
-        self._paused: dict[Completion, list[int]] = {}  # finished, but held in case a next turn continues them
-        self._last_prompt: list[int] = []  # held, so that it outlives its answers until the next is in
-        self._runs: list[Run] = []  # nodes that await a forward pass
+        self._held: dict[Completion, int] = {}  # the last nodes of ended completions, which a next turn may continue
+        self._last_prompt: tuple[tuple[int, ...], NDArray[np.int64]] | None = None  # held until the next is admitted
+        self._in_flight: tuple[Burst, dict[_Sequence, Run]] | None = None  # queued on the device, and not yet read
+        self._runs: list[Run] = []  # with the next two, the input of the coming forward pass
         self._tokens: list[int] = []
         self._images: list[Image] = []
 
-    def run(self, feed: Feed, drawer: Drawer) -> None:
-        patience = LONGEST_PATIENCE
-        while True:
-            new, ended = feed.take(patience)
-            # In sorted order, a prompt shares most with the one just before it.
-            self._waiting += sorted(new, key=lambda completion: completion.request.prompt)
-            if not self._running and not self._waiting:
-                return
-            start = time.perf_counter()
-            self._admit()
-            for completion in ended:  # only now, when the turns that continue them hold their nodes
-                self._release(self._paused.pop(completion))
-            if new:  # neighbours are decoded together, and should have much in common
-                self._running.sort(key=lambda sequence: sequence.completion.request.prompt)
-            self._draw(drawer)
-            patience = min(LONGEST_PATIENCE, PATIENCE * (time.perf_counter() - start))
-            self._pause_finished(feed)
-            for sequence in self._running:
-                run = sequence.extend(self._tree, token := sequence.completion.answer[-1:])
-                self._queue(self._states.step(run) if self._states else run, token)
+    def _start_over(self) -> None:
+        """Recover from a lack of memory: pause all running completions, free everything, and halve the batch."""
+        if self._in_flight:
+            self._in_flight[0].read()
+        running = [sequence.completion for sequence in self._running]
+        self._ended += [each for each in running if each.stop and each not in self._ended]
+        self._waiting.extendleft(each for each in reversed(running) if not each.stop)
+        self._batch_size = max(1, (len(running) or self._batch_size) // 2)
+        self._clear()
+        self._runner.use_less_memory()
+        gc.collect()
+        self._policy.backend.release_memory()
+        log.warning(f"The device ran out of memory. Sampling goes on with {self._batch_size:,} answers at a time.")
+
+    def _advance(self) -> None:
+        if not self._tree.capacity:
+            self._runner.start(self._tree, self._states, self._batch_size)
+        self._admit()
+        while self._released:  # only now, when the turns that continue them hold their nodes
+            if (node := self._held.pop(self._released.pop(), None)) is not None:
+                self._release(node)
+        self._make_room()
+        if self._running and self._can_burst():
+            self._decode_burst()
+        elif self._in_flight:
+            self._collect()
+        elif self._running:
+            self._decode_token()
 
     def _admit(self) -> None:
-        """Fill the free places, and compute all new nodes: a prompt rides along with the decode step."""
+        """Start waiting completions while there is room, and compute all new nodes, those of the last step included."""
+        before = len(self._running)
         while self._waiting and len(self._running) < self._runner.most_sequences:
-            sequence = _Sequence(self._waiting.popleft(), self._policy)
-            request = sequence.completion.request
-            run = sequence.extend(self._tree, request.prompt)
-            if self._queue(self._states.admit(run) if self._states else run, request.prompt):
-                self._images += request.images
-            self._running.append(sequence)
-            held, _ = self._tree.extend(ROOT, request.prompt)
-            self._tree.release(self._last_prompt)
-            self._last_prompt = held
-            if len(self._tokens) >= PREFILL_TOKENS or len(self._running) == self._runner.most_sequences:
+            tokens = self._waiting[0].tokens
+            if not self._fits(HEADROOM, tokens):
+                if self._running:
+                    break
+                if self._free_idle_path():
+                    continue
+            self._running.append(sequence := _Sequence(self._waiting[0], self._policy))
+            self._waiting.popleft()
+            self._prefill(sequence, tokens)
+            if len(self._tokens) >= PREFILL_TOKENS:
                 self._compute()
+        if len(self._running) > before:  # neighbours are decoded together, and should have much in common
+            self._running.sort(key=lambda sequence: sequence.completion.request.prompt)
         self._compute()
 
-    def _draw(self, drawer: Drawer) -> None:
-        """The next tokens of each running sequence. For the first, those that are still the same share their logits."""
-        leaves: dict[int, int] = {}
-        rows = [leaves.setdefault(sequence.leaf, len(leaves)) for sequence in self._running]
-        completions, length = [sequence.completion for sequence in self._running], self._burst_length(drawer)
-        burst = Burst(drawer, completions, length, self._runner.logits(list(leaves)), rows)
-        if length == 1:
-            burst.finish()
+    def _prefill(self, sequence: _Sequence, tokens: tuple[int, ...]) -> None:
+        earlier = self._last_prompt
+        if earlier and earlier[0] == tokens:  # as within a group. This saves a walk down the tree
+            run = sequence.append(earlier[1], 0)
+            self._tree.hold(sequence.tip)
+        else:
+            run = sequence.append(*self._tree.extend(ROOT, tokens))
+            self._tree.hold(sequence.tip)
+            self._tree.release(int(earlier[1][-1]) if earlier else ROOT)
+            self._last_prompt = tokens, run.path
+        if self._queue(self._states.admit(run) if self._states else run, tokens):
+            self._images += sequence.completion.request.images
+
+    def _fits(self, growth: int, prompt: Sequence[int] = ()) -> bool:
+        """Tell whether the cache has room for a new sequence with `prompt`, and for all to grow by `growth`."""
+        tree, sequences = self._tree, len(self._running) + bool(prompt)
+        if self._states and self._states.demand + (PROMPT_STATES + 1) * bool(prompt) > self._runner.most_states:
+            return False
+        free = self._runner.most_nodes - tree.rows_in_use - sequences * tree.rows_for(growth)
+        return tree.rows_for(len(prompt)) <= free or tree.rows_for(len(prompt) - len(tree.match(ROOT, prompt))) <= free
+
+    def _make_room(self) -> None:
+        """If the cache cannot take the next burst, free idle paths and then pause the shortest answers."""
+        if self._fits(LONGEST_BURST):
             return
-        runs = [sequence.reserve(self._tree, length - 1) for sequence in self._running]
-        runs = [self._states.start_burst(run) for run in runs] if self._states else runs
-        self._runner.decode(runs, burst)
-        burst.finish()
-        for sequence, run in zip(self._running, runs, strict=True):
-            sequence.settle(self._tree, run)
+        while not self._fits(HEADROOM):
+            if self._free_idle_path():
+                continue
+            if len(self._running) <= 1:  # the last one may exceed the limit, since it cannot wait for anything
+                return
+            if self._in_flight:
+                self._collect()
+                continue
+            paused = min(reversed(self._running), key=lambda sequence: len(sequence.completion.answer))
+            self._running.remove(paused)
+            self._waiting.appendleft(paused.completion)
+            self._release(paused.tip)
+
+    def _free_idle_path(self) -> bool:
+        """Free one path that is kept only in case it is needed again, and tell whether there was any."""
+        if self._held:
+            self._release(self._held.popitem()[1])  # the latest, whose next turn is furthest away
+        elif self._last_prompt:
             if self._states:
-                self._states.end_burst(run, sequence.leaf)
+                self._states.release_prompt()
+                self._states.free_released()
+            self._tree.release(int(self._last_prompt[1][-1]))
+            self._last_prompt = None
+        else:
+            return False
+        return True
 
-    def _burst_length(self, drawer: Drawer) -> int:
-        """Answers that have gone on for long are likely to go on, so their bursts are longer."""
-        completions = [sequence.completion for sequence in self._running]
-        written, room = max(len(each.answer) for each in completions), max(each.room for each in completions)
-        # Only the host finds a stop string, and by then a state would have gone past it.
-        if room == 1 or (self._states and drawer.rules.strings) or not self._runner.can_burst(len(completions)):
-            return 1
-        length = min(LONGEST_BURST, max(SHORTEST_BURST, written // 2))
-        return room if room < length + SHORTEST_BURST else length
+    def _can_burst(self) -> bool:
+        # Only the host finds a stop string, and by then a recurrent state would have gone past it.
+        return not (self._states and self._drawer.rules.strings) and self._runner.can_burst(len(self._running))
 
-    def _pause_finished(self, feed: Feed) -> None:
+    def _decode_token(self) -> None:
+        """Draw one token for each running sequence. Those that are still the same share its forward pass."""
+        self._start_burst(self._running, 1, None).read()
+        self._retire()
+        for sequence in self._running:
+            token = sequence.completion.answer[-1:]
+            run = sequence.append(*self._tree.extend(sequence.tip, token))
+            self._queue(self._states.step(run) if self._states else run, token)
+
+    def _decode_burst(self) -> None:
+        """Queue the next burst on the device, and only then read the one before, so that the device never waits."""
+        earlier, earlier_runs = self._in_flight or (None, {})
+        unread = earlier.length if earlier else 0
+        rooms = {each: each.completion.room - unread * (each in earlier_runs) for each in self._running}
+        launched = None
+        if sequences := [sequence for sequence, room in rooms.items() if room > 0]:
+            # Answers that have gone on for long are likely to go on, so their bursts are longer.
+            written = max(len(sequence.completion.answer) for sequence in sequences)
+            length = min(max(SHORTEST_BURST, written // 8), LONGEST_BURST, max(rooms.values()))
+            burst = self._start_burst(sequences, length, earlier)
+            runs = [sequence.reserve(self._tree, length) for sequence in sequences]
+            runs = [self._states.start_burst(run) for run in runs] if self._states else runs
+            self._runner.decode(runs, burst)
+            launched = burst, dict(zip(sequences, runs, strict=True))
+        self._collect()
+        self._in_flight = launched if launched and any(not each.completion.stop for each in sequences) else None
+
+    def _start_burst(self, sequences: Sequence[_Sequence], length: int, earlier: Burst | None) -> Burst:
+        tips: dict[int, int] = {}  # sequences that are still the same share their logits
+        rows = [tips.setdefault(sequence.tip, len(tips)) for sequence in sequences]
+        completions = [sequence.completion for sequence in sequences]
+        return Burst(self._drawer, completions, length, self._runner.logits(list(tips)), rows, earlier)
+
+    def _collect(self) -> None:
+        """Read the burst in flight, if any, and put its tokens into the tree, where equal answers merge again."""
+        if not self._in_flight:
+            return
+        (burst, runs), self._in_flight = self._in_flight, None
+        runs = {sequence: run for sequence, run in runs.items() if not sequence.completion.stop}
+        burst.read()
+        for sequence, run in runs.items():
+            tip = sequence.tip
+            sequence.settle(self._tree)
+            if self._states:
+                self._states.end_burst(run, tip, sequence.tip)
+        if self._states:
+            self._states.free_released()
+        self._retire()
+
+    def _retire(self) -> None:
+        """Take the completions that have ended out of the batch."""
         for sequence in self._running:
             if (completion := sequence.completion).stop:
-                self._runner.finish((*completion.request.prompt, *completion.answer[:-1]), sequence.path)
-                self._paused[completion] = sequence.path.tolist()
-                feed.give(completion)
+                self._runner.remember(completion.tokens[:-1], sequence.path)
+                self._held[completion] = sequence.tip
+                self._ended.append(completion)
         self._running = [sequence for sequence in self._running if not sequence.completion.stop]
 
-    def _release(self, path: Sequence[int]) -> None:
+    def _release(self, node: int) -> None:
         if self._states:
-            self._states.release(path[-1])
-        self._tree.release(path)
+            self._states.release(node)
+            self._states.free_released()
+        self._tree.release(node)
 
     def _queue(self, run: Run, tokens: Sequence[int]) -> bool:
-        """Add a run that ends in these tokens to the coming pass. Returns whether any of them must be computed."""
+        """Add a run that ends in these tokens to the coming pass, and tell whether any of them must be computed."""
         if run.new_count:
             self._runs.append(run)
             self._tokens += tokens[-run.new_count :]
@@ -164,5 +306,5 @@ class Scheduler:
         if self._runs:
             self._runner.compute(self._runs, self._tokens, self._images)
         if self._states:
-            self._states.passed()
+            self._states.free_released()
         self._runs, self._tokens, self._images = [], [], []

@@ -1,7 +1,7 @@
-"""Which nodes of the sampler's tree have the recurrent layers' states kept, and in which slot.
+"""Decides which nodes of the sampler's tree keep the recurrent layers' states, and in which slots of the cache.
 
-A state can be thousands of times the size of a node's keys and values, so only leaves and forks have one. A path that
-goes on from any other node computes the nodes again from the nearest state above.
+A state can be thousands of times the size of a node's keys and values, so only leaves and forks keep one. A path that
+goes on from any other node computes its nodes again from the nearest state above.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ PROMPT_STATES = 3  # the most that are held for the prompts to come: a system me
 
 
 class StateSlots:
-    """A node has a slot while somebody holds it. The slot of a node that awaits a pass is filled by that pass."""
+    """Gives a slot to each node whose recurrent state is held. The pass that computes the node fills the slot."""
 
     def __init__(self) -> None:
         self.capacity = SPARE_SLOT + 1
@@ -21,13 +21,18 @@ class StateSlots:
         self._holders = Counter[int]()
         self._free: list[int] = []
         self._on_last_prompt: list[int] = []
-        # Of the coming pass: its nodes, the slots that it starts from, and those that are free once it has run.
+        # The nodes of the coming pass, the slots that it starts from, and those that are free once it has run.
         self._awaited: set[int] = set()
         self._read: set[int] = set()
         self._dropped: list[int] = []
 
+    @property
+    def demand(self) -> int:
+        """Count the slots that may be in use after the next token, which may fork sequences that share a state."""
+        return self.capacity - len(self._free) + sum(count for count in self._holders.values() if count > 1)
+
     def admit(self, run: Run) -> Run:
-        """Hold the end of a prompt. Returns the run that gives its state, which may start higher up than this one."""
+        """Hold the state at a prompt's end, and return the run that computes it, which may start above this one."""
         resumed, leaf = self._resumed(run), int(run.path[-1])
         self._hold(leaf)
         if resumed.source is not None:
@@ -38,13 +43,12 @@ class StateSlots:
         kept = forks[:1] + forks[1:][1 - PROMPT_STATES :]
         for node in kept:
             self._hold(node)
-        for node in self._on_last_prompt:
-            self.release(node)
+        self.release_prompt()
         self._on_last_prompt = kept
         return resumed
 
     def step(self, run: Run) -> Run:
-        """Pass a hold on from the node above the run's last one to that. Returns the run that gives its state."""
+        """Move a hold down one node to the end of a run, and return the run that computes the state there."""
         above, leaf = run.path[-2:].tolist()
         resumed = self._resumed(run)
         slot = self._take_over(above) if resumed.new_count else None
@@ -54,29 +58,36 @@ class StateSlots:
         return resumed
 
     def start_burst(self, run: Run) -> Run:
-        """The run with a slot of its own for all its new nodes. `end_burst` must follow."""
+        """Give a run of reserved nodes one slot for all of them, and hold that at its last node until `end_burst`."""
         above = int(run.path[run.start - 1])
         source = self._slots[above]
         if not run.new_count:
             return replace(run, source=source)
-        return replace(run, source=source, slots={int(run.path[run.start]): self._take_over(above)})
+        self._hold(int(run.path[-1]), slot := self._take_over(above))
+        return replace(run, source=source, slots={int(run.path[run.start]): slot})
 
-    def end_burst(self, run: Run, leaf: int) -> None:
-        """Pass the hold on to the node that the answer has reached."""
-        above = int(run.path[run.start - 1])
-        for slot in run.slots.values():
-            self._hold(leaf, slot)
-            if slot != run.source:
-                self.release(above)
+    def end_burst(self, run: Run, reserved_tip: int, tip: int) -> None:
+        """Move a sequence's hold to its true last node, which differs if it stopped early or met another path."""
+        if tip != reserved_tip:
+            del self._holders[reserved_tip]
+            self._hold(tip, self._slots.pop(reserved_tip))
+        if any(slot != run.source for slot in run.slots.values()):  # it forked, and the old state was kept till now
+            self.release(int(run.path[run.start - 1]))
 
     def release(self, node: int) -> None:
+        """End one hold on a node's state. After the last, `free_released` frees its slot."""
         self._holders[node] -= 1
         if not self._holders[node]:
             del self._holders[node]
             self._dropped.append(self._slots.pop(node))
 
-    def passed(self) -> None:
-        """The pass has run."""
+    def release_prompt(self) -> None:
+        """End the holds on the states along the latest prompt."""
+        while self._on_last_prompt:
+            self.release(self._on_last_prompt.pop())
+
+    def free_released(self) -> None:
+        """Make the released slots available again. Call this only when no planned forward pass has yet to read them."""
         self._free += self._dropped
         self._awaited, self._read, self._dropped = set(), set(), []
 
@@ -89,7 +100,7 @@ class StateSlots:
         return replace(run, start=start, source=source, slots=self._slots)
 
     def _take_over(self, node: int) -> int:
-        """A slot for what follows this node. If nobody else needs its state, that is its own, and the hold ends."""
+        """Return a slot for the state after a node: its own if nobody else needs it, ending the hold, or a new one."""
         if self._holders[node] == 1 and self._slots[node] not in self._read:
             del self._holders[node]
             return self._slots.pop(node)

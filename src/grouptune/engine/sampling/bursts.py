@@ -1,0 +1,113 @@
+"""Draws several tokens for each of many answers on the device, and hands them to the host in one copy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grouptune.backends.protocol import Draws
+from grouptune.core import interrupts
+from grouptune.engine.sampling.completions import Completion, StopRules
+from grouptune.engine.sampling.draws import Distribution, draw, draw_noise, token_ids
+from grouptune.models.policy import Policy
+from grouptune.models.vision.families import placeholders
+
+
+class Drawer:
+    """Holds the distribution and the stop rules with which one call of a sampler draws its tokens."""
+
+    def __init__(self, policy: Policy, how: Distribution, rules: StopRules, weights_version: int) -> None:
+        self.backend, self.rules, self.weights_version = policy.backend, rules, weights_version
+        self.how = replace(how, banned=placeholders(policy.model.config))
+
+    def advance(self, completions: Sequence[Completion], logits: Tensor, rows: Sequence[int]) -> None:
+        """Add one token to each completion, drawing that of completion i from logits[rows[i]]."""
+        Burst(self, completions, 1, logits, rows).read()
+
+
+class Burst:
+    """Keeps the next `length` tokens of some completions on the device until all of them are drawn.
+
+    The first token of completion i is drawn at once from logits[rows[i]], and `draw` is called for each later one.
+    A burst may continue an `earlier` one that the host has not read yet.
+    """
+
+    _download: Callable[[], NDArray[Any]]
+
+    def __init__(
+        self,
+        drawer: Drawer,
+        completions: Sequence[Completion],
+        length: int,
+        logits: Tensor,
+        rows: Sequence[int],
+        earlier: "Burst | None" = None,
+    ) -> None:
+        interrupts.check()
+        self._drawer, self._completions, self.length = drawer, completions, length
+        backend, unread = drawer.backend, earlier.length if earlier else 0
+        places = {completion: place for place, completion in enumerate(earlier._completions)} if earlier else {}
+        columns = [
+            (row, each.request.key, len(each.answer) + unread * (each in places), places.get(each, -1))
+            for row, each in zip(rows, completions, strict=True)
+        ]
+        row_ids, keys, positions, earlier_rows = backend.upload(np.array(columns, dtype=np.int64).T.copy())
+        steps = torch.arange(length, device=logits.device)[:, None]
+        self._noise = draw_noise(keys, positions + steps, logits.shape[1])  # [length, completions, numbers]
+        self._seen = backend.upload(_seen_ids(completions)) if drawer.how.repetition_penalty != 1 else None
+        self._unread = None  # [completions, tokens]: those of the earlier burst, or -1 for a completion that it lacks
+        if earlier:
+            self._unread = earlier._tokens[earlier_rows].masked_fill_(earlier_rows[:, None] < 0, -1)
+        if self._seen is not None and self._unread is not None:
+            self._seen = torch.cat([self._seen, self._unread.where(self._unread >= 0, self._seen[:, :1])], dim=1)
+        self._draws: list[Draws] = []
+        self.draw(logits, row_ids)
+
+    @property
+    def latest(self) -> Tensor:
+        """Return the token that each completion drew last."""
+        return self._draws[-1].tokens
+
+    def draw(self, logits: Tensor, rows: Tensor) -> None:
+        """Draw one more token for each completion. After the last, start copying all of them to the host."""
+        drawer = self._drawer
+        self._draws.append(draw(drawer.backend, logits, rows, self._noise[len(self._draws)], drawer.how, self._seen))
+        if len(self._draws) == self.length:
+            self._tokens, logprobs, entropies = (torch.stack(part, dim=1) for part in zip(*self._draws, strict=True))
+            # Ids are exact in fp32, so one copy carries all three.
+            self._download = drawer.backend.download(torch.stack([self._tokens.float(), logprobs, entropies]))
+        elif self._seen is not None:
+            self._seen = torch.cat([self._seen, self.latest[:, None]], dim=1)
+
+    def drew_stop_token(self) -> Tensor:
+        """Tell for each completion whether its latest token is a stop token, without waiting for the device.
+
+        After a burst's first draw, the tokens of the earlier burst count too.
+        """
+        tokens = self.latest[:, None]
+        if len(self._draws) == 1 and self._unread is not None:
+            tokens = torch.cat([self._unread, tokens], dim=1)
+        stops = token_ids(tuple(self._drawer.rules.ids), tokens.device)
+        return (tokens[..., None] == stops).flatten(1).any(1)
+
+    def read(self) -> None:
+        """Wait until the tokens have reached the host, and add them to the completions that have not ended."""
+        drawn = self._download()
+        rows = zip(self._completions, drawn[0].astype(np.int64).tolist(), *drawn[1:].tolist(), strict=True)
+        for completion, tokens, logprobs, entropies in rows:
+            if not completion.stop:
+                completion.weights_version = self._drawer.weights_version
+                completion.extend(tokens, logprobs, entropies, self._drawer.rules)
+
+
+def _seen_ids(completions: Sequence[Completion]) -> NDArray[np.int64]:
+    """Return a row for each completion with the distinct text ids of its prompt and answer, repeated to fill it."""
+    of_prompt = cache(lambda prompt: {token for token in prompt if token >= 0})
+    seen = [np.fromiter(of_prompt(each.request.prompt).union(each.answer), np.int64) for each in completions]
+    width = max(map(len, seen))
+    return np.stack([np.resize(ids, width) for ids in seen])
