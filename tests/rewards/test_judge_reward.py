@@ -10,7 +10,7 @@ from tiny_rewards import answers, runner_on, scores
 
 import grouptune
 from grouptune.core.errors import InputError, TrainingError
-from grouptune.rewards.builtin.judge_prompts import read_score
+from grouptune.rewards.builtin.judge import read_score
 from tests.training.test_training import contents
 
 pytest.importorskip("openai")
@@ -37,6 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
         self.end_headers()
+        for _ in range(judge.spaces * (answer == "slow")):
+            self.wfile.write(b" ")
+            time.sleep(0.1)
         self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *_):
@@ -55,6 +58,7 @@ class Judge(ThreadingHTTPServer):
         self.requests, self.lock, self.open, self.most_open = [], threading.Lock(), 0, 0
         self.fault = lambda number, answer: None  # or a status, or another reply
         self.keys = {"base_url": f"http://127.0.0.1:{self.server_port}/v1", "model": "a/b/c", "rubric": "Be {brief}."}
+        self.keys["max_outage"], self.spaces = 0, 0
 
     def runner(self, rows=({},), **keys):
         return runner_on(rows, "judge", **self.keys | keys)
@@ -65,7 +69,6 @@ class Judge(ThreadingHTTPServer):
 
 @pytest.fixture
 def judge(monkeypatch):
-    monkeypatch.setattr("grouptune.rewards.runner.OUTAGE_PAUSES", (0, 0))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with Judge() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -125,13 +128,21 @@ def test_only_a_score_at_the_end_counts(reply, expected):
 def test_an_answer_that_is_always_refused_costs_only_itself(judge, fault, calls):
     judge.fault = lambda _, answer: answer == "b" and fault
     assert judge.runner().score(answers(*"abc")).failed[:, 0].tolist() == [False, True, False]
-    assert len(judge.requests) == 2 + calls
+    assert len(judge.requests) == 2 + calls + 1  # and one to see that the judge still works
+
+
+def test_a_judge_that_drips_spaces_is_timed_out_and_asked_again(judge):
+    judge.spaces = 100
+    result = judge.runner(timeout=2, retries=1).score(answers("a", "slow"))
+    assert result.failed[:, 0].tolist() == [False, True]
+    assert "timed out" in result.context.columns["judge"][1]
+    assert sum("slow" in request["messages"][1]["content"] for request in judge.requests) == 2
 
 
 def test_many_refused_answers_in_a_row_are_no_outage(judge):
     judge.fault = lambda _, answer: answer.isdigit() and 500
-    result = judge.runner(retries=0, concurrency=1).score(answers(*"a123456bc"))
-    assert result.failed[:, 0].tolist() == [text.isdigit() for text in "a123456bc"]
+    result = judge.runner(retries=0, concurrency=1).score(answers(*"a123456789bc"))
+    assert result.failed[:, 0].tolist() == [text.isdigit() for text in "a123456789bc"]
 
 
 @pytest.mark.parametrize(("status", "new"), [(503, 100), (400, 100), (503, 1)])

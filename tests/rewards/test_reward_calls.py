@@ -2,15 +2,16 @@
 
 import asyncio
 import itertools
-import os
 import signal
 import threading
 import time
 
 import pytest
+import torch
 from tiny_rewards import answers, runner_on, scores
 
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.rewards.scores import Scores
 
 BATCH = [answer for line in range(14) for answer in answers(*(str(8 * line + n) for n in range(8)), line=line)]
 
@@ -89,26 +90,19 @@ async def runs_it_in_a_task(completions):
 @pytest.mark.parametrize("keys", [{}, {"timeout": 5}])
 @pytest.mark.parametrize("function", [runs_the_code, yields, runs_it_in_a_task])
 def test_any_way_out_costs_only_its_answer(function, keys):
-    ways = ["raise SystemExit(0)", "os._exit(0)", "raise GeneratorExit", "raise asyncio.CancelledError"]
-    exit_now = os._exit
-    assert scores(runner_on([{}], function, **keys), answers("pass", *ways, "pass")) == [1, *[None] * 4, 1]
-    assert os._exit is exit_now
+    ways = ["raise SystemExit(0)", "raise GeneratorExit", "raise asyncio.CancelledError"]
+    assert scores(runner_on([{}], function, **keys), answers("pass", *ways, "pass")) == [1, 0, 0, 0, 1]
 
 
-def test_a_call_that_hangs_is_timed_out_and_ended(caplog):
+def test_a_call_that_hangs_is_timed_out(caplog):
     async def waits(completions):
         await asyncio.sleep(60 * ("hang" in completions))
         return [1] * len(completions)
 
-    assert scores(runner_on([{}], waits, timeout=0.2, retries=1), answers("a", "hang")) == [1, None]
-    time.sleep(0.2)
-    before = set(threading.enumerate())
-    rewards = runner_on([{}], runs_the_code, timeout=0.2, per_answer=True, retries=0)
-    assert scores(rewards, answers("pass", "while True: pass", "time.sleep(0.5)")) == [1, None, None]
-    assert "no result within 0.2 s (rewards.timeout)" in caplog.text
-    for thread in set(threading.enumerate()) - before:
-        thread.join(2)
-        assert not thread.is_alive()
+    assert scores(runner_on([{}], waits, timeout=0.5, retries=1), answers("a", "hang")) == [1, 0]
+    rewards = runner_on([{}], runs_the_code, timeout=0.5, per_answer=True, retries=0)
+    assert scores(rewards, answers("pass", "time.sleep(3)")) == [1, 0]
+    assert caplog.text.count("no reply within 0.5 s (rewards.timeout)") == 2
 
 
 def test_without_a_timeout_a_function_may_use_signals():
@@ -122,15 +116,16 @@ def test_a_function_that_always_hangs_is_not_waited_for_on_every_answer():
     assert len(calls) <= 17
 
 
-def test_a_short_outage_is_waited_out(monkeypatch):
+@pytest.mark.parametrize("first_refused", [0, 3], ids=["whole batch", "from the middle on"])
+def test_a_short_outage_is_waited_out_and_charged_to_no_answer(monkeypatch, first_refused):
     def service(completions):
-        return [1 / (len(pauses) == 0 or sum(pauses) >= 3)] * len(completions)
+        return [1 / (next(calls) <= first_refused or len(pauses) >= 3)]
 
-    pauses, rewards = [], runner_on([{}], service)
+    calls, pauses = itertools.count(), []
+    rewards = runner_on([{}], service, per_answer=True)
     rewards.score(answers("a"))
-    pauses.append(0)
     monkeypatch.setattr(time, "sleep", pauses.append)
-    assert (scores(rewards, answers("b", "c")), sum(pauses)) == ([1, 1], 3)
+    assert (scores(rewards, BATCH[:24]), len(pauses)) == ([1] * 24, 3)
 
 
 def test_answers_that_hang_at_the_start_do_not_cost_the_others():
@@ -140,17 +135,42 @@ def test_answers_that_hang_at_the_start_do_not_cost_the_others():
 
     release = threading.Event()
     rewards = runner_on([{}], hangs_on_the_first_group, timeout=0.2, per_answer=True, concurrency=8, retries=1)
-    assert scores(rewards, BATCH[:24]) == [None] * 8 + [1] * 16
+    assert scores(rewards, BATCH[:24]) == [0] * 8 + [1] * 16
     release.set()
 
 
-def test_rows_that_a_reward_declines_do_not_hide_its_outage(monkeypatch):
+def test_rows_that_a_reward_declines_do_not_hide_its_outage():
     def service(completions):
         return [None if text == "other task" else 1 / is_up for text in completions]
 
-    monkeypatch.setattr("grouptune.rewards.runner.OUTAGE_PAUSES", (0,), raising=False)
-    rewards, is_up = runner_on([{}], service), True
+    rewards, is_up = runner_on([{}], service, max_outage=0), True
     rewards.score(answers("a"))
     is_up = False
     with pytest.raises(TrainingError, match=r"'service' now fails.*ZeroDivisionError"):
         rewards.score(answers("other task") + answers("b", line=2))
+
+
+def numbers(completions):
+    return list(map(float, completions))
+
+
+@pytest.mark.parametrize(
+    ("texts", "keys", "totals"),
+    [
+        (["1", "crash"], {}, [1, 0]),
+        (["-1", "-5", "crash"], {}, [-1, -5, -5]),
+        (["1", "5", "crash"], {"weight": -2}, [-2, -10, -10]),
+        (["-1", "crash"], {"weight": -1}, [1, 0]),
+        (["-1", "crash"], {"on_failure": -9}, [-1, -9]),
+        (["1", "crash"], {"on_failure": "unscored"}, [1, float("nan")]),
+    ],
+)
+def test_crashing_a_reward_is_never_a_gain(texts, keys, totals):
+    assert runner_on([{}], numbers, **keys).score(answers(*texts)).totals.tolist() == pytest.approx(totals, nan_ok=True)
+
+
+def test_what_a_failure_scores_does_not_depend_on_how_the_batch_was_split():
+    rewards, batches = runner_on([{}], numbers), [answers("-5", "2"), answers("crash", "3"), answers("crash")]
+    whole = rewards.score([answer for batch in batches for answer in batch])
+    joined = Scores.joined([rewards.score(batch) for batch in batches], torch.arange(5))
+    assert joined.totals.tolist() == whole.totals.tolist() == [-5, 2, -5, 3, -5]

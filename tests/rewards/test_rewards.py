@@ -135,14 +135,14 @@ def test_a_reward_that_raises_costs_only_its_answer_and_is_shown_once(caplog):
         return [1 / int(text) for text in completions]
 
     rewards, batch = runner(inverse), answers("1", "2") + answers("0", "4", line=8)
-    assert scores(rewards, batch) == [1, 0.5, None, 0.25]
+    assert scores(rewards, batch) == [1, 0.5, 0, 0.25]
     assert rewards.score(batch).failed[:, 0].tolist() == [False, False, True, False]
     assert caplog.text.count("ZeroDivisionError") == 1
     assert "'inverse' raised on an answer to rows.jsonl, line 8" in caplog.text
 
 
 def test_a_reward_that_always_raises_stops_the_run():
-    new, proven = (runner(lambda completions: [1 / int(completions[0])]) for _ in range(2))
+    new, proven = (runner(lambda completions: [1 / int(completions[0])], max_outage=0) for _ in range(2))
     for text in "100":
         proven.score(answers(text))
     for rewards in (new, proven):

@@ -16,6 +16,7 @@ import grouptune
 from grouptune.commands import app
 from grouptune.core.episodes import Stop
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.core.state import TrainerState
 from grouptune.engine.sampling.runner import ModelRunner
 
 JOINT = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -218,12 +219,57 @@ def test_a_fault_costs_one_episode_which_is_counted_and_closed(tmp_path, model_f
     kind = type("Faulty", (Echo,), {method: faulty, "close": lambda self: closed.append(self)})
     source = recipe(tmp_path, model_folder, {"use": kind, "timeout": 0.5}, objective={"beta": 0.1, "loss": "grpo"})
     row = grouptune.train(source, "run.steps=1").log_history[0]
-    assert (row["environment/errors"], row["frac_unscored"], row[f"stops/{stop}"]) == (1, 1 / 8, 1 / 8)
+    unscored = method == "reset"  # in which the policy has no part
+    assert (row["environment/errors"], row["frac_unscored"], row[f"stops/{stop}"]) == (1, unscored / 8, 1 / 8)
     assert row["grad_norm"] > 0
     assert len(set(closed)) == len(closed) == 8
     answers = [answer for group in saved(tmp_path) for answer in group["answers"]]
-    assert row["reward"] == pytest.approx(sum(answer["reward"] or 0 for answer in answers) / 7)
+    assert row["reward"] == pytest.approx(sum(answer["reward"] or 0 for answer in answers) / (8 - unscored))
     assert ("must be text" if method == "reset" and fault.startswith("gives") else words) in caplog.text
+
+
+class Fragile:
+    """Pays `pay` for one turn, but raises on it at odd seeds."""
+
+    def __init__(self, pay):
+        self.pay = pay
+
+    def reset(self, seed, row):
+        self.seed = seed
+        return "Go."
+
+    def step(self, text):
+        return "", {"won": self.pay(self.seed) / (self.seed % 2 == 0)}, True
+
+
+@pytest.mark.parametrize(
+    ("pay", "keys", "mean"),
+    [
+        (lambda seed: 1, {}, 0.5),
+        (lambda seed: -3 if seed == 18 else -1, {}, (-9 - 11 * 3) / 20),
+        (lambda seed: 1, {"on_failure": "unscored"}, 1),
+    ],
+    ids=["wins", "costs", "opted out"],
+)
+def test_held_out_episodes_that_raise_count_as_the_worst(tmp_path, model_folder, pay, keys, mean):
+    environment = {"use": Fragile, "kwargs": {"pay": pay}, "eval_episodes": 20, **keys}
+    stage = Stage(recipe(tmp_path, model_folder, environment), "sampling.batch_size=8")
+    metrics = stage.job.method.evaluate(stage.engine, TrainerState()).metrics
+    assert (metrics["reward"], metrics["rewards/won/mean"]) == pytest.approx((mean, mean))
+    assert metrics["environment/errors"] == 10
+
+
+def test_the_turns_that_crash_an_environment_are_discouraged(tmp_path, model_folder):
+    class Costly(Echo):
+        def step(self, text):
+            self.turns += 1
+            return "More.", -1 / (self.turns == 1 or next(numbers) > 0) - 1e-3 * sum(text.encode()), self.turns == 3
+
+    numbers = itertools.count()
+    batch = Stage(recipe(tmp_path, model_folder, Costly), "run.prompts_per_step=1").collect()
+    [crashed] = [place for place, episode in enumerate(batch.episodes) if episode.stop is Stop.ERROR]
+    assert batch.advantages[crashed] == batch.advantages.min() < 0
+    assert batch.episodes[crashed].loss_positions
 
 
 def test_odd_observations_and_a_part_with_a_taken_name_lose_nothing(tmp_path, model_folder):

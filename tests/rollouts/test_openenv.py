@@ -123,7 +123,9 @@ def test_training_survives_a_restart_and_stops_at_a_long_outage(tmp_path, model_
     source = recipe(tmp_path, model_folder, server.environment(max_outage=20), rewards=[{"use": count}])
     try:
         history = grouptune.train(source, "run.steps=4").log_history
-        with pytest.raises(TrainingError, match=r"unavailable for \d s: Failed to connect.*\nStep 5 is saved"):
+        with pytest.raises(
+            TrainingError, match=r"did not recover in \d s. Unavailable: Failed to connect.*\nStep 5 is saved"
+        ):
             grouptune.train(source, "run.steps=9", "environment.max_outage=1")
     finally:
         server.stop()

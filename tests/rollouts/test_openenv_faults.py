@@ -93,7 +93,7 @@ def small(folder, model, address, **environment):
 )
 def test_a_servers_own_validation_error_is_its_failure(tmp_path, model_folder, address, monkeypatch, action, cause):
     script(monkeypatch, json.dumps(action))
-    with pytest.raises(TrainingError, match=f"failed in every episode.*{cause}"):
+    with pytest.raises(TrainingError, match=f"failed on every episode.*{cause}"):
         Stage(small(tmp_path, model_folder, address)).collect()
 
 

@@ -1,29 +1,31 @@
-"""Users' own functions, with TRL's reward signature."""
+"""Adapt users' own functions, which have TRL's reward signature, to the interface of a reward."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from difflib import get_close_matches
 from typing import Any
 
 from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError, suggestion
-from grouptune.rewards.calls import QUICK_RETRIES, Plan, listed
-from grouptune.rewards.protocol import Context
+from grouptune.rewards.calls import QUICK_RETRIES, as_list
+from grouptune.rewards.protocol import Context, Reward
 from grouptune.rewards.settings import RewardSettings
-from grouptune.usercode.calling import finished
-from grouptune.usercode.threads import within
+from grouptune.usercode.threads import Caller, TimeLimit, finished
 
 PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 KEYS = ("options", "timeout", "retries", "per_answer", "concurrency")  # of its [[rewards]] table
 
 
-class FunctionReward:
+class FunctionReward(Reward):
+    """Call a user's function with the arguments that it names. Refuse at once one that names an unknown argument."""
+
     def __init__(
         self, function: Callable[..., Any], name: str, columns: Collection[str], settings: RewardSettings
     ) -> None:
         self._function, self._options, self._timeout = function, settings.options, settings.time_limit(None)
-        retries = QUICK_RETRIES if settings.retries is None else settings.retries
-        self.plan = Plan(settings.per_answer, settings.concurrency or 1, retries)
+        self.retries = QUICK_RETRIES if settings.retries is None else settings.retries
+        self.per_answer, self.concurrency = settings.per_answer, settings.concurrency or 1
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -67,7 +69,9 @@ class FunctionReward:
         arguments |= self._options
         if (seconds := self._timeout) is None:  # in this thread, where a function may use signals
             return finished(self._function(**arguments))
-        return within(seconds, lambda: listed(finished(self._function(**arguments), seconds + 0.1)))
+        limit = TimeLimit(seconds, "rewards.timeout")
+        with closing(Caller(limit)) as caller:
+            return caller.start(lambda: as_list(finished(self._function(**arguments), limit))).result()
 
 
 def _completion(answer: Answer) -> str | Chat:

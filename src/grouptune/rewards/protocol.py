@@ -1,11 +1,11 @@
-"""The interface of a reward, and the registration of built-in ones."""
+"""The base class of rewards, what they are given, and the register of built-in ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from grouptune.core.episodes import Answer, Row
-from grouptune.rewards.settings import RewardSettings
+from grouptune.rewards.settings import MAX_OUTAGE, OnFailure, RewardSettings
 
 
 @dataclass(frozen=True)
@@ -13,13 +13,34 @@ class Context:
     """The trainer state that a reward may read, and the metrics and extra columns that it may log to."""
 
     trainer_state: Any = None
-    metrics: dict[str, list[float]] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # the log gets the mean of each
     columns: dict[str, list[Any]] = field(default_factory=dict)  # one value for each answer
+    counts: dict[str, list[float]] = field(default_factory=dict)  # the log gets each sum, as rewards/NAME/KEY
+    is_probe: bool = False  # the call only tests whether the reward still works, so it must use no cache
 
 
-class Reward(Protocol):
+class Reward:
+    """The base class of all rewards. A subclass scores answers, and its attributes say how it is to be called."""
+
+    weight = 1.0
+    on_failure: OnFailure = "worst"
+    max_outage = MAX_OUTAGE
+    retries = 0
+    per_answer = False  # each call gets one answer, and not the whole batch
+    concurrency = 1  # calls at once
+    is_async = False  # it mostly waits, so other rewards may run meanwhile
+
     def __call__(self, answers: Sequence[Answer], context: Context) -> Any:
-        """For each answer a number, None where the reward does not apply, or the exception that it failed with."""
+        """Return for each answer a number, None where the reward does not apply, or the exception it failed with."""
+        raise NotImplementedError
+
+    def call_key(self, answer: Answer) -> Hashable:
+        """Return a key that is equal for answers that must get the same score, so that one call can serve them all."""
+        return id(answer) if answer.conversation else (answer.prompt.place, answer.text, answer.episode.tokens)
+
+    def earned_before_failure(self, answer: Answer) -> float:
+        """Return what this reward had paid an episode by the time that its environment failed."""
+        return 0.0
 
 
 class Rows(Protocol):
@@ -31,7 +52,7 @@ class Rows(Protocol):
     def __iter__(self) -> Iterator[Row]: ...
 
     def place(self, index: int) -> str:
-        """Where a row is, for messages."""
+        """Return a row's file and line, for messages."""
 
     def require(self, column: str, purpose: str) -> None:
         """Raise InputError if no row has this column."""
@@ -47,7 +68,7 @@ class SequenceScorer(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """The arguments for constructing a built-in reward."""
+    """Everything that a built-in reward is constructed from: its settings, its name in the log and the run's rows."""
 
     settings: RewardSettings
     name: str
@@ -56,18 +77,15 @@ class Setup:
     load_model: Callable[[str], SequenceScorer] | None = None  # for the reward `model`: this package loads none itself
 
 
-Maker = Callable[[Setup], Reward]
-BUILT_IN: dict[str, tuple[Maker, tuple[str, ...]]] = {}
+Factory = TypeVar("Factory", bound=Callable[[Setup], Reward])
+BUILT_IN: dict[str, tuple[Callable[[Setup], Reward], tuple[str, ...]]] = {}
 
 
-def built_in(name: str, *keys: str) -> Callable[[Maker], Maker]:
-    """Decorator that registers a built-in reward's factory, from any module of this package.
+def built_in(name: str, *keys: str) -> Callable[[Factory], Factory]:
+    """Register a class or function as the built-in reward `name`, which reads `keys` from its [[rewards]] table."""
 
-    `keys` are the keys that the reward reads from its [[rewards]] table.
-    """
+    def register(factory: Factory) -> Factory:
+        BUILT_IN[name] = factory, keys
+        return factory
 
-    def offer(make: Maker) -> Maker:
-        BUILT_IN[name] = make, keys
-        return make
-
-    return offer
+    return register

@@ -1,4 +1,4 @@
-"""A recipe's [[rewards]] -> named rewards."""
+"""Check a recipe's [[rewards]] tables, and build the named rewards that they describe."""
 
 import importlib
 import pkgutil
@@ -18,6 +18,7 @@ for _module in pkgutil.iter_modules(builtin.__path__):
 
 
 def check_reward(reward: RewardSettings) -> None:
+    """Raise InputError if a [[rewards]] table names an unknown reward, or has a key that its reward does not read."""
     use = reward.use
     if isinstance(use, str) and ".py:" not in use and use not in BUILT_IN:
         raise InputError(
@@ -38,7 +39,7 @@ def check_reward(reward: RewardSettings) -> None:
 
 
 def reward_names(settings: Sequence[RewardSettings]) -> list[str]:
-    """Each reward's name in the log. Namesakes are numbered."""
+    """Return the name under which each reward is logged. A name that is taken gets a number."""
     names: list[str] = []
     for reward in settings:
         use, copy = reward.use, 1
@@ -58,6 +59,7 @@ def build_rewards(
     importer: Importer | None = None,
     load_model: Callable[[str], SequenceScorer] | None = None,
 ) -> dict[str, Reward]:
+    """Build the rewards by name, and check that the gold values in `tables` suit them."""
     rewards: dict[str, Reward] = {}
     importer = importer or Importer()
     for name, reward in zip(reward_names(settings), settings, strict=True):
@@ -69,4 +71,6 @@ def build_rewards(
         else:
             make, _ = BUILT_IN[use]
             rewards[name] = make(Setup(reward, name, tables, max_tokens, load_model))
+        built = rewards[name]
+        built.weight, built.on_failure, built.max_outage = reward.weight, reward.on_failure, reward.max_outage
     return rewards

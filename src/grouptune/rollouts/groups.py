@@ -10,13 +10,13 @@ from torch import Tensor
 from grouptune.core.episodes import Answer, Episode
 from grouptune.core.samples import SHOWN_GROUPS, SavedGroup
 from grouptune.rewards.protocol import Context
-from grouptune.rewards.runner import Scores
+from grouptune.rewards.scores import Scores
 
 
 @dataclass(frozen=True)
 class Group:
     episodes: Sequence[Episode]
-    rewards: Tensor  # [answers, functions]; all NaN for an answer on which one of them raised
+    rewards: Tensor  # [answers, functions]; all NaN for an answer whose failure stays unscored
     saved: SavedGroup
     worker: int  # that sampled it
 
@@ -47,16 +47,20 @@ def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
     by_answer = torch.arange(len(answers)).view(len(groups), -1)[order].flatten()
     groups = [groups[index] for index in order]
     groups[SHOWN_GROUPS:] = [replace(group, saved=replace(group.saved, images=[])) for group in groups[SHOWN_GROUPS:]]
-    context = Context()
-    for name, values in (item for part in parts for item in part.scores.context.metrics.items()):
-        context.metrics.setdefault(name, []).extend(values)
-    rewards, failed = zip(*((part.scores.values, part.scores.failed) for part in parts), strict=True)
-    return Rollout(
-        groups,
-        [answers[index] for index in by_answer.tolist()],
-        Scores(torch.cat(rewards)[by_answer], torch.cat(failed)[by_answer], context),
-        torch.cat([part.totals for part in parts])[order],
+    scores = Scores.joined([part.scores for part in parts], by_answer)  # which may change what a failure scores
+    totals = scores.totals.view(len(groups), -1)
+    by_group = zip(
+        groups, *(each.split(totals.shape[1]) for each in (scores.usable, scores.values)), totals, strict=True
     )
+    return Rollout([_rescored(*each) for each in by_group], [answers[i] for i in by_answer.tolist()], scores, totals)
+
+
+def _rescored(group: Group, usable: Tensor, values: Tensor, totals: Tensor) -> Group:
+    answers = [
+        replace(answer, reward=total, rewards=dict(zip(answer.rewards, own, strict=True)))
+        for answer, own, total in zip(group.saved.answers, values.tolist(), totals.tolist(), strict=True)
+    ]
+    return replace(group, rewards=usable, saved=replace(group.saved, answers=answers))
 
 
 def _for_other_ranks(answer: Answer) -> Answer:

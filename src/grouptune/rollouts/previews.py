@@ -17,7 +17,7 @@ from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shorte
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
-from grouptune.rewards.runner import Scores
+from grouptune.rewards.scores import Scores
 
 LONGEST_SIDE = 256
 GOLD_NAME = re.compile(

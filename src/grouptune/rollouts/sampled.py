@@ -3,7 +3,6 @@
 import copy
 import inspect
 import itertools
-import math
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -23,17 +22,15 @@ from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution, random_key
 from grouptune.engine.sampling.protocol import Sampler, sample
-from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.methods.protocol import Ranks, Stopwatch
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.protocol import Context
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rollouts.custom import read_rollouts
 from grouptune.rollouts.environments.pool import Pool
-from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD
+from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD, EnvironmentReward
 from grouptune.rollouts.environments.runner import EnvironmentRunner
 from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.groups import Group, Rollout, joined
@@ -60,14 +57,13 @@ class Rollouts:
                 raise InputError("rollout_func cannot be combined with tools, environment_factory or images")
         load = partial(RewardModel.load, device=choose_device(recipe.model.device))
         self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer, load)
-        weights = [reward.weight for reward in recipe.rewards]
         if environment and environment.use and not isinstance(environment.use, Pool):
             if TOTAL_REWARD in self.rewards:
                 raise InputError(
                     f"a reward is named {TOTAL_REWARD!r}, as the environment's own is; give it another name"
                 )
-            self.rewards[TOTAL_REWARD], weights = _earned, [*weights, 1.0]
-        self.reward_weights = torch.tensor(weights, dtype=torch.float64)
+            self.rewards[TOTAL_REWARD] = EnvironmentReward(environment.on_failure)
+        self.reward_weights = torch.tensor([each.weight for each in self.rewards.values()], dtype=torch.float64)
         names = self.rewards.keys() - {TOTAL_REWARD}
         self._environment_runner = environment and EnvironmentRunner(
             environment, recipe.sampling, info, codec, self._text, importer, names, workers.count > 1
@@ -154,7 +150,7 @@ class Rollouts:
         with watch.stage("reward"):
             scores = self._runner.score(answers, state)
 
-        totals = weighted_total(scores.usable, self.reward_weights)
+        totals = scores.totals
         saved = saved_groups(rows, answers, self.rewards, scores, totals)
         episodes = [
             [answer.episode for answer in answers[start : start + size]] for start in range(0, len(answers), size)
@@ -226,8 +222,3 @@ class Rollouts:
             for turn_end in self._codec.stop_strings:
                 text = text.removesuffix(turn_end)
         return text.removesuffix(self._codec.turn_ends.before_stop)
-
-
-def _earned(answers: Sequence[Answer], context: Context) -> list[float]:
-    """The reward that an environment gave."""
-    return [math.fsum(answer.conversation.parts.values()) for answer in answers if answer.conversation]

@@ -1,34 +1,28 @@
-"""Import users' files and run their functions and coroutines, so that these cannot end the process."""
+"""Import users' files, and call their functions so that a failure or `sys.exit()` becomes an ordinary exception."""
 
-import asyncio
 import importlib.util
 import os
 import sys
-import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from grouptune.core import interrupts
 from grouptune.core.errors import InputError, first_line, suggestion
 
 T = TypeVar("T")
 
-_running: list[int] = []  # the process id, once for each call of `contained` that has not returned
-_running_lock = threading.Lock()
-
 
 class Importer:
-    """Executes each file once, so that a reward and an environment in one file share its state."""
+    """Find callables named as "file.py:name". Each file runs once, so a reward and an environment can share state."""
 
     def __init__(self) -> None:
         self._modules: dict[str, ModuleType] = {}
 
     def find(self, source: str, kind: str = "function") -> Callable[..., Any]:
-        """The callable that `source`, of the form "file.py:name", refers to. `kind` names it in the error message."""
+        """Return the callable that "file.py:name" refers to, or raise InputError, which calls it a `kind`."""
         file, _, name = source.rpartition(":")
         if file not in self._modules:
             self._modules[file] = _import_file(Path(file))
@@ -39,78 +33,18 @@ class Importer:
 
 
 class Aborted(RuntimeError):
-    """User code tried to exit, or raised something else that is not an Exception."""
+    """User code raised SystemExit, or something else that `except Exception` would not catch."""
 
 
 def contained(function: Callable[[], T]) -> T:
-    """Call user code. Whatever it raises, and sys.exit() or os._exit() as in code that a model wrote, is an Exception.
-
-    Only a real interrupt passes through.
-    """
+    """Call user code, and turn `sys.exit()` and the like into the exception Aborted. A real Ctrl-C passes through."""
+    process = os.getpid()  # a process that the code forks must be able to exit
     try:
-        with _running_lock:
-            _running.append(os.getpid())
-            os._exit = _refuse_exit
         return function()
     except BaseException as error:
-        if isinstance(error, Exception) or interrupts.is_from_signal(error) or os.getpid() not in _running:
+        if isinstance(error, Exception) or interrupts.is_from_signal(error) or os.getpid() != process:
             raise
         raise Aborted(f"it raised {error!r}") from error
-    finally:
-        with _running_lock:
-            del _running[-1:]
-            os._exit = _refuse_exit if _running else interrupts.exit_now
-
-
-def _refuse_exit(status: int) -> NoReturn:
-    if os.getpid() in _running:  # a forked process ends with this call, and must
-        raise SystemExit(f"os._exit({status})")
-    interrupts.exit_now(status)
-
-
-class CoroutineTimeout(TimeoutError):
-    """A coroutine was cancelled at its time limit, as opposed to raising a TimeoutError of its own."""
-
-
-def finished(result: Any, timeout: float | None = None) -> Any:
-    """`result` itself or, if it is awaitable, its value once run. Raises CoroutineTimeout after `timeout` seconds."""
-    if not isinstance(result, Awaitable):
-        return result
-    future = asyncio.run_coroutine_threadsafe(_await_guarded(result, timeout), _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after an interrupt
-
-
-async def _await_guarded(result: Awaitable[Any], timeout: float | None) -> Any:
-    try:
-        async with asyncio.timeout(timeout) as limit:
-            return await result
-    except TimeoutError:
-        if limit.expired():
-            raise CoroutineTimeout from None
-        raise
-    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would not pass these to the waiting thread
-        raise Aborted(f"it raised {error!r}") from error
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The event loop that all users' coroutines share.
-
-    It has its own thread, because a notebook runs its own loop, and is never closed, because users' clients bind to
-    it.
-    """
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a coroutine started, which has it too
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -1,38 +1,102 @@
-"""Threads for rewards. They are daemons, because Python joins a pool's threads at exit, and a call may never return."""
+"""Run user code in threads and on an event loop, with time limits.
 
-import ctypes
+Python cannot end a thread, so a call that hangs is left behind. All threads here are daemons for that reason: those
+of a ThreadPoolExecutor would be joined at exit.
+"""
+
+import asyncio
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, as_completed, wait
-from functools import partial
-from typing import TypeVar
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
-from grouptune.usercode.calling import contained
+from grouptune.usercode.calling import Aborted, contained
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class CallTimeout(TimeoutError):
-    """A reward's call took longer than the recipe allows."""
+    """A call reached the recipe's time limit, as opposed to raising a TimeoutError of its own."""
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    """The seconds that one call may take, and the recipe key that sets them."""
+
+    seconds: float
+    key: str
+
+    def error(self) -> CallTimeout:
+        return CallTimeout(f"no reply within {self.seconds:g} s ({self.key})")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of user code that has been started, and the time by which it must end."""
+
+    future: Future[Any]
+    deadline: float  # on the monotonic clock
+    limit: TimeLimit
+
+    def result(self) -> Any:
+        """Wait for the call and return its result. Raise its exception, or CallTimeout at the deadline."""
+        if not wait([self.future], max(0.0, self.deadline - time.monotonic())).done:
+            raise self.limit.error()
+        return self.future.result()
+
+
+class Caller:
+    """Run a series of calls, plain or async, on one thread, since objects such as SQLite connections are bound to one.
+
+    With `threaded` false, plain functions run in the caller's own thread, and only coroutines have the time limit.
+    """
+
+    def __init__(self, limit: TimeLimit, threaded: bool = True) -> None:
+        self._limit, self._threaded = limit, threaded
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._latest: Future[Any] | None = None
+
+    def start(self, function: Callable[[], Any]) -> Call:
+        """Start a call without waiting for its result."""
+        if self._latest is None or not self._latest.done():  # the thread of a call that hangs is replaced
+            self.close()
+            self._jobs = SimpleQueue()
+            in_background(partial(_serve, self._jobs))
+        if not self._threaded:
+            _settle(direct := Future[Any](), partial(contained, function))
+            function = direct.result
+        self._latest = Future()
+        self._jobs.put(partial(_settle, self._latest, partial(contained, lambda: finished(function(), self._limit))))
+        return Call(self._latest, time.monotonic() + self._limit.seconds, self._limit)
+
+    def close(self) -> None:
+        """Let the thread end once its last call has returned."""
+        self._jobs.put(None)
 
 
 def in_background(work: Callable[[], R]) -> Future[R]:
-    return _start(work)[0]
+    """Start `work` in a new thread, which uses the same GPU as the calling thread, and return its future."""
+    future, torch = Future[R](), sys.modules.get("torch")
+    device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
 
+    def run() -> R:
+        if torch and device is not None:  # a new thread would use GPU 0
+            torch.cuda.set_device(device)
+        return work()
 
-def within(seconds: float, work: Callable[[], R]) -> R:
-    """The result of user code, which runs in another thread. Raises CallTimeout if it does not come in time."""
-    future, thread = _start(partial(contained, work))  # also once it has been left behind
-    if not wait([future], seconds).done:
-        # This takes effect at the thread's next line of Python. An endless loop would slow the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-        raise CallTimeout(f"no result within {seconds:g} s (rewards.timeout)")
-    return future.result()
+    threading.Thread(target=_settle, args=(future, run, BaseException), daemon=True).start()
+    return future
 
 
 def map_concurrently(function: Callable[[T], R], items: Sequence[T], concurrency: int) -> list[R]:
-    """`function` of each item, in order. After an error or an interrupt, no further call is begun."""
+    """Apply `function` to the items in several threads, and return the results in order. An error stops new calls."""
     if concurrency == 1:
         return list(map(function, items))
     waiting, results, stopped = iter(range(len(items))), dict[int, R](), threading.Event()
@@ -49,16 +113,56 @@ def map_concurrently(function: Callable[[T], R], items: Sequence[T], concurrency
     return [results[index] for index in range(len(items))]
 
 
-def _start(work: Callable[[], R]) -> tuple[Future[R], threading.Thread]:
-    future = Future[R]()
+def finished(result: Any, limit: TimeLimit | None = None) -> Any:
+    """Return a function's result, after awaiting it if the function was async. At `limit` it is cancelled."""
+    if not isinstance(result, Awaitable):
+        return result
+    future = asyncio.run_coroutine_threadsafe(_awaited(result, limit), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after an interrupt
+
+
+async def _awaited(result: Awaitable[Any], limit: TimeLimit | None) -> Any:
+    try:
+        async with asyncio.timeout(limit.seconds if limit else None) as timeout:
+            return await result
+    except TimeoutError:
+        if limit and timeout.expired():
+            raise limit.error() from None
+        raise
+    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would not pass these to the waiting thread
+        raise Aborted(f"it raised {error!r}") from error
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop that all users' coroutines share.
+
+    It has its own thread, because a notebook already runs a loop. It is never closed, because clients bind to it.
+    """
+    loop = asyncio.new_event_loop()
 
     def run() -> None:
-        try:
-            result = work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a coroutine started, which gets it too
+                loop.run_forever()
 
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    return future, thread
+    in_background(run)
+    return loop
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+
+
+def _settle(future: Future[R], work: Callable[[], R], caught: type[BaseException] = Exception) -> None:
+    """Run `work`, and store its result or its exception in `future`."""
+    try:
+        result = work()
+    except caught as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Answer, Conversation, Stop
 from grouptune.core.state import Metrics
-from grouptune.rewards.runner import Scores
+from grouptune.rewards.scores import Scores
 from grouptune.rollouts.environments.protocol import TOTAL_REWARD
 from grouptune.rollouts.groups import Rollout
 
@@ -44,7 +44,7 @@ def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
         return metrics
     metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
     for part in _parts(whole):
-        values = [conversation.parts.get(part, 0.0) for conversation in whole]
+        values = [value for value in _part_values(answers, part) if not math.isnan(value)]
         metrics[f"rewards/{part}/mean"] = fmean(values)
         metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan
     return metrics | _tool_metrics(whole)
@@ -69,13 +69,21 @@ def _tool_metrics(conversations: Sequence[Conversation]) -> Metrics:
 
 def part_errors(rollout: Rollout) -> Metrics:
     """The standard error of each part of an environment's reward."""
-    played = [None if answer.has_failed else answer.conversation for answer in rollout.answers]
     errors = {}
-    for part in _parts([conversation for conversation in played if conversation]):
-        values = [conversation.parts.get(part, 0.0) if conversation else math.nan for conversation in played]
-        by_group = torch.tensor(values, dtype=torch.float64).view_as(rollout.totals)
+    for part in _parts([a.conversation for a in rollout.answers if a.conversation and not a.has_failed]):
+        by_group = torch.tensor(_part_values(rollout.answers, part), dtype=torch.float64).view_as(rollout.totals)
         errors[f"rewards/{part}/stderr"] = _standard_error(by_group)
     return errors
+
+
+def _part_values(answers: Sequence[Answer], part: str) -> list[float]:
+    """Return one part of each episode's reward. A failed episode gets the worst, or NaN if it stays unscored."""
+    values = [answer.conversation.parts.get(part, 0.0) if answer.conversation else 0.0 for answer in answers]
+    worst = min(0.0, *values)
+    return [
+        value if not answer.has_failed else worst if answer.episode.loss_positions else math.nan
+        for answer, value in zip(answers, values, strict=True)
+    ]
 
 
 def _parts(conversations: Sequence[Conversation]) -> list[str]:

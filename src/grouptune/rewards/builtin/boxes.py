@@ -11,7 +11,7 @@ from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
-class BoxReward:
+class BoxReward(Reward):
     """Base class of the rewards that compare predicted and gold boxes. Rows without gold boxes are left unscored."""
 
     def __init__(self, tag: str) -> None:

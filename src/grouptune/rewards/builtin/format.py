@@ -10,7 +10,7 @@ from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 REASONING_BLOCK = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
-class FormatReward:
+class FormatReward(Reward):
     """1 if the answer is one non-empty block for each tag, in order, with only white space around them.
 
     The chat template's own reasoning block counts as <think>. If the tags do not ask for it, it may come before them.

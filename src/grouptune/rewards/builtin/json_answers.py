@@ -15,7 +15,7 @@ from grouptune.rewards.builtin.json_schemas import schema_test
 from grouptune.rewards.builtin.label import comparable
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, is_empty
-from grouptune.rewards.protocol import Context, Setup, built_in
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 FENCE = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL | re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
@@ -23,7 +23,7 @@ Document = dict[str, Any] | list[Any]
 
 
 @built_in("json", "fields", "column", "schema", "tag", "exact")
-class JsonReward:
+class JsonReward(Reward):
     """0 unless the final answer is JSON that fits the schema, and then the share of the gold fields that are right."""
 
     def __init__(self, setup: Setup) -> None:

@@ -1,4 +1,4 @@
-"""A recipe's JSON Schema -> a function that says whether a value fits it. Nothing is ever fetched."""
+"""Read and check a recipe's JSON Schema. Nothing that it refers to is ever fetched."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -16,11 +16,11 @@ MAX_SCHEMA_BYTES = 10_000_000
 
 
 def schema_test(source: str | Mapping[str, Any], reward: str) -> Callable[[Any], bool]:
-    """`source` is the schema, or the path of its file."""
+    """Return a function that tells whether a value fits a JSON Schema, which is given as a table or a file's path."""
     place = source if isinstance(source, str) else f"the schema of the reward {reward!r}"
     registry: Registry[Any] = Registry()  # jsonschema's own would download what a $ref names
     try:
-        schema = _read(Path(source)) if isinstance(source, str) else source
+        schema = read_json_file(source) if isinstance(source, str) else source
         Draft202012Validator({"type": "object", "properties": {"$schema": {"type": "string"}}}).validate(schema)
         kind = validators.validator_for(schema, Draft202012Validator)
         kind.check_schema(schema)
@@ -40,7 +40,9 @@ def schema_test(source: str | Mapping[str, Any], reward: str) -> Callable[[Any],
     return kind(schema, registry=registry, format_checker=kind.FORMAT_CHECKER).is_valid
 
 
-def _read(path: Path) -> Any:
+def read_json_file(file: str) -> Any:
+    """Return the JSON value in a schema's file, or raise InputError with the reason why it cannot be read."""
+    path = Path(file)
     try:
         if path.stat().st_size > MAX_SCHEMA_BYTES:
             raise InputError(f"{path}: a schema may have up to 10 MB")
@@ -54,7 +56,7 @@ def _read(path: Path) -> Any:
 
 
 def _resolve_references(resource: Resource[Any], resolver: Any, seen: set[int]) -> None:
-    """Raise Unresolvable now, and not at the first answer that reaches the reference."""
+    """Look up every `$ref` in a schema, so that a broken one is found before any answer reaches it."""
     if not isinstance(resource.contents, Mapping) or id(resource.contents) in seen:
         return
     seen.add(id(resource.contents))

@@ -16,7 +16,7 @@ NUMBER = re.compile(r"-?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|0)(?:\.[
 ANY_DIGITS = r"-?\.?[0-9]+(?:[.,][0-9]+)*"
 
 
-class LabelReward:
+class LabelReward(Reward):
     """1 if the final answer names the row's label and no other. With `exact`, it must be nothing else."""
 
     def __init__(self, column: str, labels: Iterable[Any], tag: str = "answer", exact: bool = False) -> None:

@@ -13,7 +13,7 @@ def overlong_penalty(length: int, free: int, limit: int) -> float:
     return -1.0 if length >= limit else (free - length) / (limit - free)
 
 
-class LengthReward:
+class LengthReward(Reward):
     def __init__(self, free: int, limit: int) -> None:
         self._free, self._limit = free, limit
 

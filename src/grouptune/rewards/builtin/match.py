@@ -11,7 +11,7 @@ from grouptune.core.episodes import Answer, Row
 from grouptune.core.errors import InputError
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import Context, Setup, built_in
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -46,7 +46,7 @@ COMPARISONS: dict[str, Callable[[str, str], float]] = {
 
 
 @built_in("match", "column", "compare", "pattern", "tag", "timeout")
-class MatchReward:
+class MatchReward(Reward):
     """Compares the final answer, or the part of it that a pattern picks out, with the row's gold text."""
 
     def __init__(self, setup: Setup) -> None:

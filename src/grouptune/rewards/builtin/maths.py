@@ -36,7 +36,7 @@ def _gold_text(gold: object) -> str:
     return format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)  # 1e-05 would read as e - 5
 
 
-class MathReward:
+class MathReward(Reward):
     """1 if the final answer equals the row's gold answer, as math-verify judges."""
 
     def __init__(self, name: str, column: str, tag: str, seconds: float) -> None:

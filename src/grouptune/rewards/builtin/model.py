@@ -6,11 +6,11 @@ from typing import Any
 
 from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
-from grouptune.rewards.protocol import Context, Setup, built_in
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
 
 @built_in("model", "model")
-class ModelReward:
+class ModelReward(Reward):
     """Scores each prompt and answer with a reward model, rendered as they were when that model was trained."""
 
     def __init__(self, setup: Setup) -> None:

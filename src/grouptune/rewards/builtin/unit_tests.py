@@ -18,10 +18,9 @@ from pathlib import Path
 
 from grouptune.core.episodes import Answer, Row
 from grouptune.core.errors import InputError
-from grouptune.rewards.calls import Plan
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import Context, Setup, built_in
+from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 from grouptune.usercode.threads import map_concurrently
 
 WORKER = Path(__file__).with_name("unit_tests_worker.py")
@@ -52,10 +51,8 @@ class Verdict:
 
 
 @built_in("tests", "column", "tag", "exact", "timeout", "memory_mb", "concurrency")
-class TestsReward:
+class TestsReward(Reward):
     """The share of the row's tests that the answer's code passes."""
-
-    plan = Plan(retries=0)
 
     def __init__(self, setup: Setup) -> None:
         if os.name != "posix":

@@ -15,7 +15,6 @@ from grouptune.core.redaction import redacted
 from grouptune.data.chat.messages import read_chat
 from grouptune.data.layouts.template import Template
 from grouptune.recipe.settings import Recipe
-from grouptune.rollouts.environments.caller import Caller
 from grouptune.rollouts.environments.protocol import (
     TOTAL_REWARD,
     Unavailable,
@@ -24,8 +23,9 @@ from grouptune.rollouts.environments.protocol import (
     read_step,
 )
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
-from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, toolbox_of
+from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, tools_of
 from grouptune.usercode.calling import Importer
+from grouptune.usercode.threads import Caller, CallTimeout
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class HandPlay:
         importer = Importer()
         self._make = environment_factory(self._settings, importer, cache(log.warning))
         self._tools = find_tools(self._settings, importer)
-        self._caller = Caller(self._settings.timeout, self._settings.threads)
+        self._caller = Caller(self._settings.time_limit, self._settings.threads)
         self._parts: dict[str, float] = {}
 
     def play(self, seed: int, row: Row, turns: Iterator[str]) -> None:
@@ -46,7 +46,7 @@ class HandPlay:
         try:
             environment = self._make and self._call(self._make)
             seen = self._call(partial(environment.reset, seed, dict(row))) if self._make else None
-            toolbox = toolbox_of(environment, self._tools)
+            toolbox = Toolbox(tools_of(environment, self._tools))
             self._show_messages(self._opening(row, [] if seen is None else read_observation(seen)))
             for schema in toolbox.schemas:
                 self._show(f"You can call {_signature(schema['function'])}")
@@ -57,12 +57,14 @@ class HandPlay:
             raise TrainingError(f"The environment is unavailable: {first_line(error)}") from error
         except Exception as error:
             trace = redacted("".join(traceback.format_exception(error)).rstrip())
-            raise TrainingError(f"The environment failed, so training would not score this episode.\n{trace}") from None
+            raise TrainingError(
+                f"The environment failed, so training would count this episode as an error.\n{trace}"
+            ) from None
         finally:
             if close := getattr(environment, "close", None):
                 with suppress(Exception):  # which would hide the episode's own failure
                     self._call(close)
-            self._caller.end()
+            self._caller.close()
         self._show(f"Ended by {ending}." + (f" Total {_describe(self._parts)}" if self._parts else ""))
         if self._recipe.rewards:
             self._show("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
@@ -88,18 +90,13 @@ class HandPlay:
     def _use_tool(self, toolbox: Toolbox, call: Any) -> Any:
         try:
             return self._call(partial(toolbox.run, call))
-        except TrainingError:
+        except CallTimeout:
             raise
         except Exception as error:  # as in training, it is the call's result
             return error
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        future = self._caller.call(function).future
-        try:
-            future.exception(self._settings.timeout)
-        except TimeoutError:
-            raise TrainingError(f"No reply within {self._settings.timeout:g} s (environment.timeout)") from None
-        return future.result()
+        return self._caller.start(function).result()
 
     def _opening(self, row: Row, observation: Chat) -> Chat:
         """As in training: `data.prompt` and the observation, or with neither the row's own prompt."""

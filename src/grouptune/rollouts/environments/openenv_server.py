@@ -10,7 +10,7 @@ from openenv.core.env_server.types import Action, Observation, State
 
 from grouptune.rollouts.environments.openenv_client import PARTS_KEY
 from grouptune.rollouts.environments.protocol import TOTAL_REWARD, read_observation, read_step
-from grouptune.usercode.calling import finished
+from grouptune.usercode.threads import finished
 
 
 class TextAction(Action):

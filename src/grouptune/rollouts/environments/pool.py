@@ -6,7 +6,7 @@ from typing import Any
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError, suggestion
-from grouptune.usercode.calling import finished
+from grouptune.usercode.threads import finished
 
 Factory = Callable[[], Any]
 

@@ -1,12 +1,14 @@
-"""What an environment is, and the checks on what it returns."""
+"""The interface of an environment, and the checks on what it returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from grouptune.core.episodes import Chat, Row
+from grouptune.core.episodes import Answer, Chat, Row
+from grouptune.rewards.protocol import Context, Reward
+from grouptune.rewards.settings import OnFailure
 
 TOTAL_REWARD = "environment"  # the name of the summed reward in the log
 FIRST_TRAINING_SEED = 1_000_000  # those below are kept for evaluation
@@ -23,21 +25,37 @@ class Environment(Protocol):
 
 
 class Unavailable(ConnectionError):
-    """Raised by `reset` when the server is full or down. The episode has not begun, so it can wait and retry."""
+    """An environment's server is full or down at `reset`. The episode has not begun, so it can wait and retry."""
 
     def __init__(self, message: str, is_full: bool = False) -> None:
         super().__init__(message)
         self.is_full = is_full
 
 
+class EnvironmentReward(Reward):
+    """Pay each episode the sum of the rewards that its environment gave it, step by step."""
+
+    def __init__(self, on_failure: OnFailure) -> None:
+        self.on_failure = on_failure
+
+    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float]:
+        return list(map(self.earned_before_failure, answers))
+
+    def earned_before_failure(self, answer: Answer) -> float:
+        return math.fsum(answer.conversation.parts.values()) if answer.conversation else 0.0
+
+
 @dataclass(frozen=True)
 class Step:
+    """An environment's reply to one turn of the policy."""
+
     observation: Observation
     reward: Mapping[str, float]  # by part; a bare number is under TOTAL_REWARD
     done: bool
 
 
 def read_step(result: Any) -> Step:
+    """Check what an environment's `step` returned, and raise TypeError if it is malformed."""
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise TypeError(f"step must return (observation, reward, done), not {result!r:.80}")
     observation, reward, done = result
@@ -50,6 +68,7 @@ def read_step(result: Any) -> Step:
 
 
 def read_observation(observation: Any) -> Chat:
+    """Convert an environment's observation to chat messages, or raise TypeError if it is malformed."""
     if isinstance(observation, str):
         observation = {"role": "user", "content": observation}
     messages = [observation] if isinstance(observation, Mapping) else observation
@@ -61,14 +80,14 @@ def read_observation(observation: Any) -> Chat:
 
 
 def final_observation(observation: Any) -> Chat:
-    """The last observation as messages. A malformed one gives [], not an error, since the policy never reads it."""
+    """Convert an episode's last observation to messages. A malformed one is dropped, as the policy never reads it."""
     with suppress(TypeError, ValueError):
         return read_observation(observation or None)
     return []
 
 
 def replace_surrogates(text: str) -> str:
-    """`text` with "?" for each lone surrogate, which cannot be tokenized. Cut or wrongly decoded output has them."""
+    """Replace each lone surrogate with "?". Cut or wrongly decoded output has them, and they cannot be tokenized."""
     return text.encode(errors="replace").decode()
 
 

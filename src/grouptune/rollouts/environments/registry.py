@@ -1,4 +1,4 @@
-"""A recipe's [environment] -> its tools, and a factory for its instances."""
+"""Import the tools and the environment that a recipe names."""
 
 import inspect
 from collections.abc import Callable
@@ -6,22 +6,32 @@ from typing import Any
 
 from grouptune.core.errors import InputError, suggestion
 from grouptune.core.fields import callable_name, is_address
+from grouptune.rewards.builtin.json_schemas import read_json_file
 from grouptune.rollouts.environments.consulting import Consulting
 from grouptune.rollouts.environments.openenv_client import Server, require_openenv
-from grouptune.rollouts.environments.settings import EnvironmentSettings
+from grouptune.rollouts.environments.settings import EnvironmentSettings, ToolSettings
+from grouptune.rollouts.environments.tools import Tool
 from grouptune.usercode.calling import Importer
 
 BUILT_IN = {"consulting": Consulting}
 
 
-def find_tools(settings: EnvironmentSettings, importer: Importer) -> list[Callable[..., Any]]:
-    return [importer.find(tool) if isinstance(tool, str) else tool for tool in settings.tools]
+def find_tools(settings: EnvironmentSettings, importer: Importer) -> list[Tool]:
+    """Import the recipe's tools. One that has a schema of its own is returned as a dict of `use` and `schema`."""
+
+    def find(tool: Any) -> Any:
+        if not isinstance(tool, ToolSettings):
+            return importer.find(tool) if isinstance(tool, str) else tool
+        schema = read_json_file(tool.given_schema) if isinstance(tool.given_schema, str) else tool.given_schema
+        return {"use": find(tool.use), "schema": schema}
+
+    return list(map(find, settings.tools))
 
 
 def environment_factory(
     settings: EnvironmentSettings, importer: Importer, warn_once: Callable[[str], None]
 ) -> Callable[[], Any] | None:
-    """None if the recipe has tools alone."""
+    """Return a function that makes a new environment for each episode, or None if the recipe has only tools."""
     if (use := settings.use) is None:
         return None
     if is_address(use):
@@ -39,7 +49,7 @@ def environment_factory(
 
 
 def _own_copy(value: Any) -> Any:
-    """So that an episode which changes a list or a dict changes no other's. Objects, such as clients, are shared."""
+    """Copy nested lists and dicts, so that no episode changes another's. Objects such as clients stay shared."""
     if type(value) is dict:
         return {key: _own_copy(item) for key, item in value.items()}
     return [_own_copy(item) for item in value] if type(value) is list else value

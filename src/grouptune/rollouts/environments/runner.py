@@ -1,6 +1,5 @@
 """A recipe's [environment] -> played episodes."""
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +15,6 @@ from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
 from grouptune.rollouts.environments.schedule import Schedule
 from grouptune.rollouts.environments.settings import EnvironmentSettings
-from grouptune.rollouts.environments.tools import Toolbox
 from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.usercode.calling import Importer
@@ -33,11 +31,10 @@ class EnvironmentRunner:
         importer: Importer,
         reward_names: Collection[str],
         tolerate_first_failure: bool,
-        runs_last_calls: bool = False,
     ) -> None:
         tools = find_tools(settings, importer)
         reader = cache(partial(CallReader, codec, info.family, settings.response_template))
-        if Toolbox(tools):  # refuse before the weights are loaded
+        if tools:  # refuse before the weights are loaded
             reader()
         health = Health(settings.max_outage, tolerate_first_failure)
         make = environment_factory(settings, importer, health.warn_once)
@@ -52,7 +49,6 @@ class EnvironmentRunner:
             info.context_length,
             health,
             reward_names,
-            runs_last_calls,
         )
 
     def play(
@@ -62,11 +58,11 @@ class EnvironmentRunner:
         while True:
             if isinstance(rules.make, Pool):
                 rules.make.free_all()
-            began, plays = time.monotonic(), [[EpisodeRunner(rules, start) for start in group] for group in groups]
+            plays = [[EpisodeRunner(rules, start) for start in group] for group in groups]
             with closing(Schedule((play.script() for group in plays for play in group), most_open)) as schedule:
                 sample(schedule)
             answers = [[play.answer() for play in group] for group in plays]
-            if health.accepts([answer for group in answers for answer in group], began):
+            if health.accepts([answer for group in answers for answer in group]):
                 break
         if any(len({answer.prompt.tokens for answer in group} - {()}) > 1 for group in answers):
             health.warn_once(

@@ -9,7 +9,7 @@ from typing import Any
 
 from grouptune.core import interrupts
 from grouptune.engine.sampling.completions import Completion, Request
-from grouptune.rollouts.environments.caller import Call
+from grouptune.usercode.threads import Call
 
 MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
 
@@ -65,7 +65,7 @@ class Schedule:
         for script, call in list(self._calling.items()):
             if call.future.done() or now >= call.deadline:
                 del self._calling[script]
-                error = call.future.exception() if call.future.done() else TimeoutError()
+                error = call.future.exception() if call.future.done() else call.limit.error()
                 self._resume(script, None if error else call.future.result(), error)
         for script in [script for script, until in self._sleeping.items() if now >= until]:
             del self._sleeping[script]

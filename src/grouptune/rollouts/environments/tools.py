@@ -1,4 +1,4 @@
-"""Python functions as tools, through transformers' schemas."""
+"""Describe Python functions to a model as tools, and run the calls that it writes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,17 +9,30 @@ from grouptune.core.errors import InputError, first_line
 from grouptune.core.fields import callable_name
 from grouptune.rollouts.environments.protocol import replace_surrogates
 
-Tool = Callable[..., Any]
+Tool = Callable[..., Any] | Mapping[str, Any]  # a function, or {"use": function, "schema": schema}
 Message = dict[str, Any]
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        self.schemas = [_schema(tool) for tool in tools]
-        self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, tools, strict=True)}
+    """The tools that one episode may call, with the schemas that its prompt shows.
+
+    A tool's schema is the row's, if that has one of its name, or else the one that it was given with, or else one made
+    from its docstring. `as_trl` keeps the "return" key of such a schema, as TRL does.
+    """
+
+    def __init__(self, tools: Sequence[Tool], row_schemas: Sequence[Any] = (), as_trl: bool = False) -> None:
+        of_row = {} if as_trl else {name_of(schema): schema for schema in map(_with_type, row_schemas)}
+        self.schemas: list[dict[str, Any]] = []
+        self._tools: dict[str, Callable[..., Any]] = {}
+        for tool in tools:
+            function, given = _function_and_schema(tool)
+            name = name_of(given) if given else callable_name(function)
+            schema = of_row.get(name) or given or _schema_from_docstring(function, as_trl)
+            if name_of(schema) in self._tools:
+                raise InputError(f"two tools have one name, {name_of(schema)!r}")
+            self._tools[name_of(schema)] = function
+            self.schemas.append(schema)
         self.names = tuple(self._tools)
-        if len(self._tools) < len(tools):
-            raise InputError(f"two tools have one name, among {', '.join(map(callable_name, tools))}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._tools
@@ -37,31 +50,51 @@ class Toolbox:
         return self._tools[name_of(call)](**arguments)
 
 
-def toolbox_of(environment: Any, shared: Sequence[Tool], may_be_empty: bool = False) -> Toolbox:
-    """The `shared` tools, and those of an environment that has been reset."""
+def tools_of(environment: Any, shared: Sequence[Tool], may_be_empty: bool = False) -> list[Tool]:
+    """Return the recipe's tools, which are `shared`, followed by those of an environment that has been reset."""
     if not isinstance(own := getattr(environment, "tools", ()), list | tuple):
         raise InputError(f"the environment's 'tools' must be a list of functions, not {own!r:.60}")
     if not (shared or own or hasattr(environment, "step") or may_be_empty):
         raise InputError(f"the environment {type(environment).__name__} has no step method, and no tools")
-    return Toolbox([*shared, *own])
+    return [*shared, *own]
 
 
 def name_of(call: Any) -> str:
+    """Return the name of the function in a tool call or a tool's schema, or "unknown" if it has none."""
     function = call.get("function") if isinstance(call, Mapping) else None
     return str(function.get("name", "unknown")) if isinstance(function, Mapping) else "unknown"
 
 
 def reply(name: str, result: Any) -> Message:
-    """The tool message for a result or an exception, worded as in TRL so that a policy works in both."""
+    """Return the tool message for a result or an exception, worded as in TRL so that a policy works in both."""
     content = {"error": str(result) or type(result).__name__} if isinstance(result, Exception) else result
     return {"role": "tool", "name": name, "content": replace_surrogates(str(content))}
 
 
-def _schema(tool: Tool) -> dict[str, Any]:
+def _function_and_schema(tool: Tool) -> tuple[Callable[..., Any], dict[str, Any] | None]:
+    if callable(tool):
+        return tool, None
+    if not isinstance(tool, Mapping) or not callable(tool.get("use")):
+        raise InputError(f"a tool must be a function, or a dict with the keys 'use' and 'schema', not {tool!r:.60}")
+    given = _with_type(tool["schema"]) if isinstance(tool.get("schema"), Mapping) else {}
+    if not isinstance(given.get("function"), Mapping) or not isinstance(given["function"].get("name"), str):
+        raise InputError(f"the schema of the tool {callable_name(tool['use'])} needs 'name' and 'parameters'")
+    return tool["use"], given
+
+
+def _with_type(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Wrap a bare schema as {"type": "function", "function": ...}, the form that chat templates expect."""
+    return dict(schema) if "function" in schema else {"type": "function", "function": dict(schema)}
+
+
+def _schema_from_docstring(tool: Callable[..., Any], keeps_return: bool) -> dict[str, Any]:
     try:
-        return get_json_schema(tool)
+        schema = get_json_schema(tool)
     except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError, TypeError) as error:
         raise InputError(
-            f"the tool {callable_name(tool)} needs type hints, and a docstring with an 'Args:' section: "
-            + first_line(error)
+            f"the tool {callable_name(tool)} needs type hints and a docstring with an 'Args:' section, or a schema of "
+            f"its own: {first_line(error)}"
         ) from None
+    if not keeps_return:  # no server sends this key, so the model would not see it once deployed
+        schema["function"].pop("return", None)
+    return schema

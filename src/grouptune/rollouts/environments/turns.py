@@ -16,7 +16,6 @@ from grouptune.data.chat.turn_separators import turn_separator_ids
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
-from grouptune.rollouts.environments.caller import Call, Caller
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment
 from grouptune.rollouts.environments.protocol import (
@@ -28,8 +27,8 @@ from grouptune.rollouts.environments.protocol import (
 )
 from grouptune.rollouts.environments.schedule import Script
 from grouptune.rollouts.environments.settings import EnvironmentSettings
-from grouptune.rollouts.environments.tools import Tool, Toolbox, name_of, reply, toolbox_of
-from grouptune.usercode.calling import CoroutineTimeout, finished
+from grouptune.rollouts.environments.tools import Tool, Toolbox, name_of, reply, tools_of
+from grouptune.usercode.threads import Call, Caller, CallTimeout, finished
 
 Steps = Generator[Request | Call | float, Any, Any]
 
@@ -48,7 +47,6 @@ class EpisodeConfig:
     context_length: int | None
     health: Health
     reward_names: Collection[str]  # which a part of the environment's reward must not take
-    runs_last_calls: bool  # those of the turn that `max_turns` makes the last
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class _EnvironmentFailure(Exception):
 class EpisodeRunner:
     def __init__(self, rules: EpisodeConfig, start: EpisodeSpec) -> None:
         self._rules, self._start = rules, start
-        self._caller = Caller(rules.settings.timeout, rules.settings.threads)
+        self._caller = Caller(rules.settings.time_limit, rules.settings.threads)
         self._environment: Any = None  # until it is closed
         self._instance: Any = None  # what rewards are shown
         self._toolbox = Toolbox([])
@@ -90,12 +88,12 @@ class EpisodeRunner:
             yield from self._close()
         finally:
             if close := getattr(self._environment, "close", None):  # training is ending early
-                wait([self._caller.call(close).future], self._rules.health.closing_time())
-            self._caller.end()
+                wait([self._caller.start(close).future], self._rules.health.closing_time())
+            self._caller.close()
 
     def answer(self) -> Answer:
-        """The whole episode as an Answer. Call after `script` has ended. A failed episode has no loss tokens."""
-        turns = [] if self._error else self._turns
+        """Return the finished episode. A failed one keeps its turns, so that training can discourage them."""
+        turns = [] if self._error and self._rules.settings.on_failure == "unscored" else self._turns
         episode = Episode(
             turns[-1].tokens if turns else (),
             tuple(position for turn in turns for position in turn.loss_positions),
@@ -135,7 +133,8 @@ class EpisodeRunner:
             yield from rules.health.wait_to_retry(cause)
         is_pooled = isinstance(self._environment, PooledEnvironment)
         self._instance = self._environment.instance if is_pooled else self._environment
-        self._toolbox = toolbox_of(self._environment, rules.tools, may_be_empty=is_pooled)
+        tools = tools_of(self._environment, rules.tools, may_be_empty=is_pooled)
+        self._toolbox = Toolbox(tools, (), rules.settings.trl_tools)
         if self._toolbox:
             rules.reader()  # refuses a model whose calls cannot be read
         with _as_environment_failure():
@@ -157,7 +156,7 @@ class EpisodeRunner:
             message, problem = self._parse_turn(turn)
             self._messages.append(message)
             if problem or message.get("tool_calls"):
-                if is_last and not rules.runs_last_calls:
+                if is_last and settings.trl_tools:
                     return Stop.TURNS
                 observation = yield from self._use_tools(message.get("tool_calls", ()), problem)
                 if is_last:
@@ -198,13 +197,13 @@ class EpisodeRunner:
     def _use_tools(self, calls: Any, problem: Exception | None) -> Generator[Request | Call | float, Any, Chat]:
         results: list[tuple[str, Any]] = [("unknown", problem)] if problem else []
         for call in calls if isinstance(calls, list | tuple) else [calls]:
-            running = self._caller.call(partial(self._toolbox.run, call))
+            running = self._caller.start(partial(self._toolbox.run, call))
             try:
                 results.append((name_of(call), (yield running)))
             except Exception as error:
                 # A call that timed out may yet change what later calls would see.
-                if isinstance(error, CoroutineTimeout) or not running.future.done():
-                    raise _EnvironmentFailure from self._timeout_error()
+                if isinstance(error, CallTimeout):
+                    raise _EnvironmentFailure from error
                 results.append((name_of(call), error))
         for name, result in results:
             fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
@@ -212,15 +211,13 @@ class EpisodeRunner:
         return [reply(name, result) for name, result in results]
 
     def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:
-        call = self._caller.call(function)
+        call = self._caller.start(function)
         try:
             result = yield call
         except (InputError, TrainingError):
             raise
         except Exception as error:
-            raise _EnvironmentFailure from (
-                self._timeout_error() if isinstance(error, TimeoutError) and not str(error) else error
-            )
+            raise _EnvironmentFailure from error
         else:
             if_late = None
         finally:
@@ -235,9 +232,6 @@ class EpisodeRunner:
                 yield from self._call(close)
             except _EnvironmentFailure as fault:
                 self._rules.health.warn_once("An environment's close() failed:", fault.__cause__)
-
-    def _timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"no reply within {self._rules.settings.timeout:g} s (environment.timeout)")
 
 
 def _close_result(making: Future[Any]) -> None:
