@@ -64,8 +64,7 @@ def slow(*values, **keys):
 @pytest.fixture
 def faulty(project, monkeypatch):
     monkeypatch.setattr("grouptune.rewards.runner.OUTAGE_PAUSES", (0, 0), raising=False)
-    monkeypatch.setattr("grouptune.training.loop.PATIENCE", 0.3, raising=False)
-    monkeypatch.setattr("grouptune.core.interrupts.GIVE_UP", 60, raising=False)  # or a slow machine would end pytest
+    monkeypatch.setattr("grouptune.core.interrupts.GIVE_UP", 60)  # or a slow machine would end pytest
     project.with_name("faulty.py").write_text(CODE)
     project.write_text(project.read_text().replace("steps = 2", "steps = 4"))
     return project
@@ -191,7 +190,7 @@ def test_a_gap_that_may_be_the_rows_doing_is_only_reported(project, caplog, code
     [
         ([SUMS], SLEEP, signal.SIGTERM),
         slow([SUMS], "re.match('(a+)+$', 'a' * 29 + 'b')", signal.SIGINT),
-        slow([SUMS], f"for _ in range(3):\n  try: {SLEEP}\n  except: pass", signal.SIGINT),
+        slow([SUMS], f"try: {SLEEP}\nexcept: pass", signal.SIGINT),
         slow([SUMS, "rewards.0.timeout=99"], SLEEP, signal.SIGTERM),
         slow(["rewards.0.use=faulty.py:waits"], "seconds = 30", signal.SIGTERM),
         slow(GAME, SLEEP, signal.SIGTERM),
@@ -218,8 +217,9 @@ def test_a_signal_during_a_hang_saves_at_once(faulty, overrides, fault, number):
         "sqlite3.connect(':memory:').execute('with recursive r(n) as (select 1 union all select n from r) "
         "select count(*) from r')",
         f"with ThreadPoolExecutor() as pool: pool.submit(lambda: {SLEEP}).result()",
+        f"for _ in range(3):\n  try: {SLEEP}\n  except: pass",
     ],
-    ids=["C code", "pool"],
+    ids=["C code", "pool", "catches all in a loop"],
 )
 def test_a_hang_that_no_exception_ends_is_saved_too(faulty, fault):
     faulty.with_name("fault.txt").write_text(fault)

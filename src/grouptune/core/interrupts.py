@@ -1,11 +1,10 @@
-"""Ctrl-C and SIGTERM stop a run promptly, and never in the middle of an update or a save.
+"""Makes Ctrl-C and SIGTERM stop a run promptly, and never in the middle of an update or a save.
 
-In `deferred`, a signal is raised as Interrupted at the next `check`. Code that may never reach one runs in an
-`Abortable` block, where it is raised wherever the code is. If the block still goes on, another thread saves the run.
+Inside `deferred`, a signal is only noted, and the next `check` raises it. Users' code has no `check`, so it runs in an
+`interruptible` block, where the signal is raised at once. C code ignores that, and so does a bare `except`. If such a
+block goes on, a watchdog thread saves the run and ends the process.
 """
 
-import atexit
-import math
 import os
 import signal
 import socket
@@ -13,21 +12,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-exit_now = os._exit  # `usercode` replaces that while user code runs
-
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-IS_POSIX = os.name == "posix"
-REPEAT = 0.25  # seconds after which Interrupted is raised again, since code may catch it, or hang while it cleans up
-GRACE = 1.0  # for a block that begins after the signal, such as one that closes an environment
-GIVE_UP = 2.0  # for code that Interrupted does not end, and for threads that hold up the exit
+GIVE_UP = 3.0  # seconds that users' code may go on for after a signal
 
 
 class Interrupted(KeyboardInterrupt):
+    """Raised for Ctrl-C or SIGTERM at a point where the run can still be saved."""
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.number = number
@@ -36,132 +32,124 @@ class Interrupted(KeyboardInterrupt):
         return f"stopped by {signal.Signals(self.number).name}"
 
 
-class Abortable:
-    """A block in which a deferred signal is raised at any point, `patience` seconds after it came. Blocks nest.
-
-    `is_idle` says that nothing in it computes with the model, so that another thread could save that.
-    """
-
-    def __init__(self, patience: float = 0.0, is_idle: bool = True) -> None:
-        self.patience, self.is_idle = patience, is_idle
-
-    def __enter__(self) -> None:
-        self._deferral = _deferral if _in_main_thread() else None
-        if deferral := self._deferral:
-            self.earliest = time.monotonic() + GRACE if deferral.number else 0.0
-            with deferral.rescuing:
-                self._outer, deferral.block = deferral.block, self
-
-    def __exit__(self, *_: object) -> None:
-        if deferral := self._deferral:
-            with deferral.rescuing:
-                deferral.block = self._outer
-
-
-def protected() -> Abortable:
-    """A block that only `check` can interrupt, even inside an abortable one."""
-    return Abortable(math.inf)
-
-
 @dataclass
 class _Deferral:
-    handlers: dict[signal.Signals, Any] = field(default_factory=dict)  # the ones to put back
+    """Holds the signal that a run has received, and whether the main thread may be interrupted now."""
+
+    is_only_worker: bool
+    earlier_handlers: dict[signal.Signals, Any] = field(default_factory=dict)
     number: int = 0  # of the first signal
-    arrival: float = math.inf
     has_had_ctrl_c: bool = False
-    last_raised: float = -math.inf
-    block: Abortable | None = None  # the innermost
-    rescuing: threading.Lock = field(default_factory=threading.Lock)  # keeps the main thread in its block
+    interruptible_since: float | None = None
+    saving: threading.Lock = field(default_factory=threading.Lock)  # keeps the main thread in its block
     ended: threading.Event = field(default_factory=threading.Event)
 
-    def note(self, number: int) -> None:
-        if not self.number:
-            self.number, self.arrival = number, time.monotonic()
-
-    def overdue(self) -> float:
-        """The seconds for which the present block should have been over. Negative if it may go on."""
-        block = self.block
-        return time.monotonic() - max(block.earliest, self.arrival + block.patience) if block else -math.inf
-
-    def receive(self, number: int, _: FrameType | None) -> None:
+    def handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self.has_had_ctrl_c:
             raise KeyboardInterrupt
         self.has_had_ctrl_c |= number == signal.SIGINT
-        self.note(number)
-        if self.overdue() >= 0 and time.monotonic() - self.last_raised >= REPEAT:
-            self.last_raised = time.monotonic()
+        self.number = self.number or number
+        if self.interruptible_since is not None:
             raise Interrupted(self.number)
 
-    def watch(self, wakeups: socket.socket, rescue: Callable[[], None] | None) -> None:
-        """Learns of a signal from `wakeups`, because Python's handler does not run while C code holds the thread."""
-        while not self.number:
-            if not (received := wakeups.recv(1)):
-                return
-            if received[0] in SIGNALS:
-                self.note(received[0])
-        while not self.ended.wait(REPEAT / 2):
-            with self.rescuing:
-                if rescue and self.block and self.block.is_idle and self.overdue() > GIVE_UP:
+    def watch(self, wakeups: socket.socket, save: Callable[[], None]) -> None:
+        """Wait for a signal, and then save the run and end the process if the main thread stays in users' code."""
+        # `handle` does not run while the main thread is in C code, but the signal's number is written to this socket.
+        number = next((sent[0] for sent in iter(lambda: wakeups.recv(1), b"") if sent[0] in SIGNALS), 0)
+        while number and not self.ended.wait(GIVE_UP):
+            with self.saving:
+                if self.interruptible_since is not None and time.monotonic() - self.interruptible_since >= GIVE_UP:
                     try:
-                        rescue()
+                        save()
                     except Exception as error:
-                        print(f"error: the run could not be saved: {error}", file=sys.stderr)
-                    _exit_by(self.number)
-            if self.overdue() >= 0 and IS_POSIX:  # which also ends a system call
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                        print(f"error: the run could not be saved: {error}", file=sys.stderr, flush=True)
+                    exit_now(128 + number)
 
 
 _deferral: _Deferral | None = None  # signals belong to the process, and so does this
 
 
-def check() -> None:
-    """Raise Interrupted if a deferred signal has arrived. Call it often in long work that may be thrown away."""
-    if (deferral := _deferral) and deferral.number:
-        raise Interrupted(deferral.number)
-
-
-def is_from_signal(error: BaseException) -> bool:
-    """False for a KeyboardInterrupt that code has raised by itself, where that can be told."""
-    could_be_ctrl_c = _in_main_thread() and (_deferral is None or _deferral.number > 0)
-    return isinstance(error, Interrupted) or (isinstance(error, KeyboardInterrupt) and could_be_ctrl_c)
-
-
 @contextmanager
-def deferred(rescue: Callable[[], None] | None = None) -> Iterator[None]:
-    """Defer SIGINT and SIGTERM in this block. A second Ctrl-C raises at once.
+def deferred(save: Callable[[], None], is_only_worker: bool = True) -> Iterator[None]:
+    """Hold back SIGINT and SIGTERM in this block until it is safe to raise them. A second Ctrl-C raises at once.
 
-    If an idle block cannot be ended, another thread calls `rescue`, and the process exits.
+    The watchdog calls `save` before it ends the process. There is none in a notebook, whose process holds the user's
+    other work, or on several workers, which can only save together.
     """
     global _deferral
     if not _in_main_thread() or _deferral:  # only that thread may handle signals
         yield
         return
-    deferral, (reader, writer) = _Deferral(), socket.socketpair()
-    rescue = None if hasattr(sys, "ps1") else rescue  # a notebook's process holds the user's other work
-    watcher = threading.Thread(target=deferral.watch, args=(reader, rescue), daemon=True)
-    with reader, writer:
-        writer.setblocking(False)
-        watcher.start()
-        wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        deferral.handlers = {number: signal.signal(number, deferral.receive) for number in SIGNALS}
+    deferral = _Deferral(is_only_worker)
+    with _watchdog(deferral, save) if is_only_worker and not hasattr(sys, "ps1") else nullcontext():
+        deferral.earlier_handlers = {number: signal.signal(number, deferral.handle) for number in SIGNALS}
         _deferral = deferral
         try:
             yield
             check()
         finally:
-            deferral.block = None
-            deferral.ended.set()
-            signal.set_wakeup_fd(wakeup)
-            writer.shutdown(socket.SHUT_WR)
-            watcher.join()
             _stop_deferring()
-            if deferral.last_raised > -math.inf and IS_POSIX:
-                threading._register_atexit(_limit_wait_for_threads, deferral.number)  # type: ignore[attr-defined]
+
+
+def check() -> None:
+    """Raise Interrupted if a signal is being held back. Call it often in long work that may be thrown away."""
+    if (deferral := _deferral) and deferral.number:
+        raise Interrupted(deferral.number)
+
+
+def interruptible(on_any_worker: bool = False) -> AbstractContextManager[None]:
+    """Mark a block of users' code, in which a signal raises Interrupted at once.
+
+    With several workers it has no effect, unless `on_any_worker` says that the others will learn of the exception.
+    """
+    return _block(time.monotonic()) if _deferral and (_deferral.is_only_worker or on_any_worker) else nullcontext()
+
+
+def protected() -> AbstractContextManager[None]:
+    """Mark a block that only `check` can interrupt, even if users' code has called it."""
+    return _block(None)
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """Return whether an exception comes from a real Ctrl-C or SIGTERM, and was not raised by code on its own."""
+    could_be_ctrl_c = _in_main_thread() and (_deferral is None or _deferral.number > 0)
+    return isinstance(error, Interrupted) or (isinstance(error, KeyboardInterrupt) and could_be_ctrl_c)
+
+
+@contextmanager
+def _block(interruptible_since: float | None) -> Iterator[None]:
+    if not (deferral := _deferral) or not _in_main_thread():
+        yield
+        return
+    outer = deferral.interruptible_since
+    try:
+        with deferral.saving:
+            deferral.interruptible_since = interruptible_since
+        yield
+    finally:
+        with deferral.saving:
+            deferral.interruptible_since = outer
+
+
+@contextmanager
+def _watchdog(deferral: _Deferral, save: Callable[[], None]) -> Iterator[None]:
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    (thread := threading.Thread(target=deferral.watch, args=(reader, save), daemon=True)).start()
+    earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    with reader, writer:
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            deferral.ended.set()
+            writer.shutdown(socket.SHUT_WR)
+            thread.join()
 
 
 def _stop_deferring() -> None:
     global _deferral
-    handlers, _deferral = _deferral.handlers if _deferral else {}, None
+    handlers, _deferral = _deferral.earlier_handlers if _deferral else {}, None
     for number, handler in handlers.items():
         signal.signal(number, handler or signal.SIG_DFL)
 
@@ -170,34 +158,29 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _limit_wait_for_threads(number: int) -> None:
-    """Python joins the threads of a pool before it exits, and the call that was interrupted may hang in one."""
-    signal.signal(signal.SIGALRM, lambda *_: _exit_by(number))
-    signal.setitimer(signal.ITIMER_REAL, GIVE_UP)
-    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # which runs once they are joined
-
-
-def _exit_by(number: int) -> None:
-    sys.stderr.flush()
-    exit_now(128 + number)
-
-
-def _after_fork_in_child() -> None:
-    """A reward's pool of processes ends them with SIGTERM. They must obey, and not wake the parent's watcher."""
-    if _deferral:
-        signal.set_wakeup_fd(-1)
-        _stop_deferring()
-    _unblock()
-
-
-def _block() -> None:
+def _before_fork() -> None:
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
 
-def _unblock() -> None:
+def _after_fork() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
+def _after_fork_in_child() -> None:
+    """Give a forked process the usual handlers, because a reward's process pool ends its workers with SIGTERM."""
+    if _deferral:
+        signal.set_wakeup_fd(-1)
+        _stop_deferring()
+    _after_fork()
+
+
 _forking = threading.local()
-if IS_POSIX:
-    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_after_fork_in_child)
+if os.name == "posix":
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+
+
+exit_now = os._exit
+
+
+def Abortable() -> AbstractContextManager[None]:
+    return interruptible(on_any_worker=True)

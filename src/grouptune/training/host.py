@@ -1,4 +1,4 @@
-"""The host tells the loop when to log, evaluate, save and stop, from a recipe or from a TRL script's callbacks."""
+"""Defines what steers the training loop: a recipe's intervals, or a TRL script's callbacks."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from grouptune.training.trackers import Trackers
 
 @dataclass(frozen=True)
 class BestRule:
+    """Says by which held-out metric a run picks its best step, and what it does with that step."""
+
     metric: str
     higher_is_better: bool
     keep: bool  # save a checkpoint at each improvement
@@ -23,6 +25,8 @@ class BestRule:
 
 
 class Host(Protocol):
+    """Receives the training loop's events, and tells it when to log, evaluate, save and stop."""
+
     control: TrainerControl  # the loop does what its flags ask, and clears them
     evaluators: Mapping[str, Evaluator]  # by the prefix of their metrics
     dialect: Dialect  # whose option names the doctor's advice uses
@@ -44,6 +48,8 @@ class Host(Protocol):
 
 
 class RecipeHost:
+    """Steers the loop by the intervals in a recipe's [run] table, and passes its events on to the trackers."""
+
     saves_optimizer = True
     dialect: Dialect = "recipe"
 

@@ -1,4 +1,4 @@
-"""rows -> episodes -> gradients -> optimizer step -> run log, for every method and every front door."""
+"""Holds the one training loop, which serves every method, for recipes and for TRL scripts."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerControl, set_seed
+from transformers import TrainerControl
 
 from grouptune.core import interrupts
 from grouptune.core.errors import InputError, Outage, RowError, TrainingError, first_line, suggestion
@@ -18,10 +18,7 @@ from grouptune.core.files import writing_folder
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.engine import TokenEngine
-from grouptune.engine.sampling.draws import random_key
-from grouptune.engine.stopwatch import Stopwatch
-from grouptune.methods.protocol import timed_evaluation
-from grouptune.models.patches.neftune import embedding_noise
+from grouptune.methods.protocol import Batch, timed_evaluation
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
 from grouptune.runs.samples import write_samples
@@ -29,13 +26,19 @@ from grouptune.training.host import Host
 from grouptune.training.job import Job
 from grouptune.training.progress import Progress
 from grouptune.training.reporter import Reporter
+from grouptune.training.step import take_step
 from grouptune.training.unscored import require_scores
 
 FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
-PATIENCE = 2.0  # seconds after a signal, for work that has not noticed it by itself
 
 
 class Loop:
+    """Trains a job's model step by step, and logs, evaluates and saves whenever its host asks.
+
+    It owns the run's state: the step count, the log and what one step carries to the next. Make one, from a checkpoint
+    if the run resumes, and call `run`. If a signal or an error ends that, the last whole step is saved first.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -54,20 +57,18 @@ class Loop:
             self._progress = Progress.read(resume.path, job.method, partial(job.images_of, self.state.global_step))
         self._saved_step = self.state.global_step
         self._can_save = True  # the weights, the optimizer and the state are all those of `global_step`
-        # One of several workers may leave only where the others learn of it: in a reward, an environment, or a check.
-        self._patience = PATIENCE if job.workers.count == 1 else math.inf
         self._flos_per_token = 6 * self._engine.policy.model.num_parameters(exclude_embeddings=True)  # as transformers
         self._samples: Sequence[SavedGroup] = ()  # the newest, until they have been shown
         self._reporter = Reporter(job, self.state, host.dialect)
         self.stopped_by: str | None = None  # the code of a finding
 
     def run(self) -> Metrics:
-        """Returns the closing summary."""
+        """Train until the last step or until the host stops the run, and return the summary that ends the log."""
         state, host = self.state, self._host
         first_step, start = state.global_step, time.perf_counter()
         view = self._reporter.view
-        rescue = self._save_after_signal if self._workers.count == 1 else None
-        with interrupts.deferred(rescue), self._reporter.open(), self._saving_when_stopped():
+        signals = interrupts.deferred(self._save_from_watchdog, is_only_worker=self._workers.count == 1)
+        with signals, self._reporter.open(), self._saving_when_stopped():
             view.say(self._headline())
             self._announce("train_begin")
             while state.global_step < state.max_steps and not host.control.should_training_stop:
@@ -100,7 +101,7 @@ class Loop:
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:
-        """Save the last whole step when the run stops early. A second Ctrl-C does not wait for that."""
+        """Save the last whole step if the block raises. A second Ctrl-C does not wait for that."""
         try:
             yield
         except BaseException as cause:
@@ -120,7 +121,7 @@ class Loop:
             raise
 
     def _save_last_step(self) -> str | None:
-        """Returns a sentence for the user, unless there is no step that could be saved."""
+        """Save a checkpoint of the last whole step, and return a sentence that says so, or None if there is none."""
         if not (step := self.state.global_step) or not self._can_save:
             return None
         with interrupts.protected():
@@ -129,42 +130,28 @@ class Loop:
                 self._save_checkpoint()
         return f"Step {step} is saved, and the run can resume."
 
-    def _save_after_signal(self) -> None:
-        """Runs in another thread, just before the process exits, if the loop's is stuck in user code."""
+    def _save_from_watchdog(self) -> None:
+        """Save the run from another thread, when the main thread is stuck in users' code after a signal."""
         saved = self._save_last_step()
         self.state.write(self._run)
         self._reporter.view.say(f"A reward, an environment or a callback does not return. {saved or ''}".strip())
 
     def _tell(self, event: str, state: TrainerState | None = None, **details: Any) -> None:
         """Pass an event to the host, whose callbacks and trackers may hang."""
-        with interrupts.Abortable(self._patience):
+        with interrupts.interruptible():
             self._host.on(event, state or self.state, **details)
 
-    def _begin_update(self) -> None:
+    def _begin_update(self, batch: Batch) -> None:
+        require_scores(self._job, self.state, self._progress.unlogged, batch.metrics, self._host.dialect)
         self._tell("pre_optimizer_step")
         self._can_save = False
 
     def _step(self) -> Metrics:
+        """Take the next step, record it in the run's state, and return its metrics."""
         job, state, progress, start = self._job, self.state, self._progress, time.perf_counter()
-        step, engine = state.global_step + 1, self._engine
-        # For dropout and for users' rewards. Seeding each step leaves no random state to save.
-        set_seed((random_key(job.recipe.seed, step) + self._workers.rank) % 2**32)
-        watch = Stopwatch(engine.backend)
-        with engine.one_step(), interrupts.Abortable(self._patience, is_idle=False):
-            draws = job.draws(state.global_step)
-            batch, *later = progress.batches or job.method.collect(engine, draws, state, watch)
-            require_scores(job, state, progress.unlogged, batch.metrics, self._host.dialect)
-            batch, extras = batch.prepared(engine, progress.latest), job.recipe.extras
-            noise = 0.0 if job.method.uses_sampler else extras.neftune_noise_alpha
-            with embedding_noise(engine.policy.model, noise, max(len(episode.tokens) for episode in batch.episodes)):
-                metrics = engine.forward_backward(batch, watch)
-        self._workers.run_on_all(interrupts.check)
-        latest, earlier_state = progress.latest | metrics, copy.copy(state)
-        with watch.stage("optimizer"):
-            metrics |= engine.step(self._begin_update)
-        progress.batches, progress.latest = later, latest
-        if extras.sync_ref_model and step % extras.ref_model_sync_steps == 0:
-            self._engine.move_reference(extras.ref_model_mixup_alpha)
+        draws = job.draws(state.global_step)
+        batch, metrics = take_step(job.recipe, job.method, self._engine, state, progress, draws, self._begin_update)
+        step, earlier_state = state.global_step + 1, copy.copy(state)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
         progress.ties.add(batch.rewards_by_row)
@@ -176,13 +163,13 @@ class Loop:
         progress.loss_sum += metrics["loss"] if math.isfinite(metrics["loss"]) else 0.0
         seconds = time.perf_counter() - start
         speed = {"num_tokens": state.num_input_tokens_seen, "step_time": seconds, "tokens_per_second": tokens / seconds}
-        progress.unlogged.append(batch.metrics | metrics | speed | watch.metrics)
+        progress.unlogged.append(metrics | speed)
         self._can_save = True
         self._tell("optimizer_step", earlier_state)  # in transformers, the step is not yet counted at this event
         return progress.unlogged[-1]
 
     def _announce(self, event: str) -> None:
-        """Tell the host, and do what it then asks for."""
+        """Pass an event to the host, and then log, evaluate and save as it asks."""
         self._tell(event)
         control, progress = self._agreed_control(), self._progress
         if control.should_log and progress.unlogged:
@@ -200,13 +187,14 @@ class Loop:
         control.should_log = control.should_evaluate = control.should_save = False
 
     def _agreed_control(self) -> TrainerControl:
-        """What one worker's callbacks ask for, all do."""
+        """Return the host's flags, with each one set that any worker's callbacks have set."""
         control = self._host.control
         for flags in self._workers.gather([flag for flag in FLAGS if getattr(control, flag)]):
             vars(control).update(dict.fromkeys(flags, True))
         return control
 
     def _log(self, metrics: Metrics) -> None:
+        """Add a row to the log, and stop the run if the doctor then finds something that is in `stop_on`."""
         self._tell("log", logs=self.state.log(metrics))
         code = self._workers.on_rank_zero(lambda: self._reporter.logged(self._host.stop_on))
         if code and not self.stopped_by and self.state.global_step < self.state.max_steps:
@@ -221,13 +209,13 @@ class Loop:
         self._samples = ()
 
     def _evaluate(self) -> None:
+        """Score each set of held-out rows, log the scores, and note if this step is the best so far."""
         state, rule, metrics = self.state, self._host.best, Metrics()
         self._progress.owes_evaluation = True
-        with interrupts.Abortable(self._patience, is_idle=False):
-            results = {
-                name: timed_evaluation(each, self._engine, state, self._job.recipe.run.prompts_per_step, name)
-                for name, each in self._host.evaluators.items()
-            }
+        results = {
+            name: timed_evaluation(each, self._engine, state, self._job.recipe.run.prompts_per_step, name)
+            for name, each in self._host.evaluators.items()
+        }
         self._progress.owes_evaluation = False
         for prefix, evaluation in results.items():
             row = evaluation.metrics
@@ -271,12 +259,13 @@ class Loop:
         self._progress.ties.tied_rows(self.state.global_step, self._job.tables["data.train"].place).write(self._run)
 
     def write_manifest(self, folder: Path, stopped_by: str | None = None) -> None:
-        """Add the log to a model's folder, and record all that is in it."""
+        """Add the log to a saved model's folder, and then the manifest that marks the folder as whole."""
         budget = min(self._workers.gather(self._engine.executor.budget.size))
         self._workers.on_rank_zero(lambda: self.state.write(folder))
         self._workers.on_rank_zero(lambda: write_manifest(folder, budget, self._engine.start.digest, stopped_by))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
+        """Load the weights of the best checkpoint, so that they become the final model."""
         step = self.state.best_global_step
         # The run's folder may have moved, or this run may have resumed from another folder.
         if folder := next(filter(Path.is_dir, (self._run / recorded.name, recorded)), None):
@@ -286,7 +275,7 @@ class Loop:
         self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")
 
     def _unlogged_metrics(self) -> Metrics:
-        """Those of the steps since the last log. As in TRL, only a row of its own has a loss."""
+        """Average the metrics of the steps since the last log, leaving out those that TRL's summary lacks."""
         merged = merge_rows(self._progress.unlogged)
         return {name: value for name, value in merged.items() if name not in ("loss", "grad_norm", "learning_rate")}
 

@@ -1,4 +1,4 @@
-"""Try a recipe without training it: a few small steps at a learning rate of 0, and nothing is written."""
+"""Times a few small steps at a learning rate of 0, to estimate what a whole run will cost."""
 
 import math
 import time
@@ -9,8 +9,10 @@ from grouptune.core.episodes import Episode
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.engine import TokenEngine
-from grouptune.methods.protocol import Batch, Method, Stopwatch
+from grouptune.methods.protocol import Batch, Method
 from grouptune.training.job import Job
+from grouptune.training.progress import Progress
+from grouptune.training.step import take_step
 
 MIN_ROWS = 4
 SFT_ROWS = 32
@@ -32,47 +34,43 @@ class Trial:
 
 
 class _Stepper:
+    """Takes small trial steps, and keeps the highest memory use that it has seen."""
+
     def __init__(self, job: Job, engine: TokenEngine) -> None:
-        self._job, self._engine, recipe = job, engine, job.recipe
+        self._job, self._engine, self._progress, sampling = job, engine, Progress(), job.recipe.sampling
         engine.start_training(job.steps)
         # One full batch of the sampler: the time of a larger step is in proportion.
-        self._most = (
-            max(MIN_ROWS, recipe.sampling.batch_size // recipe.sampling.group_size)
-            if job.method.uses_sampler
-            else SFT_ROWS
-        )
+        self._rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
         self.memory = 0
 
-    def step(self, method: Method, number: int, state: TrainerState) -> tuple[Batch, Metrics, float]:
-        """Take a step on few rows. Returns its batch, its metrics and the seconds that a whole step would take."""
-        order, engine = self._job.order, self._engine
-        rows, start, watch = [], time.perf_counter(), Stopwatch(engine.backend)
-        steps_taken = (number - 1) * method.updates if order.steps_per_epoch > number else 0
-        draws = (draw[: self._most] for draw in self._job.draws(steps_taken))
-        batches: Sequence[Batch] = ()
-        for update in range(method.updates):
-            with engine.one_step():
-                batches = batches or method.collect(engine, draws, state, watch)
-                metrics = engine.forward_backward(batches[update], watch)
-            self.memory = max(self.memory, engine.backend.peak_memory())
-            with watch.stage("optimizer"):
-                rows.append(
-                    batches[update].metrics | metrics | {"grad_norm": engine.step(learning_rate=0.0)["grad_norm"]}
-                )
-        fixed, scale = watch.metrics["time/optimizer"], max(1, len(order.rows(1)) / self._most)
-        return batches[0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(batches)
+    def step(self, method: Method, state: TrainerState) -> tuple[Batch, Metrics, float]:
+        """Take all the updates on one small batch, and return it, its metrics and the time of a full-sized update."""
+        job, taken, start = self._job, state.global_step, time.perf_counter()
+        steps_taken = taken * method.updates if job.order.steps_per_epoch > taken + 1 else 0  # the last may be short
+        draws = (draw[: self._rows] for draw in job.draws(steps_taken))
+        updates = [
+            take_step(job.recipe, method, self._engine, state, self._progress, draws, self._note_memory, 0.0)
+            for _ in range(method.updates)
+        ]
+        rows = [metrics for _, metrics in updates]
+        fixed, scale = sum(row["time/optimizer"] for row in rows), max(1, len(job.order.rows(1)) / self._rows)
+        return updates[0][0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(rows)
+
+    def _note_memory(self, _: Batch) -> None:
+        self.memory = max(self.memory, self._engine.backend.peak_memory())
 
 
 def run_trial(job: Job, engine: TokenEngine) -> Trial:
+    """Take two or three small steps and a small evaluation, and scale their times to the job's whole run."""
     method, state, stepper = job.method, job.fresh_state(), _Stepper(job, engine)
     batches = []
     for number in (1, 2):  # the first checks the sampler against the scorer, and warms up for the second
-        batch, metrics, seconds = stepper.step(method, number, state)
+        batch, metrics, seconds = stepper.step(method, state)
         state.global_step = number
         state.log(metrics)
         batches.append(batch)
     later = method.late_in_training()
-    later_seconds = stepper.step(later, 3, state)[2] if later else seconds
+    later_seconds = stepper.step(later, state)[2] if later else seconds
     example = job.first_row_episodes() or [next(episode for episode in batches[0].episodes if episode.loss_positions)]
 
     evaluations, evaluation_seconds = 0, 0.0
