@@ -1,5 +1,6 @@
 """`grouptune sweep`."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from command_line import log_of, refusal, run
 
 import grouptune
 from grouptune.engine.optimizer import Optimizer
+from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.sweeps import sweep_recipes
 
 RATES = "optimizer.learning_rate=0,0.02,0.001"
@@ -27,7 +29,7 @@ RATES = "optimizer.learning_rate=0,0.02,0.001"
 )
 def test_each_listed_value_gets_a_folder_of_its_own(project, override, values):
     table, key = override.partition("=")[0].split(".")
-    recipes = sweep_recipes(project, [override, 'run.stop_on=["saturated", "frozen"]'])
+    recipes = sweep_recipes(partial(load_recipe, project), [override, 'run.stop_on=["saturated", "frozen"]'])
     assert [getattr(getattr(recipe, table), key) for recipe in recipes] == values
     assert all(recipe.run.stop_on == ["saturated", "frozen"] for recipe in recipes)
     assert len({recipe.output_dir.lower() for recipe in recipes}) == len(values)
@@ -35,8 +37,8 @@ def test_each_listed_value_gets_a_folder_of_its_own(project, override, values):
 
 
 def test_a_runs_folder_does_not_depend_on_the_order_or_the_other_values(project):
-    few = sweep_recipes(project, ["seed=1,2", "rewards.0.weight=0.5,2"])
-    more = sweep_recipes(project, ["rewards.0.weight=3,2,0.50", "seed=2,1"])
+    few = sweep_recipes(partial(load_recipe, project), ["seed=1,2", "rewards.0.weight=0.5,2"])
+    more = sweep_recipes(partial(load_recipe, project), ["rewards.0.weight=3,2,0.50", "seed=2,1"])
     assert (len(few), len(more)) == (4, 6)
     assert all(recipe in more for recipe in few)
 

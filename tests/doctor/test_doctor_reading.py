@@ -11,6 +11,7 @@ from grouptune.doctor.readers.trainer_state import RunLog, read_log
 
 STATE = {"global_step": 2, "max_steps": 9, "log_history": [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.5e-3}]}
 RECIPE = {
+    "output_dir": "/run",
     "model": {"dtype": "auto"},
     "sampling": {"max_tokens": 8},
     "objective": {"beta": 0.04},
@@ -54,7 +55,7 @@ def test_the_recipe_of_a_run_gives_the_dialect_and_the_settings(tmp_path, part):
     for folder in (".", "checkpoint-2", "final"):
         write_state(tmp_path / folder)
     assert read_log(tmp_path / part).dialect == "trl"
-    (tmp_path / "recipe.json").write_text(json.dumps({"format_version": 1, "recipe": RECIPE}))
+    (tmp_path / "recipe.json").write_text(json.dumps({"format_version": 1, "recipe": RECIPE, "data_digests": {}}))
     log = read_log(tmp_path / part)
     weights = {"label": 1, "label_2": 0, "brevity": 0.2, "rhyme": 2, "tags": 0.5}
     assert (log.dialect, log.folder) == ("recipe", tmp_path)

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
-from peft import LoraConfig
+from peft import AutoPeftModelForCausalLM, LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
@@ -81,15 +81,44 @@ def test_a_scripts_adapter_is_not_resumed_or_exported_on_a_changed_base(sft):
         grouptune.export(sft.with_name("script"), sft.with_name("plain"))
 
 
-def test_a_first_stage_that_was_trained_further_is_noticed_by_the_second(sft, project, caplog):
+def weights_of(folder):
+    return {name: values.tolist() for name, values in load_file(folder / "model.safetensors").items()}
+
+
+@pytest.mark.parametrize("start", ["sft", "sft/final", "sft/checkpoint-2"])
+def test_extending_a_first_stage_leaves_the_second_its_base(sft, project, start):
+    grouptune.train(sft)
+    second = grouptune.train(project, f"model.name={start}", "adapter.rank=2").model_dir
+    grouptune.export(second.parent, before := sft.with_name("before"))
+    grouptune.train(sft, "run.steps=4", "run.keep_checkpoints=1")
+    grouptune.export(second.parent, after := sft.with_name("after"))
+    assert weights_of(after) == weights_of(before)
+    by_peft = AutoPeftModelForCausalLM.from_pretrained(second).merge_and_unload().state_dict()
+    for name, values in weights_of(before).items():
+        torch.testing.assert_close(by_peft[name], torch.tensor(values))
+    assert grouptune.train(second.parent, "run.steps=3").log_history[-1]["step"] == 3
+
+
+def test_a_recipe_on_an_extended_first_stage_is_told_where_the_old_one_is(sft, project, caplog):
     grouptune.train(sft)
     grouptune.train(project, "model.name=sft")
     grouptune.train(sft, "run.steps=3")
-    with pytest.raises(InputError, match=r"in its weights\. .*another output_dir.* model\.name to \S+checkpoint-2,"):
+    with pytest.raises(InputError, match=r"in its weights\. .*another output_dir.* model\.name to (\S+),") as refusal:
         grouptune.train(project, "model.name=sft")
     grouptune.export(project.with_name("run"), project.with_name("plain"))  # its weights are whole, so this may go on
     assert re.search(r"sft \(model\.name\) has changed .* come from the old one", caplog.text)
-    assert grouptune.train(project, "model.name=sft/checkpoint-2", "run.steps=3").log_history[-1]["step"] == 3
+    old = re.search(r"model\.name to (\S+),", str(refusal.value))[1]
+    assert grouptune.train(project, f"model.name={old}", "run.steps=3").log_history[-1]["step"] == 3
+
+
+def test_an_adapter_that_no_recipe_made_keeps_its_base_too(sft):
+    first = grouptune.train(sft).model_dir
+    args = SFTConfig(str(script := sft.with_name("script")), use_cpu=True, bf16=False, max_steps=1)
+    SFTTrainer(str(first), args, None, [{"text": "Some"}], peft_config=LoraConfig(r=2)).train()
+    grouptune.export(script, before := sft.with_name("before"))
+    grouptune.train(sft, "run.steps=3")
+    grouptune.export(script, after := sft.with_name("after"))
+    assert weights_of(after) == weights_of(before)
 
 
 CHANGES = {

@@ -3,21 +3,22 @@
 import json
 import shutil
 import tomllib
+from dataclasses import replace
 
 import pytest
 from command_line import log_of, refusal, run
 
 import grouptune
 from grouptune.core.errors import InputError
-from grouptune.core.files import to_json
-from grouptune.recipe.loading import load_recipe
+from grouptune.recipe.loading import load_recipe, unset_values
 from grouptune.recipe.starter import STARTERS, write_starter
+from grouptune.runs.record import SavedRun
 from grouptune.training.recipe_names import check_names
+from grouptune.training.recipes import open_recipe
 
 
 def store(recipe, folder):
-    folder.mkdir(parents=True)
-    (folder / "recipe.json").write_text(to_json({"format_version": 1, "recipe": recipe.model_dump()}))
+    replace(SavedRun.of(recipe.model_dump(), unset_values(recipe)), path=folder).write()
 
 
 @pytest.mark.parametrize("name", STARTERS)
@@ -25,7 +26,7 @@ def test_a_stored_recipe_reads_as_the_one_that_was_written(name, tmp_path):
     for file in write_starter(name, tmp_path).recipes:
         recipe = load_recipe(tmp_path / file)
         store(recipe, folder := tmp_path / recipe.output_dir)
-        check_names(stored := load_recipe(folder))
+        check_names(stored := open_recipe(folder))
         assert stored.model_dump() == recipe.model_dump()
 
 
@@ -43,7 +44,7 @@ def test_a_moved_project_is_checked_extended_and_scored_by_its_run_alone(project
 
 def test_a_run_that_was_moved_alone_keeps_the_paths_of_its_files(project, tmp_path_factory):
     store(recipe := load_recipe(project), folder := tmp_path_factory.mktemp("elsewhere") / "deep" / "renamed")
-    assert load_recipe(folder).model_dump() == recipe.model_dump() | {"output_dir": str(folder)}
+    assert open_recipe(folder).model_dump() == recipe.model_dump() | {"output_dir": str(folder)}
 
 
 def test_what_could_not_be_saved_is_asked_for(project, monkeypatch):
@@ -53,7 +54,7 @@ def test_what_could_not_be_saved_is_asked_for(project, monkeypatch):
     store(load_recipe(recipe), project.with_name("run"))
     with pytest.raises(InputError, match=r"could not save <rows in memory>. Give it again: data.eval="):
         grouptune.train("run")
-    assert load_recipe("run", ["data.eval=validation.jsonl"]).data.eval == str(project.with_name("validation.jsonl"))
+    assert open_recipe("run", ["data.eval=validation.jsonl"]).data.eval == str(project.with_name("validation.jsonl"))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_what_could_not_be_saved_is_asked_for(project, monkeypatch):
         ("{", "is damaged"),
         ("[]", "is damaged"),
         ('{"format_version": 1, "recipe": {}}', "is damaged"),
-        ('{"format_version": 2, "recipe": {"output_dir": "/a"}}', "needs a newer grouptune"),
+        ('{"format_version": 3, "recipe": {"output_dir": "/a"}}', "needs a newer grouptune"),
     ],
 )
 @pytest.mark.parametrize("command", ["train", "eval", "chat"])

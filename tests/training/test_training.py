@@ -68,7 +68,7 @@ def test_the_run_folder(project, model_folder):
     assert (state.global_step, state.max_steps, state.log_history) == (5, 5, result.log_history)
     assert [row["step"] for row in steps(result)] == [1, 2, 3, 4, 5]
     assert [row["step"] for row in evaluations(result)] == [0, 3, 5]
-    assert json.loads((run / "recipe.json").read_text())["format_version"] == 1
+    assert json.loads((run / "recipe.json").read_text())["format_version"] == 2
 
     first = steps(result)[0]
     assert abs(first["kl"]) < 1e-6 < steps(result)[-1]["kl"]

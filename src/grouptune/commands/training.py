@@ -39,10 +39,10 @@ def check(
     ] = None,
 ) -> None:
     """Sample a few groups, diagnose them, and estimate time and memory. Nothing is trained or written."""
-    from grouptune.recipe.loading import load_recipe
+    from grouptune.training.recipes import open_recipe
 
     with report_errors():
-        recipe = load_recipe(*one_recipe(arguments))
+        recipe = open_recipe(*one_recipe(arguments))
         from grouptune.commands.check_view import describe_check, describe_scored_answers
         from grouptune.training.check import check_recipe, score_answers
 
@@ -55,16 +55,16 @@ def check(
 @app.command()
 def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE... [key=value ...]")]) -> None:
     """Run recipes in order. The same command, or `train RUN` with the run's folder, resumes a run that was stopped."""
-    from grouptune.recipe.loading import load_recipe, paths_start
+    from grouptune.training.recipes import open_recipe, start_of_paths
 
     with report_errors():
         sources, overrides = split_recipes_and_overrides(arguments)
-        recipes = [load_recipe(source, overrides) for source in sources]  # find typos before torch is imported
+        recipes = [open_recipe(source, overrides) for source in sources]  # find typos before torch is imported
         from grouptune.training.api import train
         from grouptune.training.stages import Stage, check_stages
 
         if len(sources) > 1:
-            check_stages(list(map(Stage, sources, recipes, map(paths_start, sources))))
+            check_stages(list(map(Stage, sources, recipes, map(start_of_paths, sources))))
         for source in sources:
             train(source, *overrides)  # it is read again, since a name that was a hub id may now be a folder
 
@@ -74,9 +74,11 @@ def sweep(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE key=a,b
     """Train RECIPE with each combination of the listed values, and rank the runs. The same command resumes."""
     from grouptune.recipe.sweeps import sweep_recipes
     from grouptune.report.ranking import describe_ranking
+    from grouptune.training.recipes import open_recipe
 
     with report_errors():
-        recipes = sweep_recipes(*one_recipe(arguments))
+        source, overrides = one_recipe(arguments)
+        recipes = sweep_recipes(lambda chosen: open_recipe(source, chosen), overrides)
         from grouptune.training.sweep import run_sweep
 
         swept = run_sweep(recipes)

@@ -1,5 +1,6 @@
-"""Atomic writes of files and folders."""
+"""Writes files and folders so that they appear whole or not at all."""
 
+import hashlib
 import json
 import math
 import os
@@ -9,11 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 PARTIAL, REPLACED = ".partial", ".replaced"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinities become null."""
+    """Return `value` as standard JSON, in which NaN and infinities become null."""
     return json.dumps(_finite(value), indent=indent, default=str, allow_nan=False)
 
 
@@ -25,7 +28,14 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def checksum(path: Path) -> str:
+    """Return a fast hash of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
 def write_file(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically, and make its folder if need be."""
     partial = path.with_name(path.name + PARTIAL)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial.write_text(text, encoding="utf-8")
@@ -48,6 +58,8 @@ def writing_folder(path: Path) -> Iterator[Path]:
         for file in partial.rglob("*"):
             if file.is_file():
                 _fsync_file(file)
+                with suppress(OSError):  # safetensors writes files that only their owner can read
+                    file.chmod(partial.stat().st_mode & 0o666)
         _fsync_folder(partial)
         if path.exists():
             path.rename(replaced)

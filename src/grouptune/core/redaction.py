@@ -6,41 +6,64 @@ import re
 import traceback
 from typing import Any
 
+from grouptune.core.tables import map_texts
+
 HIDDEN = "***"
-SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SHORTEST_SECRET = 12  # a shorter value is more likely a setting, and would be found in innocent text
+# The end of a name that says that its value is a credential. "sort_key" and "eos_token" do not.
+SECRET_NAME = (
+    r"(?:(?:api|access|auth|secret|private|subscription)[_-]?key|secret|password|passwd|credentials?|cookie"
+    r"|authorization|(?:(?<![\w-])|(?:access|api|auth|bearer|github|hf|hub|id|refresh|security|session)[_-]?)token)"
+)
 SECRETS = re.compile(
-    r"""(?<=://)[^/\s@'"]{1,500}(?=@)  # the user and password of an address
-    | (?<=[?&])(?P<name>[\w-]{0,40}(?:token|key|secret|password|signature)=)[^&\s'"]+
-    | (?<=Bearer\ )[\w.~+/=-]{16,}
-    | \bhf_[a-z0-9]{30,} | \bsk-[\w-]{30,}""",
+    rf"""(?<=://)[^/\s@'"]{{1,500}}(?=@)  # the user and password of an address
+    | (?<=[?&])(?P<name>(?:key|sig|[\w-]{{0,40}}(?:signature|{SECRET_NAME}))=)[^&\s'"{{][^&\s'"]*
+    | (?<=Bearer\ )[\w.~+/=-]{{16,}}
+    | \bhf_[a-z0-9]{{30,}} | \bsk-[\w-]{{30,}}""",
     re.VERBOSE | re.IGNORECASE,
 )
+# The recipe's keys that may hold a credential: addresses, and tables that are passed on to other code.
+ADDRESS_KEYS = re.compile(r"environment\.use|rewards\.\d+\.base_url|data\.(train|eval)(\.\d+)?")
+PASSED_ON_KEYS = re.compile(r"(environment\.(kwargs|headers)|rewards\.\d+\.options|data\.source_kwargs)\..*")
 
 
 def redacted(value: Any) -> Any:
-    """A copy of `value` with its secrets replaced by "***". Takes text, or lists and dicts with text in them."""
+    """Return a copy of text, or of lists and dicts of text, with "***" for whatever looks like a secret.
+
+    This guesses from the text, so it is for messages and other output. Never apply it to an input of a run.
+    """
     known = [
         text
         for name, text in os.environ.items()
-        if SECRET_NAME.search(name) and len(text) >= SHORTEST_SECRET and not os.path.isabs(text)
+        if SECRET_VARIABLE.search(name) and len(text) >= SHORTEST_SECRET and not os.path.isabs(text)
     ]
 
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: clean(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [clean(inner) for inner in item]
-        if not isinstance(item, str):
-            return item
+    def clean(_: str, text: str) -> str:
         for secret in known:
-            item = item.replace(secret, HIDDEN)
-        return SECRETS.sub(lambda match: (match["name"] or "") + HIDDEN, item)
+            text = text.replace(secret, HIDDEN)
+        return SECRETS.sub(lambda match: (match["name"] or "") + HIDDEN, text)
 
-    return clean(value)
+    return map_texts(clean, value)
+
+
+def without_secrets(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a recipe with "***" for the secrets under the keys that hold credentials.
+
+    All other keys, such as prompts and patterns, stay exactly as they are.
+    """
+
+    def clean(key: str, text: str) -> str:
+        if not PASSED_ON_KEYS.fullmatch(key):
+            return redacted(text) if ADDRESS_KEYS.fullmatch(key) and "://" in text else text
+        names_a_variable = "${" in text
+        return HIDDEN if re.search(f"{SECRET_NAME}$", key, re.IGNORECASE) and not names_a_variable else redacted(text)
+
+    cleaned: dict[str, Any] = map_texts(clean, recipe)
+    return cleaned
 
 
 def warn_redacted(log: logging.Logger, text: str, error: BaseException | None = None) -> None:
-    """Log a warning about user code, with the traceback, redacted because it may quote a key. Every rank prints it."""
+    """Log a warning on every worker, with the traceback of `error` if given, and with secrets hidden."""
     lines = traceback.format_exception(error) if error else []
     log.warning(redacted("".join([f"{text}\n", *lines]).rstrip()), extra={"is_local": True})

@@ -2,8 +2,8 @@ r"""Finds backslashes that were meant as text, as in "\frac", but that a double-
 
 import re
 import tomllib
-from collections.abc import Iterator
-from typing import Any
+
+from grouptune.core.tables import texts_in
 
 ADVICE = "Put the string in single quotes, '...' or '''...''', in which a backslash is plain text."
 # \t and \n are often meant, so they count only as the start of a LaTeX command.
@@ -19,19 +19,11 @@ MARK = "\ufdd1"  # a noncharacter, which no text has
 
 
 def misread_backslash(toml: str) -> str | None:
-    """A message about the first such backslash in the valid TOML text `toml`, if there is one."""
+    """Return a message about the first backslash in valid TOML that was meant as text and is read as an escape."""
     # The parser says which strings are double-quoted: only there does the escape put in here become MARK.
     marked = SUSPECT.sub(lambda match: rf"\uFDD1{match['word']}\uFDD1" if match["word"] else match[0], toml)
-    for key, text in _strings(tomllib.loads(marked) if marked != toml else {}):
+    for key, text in texts_in(tomllib.loads(marked) if marked != toml else {}):
         if MARK in text:
             word = text.split(MARK)[1]
             return f"{key}: in double quotes, the \\{word[0]} of \\{word[:40]} is a control character. {ADVICE}"
     return None
-
-
-def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _strings(item, f"{key}.{name}" if key else str(name))

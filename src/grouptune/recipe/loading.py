@@ -1,5 +1,6 @@
-"""A TOML file, a run folder or a mapping, with overrides -> a Recipe, or one message that says what is wrong."""
+"""Reads a recipe from a TOML file or a mapping, applies overrides, and checks it."""
 
+import json
 import os
 import re
 import tomllib
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
+from grouptune.core.fields import Section
+from grouptune.core.files import to_json
+from grouptune.core.tables import dotted_keys
 from grouptune.core.validation import validate_settings
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
 from grouptune.recipe.settings import Recipe
-from grouptune.recipe.stored import RECIPE_FILE, named_run, require_whole, stored_values
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Override = str | tuple[str, Any]  # "key=value", or the two parsed
@@ -20,34 +23,64 @@ Override = str | tuple[str, Any]  # "key=value", or the two parsed
 MAX_RECIPE_BYTES = 10_000_000
 
 
-def load_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, runnable: bool = True) -> Recipe:
-    """With `runnable` off, a run's recipe may lack what could not be saved, such as rows that were in memory."""
-    if isinstance(source, Mapping):
-        run, name, values = None, "recipe", _editable_copy(source)
-    else:
-        run, name = named_run(source), str(source)
-        values = stored_values(run) if run else _read(Path(source))
+def load_recipe(source: RecipeSource, overrides: Sequence[Override] = ()) -> Recipe:
+    """Return the recipe in a TOML file or a mapping, or raise an InputError that names its first mistake."""
+    return build_recipe(recipe_values(source, overrides), source, paths_start(source))
+
+
+def recipe_values(source: RecipeSource, overrides: Sequence[Override] = ()) -> dict[str, Any]:
+    """Return the tables of a TOML file or a mapping, with the overrides applied and nothing checked yet."""
+    values: dict[str, Any] = _editable_copy(source) if isinstance(source, Mapping) else _read(Path(source))
     for override in overrides:
         _apply_override(*(parse_override(override) if isinstance(override, str) else override), values)
-    if run and runnable:
-        require_whole(values, run)
+    return values
+
+
+def build_recipe(
+    values: Mapping[str, Any], source: RecipeSource, folder: Path, defaults: Mapping[str, Any] = {}
+) -> Recipe:
+    """Check the tables that were read from `source`, and return them as a recipe whose paths start at `folder`.
+
+    `defaults`, by dotted key, replace the usual defaults of the keys that `values` leave out.
+    """
     try:
-        return validate_settings(Recipe, values, folder=paths_start(source))
+        recipe = validate_settings(Recipe, values, folder=folder)
+        usual = unset_values(recipe) if defaults else {}
+        if other := [(key, value) for key, value in defaults.items() if usual.get(key, value) != value]:
+            recipe = _with_given_keys(validate_settings(Recipe, recipe_values(values, other), folder=folder), recipe)
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        raise InputError(f"{'recipe' if isinstance(source, Mapping) else source}: {error}") from None
+    return recipe
+
+
+def unset_values(recipe: Recipe) -> dict[str, Any]:
+    """Return the value that a recipe has for each key that its author left out, by dotted key and as in JSON."""
+    given = dotted_keys(recipe.model_dump(exclude_unset=True))
+    return {
+        key: value for key, value in dotted_keys(json.loads(to_json(recipe.model_dump()))).items() if key not in given
+    }
+
+
+def _with_given_keys(recipe: Recipe, written: Recipe) -> Recipe:
+    """Mark as set in `recipe` only the keys that are set in `written`, so that the others still count as defaults."""
+    tables = [(getattr(recipe, name), table) for name, table in written if isinstance(table, Section)]
+    for own, other in [(recipe, written), *tables, *zip(recipe.rewards, written.rewards, strict=True)]:
+        own.model_fields_set.intersection_update(other.model_fields_set)
+    return recipe
 
 
 def paths_start(source: RecipeSource) -> Path:
-    """The folder at which the relative paths of a recipe and its overrides start."""
-    return Path() if isinstance(source, Mapping) or named_run(source) else Path(source).parent
+    """Return the folder at which relative paths start: a TOML file's own, or for a mapping the working directory."""
+    return Path() if isinstance(source, Mapping) else Path(source).parent
 
 
 def override_key(override: str) -> str:
+    """Return the key of an override "key=value"."""
     return override.partition("=")[0].strip()
 
 
 def parse_override(override: str) -> tuple[str, Any]:
-    """The key and the value of "key=value". A value that is not valid TOML is a string."""
+    """Return the key and the value of "key=value". A value that is not valid TOML is a string."""
     key, (_, equals, text) = override_key(override), override.partition("=")
     if not equals or not key:
         raise InputError(f"override {override!r} is not of the form key=value")
@@ -62,9 +95,6 @@ def parse_override(override: str) -> tuple[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.is_dir():
-            hint = f" Its run is {path.parent}." if named_run(path.parent) else ""
-            raise InputError(f"{path} is neither a recipe nor a run folder, which has a {RECIPE_FILE}.{hint}")
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path}: a recipe may have up to 10 MB. Is this a data file?")
         values = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
@@ -82,7 +112,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _toml_hint(error: tomllib.TOMLDecodeError, text: str) -> str:
-    """A sentence on the likely cause, where the parser's own words do not name it."""
+    """Return a sentence on the likely cause of a TOML error, where the parser's own words do not name it."""
+    if twice := re.match(r"Cannot declare \('(\w+)',\) twice", str(error)):
+        return f". Write [{twice[1]}] once, with all its keys under it."
     if re.match("Unescaped|Invalid hex value|Escaped character", str(error)):
         return f". {ADVICE}"
     number = re.search(r"at line (\d+)", str(error))
@@ -95,7 +127,7 @@ def _toml_hint(error: tomllib.TOMLDecodeError, text: str) -> str:
 
 
 def _editable_copy(value: Any) -> Any:
-    """A copy of a recipe's mapping that overrides may change. Rows and functions inside it are not deep-copied."""
+    """Return a copy of a recipe's mapping that overrides may change. Rows and functions in it are shared."""
     if isinstance(value, Mapping):
         return {key: _editable_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,16 +1,16 @@
-"""Overrides with lists of values -> the runs of a sweep, one for each combination."""
+"""Turns overrides that list several values into the recipes of a sweep, one for each combination."""
 
 import hashlib
 import itertools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
-from grouptune.recipe.loading import RecipeSource, load_recipe, override_key, parse_override
+from grouptune.recipe.loading import Override, override_key, parse_override
 from grouptune.recipe.settings import Recipe
 
 MAX_RUNS = 1000
@@ -18,12 +18,15 @@ LONGEST_NAME = 150  # of a run's folder; file systems allow 255 bytes
 PLAIN_VALUE = re.compile(r"[a-z0-9.+_-]{1,30}")  # lower case, because some file systems ignore case
 
 
-def sweep_recipes(source: RecipeSource, overrides: Sequence[str]) -> list[Recipe]:
-    """A recipe for each combination of the listed values, with a folder in OUTPUT_DIR-sweep that is named by them."""
+Loader = Callable[[Sequence[Override]], Recipe]  # returns the swept recipe with the given overrides
+
+
+def sweep_recipes(load: Loader, overrides: Sequence[str]) -> list[Recipe]:
+    """Return a recipe for each combination of the listed values, with a folder in OUTPUT_DIR-sweep named by them."""
     keys = [override_key(override) for override in overrides]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"{repeated[0]} is given twice; list its values once, as in {repeated[0]}=1,2")
-    values = {key: _listed_values(source, override) for key, override in zip(keys, overrides, strict=True)}
+    values = {key: _listed_values(load, override) for key, override in zip(keys, overrides, strict=True)}
     if not (swept := sorted(key for key in keys if len(values[key]) > 1)):
         raise InputError("list the values of at least one key, as in optimizer.learning_rate=1e-5,3e-5")
     if "output_dir" in swept:
@@ -33,14 +36,14 @@ def sweep_recipes(source: RecipeSource, overrides: Sequence[str]) -> list[Recipe
     recipes = []
     for combination in itertools.product(*values.values()):
         chosen = dict(zip(keys, combination, strict=True))
-        recipe = load_recipe(source, list(chosen.items()))
         name = _shortened(",".join(f"{key}={_value_name(chosen[key])}" for key in swept))
-        recipes.append(recipe.model_copy(update={"output_dir": str(Path(f"{recipe.output_dir}-sweep", name))}))
+        folder = Path(f"{load(list(chosen.items())).output_dir}-sweep", name)
+        recipes.append(load([*chosen.items(), ("output_dir", str(folder))]))
     return list({recipe.output_dir: recipe for recipe in recipes}.values())
 
 
-def _listed_values(source: RecipeSource, override: str) -> list[Any]:
-    """The values of "key=a,b". "key=[a, b]" means the same, unless the key takes that list as one value."""
+def _listed_values(load: Loader, override: str) -> list[Any]:
+    """Return the values of "key=a,b". "key=[a, b]" means the same, unless the key takes that list as one value."""
     key, text = override_key(override), override.partition("=")[2]
     values = parse_override(f"{key}=[{text}]")[1]
     if isinstance(values, str):  # not TOML: bare words, or one bare text
@@ -52,14 +55,14 @@ def _listed_values(source: RecipeSource, override: str) -> list[Any]:
         return [parse_override(f"{key}={word}")[1] for word in words]
     if len(values) == 1 and isinstance(values[0], list) and values[0]:
         try:
-            load_recipe(source, [(key, values[0])])
+            load([(key, values[0])])
         except InputError:
             return values[0]
     return values or [""]
 
 
 def _value_name(value: Any) -> str:
-    """The same for the same value in every sweep, and different for different ones."""
+    """Return a short name for a value that is safe in a folder's name, and that no other value gets."""
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
     if PLAIN_VALUE.fullmatch(text) and not text.endswith("."):
         return text

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.recipe_facts import RECIPE_FILE, recipe_facts
+from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.runs.record import SavedRun
 
 ABSENT = "-"  # for a key that a run does not have
 Settings = Mapping[str, Any]
@@ -27,9 +28,9 @@ def saved_recipe(log: RunLog) -> SavedRecipe:
     if log.folder is None:
         return SavedRecipe()
     try:
-        saved = json.loads((log.folder / RECIPE_FILE).read_bytes())
-        return SavedRecipe(_flattened(saved["recipe"]), {key: str(rows) for key, rows in saved["data_digests"].items()})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        saved = SavedRun.read(log.folder)
+        return SavedRecipe(_flattened(saved.recipe), {key: str(rows) for key, rows in saved.data_digests.items()})
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return SavedRecipe()
 
 

@@ -1,1 +1,1 @@
-"""A run on disk: its folder, its checkpoints and its export."""
+"""A run on disk: its folder, its saved recipe, its checkpoints, and the migrations of older formats."""

@@ -1,90 +1,156 @@
-"""Model folders: the final one, and checkpoints, which also hold all that a resumed run needs."""
+"""A run's model folders: the final one, and checkpoints, which also hold all that a resumed run needs."""
 
 import fnmatch
-import hashlib
 import json
 import logging
+import math
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from grouptune.core.errors import InputError
-from grouptune.core.files import PARTIAL, remove_folder, to_json
+from grouptune.core.errors import InputError, suggestion
+from grouptune.core.files import PARTIAL, checksum, remove_folder, to_json
+from grouptune.core.fingerprints import BASE_FILE
 from grouptune.core.state import STATE_FILE, TrainerState
-from grouptune.models.lora.base_models import BASE_FILE
+from grouptune.runs.migrations import FORMAT_VERSION, upgraded
 
 log = logging.getLogger(__name__)
 
 FINAL_FOLDER = "final"
 ENGINE_FILE = "engine.json"
 PROGRESS_FILE = "progress.json"
+WEIGHT_FILES = "*model*.safetensors"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model folder of a run whose files have been found whole."""
+
     path: Path
     step: int
     token_budget: int
     start_digest: str  # of the weights that the run began with
     stopped_by: str | None  # the finding that ended the run here
+    keeps_best: bool  # the run ends with its best model, and not with its last
+    supersedes: list[str]  # the checksums of weights that a script had saved beside it before
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
+    """Return the folder in which a run saves the checkpoint of a step."""
     return run / f"checkpoint-{step}"
 
 
-def write_manifest(folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None) -> None:
-    """Write ENGINE_FILE: the engine's own state, and each file's size and checksum for detecting damage later."""
+def write_manifest(
+    folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None, keeps_best: bool = False
+) -> None:
+    """Write a model folder's engine.json, with each file's size and checksum so that damage is found later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes.pop(BASE_FILE, None)  # which the user may delete
-    engine = {"token_budget": token_budget, "start_digest": start_digest, "stopped_by": stopped_by, "files": sizes}
-    checksums = {name: _checksum(folder / name) for name in sizes}
-    (folder / ENGINE_FILE).write_text(to_json(engine | {"checksums": checksums}, indent=1))
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "token_budget": token_budget,
+        "start_digest": start_digest,
+        "stopped_by": stopped_by,
+        "keeps_best": keeps_best,
+        "supersedes": [checksum(file) for file in folder.parent.glob(WEIGHT_FILES)],
+        "files": sizes,
+        "checksums": {name: checksum(folder / name) for name in sizes},
+    }
+    (folder / ENGINE_FILE).write_text(to_json(manifest, indent=1))
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+def write_progress(folder: Path, progress: Mapping[str, Any]) -> None:
+    """Write the training loop's own state into a checkpoint's folder."""
+    (folder / PROGRESS_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **progress}))
 
 
-def _find_damage(folder: Path, engine: dict[str, Any], watched: str) -> str | None:
-    for name in fnmatch.filter(engine["files"], watched):
-        if (folder / name).stat().st_size != engine["files"][name]:
-            return f"{name} has the wrong size"
-        if name in engine.get("checksums", ()) and _checksum(folder / name) != engine["checksums"][name]:
-            return f"{name} has changed"
-    return None
+def read_progress(folder: Path) -> dict[str, Any]:
+    """Read the training loop's own state from a checkpoint's folder, in the present format."""
+    return upgraded("progress", json.loads((folder / PROGRESS_FILE).read_bytes()), folder)
 
 
 def open_checkpoint(folder: Path, watched: str = "*") -> Checkpoint | None:
-    """The checkpoint in `folder`, or None, with a warning, if a file that matches the glob `watched` is damaged."""
+    """Return the checkpoint in `folder`, or warn and return None if a file that matches `watched` is damaged."""
     try:
-        engine = json.loads((folder / ENGINE_FILE).read_text())
-        if not (problem := _find_damage(folder, engine, watched)):
-            step = TrainerState.read(folder).global_step
-            return Checkpoint(folder, step, engine["token_budget"], engine["start_digest"], engine["stopped_by"])
+        stored = json.loads((folder / ENGINE_FILE).read_bytes())
+        state = _read_state(folder)
+        manifest = upgraded("manifest", stored, folder) if state else {}
+        if not (problem := _find_damage(folder, manifest, watched) if state else f"{STATE_FILE} cannot be read"):
+            assert state is not None
+            facts = ("token_budget", "start_digest", "stopped_by", "keeps_best", "supersedes")
+            return Checkpoint(folder, state.global_step, **{name: manifest[name] for name in facts})
+    except InputError:  # a newer format, which is no damage
+        raise
     except FileNotFoundError as error:
         problem = f"{Path(error.filename).name} is missing"
-    except InputError:
-        problem = f"{STATE_FILE} cannot be read"
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         problem = f"{ENGINE_FILE} cannot be read"
     log.warning(f"{folder} is damaged ({problem}), so it is passed over.")
     return None
 
 
+def _read_state(folder: Path) -> TrainerState | None:
+    try:
+        return TrainerState.read(folder)
+    except InputError:
+        return None
+
+
+def _find_damage(folder: Path, manifest: dict[str, Any], watched: str) -> str | None:
+    for name in fnmatch.filter(manifest["files"], watched):
+        if (folder / name).stat().st_size != manifest["files"][name]:
+            return f"{name} has the wrong size"
+        if (recorded := manifest["checksums"][name]) and checksum(folder / name) != recorded:
+            return f"{name} has changed"
+    return None
+
+
 def final_model(folder: Path) -> Checkpoint | None:
-    """The final model in `folder`, or None. Only the weights are verified, since users may edit the config files."""
+    """Return the final model in `folder`, or None. Only its weights are verified, as users may edit its configs."""
     return open_checkpoint(folder, "*.safetensors") if folder.is_dir() else None
 
 
 def latest_checkpoint(run: Path) -> Checkpoint | None:
-    return next(
-        filter(None, (open_checkpoint(checkpoint_path(run, step)) for step in reversed(_checkpoint_steps(run)))), None
-    )
+    """Return the run's newest checkpoint that is whole, or None if it has none."""
+    opened = (open_checkpoint(checkpoint_path(run, step)) for step in reversed(_checkpoint_steps(run)))
+    return next(filter(None, opened), None)
+
+
+def newest_model(run: Path) -> str | None:
+    """Return the folder of the model that is the result of a run so far, or None if it has no whole checkpoint.
+
+    That is a recipe's final model, or the model that a script saved in `run` itself, unless the run has saved a
+    checkpoint since. Otherwise it is the last checkpoint, or the best one if the run ended by loading that.
+    Only what the run recorded counts, never the files' times, so a copy of the folder gives the same answer.
+    """
+    final, last = final_model(run / FINAL_FOLDER), latest_checkpoint(run)
+    if last is None or (final and final.step >= last.step):
+        return str(final.path) if final else None
+    if any(checksum(file) not in last.supersedes for file in run.glob(WEIGHT_FILES)):
+        return str(run)
+    state = _read_state(run) if last.keeps_best else None
+    if state and state.best_global_step is not None and "train_runtime" in state.log_history[-1:].pop():
+        best = checkpoint_path(run, state.best_global_step)
+        return str(best if best.is_dir() and open_checkpoint(best) else last.path)
+    return str(last.path)
+
+
+def best_saved_step(state: TrainerState, run: Path, metric: str, higher_is_better: bool) -> tuple[int, float] | None:
+    """Return the step and score of the best logged evaluation whose checkpoint the run still has, if there is one."""
+    logged = {name for row in state.log_history for name in row if name.startswith("eval_")}
+    if logged and metric not in logged:
+        raise InputError(f"run.keep_best: evaluation has no metric {metric!r}. {suggestion(metric, sorted(logged))}")
+    scores = {int(row["step"]): row[metric] for row in state.log_history if row.get(metric) is not None}
+    sign = -1 if higher_is_better else 1
+    ranked = sorted((step for step in scores if math.isfinite(scores[step])), key=lambda step: sign * scores[step])
+    if not ranked:
+        return None
+    saved = (step for step in ranked if (path := checkpoint_path(run, step)).is_dir() and open_checkpoint(path))
+    if (best := next(saved, None)) != ranked[0]:
+        log.warning(f"Step {ranked[0]} had the best {metric} so far, but has no checkpoint, so it cannot be kept.")
+    return None if best is None else (best, scores[best])
 
 
 def keep_added_files(old: Path, new: Path) -> None:
@@ -95,6 +161,7 @@ def keep_added_files(old: Path, new: Path) -> None:
 
 
 def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
+    """Delete all but the last `keep` checkpoints up to the step `newest`, and never that of the step `spared`."""
     for step in [step for step in _checkpoint_steps(run) if step <= newest][:-keep]:
         if step != spared:
             remove_folder(checkpoint_path(run, step))

@@ -1,6 +1,7 @@
 """What a run is built on: the models and files that its recipe names, and whether they have changed since."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,22 +9,20 @@ from typing import Any
 
 import xxhash
 
-from grouptune.core.errors import InputError
-from grouptune.models.loading.fingerprints import Fingerprint, hash_value, model_fingerprint
-from grouptune.models.loading.pretrained import read_chat_template
-from grouptune.models.loading.sources import Source
+from grouptune.core.fingerprints import Fingerprint, Fingerprinter
+from grouptune.core.tables import texts_in
 from grouptune.runs.checkpoints import FINAL_FOLDER
-
-Settings = Mapping[str, Any]  # a saved recipe by its dotted keys, such as "rewards.0.model"
 
 START, TEMPLATE = "model.name", "model.chat_template"
 SECOND_MODELS = {"preference.reference": "the reference", "distillation.teacher": "the teacher"}
-NOT_ORIGINS = ("output_dir", "data.train", "data.eval")  # the rows themselves are compared
+NOT_ORIGINS = re.compile(r"output_dir|data\.(train|eval)(\.\d+)?")  # the rows themselves are compared
 FILE_BYTES = 2**26  # a file of the user's is known by its size and this much of its start
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A model or a file that a recipe names, with its present fingerprint."""
+
     key: str
     name: str
     role: str
@@ -33,6 +32,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Change:
+    """A model or a file whose fingerprint differs from the one that a run recorded."""
+
     origin: Origin
     recorded: Fingerprint
 
@@ -43,25 +44,30 @@ class Change:
 
     @property
     def remedy(self) -> str:
-        """How to get back what the run was built on."""
-        origin = self.origin
-        if origin.key == START and self.recorded.commit:
-            return f'set model.revision = "{self.recorded.commit}"'
-        if self.recorded.commit:
-            return f"download its revision {self.recorded.commit}, and set {origin.key} to that folder"
-        # An earlier stage that was extended may still have the model that it had ended with.
-        for checkpoint in sorted(Path(origin.name).glob("checkpoint-*")):
-            if is_same(self.recorded, model_fingerprint(Source(str(checkpoint)))):
-                return f"set {origin.key} to {checkpoint}, which is the old one"
-        return f"restore it, or set {origin.key} to a copy of the old one"
+        """The advice on how to get back the model or file that the run began with."""
+        key, commit = self.origin.key, self.recorded.commit
+        if key == START and commit:
+            return f'set model.revision = "{commit}"'
+        if commit:
+            return f"download its revision {commit}, and set {key} to that folder"
+        if (kept := self.recorded.kept_folder(model_folder(self.origin.name))).is_dir():
+            return f"set {key} to {kept}, which is the old one"
+        return f"restore it, or set {key} to a copy of the old one"
 
 
-def find_origins(settings: Settings) -> list[Origin]:
-    """The recipe's models and files as they are now. One that is not on this machine is left out."""
-    return [origin for origin in _origins(settings) if origin.fingerprint.parts]
+def model_folder(name: str | Path) -> Path:
+    """Return the final model's folder if `name` is the absolute path of a finished run, and otherwise `name`."""
+    final = Path(name, FINAL_FOLDER)
+    return final if os.path.isabs(name) and os.path.isdir(final) else Path(name)
+
+
+def find_origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> list[Origin]:
+    """Fingerprint the models and files that a recipe's dotted keys name, except those not on this machine."""
+    return [origin for origin in _origins(settings, fingerprinter) if origin.fingerprint.parts]
 
 
 def find_changes(recorded: Mapping[str, Fingerprint], origins: list[Origin]) -> list[Change]:
+    """Return a change for each model or file whose fingerprint differs from the recorded one."""
     return [
         Change(origin, recorded[origin.key])
         for origin in origins
@@ -70,43 +76,32 @@ def find_changes(recorded: Mapping[str, Fingerprint], origins: list[Origin]) -> 
 
 
 def is_same(recorded: Fingerprint, now: Fingerprint) -> bool:
+    """Return whether a model is on this machine and matches its recorded fingerprint."""
     return bool(now.parts) and not recorded.changes(now)
 
 
-def _origins(settings: Settings) -> Iterator[Origin]:
-    for key, name in settings.items():
-        if not isinstance(name, str) or key in NOT_ORIGINS:
-            continue
+def _origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> Iterator[Origin]:
+    def model(name: str, is_start: bool = False) -> Fingerprint:
+        folder = str(model_folder(name)) if os.path.isabs(name) else name
+        return fingerprinter.model(folder, settings.get("model.revision") if is_start else None)
+
+    for key, name in texts_in(dict(settings)):
         if key == START:
-            found = _model(name, settings.get("model.revision"))
             role = "the starting model" + " and KL reference" * bool(settings.get("objective.beta"))
-            yield Origin(key, name, role, found.without(["chat template"] if settings.get(TEMPLATE) else []))
+            yield Origin(key, name, role, model(name, True).without(["chat template"] * bool(settings.get(TEMPLATE))))
         elif key in SECOND_MODELS:
-            found = _model(name, settings.get("model.revision") if name == settings[START] else None)
-            yield Origin(key, name, SECOND_MODELS[key], found.without(["chat template", "stop tokens"]))
+            found = model(name, name == settings[START]).without(["chat template", "stop tokens"])
+            yield Origin(key, name, SECOND_MODELS[key], found)
         elif key == TEMPLATE:
-            yield Origin(key, name, "the chat template", _template(name))
-        elif key.startswith("rewards.") and key.endswith(".model") and settings.get(f"{key[:-6]}.use") == "model":
-            yield Origin(key, name, "the reward model", _model(name))
-        elif os.path.isabs(name):
+            yield Origin(key, name, "the chat template", fingerprinter.chat_template(name))
+        elif re.fullmatch(r"rewards\.\d+\.model", key) and settings[key.replace(".model", ".use")] == "model":
+            yield Origin(key, name, "the reward model", model(name))
+        elif os.path.isabs(name) and not NOT_ORIGINS.fullmatch(key):
             file = name.rpartition(":")[0] if ".py:" in name else name
-            yield Origin(key, file, "the file", _file(file), is_fixed=False)
+            yield Origin(key, file, "the file", _file_fingerprint(file), is_fixed=False)
 
 
-def _model(name: str, revision: str | None = None) -> Fingerprint:
-    final = os.path.join(name, FINAL_FOLDER)
-    is_run = os.path.isabs(name) and os.path.isdir(final)
-    return model_fingerprint(Source.of(final if is_run else name, {"revision": revision}))
-
-
-def _template(name: str) -> Fingerprint:
-    try:
-        return Fingerprint({"content": hash_value(read_chat_template(name, local_files_only=True))})
-    except InputError:
-        return Fingerprint()
-
-
-def _file(path: str) -> Fingerprint:
+def _file_fingerprint(path: str) -> Fingerprint:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return Fingerprint()
     with open(path, "rb") as file:

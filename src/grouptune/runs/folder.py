@@ -1,77 +1,50 @@
-"""A run's folder: its lock, its saved recipe and its final model. docs/reference/runs.md gives the layout."""
+"""A run's folder as training uses it: its lock, and the checks that it holds this run and no other."""
 
-import json
 import logging
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_address
-from grouptune.core.files import PARTIAL, to_json, write_file
-from grouptune.core.redaction import redacted
+from grouptune.core.files import PARTIAL
+from grouptune.core.fingerprints import Fingerprint, Fingerprinter
+from grouptune.core.redaction import HIDDEN
 from grouptune.core.state import STATE_FILE, TrainerState
-from grouptune.doctor.readers.recipe_facts import RECIPE_FILE
-from grouptune.engine.parallel.workers import Workers
-from grouptune.models.loading.fingerprints import Fingerprint
-from grouptune.recipe.settings import Recipe
-from grouptune.recipe.stored import relocated
+from grouptune.core.tables import dotted_keys, map_texts, texts_in
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
+from grouptune.runs.lineage import keep_model
 from grouptune.runs.output_paths import require_possible_folder
+from grouptune.runs.record import RECIPE_FILE
+from grouptune.runs.record import SavedRun as SavedRun
+from grouptune.runs.record import is_run as is_run
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
-PICTURES = "pictures of "  # begins the key of a digest that older runs lack
+PICTURES = "pictures of "  # begins the key of the digest of a table's images
 
 # These keys leave the steps already taken as they are, so a resumed run may change them.
-FREE_KEYS = {
-    "output_dir",
-    "run.steps",
-    "run.epochs",
-    "run.save_every",
-    "run.keep_checkpoints",
-    "run.keep_best",
-    "run.eval_every",
-    "run.log_every",
-    "run.print_samples",
-    "run.report_to",
-    "run.project",
-    "run.stop_on",
-    "run.diagnostics",
-    "run.activation_checkpointing",
-    "run.token_budget",
-    "run.shard",
-    "model.device",
-    "model.trust_remote_code",
-    "sampling.batch_size",
-    "images.cache_gb",
-    "environment.timeout",
-    "environment.max_outage",
-    "environment.threads",
-    "environment.headers",  # a token may change
-    "data.train",  # the rows are compared instead, so the files may move
-    "data.eval",
-    *(f"rewards.{key}" for key in ("timeout", "retries", "concurrency", "per_answer", "memory_mb")),  # of any reward
-    *(f"rewards.{key}" for key in ("base_url", "api_key_env")),  # a judge may move
-}
-
-
-def is_run(folder: Path) -> bool:
-    return os.path.isfile(folder / RECIPE_FILE)  # which, unlike Path.is_file, takes any impossible name
+FREE_KEYS = re.compile(
+    r"""output_dir
+    | run\.(?!prompts_per_step$).*
+    | model\.(device|trust_remote_code) | sampling\.batch_size | images\.cache_gb
+    | environment\.(timeout|max_outage|threads|headers)
+    | rewards\.\d+\.(timeout|retries|concurrency|per_answer|memory_mb|base_url|api_key_env|sandbox|max_outage)
+    | data\.(train|eval)  # the rows are compared instead, so the files may move""",
+    re.VERBOSE,
+)
 
 
 def model_source(name: str) -> str:
-    """The name to load a model from: the final model's folder if `name` is an earlier run, else `name`."""
+    """Return the name to load a model by: the final model's folder if `name` is a run, and otherwise `name`."""
     if not is_run(Path(name)):
         return name
     if not (Path(name) / FINAL_FOLDER).is_dir():
@@ -80,29 +53,8 @@ def model_source(name: str) -> str:
 
 
 @contextmanager
-def locked(run: Path, workers: Workers) -> Iterator[None]:
-    with workers.enter_on_rank_zero(lambda: _locked(run)):
-        if workers.count > 1:
-            _require_shared(run, workers)
-        yield
-
-
-def _require_shared(run: Path, workers: Workers) -> None:
-    """Refuse a folder in which a worker cannot see a new file of rank 0's. A copy of the folder has all older ones."""
-    marker = workers.on_rank_zero(lambda: run.absolute() / f"{LOCK_FILE}-{uuid.uuid4().hex}")
-    workers.on_rank_zero(marker.touch)
-    # Listing a folder makes NFS look again. Workers read by their own path, and write by rank 0's.
-    sees = workers.gather(all(place.is_dir() and marker.name in os.listdir(place) for place in (run, marker.parent)))
-    workers.on_rank_zero(marker.unlink)
-    if not all(sees):
-        raise InputError(
-            f"output_dir {marker.parent} must be on a file system that all machines share, at the same path: "
-            f"worker {sees.index(False)} does not see it"
-        )
-
-
-@contextmanager
-def _locked(run: Path) -> Iterator[None]:
+def locked(run: Path) -> Iterator[None]:
+    """Make the folder `run` and hold its lock, or raise InputError if another process holds it."""
     require_possible_folder(run, "output_dir")
     lock = FileLock(run / LOCK_FILE)
     try:
@@ -118,89 +70,125 @@ def _locked(run: Path) -> Iterator[None]:
         lock.release()
 
 
-@dataclass(frozen=True)
-class SavedRun:
-    """What a run's RECIPE_FILE holds."""
-
-    path: Path
-    recipe: dict[str, Any]
-    data_digests: dict[str, str]
-    origins: dict[str, Fingerprint]  # by the recipe's key. Older runs have none
-    has_plain_prompts: bool
-
-    @classmethod
-    def read(cls, run: Path) -> Self:
-        file = run / RECIPE_FILE
-        try:
-            saved = json.loads(file.read_text(encoding="utf-8"))
-            if (version := saved["format_version"]) == FORMAT_VERSION:
-                origins = {key: Fingerprint(**found) for key, found in saved.get("origins", {}).items()}
-                return cls(run, saved["recipe"], saved["data_digests"], origins, saved.get("plain_prompts", False))
-        except OSError as error:
-            raise InputError(f"{file}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{file} is damaged or was not written by grouptune; choose another output_dir") from None
-        raise InputError(f"{file} has format version {version}, which needs a newer grouptune")
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The recipe by its dotted keys. If the whole project has moved, the paths lead to its new place."""
-        return dict(_flatten(relocated(self.recipe, self.recipe["output_dir"], self.path.resolve())))
+def has_progress(run: Path) -> bool:
+    """Return whether a run has taken a step. One that has not has nothing to lose, and may take another recipe."""
+    if (run / FINAL_FOLDER).exists() or any(path.name != "checkpoint-0" for path in run.glob("checkpoint-*")):
+        return True
+    return (run / STATE_FILE).is_file() and TrainerState.read(run).global_step > 0
 
 
 class RunFolder:
-    def __init__(self, recipe: Recipe) -> None:
-        self.path = Path(recipe.output_dir)
-        self.final = self.path / FINAL_FOLDER
-        self._settings = redacted(json.loads(to_json(recipe.model_dump())))
-        self._flat = dict(_flatten(self._settings))
-        self._non_defaults = dict(_flatten(json.loads(to_json(recipe.model_dump(exclude_defaults=True)))))
+    """The output folder of a recipe that is about to train, which it compares with what the folder holds.
+
+    Another process may write in the folder until the lock is held, so a check counts only when it is made under it.
+    """
+
+    def __init__(self, wanted: SavedRun, fingerprinter: Fingerprinter) -> None:
+        self.path, self.final = wanted.path, wanted.path / FINAL_FOLDER
+        self._wanted, self._settings, self._fingerprinter = wanted, dotted_keys(wanted.recipe), fingerprinter
+
+    def check(self, digests: dict[str, str]) -> None:
+        """Raise InputError unless the folder is new, or holds a run of this recipe on the same models and rows."""
+        self.check_settings()
+        self.check_data(digests)
 
     def check_settings(self) -> None:
-        """Refuse a folder that holds anything but a run of this recipe, on the models and files that it began with."""
+        """Raise InputError unless the folder is new, or holds a run of this recipe on the same models."""
         if not is_run(self.path):
             require_possible_folder(self.path, "output_dir")
             names = {file.name for file in self.path.glob("*") if not file.name.startswith(LOCK_FILE)}
             if names - {RECIPE_FILE + PARTIAL}:
                 raise InputError(f"output_dir {self.path} is not empty and holds no grouptune run; choose another")
             return
-        saved, origins = SavedRun.read(self.path), find_origins(self._flat)
-        if self._has_progress():
-            self._check_keys(redacted(saved.recipe), self._moved_keys(saved, origins))
-        for change in find_changes(self._check_origins(origins), origins):
+        saved, origins = SavedRun.read(self.path), find_origins(self._settings, self._fingerprinter)
+        if has_progress(self.path) and (changes := self._changed_keys(saved, origins)):
+            raise self._mismatch("; ".join(changes))
+        self._require_same_models(origins)
+
+    def check_data(self, digests: dict[str, str]) -> None:
+        """Raise InputError if the run in the folder has trained on other rows or images than those of `digests`."""
+        saved = SavedRun.read(self.path).data_digests if has_progress(self.path) else digests
+        changed = [key for key in sorted(saved.keys() | digests.keys()) if saved.get(key) != digests.get(key)]
+        if rows := [key for key in changed if not key.startswith(PICTURES)]:
+            raise self._mismatch(f"the rows of {' and '.join(rows)} have changed")
+        if pictures := [key for key in changed if key in saved]:
+            raise self._mismatch(f"the {' and the '.join(pictures)} have changed")
+
+    def record(self, digests: dict[str, str], has_plain_prompts: bool = False) -> None:
+        """Write recipe.json, and keep the models that this run starts from or is about to replace.
+
+        Call this under the lock, once the models are loaded: only then is it known what a hub id stands for today.
+        """
+        origins = find_origins(self._settings, self._fingerprinter)
+        recorded = self._require_same_models(origins)
+        for change in find_changes(recorded, origins):
             log.warning(f"{self.path}: {change}. The steps so far were taken with the old one.")
+        for origin in origins:
+            keep_model(origin.name, origin.fingerprint)
+        if self.final.is_dir() and (kept := keep_model(self.final, self._fingerprinter.model(str(self.final), None))):
+            log.info(f"The final model so far stays in {kept}. You may delete that if no other model is built on it.")
+        record = replace(
+            self._wanted,
+            data_digests=digests,
+            origins=recorded | {origin.key: origin.fingerprint for origin in origins},
+            has_plain_prompts=has_plain_prompts,
+        )
+        if is_run(self.path) and has_progress(self.path):
+            saved = SavedRun.read(self.path)
+            record = replace(record, defaults=record.defaults | saved.defaults, ignored=saved.ignored)
+        record.write()
 
-    def _check_keys(self, saved: dict[str, Any], moved: set[str]) -> None:
-        old, new = dict(_flatten(saved)), self._flat
-        # A run that is older than a key was trained as that key's default says.
-        old |= {
-            key: new[key] for key in new.keys() - old.keys() - self._non_defaults.keys() if key.split(".")[0] not in old
-        }
+    def has_finished(self) -> bool:
+        """Return whether the run's log shows that it took all its steps, even if its models have been moved away."""
+        state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
+        if state is None or state.global_step != state.max_steps:
+            return False
+        return any("train_runtime" in row for row in state.log_history)  # which follows the last checkpoint
+
+    def picks_another_model(self) -> bool:
+        """Return whether the run's final model was chosen by another `run.keep_best` than the recipe's."""
+        return bool(SavedRun.read(self.path).settings["run.keep_best"] != self._settings["run.keep_best"])
+
+    def _changed_keys(self, saved: SavedRun, origins: list[Origin]) -> list[str]:
+        """Describe each key that the recipe has changed and that a resumed run must keep."""
+        new, stored = self._settings, dotted_keys(saved.recipe)
+        # A key that is newer than the run had its default there, unless the run lacks the whole table.
+        usual = self._wanted.defaults | saved.defaults
+        old = {key: usual[key] for key in new.keys() & usual.keys() if key.split(".")[0] not in stored} | stored
+        exempt = self._renamed_models(saved, origins)
         if is_address(old.get("environment.use")) and is_address(new.get("environment.use")):  # a server may move
-            old["environment.use"] = new["environment.use"]
-        changes = [
+            exempt.add("environment.use")
+        return [
             f"{key} was {old.get(key)!r:.80} and is now {new.get(key)!r:.80}"
-            for key in sorted(old.keys() | new.keys())
-            if old.get(key) != new.get(key)
-            and not _is_free(key)
-            and key not in moved
-            and _relative(old.get(key), saved["output_dir"]) != _relative(new.get(key), self.path)
+            for key in sorted((old.keys() | new.keys()) - exempt)
+            if not FREE_KEYS.fullmatch(key) and not self._is_unchanged(key, old.get(key), saved)
         ]
-        if changes:
-            raise InputError(self._mismatch_message("; ".join(changes)))
 
-    def _moved_keys(self, saved: SavedRun, origins: list[Origin]) -> set[str]:
-        """The keys that may have another value, because it names the same model or template as before."""
+    def _is_unchanged(self, key: str, old: Any, saved: SavedRun) -> bool:
+        """Compare a key's stored value with the recipe's, allowing for hidden secrets and for a moved project."""
+        old_texts = dict(texts_in(old, key))
+
+        def as_stored(place: str, text: str) -> str:
+            before = old_texts.get(place, text)
+            if place in saved.hidden:
+                is_alike = bool(re.fullmatch(".*".join(map(re.escape, before.split(HIDDEN))), text, re.DOTALL))
+            else:
+                is_alike = _relative(before, saved.recipe["output_dir"]) == _relative(text, self.path)
+            return before if is_alike else text
+
+        return bool(map_texts(as_stored, self._settings.get(key), key) == old)
+
+    def _renamed_models(self, saved: SavedRun, origins: list[Origin]) -> set[str]:
+        """Return the keys that may have another value, because it names the same model or template as before."""
         known = (origin for origin in origins if origin.is_fixed and origin.key in saved.origins)
         keys = {origin.key for origin in known if is_same(saved.origins[origin.key], origin.fingerprint)}
         commit = saved.origins.get(START, Fingerprint()).commit
-        return (
-            keys | {"model.revision"} if START in keys or (commit and commit == self._flat["model.revision"]) else keys
-        )
+        is_same_start = START in keys or (commit and commit == self._settings["model.revision"])
+        return keys | {"model.revision"} if is_same_start else keys
 
-    def _check_origins(self, origins: list[Origin]) -> dict[str, Fingerprint]:
-        """Refuse a changed model or template if anything was saved from the old one. Returns the recorded origins."""
-        has_saved = self._has_progress() or any(self.path.glob("checkpoint-*"))
+    def _require_same_models(self, origins: list[Origin]) -> dict[str, Fingerprint]:
+        """Return the recorded fingerprints, or raise InputError if a model has changed since a checkpoint was saved."""
+        has_saved = has_progress(self.path) or any(self.path.glob("checkpoint-*"))
         recorded = SavedRun.read(self.path).origins if has_saved else {}
         for change in find_changes(recorded, origins):
             if change.origin.is_fixed:
@@ -210,65 +198,12 @@ class RunFolder:
                 )
         return recorded
 
-    def check_data(self, digests: dict[str, str]) -> None:
-        saved = SavedRun.read(self.path).data_digests if self._has_progress() else digests
-        changed = [key for key in sorted(saved.keys() | digests.keys()) if saved.get(key) != digests.get(key)]
-        if rows := [key for key in changed if not key.startswith(PICTURES)]:
-            raise InputError(self._mismatch_message(f"the rows of {' and '.join(rows)} have changed"))
-        if pictures := [key for key in changed if key in saved]:
-            raise InputError(self._mismatch_message(f"the {' and the '.join(pictures)} have changed"))
-
-    def picks_another_model(self) -> bool:
-        """True if the run's final model was chosen by another `run.keep_best` than the recipe's."""
-        return SavedRun.read(self.path).settings.get("run.keep_best") != self._flat["run.keep_best"]
-
-    def record(self, digests: dict[str, str], has_plain_prompts: bool = False) -> None:
-        """Call this once the models are loaded: only then is it known what a name on the Hub stands for today."""
-        origins = find_origins(self._flat)
-        fingerprints = self._check_origins(origins) | {origin.key: origin.fingerprint for origin in origins}
-        content = {
-            "format_version": FORMAT_VERSION,
-            "recipe": self._settings,
-            "data_digests": digests,
-            "origins": {key: asdict(fingerprint) for key, fingerprint in fingerprints.items()},
-            "plain_prompts": has_plain_prompts,
-        }
-        write_file(self.path / RECIPE_FILE, to_json(content, indent=2) + "\n")
-
-    def has_finished(self) -> bool:
-        """True if the run's log shows that it finished. The log remains when the models have been moved away."""
-        state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
-        if state is None or state.global_step != state.max_steps:
-            return False
-        return any("train_runtime" in row for row in state.log_history)  # which follows the last checkpoint
-
-    def _has_progress(self) -> bool:
-        """True if the run has taken a step. One that has not has nothing to lose, and may take a corrected recipe."""
-        if self.final.exists() or any(path.name != "checkpoint-0" for path in self.path.glob("checkpoint-*")):
-            return True
-        return (self.path / STATE_FILE).is_file() and TrainerState.read(self.path).global_step > 0
-
-    def _mismatch_message(self, difference: str) -> str:
-        return (
+    def _mismatch(self, difference: str) -> InputError:
+        return InputError(
             f"{self.path} holds a different run: {difference}. Undo the change to resume it, or set another output_dir."
         )
 
 
-def _is_free(key: str) -> bool:
-    """True for one of FREE_KEYS, of any reward, and for any key inside a table that is listed there."""
-    return ".".join(re.sub(r"^rewards\.\d+", "rewards", key).split(".")[:2]) in FREE_KEYS
-
-
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and key == "rewards":
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _flatten(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, value
-
-
-def _relative(value: Any, run: str | Path) -> Any:
-    """An absolute path made relative to `run`, so that it compares equal after the whole project has moved."""
-    return os.path.relpath(value, run) if isinstance(value, str) and os.path.isabs(value) else value
+def _relative(text: str, run: str | Path) -> str:
+    """Return an absolute path relative to `run`, so that it compares equal after the whole project has moved."""
+    return os.path.relpath(text, run) if os.path.isabs(text) else text

@@ -1,34 +1,32 @@
-"""From a saved model back to the run that trained it, and to the runs before that."""
+"""Runs that are built on other runs: tracing a model back through its stages, and keeping the models in between."""
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from grouptune.core.errors import InputError
-from grouptune.models.loading.fingerprints import network_fingerprint
-from grouptune.models.loading.sources import Source
-from grouptune.models.lora.base_models import BASE_FILE, require_same_base
-from grouptune.runs.checkpoints import FINAL_FOLDER
-from grouptune.runs.fingerprints import START, find_changes, find_origins
-from grouptune.runs.folder import SavedRun, is_run
+from grouptune.core.files import writing_folder
+from grouptune.core.fingerprints import KEPT_PREFIX, Fingerprint, Fingerprinter
+from grouptune.runs.checkpoints import ENGINE_FILE, FINAL_FOLDER, PROGRESS_FILE
+from grouptune.runs.fingerprints import START, find_changes, find_origins, model_folder
+from grouptune.runs.record import SavedRun, is_run
 
 log = logging.getLogger(__name__)
 
 
+def is_model_of_run(folder: Path) -> bool:
+    """Return whether `folder` is named like a run's final model, one of its checkpoints or a model that it kept."""
+    return (folder.name == FINAL_FOLDER or folder.name.startswith(("checkpoint-", KEPT_PREFIX))) and not is_run(folder)
+
+
 def run_of(name: str) -> SavedRun | None:
-    """The run that `name` is, or whose final model or checkpoint it is. None for any other model."""
-    path = Path(name)
-    is_inside = path.name == FINAL_FOLDER or path.name.startswith("checkpoint-")
-    folder = path.parent if is_inside and not is_run(path) else path
-    try:
-        return SavedRun.read(folder) if is_run(folder) else None
-    except InputError:  # its models are of use all the same
-        return None
+    """Return the record of the run that `name` is, or that saved the model `name`. Other models have none."""
+    return SavedRun.find(Path(name).parent if is_model_of_run(Path(name)) else Path(name))
 
 
 def stages(name: str) -> Iterator[SavedRun]:
-    """The runs that trained the model `name`, from the last to the first."""
+    """Yield the runs that trained the model `name`, from the last to the first."""
     seen = set()
     while (run := run_of(name)) and run.path.resolve() not in seen:
         yield run
@@ -36,13 +34,59 @@ def stages(name: str) -> Iterator[SavedRun]:
         name = run.settings[START]
 
 
-def check_origins(name: str) -> None:
-    """Before the saved model `name` is used: refuse an adapter on a changed base, and warn of any other change."""
-    if os.path.isfile(os.path.join(name, BASE_FILE)) and (base := Source(name).base()) and os.path.isdir(base.name):
-        require_same_base(Path(name), base.name, network_fingerprint(base))  # the Hub's is checked once it is loaded
+def keep_model(name: str | Path, fingerprint: Fingerprint) -> Path | None:
+    """Give a run's model a second, lasting folder in that run, so that extending or pruning the run cannot lose it.
+
+    Returns that folder, or None if `name` is no model of a run. The weights are hard links where the file system has
+    them, so they take no room until the original is gone.
+    """
+    folder = model_folder(name)
+    if "weights" not in fingerprint.parts or not is_model_of_run(folder) or not is_run(folder.parent):
+        return None
+    kept = fingerprint.kept_folder(folder)
+    if not kept.is_dir() and os.access(folder.parent, os.W_OK):  # a read-only run cannot be extended either
+        with writing_folder(kept) as partial:
+            skipped = shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*")  # these are for resuming
+            shutil.copytree(folder, partial, ignore=skipped, copy_function=_link_or_copy, dirs_exist_ok=True)
+    return kept
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    if source.endswith(".safetensors"):  # the small files are copied, because users edit them in place
+        try:
+            return os.link(source, target)
+        except OSError:
+            pass
+    shutil.copy(source, target)
+    return None
+
+
+def replaced_models(run: SavedRun) -> dict[str, str]:
+    """Return, by recipe key, the kept folder of each model that `run` began with and an earlier run has replaced."""
+    found = {}
+    for key, fingerprint in run.origins.items():
+        if "weights" in fingerprint.parts and isinstance(name := run.settings.get(key), str):
+            folder = model_folder(name)
+            if (kept := fingerprint.kept_folder(folder)).is_dir() and _manifest(kept) != _manifest(folder):
+                found[key] = str(kept)
+    return found
+
+
+def _manifest(model: Path) -> bytes | None:
+    return file.read_bytes() if (file := model / ENGINE_FILE).is_file() else None
+
+
+def warn_of_changed_origins(name: str, fingerprinter: Fingerprinter) -> None:
+    """Warn of each model or file that has changed since the run that saved the model `name` began."""
     if run := run_of(name):
-        for change in find_changes(run.origins, find_origins(run.settings)):
+        for change in find_changes(run.origins, find_origins(run.settings, fingerprinter)):
             log.warning(
                 f"{run.path}: {change}. The run's model and logged scores come from the old one. "
                 "To build on the new one, train again with another output_dir."
             )
+
+
+def check_origins(name: str) -> None:
+    from grouptune.models.loading.pretrained import FINGERPRINTER
+
+    warn_of_changed_origins(name, FINGERPRINTER)

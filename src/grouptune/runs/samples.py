@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from grouptune.core.files import to_json, write_file
@@ -13,12 +14,24 @@ SAMPLES_FOLDER = "samples"
 
 
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:
-    if records := [{**vars(group), "answers": list(map(vars, group.answers))} for group in groups]:
-        lines = (to_json(record) + "\n" for record in redacted(records))
+    """Write the groups of one training step or evaluation to a file of their own, if there are any."""
+    if groups:
+        lines = (to_json(_as_saved(group)) + "\n" for group in groups)
         write_file(run / SAMPLES_FOLDER / f"{quote(kind, safe='')}-{step:06d}.jsonl", "".join(lines))
 
 
+def _as_saved(group: SavedGroup) -> dict[str, Any]:
+    """Rows and answers stay as they are. Only what a reward or an environment wrote can quote a secret of its own."""
+    saved = {**vars(group), "answers": list(map(vars, group.answers))}
+    if any(answer.messages for answer in group.answers):
+        return dict(redacted(saved))
+    return saved | {
+        "answers": [each | {"extra": each["extra"] and redacted(each["extra"])} for each in saved["answers"]]
+    }
+
+
 def drop_samples_after(run: Path, step: int) -> None:
+    """Delete the files of later steps, which a resumed run will write again."""
     for file in (run / SAMPLES_FOLDER).glob("*.jsonl"):
         if (ours := re.fullmatch(r"(?:train|eval.*)-(\d{6,})", file.stem)) and int(ours[1]) > step:
             file.unlink()

@@ -14,18 +14,19 @@ from grouptune.core.samples import SavedAnswer
 from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.engine.startup.starting import load_engine
-from grouptune.recipe.loading import RecipeSource, load_recipe
+from grouptune.recipe.loading import RecipeSource
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import Checkpoint, final_model, keep_added_files, latest_checkpoint
-from grouptune.runs.folder import RunFolder, locked
+from grouptune.runs.folder import RunFolder
 from grouptune.training.check import CheckResult, check_recipe, score_answers
 from grouptune.training.evaluation import evaluate_model
 from grouptune.training.host import RecipeHost
 from grouptune.training.job import Job, model_info
 from grouptune.training.loop import Loop
+from grouptune.training.recipes import open_recipe
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
-from grouptune.training.run_start import recall_best, record_start
+from grouptune.training.run_start import locked_for_all, recall_best, record_start, run_folder
 from grouptune.training.trackers import Trackers, tracker_callbacks
 
 log = logging.getLogger(__name__)
@@ -39,24 +40,27 @@ class Result:
 
 def train(recipe: RecipeSource, *overrides: str) -> Result:
     """Run a recipe, given as a TOML file, a dict or a run's folder, to its end. A run that was stopped goes on."""
-    return run_recipe(load_recipe(recipe, overrides))
+    return run_recipe(open_recipe(recipe, overrides))
 
 
 @running()
 def run_recipe(settings: Recipe) -> Result:
-    folder, workers = RunFolder(settings), launched_workers(settings.model.device)
+    folder, workers = run_folder(settings), launched_workers(settings.model.device)
     with propagating_failures(workers):
         workers.on_rank_zero(folder.check_settings)
         job = Job(settings, model_info(settings), workers=workers)
-        digests = job.digests()
+        digests, steps = job.digests(), job.steps
         workers.on_rank_zero(lambda: folder.check_data(digests))
 
-        final, steps = workers.on_rank_zero(lambda: final_model(folder.final)), job.steps
-        if has_finished(job, final):
+        # A finished run needs no lock, and so may be read-only.
+        if has_finished(job, workers.on_rank_zero(lambda: final_model(folder.final))):
             log.info(f"{folder.path} has finished already. The model is in {folder.final}")
-        else:
-            callbacks = tracker_callbacks(settings) if workers.is_first else []
-            with locked(folder.path, workers):
+            return Result(folder.final, TrainerState.read(folder.final).log_history)
+        callbacks = tracker_callbacks(settings) if workers.is_first else []
+        with locked_for_all(folder.path, workers):
+            workers.on_rank_zero(lambda: folder.check(digests))  # another run may have used the folder meanwhile
+            final = workers.on_rank_zero(lambda: final_model(folder.final))
+            if not has_finished(job, final):
                 _run(job, folder, workers.on_rank_zero(lambda: resume_point(folder, final, steps)), digests, callbacks)
     return Result(folder.final, TrainerState.read(folder.final).log_history)
 
@@ -64,7 +68,7 @@ def run_recipe(settings: Recipe) -> Result:
 def has_finished(job: Job, final: Checkpoint | None) -> bool:
     if final is None or final.step != job.steps:
         return final is not None and final.stopped_by in job.recipe.run.stop_on
-    return not job.workers.on_rank_zero(RunFolder(job.recipe).picks_another_model)
+    return not job.workers.on_rank_zero(run_folder(job.recipe).picks_another_model)
 
 
 def resume_point(folder: RunFolder, final: Checkpoint | None, steps: int) -> Checkpoint | None:
@@ -121,5 +125,5 @@ def check(
 
     With a file of `answers`, load no weights, and return each answer with its rewards under its file and line.
     """
-    settings = load_recipe(recipe, overrides)
+    settings = open_recipe(recipe, overrides)
     return check_recipe(settings) if answers is None else score_answers(settings, Path(answers))

@@ -1,6 +1,5 @@
 """What the loop carries from one step to the next, beside the weights, the optimizer and the log."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,7 +9,7 @@ from typing import Any, Self
 from grouptune.core.episodes import Episode, Image, Stop
 from grouptune.core.state import Metrics
 from grouptune.methods.protocol import Batch, Method
-from grouptune.runs.checkpoints import PROGRESS_FILE
+from grouptune.runs.checkpoints import read_progress, write_progress
 from grouptune.runs.tied_rows import TieLedger
 
 
@@ -25,7 +24,7 @@ class Progress:
 
     def write(self, folder: Path) -> None:
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
-        (folder / PROGRESS_FILE).write_text(json.dumps({**vars(self), "batches": batches, "ties": self.ties.saved()}))
+        write_progress(folder, {**vars(self), "batches": batches, "ties": self.ties.saved()})
 
     @classmethod
     def read(cls, folder: Path, method: Method, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
@@ -36,11 +35,10 @@ class Progress:
             tokens, chosen, logprobs = (tuple(saved[key]) for key in ("tokens", "chosen", "logprobs"))
             return Episode(tokens, chosen, Stop(saved["stop"]), logprobs, (), images(saved["images"]))
 
-        saved = json.loads((folder / PROGRESS_FILE).read_text())
+        saved = read_progress(folder)
         batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
-        ties = TieLedger.restore(saved["ties"]) if "ties" in saved else TieLedger()
-        owes_evaluation, latest = saved.get("owes_evaluation", False), saved.get("latest", {})
-        return cls(batches, saved["unlogged"], saved["loss_sum"], owes_evaluation, latest, ties)
+        ties = TieLedger.restore(saved["ties"])
+        return cls(batches, saved["unlogged"], saved["loss_sum"], saved["owes_evaluation"], saved["latest"], ties)
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:

@@ -14,12 +14,13 @@ from grouptune.engine.parallel.workers import launched_workers
 from grouptune.engine.startup.starting import load_frozen_engine
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
-from grouptune.recipe.loading import RecipeSource, load_recipe, override_key
+from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
-from grouptune.recipe.stored import named_run
+from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.folder import model_source
-from grouptune.runs.latest_model import newest_model
+from grouptune.runs.record import named_run
 from grouptune.training.job import Job, model_info
+from grouptune.training.recipes import open_recipe
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +54,12 @@ def holds_model(folder: RecipeSource) -> bool:
 def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool = True) -> SavedModel:
     """The newest model of a recipe's run or of a run folder, the checkpoint that `source` is, or `model.name=...`.
 
-    `runnable` is that of `load_recipe`.
+    `runnable` is that of `open_recipe`.
     """
     checkpoint = None
     if holds_model(source) and (run := named_run(Path(os.path.realpath(str(source))).parent)):
         source, checkpoint = run, os.path.realpath(str(source))
-    recipe, keys = load_recipe(source, overrides, runnable=runnable), set(map(override_key, overrides))
+    recipe, keys = open_recipe(source, overrides, runnable=runnable), set(map(override_key, overrides))
     if "model.name" in keys:
         return _overridden(recipe, source, overrides, runnable)
 
@@ -78,7 +79,7 @@ def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], 
         if recipe.model.revision or recipe.model.quantization:
             log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
         others = [override for override in overrides if override_key(override) != "model.name"]
-        recipe = _with_reference(recipe, load_recipe(source, others, runnable=runnable).model.name)
+        recipe = _with_reference(recipe, open_recipe(source, others, runnable=runnable).model.name)
     if "model.revision" not in map(override_key, overrides):  # the recipe's is another model's
         recipe = changed(recipe, model=changed(recipe.model, revision=None))
     return SavedModel(recipe, model_source(recipe.model.name), is_overridden=True)

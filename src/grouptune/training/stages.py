@@ -24,11 +24,12 @@ from grouptune.models.lora.adapters import require_bitsandbytes
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import reward_names
 from grouptune.runs.checkpoints import FINAL_FOLDER, final_model
-from grouptune.runs.folder import RunFolder, model_source
+from grouptune.runs.folder import model_source
 from grouptune.training.api import has_finished, resume_point
 from grouptune.training.job import Job, model_info
 from grouptune.training.recipe_names import check_names
 from grouptune.training.run_context import running
+from grouptune.training.run_start import run_folder
 from grouptune.training.saved_model import changed
 from grouptune.training.trackers import tracker_callbacks
 
@@ -88,7 +89,7 @@ def check_stages(stages: Sequence[Stage]) -> None:
 
 def _check(written: Recipe, recipe: Recipe) -> None:
     """What `run_recipe` checks before its first step. `recipe` is `written` with its stand-ins."""
-    folder, workers = RunFolder(written), launched_workers(recipe.model.device)
+    folder, workers = run_folder(written), launched_workers(recipe.model.device)
     with propagating_failures(workers):
         workers.on_rank_zero(folder.check_settings)
         job = Job(recipe, model_info(recipe), workers=workers)

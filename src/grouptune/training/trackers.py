@@ -25,7 +25,7 @@ from transformers.utils.generic import flatten_dict
 
 from grouptune.core.errors import InputError, first_line, suggestion
 from grouptune.core.files import to_json
-from grouptune.core.redaction import redacted
+from grouptune.core.redaction import redacted, without_secrets
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import TrainerState
 from grouptune.recipe.settings import Recipe
@@ -81,7 +81,7 @@ class Trackers:
     def __init__(self, recipe: Recipe, callbacks: Sequence[transformers.TrainerCallback], model: Any) -> None:
         self._callbacks, self._model, run = list(callbacks), model, Path(recipe.output_dir)
         self._sends_samples = recipe.run.print_samples > 0
-        settings = redacted(json.loads(to_json(recipe.model_dump())))
+        settings = redacted(without_secrets(json.loads(to_json(recipe.model_dump()))))
         settings["rewards"] = {str(number): reward for number, reward in enumerate(settings["rewards"])}
         self._arguments = _Arguments(
             output_dir=str(run), run_name=run.name, project=recipe.run.project, recipe=flatten_dict(settings)

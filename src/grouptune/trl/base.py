@@ -30,10 +30,10 @@ from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.folder import locked
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
+from grouptune.training.run_start import locked_for_all
 from grouptune.trl.accelerator import Accelerator
 from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
@@ -168,7 +168,7 @@ class Trainer(Saving, ABC):
         run = Path(job.recipe.output_dir)
         self.callback_handler.optimizer = self.callback_handler.lr_scheduler = None  # frees the last run's moments
         wanted = resume_from_checkpoint or self.args.resume_from_checkpoint
-        with propagating_failures(self._workers), locked(run, self._workers):
+        with propagating_failures(self._workers), locked_for_all(run, self._workers):
             resume = self._workers.on_rank_zero(lambda: checkpoint_to_resume(run, wanted, self._adapter_base))
             with self._open_engine(job, resume.token_budget if resume else None) as engine:
                 if resume and self._last_engine:

@@ -11,7 +11,7 @@ from grouptune.engine.parallel.tensor_files import stored_parts
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
 from grouptune.models.saving import MODEL_FILE
 from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_checkpoint
-from grouptune.runs.folder import is_run
+from grouptune.runs.record import is_run
 from grouptune.runs.samples import SAMPLES_FOLDER
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 from grouptune.core.baselines import LOSS, MIN_ROWS, Comparison
 from grouptune.doctor.advice import diagnosis, finding
 from grouptune.doctor.findings import Finding, figure
+from grouptune.doctor.readers.baselines import final_comparisons
 from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.doctor.statistics import Estimate
-from grouptune.runs.baselines import final_comparisons
 
 # A gain that would show the input to matter, as a share of `Comparison.scale`.
 WORTHWHILE_REWARD, WORTHWHILE_LOSS = 1 / 3, 0.05

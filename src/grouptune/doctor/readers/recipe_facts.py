@@ -1,11 +1,10 @@
-"""The few settings that a log lacks, read from `recipe.json` without the recipe package, which imports pydantic."""
+"""Takes from a run's saved recipe the few settings that the doctor needs and a log lacks."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-RECIPE_FILE = "recipe.json"
+from grouptune.runs.record import SavedRun
 
 
 def recipe_facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,6 +30,6 @@ def recipe_facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def read_recipe_facts(run: Path) -> dict[str, Any] | None:
     """`recipe_facts` of the run's saved recipe, or None if grouptune wrote none. The doctor works without them."""
     try:
-        return recipe_facts(json.loads((run / RECIPE_FILE).read_bytes())["recipe"])
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        return recipe_facts(SavedRun.read(run).recipe)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None

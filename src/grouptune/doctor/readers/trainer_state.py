@@ -17,8 +17,9 @@ from grouptune.core.errors import InputError, first_line, json_fault
 from grouptune.core.state import STATE_FILE
 from grouptune.doctor.readers import names
 from grouptune.doctor.readers.names import Kind, Metric
-from grouptune.doctor.readers.recipe_facts import RECIPE_FILE, read_recipe_facts
+from grouptune.doctor.readers.recipe_facts import read_recipe_facts
 from grouptune.doctor.readers.series import Series
+from grouptune.runs.record import is_run
 
 Dialect = Literal["recipe", "trl"]
 
@@ -129,7 +130,7 @@ def _run_folder(file: Path) -> Path | None:
         return None
     folder = file.absolute().parent
     is_model = folder.name == "final" or folder.name.startswith("checkpoint-")
-    return folder.parent if is_model and not (folder / RECIPE_FILE).exists() else folder
+    return folder.parent if is_model and not is_run(folder) else folder
 
 
 def _parse(file: Path) -> Any:

@@ -5,8 +5,7 @@ Only files on this machine are read. Nothing is downloaded.
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from grouptune.core.fingerprints import Fingerprint
 from grouptune.models.loading.sources import Source
 
 # Stored runs hold hashes made with these, so they must never change.
@@ -23,21 +23,6 @@ WHOLE_BYTES = 2**30  # of larger weights, only some blocks of each tensor are re
 BLOCKS, BLOCK_BYTES = 16, 2**14
 IDLE_CONFIG_KEYS = ("transformers_version", "_name_or_path", "use_cache")  # they do not change what a model computes
 UNREADABLE = (OSError, ValueError, LookupError, AttributeError, SafetensorError)
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """Holds one hash for each part of a model whose files were found, such as its weights or its tokenizer."""
-
-    parts: dict[str, str] = field(default_factory=dict)  # hashes, under names such as "weights" and "config"
-    commit: str | None = None  # of a model from the Hub
-
-    def changes(self, now: "Fingerprint") -> str:
-        """Name the parts that both fingerprints have and that differ, as in "weights and config", or return ""."""
-        return " and ".join(name for name, digest in self.parts.items() if now.parts.get(name, digest) != digest)
-
-    def without(self, names: Collection[str]) -> "Fingerprint":
-        return replace(self, parts={name: digest for name, digest in self.parts.items() if name not in names})
 
 
 def model_fingerprint(source: Source) -> Fingerprint:

@@ -28,8 +28,9 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from grouptune.backends.choice import choose_device, choose_dtype
 from grouptune.core.errors import InputError
+from grouptune.core.fingerprints import Fingerprint, Fingerprinter
 from grouptune.models.loading.classifiers import HEAD, holds_classifier, is_classifier
-from grouptune.models.loading.fingerprints import network_fingerprint
+from grouptune.models.loading.fingerprints import hash_value, model_fingerprint, network_fingerprint
 from grouptune.models.loading.sources import NO_PICKLES, Source, as_input_errors, cached_source, without_place
 from grouptune.models.loading.tool_template import WITH_TOOLS, with_tools
 from grouptune.models.lora.adapters import (
@@ -333,3 +334,15 @@ def read_chat_template(source: str, **hub: Any) -> str | dict[str, str]:
     if not template:
         raise InputError(f"model.chat_template {source}: this model has no chat template")
     return template
+
+
+def _template_fingerprint(name: str) -> Fingerprint:
+    try:
+        return Fingerprint({"content": hash_value(read_chat_template(name, local_files_only=True))})
+    except InputError:
+        return Fingerprint()
+
+
+FINGERPRINTER = Fingerprinter(
+    lambda name, revision: model_fingerprint(Source.of(name, {"revision": revision})), _template_fingerprint
+)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.utils import HF_MODULES_CACHE, SAFE_WEIGHTS_NAME, cached_file
 
 from grouptune.core.errors import InputError, cache_fault, causes, first_line
+from grouptune.core.fingerprints import BASE_FILE, Fingerprint
 
 PLACE_KEYS = ("revision", "subfolder")  # these belong to one repository
 ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # these suit any repository
@@ -64,6 +65,9 @@ class Source:
             raise InputError(
                 f"adapter {self.name}: its base model was never saved. Save that, and name it in {CONFIG_NAME}"
             )
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # a run that replaces a model keeps the old one
+            kept = Fingerprint(**json.loads(file.with_name(BASE_FILE).read_bytes())).kept_folder(name)
+            name = str(kept) if kept.is_dir() else name
         # A folder has no revisions, so one that is given with it can only mean its base's.
         given = self.options.get("revision") if Path(self.name).is_dir() else None
         return self.other(name, config.get("revision") or given)

@@ -9,10 +9,9 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME
 
 from grouptune.core.errors import InputError
-from grouptune.models.loading.fingerprints import Fingerprint, network_fingerprint
+from grouptune.core.fingerprints import BASE_FILE, Fingerprint
+from grouptune.models.loading.fingerprints import network_fingerprint
 from grouptune.models.loading.sources import Source, cached_source
-
-BASE_FILE = "base_fingerprint.json"
 
 _noted: WeakKeyDictionary[PeftModel, Fingerprint] = WeakKeyDictionary()
 
@@ -31,7 +30,12 @@ def base_fingerprint(model: PeftModel) -> Fingerprint:
 
 
 def record_base(folder: Path, model: PeftModel) -> None:
-    (folder / BASE_FILE).write_text(json.dumps(asdict(base_fingerprint(model)), indent=1))
+    """Save the base model's fingerprint beside an adapter. If a run keeps a lasting copy of the base, name that."""
+    fingerprint = base_fingerprint(model)
+    (folder / BASE_FILE).write_text(json.dumps(asdict(fingerprint), indent=1))
+    if (kept := fingerprint.kept_folder(model.get_base_model().name_or_path)).is_dir():
+        config = json.loads((folder / CONFIG_NAME).read_bytes()) | {"base_model_name_or_path": str(kept.absolute())}
+        (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))
 
 
 def require_same_base(folder: Path, name: str, now: Fingerprint) -> None:

@@ -10,7 +10,7 @@ _GAIN = re.compile(r"(eval_baselines/(.+)/(shuffled_images|shuffled_prompts|cons
 
 
 def final_comparisons(log: RunLog) -> dict[tuple[str, str], Comparison]:
-    """Those of the log's last step, by measure and baseline. A run that was extended has outgrown earlier ones."""
+    """Return the comparisons with baselines that were logged at a run's last step, by measure and baseline."""
     found = {}
     for match in filter(None, map(_GAIN.fullmatch, log.metrics)):
         curves = [log[match[1] + field.name].between(log.steps, log.steps) for field in fields(Comparison)]

@@ -1,0 +1,113 @@
+"""Turns the files of format 1 into those of format 2."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from grouptune.core.errors import InputError
+from grouptune.core.files import checksum
+from grouptune.core.redaction import HIDDEN, without_secrets
+from grouptune.core.state import TrainerState
+from grouptune.core.tables import dotted_keys, texts_in
+
+Json = dict[str, Any]
+
+# Format 1 hid whatever looked like a secret, under any key.
+HIDDEN_TEXT = re.compile(r"://\*\*\*@|[?&][\w-]+=\*\*\*|^(?:Bearer )?\*\*\*$")
+
+
+def added_keys(recipe: Json) -> Json:
+    """Return the keys that format 1 lacked, with the values under which a run behaves as it did then.
+
+    A key whose default already does so is not listed.
+    """
+    keys: Json = {"data.layout": "literal", "data.keep_summary_rows": True, "data.eval_trained_rows": True}
+    if recipe["method"] in ("grpo", "rloo"):
+        keys["objective.sampler_correction"] = "none"
+    if recipe["method"] == "distill":
+        keys["distillation.stop_at_teacher_end"] = False
+    if recipe["adapter"]:
+        keys["adapter.ignore_missing_layers"] = True
+    if recipe["environment"]:
+        keys |= {"environment.on_failure": "unscored", "environment.trl_tools": True}
+    for place, reward in enumerate(recipe["rewards"]):
+        keys[f"rewards.{place}.on_failure"] = "unscored"
+        if reward["use"] == "detection":
+            keys[f"rewards.{place}.labels"] = False
+    return keys
+
+
+def upgrade_record(record: Json, run: Path) -> Json:
+    """Add to a recipe.json which values were defaults, which were hidden, and which had no effect."""
+    usual = json.loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())
+    stored = record["recipe"]
+    usual["rewards"] = [usual["rewards"]] * len(stored["rewards"])
+    for table in ("adapter", "environment"):
+        usual[table] = usual[table] if stored.get(table) is not None else None
+    recipe = _filled(usual, stored)
+    ignored = _ignored_keys(recipe, usual, run) if recipe["method"] == "sft" else []
+    for table, _, key in (key.partition(".") for key in ignored):
+        recipe[table] = recipe[table] | {key: usual[table][key]} if key else []
+    for reward in recipe["rewards"]:
+        if reward["timeout"] == 5.0:  # which stood for each reward's own default
+            del reward["timeout"]
+    values, safe = dotted_keys(recipe), without_secrets(recipe)
+    defaults = {key: value for key, value in dotted_keys(usual).items() if key in values and values[key] == value}
+    hidden = [
+        key
+        for (key, old), (_, new) in zip(texts_in(recipe), texts_in(safe), strict=True)
+        if old != new or (HIDDEN_TEXT.search(old) and (old != HIDDEN or key.startswith("environment")))
+    ]
+    added = {"recipe": safe, "defaults": defaults | added_keys(recipe), "hidden": hidden, "ignored": ignored}
+    return {"origins": {}, "plain_prompts": False} | record | added
+
+
+def _filled(usual: Json, stored: Json) -> Json:
+    """Return a stored recipe with the keys that it lacks, because format 1 gained keys over time."""
+    tables = {name: table | (stored.get(name) or {}) for name, table in usual.items() if isinstance(table, dict)}
+    rewards = [defaults | reward for defaults, reward in zip(usual["rewards"], stored["rewards"], strict=True)]
+    return usual | stored | tables | {"rewards": rewards}
+
+
+def _ignored_keys(recipe: Json, usual: Json, run: Path) -> list[str]:
+    """Return the keys that an SFT run set to no effect. They were allowed then, and are refused now."""
+    idle = [f"objective.{key}" for key in usual["objective"] if key != "router_aux_loss_coef"] + ["data.cut_prompts"]
+    values, defaults = dotted_keys(recipe), dotted_keys(usual)
+    keys = [key for key in idle if values[key] != defaults[key]]
+    logged = _logged_names(run) if recipe["rewards"] else set()
+    return keys + ["rewards"] * ("eval_loss" in logged and "eval_reward" not in logged)
+
+
+def _logged_names(run: Path) -> set[str]:
+    with suppress(InputError):
+        return {name for row in TrainerState.read(run).log_history for name in row}
+    return set()
+
+
+def upgrade_manifest(manifest: Json, folder: Path) -> Json:
+    """Add to an engine.json what decides whether a script's checkpoint or its saved model is exported."""
+    run, best = folder.parent, TrainerState.read(folder).best_global_step
+    saved_by_script = list(run.glob("*model*.safetensors"))
+    if saved_by_script and "train_runtime" in _logged_names(run):
+        # The script saved its model at the end, unless that is the same as a checkpoint other than the best.
+        others = set(run.glob("**/checkpoint-*/engine.json")) - {run / f"checkpoint-{best}" / "engine.json"}
+        supersedes = [digest for file in others for digest in _checksums_in(file)]
+    else:
+        supersedes = list(map(checksum, saved_by_script))
+    checksums = manifest.get("checksums") or dict.fromkeys(manifest["files"])
+    return manifest | {"checksums": checksums, "keeps_best": best is not None, "supersedes": supersedes}
+
+
+def _checksums_in(manifest: Path) -> list[str]:
+    with suppress(OSError, ValueError, KeyError):
+        return list(json.loads(manifest.read_bytes())["checksums"].values())
+    return []
+
+
+def upgrade_progress(progress: Json, _: Path) -> Json:
+    """Fill in what a progress.json lacks. Later updates on a batch took the sampler's log-probs as the old ones."""
+    for batch in progress["batches"]:
+        batch.setdefault("old_logprobs", [episode["logprobs"] for episode in batch["episodes"]])
+    return {"owes_evaluation": False, "latest": {}, "ties": {"streaks": [], "extremes": []}} | progress

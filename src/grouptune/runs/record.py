@@ -1,0 +1,137 @@
+"""A run's recipe.json, which records its settings and what it was built on. This is the file's only reader."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from grouptune.core.errors import InputError
+from grouptune.core.files import to_json, write_file
+from grouptune.core.fingerprints import Fingerprint
+from grouptune.core.redaction import HIDDEN, without_secrets
+from grouptune.core.tables import dotted_keys, map_texts, texts_in
+from grouptune.runs.migrations import FORMAT_VERSION, upgraded
+
+RECIPE_FILE = "recipe.json"
+PYTHON_OBJECT = re.compile(r"<rows in memory>|<(?:function|model) .*>")  # as core/fields.py saves one
+TEXT_KEYS = ("data.prompt", "data.completion", "data.chat_template_kwargs", "sampling.stop")
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether `folder` holds the run of a recipe."""
+    return os.path.isfile(folder / RECIPE_FILE)  # which, unlike Path.is_file, takes any impossible name
+
+
+def named_run(source: Any) -> Path | None:
+    """Return the run's folder if `source` is that folder or its recipe.json, and None for any other recipe."""
+    if isinstance(source, Mapping):
+        return None
+    folder = Path(source).parent if Path(source).name == RECIPE_FILE else Path(source)
+    return Path(os.path.realpath(folder)) if is_run(folder) else None
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """The content of a run's recipe.json, in the present format whichever release wrote it."""
+
+    path: Path  # of the run's folder
+    recipe: dict[str, Any]  # with every key filled in
+    defaults: dict[str, Any]  # the values that the run took for keys that its recipe left out, by dotted key
+    hidden: list[str] = field(default_factory=list)  # the keys whose text has "***" in place of a secret
+    ignored: list[str] = field(default_factory=list)  # keys that the recipe may set, and that this run never read
+    data_digests: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, Fingerprint] = field(default_factory=dict)  # by the key that names each model or file
+    has_plain_prompts: bool = False
+
+    @classmethod
+    def of(cls, recipe: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
+        """Make the record of a recipe that has not run yet, with its secrets hidden."""
+        plain = json.loads(to_json(recipe))
+        safe, texts = without_secrets(plain), dict(texts_in(plain))
+        hidden = [key for key, text in texts_in(safe) if text != texts[key] or (text == HIDDEN and "headers." in key)]
+        return cls(Path(recipe["output_dir"]), safe, json.loads(to_json(defaults)), hidden)
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        """Read the record in the folder `run`, or raise InputError if it is missing or damaged."""
+        file = run / RECIPE_FILE
+        try:
+            saved = upgraded("record", json.loads(file.read_bytes()), run)
+            origins = {key: Fingerprint(**found) for key, found in saved["origins"].items()}
+            lists = (list(saved["hidden"]), list(saved["ignored"]))
+            digests = dict(saved["data_digests"])
+            record = cls(
+                run, saved["recipe"], dict(saved["defaults"]), *lists, digests, origins, saved["plain_prompts"]
+            )
+            os.fspath(record.settings["output_dir"])
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"{file}: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise InputError(f"{file} is damaged or was not written by grouptune") from None
+        return record
+
+    @classmethod
+    def find(cls, run: Path) -> Self | None:
+        """Read the record in the folder `run`, or return None if it is missing or damaged."""
+        try:
+            return cls.read(run) if is_run(run) else None
+        except InputError:
+            return None
+
+    def write(self) -> None:
+        """Write the record into the run's folder, atomically."""
+        content = asdict(self)
+        content["plain_prompts"] = content.pop("has_plain_prompts")
+        del content["path"]
+        write_file(self.path / RECIPE_FILE, to_json({"format_version": FORMAT_VERSION} | content, indent=2) + "\n")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The recipe by its dotted keys. If the whole project has moved, the paths lead to its new place."""
+        return dotted_keys(self._relocated())
+
+    def as_written(self) -> dict[str, Any]:
+        """Return the recipe as a user would write it for the run's present place: without the keys left at defaults."""
+
+        def given(table: dict[str, Any], prefix: str) -> dict[str, Any]:
+            return {key: value for key, value in table.items() if self.defaults.get(prefix + key, ...) != value}
+
+        recipe: dict[str, Any] = given(self._relocated(), "") | {"output_dir": str(self.path)}
+        recipe["rewards"] = [given(reward, f"rewards.{place}.") for place, reward in enumerate(recipe["rewards"])]
+        tables = {name: given(table, f"{name}.") for name, table in recipe.items() if isinstance(table, dict)}
+        # An empty [adapter] still asks for an adapter.
+        return {name: value for name, value in (recipe | tables).items() if value not in ({}, []) or name == "adapter"}
+
+    def require_whole(self, values: Mapping[str, Any], texts_only: bool = False) -> None:
+        """Raise InputError if `values`, which came from this record, still lack a secret or a Python object.
+
+        With `texts_only`, only the keys that decide how a prompt is asked and answered are looked at.
+        """
+        stored = dict(texts_in(self.recipe))
+        for key, text in texts_in(values):
+            if key in self.hidden and text == stored.get(key) and (key.startswith(TEXT_KEYS) or not texts_only):
+                raise InputError(f"{self.path} does not hold the secret in {key}. Give it again: {key}=...")
+            if PYTHON_OBJECT.fullmatch(text) and not key.startswith(TEXT_KEYS) and not texts_only:
+                raise InputError(
+                    f"{self.path} was trained from Python, and could not save {text}. Give it again: {key}=..."
+                )
+
+    def _relocated(self) -> dict[str, Any]:
+        """Return the recipe with the new path of each file that has moved along with the run."""
+        old_run, run = self.recipe["output_dir"], self.path.resolve()
+
+        def moved(key: str, text: str) -> str:
+            if key.startswith(TEXT_KEYS) or not os.path.isabs(text) or Path(text).parts[:2] != Path(old_run).parts[:2]:
+                return text
+            file, colon, name = text.rpartition(":") if ".py:" in text else (text, "", "")
+            path = os.path.normpath(run / os.path.relpath(file, old_run))
+            return path + colon + name if os.path.exists(path) else text  # the run may have moved alone
+
+        relocated: dict[str, Any] = map_texts(moved, self.recipe)
+        return relocated

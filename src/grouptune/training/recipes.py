@@ -1,0 +1,55 @@
+"""Opens what a user passes as a recipe: a TOML file, a mapping or a run's folder. This does not import torch."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from grouptune.core.errors import InputError
+from grouptune.recipe.loading import Override, RecipeSource, build_recipe, paths_start, recipe_values
+from grouptune.recipe.settings import Recipe
+from grouptune.runs.folder import has_progress
+from grouptune.runs.lineage import replaced_models
+from grouptune.runs.record import RECIPE_FILE, SavedRun, named_run
+
+log = logging.getLogger(__name__)
+
+
+def open_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, runnable: bool = True) -> Recipe:
+    """Return the recipe that `source` names. If its run has begun, keys that it leaves out keep that run's defaults.
+
+    With `runnable` off, a run's recipe may lack what only training needs and could not be saved, such as its rewards.
+    """
+    if run := named_run(source):
+        stored = SavedRun.read(run)
+        values = recipe_values(stored.as_written(), [*replaced_models(stored).items(), *overrides])
+        stored.require_whole(values, texts_only=not runnable)
+    elif not isinstance(source, Mapping) and os.path.isdir(source):
+        hint = f" Its run is {Path(source).parent}." if named_run(Path(source).parent) else ""
+        raise InputError(f"{source} is neither a recipe nor a run folder, which has a {RECIPE_FILE}.{hint}")
+    else:
+        values = recipe_values(source, overrides)
+    folder = start_of_paths(source)
+    if (begun := _begun_run(values.get("output_dir"), folder)) is None:
+        return build_recipe(values, source, folder)
+    for key in begun.ignored:
+        _remove(key, values)
+    return build_recipe(values, source, folder, begun.defaults)
+
+
+def start_of_paths(source: RecipeSource) -> Path:
+    """Return the folder at which relative paths start, which for a run's folder is the working directory."""
+    return Path() if named_run(source) else paths_start(source)
+
+
+def _begun_run(output_dir: Any, folder: Path) -> SavedRun | None:
+    run = SavedRun.find(folder / os.path.expanduser(output_dir)) if isinstance(output_dir, str) else None
+    return run if run and has_progress(run.path) else None
+
+
+def _remove(key: str, values: dict[str, Any]) -> None:
+    table, _, name = key.rpartition(".")
+    holder = values.get(table) if table else values
+    if isinstance(holder, dict) and holder.pop(name, None) is not None:
+        log.info(f"{key} is left out, because this run has never used it.")
