@@ -12,9 +12,8 @@ from huggingface_hub import ModelCard, ModelCardData
 from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE
 from grouptune.export.usage import Usage
-from grouptune.recipe.stored import stored_values
 from grouptune.runs.checkpoints import FINAL_FOLDER
-from grouptune.runs.folder import SavedRun
+from grouptune.runs.record import SavedRun
 
 PRIVATE_KEY = re.compile(r"(token|key|secret|password|passwd|credentials?|cookie|auth|authorization|headers)$", re.I)
 TEXT_KEYS = ("prompt", "completion", "content", "stop", "pattern")  # their text may begin with a slash, as /no_think
@@ -66,7 +65,7 @@ def export_sections(source: Path, stages: Sequence[SavedRun], usage: Usage, has_
     for number, run in enumerate(stages, 1):
         yield f"## Recipe of stage {number}" if len(stages) > 1 else "## Recipe"
         yield "Defaults are left out. Paths are cut to their last part, and addresses and secrets are hidden."
-        yield _block("toml", _toml(_public({"method": run.recipe["method"]} | stored_values(run.path))))
+        yield _block("toml", _toml(_public({"method": run.recipe["method"]} | run.as_written())))
 
 
 def _prompt(usage: Usage) -> Iterator[str]:

@@ -22,15 +22,15 @@ from grouptune.export.tokenizer_settings import set_chat_defaults, set_response_
 from grouptune.export.upload import open_repository, push
 from grouptune.export.usage import Usage
 from grouptune.models.loading.classifiers import holds_classifier
-from grouptune.models.loading.pretrained import base_model_name, load_info, load_plain_model
+from grouptune.models.loading.pretrained import FINGERPRINTER, base_model_name, load_info, load_plain_model
 from grouptune.models.loading.sources import Source
 from grouptune.models.saving import save_model
 from grouptune.models.weights import stays_fp32
+from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.fingerprints import START
-from grouptune.runs.folder import is_run
-from grouptune.runs.latest_model import newest_model
-from grouptune.runs.lineage import check_origins, stages
+from grouptune.runs.lineage import stages, warn_of_changed_origins
 from grouptune.runs.output_paths import require_possible_folder
+from grouptune.runs.record import is_run
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def export_model(
         raise InputError(f"{folder} exists already; export writes a new folder")
     require_possible_folder(Path(folder), "cannot export to", REPLACED)
     name, target = _model_to_export(run), Path(folder).resolve()
-    check_origins(name)
+    warn_of_changed_origins(name, FINGERPRINTER)
     info, runs = load_info(name, trusted=trust_remote_code), list(stages(name))[::-1]
     usage = Usage.of(runs[-1] if runs else None, bool(info.tokenizer.chat_template))
     set_chat_defaults(info, usage)
@@ -94,13 +94,9 @@ def _model_to_export(run: str | os.PathLike[str]) -> str:
         known = {errno.ENOENT: "no such folder", errno.ENOTDIR: "it is a file"}
         raise InputError(f"{os.fspath(run):.200}: {known.get(error.errno or 0, error.strerror)}") from None
     source = Path(run).resolve()
-    if not (name := newest_model(source)):
-        if is_run(source):
-            raise InputError(f"{run} has no whole checkpoint or final model yet; train it first")
-        return str(source)
-    # A script's save_model writes beside its checkpoints, which may be from a later run.
-    saved_at = [path.stat().st_mtime_ns for path in source.glob("*model*.safetensors")]
-    return str(source) if saved_at and max(saved_at) >= Path(name).stat().st_mtime_ns else name
+    if (name := newest_model(source)) is None and is_run(source):
+        raise InputError(f"{run} has no whole checkpoint or final model yet; train it first")
+    return name or str(source)
 
 
 def _gguf_writer(name: str, codec: Codec, trusted: bool) -> Callable[..., None]:

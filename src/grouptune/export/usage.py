@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from grouptune.core.episodes import Chat
 from grouptune.data.layouts.template import Template
-from grouptune.runs.folder import SavedRun
+from grouptune.runs.record import SavedRun
 
 
 @dataclass(frozen=True)

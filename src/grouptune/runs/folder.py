@@ -22,9 +22,7 @@ from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
 from grouptune.runs.lineage import keep_model
 from grouptune.runs.output_paths import require_possible_folder
-from grouptune.runs.record import RECIPE_FILE
-from grouptune.runs.record import SavedRun as SavedRun
-from grouptune.runs.record import is_run as is_run
+from grouptune.runs.record import RECIPE_FILE, SavedRun, is_run
 
 log = logging.getLogger(__name__)
 
