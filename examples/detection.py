@@ -8,7 +8,7 @@ from position_code import save_with_position_code
 import grouptune
 
 ROOT = Path(__file__).resolve().parent.parent
-RUNS, RECIPES = ROOT / "runs", ROOT / "recipes"
+RUNS, RECIPES = ROOT / "runs", ROOT / "examples"
 SHAPES = files("grouptune.recipe") / "starters" / "shapes" / "shapes-sft.toml"
 
 

@@ -17,7 +17,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT.parent / "shared" / "data" / "detection"
-RECIPE = tomllib.loads((ROOT / "recipes" / "detection.toml").read_text())
+RECIPE = tomllib.loads((ROOT / "examples" / "detection.toml").read_text())
 BATCH = 19
 
 Row = dict[str, Any]

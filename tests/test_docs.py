@@ -88,8 +88,8 @@ def test_links_lead_somewhere():
             assert anchor in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles], page.name
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.name)
-def test_shipped_recipes_are_valid(path):
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
+def test_the_examples_recipes_are_valid(path):
     assert Path(load_recipe(path).output_dir).parent == ROOT.resolve() / "runs"
 
 

@@ -1,7 +1,6 @@
 """`grouptune init`, and the recipes that it writes."""
 
 import runpy
-import tomllib
 from pathlib import Path
 
 import every_recipe
@@ -62,19 +61,6 @@ def test_a_recipe_passes_check_trains_and_exports(name, models):
 @pytest.mark.parametrize("name", STARTERS)
 def test_a_recipe_is_in_the_gallery(name):
     assert f"`{name}`" in (ROOT / "docs" / "guide/examples.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize("name", ["emotion-sft", "emotion", "consulting-sft", "consulting", "gsm8k", "chat-sft"])
-def test_the_clones_recipe_differs_from_the_packages_only_in_its_files(name):
-    """The gallery's figures come from the clone's."""
-
-    def settings(path):
-        recipe = tomllib.loads(path.read_text(encoding="utf-8"))
-        data = {k: v for k, v in recipe.get("data", {}).items() if k not in ("train", "eval", "hold_out", "train_rows")}
-        return recipe | {"output_dir": None, "model": Path(recipe["model"]["name"]).name, "data": data}
-
-    packaged = STARTERS[name.removesuffix("-sft")] / f"{name.replace('chat-sft', 'chat')}.toml"
-    assert settings(ROOT / "recipes" / f"{name}.toml") == settings(packaged)
 
 
 def test_a_comment_is_kept_if_its_emotions_are_in_one_group(monkeypatch):

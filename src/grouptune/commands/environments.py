@@ -82,10 +82,11 @@ def _recipe(environment: str, settings: list[str]) -> "Recipe":
     from grouptune.core.fields import is_address
     from grouptune.recipe.loading import load_recipe
     from grouptune.rollouts.environments.registry import BUILT_IN
+    from grouptune.training.recipes import open_recipe
 
     is_recipe = environment.endswith(".toml") or (environment not in BUILT_IN and os.path.exists(environment))
     if is_recipe and not environment.endswith(".py"):
-        if (recipe := load_recipe(environment, settings)).environment is None:
+        if (recipe := open_recipe(environment, settings)).environment is None:
             raise InputError(f"{environment} has no [environment]")
         return recipe
     bare = {"output_dir": ".", "model": {"name": "none"}, "run": {"steps": 1}, "environment": {"use": environment}}

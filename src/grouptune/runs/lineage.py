@@ -84,9 +84,3 @@ def warn_of_changed_origins(name: str, fingerprinter: Fingerprinter) -> None:
                 f"{run.path}: {change}. The run's model and logged scores come from the old one. "
                 "To build on the new one, train again with another output_dir."
             )
-
-
-def check_origins(name: str) -> None:
-    from grouptune.models.loading.pretrained import FINGERPRINTER
-
-    warn_of_changed_origins(name, FINGERPRINTER)

@@ -19,7 +19,7 @@ from grouptune.engine.parallel.workers import launched_workers, propagating_fail
 from grouptune.methods.protocol import timed_evaluation
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
-from grouptune.recipe.stored import named_run, stored_digests
+from grouptune.runs.record import SavedRun, named_run
 from grouptune.training.job import Job
 from grouptune.training.predictions import check_target, records, write_predictions
 from grouptune.training.saved_model import SavedModel, find_model
@@ -63,7 +63,7 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
 
 def _warn_of_other_rows(job: Job) -> None:
     run, table = named_run(job.recipe.output_dir), job.tables["data.eval"]
-    if run and stored_digests(run).get("data.eval") not in (None, table.digest()):
+    if run and SavedRun.read(run).data_digests.get("data.eval") not in (None, table.digest()):
         log.warning(f"{table.name}: these are not the held-out rows that the run had, so its log does not compare.")
 
 

@@ -27,10 +27,10 @@ from grouptune.methods.grpo.method import Grpo
 from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Stopwatch
 from grouptune.recipe.loading import override_key
 from grouptune.recipe.settings import Recipe
-from grouptune.recipe.stored import named_run
 from grouptune.rollouts.groups import Rollout
-from grouptune.runs.latest_model import newest_model
+from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.lineage import run_of
+from grouptune.runs.record import named_run
 from grouptune.runs.samples import SAMPLES_FOLDER
 from grouptune.training.job import Job
 from grouptune.training.predictions import Record, records

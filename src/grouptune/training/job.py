@@ -21,10 +21,10 @@ from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.methods.choice import build_method
-from grouptune.models.loading.pretrained import ModelInfo, load_info
+from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, load_info
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import PICTURES, model_source
-from grouptune.runs.lineage import check_origins
+from grouptune.runs.lineage import warn_of_changed_origins
 from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import earlier_trained_rows
 
@@ -35,7 +35,7 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
     """Load the tokenizer and the config of the recipe's model, or of the model `name`, without its weights."""
     model = recipe.model
     name = name or model_source(model.name)
-    check_origins(name)
+    warn_of_changed_origins(name, FINGERPRINTER)
     return load_info(
         name, model.chat_template, recipe.images.processor, model.trust_remote_code, revision=model.revision
     )
