@@ -3,20 +3,21 @@
 The names in `__all__` are the public interface. All modules below this one are private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from grouptune.core.errors import InputError, TrainingError
 from grouptune.export import export  # at once, or importing that package later would hide the function
 
 if TYPE_CHECKING:
+    from grouptune.loops.engine import Engine, TextEpisode
     from grouptune.training.api import check, evaluate, train
 
-__all__ = ["InputError", "TrainingError", "check", "evaluate", "export", "train"]
+__all__ = ["Engine", "InputError", "TextEpisode", "TrainingError", "check", "evaluate", "export", "train"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'grouptune' has no attribute {name!r}")
-    from grouptune.training import api  # torch takes seconds to import, and --help should not
-
-    return getattr(api, name)
+    # torch takes seconds to import, and --help should not
+    return getattr(import_module("grouptune.loops.engine" if name[0].isupper() else "grouptune.training.api"), name)

@@ -4,12 +4,14 @@ import math
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import grouptune
-from grouptune.core.errors import TrainingError
-from grouptune.engine.optimizer import Optimizer
+from grouptune.core.errors import InputError, TrainingError
+from grouptune.engine.optimizer import Optimizer, check_optimizer
 from grouptune.engine.settings import OptimizerSettings
+from grouptune.engine.torch_optimizers import CLASSES, UNUSABLE
 from grouptune.models.weights import MasterWeights
 
 
@@ -146,3 +148,50 @@ def test_the_reference_of_weights_published_in_bf16_is_the_starting_policy(proje
     history = grouptune.train(project, "model.name=published", f"model.dtype={dtype}", "objective.beta=0.1").log_history
     first, second = (row["kl"] for row in history if "kl" in row)
     assert first == 0 < second
+
+
+@pytest.mark.parametrize("name", sorted(CLASSES.keys() - UNUSABLE.keys()))
+def test_each_optimizer_of_torch_steps_as_it_does_alone_and_through_a_save(name, tmp_path):
+    kwargs = {"momentum": 0.9} if name == "sgd" else {}
+    settings = OptimizerSettings(name=name.upper(), kwargs=kwargs, learning_rate=0.01, max_grad_norm=0.0)
+    model, tables = tiny.make_model(num_hidden_layers=1), ["model.embed_tokens.weight", "lm_head.weight"]
+    twin, weights = copy.deepcopy(model), MasterWeights(model, torch.float32)
+    decay = {} if name == "rprop" else {"weight_decay": 0.0}
+    plain = [CLASSES[name](twin.parameters(), lr=0.01, **decay, **kwargs)] if name != "muon" else []
+    if name == "muon":
+        hidden = {p for key, p in twin.named_parameters() if p.ndim == 2 and key not in tables}
+        plain.append(torch.optim.Muon(list(hidden), lr=0.01, adjust_lr_fn="match_rms_adamw", **decay))
+        plain.append(torch.optim.AdamW([p for p in twin.parameters() if p not in hidden], lr=0.01, **decay))
+    for step in (1, 2, 3):
+        optimizer = Optimizer(weights, settings, None, False, embeddings=tables)
+        if step > 1:
+            optimizer.load(tmp_path)
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            ours.grad = torch.randn_like(ours)
+            theirs.grad = ours.grad.clone()
+        optimizer.step(step)
+        optimizer.save(tmp_path)
+        for each in plain:
+            each.step()
+        assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "LBFGS"}, "many times"),
+        ({"name": "sgd", "kwargs": {"momentun": 0.9}}, "momentun"),
+        ({"kwargs": {"lr": 0.1}}, "learning_rate"),
+        ({"name": "rprop", "weight_decay": 0.1}, "no weight decay"),
+    ],
+)
+def test_an_optimizer_that_cannot_be_made_is_refused_without_a_model(settings, message):
+    with pytest.raises(InputError, match=message):
+        check_optimizer(OptimizerSettings(**settings), 10)
+
+
+def test_a_recipe_gives_muon_the_hidden_matrices_alone(project):
+    checkpoint = grouptune.train(project, "optimizer.name=Muon").model_dir.with_name("checkpoint-2")
+    kinds = dict(sorted(key.split(":") for key in load_file(checkpoint / "optimizer.safetensors") if ":" in key))
+    assert {name for name, kind in kinds.items() if kind == "momentum_buffer"} == {n for n in kinds if "_proj" in n}
+    assert kinds["lm_head.weight"] == kinds["model.embed_tokens.weight"] == kinds["model.norm.weight"] == "step"

@@ -1,0 +1,1 @@
+"""The public `Engine`, for training loops that users write themselves."""
