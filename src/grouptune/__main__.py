@@ -1,3 +1,3 @@
-from grouptune.commands import app
+from grouptune.commands import main
 
-app(prog_name="grouptune")
+main()

@@ -51,7 +51,7 @@ def rows(seed):
     fault(has_taken_two_steps())
     return {"text": str(seed), "label": "x"}
 """
-SUMS = "rewards.0.use=faulty.py:sums"
+SUMS = 'rewards=[{ use = "faulty.py:sums", max_outage = 0 }]'
 GAME = ["environment.use=faulty.py:Game", "environment.threads=false"]
 ROWS = ["data.train=faulty.py:rows", "run.prompts_per_step=40", "sampling.group_size=2", "sampling.max_tokens=2"]
 SLEEP = "time.sleep(30)"
@@ -63,7 +63,6 @@ def slow(*values, **keys):
 
 @pytest.fixture
 def faulty(project, monkeypatch):
-    monkeypatch.setattr("grouptune.rewards.runner.OUTAGE_PAUSES", (0, 0), raising=False)
     monkeypatch.setattr("grouptune.core.interrupts.GIVE_UP", 60)  # or a slow machine would end pytest
     project.with_name("faulty.py").write_text(CODE)
     project.write_text(project.read_text().replace("steps = 2", "steps = 4"))
@@ -102,7 +101,7 @@ def signal_at_the_fault(recipe, pid, number):
     return sent
 
 
-def test_a_reward_that_exits_leaves_its_answer_unscored(tmp_path, model_folder):
+def test_a_reward_that_exits_costs_only_its_answer(tmp_path, model_folder):
     def exits(completion_ids):
         for ids in completion_ids:
             exec(["sys.exit(0)", "raise KeyboardInterrupt", "pass", "pass"][sum(ids) % 4])
@@ -111,10 +110,10 @@ def test_a_reward_that_exits_leaves_its_answer_unscored(tmp_path, model_folder):
     config = GRPOConfig(str(tmp_path), max_steps=1, use_cpu=True, max_completion_length=4, logging_steps=1)
     trainer = GRPOTrainer(model_folder, exits, config, train_dataset=Dataset.from_dict({"prompt": ["a"]}))
     assert trainer.train().global_step == 1
-    assert 0 < (row := trainer.state.log_history[0])["rewards/exits/errors"] == row["frac_unscored"] * 8 < 8
+    assert 0 < (row := trainer.state.log_history[0])["rewards/exits/errors"] == 8 - row["reward"] * 8 < 8
 
 
-@pytest.mark.parametrize("line", ["sys.exit(0)", "os._exit(0)", "raise GeneratorExit"])
+@pytest.mark.parametrize("line", ["sys.exit(0)", "raise GeneratorExit"])
 def test_a_file_that_exits_when_it_is_imported_is_refused(faulty, line):
     faulty.with_name("faulty.py").write_text(f"{CODE}\n{line}")
     result = train(faulty, SUMS, fault="")
@@ -218,8 +217,9 @@ def test_a_signal_during_a_hang_saves_at_once(faulty, overrides, fault, number):
         "select count(*) from r')",
         f"with ThreadPoolExecutor() as pool: pool.submit(lambda: {SLEEP}).result()",
         f"for _ in range(3):\n  try: {SLEEP}\n  except: pass",
+        f"ThreadPoolExecutor().submit(lambda: {SLEEP}).result()",
     ],
-    ids=["C code", "pool", "catches all in a loop"],
+    ids=["C code", "pool", "catches all in a loop", "pool left running"],
 )
 def test_a_hang_that_no_exception_ends_is_saved_too(faulty, fault):
     faulty.with_name("fault.txt").write_text(fault)

@@ -63,7 +63,7 @@ class _Deferral:
                         save()
                     except Exception as error:
                         print(f"error: the run could not be saved: {error}", file=sys.stderr, flush=True)
-                    exit_now(128 + number)
+                    os._exit(128 + number)
 
 
 _deferral: _Deferral | None = None  # signals belong to the process, and so does this
@@ -177,10 +177,3 @@ def _after_fork_in_child() -> None:
 _forking = threading.local()
 if os.name == "posix":
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
-
-
-exit_now = os._exit
-
-
-def Abortable() -> AbstractContextManager[None]:
-    return interruptible(on_any_worker=True)

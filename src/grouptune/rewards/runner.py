@@ -50,7 +50,7 @@ class RewardRunner:
     def _run(self, answers: Sequence[Answer], context: Context) -> list[list[Outcome]]:
         """Return each reward's outcomes, and add what it logged to `context`. Async rewards wait at the same time."""
         jobs = {name: partial(caller.score, answers, context.trainer_state) for name, caller in self._callers.items()}
-        with interrupts.Abortable():
+        with interrupts.interruptible(on_any_worker=True):
             started = {name: in_background(job) for name, job in jobs.items() if self.rewards[name].is_async}
             done = {name: job() for name, job in jobs.items() if name not in started}
             results = [started[name].result() if name in started else done[name] for name in jobs]

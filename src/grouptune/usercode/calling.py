@@ -40,7 +40,8 @@ def contained(function: Callable[[], T]) -> T:
     """Call user code, and turn `sys.exit()` and the like into the exception Aborted. A real Ctrl-C passes through."""
     process = os.getpid()  # a process that the code forks must be able to exit
     try:
-        return function()
+        with interrupts.interruptible():
+            return function()
     except BaseException as error:
         if isinstance(error, Exception) or interrupts.is_from_signal(error) or os.getpid() != process:
             raise

@@ -2,6 +2,7 @@
 
 import atexit
 import heapq
+import os
 import sys
 import threading
 import uuid
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from grouptune.backends.choice import choose_device
 from grouptune.core.errors import InputError, Outage, RowError, TrainingError, first_line
-from grouptune.core.interrupts import Interrupted, exit_now
+from grouptune.core.interrupts import Interrupted
 from grouptune.engine.parallel.launchers import adopt_mpi_ranks, launched_world_size, load_weights_on_every_worker
 
 T = TypeVar("T")
@@ -162,7 +163,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
         while not has_ended.wait(POLL_SECONDS):
             if (message := failure()) and not has_ended.wait(GRACE_SECONDS):
                 print(f"error: {message}", file=sys.stderr, flush=True)
-                exit_now(1)
+                os._exit(1)
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
