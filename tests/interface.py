@@ -10,7 +10,7 @@ import grouptune
 import grouptune.trl
 import grouptune.trl.rewards
 from grouptune.commands import app
-from grouptune.recipe.loading import _known_keys
+from grouptune.core.validation import known_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.training.api import Result
 
@@ -40,7 +40,7 @@ def present():
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for parameter in command.params for flag in parameter.opts if flag.startswith("-"))
         lines += [f"grouptune {name}", *(f"grouptune {name} {flag}" for flag in flags)]
-    return {*lines, *(f"recipe {key}" for key in _known_keys(Recipe))}
+    return {*lines, *(f"recipe {key}" for key in known_keys(Recipe))}
 
 
 if __name__ == "__main__":

@@ -7,21 +7,26 @@ from types import SimpleNamespace
 import pytest
 
 import grouptune
-from grouptune.core.validation import known_keys
 from grouptune.data.sources.loading import load_source
 from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.settings import EnvironmentSettings
+from scripts import write_keys
 
 ROOT = Path(__file__).parent.parent
 MANUAL = (ROOT / "docs" / "reference/recipes.md").read_text(encoding="utf-8")
 
 
-def test_every_key_is_in_the_manual():
-    keys = list(known_keys(Recipe))
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    tables = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("*.md"))
-    assert [key for key in leaves if f"`{key}`" not in tables] == []
+def test_every_key_and_built_in_reward_has_a_description():
+    classes = {"": Recipe} | {f"{name}.": kind for name, kind in write_keys.tables().items()}
+    rows = [row for prefix, kind in classes.items() for row in write_keys.rows(kind, prefix)]
+    assert ("`sampling.top_p`", "number, above 0, at most 1", "`1.0`") in [row[:3] for row in rows]
+    assert [key for key, *_, description in rows if not description] == []
+    assert [name for name, summary, _ in write_keys.built_in_rewards() if not summary] == []
+
+
+def test_the_page_of_keys_is_current():
+    assert write_keys.PAGE.read_text(encoding="utf-8") == write_keys.page(), "run: python scripts/write_keys.py"
 
 
 def test_the_manuals_recipe_and_program_run(project, model_folder, monkeypatch, capsys):

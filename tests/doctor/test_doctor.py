@@ -9,12 +9,12 @@ import pytest
 from scipy import stats
 from simulated import FAULTS, HEALTHY, RL_FAULTS, rescaled, simulate
 
+from grouptune.core.validation import known_keys
 from grouptune.doctor import statistics
 from grouptune.doctor.advice import OPTIONS
 from grouptune.doctor.diagnose import CODES, diagnose
 from grouptune.doctor.readers.series import Series
 from grouptune.doctor.readers.trainer_state import RunLog, read_log
-from grouptune.recipe.loading import _known_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.report.page import write_report
 
@@ -116,7 +116,7 @@ def test_advice_uses_the_option_names_of_the_trainer():
 
 def test_every_recipe_key_in_the_advice_exists_and_every_code_is_in_the_manual():
     keys = {key for ours, _ in OPTIONS.values() for key in re.findall(r"[a-z]+\.[a-z_]+", ours)}
-    assert keys - set(_known_keys(Recipe)) == set()
+    assert keys - set(known_keys(Recipe)) == set()
     manual = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[2].glob("docs/*/doctor*.md"))
     assert [code for code in CODES if f"| `{code}` |" not in manual] == []
 

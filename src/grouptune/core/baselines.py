@@ -1,4 +1,4 @@
-"""How a model's held-out score compares with baselines that ignore the input, and the names of that in the log."""
+"""Compares a model's held-out score with baselines that ignore the input."""
 
 from dataclasses import asdict, dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ MIN_ROWS = 8  # fewer say too little about the noise
 
 @dataclass(frozen=True)
 class Comparison:
-    """One measure of the model beside one baseline, on the same rows."""
+    """The score of one baseline, and by how much the model beats it on the same rows."""
 
     score: float  # the baseline's
     gain: float  # by how much the model is better: a higher reward, or a lower loss
@@ -21,4 +21,5 @@ class Comparison:
     rows: float
 
     def metrics(self, measure: str, baseline: Baseline) -> Metrics:
+        """Return the comparison's numbers under the names that they have in the log."""
         return {f"baselines/{measure}/{baseline}/{name}": value for name, value in asdict(self).items()}

@@ -1,4 +1,4 @@
-"""Bounding boxes, as (x1, y1, x2, y2)."""
+"""Parses, rescales and compares bounding boxes, each given by its corners as (x1, y1, x2, y2)."""
 
 import re
 from collections.abc import Sequence
@@ -15,17 +15,18 @@ WRITTEN_BOX = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:,|[\])]\s*,\s*[\[(]){_NUM
 
 
 def find_boxes(text: str) -> list[Box]:
+    """Return all the boxes that are written in a text."""
     return [(float(x1), float(y1), float(x2), float(y2)) for x1, y1, x2, y2 in WRITTEN_BOX.findall(text)]
 
 
 def rescale(box: Box, source: Size, target: Size) -> Box:
-    """The one conversion between an image's pixels and the coordinates that a model reads and writes."""
+    """Convert a box from the coordinates of one picture size to those of another."""
     x1, y1, x2, y2 = (value * target[axis % 2] / source[axis % 2] for axis, value in enumerate(box))
     return x1, y1, x2, y2
 
 
 def overlaps(first: Sequence[Box], second: Sequence[Box]) -> NDArray[np.float64]:
-    """[first, second]: intersection over union. A box with its corners the wrong way round is empty."""
+    """Return the intersection over union of every pair of boxes from two lists. An inverted box counts as empty."""
     a, b = np.reshape(first, (-1, 1, 4)).astype(float), np.reshape(second, (1, -1, 4)).astype(float)
     shared = _area(np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:]))
     union = _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared

@@ -16,11 +16,12 @@ Chat = list[dict[str, Any]]
 
 
 def is_missing(value: Any) -> bool:
+    """Return whether a cell is empty, which is None or NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def label_text(value: Any) -> str:
-    """The form in which labels are compared. It is empty for a row without a label."""
+    """Return a label in lower case and with its spaces tidied, for comparing. A missing label gives ""."""
     if is_missing(value):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -57,7 +58,7 @@ class Image:
 
     @property
     def token(self) -> int:
-        """Takes the place of the placeholder's id, so that a prefix tree tells images apart. It is negative."""
+        """A negative token id that stands for this picture in a prefix tree, so that different pictures differ."""
         return -1 - int(self.digest[:15], 16)
 
 
@@ -76,21 +77,23 @@ class Episode:
 
     @property
     def is_truncated(self) -> bool:
+        """Whether the answer, or any turn of the conversation, was cut off at a length limit."""
         return self.stop is Stop.LENGTH or self.cut_turns > 0
 
     @property
     def context(self) -> tuple[int, ...]:
-        """The tokens that the model must read to predict all chosen ones."""
+        """The tokens that the model must read in order to predict all those that carry loss."""
         return self.tokens[: self.loss_positions[-1]]
 
     @property
     def loss_tokens(self) -> list[int]:
+        """The ids of the tokens that carry loss."""
         return [self.tokens[position] for position in self.loss_positions]
 
 
 @dataclass(frozen=True)
 class ReasoningMarks:
-    """What a chat template writes around reasoning: start, the reasoning, end, bridge, answer_start, the answer."""
+    """The texts with which a chat template marks the start and end of reasoning, and the start of the answer."""
 
     start: str
     end: str
@@ -98,13 +101,15 @@ class ReasoningMarks:
     answer_start: str = ""  # which an answer without reasoning has too
 
     def is_opened_by(self, prompt: str) -> bool:
+        """Return whether a prompt ends by opening the reasoning."""
         return prompt.rstrip().endswith(self.start.strip())
 
     def is_closed_by(self, prompt: str) -> bool:
+        """Return whether a prompt ends by closing the reasoning."""
         return prompt.rstrip().endswith(self.end.strip())
 
     def as_think_tags(self, text: str) -> str:
-        """`text` with <think> and </think> in place of these marks."""
+        """Return a model's text with <think> and </think> in place of its own reasoning marks."""
         text = self._with_usual_channels(text)
         for mark, tag in (
             (self.start, "<think>"),
@@ -116,7 +121,7 @@ class ReasoningMarks:
         return text
 
     def _with_usual_channels(self, text: str) -> str:
-        """Where headers name a channel, the answer's loses its options, and any other channel counts as reasoning."""
+        """Rewrite the channel headers in a text so that every channel but the answer's counts as reasoning."""
         header = re.fullmatch(r"(<[^<>]+>)(\w+)(<[^<>]+>)", self.answer_start.strip())
         if not header or not self.start.strip().startswith(header[1]):
             return text
@@ -134,7 +139,7 @@ THINK_TAGS = ReasoningMarks("<think>", "</think>")
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row, made ready for sampling."""
+    """A row that has been rendered and tokenized, ready for the model to answer."""
 
     row: Row
     place: str  # where the row is, for messages: "train.jsonl, line 7"
@@ -149,7 +154,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class ToolUse:
-    """How one tool call went."""
+    """The name of a tool that was called, and the error that the call raised, if any."""
 
     tool: str  # empty if the call named none of the tools, or was malformed
     error: str  # its type and first line; empty if the call returned
@@ -157,7 +162,7 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class Conversation:
-    """What followed the prompt in an episode of many turns."""
+    """The messages, rewards and tool calls that followed the prompt in an episode of several turns."""
 
     messages: Chat
     turns: int
@@ -180,4 +185,5 @@ class Answer:
 
     @property
     def has_failed(self) -> bool:
+        """Whether the environment raised an error during this episode."""
         return self.conversation is not None and self.conversation.error is not None

@@ -1,4 +1,4 @@
-"""The two ways in which grouptune gives up."""
+"""The errors that grouptune raises, and helpers that word their messages."""
 
 import difflib
 import errno
@@ -15,15 +15,15 @@ RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 
 
 class InputError(ValueError):
-    """A recipe, data file, model or reward that the user must correct. Exit status 2."""
+    """The user must correct a recipe, data file, model or reward. The command line exits with status 2."""
 
 
 class RowError(InputError):
-    """A row that cannot be used. If a run meets one, the weights are sound, so the loop saves them before it stops."""
+    """A row cannot be used. The weights are still sound, so a run that meets this saves them before it stops."""
 
 
 class TrainingError(RuntimeError):
-    """A run that started but cannot usefully go on. Exit status 1."""
+    """A run has started, but cannot usefully go on. The command line exits with status 1."""
 
 
 class Outage(TrainingError):
@@ -31,7 +31,7 @@ class Outage(TrainingError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of the known words, or else lists them."""
+    """Return a sentence that names the known word nearest to a misspelt one, or else lists the known words."""
     by_folded = {name.casefold(): name for name in known}
     if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[nearest[0]]!r}?"
@@ -39,12 +39,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for use inside a message of our own."""
+    """Return the first line of a library's error, with secrets hidden, to quote in a message."""
     return redacted(str(error).strip().partition("\n")[0]) or type(error).__name__
 
 
 def system_error(error: BaseException) -> OSError | None:
-    """The operating system's refusal that `error` is, or was raised from."""
+    """Return the operating system's error that `error` is or was raised from, if there is one."""
     for cause in causes(error):
         if isinstance(cause, OSError) and cause.errno:
             return cause
@@ -54,20 +54,20 @@ def system_error(error: BaseException) -> OSError | None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, the error that it was raised from, and so on."""
+    """Yield `error`, then the error that it was raised from, and so on."""
     while error:
         yield error
         error = error.__cause__
 
 
 def system_fault(error: OSError) -> str:
-    """The system's reason in words, after the file that it is about."""
+    """Describe an operating system's error as the file's name and the reason."""
     reason = error.strerror or first_line(error)
     return f"{error.filename}: {reason}" if error.filename else reason
 
 
 def cache_fault(error: BaseException, **caches: str | os.PathLike[str]) -> str | None:
-    """What to do if `error` is a cache's fault. Each folder is given under the variable that moves it."""
+    """Return advice if `error` comes from an unusable cache folder. Each keyword is the variable that moves one."""
     if not (refusal := system_error(error)):
         return None
     file = Path(os.path.abspath(os.fsdecode(refusal.filename))) if isinstance(refusal.filename, str | bytes) else None
@@ -84,7 +84,7 @@ def cache_fault(error: BaseException, **caches: str | os.PathLike[str]) -> str |
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """What is wrong with the JSON: a common slip by its name, or else in the parser's words."""
+    """Say what is wrong with invalid JSON, by naming a common slip or else in the parser's words."""
     if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
         return "a comma after the last item"
     if error.doc.startswith(("//", "/*", "#", "```"), error.pos):

@@ -1,4 +1,4 @@
-"""The types of a recipe's values: ranges, paths that start at the recipe's folder, and names of code."""
+"""The base class of all settings, and the types of their values, such as ranges, paths and names of code."""
 
 import os
 import re
@@ -62,11 +62,12 @@ def _template_text(text: str) -> str:
 
 
 def is_address(value: Any) -> bool:
+    """Return whether a value is the HTTP or WebSocket address of a server."""
     return isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
 
 
 def is_generated(source: Any) -> bool:
-    """True if a recipe's data source is a function, the name of one, or a task of reasoning-gym."""
+    """Return whether a data source makes its rows: a function, the name of one, or a task of reasoning-gym."""
     return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
 
 
@@ -88,12 +89,13 @@ def _code_source(value: Any, info: ValidationInfo) -> Any:
 
 
 def callable_name(function: Callable[..., Any]) -> str:
+    """Return the name of a function, a partial function or a callable object."""
     inner = getattr(function, "func", function)  # a functools.partial has no name of its own
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
 
 
 def _serialize_object(value: Any) -> str | None:
-    """The text that stands for a function or for in-memory rows in a saved recipe. Text and None pass through."""
+    """Return the placeholder that a saved recipe shows for a function or for rows in memory."""
     if value is None or isinstance(value, str):
         return value
     return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
@@ -153,6 +155,8 @@ Code = Annotated[Text | Callable[..., Any], AfterValidator(_code_source), PlainS
 
 
 class Section(BaseModel):
+    """One table of a recipe. It is immutable, converts no types, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     @field_validator("*")

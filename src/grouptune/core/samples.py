@@ -12,6 +12,8 @@ GroupRewards = tuple[int, Sequence[float]]  # a row, and the total reward of eac
 
 @dataclass(frozen=True)
 class SavedAnswer:
+    """One sampled answer with its rewards, as it is saved and shown."""
+
     text: str
     length: int  # in tokens
     stop: str
@@ -24,11 +26,14 @@ class SavedAnswer:
 
     @property
     def transcript(self) -> str:
+        """The answer's text or, for a conversation, all its messages with their roles."""
         return prompt_text(self.messages) if self.messages else self.text
 
 
 @dataclass(frozen=True)
 class SavedGroup:
+    """One prompt with all the answers that were sampled for it, as they are saved and shown."""
+
     row: int  # counts from 0 among the rows in use
     prompt: str | list[dict[str, Any]]
     answers: list[SavedAnswer]
@@ -38,11 +43,12 @@ class SavedGroup:
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:
-    """A message's content as text. If it is a list of parts, each image becomes `image`."""
+    """Return a message's content as plain text, with the placeholder `image` for each picture."""
     return "".join(part.get("text", image) for part in content) if isinstance(content, list) else str(content)
 
 
 def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+    """Return a prompt as plain text, with a line for each message of a chat."""
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{message.get('role')}: {content_text(message.get('content'))}" for message in prompt)

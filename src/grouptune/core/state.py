@@ -1,4 +1,4 @@
-"""`trainer_state.json`, in the form that `transformers.TrainerState` loads."""
+"""A run's progress and log, saved as a trainer_state.json that transformers can load."""
 
 import json
 import math
@@ -19,7 +19,7 @@ Metrics = dict[str, float]
 
 
 def merge_rows(rows: Sequence[Metrics]) -> Metrics:
-    """One row for several steps: the mean of each metric over the steps that have it."""
+    """Merge the metrics of several steps into one row of the log, by averaging all but running values."""
     if len(rows) == 1:
         return rows[0]
     merged = {}
@@ -50,18 +50,21 @@ class TrainerState:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the state that is saved in `folder`, or raise InputError if it is missing or damaged."""
         try:
             return cls(**json.loads((folder / STATE_FILE).read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{folder / STATE_FILE} is damaged: {first_line(error)}") from None
 
     def continuing(self, saved: Self) -> Self:
-        """A copy of `saved` with this state's PLAN fields: the run's length, batch size and intervals."""
+        """Return the progress and log of `saved`, with this state's run length, batch size and intervals."""
         return replace(saved, **{name: getattr(self, name) for name in PLAN})
 
     def write(self, folder: Path) -> None:
+        """Save the state in `folder`, atomically."""
         write_file(folder / STATE_FILE, to_json(vars(self), indent=1) + "\n")
 
     def log(self, metrics: Metrics) -> Metrics:
+        """Append metrics to the log, with the present step and epoch, and return the new row."""
         self.log_history.append({**metrics, "epoch": self.epoch, "step": self.global_step})
         return self.log_history[-1]

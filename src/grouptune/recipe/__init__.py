@@ -1,1 +1,1 @@
-"""Validated settings, from TOML and overrides."""
+"""Reads a recipe from TOML and overrides, checks it, and ships the starter recipes."""

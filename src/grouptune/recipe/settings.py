@@ -32,16 +32,24 @@ def _known_method(name: str) -> str:
 
 
 class Recipe(Section):
+    """All the settings of one run, checked and with their defaults filled in. Each package owns one table."""
+
     method: Annotated[str, AfterValidator(_known_method)] = "grpo"
+    """The way to train: `"grpo"`, `"rloo"`, `"sft"`, `"dpo"`, `"kto"`, `"reward"` or `"distill"`."""
     output_dir: LocalPath
+    """The folder for the run's log, checkpoints and final model. A stopped run in it is resumed."""
     seed: Annotated[int, Field(ge=0)] = 0
+    """Decides the order of rows, the sampled answers and dropout."""
     model: ModelSettings
     adapter: AdapterSettings | None = None
+    """With an `[adapter]` table, even an empty one, LoRA is trained in place of the model's weights."""
     data: DataSettings = DataSettings()
     environment: EnvironmentSettings | None = None
+    """With an `[environment]` table, the model acts over several turns, or calls tools."""
     images: ImageSettings = ImageSettings()
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
+    """Write one `[[rewards]]` table for each reward. An answer's total is their weighted sum."""
     objective: ObjectiveSettings = ObjectiveSettings()
     preference: PreferenceSettings = PreferenceSettings()
     distillation: DistillationSettings = DistillationSettings()
@@ -60,6 +68,7 @@ class Recipe(Section):
 
     @property
     def data_seed(self) -> int:
+        """The seed for the order of rows, which is `data.seed` if that is set, and otherwise `seed`."""
         return self.seed if self.data.seed is None else self.data.seed
 
     @property
@@ -86,6 +95,7 @@ class Recipe(Section):
 
     @property
     def has_held_out(self) -> bool:
+        """Whether the recipe asks for held-out rows or episodes to evaluate on."""
         generated = self.environment and self.environment.eval_episodes
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
 

@@ -19,7 +19,7 @@ STARTERS = {
 
 @dataclass(frozen=True)
 class Written:
-    """What `write_starter` did. The paths are relative to the folder that it wrote in."""
+    """The files that were written for a starter, with paths relative to the folder that they are in."""
 
     recipes: list[Path]  # in the order in which they run
     code: list[Path]
@@ -28,7 +28,7 @@ class Written:
 
 
 def summary(name: str) -> str:
-    """One line on what the starter teaches."""
+    """Return the line that says what a starter recipe teaches."""
     return (STARTERS[name] / f"{name}.toml").read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 

@@ -1,4 +1,4 @@
-"""Finds out before any work whether a new folder can be made, and names the cause if it cannot."""
+"""Checks before any work that an output folder can be made, and names the cause if it cannot."""
 
 import os
 import tempfile

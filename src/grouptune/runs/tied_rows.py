@@ -1,4 +1,4 @@
-"""The training rows whose groups keep tying: counted while a run trains, and named in a file of its folder."""
+"""Finds the training rows whose answers keep getting equal rewards, and so teach nothing, and lists them in a file."""
 
 import json
 import math
@@ -21,7 +21,7 @@ LEVELS: tuple[Level, ...] = ("bottom", "middle", "top")
 
 
 class Streak(NamedTuple):
-    """How often a row was drawn, and the latest draws in a row in which all its answers had `reward`."""
+    """Counts a row's draws, and the latest consecutive ones in which all its answers got the same reward."""
 
     draws: int = 0
     tied_draws: int = 0
@@ -31,6 +31,8 @@ class Streak(NamedTuple):
 
 @dataclass(frozen=True)
 class TiedRow:
+    """A training row whose answers keep getting the same reward, and how high that reward is."""
+
     row: int  # as the saved samples number it
     place: str  # in the user's data: "train.jsonl, line 7"
     level: Level
@@ -41,7 +43,7 @@ class TiedRow:
 
 @dataclass(frozen=True)
 class TiedRows:
-    """The content of TIED_ROWS_FILE."""
+    """The list of tied rows that a run writes into its folder for the doctor."""
 
     step: int
     redrawn: int  # the rows that were drawn often enough to tell
@@ -58,7 +60,7 @@ class TiedRows:
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        """None if the file is missing or damaged. The doctor works without it."""
+        """Read the list from a run's folder, or return None if the file is missing or damaged."""
         try:
             saved = json.loads((run / TIED_ROWS_FILE).read_bytes())
             rows = [TiedRow(**{**row, "place": str(row["place"]), "draws": int(row["draws"])}) for row in saved["rows"]]
@@ -72,12 +74,13 @@ class TiedRows:
 
 @dataclass
 class TieLedger:
-    """A `Streak` for each row that training has drawn. Checkpoints hold it."""
+    """Keeps count, during training, of how often each row's answers all got the same reward."""
 
     streaks: dict[int, Streak] = field(default_factory=dict)
     extremes: tuple[float, ...] = ()  # the lowest and the highest reward so far
 
     def add(self, groups: Iterable[GroupRewards]) -> None:
+        """Count one draw for each row, given the rewards of its answers."""
         for row, rewards in groups:
             if len(scored := [reward for reward in rewards if not math.isnan(reward)]) < 2:
                 continue
@@ -95,7 +98,7 @@ class TieLedger:
                 self.streaks[row] = Streak(old.draws + 1, 1, len(scored), scored[0])
 
     def tied_rows(self, step: int, place_of: Callable[[int], str]) -> TiedRows:
-        """The rows that tied at the top in every draw, or lower down in at least the later half of their draws.
+        """Return the rows that tied at the top in every draw, or lower down in at least the later half of their draws.
 
         Any row that is learned ends up tied at the top, and a wrong gold answer is at first guessed now and then.
         """
@@ -110,10 +113,12 @@ class TieLedger:
         return TiedRows(step, redrawn, lowest, highest, sorted(rows, key=lambda row: LEVELS.index(row.level)))
 
     def saved(self) -> dict[str, Any]:
+        """Return the counts in the JSON form that a checkpoint holds."""
         return {"streaks": list(self.streaks.items()), "extremes": self.extremes}
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
+        """Rebuild the counts from the JSON form that a checkpoint holds."""
         return cls({row: Streak(*streak) for row, streak in saved["streaks"]}, tuple(saved["extremes"]))
 
 
