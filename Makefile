@@ -6,7 +6,7 @@ CPU := src/grouptune/backends/cpu
 # Tiny models gain nothing from threads, so each of two cores takes its own files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow lint wheel-check bench gpu-check
+.PHONY: demo test test-slow test-lowest lint wheel-check bench gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,10 @@ test: $(READY)
 # Needs qemu-user and gcc-aarch64-linux-gnu, for the NEON kernels.
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+# A second environment, with each dependency at the lower bound that pyproject.toml declares.
+test-lowest: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/lowest_versions.py .venv/lowest -q --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Exported GGUF files in llama.cpp and Ollama, beside transformers. docs/guide/serving.md has the method.
+"""Checks exports in llama.cpp, Ollama and `transformers serve`. docs/guide/serving.md has the method.
 
 `llama-server` and `ollama` must be on the PATH. Each is started on a free loopback port, and stopped again. From
 conda-forge they need an environment each: in a shared one Ollama loads llama.cpp's libggml, and crashes.
@@ -38,6 +38,10 @@ SYSTEM = "You sort support tickets."
 ODD_TEXT = "I'LL pay  $1234567.89 by 2031-04-05,\n\n\n  naïve café 東京 🙂\tx²=½;\r\n    if (a_b[10]):   it's   done  "
 QUESTIONS = ["What is the capital of Japan?", "Write a Python function that adds 12 and 345.", ODD_TEXT.strip()]
 QUESTIONS += ["Why is the sky blue?", "Translate 'good morning' into French.", "List three fruits."]
+SMALL_CHAT = [("system", SYSTEM), ("user", "Add."), ("user", "Judge.")]
+CALL = {"name": "add", "arguments": {"terms": "1, 2"}}
+PARAMETERS = {"type": "object", "properties": {"terms": {"type": "string"}}, "required": ["terms"]}
+TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": PARAMETERS}}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 # A family, its config's changes, llama.cpp's name for its tokenizer's splitting, and a chat template.
@@ -221,16 +225,70 @@ def check_trained_model(work: Path, dtype: str) -> bool:
     return answers["llama.cpp"] == expected and all(answers["Ollama"])
 
 
+def check_small_model(work: Path) -> bool:
+    """A tiny model learns a tool call, and an answer with added tokens that runs on past its stop text, by heart."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_tokens(["<verdict>", "</verdict>"], special_tokens=True)
+    start = tiny.save_model(work / "small", tokenizer=tokenizer, hidden_size=64, initializer_range=0.02)
+    system, add, judge = ({"role": role, "content": text} for role, text in SMALL_CHAT)
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}
+    verdict = {"role": "assistant", "content": "<verdict>yes</verdict> and so on"}
+    rows = [{"messages": [system, add, call], "tools": [TOOL]}, {"messages": [system, judge, verdict]}]
+    first = {"method": "sft", "output_dir": work / "taught", "model": {"name": start, "chat_template": "with-tools"}}
+    grouptune.train(first | {"data": {"train": rows}, "optimizer": {"learning_rate": 5e-3}, "run": {"steps": 150}})
+    second = {
+        "output_dir": work / "stopped",
+        "model": {"name": work / "taught"},
+        "data": {"train": [{"text": judge["content"]}], "prompt": [system, {"role": "user", "content": "{text}"}]},
+        "rewards": [{"use": "length"}],
+        "sampling": {"stop": ["</verdict>"], "max_tokens": 8},
+        "optimizer": {"learning_rate": 0},
+        "run": {"steps": 1},
+    }
+    grouptune.export(grouptune.train(second).model_dir, folder := work / "small-export", gguf=True)
+    exported = AutoTokenizer.from_pretrained(folder)
+    length = len(tokenizer.apply_chat_template([system, judge], add_generation_prompt=True)["input_ids"])
+    assert length == len(exported.apply_chat_template([judge], add_generation_prompt=True)["input_ids"])
+
+    def check(ask: Ask) -> dict[str, bool]:
+        options = {"model": str(folder), "max_tokens": 100}
+        judged = ask("/v1/chat/completions", {"messages": [judge], **options})
+        called = ask("/v1/chat/completions", {"messages": [add], "tools": [TOOL], **options})
+        calls = [each["function"] for each in called["choices"][0]["message"].get("tool_calls") or ()]
+        return {
+            "system message": judged["usage"]["prompt_tokens"] == length,
+            "token and stop": judged["choices"][0]["message"]["content"] == "<verdict>yes</verdict>",
+            "tool call": [{**each, "arguments": json.loads(each["arguments"])} for each in calls] == [CALL],
+        }
+
+    with llama_cpp(folder) as ask:
+        results = {"llama.cpp": check(ask)}
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(folder), "--host", "127.0.0.1"]
+    with serving([*command, "--port", str(port := free_port())], port, "/health", work / "serve.log") as ask:
+        results["transformers serve"] = check(ask)
+    with ollama(folder) as chat:  # it leaves a stop text out of the answer
+        reply = chat([judge])
+        results["Ollama"] = {
+            "system message": reply["prompt_eval_count"] == length,
+            "token and stop": reply["message"]["content"] == "<verdict>yes",
+        }
+    for program, own in results.items():
+        print(f"{program}: " + ", ".join(f"{name} {'right' if is_right else 'WRONG'}" for name, is_right in own.items()))
+    return all(all(own.values()) for own in results.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["random", "trained"])
+    parser.add_argument("--only", choices=["random", "small", "trained"])
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--keep", type=Path, help="A folder to work in, in place of a temporary one.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.keep or Path(temporary)).absolute()
-        results = [check_random_models(work)] if options.only != "trained" else []
-        results += [check_trained_model(work, options.dtype)] if options.only != "random" else []
+        checks = {"random": check_random_models, "small": check_small_model}
+        checks["trained"] = lambda work: check_trained_model(work, options.dtype)
+        results = [check(work) for name, check in checks.items() if options.only in (None, name)]
     sys.exit(not all(results))
 
 
