@@ -23,15 +23,17 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> T
 def add_and_norm(inputs: Tensor, addend: Tensor, weight: Tensor, epsilon: float, offset: float) -> list[Tensor]:
     """The sum, and its norm."""
     total = inputs.new_empty(inputs.shape)
-    return [total, _rms_norm(inputs, addend.contiguous(), total, weight, epsilon, offset)]
+    return [total, _rms_norm(inputs, addend, total, weight, epsilon, offset)]
 
 
 def _rms_norm(
     inputs: Tensor, addend: Tensor | None, total: Tensor | None, weight: Tensor, epsilon: float, offset: float
 ) -> Tensor:
     output, width = inputs.new_empty(inputs.shape), next_power_of_2(size := len(weight))
+    addends = (None, None) if addend is None else strided_rows(addend.reshape(-1, size))
     kernels.rms_norm[(inputs.numel() // size,)](
-        inputs.contiguous(), addend, total, output, weight, epsilon, offset, size, width, num_warps=_warps(width)
+        *(*strided_rows(inputs.reshape(-1, size)), *addends, total, output, weight, epsilon, offset, size, width),
+        num_warps=_warps(width),
     )
     return output
 

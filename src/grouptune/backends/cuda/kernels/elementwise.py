@@ -8,8 +8,10 @@ from grouptune.backends.cuda.kernels.addresses import resolve
 
 @triton.jit
 def rms_norm(
-    inputs: tl.tensor,  # [rows, SIZE], like the next three
+    inputs: tl.tensor,  # [rows, SIZE], with any stride between rows
+    stride: tl.tensor,
     addend: tl.tensor,  # or None
+    addend_stride: tl.tensor,
     total: tl.tensor,  # gets inputs + addend, which is what is normalised
     output: tl.tensor,
     weight: tl.tensor,
@@ -18,11 +20,12 @@ def rms_norm(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, WIDTH)
-    places, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    values = tl.load(inputs + places, inside, 0.0).to(tl.float32)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    places, inside = row * SIZE + columns, columns < SIZE
+    values = tl.load(inputs + row * stride + columns, inside, 0.0).to(tl.float32)
     if addend is not None:
-        rounded = (values + tl.load(addend + places, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        added = tl.load(addend + row * addend_stride + columns, inside, 0.0).to(tl.float32)
+        rounded = (values + added).to(total.dtype.element_ty)
         tl.store(total + places, rounded, inside)
         values = rounded.to(tl.float32)
     unit = values * tl.rsqrt(tl.sum(values * values) / SIZE + epsilon)
