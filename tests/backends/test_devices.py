@@ -1,5 +1,7 @@
 """The choice of a device, and Apple's backend, whose planning runs on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -9,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import grouptune
 from grouptune.backends import choice, trials
 from grouptune.backends.budget import Budget
+from grouptune.backends.cuda.cards import Card
 from grouptune.backends.mps.backend import MpsBackend
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.completions import Request, StopRules
@@ -67,6 +70,25 @@ def test_padding_changes_no_number(family):
         for each in (engine, tiny.engine(model))
     )
     assert [item.tokens for item in found] == [item.tokens for item in expected]
+
+
+def test_mps_never_writes_a_cache_with_index_copy():
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    engine, seen = tiny.engine(tiny.make_model("qwen3_5_text"), APPLE), set()
+    with Operations():
+        sample(engine.sampler, [Request((5, 6), 3, key) for key in range(2)], Distribution(), StopRules(frozenset()), 2)
+    assert seen & {"index_put_", "index_copy_"} == {"index_put_"}
+
+
+def test_an_amd_gpu_starts_without_the_properties_that_only_nvidias_have(monkeypatch):
+    card = SimpleNamespace(major=9, minor=4, multi_processor_count=304)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert Card.of(torch.device("cuda")) == Card(94, 65536, 304)
 
 
 def test_the_shapes_of_products_stop_growing():

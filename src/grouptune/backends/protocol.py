@@ -106,6 +106,9 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """The bytes that this worker may still take."""
 
+    def memory_limit(self) -> int:
+        """Return the most bytes that this worker could get, with none left for other programs."""
+
     def peak_memory(self) -> int: ...
 
     def is_out_of_memory(self, error: BaseException) -> bool: ...

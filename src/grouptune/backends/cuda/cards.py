@@ -9,6 +9,7 @@ LEAST_TILE = 16  # of `tl.dot`
 # A key takes three loads, each from the one before: its block, its node and itself. Triton gives each a stage.
 PREFETCHING_STAGES = 4
 ACCUMULATED_VALUES = 64 * 128  # in the registers of four warps
+ROCM_SHARED_MEMORY = 64 * 1024  # AMD's GPUs have at least this much, and no larger amount to opt in to
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         found: Any = torch.cuda.get_device_properties(device)
-        return cls(10 * found.major + found.minor, found.shared_memory_per_block_optin, found.multi_processor_count)
+        shared_memory = ROCM_SHARED_MEMORY if torch.version.hip else found.shared_memory_per_block_optin
+        return cls(10 * found.major + found.minor, shared_memory, found.multi_processor_count)
 
 
 class Tiles(NamedTuple):

@@ -30,6 +30,10 @@ class PlainCudaBackend(ReferenceBackend):
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
+    def memory_limit(self) -> int:
+        # What this process holds, such as a notebook's last model, may yet be freed.
+        return self.free_memory() + torch.cuda.memory_allocated(self.device)
+
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved(self.device)
 

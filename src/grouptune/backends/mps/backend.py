@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from grouptune.backends.mps.attention import UniformPlan
 from grouptune.backends.protocol import AttentionPlan
@@ -21,6 +22,9 @@ class MpsBackend(ReferenceBackend):
 
     def total_memory(self) -> int:
         return torch.mps.recommended_max_memory() if self.device.type == "mps" else super().total_memory()
+
+    def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
+        target[places] = rows  # before torch 2.13, `index_copy_` on MPS walks the whole target
 
     def padded_size(self, size: int) -> int:
         """8, 16, 24, 32, 48, 64, 96 and so on: two sizes for each doubling, and at most half as much again."""

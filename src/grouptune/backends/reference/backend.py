@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grouptune.backends.host_memory import host_memory
 from grouptune.backends.protocol import AttentionPlan, DecodePlan, Draws, FastPath, Projection
 from grouptune.backends.reference import recurrence
 from grouptune.backends.reference.attention import BlockPlan
@@ -65,10 +66,13 @@ class ReferenceBackend:
         return narrowed
 
     def total_memory(self) -> int:
-        return int(psutil.virtual_memory().total) // _local_workers()
+        return host_memory().total // _local_workers()
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available) // 2 // _local_workers()  # other programs need the rest
+        return host_memory().available // 2 // _local_workers()  # other programs need the rest
+
+    def memory_limit(self) -> int:
+        return host_memory().with_swap // _local_workers()
 
     def peak_memory(self) -> int:
         return int(psutil.Process().memory_info().rss)  # the allocator keeps what it has been given

@@ -8,7 +8,7 @@ NORM_EPSILON = 1e-6  # of the delta rule's queries and keys, as flash-linear-att
 
 def convolve_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor) -> Tensor:
     window = torch.cat([states.index_select(0, slots[0]), inputs[:, None]], dim=1)  # [rows, width, channels]
-    states.index_copy_(0, slots[1], window[:, 1:])
+    states[slots[1]] = window[:, 1:]
     return ((window.float() * weight.T).sum(1) + (0 if bias is None else bias)).to(inputs.dtype)
 
 
@@ -28,5 +28,5 @@ def recur_step(
         query, key = (each * (each.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt() for each in (query, key))
         query, written = query * query.shape[-1] ** -0.5, written - (key[:, :, None] @ state)[:, :, 0]
     state.addcmul_(key[..., None], (written * rate[..., None])[:, :, None])
-    states.index_copy_(0, slots[1], state)
+    states[slots[1]] = state
     return (query[:, :, None] @ state)[:, :, 0].to(value.dtype)

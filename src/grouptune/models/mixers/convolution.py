@@ -44,7 +44,7 @@ class ConvolutionMixer(RecurrentMixer):
         )
         laid_out = torch.cat([tokens, history]).index_select(0, sequence)
         if states is not None:
-            states.index_copy_(0, targets, laid_out.index_select(0, last_places).view(-1, *states.shape[1:]))
+            states[targets] = laid_out.index_select(0, last_places).view(-1, *states.shape[1:])
         return own(laid_out.T[None], weight, bias, activation=activation)[0].T.index_select(0, places).T[None]
 
     def on_step(

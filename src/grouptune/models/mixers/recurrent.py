@@ -117,7 +117,7 @@ class SegmentPlan:
         if states is not None:  # only now, because a target may be another segment's source
             for last, (rows, slots) in zip(lasts, batches.saves, strict=True):
                 if len(rows):
-                    states.index_copy_(0, slots, last.index_select(0, rows).to(states.dtype))
+                    states[slots] = last.index_select(0, rows).to(states.dtype)
         return _joined(outputs).index_select(0, batches.places)
 
 
