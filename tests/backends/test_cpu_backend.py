@@ -21,7 +21,6 @@ from grouptune.backends.protocol import FastPath
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
-from grouptune.engine.startup import verification
 from grouptune.models.patches.install import Patch, Stage, patched
 from grouptune.models.patches.layers import ROTATION, kernel_patches
 from tests.models import test_vision
@@ -244,21 +243,6 @@ def test_a_kernel_that_is_wrong_is_left_out_with_one_notice(project, monkeypatch
     monkeypatch.setattr(library.Library, "call", faulty)
     assert curve("faulty") == pytest.approx(expected, rel=1e-4)
     assert [line.partition(" is not used")[0] for line in caplog.messages if "is not used" in line] == [dropped]
-
-
-@pytest.mark.parametrize(("error", "is_kept"), [(1.0, True), (float("nan"), False)])
-def test_a_gradient_that_differs_on_one_text_alone_is_taken_for_rounding(project, monkeypatch, caplog, error, is_kept):
-    def sensitive(scorer, seed):
-        for name, values in numbers(scorer, seed):
-            is_hit = name == verification.GRADIENTS and not seed and FastPath.LINEAR in scorer.policy.backend.fast_paths
-            hits.append(is_hit)
-            yield name, values * (1 + error) if is_hit else values
-
-    numbers, hits = verification._scorer_numbers, []
-    monkeypatch.setattr(verification, "_scorer_numbers", sensitive)
-    grouptune.train(project, "run.steps=1")
-    assert any(hits)
-    assert ("is not used" not in caplog.text) == is_kept
 
 
 def test_the_towers_kernels_are_compared_too(photo_project, monkeypatch, caplog):

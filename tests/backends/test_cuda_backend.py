@@ -198,7 +198,7 @@ def _shares_memory(result, args):
         ),
     ],
 )
-def test_a_token_on_28_layers_takes_400_launches_and_four_more_a_layer_with_lora(monkeypatch, captures, family, lora):
+def test_a_token_on_28_layers_takes_400_launches_and_two_more_a_layer_with_lora(monkeypatch, captures, family, lora):
     engine = tiny.engine(make_model(family, lora, num_hidden_layers=28), tiny_cuda.backend(torch.bfloat16))
     counts = Counts(monkeypatch)
 
@@ -211,7 +211,7 @@ def test_a_token_on_28_layers_takes_400_launches_and_four_more_a_layer_with_lora
     short, long = counted(8), counted(24)
     per_token = (long["launches"] - short["launches"]) / 16
     print(f"{family}, LoRA {lora}: {per_token} launches for a token")
-    assert 28 * 9 < per_token <= 400 + 28 * 4 * lora
+    assert 28 * 9 < per_token <= 400 + 28 * 2 * lora
     assert (short["waits"], short["downloads"], long["waits"], long["downloads"]) == (0, 2, 0, 6)
     with counts.counting() as seen:
         Conversations(1, 3, 8).play(engine)
@@ -365,7 +365,10 @@ def test_each_path_is_checked_at_start_up_and_gives_way_with_a_notice(monkeypatc
     assert (chosen(), caplog.text) == (list(FAST_PATHS), "")
     monkeypatch.setattr(KernelPlan, "attend", lambda plan, query, *rest: attend(plan, -query, *rest))
     assert set(FAST_PATHS) - set(chosen()) == {FastPath.ATTENTION, FastPath.CAPTURE}
-    assert "The tree attention kernel is not used, because the log-probs are off by" in caplog.text
+    assert (
+        "The tree attention kernel is not used, because the outputs of model.layers.0.self_attn.o_proj are"
+        in caplog.text
+    )
     assert "The captured decode step is not used, because the sampler's log-probs are off by" in caplog.text
 
 

@@ -1,4 +1,4 @@
-"""A fast path that is right may still be slow on some device, so it is timed beside PyTorch's own."""
+"""Times fast paths beside PyTorch's own code at start-up, since one that is right may be slow on some device."""
 
 import logging
 from collections.abc import Callable
@@ -9,11 +9,9 @@ from grouptune.backends.protocol import AttentionOptions, Backend, FastPath
 from grouptune.backends.trials import best_seconds
 from grouptune.core.episodes import Episode
 from grouptune.engine.parallel.workers import Workers
-from grouptune.engine.sampling.completions import Request, StopRules
-from grouptune.engine.sampling.draws import Distribution
-from grouptune.engine.sampling.protocol import Sampler, sample
+from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.scoring.scorers import Scorer
-from grouptune.engine.startup.verification import ordinary_tokens
+from grouptune.engine.startup.verification import ordinary_tokens, short_answers
 from grouptune.tree.packing import pack_tree
 
 log = logging.getLogger(__name__)
@@ -25,7 +23,7 @@ MARGIN = 1.2  # by which a path must lose. A close race would go one way or the 
 def timed_backend(
     backend: Backend, parts_on: Callable[[Backend], tuple[Scorer, Sampler]], workers: Workers, samples: bool
 ) -> Backend:
-    """The backend without those of its `timed_paths` that lose their trial on any worker."""
+    """Return the backend without those of its `timed_paths` that are slower than PyTorch on any worker."""
     trials = {FastPath.ATTENTION: _attention} | ({FastPath.CAPTURE: _decoding} if samples else {})
     for path in [path for path in backend.timed_paths if path in backend.fast_paths and path in trials]:
         plain = backend.with_fast_paths(set(backend.fast_paths) - {path})
@@ -42,7 +40,7 @@ def timed_backend(
 
 
 def _attention(scorer: Scorer, _: Sampler) -> Callable[[], object]:
-    """One layer's attention and its backward pass, on a group's tree and at the model's sizes."""
+    """Return a function that runs one layer's attention forward and backward, on a group's tree."""
     backend, config = scorer.policy.backend, scorer.policy.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
     key_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -60,6 +58,6 @@ def _attention(scorer: Scorer, _: Sampler) -> Callable[[], object]:
 
 
 def _decoding(scorer: Scorer, sampler: Sampler) -> Callable[[], object]:
-    prompt = tuple(ordinary_tokens(scorer.policy, PROMPT_TOKENS))
-    requests = [Request(prompt, DECODED_TOKENS, key) for key in range(GROUP_SIZE)]
-    return lambda: sample(sampler, requests, Distribution(), StopRules(frozenset()), GROUP_SIZE)
+    """Return a function that samples a few tokens for one group of answers."""
+    prompts = [ordinary_tokens(scorer.policy, PROMPT_TOKENS)] * GROUP_SIZE
+    return lambda: short_answers(sampler, prompts, DECODED_TOKENS)

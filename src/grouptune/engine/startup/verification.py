@@ -1,9 +1,12 @@
-"""A fast path is used only once it has given the reference's numbers, on this model and device."""
+"""Checks at start-up that a backend's fast paths give the reference's numbers, on this model and this device."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -18,66 +21,59 @@ from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, sampled_logprobs
+from grouptune.engine.startup.layerwise import Site, Tracker, relative_error
 from grouptune.models.patches.install import patched
 from grouptune.models.policy import Policy
 from grouptune.models.vision.families import tower_modules, tower_parameters
 
 log = logging.getLogger(__name__)
 
-# The error's size as a share of the values' spread. A wrong mask gives about 1.
-TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.15
-LOW_PRECISION_GRADIENT_TOLERANCE = 0.5  # a gradient has been rounded on its way through every layer twice
+# Errors are shares of the values' spread. A wrong mask gives about 1.
+FP32_TOLERANCE = 1e-3
+LAYER_TOLERANCE, SAMPLER_TOLERANCE = 0.03, 0.1  # in 16 bits: of one layer, and of the whole model's log-probs
+ROUNDING_MARGIN = 4  # a larger error passes if it is at most this many times what rounding alone causes there
 GENERATE_TOLERANCE, GENERATE_NATS = 0.3, 0.1  # beyond any dtype's rounding: a model that fails these is refused
-# On some texts, rounding alone changes a fine-tuned model's gradient by its own size. A wrong kernel differs on all.
-GRADIENT_TEXTS = 4
-GRADIENTS = "the gradients"
 SAMPLED_TOKENS = 4
 PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
 WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
 WATCHED_VALUES = 2**16  # of each
 TOWER_PATCHES = 50
 
-Numbers = dict[str, Tensor]  # by what they are, for the notice
-
 
 @exact_fp32()
 def verified_backend(
     backend: Backend, parts_on: Callable[[Backend], tuple[Scorer, Sampler]], workers: Workers, samples: bool
 ) -> Backend:
-    """The backend without the fast paths that fail or differ on any worker. Each of those gets a one-line notice."""
+    """Return the backend without the fast paths that fail or differ on any worker, and log a notice for each of those.
+
+    `parts_on` makes the model's scorer and sampler on a given backend.
+    """
     offered = [path for path in FastPath if all(workers.gather(path in backend.fast_paths))]
     if not offered:
         return backend.with_fast_paths(())
     oracle = parts_on(backend.with_fast_paths(()))[0]
     oracle.policy.model.eval()
-    expected = cache(partial(_numbers, oracle))
     with _refusing_failures(oracle.policy, "a trial pass with gradients"):
-        expected(0)
+        expected = _tracked_pass(oracle, Tracker()).values
+    rounding = cache(lambda: _tracked_pass(oracle, Tracker(expected, jitter=True)).errors())
 
-    def problem(fast_paths: Sequence[FastPath]) -> str | None:
+    def fault(fast_paths: Sequence[FastPath]) -> str | None:
         try:
             scorer, sampler = parts_on(backend.with_fast_paths(fast_paths))
-            pairs = {name: (found, expected(0)[name]) for name, found in _numbers(scorer, 0).items()}
-            for seed in range(1, GRADIENT_TEXTS):
-                if not _differs_finitely(pairs.get(GRADIENTS), backend.dtype):
-                    break
-                pairs[GRADIENTS] = _numbers(scorer, seed)[GRADIENTS], expected(seed)[GRADIENTS]
-            if samples:
-                pairs["the sampler's log-probs"] = _sampled_and_scored(sampler, oracle, backend.page_size)
-            own = _first_difference(pairs, backend.dtype)
+            own = _scorer_fault(scorer, expected, rounding) or (_sampler_fault(sampler, oracle) if samples else None)
         except Exception as failure:  # compilers, captures and model code raise many kinds
             own = f"it failed: {first_line(failure)}"
         return next(filter(None, workers.gather(own)), None)
 
-    if not problem(offered):
+    if not fault(offered):
         return backend.with_fast_paths(offered)
-    if problem(()):  # the model disagrees with itself, so nothing can be said of a fast path
+    if fault(()):  # the model disagrees with itself, so nothing can be said of a fast path
         log.warning("No fast path is used, because this model's sampler and scorer differ even without them.")
         return backend.with_fast_paths(())
     kept: list[FastPath] = []
     for path in offered:
-        if cause := problem([*kept, path]):
-            log.warning(f"{path} is not used, because {cause}. PyTorch's own is slower, and as right.")
+        if cause := fault([*kept, path]):
+            log.warning(f"{path} is not used, because {cause}. PyTorch's own code takes its place, and is slower.")
         else:
             kept.append(path)
     return backend.with_fast_paths(kept)
@@ -85,7 +81,7 @@ def verified_backend(
 
 @exact_fp32()
 def safe_batching(policy: Policy) -> Batching:
-    """How far `generate` may batch.
+    """Return the most batching with which the model's own `generate` still gives the right log-probs.
 
     Some models keep state outside their cache, some mix up a batch's rows, and some read padding as text.
     """
@@ -94,24 +90,27 @@ def safe_batching(policy: Policy) -> Batching:
     # Padding shows most on a short prompt. An odd amount of it moves the borders of any blocks of tokens.
     uneven = [tokens[:1], tokens[:2], tokens[: len(tokens) // 2], tokens[1:][: len(tokens) // 2], tokens]
 
+    @torch.no_grad()
     def logprobs(batching: Batching, prompts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-        requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([*prompts, *prompts])]
-        return _sample_and_score(GenerateSampler(policy, batching), PaddedScorer(policy), requests)
+        episodes = short_answers(GenerateSampler(policy, batching), [*prompts, *prompts])
+        return sampled_logprobs(episodes, policy.device), PaddedScorer(policy).score(episodes).logprobs
 
     def is_right(batching: Batching, prompts: Sequence[list[int]]) -> bool:
         with suppress(Exception):  # model code that was not written for this call may raise anything
-            return _error(*logprobs(batching, prompts)) <= allowed
+            sampled, scored = logprobs(batching, prompts)
+            return bool(scored.isfinite().all() and relative_error(sampled, scored) <= allowed)
         return False
 
     with _refusing_failures(policy, "a trial of its own `generate`"):
         sampled, scored = logprobs(Batching.SINGLE, alike)
+    alone = relative_error(sampled, scored).item()
     # A confident model's log-probs have hardly any spread, so the error must be large in nats as well.
-    if (alone := _error(sampled, scored)) > GENERATE_TOLERANCE and (sampled - scored).abs().mean() > GENERATE_NATS:
+    if alone > GENERATE_TOLERANCE and (sampled - scored).abs().mean() > GENERATE_NATS:
         raise InputError(
             f"this {policy.model.config.model_type} model's `generate` gives other log-probs than its forward pass, "
             "so it cannot learn from its own samples. SFT works."
         )
-    allowed = max(TOLERANCE, 3 * alone)  # in low precision, that is its rounding
+    allowed = max(FP32_TOLERANCE, 3 * alone)  # in low precision, that is its rounding
     for batching in (Batching.SHARED_PREFILL, Batching.ROWS):
         if is_right(batching, alike):
             return padded if is_right(padded := batching | Batching.LEFT_PADDING, uneven) else batching
@@ -119,9 +118,24 @@ def safe_batching(policy: Policy) -> Batching:
     return Batching.SINGLE
 
 
+def ordinary_tokens(policy: Policy, count: int) -> list[int]:
+    """Return up to `count` random ids that are no special tokens, leaving half of the model's context free."""
+    config = policy.model.config.get_text_config()
+    size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    count = min(count, context // 2) if context > 0 else count
+    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def short_answers(sampler: Sampler, prompts: Sequence[list[int]], tokens: int = SAMPLED_TOKENS) -> list[Episode]:
+    """Sample one answer of exactly `tokens` tokens to each prompt, all in one batch."""
+    requests = [Request(tuple(prompt), tokens, key) for key, prompt in enumerate(prompts)]
+    return sample(sampler, requests, Distribution(), StopRules(frozenset()), len(requests))
+
+
 @contextmanager
 def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
-    """Around a trial that has no slower way to fall back on."""
+    """Turn the failure of a trial that has no slower way to fall back on into an InputError."""
     try:
         yield
     except Exception as failure:  # model code raises many kinds
@@ -132,38 +146,68 @@ def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
         ) from failure
 
 
-def _numbers(scorer: Scorer, seed: int) -> Numbers:
-    """What a backend gives on the inputs of this seed, between them reaching every kernel, forward and backward."""
+def _scorer_fault(
+    scorer: Scorer, expected: Mapping[Site, Tensor], rounding: Callable[[], Mapping[Site, float]]
+) -> str | None:
+    """Describe where a pass of the scorer first differs from the `expected` values, or return None if it does not.
+
+    A wrong kernel is wrong in every block of a type, so half of those must differ. A single block may be so sensitive,
+    for example when all its attention goes to the first token, that a right kernel differs there.
+    """
+    errors = _tracked_pass(scorer, Tracker(expected)).errors()
+    tolerance = FP32_TOLERANCE if scorer.policy.backend.dtype == torch.float32 else LAYER_TOLERANCE
+    block_types = dict(enumerate(getattr(scorer.policy.model.config.get_text_config(), "layer_types", None) or ()))
+    alike = defaultdict(list)
+    for site, error in errors.items():
+        if math.isinf(error):
+            return _described(site.name, error)
+        alike[re.sub(r"\.(\d+)\.", lambda block: block_types.get(int(block[1]), ""), site.name)].append(site)
+    for sites in alike.values():
+        if 2 * len(wrong := [site for site in sites if errors[site] > tolerance]) >= len(sites):
+            wrong = [site for site in wrong if errors[site] > ROUNDING_MARGIN * rounding()[site]]
+        if 2 * len(wrong) >= len(sites):
+            return _described(wrong[0].name, errors[wrong[0]])
+    return None
+
+
+def _described(name: str, error: float) -> str:
+    return f"{name} are not finite" if math.isinf(error) else f"{name} are off by {error:.1%}"
+
+
+def _tracked_pass(scorer: Scorer, tracker: Tracker) -> Tracker:
+    """Run every kernel of the scorer's backend forward and backward, show the tracker all results, and return it."""
     policy = scorer.policy
-    with torch.random.fork_rng(devices=[]):
-        try:
-            weights, _, entropies = policy.backend.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
-            draws = {"the sampler's probabilities": weights / weights.sum(-1, keepdim=True), "the entropies": entropies}
-            return dict(_scorer_numbers(scorer, seed)) | dict(_tower_numbers(policy)) | draws
-        finally:
-            policy.model.zero_grad()
+    try:
+        with torch.random.fork_rng(devices=[]), tracker.following(policy.model):
+            _track_language_model(scorer, tracker)
+            _track_tower(policy, tracker)
+    finally:
+        policy.model.zero_grad()
+    weights, _, entropies = policy.backend.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
+    tracker.visit(Site("the sampler's probabilities"), weights / weights.sum(-1, keepdim=True))
+    tracker.visit(Site("the entropies"), entropies)
+    return tracker
 
 
-def _scorer_numbers(scorer: Scorer, seed: int) -> Iterator[tuple[str, Tensor]]:
+def _track_language_model(scorer: Scorer, tracker: Tracker) -> None:
     policy, page = scorer.policy, scorer.policy.backend.page_size
-    tokens = ordinary_tokens(policy, 2 * page + 3, seed)  # each episode crosses the border of a page
+    tokens = ordinary_tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
     forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
-    episodes = [Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]
     tower = set(tower_parameters(policy.model))
-    trained = [p for p in policy.model.parameters() if p.requires_grad and p not in tower][:WATCHED_PARAMETERS]
-    with torch.set_grad_enabled(bool(trained) and torch.is_grad_enabled()):
-        logprobs = scorer.score(episodes).logprobs
-    yield "the log-probs", logprobs.detach()
+    trained = [(name, p) for name, p in policy.model.named_parameters() if p.requires_grad and p not in tower]
+    watched = dict(trained[:WATCHED_PARAMETERS])
+    with torch.set_grad_enabled(bool(watched) and torch.is_grad_enabled()):
+        logprobs = scorer.score([Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]).logprobs
+    tracker.visit(Site("the log-probs"), logprobs)
     if logprobs.requires_grad:
-        (logprobs @ _noise(policy, len(logprobs)).float() / len(logprobs)).backward(inputs=trained)
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
-        parts = [values.flatten()[:: values.numel() // WATCHED_VALUES | 1].float() for values in gradients]
-        # A tensor whose gradient is 0 but for rounding, such as a key's bias, must not weigh as much as the others.
-        yield GRADIENTS, torch.cat(parts)
+        logprobs.backward(_noise(policy, len(logprobs)).float(), inputs=list(watched.values()))
+        for name, parameter in watched.items():
+            values = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).flatten()
+            tracker.visit(Site(f"the gradients of {name}"), values[:: len(values) // WATCHED_VALUES | 1].clone())
 
 
-def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """One feed-forward layer and one attention at the tower's sizes, since a whole image may take many seconds."""
+def _track_tower(policy: Policy, tracker: Tracker) -> None:
+    """Run one attention and one feed-forward layer at the vision tower's sizes, since a whole image takes seconds."""
     if not policy.vision:
         return
     config = policy.model.config.vision_config
@@ -176,49 +220,25 @@ def _tower_numbers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     with torch.enable_grad(), patched(policy.kernels):
         attended = policy.backend.attend_tiles(inputs[0], inputs[1], inputs[2], inputs.shape[-1] ** -0.5)
         outputs = mlp(attended.flatten(2))
-    yield "the tower's outputs", outputs.detach()
-    yield "the tower's gradients", torch.autograd.grad(outputs, inputs, _noise(policy, *outputs.shape))[0]
-
-
-def _sampled_and_scored(sampler: Sampler, oracle: Scorer, page_size: int) -> tuple[Tensor, Tensor]:
-    tokens = ordinary_tokens(oracle.policy, page_size - SAMPLED_TOKENS // 2)  # its answers cross the border of a page
-    requests = [Request(tuple(prompt), SAMPLED_TOKENS, key) for key, prompt in enumerate([tokens, tokens, tokens[:3]])]
-    return _sample_and_score(sampler, oracle, requests)
+    [gradients] = torch.autograd.grad(outputs, inputs, _noise(policy, *outputs.shape))
+    for number, part in enumerate(gradients):
+        tracker.visit(Site("the gradients of the vision tower's attention", number), part)
 
 
 @torch.no_grad()
-def _sample_and_score(sampler: Sampler, scorer: Scorer, requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
-    episodes = sample(sampler, requests, Distribution(), StopRules(frozenset()), len(requests))
-    return sampled_logprobs(episodes, scorer.policy.device), scorer.score(episodes).logprobs
+def _sampler_fault(sampler: Sampler, oracle: Scorer) -> str | None:
+    """Describe how the sampler's log-probs differ from those that the oracle gives its answers, if they do."""
+    policy = oracle.policy
+    tokens = ordinary_tokens(policy, policy.backend.page_size - SAMPLED_TOKENS // 2)  # answers cross a page's border
+    episodes = short_answers(sampler, [tokens, tokens, tokens[:3]])
+    scored = oracle.score(episodes).logprobs
 
-
-def _differs_finitely(gradients: tuple[Tensor, Tensor] | None, dtype: torch.dtype) -> bool:
-    return bool(gradients and gradients[0].isfinite().all() and _first_difference({GRADIENTS: gradients}, dtype))
-
-
-def _first_difference(pairs: dict[str, tuple[Tensor, Tensor]], dtype: torch.dtype) -> str | None:
-    for name, (found, expected) in pairs.items():
-        low_precision = LOW_PRECISION_GRADIENT_TOLERANCE if name.endswith("gradients") else LOW_PRECISION_TOLERANCE
-        tolerance = TOLERANCE if dtype == torch.float32 else low_precision
-        if expected.isfinite().all() and not (error := _error(found, expected)) <= tolerance:
-            return f"{name} are off by {error:.1%}" if found.isfinite().all() else f"{name} are not finite"
-    return None
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    """The root mean square of the difference, as a share of the spread of `expected`."""
-    found, expected = found.cpu().double(), expected.cpu().double()
-    spread = expected.std() + 0.01 * expected.abs().mean()  # values that are all alike still have their rounding
-    return ((found - expected).square().mean().sqrt() / spread.clamp(min=1e-30)).nan_to_num(torch.inf).item()
-
-
-def ordinary_tokens(policy: Policy, count: int, seed: int = 0) -> list[int]:
-    """Ordinary ids: at most `count`, and few enough to leave room for an answer in the model's context."""
-    config = policy.model.config.get_text_config()
-    size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
-    context = getattr(config, "max_position_embeddings", None) or 0
-    count = min(count, context // 2) if context > 0 else count
-    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    error = relative_error(sampled_logprobs(episodes, policy.device), scored).item()
+    if error <= (FP32_TOLERANCE if policy.backend.dtype == torch.float32 else SAMPLER_TOLERANCE):
+        return None
+    with Tracker(jitter=True).following(policy.model):
+        rounding = relative_error(oracle.score(episodes).logprobs, scored).item()
+    return None if error <= ROUNDING_MARGIN * rounding < math.inf else _described("the sampler's log-probs", error)
 
 
 def _noise(policy: Policy, *shape: int) -> Tensor:
