@@ -17,7 +17,6 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -25,6 +24,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 HOST = torch.device("cpu")
@@ -55,8 +55,8 @@ class PretendGpu:
         self._thread, self._waits_so_far = _ThreadState(), 0
 
     def __enter__(self):
-        if find_spec("bitsandbytes"):
-            import_module("bitsandbytes")  # it chooses its library as it is imported
+        with mock.patch("kernels.get_kernel", side_effect=OSError):  # on some CPUs it would ask the Hub for a kernel
+            import_module("bitsandbytes")  # which chooses its library as it is imported
         with ExitStack() as stack:
             for owner, name, fake in self._fakes():
                 stack.enter_context(mock.patch.object(owner, name, fake))
@@ -137,6 +137,7 @@ class PretendGpu:
 
         def properties(device=None):
             card = {"major": 8, "minor": 0, "shared_memory_per_block_optin": 163 * 1024, "multi_processor_count": 3}
+            card |= {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120}  # an A100's
             return SimpleNamespace(name="Pretend GPU", total_memory=gpu.capacity, **card)
 
         def nothing(*_, **__):
@@ -170,6 +171,8 @@ class PretendGpu:
         yield torch.accelerator, "synchronize", self._wait
         yield torch.autograd, "_engine_run_backward", run_backward
         yield threading.Thread, "start", start
+        # A checkpoint compares the devices of its tensors, and reads the first ones from within another call.
+        yield checkpoint, "_allowed_determinism_checks_to_fns", {"default": lambda tensor: {"shape": tensor.shape}}
         yield from self._triton_fakes() if self._triton else [(import_module(CHOICE), "find_spec", nothing)]
 
     def _triton_fakes(self):
@@ -202,6 +205,8 @@ CHOICE = "grouptune.backends.choice"
 def device_of(tensor):
     """Return the device that the tensor pretends to be on."""
     with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_batchedtensor(tensor):  # within `vmap`
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         if tensor.is_meta or tensor.layout != torch.strided:
             return ANYWHERE
         allocation = getattr(tensor.untyped_storage(), "allocation", None)
@@ -252,6 +257,8 @@ class _Calls(TorchFunctionMode):
         if name in ("as_tensor", "asarray") and forced:
             return self._move("to", function(*args, **kwargs), forced)
         default = next((device for device in map(device_of, _tensors(args, kwargs)) if device.type == "cuda"), HOST)
+        if default != HOST and torch.is_grad_enabled():  # autograd sends a number's gradient back to the host
+            args = [_Move.apply(each, gpu, default, None) if _is_trained_number(each) else each for each in args]
         with gpu._placing(forced or default, forced):
             result = function(*args, **kwargs)
         if name in ("tensor", "new_tensor", "__deepcopy__") and (forced or default) != HOST:
@@ -322,7 +329,10 @@ class _Operations(TorchDispatchMode):
             device = gpu._thread.forced or self._common_device(name, inputs, args) or gpu._thread.default
             if device.type == "cuda" and _must_wait(function, name, args, kwargs):
                 gpu._wait()
-            result = function(*args, **kwargs)
+            if name == "histc" and device != HOST:  # only CUDA's takes integers
+                result = function(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+            else:
+                result = function(*args, **kwargs)
             if name == "copy_" and args[1].ndim:
                 gpu._copied(args[1], args[0], args[2] if len(args) > 2 else kwargs.get("non_blocking"))
             given = {tensor.untyped_storage()._cdata for tensor in inputs if tensor.layout == torch.strided}
@@ -357,6 +367,10 @@ def _must_wait(function, name, args, kwargs):
 def _tensors(args, kwargs):
     parts = (part for each in (*args, *kwargs.values()) for part in (each if type(each) in (list, tuple) else [each]))
     return [part for part in parts if isinstance(part, Tensor)]
+
+
+def _is_trained_number(value):
+    return isinstance(value, Tensor) and value.grad_fn and not value.ndim and device_of(value) == HOST
 
 
 def _pinned(tensor):

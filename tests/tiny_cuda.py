@@ -1,8 +1,10 @@
 """The CUDA backend on the GPU if the tests have one, and otherwise on the CPU under Triton's interpreter."""
 
+import numpy as np
 import tiny
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from grouptune.backends.cuda.backend import CudaBackend
 from grouptune.backends.cuda.cards import Card
@@ -33,6 +35,18 @@ def _call_within_kernel(function, *args, **kwargs):
 
 
 _own_call, InterpretedFunction.__call__ = InterpretedFunction.__call__, _call_within_kernel
+
+
+def _dot(builder, *operands):
+    """The interpreter keeps bf16 values as their bits, and would multiply those."""
+
+    def widened(values):
+        return TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    return _own_dot(builder, *(widened(each) if each.dtype.is_bf16() else each for each in operands[:2]), *operands[2:])
+
+
+_own_dot, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, _dot
 
 
 def backend(dtype=torch.float32, card=SMALL_CARD):
