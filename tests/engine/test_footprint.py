@@ -6,16 +6,19 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig
+from pretend_gpu import PretendGpu
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 import grouptune
 from grouptune import InputError
-from grouptune.backends.cuda.device import PlainCudaBackend
+from grouptune.backends.choice import choose_backend
 from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.optimizer import Optimizer
+from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.startup import fit
-from grouptune.engine.startup.footprint import ModelPlan, count_weights, state_bytes
+from grouptune.engine.startup.footprint import ModelPlan, StatePlan, count_weights, state_bytes
+from grouptune.engine.startup.memory import spare_memory
 from grouptune.recipe.loading import load_recipe
 from grouptune.trl import GRPOConfig, GRPOTrainer
 
@@ -50,7 +53,7 @@ def large(tmp_path_factory):
 
 
 def limit_memory(monkeypatch, size):
-    monkeypatch.setattr(fit, "memory_limit", lambda _: int(size))
+    monkeypatch.setattr(ReferenceBackend, "memory_limit", lambda _: int(size))
 
 
 def estimated_and_held(monkeypatch, recipe, *overrides):
@@ -145,16 +148,26 @@ def test_a_script_is_refused_in_its_own_words_and_the_advice_is_accepted(large, 
         start(LoraConfig(r=16, target_modules="all-linear"))
 
 
-def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own(monkeypatch):
-    monkeypatch.setattr(PlainCudaBackend, "free_memory", lambda _: 5)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2)
-    assert fit.memory_limit(PlainCudaBackend(torch.device("cuda"), torch.bfloat16)) == 7
+def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own():
+    with PretendGpu(capacity=2**20):
+        backend, _held = choose_backend(torch.device("cuda", 0)), torch.ones(1024, device="cuda")
+        assert (backend.free_memory(), backend.memory_limit()) == (2**20 - 4096, 2**20)
 
 
-def test_on_the_cpu_the_limit_is_the_whole_memory_and_not_what_is_free(project, monkeypatch):
-    monkeypatch.setattr(ReferenceBackend, "total_memory", lambda _: 1000)
-    with pytest.raises(InputError, match="take a smaller model"):
-        grouptune.train(project.with_stem("sft"))
-    monkeypatch.undo()
-    backend = ReferenceBackend(torch.device("cpu"), torch.float32)
-    assert fit.memory_limit(backend) >= backend.total_memory() > backend.free_memory()
+@pytest.mark.parametrize(
+    ("name", "kwargs", "size"),
+    [
+        ("sgd", {}, 0),
+        ("sgd", {"momentum": 0.9}, 4),
+        ("muon", {}, 4),
+        ("adamw", {"capturable": True}, 8),
+        ("adamw", {"amsgrad": True}, 12),
+        ("adafactor", {}, 0),
+        ("adamw_8bit", {}, 2),
+    ],
+)
+def test_each_optimizer_is_charged_its_own_state(name, kwargs, size):
+    model, backend, settings = tiny.make_model(), tiny.backend(), OptimizerSettings(name=name, kwargs=kwargs)
+    backend.free_memory = lambda: 0
+    charged = -spare_memory(model, backend, StatePlan(torch.float32, settings, has_reference=False, samples=False))
+    assert charged / model.num_parameters() == pytest.approx(4 + size, abs=0.1)  # with the gradient

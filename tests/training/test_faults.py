@@ -21,7 +21,6 @@ import grouptune
 from grouptune.commands import app
 from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.sampling.runner import ModelRunner
-from grouptune.engine.startup.memory import choose_token_budget
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.grpo.method import Grpo
 from grouptune.trl import SFTConfig, SFTTrainer
@@ -143,13 +142,6 @@ def test_another_runtime_error_is_not_taken_for_a_lack_of_memory(project, monkey
     at_call(monkeypatch, GrpoBatch, "loss", 1, lambda: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):
         grouptune.train(project)
-
-
-def test_activation_checkpointing_allows_a_larger_token_budget(monkeypatch):
-    model, backend = tiny.make_model(num_hidden_layers=16), tiny.backend()
-    monkeypatch.setattr(backend, "free_memory", lambda: 12 * model.num_parameters() + 2 * 300 * 16 * 32 * 32 * 4)
-    plain, checkpointed = (choose_token_budget(model, backend, 5000, 1, flag, False) for flag in (False, True))
-    assert (plain, checkpointed) == (300, 300 * 16 * 32 // (16 + 2 * 32))
 
 
 @pytest.mark.parametrize("bf16", [False, True])

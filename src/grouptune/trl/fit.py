@@ -6,6 +6,7 @@ import torch
 from peft import PeftConfig
 
 from grouptune.backends.choice import choose_backend
+from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.startup.fit import require_fit
 from grouptune.engine.startup.footprint import ModelPlan, StatePlan, quantised_bits
 from grouptune.trl.configs import Config, GRPOConfig
@@ -13,6 +14,16 @@ from grouptune.trl.models import device_for, loading_options
 from grouptune.trl.preference_configs import DPOConfig, KTOConfig
 from grouptune.trl.sampling_configs import DistillationConfig
 from grouptune.trl.translate import OPTIMIZERS
+
+WORDING = {
+    "reference": "beta=0",
+    "moments": 'optim="adamw_8bit"',
+    "adapter": 'peft_config=LoraConfig(r=16, target_modules="all-linear")',
+    "dtype": "bf16=True",
+    "bits": "quantization_config=BitsAndBytesConfig(load_in_4bit=True)",
+    "shards": "fsdp=True under torchrun or accelerate, on {} such devices",
+    "whole": "no FSDP",
+}
 
 
 def require_script_fit(name: str, args: Config, adapter: PeftConfig | None, quantization: Any, shards: int) -> None:
@@ -34,5 +45,12 @@ def require_script_fit(name: str, args: Config, adapter: PeftConfig | None, quan
     is_grpo = isinstance(args, GRPOConfig)
     is_preference = isinstance(args, DPOConfig | KTOConfig)
     has_penalty = isinstance(args, GRPOConfig) and args.beta > 0 and not isinstance(args, DistillationConfig)
-    state = StatePlan(dtype, OPTIMIZERS[args.optim], is_preference or has_penalty, is_grpo, shards, is_preference)
-    require_fit(ModelPlan(name, adapter, bits, options=options), state, backend, "trl")
+    state = StatePlan(
+        dtype,
+        OptimizerSettings(name=OPTIMIZERS[args.optim]),
+        is_preference or has_penalty,
+        is_grpo,
+        shards,
+        is_preference,
+    )
+    require_fit(ModelPlan(name, adapter, bits, options=options), state, backend, WORDING)

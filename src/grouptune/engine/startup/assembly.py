@@ -20,7 +20,8 @@ from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.sampling.tree_sampler import TreeSampler
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer
-from grouptune.engine.startup.memory import can_merge, choose_token_budget, spare_memory
+from grouptune.engine.startup.footprint import StatePlan
+from grouptune.engine.startup.memory import activation_bytes, can_merge, choose_token_budget, spare_memory
 from grouptune.engine.startup.probe import probe
 from grouptune.engine.startup.timed_paths import timed_backend
 from grouptune.engine.startup.verification import safe_batching, verified_backend
@@ -59,7 +60,8 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     backend = choose_backend(choose_device(plan.model.device) if shard else model.device, plan.model.dtype)
     # A model that will be sharded is still on the CPU.
     plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.with_fast_paths(())
-    vision = vision_for(plan, model, plain, spare_memory(model, plain) // 3 if keeps_activations else 0)
+    state = StatePlan.of(plan, backend.dtype, workers.count if shard else 1)
+    vision = vision_for(plan, model, plain, spare_memory(model, plain, state) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()
     policy, shares = probe(Policy(model, plain, Head.of(model, plan.vocabulary), vision, blocks))
     if plan.fp32_head:
@@ -72,21 +74,21 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
         path = partial(padded_path, safe_batching(policy) if plan.samples else Batching.SINGLE)
 
-    slices = workers.count if shard else 1
     weights = ShardedWeights(model, backend.device, backend.dtype) if shard else MasterWeights(model, backend.dtype)
     try:
         with weights.gathered():  # sharded layers cannot be left in the middle of a pass, as a failed trial would
             _require_precision(path(policy.on(backend.with_fast_paths(())), None)[0])
-            if not (shares and plan.samples and can_merge(model, backend, slices)):
+            if not (shares and plan.samples and can_merge(model, backend, state)):
                 backend = backend.with_fast_paths(set(backend.fast_paths) - {FastPath.MERGING})
             for trial in (verified_backend, timed_backend) if shares else (verified_backend,):
                 backend = trial(backend, lambda each: path(policy.on(each), None), workers, plan.samples)
+            size = activation_bytes(path(replace(policy.on(backend), checkpointed_blocks=()), None)[0], is_checkpointed)
     except BaseException:
         weights.release()
         raise
 
     reuses_sampling = shares and keeps_activations and plan.samples
-    chosen = choose_token_budget(model, backend, plan.longest_episode, slices, is_checkpointed, reuses_sampling)
+    chosen = choose_token_budget(model, backend, state, size, plan.longest_episode, reuses_sampling)
     budget = Budget(plan.token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens")
     return Executor(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 

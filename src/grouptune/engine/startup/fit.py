@@ -1,64 +1,46 @@
-"""Refuse a run whose training state cannot fit on the device, and name the settings with which it would."""
+"""Refuses a run whose training state cannot fit on the device, and names the settings with which it would."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
-import psutil
 import torch
 
 from grouptune.backends.protocol import Backend
 from grouptune.core.errors import InputError
-from grouptune.doctor.readers.trainer_state import Dialect
+from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.startup.footprint import FP32, ModelPlan, StatePlan, WeightCounts, count_weights, state_bytes
 from grouptune.engine.startup.memory import STATE_SHARE
 from grouptune.models.lora.adapters import lora_config
 from grouptune.models.settings import AdapterSettings
 
 SHARD_COUNTS = (2, 4, 8, 16, 32, 64)
-REMEDIES: Mapping[Dialect, Mapping[str, str]] = {
-    "recipe": {
-        "reference": "objective.beta = 0",
-        "moments": 'optimizer.name = "adamw_8bit"',
-        "adapter": "an [adapter] table, for LoRA",
-        "dtype": 'model.dtype = "bfloat16"',
-        "bits": 'model.quantization = "4bit"',
-        "shards": "run.shard = true under torchrun, on {} such devices",
-        "whole": "run.shard = false",
-    },
-    "trl": {
-        "reference": "beta=0",
-        "moments": 'optim="adamw_8bit"',
-        "adapter": 'peft_config=LoraConfig(r=16, target_modules="all-linear")',
-        "dtype": "bf16=True",
-        "bits": "quantization_config=BitsAndBytesConfig(load_in_4bit=True)",
-        "shards": "fsdp=True under torchrun or accelerate, on {} such devices",
-        "whole": "no FSDP",
-    },
+RECIPE_WORDING = {
+    "reference": "objective.beta = 0",
+    "moments": 'optimizer.name = "adamw_8bit"',
+    "adapter": "an [adapter] table, for LoRA",
+    "dtype": 'model.dtype = "bfloat16"',
+    "bits": 'model.quantization = "4bit"',
+    "shards": "run.shard = true under torchrun, on {} such devices",
+    "whole": "run.shard = false",
 }
 
 
-def memory_limit(backend: Backend) -> int:
-    """The most bytes that this worker could get. Unlike `free_memory`, it leaves nothing for other programs."""
-    if backend.device.type == "cuda":  # what this process holds, such as a notebook's last model, may yet be freed
-        return backend.free_memory() + torch.cuda.memory_reserved(backend.device)
-    share = backend.total_memory() / psutil.virtual_memory().total
-    return backend.total_memory() + int(share * psutil.swap_memory().total)
-
-
-def require_fit(model: ModelPlan, state: StatePlan, backend: Backend, dialect: Dialect) -> None:
+def require_fit(
+    model: ModelPlan, state: StatePlan, backend: Backend, wording: Mapping[str, str] = RECIPE_WORDING
+) -> None:
     """Raise InputError if the training state alone exceeds the device's memory. No weights are read.
 
-    `state.shards` is the number of workers over which the run may shard.
+    `state.shards` is the number of workers over which the run may shard. `wording` says how to ask for each remedy.
     """
     if (weights := count_weights(model)) is None:
         return
-    needed, limit = _least_bytes(weights, state), memory_limit(backend)
+    needed, limit = _least_bytes(weights, state), backend.memory_limit()
     if needed <= limit:
         return
     parts = f"weights, gradients{', KL reference' * state.has_reference} and optimizer"
-    remedies = [f"\n  {line}" for line in _remedies(model, weights, state, STATE_SHARE * limit, REMEDIES[dialect])]
+    remedies = [f"\n  {line}" for line in _remedies(model, weights, state, STATE_SHARE * limit, wording)]
     advice = "Any one of these lines would fit:" if remedies else "No setting would leave room; take a smaller model."
     raise InputError(
         f"model {model.name} does not fit: its {parts} need {_gigabytes(needed)} on each device, and "
@@ -72,16 +54,16 @@ def _least_bytes(weights: WeightCounts, state: StatePlan) -> int:
 
 
 def _can_shard(weights: WeightCounts, state: StatePlan) -> bool:
-    return not weights.quantised_bytes and state.optimizer == "adamw"
+    return not weights.quantised_bytes and state.optimizer.name == "adamw"
 
 
 def _remedies(
     model: ModelPlan, weights: WeightCounts, state: StatePlan, room: float, wording: Mapping[str, str]
 ) -> Iterator[str]:
-    """Each set of changes that brings the state within `room`, and none of whose changes could be left out."""
+    """Yield a line for each smallest set of changes to the settings that brings the state within `room` bytes."""
     is_open = {
         "reference": state.has_reference and not state.needs_reference,
-        "moments": state.optimizer == "adamw",
+        "moments": state.optimizer.name == "adamw",
         "adapter": not weights.has_adapter,
         "dtype": state.dtype.itemsize == FP32,
         "bits": not weights.quantised_bytes,
@@ -104,7 +86,7 @@ def _remedies(
         plan = replace(
             state,
             has_reference=state.has_reference and "reference" not in changes,
-            optimizer="adamw_8bit" if "moments" in changes else state.optimizer,
+            optimizer=OptimizerSettings(name="adamw_8bit") if "moments" in changes else state.optimizer,
             dtype=torch.bfloat16 if "dtype" in changes else state.dtype,
         )
         counts = [count for count in SHARD_COUNTS if count >= state.shards] if "shards" in changes else [state.shards]

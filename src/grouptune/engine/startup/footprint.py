@@ -1,8 +1,9 @@
-"""The bytes of a run's training state, counted from the model's config. docs/guide/workers.md gives the same sums."""
+"""Counts the bytes of a run's training state from the model's config. docs/guide/workers.md gives the same sums."""
 
 import copy
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,18 +14,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.pytorch_utils import Conv1D
 
 from grouptune.core.errors import InputError
+from grouptune.engine.plan import EnginePlan
+from grouptune.engine.settings import OptimizerSettings
+from grouptune.engine.torch_optimizers import build_optimizers
 from grouptune.models.loading.sources import Source, without_place
 from grouptune.models.lora.adapters import add_adapter, saved_quantization
 from grouptune.models.vision.families import takes_images, tower_parameters, tower_pattern
 from grouptune.models.vision.parts import Part, parameters_of
 
 FP32 = 4
-MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}  # of Adam's two moments together
+MOMENT_BLOCK = 256  # values of an 8-bit moment that share one fp32 scale
+TRIAL_SHAPE = 64, 256
 
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """A model as it will be loaded."""
+    """Describes a model as it will be loaded, so that its weights can be counted beforehand."""
 
     name: str
     adapter: PeftConfig | None = None
@@ -36,6 +41,8 @@ class ModelPlan:
 
 @dataclass(frozen=True)
 class WeightCounts:
+    """Holds how many of a model's weights are trainable, frozen and quantised."""
+
     trainable: int
     frozen: int  # those that are held in the compute dtype
     quantised_bytes: int = 0
@@ -43,54 +50,73 @@ class WeightCounts:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "WeightCounts":
-        """For a model that is not quantised."""
+        """Count the weights of a loaded model. Quantised ones count as frozen."""
         trainable = model.num_parameters(only_trainable=True)
         return cls(trainable, model.num_parameters() - trainable, has_adapter=hasattr(model, "peft_config"))
 
 
 @dataclass(frozen=True)
 class StatePlan:
-    """The settings that decide how many bytes each weight takes."""
+    """Holds the settings that decide how many bytes each weight takes in training."""
 
     dtype: torch.dtype  # to compute in
-    optimizer: str
+    optimizer: OptimizerSettings
     has_reference: bool
     samples: bool
     shards: int = 1
     needs_reference: bool = False  # the method cannot do without it
 
+    @classmethod
+    def of(cls, plan: EnginePlan, dtype: torch.dtype, shards: int) -> "StatePlan":
+        return cls(dtype, plan.optimizer, plan.keeps_reference, plan.samples, shards, plan.needs_reference)
+
 
 def state_bytes(weights: WeightCounts, plan: StatePlan) -> int:
-    """The least that a worker holds at once in weights, masters, gradients, Adam's moments and the KL reference.
+    """Return the least that a worker holds at once in weights, gradients, optimizer state and the KL reference.
 
     Activations, the KV cache and the allocator's waste come on top.
     """
-    width, moments = plan.dtype.itemsize, MOMENT_BYTES.get(plan.optimizer, 0)
-    if plan.shards == 1:
-        # A whole model's reference is in bf16 if that loses nothing, which only its values can tell.
-        reference = plan.has_reference * (width if weights.has_adapter else 2)
-        rounded_copy = 0 if width == FP32 else width
-        each = rounded_copy + 2 * FP32 + moments + reference
-        return weights.trainable * each + weights.frozen * width + weights.quantised_bytes
+    width, training = plan.dtype.itemsize, training_bytes(weights, plan)
     slices = (weights.trainable * FP32 + weights.frozen * width) // plan.shards
-    kept = weights.trainable * (moments + FP32 * plan.has_reference) // plan.shards
-    gradients = weights.trainable * FP32 // plan.shards
+    if plan.shards == 1:
+        rounded_copies = 0 if width == FP32 else weights.trainable * width
+        return slices + rounded_copies + weights.quantised_bytes + training
     gathered = (weights.trainable + weights.frozen) * width  # for the checks at start-up, and for sampling
-    return slices + max(kept + gradients, kept * plan.samples + gathered)
+    while_sampling = training - weights.trainable * FP32 // plan.shards  # there are no gradients then
+    return slices + max(training, gathered + while_sampling * plan.samples)
+
+
+def training_bytes(weights: WeightCounts, plan: StatePlan) -> int:
+    """Return the bytes that a worker adds to a loaded model: gradients, optimizer state and the KL reference."""
+    # A whole model's reference is in bf16 if that loses nothing, which only its values can tell.
+    reference = FP32 if plan.shards > 1 else plan.dtype.itemsize if weights.has_adapter else 2
+    each = FP32 + optimizer_bytes(plan.optimizer) + reference * plan.has_reference
+    return int(weights.trainable * each / plan.shards)
+
+
+def optimizer_bytes(settings: OptimizerSettings) -> float:
+    """Return how many bytes of state an optimizer keeps for each weight, by letting it take a step on a matrix."""
+    if settings.name == "adamw_8bit":  # which is advised even where bitsandbytes is not installed
+        return 2 * (1 + FP32 / MOMENT_BLOCK)
+    matrix = torch.zeros(TRIAL_SHAPE, dtype=torch.float32, device="cpu")
+    matrix.grad = torch.ones_like(matrix)
+    on_cpu = {key: value for key, value in settings.kwargs.items() if key != "capturable"}
+    [optimizer] = build_optimizers(settings.model_copy(update={"kwargs": on_cpu}), {"matrix": matrix}, {}, ())
+    optimizer.step()
+    state = [value for value in optimizer.state[matrix].values() if torch.is_tensor(value) and value.ndim]
+    return sum(value.nbytes for value in state) / matrix.numel()
 
 
 def quantised_bits(settings: Mapping[str, Any]) -> int:
-    """The bits of a weight under a `quantization_config`. For a format that does not say, the fewest in use."""
+    """Return the bits of a weight under a `quantization_config`, or 2, the fewest in use, if that does not say."""
     return settings.get("bits") or (8 if settings.get("load_in_8bit") else 4 if settings.get("load_in_4bit") else 2)
 
 
 def count_weights(plan: ModelPlan) -> WeightCounts | None:
-    """Count a model's weights on the meta device, without fetching them. None if the model cannot be built so."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # loading gives the same ones
-            return _count_weights(plan)
-    except Exception:  # loading says what is wrong, if anything is
-        return None
+    """Count a model's weights from its config, without fetching them. Return None if it cannot be built that way."""
+    with suppress(Exception):  # loading says what is wrong, if anything is
+        return _count_weights(plan)
+    return None
 
 
 def require_fitting_adapter(plan: ModelPlan) -> None:
@@ -98,12 +124,10 @@ def require_fitting_adapter(plan: ModelPlan) -> None:
     if plan.adapter is None or Source.of(plan.name, plan.options).base():
         return
     try:
-        with warnings.catch_warnings(action="ignore"):
-            _count_weights(plan)
-    except InputError:
-        raise
-    except Exception:  # as in `count_weights`
-        return
+        _count_weights(plan)
+    except Exception as error:
+        if isinstance(error, InputError):  # loading reports any other
+            raise
 
 
 def _count_weights(plan: ModelPlan) -> WeightCounts:
@@ -116,7 +140,7 @@ def _count_weights(plan: ModelPlan) -> WeightCounts:
     config = AutoConfig.from_pretrained((base or source).name, **options)
     stored = getattr(config, "quantization_config", None)
     kind = AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # loading gives the same ones
         network = kind.from_config(config, trust_remote_code=options["trust_remote_code"])
         quantised = _quantised_weights(network, is_stored=bool(stored)) if stored or bits else set()
         if adapter:
@@ -144,7 +168,7 @@ def _add_empty_adapter(network: PreTrainedModel, adapter: PeftConfig, freezes_to
 
 
 def _quantised_weights(network: PreTrainedModel, is_stored: bool) -> set[nn.Parameter]:
-    """The linear layers' matrices, which bitsandbytes rounds. A stored format may round others too, such as experts."""
+    """Return the matrices that are rounded: the linear layers' for bitsandbytes, and all for a stored format."""
     tables = (network.get_input_embeddings(), network.get_output_embeddings())
     layers = [layer for layer in network.modules() if is_stored or isinstance(layer, nn.Linear | Conv1D)]
     return {weight for layer in layers if layer not in tables for weight in layer.parameters(False) if weight.ndim > 1}

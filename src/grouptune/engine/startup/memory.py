@@ -1,58 +1,112 @@
-"""How the memory that the training state leaves is spent."""
+"""Shares out the memory that the training state leaves, between merged weights for sampling and activations."""
 
 import gc
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grouptune.backends.protocol import Backend, FastPath
-from grouptune.engine.startup.footprint import StatePlan, WeightCounts, state_bytes
+from grouptune.core.episodes import Episode
+from grouptune.engine.scoring.scorers import Scorer
+from grouptune.engine.startup.footprint import StatePlan, WeightCounts, state_bytes, training_bytes
+from grouptune.engine.startup.verification import ordinary_tokens
+from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.models.patches.merging import mergeable_layers
+from grouptune.models.policy import transformer_blocks
 
 MIN_TOKEN_BUDGET = 256
 STATE_SHARE = 0.7  # of a device's memory; the rest is for activations, keys and values
 MERGED_SHARE = 0.35  # of the spare memory
-BLOCK_ACTIVATIONS = 32  # values that a gated transformer block keeps for its backward pass, for each hidden unit
+MEASURED_TOKENS = 128
+
+
+class _AllKindsMeasured(Exception):
+    """Ends a measuring pass once the remaining blocks are all like some that it has run."""
 
 
 def fits_unsharded(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
-    """True if one worker can hold the whole training state, with room for activations."""
+    """Return whether one worker can hold the whole training state, with room for activations."""
     return state_bytes(WeightCounts.of(model), replace(plan, shards=1)) <= STATE_SHARE * backend.total_memory()
 
 
-def spare_memory(model: PreTrainedModel, backend: Backend, slices: int = 1) -> int:
-    """The bytes that will be free once the gradients and Adam's moments exist, cut into this many `slices`."""
+def spare_memory(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> int:
+    """Return the bytes that will be free once the gradients, the optimizer's state and the reference exist."""
     gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
-    return int(backend.free_memory() - 12 * model.num_parameters(only_trainable=True) / slices)
+    return backend.free_memory() - training_bytes(WeightCounts.of(model), plan)
 
 
-def can_merge(model: PreTrainedModel, backend: Backend, slices: int) -> bool:
-    """True if there is room for the sampler's merged copy of the projections, which it keeps for the whole run."""
-    return _merged_bytes(model, backend) <= MERGED_SHARE * spare_memory(model, backend, slices)
+def can_merge(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
+    """Return whether there is room for the sampler's merged copy of the projections, which it keeps for the run."""
+    return not (size := _merged_bytes(model, backend)) or size <= MERGED_SHARE * spare_memory(model, backend, plan)
+
+
+def choose_token_budget(
+    model: PreTrainedModel, backend: Backend, plan: StatePlan, token_bytes: int, longest_episode: int, is_cached: bool
+) -> int:
+    """Return how many tokens a micro-batch should have, so that its activations take half of the spare memory.
+
+    `token_bytes` comes from `activation_bytes`. `is_cached` says that the update may reuse the sampler's activations.
+    """
+    cached = backend.cached_micro_batches * is_cached
+    cached_values = cached * sum(layer.out_features for layer in plain_linear_layers(model.get_decoder()))
+    spare = spare_memory(model, backend, plan) - _merged_bytes(model, backend)
+    fitting = spare // (2 * token_bytes + cached_values * backend.dtype.itemsize)
+    # A micro-batch that reads the sampler's activations keeps half as many, and a larger one splits fewer groups.
+    ample = backend.ample_token_budget * (2 if cached else 1)
+    # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
+    return max(MIN_TOKEN_BUDGET, min(fitting, max(ample, 2 * longest_episode)))
+
+
+def activation_bytes(scorer: Scorer, is_checkpointed: bool) -> int:
+    """Measure how many bytes a training pass holds for each of its tokens, with a scorer that does no checkpointing."""
+    policy = scorer.policy
+    tokens = ordinary_tokens(policy, MEASURED_TOKENS + 1)
+    by_block = [size // (len(tokens) - 1) for size in _saved_bytes(scorer, tokens)]
+    if not is_checkpointed:
+        return max(1, sum(by_block))
+    # Each block keeps its input, and one block at a time has activations and a few of their gradients.
+    width = policy.model.get_input_embeddings().weight.shape[-1]
+    return len(by_block) * width * policy.backend.dtype.itemsize + max(by_block) * 5 // 4
+
+
+def _saved_bytes(scorer: Scorer, tokens: list[int]) -> list[int]:
+    """Return the bytes that each block saves for the backward pass of these tokens, or one sum if there are none."""
+    model = scorer.policy.model
+    blocks = transformer_blocks(model.get_decoder())
+    kinds = {block: tuple((p.shape, p.requires_grad) for p in block.parameters()) for block in blocks}
+    by_kind: dict[object, int] = {}
+    # The tensors are held, so that no address is used twice.
+    seen: dict[int, Tensor] = {each.untyped_storage().data_ptr(): each for each in model.parameters()}
+    sizes: list[int] = []
+
+    def count(tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()).data_ptr() not in seen:
+            seen[storage.data_ptr()] = tensor.detach()
+            sizes.append(storage.nbytes())
+
+    def end_block(block: nn.Module, *_: object) -> None:
+        by_kind[kinds[block]] = sum(sizes)
+        sizes.clear()
+        if by_kind.keys() == set(kinds.values()):
+            raise _AllKindsMeasured
+
+    def with_gradient(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        """Make a frozen block save what it would for a trained one before it, or for a trained vision tower."""
+        return output + output.new_zeros((), requires_grad=True)
+
+    with ExitStack() as hooks, suppress(_AllKindsMeasured), torch.enable_grad():
+        hooks.enter_context(model.get_input_embeddings().register_forward_hook(with_gradient))
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(end_block))
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            scorer.features([Episode(tuple(tokens), (len(tokens) - 1,))])
+    return [by_kind[kind] for kind in kinds.values() if kind in by_kind] or [sum(sizes)]
 
 
 def _merged_bytes(model: PreTrainedModel, backend: Backend) -> int:
     layers: list[Any] = mergeable_layers(model.get_decoder()) if FastPath.MERGING in backend.fast_paths else []
     return sum(layer.weight.numel() for layer in layers) * backend.dtype.itemsize
-
-
-def choose_token_budget(
-    model: PreTrainedModel,
-    backend: Backend,
-    longest_episode: int,
-    slices: int,
-    is_checkpointed: bool,
-    reuses_sampling: bool,
-) -> int:
-    """Tokens in a micro-batch, so that its activations take about half of the memory that is left."""
-    config = model.config.get_text_config()
-    blocks = config.num_hidden_layers
-    # With checkpointing each block keeps its input, and one block at a time has activations and their gradients.
-    kept = blocks + 2 * BLOCK_ACTIVATIONS if is_checkpointed else blocks * BLOCK_ACTIVATIONS
-    spare = spare_memory(model, backend, slices) - _merged_bytes(model, backend)
-    fitting = spare // 2 // (kept * config.hidden_size * backend.dtype.itemsize)
-    # A micro-batch that reads the sampler's activations keeps half as many, and a larger one splits fewer groups.
-    ample = backend.ample_token_budget * (2 if reuses_sampling and backend.cached_micro_batches else 1)
-    # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
-    return int(max(MIN_TOKEN_BUDGET, min(fitting, max(ample, 2 * longest_episode))))

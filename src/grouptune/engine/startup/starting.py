@@ -53,10 +53,8 @@ def load_frozen_engine(plan: EnginePlan) -> TokenEngine:
 def _fitting_state(plan: EnginePlan) -> tuple[Backend, StatePlan]:
     """Return the plan's backend and training state, or raise InputError if that state cannot fit on the device."""
     backend = choose_backend(choose_device(plan.model.device), plan.model.dtype)
-    shards = 1 if plan.shard is False else plan.workers.count
-    optimizer = plan.optimizer.name
-    state = StatePlan(backend.dtype, optimizer, plan.keeps_reference, plan.samples, shards, plan.needs_reference)
-    plan.workers.run_on_all(lambda: require_fit(_model_plan(plan), state, backend, "recipe"))
+    state = StatePlan.of(plan, backend.dtype, 1 if plan.shard is False else plan.workers.count)
+    plan.workers.run_on_all(lambda: require_fit(_model_plan(plan), state, backend))
     return backend, state
 
 
