@@ -61,10 +61,10 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE... [key
         sources, overrides = split_recipes_and_overrides(arguments)
         recipes = [open_recipe(source, overrides) for source in sources]  # find typos before torch is imported
         from grouptune.training.api import train
-        from grouptune.training.stages import Stage, check_stages
+        from grouptune.training.stages import PlannedRun, check_stages
 
         if len(sources) > 1:
-            check_stages(list(map(Stage, sources, recipes, map(start_of_paths, sources))))
+            check_stages(list(map(PlannedRun, sources, recipes, map(start_of_paths, sources))))
         for source in sources:
             train(source, *overrides)  # it is read again, since a name that was a hub id may now be a folder
 

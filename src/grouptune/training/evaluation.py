@@ -1,4 +1,4 @@
-"""`grouptune eval`: score a saved model on held-out rows, and keep its predictions."""
+"""Scores a saved model on held-out rows, and saves its predictions."""
 
 import logging
 import os
@@ -15,13 +15,13 @@ from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.template import CompletionTemplate
 from grouptune.data.sources.table import Table
-from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.methods.protocol import timed_evaluation
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.record import SavedRun, named_run
 from grouptune.training.job import Job
 from grouptune.training.predictions import check_target, records, write_predictions
+from grouptune.training.recipe_run import on_workers
 from grouptune.training.saved_model import SavedModel, find_model
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ PREDICTIONS_FOLDER = "predictions"
 
 
 def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | None) -> Metrics:
-    """The held-out metrics. The predictions go to `file`, or else into the run's folder."""
+    """Return a saved model's held-out metrics, and write its predictions to `file` or into the run's folder."""
     model = find_model(source, overrides)
     recipe, keys = model.recipe, set(map(override_key, overrides))
     if not recipe.has_held_out:
@@ -38,7 +38,7 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
     if file:
         given = (recipe.data.train, recipe.data.eval)
         check_target(file, [item for each in given for item in (each if isinstance(each, list) else [each])])
-    with propagating_failures(workers := launched_workers(recipe.model.device)):
+    with on_workers(recipe) as workers:
         job = Job(recipe, model.info(), for_training=False, workers=workers)
         if file and not job.method.uses_sampler:
             raise InputError(
@@ -72,7 +72,7 @@ def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: P
     if file is None and not named_run(recipe.output_dir):  # a file in output_dir would keep a run from starting there
         log.info("There is no run folder to keep the predictions in. --predictions FILE saves them.")
         return
-    answered = with_chats_split(table, recipe.data) if recipe.method == "sft" else table
+    answered = with_chats_split(table, recipe.data) if not recipe.samples_answers else table
     rows = [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
     columns = dict.fromkeys(name for row in rows for name in row)
     try:
@@ -84,7 +84,7 @@ def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: P
 
 
 def _usual_file(model: SavedModel) -> Path:
-    """Named by the model and the rows, so that evaluations of other ones stay."""
+    """Return the default file for predictions, named after the model and the rows so that others are not replaced."""
     name, rows = Path(model.name), model.recipe.data.eval
     who = "-".join(name.parts[-2:]) if model.is_overridden or model.is_untrained else name.name
     stem = f"{who[-80:]}-on-{Path(rows).stem[-80:] if isinstance(rows, str) else 'held-out'}"
@@ -92,7 +92,7 @@ def _usual_file(model: SavedModel) -> Path:
 
 
 def _gold(recipe: Recipe, row: Row) -> Any:
-    """What the rewards compare an answer with or, if they name no column, the answer that SFT would teach."""
+    """Return a row's gold answer: the columns that the rewards compare with, or else what SFT would teach."""
     named = [name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)]
     if columns := list(dict.fromkeys(filter(None, [*named, recipe.images.boxes]))):
         return row.get(columns[0]) if len(columns) == 1 else {column: row.get(column) for column in columns}

@@ -1,4 +1,4 @@
-"""What the loop carries from one step to the next, beside the weights, the optimizer and the log."""
+"""Holds what the loop carries from one step to the next, beside the weights, the optimizer and the log."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from grouptune.runs.tied_rows import TieLedger
 
 @dataclass
 class Progress:
+    """Holds the loop's unfinished work, which a checkpoint saves so that a resumed run goes on exactly."""
+
     batches: list[Batch] = field(default_factory=list)  # collected, and still to be used for updates
     unlogged: list[Metrics] = field(default_factory=list)
     loss_sum: float = 0.0
@@ -28,7 +30,7 @@ class Progress:
 
     @classmethod
     def read(cls, folder: Path, method: Method, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
-        """An episode's images are read again from its row."""
+        """Read the loop's state from a checkpoint. `images_of` loads a row's images, which were not saved."""
         images = cache(lambda row: () if row is None else images_of(row))
 
         def episode(saved: dict[str, Any]) -> Episode:
@@ -42,7 +44,7 @@ class Progress:
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:
-    """Without the version of its weights: a checkpoint comes after an update, so that is never the present one."""
+    """Return an episode as JSON values, leaving out the version of its weights, which the update has outdated."""
     fields = {name: value for name, value in vars(episode).items() if name != "weights_version"}
     fields["chosen"] = fields.pop("loss_positions")
     return fields | {"images": episode.images[0].row if episode.images else None}

@@ -29,12 +29,15 @@ S = TypeVar("S", bound=Section)
 
 @dataclass(frozen=True)
 class SavedModel:
+    """Names a model on disk or on the Hub, together with the recipe by which it reads rows."""
+
     recipe: Recipe
     name: str  # to load it by
     is_overridden: bool = False  # it was named by an override of model.name
     is_untrained: bool = False  # the recipe has no run, so this is its starting model
 
     def info(self) -> ModelInfo:
+        """Load the model's tokenizer and config, without its weights."""
         return model_info(self.recipe, self.name)
 
     def engine(self, job: Job) -> TokenEngine:
@@ -43,18 +46,20 @@ class SavedModel:
 
 
 def changed(section: S, **values: Any) -> S:
+    """Return a copy of a table of settings with some values replaced."""
     return section.model_copy(update=values)
 
 
 def holds_model(folder: RecipeSource) -> bool:
+    """Return whether a folder holds a model or an adapter itself, unlike a run's folder."""
     files = () if isinstance(folder, Mapping) else ("config.json", ADAPTER_CONFIG)
     return any(os.path.isfile(os.path.join(str(folder), name)) for name in files)
 
 
 def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool = True) -> SavedModel:
-    """The newest model of a recipe's run or of a run folder, the checkpoint that `source` is, or `model.name=...`.
+    """Return the model that a command is asked about: `model.name=...`, a named checkpoint, or else a run's newest.
 
-    `runnable` is that of `open_recipe`.
+    With `runnable` off, the run's recipe may lack what only training needs, such as its rewards.
     """
     checkpoint = None
     if holds_model(source) and (run := named_run(Path(os.path.realpath(str(source))).parent)):
@@ -75,7 +80,8 @@ def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool
 
 
 def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], runnable: bool) -> SavedModel:
-    if recipe.method in ("dpo", "kto") and recipe.preference.reference is None:
+    """Return the model that an override of `model.name` names, still compared with the recipe's own reference."""
+    if _start_is_reference(recipe):
         if recipe.model.revision or recipe.model.quantization:
             log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
         others = [override for override in overrides if override_key(override) != "model.name"]
@@ -86,7 +92,11 @@ def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], 
 
 
 def _with_reference(recipe: Recipe, start: str) -> Recipe:
-    """Without a reference of their own, DPO and KTO compare with the model that the run began with."""
-    if recipe.method not in ("dpo", "kto") or recipe.preference.reference is not None:
+    """Name `start` as the reference, if the run compared with the model that it began with."""
+    if not _start_is_reference(recipe):
         return recipe
     return changed(recipe, preference=changed(recipe.preference, reference=start))
+
+
+def _start_is_reference(recipe: Recipe) -> bool:
+    return recipe.method_spec.second_model == "preference.reference" and recipe.preference.reference is None

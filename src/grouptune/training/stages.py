@@ -1,35 +1,35 @@
 """Checks all the recipes of a command before the first one starts, as far as that needs no weights.
 
-A later recipe may name a model that an earlier one has yet to train. That model will have the tokenizer and the shape
-of the one that its run starts from, which therefore stands in for it.
+A later recipe may start from a model that an earlier one has yet to train. That model will have the tokenizer and the
+shape of the one that its own run starts from, so the check reads those.
 """
 
 import difflib
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError, suggestion
+from grouptune.data.sources.loading import load_tables
 from grouptune.engine.optimizer import check_optimizer
-from grouptune.engine.parallel.workers import launched_workers, propagating_failures
+from grouptune.engine.parallel.workers import Workers
 from grouptune.engine.startup.starting import check_start
 from grouptune.models.loading.classifiers import holds_classifier
-from grouptune.models.loading.pretrained import base_model_name
+from grouptune.models.loading.pretrained import base_model_name, load_info
 from grouptune.models.lora.adapters import require_bitsandbytes
+from grouptune.models.settings import AdapterSettings, ModelSettings
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import reward_names
-from grouptune.runs.checkpoints import FINAL_FOLDER, final_model
+from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.folder import model_source
-from grouptune.training.api import has_finished, resume_point
-from grouptune.training.job import Job, model_info
 from grouptune.training.recipe_names import check_names
-from grouptune.training.run_context import running
-from grouptune.training.run_start import run_folder
+from grouptune.training.recipe_run import RecipeRun, on_workers
 from grouptune.training.saved_model import changed
 from grouptune.training.trackers import tracker_callbacks
 
@@ -37,15 +37,26 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlannedRun:
+    """Holds one of the recipes that a command will train."""
+
     name: str  # in messages
     recipe: Recipe
     folder: Path = field(default_factory=Path)  # at which its relative paths start
 
 
+@dataclass(frozen=True)
+class _Shape:
+    """Describes the model that a run will train, by the existing model that has its tokenizer and its layers."""
+
+    model: ModelSettings
+    adapter: AdapterSettings | None
+    is_classifier: bool
+
+
 @contextmanager
 def _without_repeated_warnings() -> Iterator[None]:
-    """The runs of a sweep have the same rows, and would all warn of the same ones."""
+    """Print each warning only once in this block, because the runs of a sweep would all give the same ones."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -63,102 +74,111 @@ def _without_repeated_warnings() -> Iterator[None]:
             handler.removeFilter(is_new)
 
 
-@running()
 @_without_repeated_warnings()
-def check_stages(stages: Sequence[Stage]) -> None:
-    """Raise InputError, naming the stage, for the first mistake in any of them."""
+def check_stages(stages: Sequence[PlannedRun]) -> None:
+    """Raise InputError for the first mistake in any of several recipes, and name the recipe that has it."""
     runs = [Path(stage.recipe.output_dir) for stage in stages]
     if any(earlier.is_relative_to(run) for place, run in enumerate(runs) for earlier in runs[:place]):
         raise InputError("each recipe needs an output_dir of its own")
     for stage in stages:  # what is quick comes first
         with _naming(stage):
             check_names(stage.recipe)
-    pending: dict[Path, Recipe] = {}  # the earlier runs that have no result yet, each with its own stand-ins
+    pending: dict[Path, _Shape] = {}  # the earlier runs that have no final model yet
     for stage, run in zip(stages, runs, strict=True):
-        with _naming(stage):
-            recipe = _with_stand_ins(stage, pending)
-            try:
-                _check(stage.recipe, recipe)
-            except InputError as error:
-                if not (awaited := next((run for run in pending if _is_for_lack_of(run, error, stage.folder)), None)):
-                    raise
+        with _naming(stage), on_workers(stage.recipe) as workers:
+            shape = _shape(stage, pending)
+            if awaited := _check(stage, shape, pending, workers):
                 log.info(f"{stage.name} reads from {awaited}, so the rest of it is checked when that has finished.")
         if not (run / FINAL_FOLDER).is_dir():
-            pending[run] = recipe
+            pending[run] = shape
 
 
-def _check(written: Recipe, recipe: Recipe) -> None:
-    """What `run_recipe` checks before its first step. `recipe` is `written` with its stand-ins."""
-    folder, workers = run_folder(written), launched_workers(recipe.model.device)
-    with propagating_failures(workers):
-        workers.on_rank_zero(folder.check_settings)
-        job = Job(recipe, model_info(recipe), workers=workers)
-        digests, steps = job.digests(), job.steps
-        workers.on_rank_zero(lambda: folder.check_data(digests))
-        final = workers.on_rank_zero(lambda: final_model(folder.final))
-        if has_finished(job, final):
-            return
-        workers.on_rank_zero(lambda: resume_point(folder, final, steps))
-        workers.on_rank_zero(lambda: len(tracker_callbacks(recipe)))
-        _check_model_files(recipe)
-        check_start(job.engine_plan())
-        check_optimizer(recipe.optimizer, steps)
-        _check_best_metric(written)
+def _check(stage: PlannedRun, shape: _Shape, pending: Mapping[Path, _Shape], workers: Workers) -> Path | None:
+    """Check one recipe as far as can be done now, and return the earlier run that the rest has to wait for, if any."""
+    recipe, model = stage.recipe, shape.model
+    try:
+        if awaited := _awaited_run(stage, pending):
+            load_tables(recipe.data_request, True, {})
+            return awaited
+        name, processor = model_source(model.name), recipe.images.processor
+        info = load_info(name, model.chat_template, processor, model.trust_remote_code, revision=model.revision)
+        if (run := RecipeRun(recipe, workers, info)).has_finished():
+            return None
+    except InputError as error:
+        if awaited := next((run for run in pending if _is_for_lack_of(run, error, stage.folder)), None):
+            return awaited
+        raise
+    run.resume_point()
+    workers.on_rank_zero(lambda: len(tracker_callbacks(recipe)))
+    _check_model_files(name, shape)
+    check_start(replace(run.job.engine_plan(model_name=name), model=changed(model, name=name), adapter=shape.adapter))
+    check_optimizer(recipe.optimizer, run.job.steps)
+    _check_best_metric(recipe)
+    return None
 
 
-def _with_stand_ins(stage: Stage, pending: dict[Path, Recipe]) -> Recipe:
-    def maker(name: Any, key: str, is_reward_model: bool | None) -> Recipe | None:
-        """The earlier recipe that will make the model `name`."""
-        # A short path that does not exist yet has been taken for a hub id.
-        path = Path(os.path.realpath(stage.folder / name)) if isinstance(name, str) else Path()
-        is_inside = re.fullmatch(rf"{FINAL_FOLDER}|checkpoint-\d+", path.name)
-        found = pending.get(path) or (pending.get(path.parent) if is_inside else None)
-        if found and is_reward_model not in (None, found.method == "reward"):
-            wanted = "a reward model" if is_reward_model else "a model that writes text"
-            raise InputError(f"{key} must be {wanted}, and {name} is trained with the method {found.method}")
-        return found
+def _shape(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> _Shape:
+    """Describe the model that a recipe trains, going back to an earlier run's start if it continues from that run."""
+    recipe, own, is_classifier = stage.recipe, stage.recipe.model, stage.recipe.method_spec.head == "score"
+    if not (run := _maker(stage, "model.name", own.name, pending, None if is_classifier else False)):
+        return _Shape(own, recipe.adapter, is_classifier)
+    first = pending[run].model
+    inherited = {key: getattr(own, key) or getattr(first, key) for key in ("quantization", "chat_template")}
+    model = changed(own, name=first.name, revision=first.revision, **inherited)
+    return _Shape(model, pending[run].adapter or recipe.adapter, is_classifier)
 
-    recipe = stage.recipe
-    if first := maker(recipe.model.name, "model.name", None if recipe.method == "reward" else False):
-        model = changed(recipe.model, name=first.model.name, revision=first.model.revision)
-        model = changed(model, quantization=model.quantization or first.model.quantization)
-        recipe = changed(recipe, model=model, adapter=first.adapter or recipe.adapter)
-        recipe = changed(recipe, model=changed(model, chat_template=model.chat_template or first.model.chat_template))
-    if source := maker(recipe.model.chat_template, "model.chat_template", None):
-        recipe = changed(
-            recipe, model=changed(recipe.model, chat_template=source.model.chat_template or source.model.name)
-        )
-    if teacher := maker(recipe.distillation.teacher, "distillation.teacher", False):
-        recipe = changed(recipe, distillation=changed(recipe.distillation, teacher=teacher.model.name))
-    if reference := maker(recipe.preference.reference, "preference.reference", False):
-        recipe = changed(recipe, preference=changed(recipe.preference, reference=reference.model.name))
-    rewards = [own for own in recipe.rewards if own.use != "model" or not maker(own.model, "rewards.model", True)]
-    return changed(recipe, rewards=rewards)
+
+def _awaited_run(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> Path | None:
+    """Return an earlier run that has yet to train a recipe's teacher, reference, reward model or template's model."""
+    recipe, second = stage.recipe, stage.recipe.method_spec.second_model
+    runs = [
+        _maker(stage, "rewards.model", reward.model, pending, True)
+        for reward in recipe.rewards
+        if reward.use == "model"
+    ]
+    runs += [_maker(stage, second, attrgetter(second)(recipe), pending, False)] if second else []
+    runs += [_maker(stage, "model.chat_template", recipe.model.chat_template, pending, None)]
+    return next(filter(None, runs), None)
+
+
+def _maker(
+    stage: PlannedRun, key: str, name: Any, pending: Mapping[Path, _Shape], is_classifier: bool | None
+) -> Path | None:
+    """Return the earlier run that will train the model `name`, if any. Raise InputError if it is the wrong kind."""
+    # A short path that does not exist yet has been taken for a hub id.
+    path = Path(os.path.realpath(stage.folder / name)) if isinstance(name, str) else Path()
+    run = path.parent if path not in pending and re.fullmatch(rf"{FINAL_FOLDER}|checkpoint-\d+", path.name) else path
+    if run in pending and is_classifier not in (None, pending[run].is_classifier):
+        wanted = "a reward model" if is_classifier else "a model that writes text"
+        raise InputError(f"{key} must be {wanted}, and the recipe that trains {name} does not make one")
+    return run if run in pending else None
 
 
 def _is_for_lack_of(run: Path, error: BaseException, folder: Path) -> bool:
-    """True if the error is about a file that `run` will write, which a recipe or the user's own code may read."""
-    if f"{run}{os.sep}" in str(error) and not str(error).startswith("model "):  # a model would have its stand-in
+    """Return whether an error is about a missing file that the earlier run `run` will write."""
+    if f"{run}{os.sep}" in str(error) and not str(error).startswith(
+        "model "
+    ):  # a model would have been found by `_maker`
         return True
     names = "|".join(re.escape(name) for name in {os.path.relpath(run, folder), os.path.relpath(run)})
     cause = error.__cause__
     return cause is not None and bool(re.search(rf"(?<![\w.-])({names})(?![\w.-])", str(cause)))
 
 
-def _check_model_files(recipe: Recipe) -> None:
-    name = model_source(recipe.model.name)
+def _check_model_files(name: str, shape: _Shape) -> None:
+    """Raise the InputError that loading the weights of the model `name` would, without loading them."""
     if os.path.isdir(name) and not any(Path(name).glob("*.safetensors")):
         raise InputError(f"model {name}: it has no weights in safetensors files")
-    if recipe.method != "reward" and os.path.isdir(name) and holds_classifier(name):
+    if not shape.is_classifier and os.path.isdir(name) and holds_classifier(name):
         raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
-    if recipe.model.quantization:
+    if shape.model.quantization:
         require_bitsandbytes("model.quantization")
-        if not recipe.adapter and not base_model_name(name):
+        if not shape.adapter and not base_model_name(name):
             raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
 
 
 def _check_best_metric(recipe: Recipe) -> None:
-    """Refuse a `run.keep_best` that cannot be a metric. Only an evaluation gives the whole list."""
+    """Raise InputError if `run.keep_best` is plainly not the name of a metric that the evaluation will give."""
     if not (metric := recipe.run.keep_best):
         return
     named = [f"eval_rewards/{name}/" for name in reward_names(recipe.rewards)]
@@ -167,7 +187,8 @@ def _check_best_metric(recipe: Recipe) -> None:
     # The user's own code can log metrics of any name.
     has_own_code = bool(recipe.environment) or any(".py:" in str(reward.use) for reward in recipe.rewards)
     if metric.startswith("eval_rewards/"):
-        is_wrong = recipe.method not in ("dpo", "kto") and not has_own_code and not metric.startswith(tuple(named))
+        # A method without [[rewards]] may have rewards of its own, as DPO does.
+        is_wrong = bool(named) and not has_own_code and not metric.startswith(tuple(named))
     else:
         near = difflib.get_close_matches(metric, ["eval_loss", "eval_reward"], n=1, cutoff=0.85)
         is_wrong = not metric.startswith("eval_") or (bool(near) and metric not in usual)
@@ -176,7 +197,8 @@ def _check_best_metric(recipe: Recipe) -> None:
 
 
 @contextmanager
-def _naming(stage: Stage) -> Iterator[None]:
+def _naming(stage: PlannedRun) -> Iterator[None]:
+    """Put the recipe's name in front of any InputError from this block."""
     try:
         yield
     except InputError as error:

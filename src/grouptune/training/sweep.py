@@ -1,4 +1,4 @@
-"""`grouptune sweep`: train a recipe with each combination of listed values."""
+"""Trains the runs of a sweep, one after the other."""
 
 import gc
 import logging
@@ -10,14 +10,16 @@ from grouptune.core.errors import InputError, TrainingError
 from grouptune.core.state import STATE_FILE
 from grouptune.engine.parallel.launchers import launched_world_size
 from grouptune.recipe.settings import Recipe
-from grouptune.training.api import run_recipe
-from grouptune.training.stages import Stage, check_stages
+from grouptune.training.recipe_run import run_recipe
+from grouptune.training.stages import PlannedRun, check_stages
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Swept:
+    """Lists the runs that a sweep made, and those among them that failed."""
+
     runs: list[Path]  # the folders that have a log
     failed: list[str]  # the names of those that could not go on
 
@@ -26,7 +28,7 @@ def run_sweep(recipes: Sequence[Recipe]) -> Swept:
     """Check all the recipes, and then train each to its end. One that fails does not stop the others."""
     if not all(recipe.has_held_out for recipe in recipes):
         raise InputError("a sweep ranks its runs on held-out rows; set data.eval or data.hold_out")
-    stages = [Stage(Path(recipe.output_dir).name, recipe) for recipe in recipes]
+    stages = [PlannedRun(Path(recipe.output_dir).name, recipe) for recipe in recipes]
     check_stages(stages)
     failed = []
     for number, stage in enumerate(stages, 1):
