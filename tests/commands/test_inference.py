@@ -58,6 +58,7 @@ def trained(tmp_path_factory, model_folder):
         "def letters(completions, **_):\n    return [sum(map(str.islower, c[0]['content'])) for c in completions]\n"
     )
     data = {"train": folder / "rows.jsonl", "eval": folder / "rows.jsonl", "prompt": asked("{text}")}
+    data["eval_trained_rows"] = True
     rewards = [{"use": f"{folder}/own.py:letters", "weight": 2.0}, {"use": "label"}]
     return grouptune.train(recipe(folder, model_folder, data=data, rewards=rewards)).model_dir.parent
 

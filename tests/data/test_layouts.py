@@ -139,6 +139,12 @@ def test_a_column_that_would_be_lost_is_refused_unless_it_is_ignored(method, row
     assert read(method, row, ignore=[column]) == read(method, bare)
 
 
+def test_a_column_that_only_a_later_row_loses_is_refused():
+    rows = [{"messages": [*own, Q, GOOD], "system": "Be rude."} for own in ([], [SYSTEM])]
+    with pytest.raises(InputError, match="row 2: the column 'system'"):
+        read("sft", rows)
+
+
 def test_columns_that_only_repeat_the_row_or_describe_it_are_allowed():
     rendered = TOKENIZER.apply_chat_template([Q, GOOD], tokenize=False)
     extra = {"question": "capital of  Peru?", "text": rendered, "weight": 1.0, "id": "a b", "source": "the web"}
@@ -210,6 +216,8 @@ def test_other_weights_of_a_message_change_nothing_or_are_refused():
     with pytest.raises(InputError, match=r"'weight': 0\.5, but it can only be trained or not"):
         read("sft", {"messages": [Q, GOOD | {"weight": 0.5}]})
     assert read("sft", {"messages": [Q, GOOD | {"weight": 0.5}]}, ignore=["weight"]) == plain
+    with pytest.raises(InputError, match="'train' in a part of its content"):
+        read("sft", {"messages": [Q, assistant([{"type": "text", "text": "Lima", "train": False}])]})
     with pytest.raises(InputError, match="contradicts"):
         read("sft", {"messages": [Q, BAD | {"weight": 0}, Q, GOOD]}, train_on="all")
 
@@ -240,7 +248,7 @@ CALLING = assistant(
 HISTORY = [SYSTEM, user("Rain?"), CALLING, {"role": "tool", "content": "Wet."}, assistant("Yes."), Q]
 FULL_ROWS = {
     "prompts": {"prompt": HISTORY, "tools": TOOLS},
-    "verl": {"system": "Be brief.", "instruction": "A", "input": "B", "history": [["C", "D"]]},
+    "columns": {"system": "Be brief.", "instruction": "A", "input": "B", "history": [["C", "D"]]},
     "chat": {"messages": [*HISTORY[1:], GOOD | {"weight": 1}], "tools": TOOLS, "system": "Be brief.", "label": True},
     "alpaca": {"system": "S", "instruction": "A", "input": "B", "output": "C", "weight": 1, "label": True},
     "pair": {"prompt": HISTORY, "chosen": TURNS, "rejected": BAD, "tools": TOOLS, "margin": 0},
@@ -252,7 +260,7 @@ FULL_ROWS = {
     "ranked": {"system": "S", "question": "Q", "ranked": ["A", "B", "C"]},
 }
 USES = {
-    **dict.fromkeys(SAMPLING, ("prompts", "verl")),
+    **dict.fromkeys(SAMPLING, ("prompts", "columns")),
     **dict.fromkeys(["sft", "given", "kto"], ("chat", "alpaca")),
     **dict.fromkeys(["dpo", "reward"], ("pair", "openai", "ranked")),
 }
@@ -338,6 +346,13 @@ def test_a_reward_finds_verls_gold_answer(tmp_path, model_folder, column):
     recipe = {"output_dir": "o", "model": {"name": model_folder}, "data": {"train": str(tmp_path / "a.parquet")}}
     recipe = load_recipe(recipe | {"rewards": [{"use": "match"} | ({"column": column} if column else {})]})
     assert Job(recipe, model_info(recipe)).tables["data.train"][0][column or "answer"] == "18"
+
+
+def test_a_chats_last_answer_can_be_a_rewards_gold(model_folder):
+    recipe = {"output_dir": "o", "model": {"name": model_folder}, "data": {"train": [{"messages": [Q, GOOD]}]}}
+    recipe = load_recipe(recipe | {"rewards": [{"use": "match", "column": "completion"}]})
+    row = Job(recipe, model_info(recipe)).tables["data.train"][0]
+    assert (row["prompt"], row["completion"]) == ([Q], "Lima")
 
 
 def test_a_list_of_files_is_one_table_that_trains_and_resumes(project):

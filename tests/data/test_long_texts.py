@@ -20,13 +20,13 @@ MEDIUM = LONG[:3000]  # over the limit too, and tokenized whole
 @pytest.fixture
 def frugal(monkeypatch):
     """Fails the test as soon as a long text reaches the tokenizer."""
-    ids = Codec._ids
+    ids = Codec._tokenize
 
     def checked(self, text):
         assert len(text) < 200_000
         return ids(self, text)
 
-    monkeypatch.setattr(Codec, "_ids", checked)
+    monkeypatch.setattr(Codec, "_tokenize", checked)
 
 
 def job_of(model, method, rows, **data):

@@ -175,15 +175,14 @@ def test_a_rows_tools_join_those_that_can_be_called(tmp_path, tool_model):
     assert (shown.count('"name": "add"'), shown.count('"name": "fail"')) == (1, 1)
 
 
-def test_a_tools_column_that_cannot_be_shown_is_reported(tmp_path, tool_model, model_folder):
+def test_a_tools_column_that_cannot_be_shown_is_refused(tmp_path, tool_model, model_folder):
     for model, tools, prompt, reason in (
         (model_folder, [get_json_schema(add)], QUESTION, "with-tools"),
         (tool_model, [get_json_schema(add)], "Add.", "not a list of messages"),
-        (tool_model, "hammer, saw", QUESTION, "no list of JSON schemas"),
     ):
-        [line] = rows_with_tools(tmp_path, model, tools, prompt).job.left_out
-        assert "the column 'tools'" in line
-        assert reason in line
+        with pytest.raises(InputError, match=f"the column 'tools', because .*{reason}"):
+            rows_with_tools(tmp_path, model, tools, prompt)
+    assert rows_with_tools(tmp_path, tool_model, "hammer, saw", QUESTION).job.unread_columns() == ["tools"]
 
 
 def test_a_script_leaves_a_tools_column_out_as_trl_does_and_says_so(tmp_path, tool_model, caplog):

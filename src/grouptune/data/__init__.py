@@ -1,1 +1,1 @@
-"""Files or hub sets -> rows -> token ids."""
+"""Read files and data sets as rows, turn each row into one kind of example, and tokenize it."""

@@ -1,4 +1,4 @@
-"""Which rows a step takes. It follows from the seed and the step alone, so resuming needs no state."""
+"""Decide which rows each step takes. That follows from the seed and the step alone, so resuming needs no state."""
 
 import math
 from array import array
@@ -11,17 +11,17 @@ SPARE_ROWS = 50_000_000, 100_000_000  # of an endless table: far beyond those th
 
 
 class EndlessOrder:
-    """The rows of each step, from a table without end: each row is taken once, and the whole run is one epoch."""
+    """Gives each step the next rows of a table without end. Each row is taken once, and the run is one epoch."""
 
     def __init__(self, per_step: int, steps: int, seed: int) -> None:
         self._per_step, self.steps_per_epoch, self._seed = per_step, steps, seed
 
     def rows(self, step: int) -> list[int]:
-        """The row indices of `step`, which counts from 1."""
+        """Return the indices of the rows that a step trains on. The first step is 1."""
         return list(range((step - 1) * self._per_step, step * self._per_step))
 
     def draws(self, step: int) -> Iterator[list[int]]:
-        """Yield the step's rows, and then endless batches of random spare rows. Later steps are not affected."""
+        """Yield a step's rows, and then any number of batches of random spare rows, without affecting later steps."""
         yield self.rows(step)
         rng = np.random.default_rng([self._seed, step])
         while True:
@@ -29,7 +29,7 @@ class EndlessOrder:
 
 
 class RowOrder:
-    """The rows of each step. An epoch draws as many rows as there are, and its last step may be short.
+    """Gives each step its rows from a finite table. An epoch draws as many as there are; its last step may be short.
 
     With `classes`, indexed by row, the classes are drawn in rotation: rare ones repeat within an epoch, and common
     ones continue in the next.
@@ -53,13 +53,13 @@ class RowOrder:
         self._current: dict[int, tuple[int, NDArray[np.int64]]] = {}  # class -> (lap, its rows in that lap)
 
     def rows(self, step: int) -> list[int]:
-        """The row indices of `step`, which counts from 1."""
+        """Return the indices of the rows that a step trains on. The first step is 1."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         first = epoch * self._size + place * self._per_step
         return [self._row(draw) for draw in range(first, min(first + self._per_step, (epoch + 1) * self._size))]
 
     def draws(self, step: int) -> Iterator[list[int]]:
-        """Yield the step's rows, and then endless batches of random spare rows. Later steps are not affected."""
+        """Yield a step's rows, and then any number of batches of random spare rows, without affecting later steps."""
         yield self.rows(step)
         rng = np.random.default_rng([self._seed, step])
         while True:

@@ -1,4 +1,4 @@
-"""The text that a model must write after sampling's prompt to give an assistant's message.
+"""Work out the text that a model must write after sampling's prompt to give an assistant's message.
 
 Usually that is the chat's rendering without the prompt's. But a template may rewrite earlier turns when one is added,
 and may open a turn to be sampled differently from a finished one.
@@ -19,23 +19,27 @@ ANCHOR = "qzxAnchor"
 
 @dataclass(frozen=True)
 class Exchange:
+    """A prompt, and the text that the model is trained to write after it."""
+
     prompt: str  # exactly as sampling would have it
     written: str
 
 
 class TurnWriter:
+    """Renders assistants' messages as the model would have to write them, with one row's tools and variables."""
+
     def __init__(self, codec: Codec, inputs: TemplateInputs) -> None:
         self._codec, self._inputs = codec, inputs
 
     def whole(self, chat: Chat) -> str:
-        """The chat as its template renders it, with a stop token added if the template gives its last turn none."""
+        """Render a finished chat, and add a stop token if the template gives its last turn none."""
         text, ends = self._render(chat), self._codec.turn_ends
         if chat[-1]["role"] != "assistant" or ends.closing.strip():
             return text
         return text + (ends.call if chat[-1].get("tool_calls") else ends.answer)
 
     def exchange(self, chat: Chat, completion: Chat, may_continue: bool = False) -> Exchange:
-        """The prompt for `chat`, and what the model must write after it to give the messages of `completion`."""
+        """Return the prompt for `chat`, and what the model must write after it to give the messages of `completion`."""
         prompt = self._codec.render(chat, as_prompt=True, may_continue=may_continue, inputs=self._inputs)
         completion = [self._codec.escape_all(completion[0]), *completion[1:]]
         if may_continue and chat[-1]["role"] == "assistant":
@@ -87,7 +91,7 @@ class TurnWriter:
         return (thought + closing).lstrip() + rest
 
     def _divergence(self, prompt: str, chat: Chat, completion: Chat) -> tuple[str, str]:
-        """The ends of the prompt and of the finished chat, from where they part after the last message of `chat`."""
+        """Return what is left of the prompt and of the finished chat, from the point at which their texts differ."""
         whole = self._render([*chat, *completion])
         if whole.startswith(prompt):
             return "", whole[len(prompt) :]
@@ -105,7 +109,7 @@ class TurnWriter:
         return prompt[shared:], whole[shared:]
 
     def _ended(self, text: str, completion: Chat) -> str:
-        """`text` up to the token at which sampling would stop, with the white space that the template puts after it."""
+        """Cut a turn's text after the token at which sampling stops, but keep the white space that follows it."""
         ends, stop = self._codec.turn_ends, self._codec.stop_pattern.pattern
         last = re.search(rf"((?:{stop})\s*)(?:(?:{stop})\s*)*(?!.*(?:{stop}))", text, re.DOTALL)
         if not ends.closing.strip() or not last:
@@ -122,7 +126,7 @@ class TurnWriter:
 
 
 def _split_reasoning(content: str, marks: ReasoningMarks) -> tuple[str, str]:
-    """The reasoning block that `content` starts with, marks included, and the answer after it."""
+    """Split a message's text into its opening block of reasoning, marks included, and the answer after it."""
     if marks.end.strip() not in content:
         return "", content
     answer = content.rpartition(marks.end.strip())[2].lstrip()
@@ -130,7 +134,7 @@ def _split_reasoning(content: str, marks: ReasoningMarks) -> tuple[str, str]:
 
 
 def _from_answer_on(text: str, unmatched: str, answer: str, has_calls: bool) -> str:
-    """`text` without its header, for a template whose generation prompt ends in `unmatched` instead."""
+    """Remove a turn's header, for a template that opens a sampled turn differently from a finished one."""
     if ABOUT_REASONING.search(unmatched):
         raise InputError(
             f"the chat template's prompt ends in {unmatched[-60:]!r}, and the template does not show how to go on from "

@@ -76,7 +76,7 @@ CALL_FORMATS: dict[str, dict[str, Any]] = {
 
 
 def response_template(name: str, marks: ReasoningMarks) -> dict[str, Any]:
-    """A whole template for one of the CALL_FORMATS. It reads a turn alone, without its header and its stop token."""
+    """Build a response template for a named format of tool calls. It parses a turn without header or stop token."""
     fields = {
         "reasoning_content": {"open": marks.start.strip(), "close": marks.end.strip()},  # a call there is not made
         "tool_calls": CALL_FORMATS[name],

@@ -18,6 +18,8 @@ PROMPT_END = 32  # tokens, which hold any mark of reasoning that a prompt ends w
 
 
 class CallReader:
+    """Parses the tool calls in sampled turns, in the format that is given or that the chat template writes."""
+
     def __init__(self, codec: Codec, family: str, given: Format | None) -> None:
         if not codec.template.shows_tools:
             raise InputError(NO_TOOLS)
@@ -54,7 +56,7 @@ class CallReader:
         return response_template(form, self._codec.reasoning_marks or THINK_TAGS) if isinstance(form, str) else form
 
     def _detect(self, family: str) -> Format:
-        """The first format that reads back a call as the chat template writes it.
+        """Return the first format that reads back a call as the chat template writes it.
 
         The family alone would mislead: Qwen3-Coder is of Qwen3's, and writes XML where that writes JSON.
         """

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, called with messages in the form that it reads."""
+"""Apply a tokenizer's chat template, and find out what it can show by trying stand-in messages."""
 
 import json
 import re
@@ -29,6 +29,8 @@ RESERVED_KWARGS = ("chat_template", "tokenize", "add_generation_prompt", "contin
 
 
 class ChatTemplate:
+    """Renders chats with a tokenizer's template, after putting their messages into the form that it reads."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
         named = tokenizer.chat_template
@@ -44,14 +46,15 @@ class ChatTemplate:
                 raise InputError(f"even for a simple exchange, {error}") from None
 
     def mentions(self, name: str) -> bool:
-        """True if `name` is a word of the template's source, as any variable or field that it reads must be."""
+        """Return True if a name is a word in the template's source, as any variable or field that it reads must be."""
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     def names_role(self, role: str) -> bool:
+        """Return True if the template's source has this role as a quoted string."""
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def tests_for_role(self, role: str) -> bool:
-        """True if a message's role is compared with `role`. Most templates have the word "function" for other ends."""
+        """Return True if the template compares a message's role with this one, and does not just use the word."""
         comparison = r"""role\W{0,4}(?:==|!=|in\b|not in\b)[\s(\[]*(?:['"]\w+['"],\s*)*"""
         return bool(re.search(rf"""{comparison}['"]{re.escape(role)}['"]""", self.source))
 
@@ -63,7 +66,7 @@ class ChatTemplate:
         tools: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text of `chat`. `open_turn` adds the generation prompt, and `kwargs` override the usual ones."""
+        """Render a chat as text. `open_turn` adds the generation prompt, and `kwargs` override the usual ones."""
         kwargs = {**self._kwargs, **(kwargs or {})}
         if reserved := [name for name in RESERVED_KWARGS if name in kwargs]:
             raise InputError(f"chat_template_kwargs cannot set {reserved[0]!r}")
@@ -78,7 +81,7 @@ class ChatTemplate:
         )
 
     def attempt(self, chat: Chat, open_turn: bool = False, kwargs: Mapping[str, Any] | None = None) -> str:
-        """Like `apply`, but empty if the template refuses the chat."""
+        """Render a chat, or return an empty text if the template refuses it."""
         with suppress(InputError):
             return self.apply(chat, open_turn, kwargs=kwargs)
         return ""
@@ -103,21 +106,23 @@ class ChatTemplate:
 
     @cached_property
     def writes_calls(self) -> bool:
+        """Return True if the template renders an assistant's tool calls."""
         return ARGUMENT in self.attempt([ASKING, CALLING])
 
     @cached_property
     def shows_tools(self) -> bool:
+        """Return True if the template shows the model the schemas of its tools."""
         return TOOL_NAME in self.attempt([ASKING], kwargs={"tools": [{"type": "function", "function": SCHEMA}]})
 
     @cached_property
     def needs_call_ids(self) -> bool:
-        """True if the template refuses a tool call without an id, as Mistral's older ones do."""
+        """Return True if the template refuses a tool call without an id, as Mistral's older ones do."""
         unnamed = {**CALLING, "tool_calls": [{"type": "function", "function": CALL["function"]}]}
         return self.writes_calls and not self.attempt([ASKING, unnamed])
 
     @cached_property
     def _wants_arguments_as_text(self) -> bool:
-        """True if the template pastes a call's arguments in as they are, and so needs JSON text for them."""
+        """Return True if the template pastes a call's arguments in as they are, and so needs JSON text for them."""
         with suppress(InputError):
             text = self._render([ASKING, CALLING], **self._kwargs)
             if ARGUMENT in text and repr({"key": ARGUMENT}) not in text:
@@ -129,7 +134,7 @@ class ChatTemplate:
 
     @cached_property
     def _reads_bare_schemas(self) -> bool:
-        """True if the template shows a tool's schema that is not wrapped in {"type": "function", "function": ...}."""
+        """Return True if the template also shows a schema that is not wrapped in {"type": "function", ...}."""
         return TOOL_NAME in self.attempt([ASKING], kwargs={"tools": [SCHEMA]})
 
 
@@ -139,7 +144,7 @@ def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shared_length(first: str, second: str) -> int:
-    """The length of the start that both texts share, in whole tags and words: "<think>" and "</think>" share none."""
+    """Count the characters that two texts start with alike, without splitting a tag or a word."""
     length = 0
     for one, other in zip(PIECE.finditer(first), PIECE.finditer(second), strict=False):
         if one[0] != other[0]:
@@ -149,5 +154,5 @@ def shared_length(first: str, second: str) -> int:
 
 
 def after(marker: str, text: str) -> str:
-    """What follows the last `marker` in `text`, or nothing if there is none."""
+    """Return the text after the last occurrence of a marker, or nothing if it does not occur."""
     return text.rpartition(marker)[2] if marker in text else ""

@@ -1,11 +1,11 @@
-"""Text and chats <-> token ids."""
+"""Turn text and chats into token ids, and token ids back into text."""
 
 import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -31,7 +31,7 @@ MEDIA_OR_END = re.compile(r"(?:[be]o[sia]|pad|.*(?:image|video|audio).*)_token")
 
 @dataclass(frozen=True)
 class TemplateInputs:
-    """What a chat template is given beside the messages."""
+    """The tools and variables that a chat template is given beside the messages."""
 
     tools: Sequence[Any] = ()  # JSON schemas
     kwargs: Mapping[str, Any] = field(default_factory=dict)  # a row's own, which override the recipe's
@@ -41,6 +41,11 @@ NO_INPUTS = TemplateInputs()
 
 
 class Codec:
+    """Tokenizes and decodes for one model, with its chat template, its stop tokens and its image placeholders.
+
+    Text from data or from a model is escaped, so that it cannot end a turn or pose as an image.
+    """
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -55,6 +60,7 @@ class Codec:
         self._why_no_images = images
         self.has_chat_template = bool(tokenizer.chat_template)
         self._embedded = embedded
+        self._ids = lru_cache(1)(self._tokenize)  # a prompt is tokenized again to find where its answer starts
         self.template = ChatTemplate(tokenizer, template_kwargs or {})
         for name in template_kwargs or ():
             if not self.template.mentions(name):
@@ -78,12 +84,14 @@ class Codec:
         self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
 
     def require_images(self) -> ImageCodec:
+        """Return the codec for images, or raise InputError that says why this model has none."""
         if self._images is None:
             raise InputError(f'there is an image, but {self._why_no_images}. images.column = "" leaves a column out.')
         return self._images
 
     @cached_property
     def reasoning_marks(self) -> ReasoningMarks | None:
+        """Return the marks that the chat template puts around reasoning, if it has any."""
         return find_reasoning_marks(self.template) if self.has_chat_template else None
 
     def escape(self, text: str, frame: str = "") -> str:
@@ -91,6 +99,8 @@ class Codec:
 
         `frame` is a text of the user's own that `text` goes into. Its special tokens count as framing too.
         """
+        if not self._any_tag.search(text):
+            return text
 
         def escaped(match: re.Match[str]) -> str:
             token = match[0]
@@ -100,12 +110,14 @@ class Codec:
         return self._any_tag.sub(escaped, text)
 
     def escape_all(self, value: Any) -> Any:
-        """A copy of `value` with every text in it escaped."""
-        if isinstance(value, Mapping):
-            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        """Return a copy of nested lists and objects in which every text is escaped."""
+        if isinstance(value, str):
+            return self.escape(value)
         if isinstance(value, list | tuple):
             return [self.escape_all(item) for item in value]
-        return self.escape(value) if isinstance(value, str) else value
+        if isinstance(value, dict | Mapping):
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        return value
 
     def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True, inputs: TemplateInputs = NO_INPUTS) -> str:
         """Apply the chat template to `chat`, and return the text.
@@ -118,7 +130,7 @@ class Codec:
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def shortened(self, text: str, limit: int | None, images: Sequence[Image] = (), from_end: bool = False) -> str:
-        """`text`, or if it is far over `limit` tokens, a part that is still over it and starts or ends the same."""
+        """Return the start or end of a text that is far over `limit` tokens, to save tokenizing it all."""
         part = deciding_part(text, limit, self._ids, from_end) if limit else text
         if len(part) < len(text) and any(part.count(image.text) < text.count(image.text) for image in images):
             raise InputError(f"the text has {len(text):,} characters, and keeping {limit} tokens would cut an image")
@@ -158,7 +170,7 @@ class Codec:
         )
 
     def spelt_out(self, tokens: Sequence[int]) -> list[str]:
-        """The special tokens whose text is spelt out in ordinary `tokens`. On a screen the two look the same."""
+        """Return the special tokens whose text is spelt out in ordinary tokens, which looks the same on a screen."""
         added = self.tokenizer.added_tokens_decoder
         runs = groupby(tokens, key=lambda token: token >= 0 and token not in added)
         texts = (self.tokenizer.decode(list(run)) for is_ordinary, run in runs if is_ordinary)
@@ -166,7 +178,7 @@ class Codec:
 
     @cached_property
     def control_tokens(self) -> set[str]:
-        """The tokens that data must not write: those that frame turns, start or end a text, or stand for images."""
+        """Return the tokens that data must not write: those that frame turns or texts, or stand for images."""
         tokens = {*self._any_tag.findall(plain_framing_text(self.template))}
         images = self._images.sample_text() if self._images else ""
         tokens |= {*self._any_tag.findall(other_framing_text(self.template) + images)} & self._special
@@ -176,7 +188,7 @@ class Codec:
         named = {token for name, token in self.tokenizer.special_tokens_map.items() if MEDIA_OR_END.match(name)}
         return tokens | named | self._stop_tokens | ({self._images.mark} if self._images else set())
 
-    def _ids(self, text: str) -> tuple[int, ...]:
+    def _tokenize(self, text: str) -> tuple[int, ...]:
         if half := re.search("[\\ud800-\\udfff]", text):
             raise InputError(f"the text holds {half[0]!a}, which is half of a character, such as a cut emoji")
         if BREAK in text and self.tokenizer.is_fast:
@@ -189,7 +201,7 @@ class Codec:
 
     @cached_property
     def _break_remover(self) -> Tokenizer:
-        """A copy of the tokenizer that matches special tokens first, and then deletes the BREAK characters."""
+        """Make a copy of the tokenizer that matches special tokens first, and then deletes the BREAK characters."""
         definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in definition["added_tokens"]:
             token["normalized"] &= token["content"] not in self._tags

@@ -8,7 +8,7 @@ SPARE_TOKENS = 1024  # a cut can change the tokens of the word that it falls in,
 
 
 def deciding_part(text: str, limit: int, tokenize: Callable[[str], Sized], from_end: bool = False) -> str:
-    """A start of `text` that has more than `limit` tokens, of which the first `limit` are those of the whole text.
+    """Return a start of a text that is over `limit` tokens, and whose first `limit` are those of the whole text.
 
     It is all of `text` unless that is several times too long. With `from_end` it is an end, with the last tokens.
     Characters alone would prove nothing: a token may have any length, and a tokenizer may drop white space.

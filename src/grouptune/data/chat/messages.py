@@ -89,6 +89,8 @@ def _read_content(content: Any, name: str) -> str | list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind and (flag := next((key for key, on in LOSS_FLAGS.items() if part.get(key) not in (None, on)), None)):
+            raise InputError(f"{name} has {flag!r} in a part of its content, but only whole messages can be marked")
         if kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         elif kind == "image":

@@ -1,4 +1,4 @@
-"""How a chat template marks reasoning, found from what it writes for stand-in messages."""
+"""Find how a chat template marks reasoning, from what it writes for stand-in messages."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ OPENING_TAG = re.compile(r"(<[\w:-]+>|\[[A-Z_]+\])(\s*)\Z")
 
 
 def find_reasoning_marks(template: ChatTemplate) -> ReasoningMarks | None:
-    """The marks that the template writes around reasoning, opens a prompt with, or strips from earlier turns."""
+    """Return the marks of reasoning that a template writes, opens a prompt with, or strips from earlier turns."""
     settings = [{}, *_switches(template)]
     found = chain(
         (_from_rendering(template, message, kwargs) for message in (ANSWERING, CALLING) for kwargs in settings),
@@ -34,7 +34,7 @@ def find_reasoning_marks(template: ChatTemplate) -> ReasoningMarks | None:
 
 
 def reasoning_switch(template: ChatTemplate, marks: ReasoningMarks) -> str | None:
-    """The template's variable that decides whether its generation prompt closes the reasoning block, if it has one."""
+    """Return the name of the template's variable that turns reasoning on, such as "enable_thinking", if it has one."""
 
     def closes(name: str, value: bool) -> bool:
         return marks.is_closed_by(template.attempt([ASKING], True, {name: value}))
@@ -43,7 +43,7 @@ def reasoning_switch(template: ChatTemplate, marks: ReasoningMarks) -> str | Non
 
 
 def _switches(template: ChatTemplate) -> Iterator[dict[str, Any]]:
-    """Settings that may turn reasoning on. Most of these words are not variables, and setting them does nothing."""
+    """Yield variables that may turn reasoning on. They are guessed from the source, and wrong guesses do nothing."""
     return ({name: True} for name in dict.fromkeys(ABOUT_REASONING.findall(template.source)))
 
 

@@ -1,4 +1,4 @@
-"""Which tokens frame and end turns, found from what a chat template writes around stand-in messages."""
+"""Find the tokens that frame and end turns, from what a chat template writes around stand-in messages."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,7 @@ from grouptune.data.chat.chat_template import (
 
 @dataclass(frozen=True)
 class TurnEnds:
-    """How an assistant's turn ends. A token is "" if the template has none for the purpose."""
+    """The text and the stop tokens with which a chat template ends an assistant's turn. A missing token is empty."""
 
     closing: str = ""  # all that the template writes after the last answer of a chat
     answer: str = ""  # the token at which sampling must stop after an answer
@@ -29,12 +29,12 @@ class TurnEnds:
 
     @property
     def before_stop(self) -> str:
-        """The text between an answer and its stop token, such as "<|END_RESPONSE|>"."""
+        """Return the text between an answer and its stop token, such as "<|END_RESPONSE|>"."""
         return self.closing.partition(self.answer)[0].strip() if self.answer else ""
 
 
 def find_turn_ends(template: ChatTemplate, special: Collection[str]) -> TurnEnds:
-    """`special` holds the texts of the tokens that may end a turn."""
+    """Find how a template ends an answer and a tool call. `special` holds the tokens that could do so."""
     token = any_token_pattern(special)
     exchange = template.attempt([ASKING, ANSWERING])
     closing, call_closing = after(ANSWER, exchange), after(ARGUMENT, template.attempt([ASKING, CALLING]))
@@ -59,14 +59,14 @@ def find_turn_ends(template: ChatTemplate, special: Collection[str]) -> TurnEnds
 
 
 def plain_framing_text(template: ChatTemplate) -> str:
-    """What the template writes around the messages of the system, the user and the assistant."""
+    """Return what a template writes around the messages of the system, the user and the assistant."""
     chats = [[{"role": role, "content": "?"}, ASKING] for role in ("system", "developer")]
     chats += [[ASKING, ANSWERING], [ASKING, ANSWERING, ASKING]]
     return "\n".join(template.attempt(chat, chat[-1] is ASKING) for chat in chats)
 
 
 def other_framing_text(template: ChatTemplate) -> str:
-    """What the template writes around a tool's result, and for images and other media."""
+    """Return what a template writes around a tool's result, and for images and other media."""
     texts = [template.attempt([{"role": "user", "content": [{"type": kind}]}]) for kind in ("image", "video", "audio")]
     # The tags of a call are left out: they are inside a turn, and data sets write them in answers.
     called, returned = template.attempt([ASKING, CALLING]), template.attempt([ASKING, CALLING, RETURNING], True)
@@ -77,4 +77,5 @@ def other_framing_text(template: ChatTemplate) -> str:
 
 
 def any_token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of these tokens, and prefers the longest."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -1,4 +1,4 @@
-"""The tokens between one sampled turn and the next, as the chat template writes them."""
+"""Tokenize what lies between one sampled turn and the next, as the chat template writes them."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ MARK = "qzxTurnEndsHere"
 def turn_separator_ids(
     codec: Codec, turn: Episode, observation: Chat, template_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[int, ...]:
-    """The ids that close `turn` unless it closed itself, give the observation, and open the next assistant turn.
+    """Return the token ids that close a sampled turn, give the observation, and open the next assistant turn.
 
     The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning. If the ids
     overflow the model's context, they may lack their end.
@@ -56,5 +56,5 @@ def turn_separator_ids(
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:
-    """The messages' contents, each followed by a newline, for a model without a chat template."""
+    """Join the texts of messages, a line for each, for a model without a chat template."""
     return "".join(codec.escape(message["content"]) + "\n" for message in messages)

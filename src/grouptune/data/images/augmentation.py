@@ -1,4 +1,4 @@
-"""Random changes to a training picture, and the same change to its boxes."""
+"""Flip, crop and recolour a training picture at random, and move its boxes with it."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 @dataclass(frozen=True)
 class Augmentation:
-    """One change of a picture. The picture keeps its size, and so its number of tokens."""
+    """One random crop, flip and change of colour. The picture keeps its size, and so its number of tokens."""
 
     size: Size
     window: Box  # the part that is enlarged to the whole size
@@ -24,7 +24,7 @@ class Augmentation:
 
     @classmethod
     def draw(cls, kinds: Collection[str], size: Size, boxes: Sequence[Box], rng: np.random.Generator) -> "Augmentation":
-        """A random change of these kinds, from `images.augment`, that leaves all of `boxes` in the picture."""
+        """Draw a random change of the kinds in `images.augment` that leaves every box inside the picture."""
         window = _crop_window(size, boxes, rng) if "crop" in kinds else (0, 0, *size)
         across, down = (kind in kinds and rng.random() < 0.5 for kind in ("horizontal_flip", "vertical_flip"))
         factors = rng.uniform(1 - COLOR_CHANGE, 1 + COLOR_CHANGE, len(ENHANCERS)).tolist() if "color" in kinds else ()
@@ -32,11 +32,11 @@ class Augmentation:
 
     @property
     def can_recur(self) -> bool:
-        """True if it is one of a few possible changes, so that a later step may show the same pixels."""
+        """Return True if the change is only a flip, so that a later step may show the very same pixels."""
         return self.window == (0, 0, *self.size) and not self.color_factors
 
     def picture(self, load: Callable[[], Image.Image]) -> Image.Image:
-        """The picture that `load` gives, changed."""
+        """Load a picture and apply this change to it."""
         photo = load().resize(self.size, Image.Resampling.BILINEAR, self.window)
         if self.flips[0]:
             photo = photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -47,7 +47,7 @@ class Augmentation:
         return photo
 
     def box(self, box: Box) -> Box:
-        """Where a box of the original lies in the changed picture."""
+        """Return where a box of the original picture lies in the changed one."""
         (width, height), (left, top, right, bottom) = self.size, self.window
         across, down = width / (right - left), height / (bottom - top)
         x1, x2 = (min(max((x - left) * across, 0), width) for x in box[0::2])
@@ -60,7 +60,7 @@ class Augmentation:
 
 
 def _crop_window(size: Size, boxes: Sequence[Box], rng: np.random.Generator) -> Box:
-    """A random window with the picture's own proportions, that holds every box whole."""
+    """Draw a random crop that has the picture's own proportions and holds every box whole."""
     corners = np.reshape([rescale(box, size, (1, 1)) for box in boxes], (-1, 2))
     low, high = corners.min(0, initial=1.0), corners.max(0, initial=0.0)
     side = rng.uniform(max(SMALLEST_CROP, *(high - low)), 1)

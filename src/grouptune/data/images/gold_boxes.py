@@ -1,4 +1,4 @@
-"""A cell of a row -> its gold boxes, checked against the image."""
+"""Read a row's gold boxes and check them against its image, or write them in the model's coordinates."""
 
 import json
 import math
@@ -13,17 +13,18 @@ OVERHANG = 1.0  # pixels; published boxes are rounded
 
 
 def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
+    """Return the boxes in a cell as corners in pixels. Raise InputError for one that does not fit the image."""
     return tuple(_box(values, box_format, size) for values in _parse_cell(cell)[0])
 
 
 def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
-    """`boxes` as the JSON that the model should write: a list of boxes, or one bare box if `cell` holds one."""
+    """Return the JSON that the model should write for these boxes: a list, or one bare box if the cell has one."""
     written = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
     return json.dumps(written[0] if _parse_cell(cell)[1] else written)
 
 
 def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
-    """A copy of `cell` in the same form, that holds `boxes` in place of its own."""
+    """Return a copy of a cell in which other boxes take the place of its own, written in the same form."""
     if isinstance(cell, Mapping):
         return {**cell, "bbox": with_boxes(cell["bbox"], boxes, box_format)}
     is_bare = _parse_cell(cell)[1]
@@ -36,7 +37,7 @@ def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
 
 
 def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
-    """The cell's boxes as a list, and whether the cell held one bare box."""
+    """Return a cell's boxes as a list, and whether the cell held just one bare box."""
     if isinstance(cell, str):  # as a CSV file has it
         try:
             cell = json.loads(cell.replace("(", "[").replace(")", "]"))

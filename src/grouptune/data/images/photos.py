@@ -1,4 +1,4 @@
-"""A cell of a row -> a picture as a viewer shows it: upright, and in RGB."""
+"""Open a row's picture as a viewer shows it: upright, and in RGB."""
 
 import io
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  #
 
 
 def open_photo(cell: Any, folder: Path) -> Image.Image:
-    """An upright RGB image from a path relative to `folder`, a PIL image, or the bytes and path of `datasets`."""
+    """Return an upright RGB image from a path relative to `folder`, a PIL image, or an image cell of `datasets`."""
     if isinstance(cell, Mapping):
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, str) and cell.startswith(("http://", "https://")):

@@ -1,4 +1,4 @@
-"""A row's images -> their placeholder tokens."""
+"""Turn a row's images into the placeholder tokens that stand for them in a prompt."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -23,6 +23,8 @@ LARGE_IMAGE = (1024, 1024)
 
 
 class ImageCodec:
+    """Finds how many tokens a model's processor gives each image, and puts them into a prompt's text and ids."""
+
     def __init__(self, processor: ProcessorMixin, placeholder: int, family: str, grid: int | None) -> None:
         self.processor = processor
         self.mark: str = processor.image_token  # what the chat template writes for an image
@@ -31,11 +33,11 @@ class ImageCodec:
         self._shape = lru_cache(REMEMBERED_SIZES)(self._find_shape)
 
     def read(self, cell: Any, folder: Path, row: int) -> Image:
-        """An `Image` for a cell. The whole file is decoded, which finds any damage, but the pixels are not kept."""
+        """Describe the picture in a cell. It is decoded whole, which finds any damage, but its pixels are not kept."""
         return self._describe(partial(open_photo, cell, folder), row)
 
     def augmented(self, image: Image, change: Augmentation) -> Image:
-        """The changed picture. Its digest is that of its own pixels, so no cache mistakes it for the original."""
+        """Describe an augmented picture by its own pixels, so that no cache mistakes it for the original."""
         changed = self._describe(partial(change.picture, image.load), image.row)
         return replace(changed, can_recur=image.can_recur and change.can_recur)
 
@@ -53,10 +55,11 @@ class ImageCodec:
         return Image(content.hexdigest(), photo.size, frame, text, length, patches, row, load)
 
     def sample_text(self) -> str:
-        """The text that stands for a large image, which has the tokens that the processor puts around tiles."""
+        """Return the placeholder text of a large image, which shows the tokens that the processor puts around tiles."""
         return self._shape(LARGE_IMAGE)[0]
 
     def expand(self, rendered: str, images: Sequence[Image]) -> str:
+        """Replace each image's single mark in a rendered chat with all of its placeholders."""
         *before, rest = rendered.split(self.mark)
         if len(before) != len(images):
             raise InputError(f"there are {len(images)} images, and the chat template makes room for {len(before)}")
@@ -72,7 +75,7 @@ class ImageCodec:
         return tuple(next(tokens) if token == self._placeholder else token for token in ids)
 
     def _find_shape(self, size: Size) -> tuple[str, int, tuple[int, ...] | None]:
-        """The placeholder text, token count and patch grid of an image of this size.
+        """Return the placeholder text, token count and patch grid of an image of this size.
 
         They depend on the size alone, so the real pixels are processed only when the vision tower runs.
         """

@@ -364,6 +364,13 @@ def with_chats_split(table: Table, settings: DataSettings) -> Table:
     return replace(table, decode=split)
 
 
+def first_plain_text(table: Table, settings: DataSettings, kind: RowKind) -> str | None:
+    """Return the text that a table's first row starts with if no chat template is applied to it, or else None."""
+    example = Layout(table, settings, kind).example_at(0)
+    text = next(iter(example.answers.values()), None) if example.prompt is None else example.prompt
+    return text if isinstance(text, str) else None
+
+
 def shared_start(answers: Sequence[Sequence[Any]]) -> int:
     """Count the characters, tokens or messages that all the answers start with, leaving each at least one more."""
     shortest = min(map(len, answers)) - 1

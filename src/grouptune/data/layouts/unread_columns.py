@@ -53,9 +53,11 @@ def check_unread_columns(table: Table, request: DataRequest) -> None:
     suspects = _suspects(columns, request, first) + [
         column for column in columns if lacks_prompt and not METADATA.search(folded(str(column)))
     ]
-    # A chat may have a system message of its own in any row, so that column is looked at even if this row reads it.
-    suspects = [column for column in suspects if column not in first.columns or column in names.SYSTEM]
-    for index in table.indices("checking the columns") if suspects and not first.tokenized else ():
+    suspects = [column for column in dict.fromkeys(suspects) if column not in first.answers]
+    is_prompt_alone = len(suspects) == 1 and suspects[0] in first.columns & {"prompt", *names.CHATS, *names.QUESTIONS}
+    if not suspects or is_prompt_alone or first.tokenized:
+        return
+    for index in table.indices("checking the columns"):
         row, example = table[index], layout.example_at(index)
         for column in [column for column in suspects if column not in example.columns]:
             if not _is_lost(column, row, example, needs_prose=lacks_prompt):

@@ -1,4 +1,4 @@
-"""Takes out the nulls that Arrow adds to give all the objects of a column the same keys."""
+"""Remove the nulls that Arrow adds to give all the objects of a column the same keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ class SparseObject(dict[str, Any]):
 
 
 def without_added_nulls(record: Any, features: Mapping[str, Any]) -> Any:
-    """The record without the added nulls inside its cells. `features` gives the columns' types, where known."""
+    """Return a record without the nulls that Arrow added to its cells. `features` has the columns' types."""
     if not isinstance(record, Mapping):
         return record
     return {column: _as_written(cell, features.get(column)) for column, cell in record.items()}

@@ -1,4 +1,4 @@
-"""Match the column names that a recipe asks for with those that people type."""
+"""Match the names of columns and splits that a recipe asks for with those that people type."""
 
 import re
 import unicodedata
@@ -10,6 +10,9 @@ from typing import Any
 
 USUAL_NAMES = ("prompt", "completion", "messages", "text", "label")
 LONGEST_NAME = 200
+DEFAULT_SPLITS = ("train", "test")
+TRAINING_NAMES = {"train", "training"}
+HELD_OUT_NAMES = {"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation", "holdout"}
 GOLD_NAMES, VERL_GOLD = ("answer", "label"), "reward_model.ground_truth"
 
 
@@ -48,3 +51,17 @@ def _sources(names: tuple[Any, ...], wanted: tuple[str, ...]) -> tuple[dict[str,
     paths = {name: (VERL_GOLD if name in GOLD_NAMES else name).split(".") for name, own in fits.items() if not own}
     renames = {name: own[0] for name, own in fits.items() if len(own) == 1}
     return renames, {name: path for name, path in paths.items() if path[0] in names}
+
+
+def names_a_split(name: str) -> bool:
+    """Return True if the name of a sheet or a key says that it holds training or held-out rows."""
+    return bool(_words(name) & (TRAINING_NAMES | HELD_OUT_NAMES))
+
+
+def may_stand_in(name: str, split: str) -> bool:
+    """Return True if a sheet or key may replace a missing default split, because it is not named for the other one."""
+    return split in DEFAULT_SPLITS and not _words(name) & (HELD_OUT_NAMES if split == "train" else TRAINING_NAMES)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.casefold()))

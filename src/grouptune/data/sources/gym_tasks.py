@@ -1,4 +1,4 @@
-"""A task of reasoning-gym, as a function from a seed to a row."""
+"""Generate rows with the tasks of reasoning-gym."""
 
 import dataclasses
 import importlib.util
@@ -20,7 +20,7 @@ HASH_DEPENDENT_TASKS = ("isomorphic_strings", "polynomial_multiplication", "rans
 
 
 def gym_task(task: str, options: Mapping[str, Any]) -> Callable[[int], Row]:
-    """`options` are fields of the task's config. A row is the task's entry, with the columns `task` and `options`."""
+    """Return a function that makes a reasoning-gym task's row from a seed. `options` go into the task's config."""
     if importlib.util.find_spec("reasoning_gym") is None:
         raise InputError(f"the task {task!r} needs reasoning-gym: install grouptune with the extra 'reasoning-gym'")
     from reasoning_gym.factory import DATASETS, create_dataset

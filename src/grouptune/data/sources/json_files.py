@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
-from grouptune.data.sources.column_names import count_wanted, folded
-from grouptune.data.sources.splits import may_stand_in, names_a_split
+from grouptune.data.sources.column_names import count_wanted, folded, may_stand_in, names_a_split
 from grouptune.data.sources.table import TOO_DEEP, Table, describe_json_error
 from grouptune.data.sources.text_files import BYTE_ORDER_MARK, format_suffix, open_text, read_lines, table_of_lines
 

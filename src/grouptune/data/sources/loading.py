@@ -13,6 +13,7 @@ import numpy as np
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.data.layouts.columns import PAIR, RANKED
+from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.template import template_fields
 from grouptune.data.layouts.unread_columns import check_unread_columns, without_bad_answers
 from grouptune.data.settings import DataRequest
@@ -107,6 +108,8 @@ def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     if not table.columns:
         return table
     table = without_bad_answers(table, request).sample(count, request.data.balance)
+    if request.kind == "prompts" and "completion" in request.reward_columns:  # the gold is a chat's last answer
+        table = with_chats_split(table, request.data)
     _check_cells(table, request)
     check_unread_columns(table, request)
     return table

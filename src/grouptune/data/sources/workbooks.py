@@ -12,9 +12,8 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from grouptune.core.errors import InputError
-from grouptune.data.sources.column_names import count_wanted, folded
+from grouptune.data.sources.column_names import DEFAULT_SPLITS, count_wanted, folded, may_stand_in
 from grouptune.data.sources.grids import GridRow, find_header, grid_table, head_of
-from grouptune.data.sources.splits import DEFAULT_SPLITS, may_stand_in
 from grouptune.data.sources.table import Table
 
 
