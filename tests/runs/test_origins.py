@@ -229,7 +229,10 @@ def test_held_out_rows_that_an_earlier_stage_trained_on_are_counted(project, cap
     caplog.clear()
     grouptune.train(project, "model.name=sft", *other, "data.train=validation.jsonl")
     assert caplog.text.count("2 of the 3 held-out rows") == 1
-    assert warnings(*other, model="run/checkpoint-2") == [("1 of the 3", "run"), ("2 of the 3", "sft")]
+    assert warnings(*other, "data.eval_trained_rows=true", model="run/checkpoint-2") == [
+        ("1 of the 3", "run"),
+        ("2 of the 3", "sft"),
+    ]
 
 
 @pytest.mark.slow

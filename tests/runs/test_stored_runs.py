@@ -3,10 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
 import grouptune
+from grouptune.commands import app
+from grouptune.training.recipes import open_recipe
 
 STORED = Path(__file__).parents[1] / "stored"
 RECIPES = sorted(STORED.glob("format-*/*.toml"))
@@ -23,3 +27,43 @@ def test_a_stored_run_resumes_with_the_numbers_of_an_unbroken_one(recipe, source
     for name, expected in json.loads((project / "unbroken.json").read_text())[recipe.stem].items():
         tolerance = {"rel": 1e-2} if name == "weight_change" else {"rel": 1e-4, "abs": 2e-6}
         assert [row[name] for row in steps] == pytest.approx(expected, **tolerance), name
+
+
+@pytest.fixture
+def release(tmp_path):
+    return shutil.copytree(STORED / "format-1", tmp_path / "project")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc"}
+
+
+def test_opening_a_run_of_format_1_changes_no_file(release, tmp_path):
+    before, run = contents(release), release / "runs" / "sft-csv"
+    assert CliRunner().invoke(app, ["doctor", str(run), "--html", tmp_path / "report.html"]).exit_code == 0
+    grouptune.export(run, tmp_path / "plain")
+    assert grouptune.evaluate(run)["eval_loss"] == pytest.approx(5.52, abs=0.01)
+    assert contents(release) == before
+
+
+def test_a_run_of_format_1_that_dies_before_its_first_new_checkpoint_still_resumes(release):
+    with mock.patch("grouptune.runs.checkpoints.to_json", side_effect=SystemExit), pytest.raises(SystemExit):
+        grouptune.train(release / "rloo.toml")
+    assert json.loads((release / "runs/rloo/recipe.json").read_text())["format_version"] == 2
+    assert [path.name for path in release.glob("runs/rloo/checkpoint-*")] == ["checkpoint-3"]
+    steps = [row for row in grouptune.train(release / "rloo.toml").log_history if "grad_norm" in row]
+    expected = json.loads((release / "unbroken.json").read_text())["rloo"]
+    for name in ("learning_rate", "grad_norm"):
+        assert [row[name] for row in steps] == pytest.approx(expected[name], rel=1e-4)
+
+
+def test_a_prompt_that_format_1_rewrote_is_never_used_and_its_recipe_file_mends_it(release, tmp_path):
+    file, run = release / "runs/sft-csv/recipe.json", release / "runs/sft-csv"
+    file.write_text(file.read_text().replace("?q={text}", "?q=***"))
+    for use in (grouptune.train, grouptune.evaluate, lambda run: grouptune.export(run, tmp_path / "plain")):
+        with pytest.raises(grouptune.InputError, match=r"data\.prompt"):
+            use(run)
+    with pytest.raises(grouptune.InputError, match=r"data\.prompt was"):
+        grouptune.train(release / "sft-csv.toml", "data.prompt=POST /items?q={text}")
+    grouptune.train(release / "sft-csv.toml")
+    assert open_recipe(run).data.prompt == "GET /items?q={text}"

@@ -56,6 +56,19 @@ class TrainerState:
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{folder / STATE_FILE} is damaged: {first_line(error)}") from None
 
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """Read the state that is saved in `folder`, or return None if it is missing or damaged."""
+        try:
+            return cls.read(folder)
+        except InputError:
+            return None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the log has the summary row with which training ends, at the present step."""
+        return any("train_runtime" in row and row.get("step") == self.global_step for row in self.log_history)
+
     def continuing(self, saved: Self) -> Self:
         """Return the progress and log of `saved`, with this state's run length, batch size and intervals."""
         return replace(saved, **{name: getattr(self, name) for name in PLAN})

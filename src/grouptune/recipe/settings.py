@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, create_model, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, create_model, field_validator, model_validator
 
 from grouptune.core.errors import suggestion
 from grouptune.core.fields import (
@@ -120,6 +120,13 @@ class Recipe(Section):
         """The most tokens that the policy may generate in one episode."""
         environment, in_a_turn = self.environment, self.sampling.max_tokens
         return min(environment.max_tokens or 2**63, environment.max_turns * in_a_turn) if environment else in_a_turn
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _check_one_data_table(cls, data: Any) -> Any:
+        if isinstance(data, list) and len(data) > 1 and isinstance(data[0], dict):
+            raise ValueError("[[data]] appears more than once. Write one [data], and list all the files in data.train")
+        return data
 
     @model_validator(mode="after")
     def _check_data_source(self) -> Self:

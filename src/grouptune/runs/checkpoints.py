@@ -75,12 +75,12 @@ def open_checkpoint(folder: Path, watched: str = "*") -> Checkpoint | None:
     """Return the checkpoint in `folder`, or warn and return None if a file that matches `watched` is damaged."""
     try:
         stored = json.loads((folder / ENGINE_FILE).read_bytes())
-        state = _read_state(folder)
-        manifest = upgraded("manifest", stored, folder) if state else {}
-        if not (problem := _find_damage(folder, manifest, watched) if state else f"{STATE_FILE} cannot be read"):
-            assert state is not None
-            facts = ("token_budget", "start_digest", "stopped_by", "keeps_best", "supersedes")
-            return Checkpoint(folder, state.global_step, **{name: manifest[name] for name in facts})
+        problem: str | None = f"{STATE_FILE} cannot be read"
+        if state := TrainerState.find(folder):
+            manifest = upgraded("manifest", stored, folder)
+            if not (problem := _find_damage(folder, manifest, watched)):
+                facts = ("token_budget", "start_digest", "stopped_by", "keeps_best", "supersedes")
+                return Checkpoint(folder, state.global_step, **{name: manifest[name] for name in facts})
     except InputError:  # a newer format, which is no damage
         raise
     except FileNotFoundError as error:
@@ -89,13 +89,6 @@ def open_checkpoint(folder: Path, watched: str = "*") -> Checkpoint | None:
         problem = f"{ENGINE_FILE} cannot be read"
     log.warning(f"{folder} is damaged ({problem}), so it is passed over.")
     return None
-
-
-def _read_state(folder: Path) -> TrainerState | None:
-    try:
-        return TrainerState.read(folder)
-    except InputError:
-        return None
 
 
 def _find_damage(folder: Path, manifest: dict[str, Any], watched: str) -> str | None:
@@ -130,8 +123,8 @@ def newest_model(run: Path) -> str | None:
         return str(final.path) if final else None
     if any(checksum(file) not in last.supersedes for file in run.glob(WEIGHT_FILES)):
         return str(run)
-    state = _read_state(run) if last.keeps_best else None
-    if state and state.best_global_step is not None and "train_runtime" in state.log_history[-1:].pop():
+    state = TrainerState.find(run) if last.keeps_best else None
+    if state and state.best_global_step is not None and state.has_ended:
         best = checkpoint_path(run, state.best_global_step)
         return str(best if best.is_dir() and open_checkpoint(best) else last.path)
     return str(last.path)

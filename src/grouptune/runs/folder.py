@@ -15,7 +15,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import is_address
 from grouptune.core.files import PARTIAL
 from grouptune.core.fingerprints import Fingerprint, Fingerprinter
-from grouptune.core.redaction import HIDDEN
+from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE, TrainerState
 from grouptune.core.tables import dotted_keys, map_texts, texts_in
 from grouptune.runs.checkpoints import FINAL_FOLDER
@@ -84,6 +84,7 @@ class RunFolder:
     def __init__(self, wanted: SavedRun, fingerprinter: Fingerprinter) -> None:
         self.path, self.final = wanted.path, wanted.path / FINAL_FOLDER
         self._wanted, self._settings, self._fingerprinter = wanted, dotted_keys(wanted.recipe), fingerprinter
+        self._warned: set[str] = set()
 
     def check(self, digests: dict[str, str]) -> None:
         """Raise InputError unless the folder is new, or holds a run of this recipe on the same models and rows."""
@@ -101,7 +102,10 @@ class RunFolder:
         saved, origins = SavedRun.read(self.path), find_origins(self._settings, self._fingerprinter)
         if has_progress(self.path) and (changes := self._changed_keys(saved, origins)):
             raise self._mismatch("; ".join(changes))
-        self._require_same_models(origins)
+        for change in map(str, find_changes(self._require_same_models(origins), origins)):
+            if change not in self._warned:
+                self._warned.add(change)
+                log.warning(f"{self.path}: {change}. The steps so far were taken with the old one.")
 
     def check_data(self, digests: dict[str, str]) -> None:
         """Raise InputError if the run in the folder has trained on other rows or images than those of `digests`."""
@@ -119,8 +123,6 @@ class RunFolder:
         """
         origins = find_origins(self._settings, self._fingerprinter)
         recorded = self._require_same_models(origins)
-        for change in find_changes(recorded, origins):
-            log.warning(f"{self.path}: {change}. The steps so far were taken with the old one.")
         for origin in origins:
             keep_model(origin.name, origin.fingerprint)
         if self.final.is_dir() and (kept := keep_model(self.final, self._fingerprinter.model(str(self.final), None))):
@@ -138,10 +140,8 @@ class RunFolder:
 
     def has_finished(self) -> bool:
         """Return whether the run's log shows that it took all its steps, even if its models have been moved away."""
-        state = TrainerState.read(self.path) if (self.path / STATE_FILE).is_file() else None
-        if state is None or state.global_step != state.max_steps:
-            return False
-        return any("train_runtime" in row for row in state.log_history)  # which follows the last checkpoint
+        state = TrainerState.find(self.path)
+        return state is not None and state.global_step == state.max_steps and state.has_ended
 
     def picks_another_model(self) -> bool:
         """Return whether the run's final model was chosen by another `run.keep_best` than the recipe's."""
@@ -172,7 +172,7 @@ class RunFolder:
                 is_alike = bool(re.fullmatch(".*".join(map(re.escape, before.split(HIDDEN))), text, re.DOTALL))
             else:
                 is_alike = _relative(before, saved.recipe["output_dir"]) == _relative(text, self.path)
-            return before if is_alike else text
+            return before if is_alike or before == redacted(text) else text
 
         return bool(map_texts(as_stored, self._settings.get(key), key) == old)
 

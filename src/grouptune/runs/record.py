@@ -115,7 +115,12 @@ class SavedRun:
         """
         stored = dict(texts_in(self.recipe))
         for key, text in texts_in(values):
-            if key in self.hidden and text == stored.get(key) and (key.startswith(TEXT_KEYS) or not texts_only):
+            is_hidden = key in self.hidden and text == stored.get(key)
+            if is_hidden and key.startswith(TEXT_KEYS):
+                raise InputError(
+                    f"{self.path / RECIPE_FILE} has {HIDDEN} in place of a part of {key}. Write the true text there."
+                )
+            if is_hidden and not texts_only:
                 raise InputError(f"{self.path} does not hold the secret in {key}. Give it again: {key}=...")
             if PYTHON_OBJECT.fullmatch(text) and not key.startswith(TEXT_KEYS) and not texts_only:
                 raise InputError(

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grouptune.core.errors import InputError
 from grouptune.core.files import checksum
 from grouptune.core.redaction import HIDDEN, without_secrets
 from grouptune.core.state import TrainerState
@@ -76,21 +75,16 @@ def _ignored_keys(recipe: Json, usual: Json, run: Path) -> list[str]:
     idle = [f"objective.{key}" for key in usual["objective"] if key != "router_aux_loss_coef"] + ["data.cut_prompts"]
     values, defaults = dotted_keys(recipe), dotted_keys(usual)
     keys = [key for key in idle if values[key] != defaults[key]]
-    logged = _logged_names(run) if recipe["rewards"] else set()
+    state = TrainerState.find(run) if recipe["rewards"] else None
+    logged = {name for row in state.log_history for name in row} if state else set()
     return keys + ["rewards"] * ("eval_loss" in logged and "eval_reward" not in logged)
-
-
-def _logged_names(run: Path) -> set[str]:
-    with suppress(InputError):
-        return {name for row in TrainerState.read(run).log_history for name in row}
-    return set()
 
 
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
     """Add to an engine.json what decides whether a script's checkpoint or its saved model is exported."""
     run, best = folder.parent, TrainerState.read(folder).best_global_step
     saved_by_script = list(run.glob("*model*.safetensors"))
-    if saved_by_script and "train_runtime" in _logged_names(run):
+    if saved_by_script and (state := TrainerState.find(run)) and state.has_ended:
         # The script saved its model at the end, unless that is the same as a checkpoint other than the best.
         others = set(run.glob("**/checkpoint-*/engine.json")) - {run / f"checkpoint-{best}" / "engine.json"}
         supersedes = [digest for file in others for digest in _checksums_in(file)]
