@@ -3,7 +3,7 @@
 import numpy as np
 from diagnosed import in_rows, severity
 
-from grouptune.methods.baselines import compare
+from grouptune.methods.baselines.pairs import compare
 
 
 def verdict(seed, rows, labels, share_known):

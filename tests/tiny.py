@@ -18,9 +18,9 @@ from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.scorers import TreeScorer
 from grouptune.engine.startup.assembly import padded_path, tree_path
 from grouptune.engine.startup.probe import probe
+from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.grpo.batch import GrpoBatch
 from grouptune.methods.grpo.settings import ObjectiveSettings
-from grouptune.methods.protocol import Stopwatch
 from grouptune.models.head import Head
 from grouptune.models.policy import Policy, transformer_blocks
 from grouptune.models.vision.inputs import Vision

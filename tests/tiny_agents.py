@@ -7,7 +7,7 @@ from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Completion
 from grouptune.engine.startup.starting import load_engine
-from grouptune.methods.protocol import Stopwatch
+from grouptune.engine.stopwatch import Stopwatch
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
 

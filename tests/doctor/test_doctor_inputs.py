@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import grouptune
 import grouptune.trl
 from grouptune.core.baselines import Comparison
-from grouptune.methods.baselines import paired_rows
-from grouptune.methods.grpo.baselines import MAX_ROWS
+from grouptune.methods.baselines.pairs import paired_rows
+from grouptune.methods.baselines.rewards import MAX_ROWS
 
 CODE = "ignores_input"
 slow = pytest.mark.slow

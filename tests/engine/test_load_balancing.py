@@ -13,7 +13,7 @@ from grouptune.core.errors import InputError
 from grouptune.engine.sampling.generate import Batching
 from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.load_balancing import choose_balancing
-from grouptune.methods.protocol import Stopwatch
+from grouptune.engine.stopwatch import Stopwatch
 from grouptune.models.lora.adapters import add_adapter
 from tests.trl.test_against_trl import COMMON, Gradients, compare_grpo, sft_rows
 

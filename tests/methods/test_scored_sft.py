@@ -44,11 +44,9 @@ def test_a_chat_is_answered_without_its_last_answer(tmp_path, model_folder):
     assert seen[0] == (chat[:3], "3")
 
 
-def test_rewards_that_cannot_score_are_named_and_the_loss_is_still_measured(project):
-    result = run("eval", project.with_stem("sft"), 'rewards=[{use="label", column="emotion"}]')
-    assert "only their loss is measured" in result.stderr
-    assert "no column 'emotion'" in result.stderr
-    assert "loss" in result.stdout
+def test_rewards_that_cannot_score_the_held_out_rows_are_refused(project):
+    with pytest.raises(grouptune.InputError, match="no column 'emotion'"):
+        grouptune.evaluate(project.with_stem("sft"), 'rewards=[{use="label", column="emotion"}]')
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ import grouptune.trl
 import grouptune.trl.rewards
 from grouptune import InputError
 from grouptune.backends.choice import choose_device
-from grouptune.recipe.extras import Extras
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.options import HONOURED, NOTICED, REFUSED
 from grouptune.trl.sharding import Fsdp
@@ -63,7 +62,6 @@ def test_every_honoured_option_is_read():
     arguments = {
         key for name in grouptune.trl.__all__ if "Trainer" in name for key in defaults(getattr(grouptune.trl, name))
     }
-    arguments |= Extras.model_fields.keys()  # these are taken from the config by name
     unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self|config)\.{name}\b|"{name}"', code)]
     always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
     assert set(unread) - always_so - for_scripts <= {

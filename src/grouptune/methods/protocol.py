@@ -1,36 +1,56 @@
-"""What the loop asks of a training method, and what it offers one. It knows nothing else about the task."""
+"""The base classes of training methods, with the one evaluation loop that all of them use."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import GroupRewards, SavedGroup
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
-from grouptune.engine.scoring.batch import LossBatch
-from grouptune.engine.scoring.batch import MicroBatch as MicroBatch
-from grouptune.engine.scoring.batch import Record as Record
-from grouptune.engine.stopwatch import Stopwatch as Stopwatch
+from grouptune.engine.parallel.workers import Workers
+from grouptune.engine.scoring.batch import LossBatch, MicroBatch, Record
+from grouptune.engine.scoring.scorers import TokenScores
+from grouptune.engine.stopwatch import Stopwatch
+from grouptune.methods.baselines.rewards import reward_baselines
+from grouptune.rollouts.groups import Rollout, joined
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
 
-IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
+EVAL_ROWS_AT_ONCE = 256
 
-T = TypeVar("T")
-Engine = TokenEngine
+E = TypeVar("E", bound=Examples)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(LossBatch):
-    """The episodes of one optimizer step with their loss, and what the loop logs of collecting them."""
+    """The episodes of one optimizer step with their loss, and what the loop logs about collecting them.
 
+    The "loss" that `loss` returns has a term for each trained token or for each row, and the terms add up to a mean.
+    """
+
+    row_metrics: ClassVar[Sequence[str]] = ()  # recorded once for each row. Evaluation gives their standard errors
+    row_ids: Sequence[int] = ()  # the row of each episode, counted from 0, if a row can have several
     metrics: Metrics = field(default_factory=dict)
     samples: Sequence[SavedGroup] = ()
     rewards_by_row: Sequence[GroupRewards] = ()  # of every group drawn for it, also those that resampling replaced
 
-    def prepared(self, engine: TokenEngine, latest: Metrics) -> "Batch":
-        """Return the batch with whatever its loss needs from the present weights. `latest` has the last metrics."""
+    def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
+        """Return the batch with whatever its update needs from the present weights. `latest` has the last metrics."""
         return self
+
+    def scored_whole(self, engine: TokenEngine) -> MicroBatch:
+        """Score all unmasked episodes without gradients, and return them as if they were one micro-batch."""
+        places = self.unmasked()
+        group_ids, owners = ([own[place] for place in places if own] for own in (self.group_ids, self.sampled_by))
+        scored = engine.logprobs([self.episodes[n] for n in places], self.read, group_ids=group_ids, owners=owners)
+        return MicroBatch(places, TokenScores.joined(scored), None, is_on_policy=False)
 
     def saved(self) -> dict[str, Any]:
         """Return what a checkpoint must hold beside the episodes, as JSON values. `Method.restore` reads it."""
@@ -39,48 +59,115 @@ class Batch(LossBatch):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of evaluating a model on held-out rows."""
+
     metrics: Metrics
     rows: int
     samples: Sequence[SavedGroup] = ()
 
 
-class Ranks(Protocol):
-    """The workers of a run, as far as a method needs them. `distributed.workers` explains each member."""
+@dataclass(frozen=True, kw_only=True)
+class Setup(Generic[E]):
+    """What every method is made with, beside its own table of keys: its rows, and a few facts about the run."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def count(self) -> int: ...
-
-    def run_on_all(self, work: Callable[[], T]) -> list[T]: ...
-
-    def assign_ranks(self, costs: Sequence[int]) -> list[int]: ...
+    train: E | None  # None when a model is only evaluated
+    held_out: E | None
+    rollouts: Rollouts | None  # if the method samples, or if rewards score its answers to held-out rows
+    workers: Workers
+    rows_per_step: int
+    rows_recur: bool  # a training row can be drawn again later in the run
+    max_length: int | None  # of an episode: the recipe's limit or the model's context
+    pack_length: int | None  # rows are packed into steps in groups of up to this many tokens
+    temperature: float
+    tokenizer_size: int  # the head may have spare rows beyond this
+    diagnostics: bool
+    baselines: bool  # the last evaluation compares the model with baselines that ignore the input
 
 
 class Evaluator(Protocol):
+    """Anything that the training loop can ask for held-out metrics."""
+
     def evaluate(self, engine: TokenEngine, state: TrainerState, most: int | None = None) -> Evaluation:
-        """On the held-out rows, or on the first `most` of them."""
+        """Evaluate the model on the held-out rows, or on the first `most` of them."""
 
 
-class Method(Evaluator, Protocol):
-    rows: Sequence[int]  # the training rows that can be used
-    longest_episode: int  # in tokens
-    vocabulary: int | None  # how many ids the policy may choose from, if not all of its head's
-    updates: int  # optimizer steps for each call of `collect`
-    uses_sampler: bool
-    uses_reference: bool
+class Method(ABC, Generic[E]):
+    """A training method turns rows into batches with a loss. The loop knows nothing else about the task.
 
+    A subclass is made with a `Setup` and its table of keys. It gives `collect` for training and `_held_out_batch` for
+    evaluation, and sets the attributes below where its needs differ.
+    """
+
+    rows: Sequence[int] = ()  # the training rows that can be used
+    longest_episode = 0  # in tokens
+    vocabulary: int | None = None  # how many ids the policy may choose from, if not all of its head's
+    updates = 1  # optimizer steps for each call of `collect`
+    uses_reference = False  # the engine must keep the starting weights
+
+    def __init__(self, setup: Setup[E]) -> None:
+        self.setup, self.uses_sampler = setup, setup.rollouts is not None
+
+    @abstractmethod
     def collect(
         self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
-        """The batches of the next `updates` steps. `draws` gives their rows first, and spare ones after."""
+        """Return the batches of the next `updates` steps. `draws` gives their rows first, and spare rows after that."""
+
+    @abstractmethod
+    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
+        """Return a batch whose loss measures these held-out rows, or None. `rollout` has any answers to them."""
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
-        """A batch that was collected before a checkpoint, and is used after it."""
+        """Rebuild a batch that was collected before a checkpoint and is still to be used. It needs `updates` > 1."""
+        raise NotImplementedError
 
-    def late_in_training(self) -> "Method | None":
-        """A stand-in whose steps cost what this one's will late in a run, if that differs. `check` times it."""
+    def late_in_training(self) -> Self | None:
+        """Return a copy of the method whose steps cost what they will late in a run, or None if that is the same."""
+        return None
+
+    def evaluate(self, engine: TokenEngine, state: TrainerState, most: int | None = None) -> Evaluation:
+        """Measure the loss and any rewards on the held-out rows, or on the first `most`, a part at a time."""
+        setup, rollouts = self.setup, self.setup.rollouts
+        assert setup.held_out is not None
+        rows = range(len(setup.held_out.table))[:most]
+        at_once = setup.workers.count * IMAGE_ROWS_AT_ONCE if setup.held_out.has_images else self._rows_at_once()
+        records, answered, last = list[Record](), list[Rollout](), None
+        for part in (rows[start : start + at_once] for start in rows[::at_once]):
+            rollout = rollouts.evaluate(engine, part, state) if rollouts else None
+            if batch := self._held_out_batch(engine, part, rollout):
+                records.append(_held_out_record(engine, last := batch))
+            if rollout:
+                answered.append(rollout.without_pictures())
+        rollout = joined(answered) if answered else None
+        metrics = self._answer_metrics(rollout) if rollout else {}
+        metrics |= _held_out_metrics(last, list(filter(None, records))) if last else {}
+        if setup.baselines and 0 < state.max_steps <= state.global_step:
+            metrics |= self._baselines(engine, state, rollout)
+        return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups] if rollout else ())
+
+    def _rows_at_once(self) -> int:
+        """Return how many held-out rows without images are evaluated together."""
+        rollouts = self.setup.rollouts
+        return rollouts.held_out_rows_at_once if rollouts else self.setup.workers.count * EVAL_ROWS_AT_ONCE
+
+    def _answer_metrics(self, rollout: Rollout) -> Metrics:
+        """Summarise the model's answers to the held-out rows, and their rewards."""
+        assert self.setup.rollouts is not None
+        return self.setup.rollouts.metrics(rollout, is_held_out=True)
+
+    def _baselines(self, engine: TokenEngine, state: TrainerState, rollout: Rollout | None) -> Metrics:
+        """Compare the finished model's held-out rewards with those of answers that ignore the input."""
+        rollouts = self.setup.rollouts
+        if not (rollouts and rollout):
+            return {}
+        trained_rows = state.global_step / self.updates * self.setup.rows_per_step if rollouts.train else 0
+        return reward_baselines(engine, rollouts, state, rollout, trained_rows * rollouts.sampling.group_size)
+
+
+def equal_token_weights(episodes: Sequence[Episode]) -> Tensor:
+    """Return the episodes' weights for a loss that is the mean over all their trained tokens."""
+    lengths = torch.tensor([len(episode.loss_positions) for episode in episodes], dtype=torch.float64)
+    return torch.where(lengths > 0, 1 / lengths.sum(), 0.0)
 
 
 def timed_evaluation(
@@ -91,9 +178,36 @@ def timed_evaluation(
     evaluation = evaluator.evaluate(engine, state)
     seconds = time.perf_counter() - start
     rate = evaluation.rows / seconds
-    metrics = evaluation.metrics | {
-        "runtime": seconds,
-        "samples_per_second": rate,
-        "steps_per_second": rate / rows_per_step,
-    }
-    return replace(evaluation, metrics={f"{prefix}_{name}": value for name, value in metrics.items()})
+    speed = {"runtime": seconds, "samples_per_second": rate, "steps_per_second": rate / rows_per_step}
+    return replace(evaluation, metrics={f"{prefix}_{k}": value for k, value in (evaluation.metrics | speed).items()})
+
+
+@torch.no_grad()
+def _held_out_record(engine: TokenEngine, batch: Batch) -> Record:
+    """Compute a batch's loss without gradients. "loss" holds each row's unweighted sum and its number of terms."""
+    if not batch.unmasked():
+        return {}
+    record = batch.loss(part := batch.scored_whole(engine))
+    terms = record["loss"].double() * len(record["loss"])
+    rows = torch.arange(len(terms))
+    if len(terms) == len(part.scores.logprobs):
+        rows = batch.by_token(torch.tensor(batch.row_ids or range(len(batch.episodes))), part).long()
+    by_row = torch.stack([rows.bincount(terms), rows.bincount().double()], dim=-1)
+    return record | {"loss": by_row[by_row[:, 1] > 0]}
+
+
+def _held_out_metrics(batch: Batch, records: Sequence[Record]) -> Metrics:
+    """Join the records of an evaluation's parts, and return the mean loss, the other metrics and standard errors."""
+    if not records:
+        return {"loss": math.nan}
+    record = {name: torch.cat([own[name] for own in records]) for name in records[0]}
+    sums, counts = record["loss"].T
+    errors = {f"{name}_stderr": _standard_error(record[name].double(), counts) for name in batch.row_metrics}
+    loss = {"loss": (sums.sum() / counts.sum()).item(), "loss_stderr": _standard_error(sums, counts)}
+    return loss | batch.update_metrics(record) | errors
+
+
+def _standard_error(sums: Tensor, counts: Tensor) -> float:
+    """Return the standard error of a mean, from each row's sum and count. Terms within a row are not independent."""
+    residuals = sums - sums.sum() / counts.sum() * counts
+    return (residuals.std() * math.sqrt(len(sums)) / counts.sum()).item() if len(sums) > 1 else math.nan

@@ -18,6 +18,8 @@ class ModelSettings(Section):
     """The device to train on. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision to compute in. `auto` takes bfloat16 where the hardware is fast at it, and float32 elsewhere."""
+    fp32_head: bool = False
+    """Computes the output head in float32, whatever `dtype` is."""
     chat_template: Location | None = None
     """Another chat template: a `.jinja` file, the name of a model to copy it from, or `with-tools`, which adds tool
     calling to the model's own."""

@@ -15,7 +15,7 @@ def check_method_keys(recipe: Recipe) -> None:
     for key in sorted({key for other in METHODS for key in other.keys_read} - spec.keys_read):
         table, _, name = key.rpartition(".")
         section = getattr(recipe, table) if table else recipe
-        if getattr(section, name) != type(section).model_fields[name].default:
+        if name in section.model_fields_set and getattr(section, name) != type(section).model_fields[name].default:
             readers = "; ".join(str(other) for other in METHODS if key in other.keys_read)
             message = f"{key} does nothing for the method {spec}. It is for: {readers}"
             if key not in spec.tolerated and table not in spec.tolerated:

@@ -1,15 +1,24 @@
-"""Answers that a script's `rollout_func` writes, in place of the sampler."""
+"""Let a user's rollout function write the answers, in place of the built-in sampling."""
 
+import copy
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-from grouptune.core.episodes import Episode, Prompt, Stop
+from grouptune.core.episodes import Answer, Episode, Prompt, Stop
 from grouptune.core.errors import InputError
-from grouptune.methods.protocol import Engine
+from grouptune.data.chat.codec import Codec
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.sampling.completions import Request, StopRules
+from grouptune.engine.sampling.draws import Distribution, random_key
+from grouptune.engine.sampling.protocol import Sampler, sample
+from grouptune.rollouts.settings import SamplingSettings
+from grouptune.usercode.calling import Importer
 
 TOKEN_KEYS = ("prompt_ids", "completion_ids")
 OWN_KEYS = (*TOKEN_KEYS, "logprobs", "env_mask")  # any other is a column for the rewards
@@ -18,38 +27,59 @@ OWN_KEYS = (*TOKEN_KEYS, "logprobs", "env_mask")  # any other is a column for th
 Writer = Callable[[Sequence[Sequence[int]], Mapping[str, Any]], list[Episode]]
 
 
-def read_rollouts(
-    output: Any, prompts: Sequence[Prompt], stop_ids: frozenset[int], vocabulary: int, context_length: int | None
-) -> Iterator[tuple[Prompt, Episode]]:
-    """What the function returned for `prompts`: each prompt with the new columns in its row, and its episode.
+class RolloutFunction:
+    """Calls the user's function with the prompts and the sampler, and turns the token ids it returns into answers."""
 
-    The episodes have the function's own log-probs, if it gave any. Their entropies are zeros, until `rescored`.
-    """
-    if not isinstance(output, Mapping) or any(key not in output for key in TOKEN_KEYS):
-        raise InputError(f"rollout_func must return a dict with the keys {' and '.join(TOKEN_KEYS)}")
-    lists = {key: values for key, values in output.items() if key in TOKEN_KEYS or isinstance(values, list)}
-    for key, values in lists.items():
-        if len(values) != len(prompts) and (values or key != "logprobs"):
-            raise InputError(f"rollout_func was given {len(prompts)} prompts, and returned {len(values)} of {key}")
-    reported = _reported_logprobs(output.get("logprobs"))
-    for place, prompt in enumerate(prompts):
-        problem = f"rollout_func, for {prompt.place}:"
-        asked, written = (_ids(output[key][place], f"{problem} {key}", vocabulary) for key in TOKEN_KEYS)
-        tokens, mask = asked + written, lists["env_mask"][place] if "env_mask" in lists else [1] * len(written)
+    def __init__(self, sampling: SamplingSettings, codec: Codec, rules: StopRules, importer: Importer) -> None:
+        source = sampling.rollout
+        if source is None or (isinstance(source, str) and ".py:" not in source):
+            raise InputError(f"sampling.rollout: give a function as file.py:function, not {source!r}")
+        self._function = importer.find(source) if isinstance(source, str) else source
+        self._sampling, self._codec, self._rules = sampling, codec, rules
+        self._context_length = codec.context_length or sys.maxsize
+
+    def answer(self, sampler: Sampler, prompts: Sequence[Prompt], how: Distribution, key: int) -> list[Answer]:
+        """Get one answer to each prompt from the function. `key` decides the draws if it uses the sampler."""
+        keys, context = (random_key(key, number) for number in itertools.count()), self._context_length
+
+        def generate(ids: Sequence[Sequence[int]], changes: Mapping[str, Any] | None = None) -> list[Episode]:
+            own = dict(changes or {})
+            most, stops = own.pop("max_tokens", self._sampling.max_tokens), own.pop("stop", self._rules.strings)
+            if (longest := max(map(len, ids), default=0)) >= context:
+                raise InputError(f"rollout_func: a prompt of {longest} tokens fills the model's context")
+            requests = [Request(tuple(each), min(most, context - len(each)), next(keys)) for each in ids]
+            rules = replace(self._rules, strings=[stops] if isinstance(stops, str) else stops)
+            return sample(sampler, requests, replace(how, **own), rules, self._sampling.batch_size)
+
+        output = self._function([copy.deepcopy(prompt.content) for prompt in prompts], generate)
+        if not isinstance(output, Mapping) or any(name not in output for name in TOKEN_KEYS):
+            raise InputError(f"rollout_func must return a dict with the keys {' and '.join(TOKEN_KEYS)}")
+        given = {**output, "logprobs": _reported_logprobs(output.get("logprobs")) or [[]] * len(prompts)}
+        lists = {name: values for name, values in given.items() if name in TOKEN_KEYS or isinstance(values, list)}
+        for name, values in lists.items():
+            if len(values) != len(prompts):
+                raise InputError(f"rollout_func was given {len(prompts)} prompts, and returned {len(values)} of {name}")
+        return [
+            self._read(prompt, given | {name: values[place] for name, values in lists.items()})
+            for place, prompt in enumerate(prompts)
+        ]
+
+    def _read(self, prompt: Prompt, given: Mapping[str, Any]) -> Answer:
+        """Check what the function returned for one prompt, and make an answer of it. Other keys join the row."""
+        problem, codec = f"rollout_func, for {prompt.place}:", self._codec
+        asked, written = (_ids(given[name], f"{problem} {name}", len(codec.tokenizer)) for name in TOKEN_KEYS)
+        tokens, mask = asked + written, [1] * len(written) if given.get("env_mask") is None else given["env_mask"]
         if len(mask) != len(written) or not any(mask):
             raise InputError(f"{problem} env_mask must be as long as completion_ids, with a 1 for at least one token")
-        if context_length and len(tokens) > context_length:
-            raise InputError(f"{problem} {len(tokens)} tokens are more than the model's context of {context_length}")
-        chosen = tuple(compress(range(len(asked), len(tokens)), mask))
-        stop, unknown = Stop.TOKEN if written[-1] in stop_ids else Stop.LENGTH, (0.0,) * len(chosen)
-        logprobs = reported[place] if reported else []
-        if logprobs and len(logprobs) != len(written):
+        if len(given["logprobs"]) not in (0, len(written)):
             raise InputError(f"{problem} logprobs must be as long as completion_ids, or be left out")
-        columns = {key: value[place] if key in lists else value for key, value in output.items() if key not in OWN_KEYS}
-        yield (
-            replace(prompt, row={**prompt.row, **columns}),
-            Episode(tokens, chosen, stop, tuple(compress(logprobs, mask)), unknown),
-        )
+        if len(tokens) > (context := self._context_length):
+            raise InputError(f"{problem} {len(tokens)} tokens are more than the model's context of {context}")
+        positions = tuple(compress(range(len(asked), len(tokens)), mask))
+        stop = Stop.TOKEN if written[-1] in codec.stop_ids else Stop.LENGTH
+        row = {**prompt.row, **{name: value for name, value in given.items() if name not in OWN_KEYS}}
+        episode = Episode(tokens, positions, stop, tuple(compress(given["logprobs"], mask)))
+        return Answer(replace(prompt, row=row), episode, codec.decode(tokens[positions[0] :]))
 
 
 def _reported_logprobs(given: Any) -> list[list[float]]:
@@ -78,17 +108,19 @@ def _ids(values: Any, what: str, vocabulary: int) -> tuple[int, ...]:
     return ids
 
 
-def rescored(engine: Engine, episodes: Sequence[Episode], temperature: float) -> list[Episode]:
-    """Return the episodes with the policy's entropies, and with its log-probs wherever the sampler's are unknown."""
-    scored = engine.read_each(lambda scorer, part: scorer.score(part, temperature, describe=True), episodes)
-    result = []
-    for episode, scores in zip(episodes, scored, strict=True):
+def rescored(engine: TokenEngine, answers: Sequence[Answer], temperature: float, keeps_reported: bool) -> list[Answer]:
+    """Give a rollout function's answers the policy's entropies, and its log-probs wherever none are to be kept."""
+    episodes, result = [answer.episode for answer in answers], []
+    scored = engine.logprobs(episodes, lambda scorer, part: scorer.score(part, temperature, describe=True))
+    for answer, episode, scores in zip(answers, episodes, scored, strict=True):
         assert scores.entropies is not None
-        own = scores.logprobs.tolist()
-        logprobs = (
-            given if math.isfinite(given) else value for given, value in zip(episode.logprobs or own, own, strict=True)
+        own, reported = scores.logprobs.tolist(), episode.logprobs if keeps_reported else ()
+        logprobs = tuple(
+            given if math.isfinite(given) else value for given, value in zip(reported or own, own, strict=True)
         )
-        version = None if episode.logprobs else engine.weights_version
-        entropies = tuple(scores.entropies.tolist())
-        result.append(replace(episode, logprobs=tuple(logprobs), entropies=entropies, weights_version=version))
+        version = None if reported else engine.weights_version
+        changed = replace(
+            episode, logprobs=logprobs, entropies=tuple(scores.entropies.tolist()), weights_version=version
+        )
+        result.append(replace(answer, episode=changed))
     return result

@@ -1,7 +1,8 @@
-"""Sampled groups with their rewards, and the merging of rollouts that were sampled separately."""
+"""Sampled groups with their rewards, and the joining of rollouts that were sampled separately."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NoReturn
 
 import torch
@@ -15,6 +16,8 @@ from grouptune.rewards.scores import Scores
 
 @dataclass(frozen=True)
 class Group:
+    """The episodes that were sampled for one row, with their rewards."""
+
     episodes: Sequence[Episode]
     rewards: Tensor  # [answers, functions]; all NaN for an answer whose failure stays unscored
     saved: SavedGroup
@@ -23,47 +26,51 @@ class Group:
 
 @dataclass(frozen=True)
 class Rollout:
-    groups: Sequence[Group]
+    """The result of answering some rows: equally many answers to each row, in order, and their scores."""
+
     answers: Sequence[Answer]
     scores: Scores
-    totals: Tensor  # [groups, answers]
+    previews: Sequence[SavedGroup]  # of each row. `groups` fills in the scores, since joining can change a failure's
+    sampled_by: Sequence[int]  # the worker of each row
 
-    def for_other_ranks(self) -> "Rollout":
-        """A copy to send to other ranks: what metrics and advantages need, without pixels or the user's objects."""
-        answers, size = [_for_other_ranks(answer) for answer in self.answers], self.totals.shape[1]
-        groups = [
-            replace(group, episodes=[answer.episode for answer in answers[place * size : (place + 1) * size]])
-            for place, group in enumerate(self.groups)
-        ]
-        return Rollout(
-            groups, answers, replace(self.scores, context=Context(None, self.scores.context.metrics)), self.totals
-        )
+    @property
+    def totals(self) -> Tensor:
+        """Return each answer's weighted sum of rewards, with the shape [groups, answers]."""
+        return self.scores.totals.view(len(self.previews), -1)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Return the answers divided into one group for each row."""
+        size, groups = len(self.answers) // len(self.previews), []
+        scores = zip(self.scores.totals.tolist(), self.scores.values.tolist(), strict=True)
+        for place, (preview, rewards) in enumerate(zip(self.previews, self.scores.usable.split(size), strict=True)):
+            saved = [
+                replace(answer, reward=total, rewards=dict(zip(answer.rewards, values, strict=True)))
+                for answer, (total, values) in zip(preview.answers, scores, strict=False)
+            ]
+            episodes = [answer.episode for answer in self.answers[place * size : (place + 1) * size]]
+            groups.append(Group(episodes, rewards, replace(preview, answers=saved), self.sampled_by[place]))
+        return groups
+
+    def without_pictures(self) -> "Rollout":
+        """Return a light copy for metrics and advantages. It has no pixels and no user's objects, so it can be sent."""
+        scores = replace(self.scores, context=Context(None, self.scores.context.metrics))
+        return replace(self, answers=[_without_pictures(answer) for answer in self.answers], scores=scores)
 
 
 def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
     """Concatenate rollouts. `places` gives each group's position in the result, if not the order given."""
-    groups, answers = [g for part in parts for g in part.groups], [a for part in parts for a in part.answers]
-    order = torch.tensor(places or range(len(groups))).argsort()
-    by_answer = torch.arange(len(answers)).view(len(groups), -1)[order].flatten()
-    groups = [groups[index] for index in order]
-    groups[SHOWN_GROUPS:] = [replace(group, saved=replace(group.saved, images=[])) for group in groups[SHOWN_GROUPS:]]
-    scores = Scores.joined([part.scores for part in parts], by_answer)  # which may change what a failure scores
-    totals = scores.totals.view(len(groups), -1)
-    by_group = zip(
-        groups, *(each.split(totals.shape[1]) for each in (scores.usable, scores.values)), totals, strict=True
-    )
-    return Rollout([_rescored(*each) for each in by_group], [answers[i] for i in by_answer.tolist()], scores, totals)
+    rows = [row for part in parts for row in zip(part.previews, part.sampled_by, strict=True)]
+    answers = [answer for part in parts for answer in part.answers]
+    order = torch.tensor(places or range(len(rows))).argsort()
+    by_answer = torch.arange(len(answers)).view(len(rows), -1)[order].flatten()
+    previews, workers = zip(*(rows[index] for index in order), strict=True)
+    shown = [*previews[:SHOWN_GROUPS], *(replace(preview, images=[]) for preview in previews[SHOWN_GROUPS:])]
+    scores = Scores.joined([part.scores for part in parts], by_answer)
+    return Rollout([answers[index] for index in by_answer.tolist()], scores, shown, workers)
 
 
-def _rescored(group: Group, usable: Tensor, values: Tensor, totals: Tensor) -> Group:
-    answers = [
-        replace(answer, reward=total, rewards=dict(zip(answer.rewards, own, strict=True)))
-        for answer, own, total in zip(group.saved.answers, values.tolist(), totals.tolist(), strict=True)
-    ]
-    return replace(group, rewards=usable, saved=replace(group.saved, answers=answers))
-
-
-def _for_other_ranks(answer: Answer) -> Answer:
+def _without_pictures(answer: Answer) -> Answer:
     row = {name: value for name, value in answer.prompt.row.items() if isinstance(value, str | int | float)}
     images = tuple(replace(image, load=_refuse_to_load_image) for image in answer.episode.images)
     if conversation := answer.conversation:

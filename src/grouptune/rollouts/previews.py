@@ -1,13 +1,12 @@
-"""What is saved of sampled groups, for the report."""
+"""Turn sampled groups into the records that a run saves and its report shows."""
 
 import base64
 import io
 import json
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from grouptune.core.boxes import Box, rescale
 from grouptune.core.episodes import Answer, Conversation, Image, Prompt, is_missing
@@ -17,7 +16,6 @@ from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shorte
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
-from grouptune.rewards.scores import Scores
 
 LONGEST_SIDE = 256
 GOLD_NAME = re.compile(
@@ -26,18 +24,18 @@ GOLD_NAME = re.compile(
 
 
 def saved_groups(
-    rows: Sequence[int], answers: Sequence[Answer], rewards: Mapping[str, Reward], scores: Scores, totals: Tensor
+    rows: Sequence[int], answers: Sequence[Answer], rewards: Mapping[str, Reward], logged: Mapping[str, Sequence[Any]]
 ) -> list[SavedGroup]:
-    """A SavedGroup for each of `rows`. `answers` holds their groups in order, and `totals` the weighted rewards."""
-    extra = {name: values for name, values in scores.context.columns.items() if len(values) == len(answers)}
+    """Return the record of each row's group, with its scores still NaN. `logged` has the rewards' extra columns."""
+    extra = {name: values for name, values in logged.items() if len(values) == len(answers)}
     reader = next((reward for reward in rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer"))
     saved = [
         SavedAnswer(
             answer.text,
             len(answer.episode.loss_positions),
             answer.episode.stop.value,
-            totals[index].item(),
-            dict(zip(rewards, scores.values[index].tolist(), strict=True)),
+            math.nan,
+            dict.fromkeys(rewards, math.nan),
             {name: values[index] for name, values in extra.items()},
             [] if answer.prompt.boxes is None else fractions(reader.predicted(answer), answer.prompt.images[0]),
             _messages(answer.conversation) if answer.conversation else [],
@@ -58,7 +56,10 @@ def saved_groups(
 
 
 def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
-    """The columns that built-in rewards compare with and those named as gold, or else those that functions take."""
+    """Return the cells of a row that hold its gold answer, as text by column.
+
+    They are those that built-in rewards compare with and those named like one, or else those that functions take.
+    """
     functions = [reward for reward in rewards if isinstance(reward, FunctionReward)]
     compared = {column for reward in rewards if reward not in functions for column in _columns_read(reward)}
     columns = [column for column in prompt.row if column in compared]
@@ -90,7 +91,7 @@ def _messages(conversation: Conversation) -> list[dict[str, Any]]:
 
 
 def thumbnail(image: Image) -> str:
-    """A small JPEG in base64."""
+    """Return a small JPEG of the picture, in base64."""
     photo, file = image.load(), io.BytesIO()
     photo.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     photo.info.clear()  # a comment or a colour profile would be carried over
@@ -99,4 +100,5 @@ def thumbnail(image: Image) -> str:
 
 
 def fractions(boxes: Sequence[Box], image: Image) -> list[list[float]]:
+    """Convert boxes from pixels to fractions of the image's width and height."""
     return [[round(value, 4) for value in rescale(box, image.size, (1, 1))] for box in boxes]

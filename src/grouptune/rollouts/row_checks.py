@@ -1,12 +1,12 @@
-"""Finds the rows that GRPO cannot use, before the model is loaded."""
+"""Find the rows that cannot be answered or scored, before the model is loaded."""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from grouptune.core.episodes import Prompt, label_text
 from grouptune.core.errors import InputError, RowError
 from grouptune.data.layouts.examples import Examples
-from grouptune.recipe.settings import Recipe
 from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.builtin.maths import MathReward
@@ -15,10 +15,39 @@ from grouptune.rewards.protocol import Reward
 log = logging.getLogger(__name__)
 
 
-def longest_prompt(
-    examples: Examples, recipe: Recipe, rewards: Mapping[str, Reward], context_length: int | None
-) -> int:
-    """Validate every row, raising on the first bad one, and return the longest prompt's length in tokens."""
+@dataclass(frozen=True)
+class PromptCheck:
+    """Refuses prompts that are too long, and rows whose gold answers the rewards cannot score."""
+
+    rewards: Mapping[str, Reward]
+    max_length: int | None
+    context_length: int | None
+
+    def __call__(self, prompt: Prompt) -> None:
+        """Raise an error if the prompt is too long, or if a reward cannot score its gold boxes."""
+        for reward in self.rewards.values():
+            if isinstance(reward, BoxReward):
+                reward.check(prompt)
+        context = self.context_length and self.context_length - 1
+        for name, limit in {"data.max_length": self.max_length, "the model's context": context}.items():
+            if limit and len(prompt.tokens) > limit:
+                raise RowError(f"{prompt.place}: the prompt has {len(prompt.tokens)} tokens; {name} allows {limit}")
+
+    def all_rows(self, examples: Examples, has_environment: bool) -> int:
+        """Check every row, and return the longest prompt's length. That is 0 if an environment writes the prompts."""
+        _check_gold(examples, self.rewards)
+        longest = 0
+        for index in examples.table.indices():
+            if has_environment:
+                examples.check(index)
+            else:
+                self(prompt := examples.prompt(index))
+                longest = max(longest, len(prompt.tokens))
+        return longest
+
+
+def _check_gold(examples: Examples, rewards: Mapping[str, Reward]) -> None:
+    """Raise InputError if a `label` or `math` reward has no usable gold column, and warn of empty cells in it."""
     table = examples.table
     for name, reward in rewards.items():
         if not isinstance(reward, LabelReward | MathReward):
@@ -36,22 +65,3 @@ def longest_prompt(
                 f"The reward {name!r} will not score {len(empty)} rows with an empty {reward.column!r}, "
                 f"the first at {table.place(empty[0])}."
             )
-    longest = 0
-    for index in table.indices():
-        if recipe.environment and recipe.environment.use:
-            examples.check(index)
-            continue
-        check_prompt(prompt := examples.prompt(index), recipe, rewards, context_length)
-        longest = max(longest, len(prompt.tokens))
-    return longest
-
-
-def check_prompt(prompt: Prompt, recipe: Recipe, rewards: Mapping[str, Reward], context_length: int | None) -> None:
-    """Refuse a prompt that is too long, or whose gold boxes a reward cannot score."""
-    for reward in rewards.values():
-        if isinstance(reward, BoxReward):
-            reward.check(prompt)
-    limits = {"data.max_length": recipe.data.max_length, "the model's context": context_length and context_length - 1}
-    for name, limit in limits.items():
-        if limit and len(prompt.tokens) > limit:
-            raise RowError(f"{prompt.place}: the prompt has {len(prompt.tokens)} tokens; {name} allows {limit}")

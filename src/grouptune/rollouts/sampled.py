@@ -1,224 +1,247 @@
-"""Rows -> groups of sampled answers with their rewards."""
+"""Sample a group of answers for each row, on all workers, and score the answers with the rewards."""
 
-import copy
 import inspect
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-from grouptune.backends.budget import Budget
-from grouptune.backends.choice import choose_device
-from grouptune.core.episodes import Answer, Episode, Prompt, Stop
+from grouptune.core.episodes import Answer, Prompt
 from grouptune.core.errors import InputError
-from grouptune.core.state import TrainerState
+from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
-from grouptune.engine.sampling.completions import Request, StopRules
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.parallel.workers import Workers
+from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import Distribution, random_key
 from grouptune.engine.sampling.protocol import Sampler, sample
-from grouptune.methods.protocol import Ranks, Stopwatch
+from grouptune.engine.stopwatch import Stopwatch
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.reward_model import RewardModel
-from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
-from grouptune.rollouts.custom import read_rollouts
+from grouptune.rewards.settings import RewardSettings
+from grouptune.rollouts.custom import RolloutFunction, rescored
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD, EnvironmentReward
 from grouptune.rollouts.environments.runner import EnvironmentRunner
+from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.environments.turns import EpisodeSpec
-from grouptune.rollouts.groups import Group, Rollout, joined
+from grouptune.rollouts.groups import Rollout, joined
+from grouptune.rollouts.metrics import rollout_metrics
 from grouptune.rollouts.previews import saved_groups
-from grouptune.rollouts.row_checks import check_prompt, longest_prompt
+from grouptune.rollouts.row_checks import PromptCheck
+from grouptune.rollouts.settings import SamplingSettings
+from grouptune.rollouts.text import answer_text, stop_rules
 from grouptune.usercode.calling import Importer
+
+IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
+HELD_OUT = "eval"  # the key of every evaluation's random draws, so that evaluations compare
 
 
 class Rollouts:
+    """Owns a run's rewards and environment, and turns rows into scored groups of answers.
+
+    `run` answers training rows and `evaluate` held-out ones. Making it checks every row against the rewards.
+    """
+
     def __init__(
-        self, recipe: Recipe, codec: Codec, info: ModelInfo, sources: Sequence[Examples], workers: Ranks
+        self,
+        train: Examples | None,
+        held_out: Examples | None,
+        *,
+        codec: Codec,
+        info: ModelInfo,
+        sampling: SamplingSettings,
+        rewards: Sequence[RewardSettings],
+        environment: EnvironmentSettings | None,
+        max_prompt_length: int | None,
+        seed: int,
+        device: torch.device,
+        workers: Workers,
     ) -> None:
-        self._workers, self._at_once = workers, Budget(recipe.sampling.batch_size, "{:,} answers at a time")
-        self._recipe, self._codec, self._context_length = recipe, codec, info.context_length
-        self._stop_rules = StopRules(codec.stop_ids, [*recipe.sampling.stop, *codec.stop_strings], codec.decode)
-        tables, importer, environment = [examples.table for examples in sources], Importer(), recipe.environment
-        self.importer = importer
+        self.train, self.held_out, self.sampling, self.environment = train, held_out, sampling, environment
+        self.workers, self.reward_settings, self.importer = workers, rewards, Importer()
+        self._seed, self._context_length = seed, info.context_length or sys.maxsize
+        self._stop_rules = stop_rules(codec, sampling.stop)
+        self._text = partial(answer_text, codec, self._stop_rules)
+        self.max_episode_tokens = sampling.max_tokens  # that the policy may write
+        if environment:
+            self.max_episode_tokens = min(environment.max_tokens or 2**63, environment.max_turns * sampling.max_tokens)
+
+        sources, has_own_code = (
+            [examples for examples in (train, held_out) if examples],
+            environment and environment.use,
+        )
+        tables = [examples.table for examples in sources]
         columns = [column for column in tables[0].columns if column in tables[-1].columns]
-        columns += ["environments"] * bool(environment and environment.use)
-        if recipe.extras.rollout:  # it may give the rewards any column
-            functions = [reward.use for reward in recipe.rewards if callable(reward.use)]
-            columns += [name for function in functions for name in inspect.signature(function).parameters]
+        columns += ["environments"] * bool(has_own_code)
+        self._function = None
+        if sampling.rollout:
             if environment or any(examples.has_images for examples in sources):
                 raise InputError("rollout_func cannot be combined with tools, environment_factory or images")
-        load = partial(RewardModel.load, device=choose_device(recipe.model.device))
-        self.rewards = build_rewards(recipe.rewards, tables, columns, recipe.max_episode_tokens, importer, load)
+            self._function = RolloutFunction(sampling, codec, self._stop_rules, self.importer)
+            columns += self._reward_parameters()  # the function may give the rewards any column
+        load = partial(RewardModel.load, device=device)
+        self.rewards = build_rewards(rewards, tables, columns, self.max_episode_tokens, self.importer, load)
         if environment and environment.use and not isinstance(environment.use, Pool):
             if TOTAL_REWARD in self.rewards:
-                raise InputError(
-                    f"a reward is named {TOTAL_REWARD!r}, as the environment's own is; give it another name"
-                )
+                raise InputError(f"a reward is named {TOTAL_REWARD!r}, as the environment's own is; rename it")
             self.rewards[TOTAL_REWARD] = EnvironmentReward(environment.on_failure)
         self.reward_weights = torch.tensor([each.weight for each in self.rewards.values()], dtype=torch.float64)
-        names = self.rewards.keys() - {TOTAL_REWARD}
+        names, is_shared = self.rewards.keys() - {TOTAL_REWARD}, workers.count > 1
         self._environment_runner = environment and EnvironmentRunner(
-            environment, recipe.sampling, info, codec, self._text, importer, names, workers.count > 1
+            environment, sampling, info, codec, self._text, self.importer, names, is_shared
         )
-        self._runner = RewardRunner(self.rewards, workers.count > 1)
-        self.longest_prompt = max(longest_prompt(rows, recipe, self.rewards, info.context_length) for rows in sources)
+        self._runner = RewardRunner(self.rewards, is_shared)
+        self._check = PromptCheck(self.rewards, max_prompt_length, info.context_length)
+        self.longest_prompt = max(self._check.all_rows(examples, bool(has_own_code)) for examples in sources)
+
+    @property
+    def held_out_rows_at_once(self) -> int:
+        """Return how many held-out rows without images to answer together. Environments take memory, so few."""
+        if not self.environment:
+            return sys.maxsize
+        return self.workers.count * max(1, self.sampling.batch_size // self.sampling.eval_group_size)
 
     def run(
         self,
-        sampler: Sampler,
-        examples: Examples,
+        engine: TokenEngine,
         rows: Sequence[int],
         state: TrainerState,
         watch: Stopwatch,
-        *,
-        size: int,
-        temperature: float,
         key: int | str,
+        temperature: float,
     ) -> Rollout:
-        """Sample and reward `size` answers to each row. `key` names the occasion, and decides the random draws."""
-        sampling, how = self._recipe.sampling, self._distribution(temperature)
-        drawn: Counter[int] = Counter()  # a row that comes twice gets new answers
-        groups = []
-        for row in rows:
-            seed = self._seed(key, row, drawn[row])
-            numbers = range(drawn[row], drawn[row] + size)
-            groups.append(
-                [EpisodeSpec(examples, row, seed, random_key(self._recipe.seed, key, row, n)) for n in numbers]
-            )
-            drawn[row] += size
-        workers = self._workers
-        if workers.count == 1:
-            return self._run(sampler, groups, state, watch, how)
+        """Sample and score a group for each training row. `key` names the occasion, and decides the random draws."""
+        assert self.train is not None
+        groups = self._specs(self.train, rows, self.sampling.group_size, key)
+        return self._on_all_workers(engine, groups, state, watch, temperature, for_update=True)
 
-        is_known = not self._environment_runner and not examples.has_images  # without a reset, or reading every picture
-        owners = workers.assign_ranks(
-            [size * sampling.max_tokens + (is_known and len(examples.prompt(r).tokens)) for r in rows]
-        )
-        own = [group for group, owner in zip(groups, owners, strict=True) if owner == workers.rank]
-        kept: list[Rollout] = []
+    def evaluate(
+        self,
+        engine: TokenEngine,
+        rows: Sequence[int],
+        state: TrainerState,
+        examples: Examples | None = None,
+        key: int | str = HELD_OUT,
+    ) -> Rollout:
+        """Answer and score held-out rows, or rows of `examples`, with the sampling settings of evaluation."""
+        examples, sampling = examples or self.held_out, self.sampling
+        assert examples is not None
+        groups, watch = self._specs(examples, rows, sampling.eval_group_size, key), Stopwatch(engine.backend)
+        return self._on_all_workers(engine, groups, state, watch, sampling.eval_temperature, for_update=False)
 
-        def sample_own() -> Rollout | None:
-            kept.extend([self._run(sampler, own, state, watch, how)] if own else [])
-            return kept[0].for_other_ranks() if kept else None
-
-        parts = [
-            kept[0] if rank == workers.rank else part
-            for rank, part in enumerate(workers.run_on_all(sample_own))
-            if part
-        ]
-        return joined(parts, sorted(range(len(rows)), key=owners.__getitem__))
+    def metrics(self, rollout: Rollout, is_held_out: bool = False) -> Metrics:
+        """Summarise a rollout's answers and rewards. Held-out ones also get standard errors and recall by label."""
+        return rollout_metrics(rollout, self.rewards, bool(self.environment), is_held_out)
 
     def held_out_answers(self, sampler: Sampler, prompts: Mapping[int, Prompt]) -> dict[int, list[Answer]]:
-        """Unscored answers to prompts that stand in for held-out rows, with the random draws of those rows."""
-        sampling = self._recipe.sampling
-        size, how = sampling.eval_group_size, self._distribution(sampling.eval_temperature)
-        keyed = [(prompts[row], random_key(self._recipe.seed, "eval", row, n)) for row in prompts for n in range(size)]
-        answers = self._at_once.fit(sampler.backend, partial(self._answer, sampler, keyed, how)) if keyed else []
+        """Answer prompts that stand in for held-out rows, with those rows' random draws and without scoring them."""
+        size, how = self.sampling.eval_group_size, self._distribution(self.sampling.eval_temperature)
+        keyed = [(prompts[row], random_key(self._seed, HELD_OUT, row, n)) for row in prompts for n in range(size)]
+        answers = self._answer(sampler, keyed, how) if keyed else []
         return {row: answers[place * size : (place + 1) * size] for place, row in enumerate(prompts)}
 
-    def _distribution(self, temperature: float) -> Distribution:
-        sampling, penalty = self._recipe.sampling, self._recipe.extras.repetition_penalty
-        return Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p, penalty)
+    def _reward_parameters(self) -> list[str]:
+        """Return the names of the parameters of the user's own reward functions."""
+        sources = [reward.use for reward in self.reward_settings if callable(reward.use) or ".py:" in reward.use]
+        functions = (self.importer.find(source) if isinstance(source, str) else source for source in sources)
+        return [name for function in functions for name in inspect.signature(function).parameters]
 
-    def _run(
+    def _distribution(self, temperature: float) -> Distribution:
+        sampling = self.sampling
+        return Distribution(temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty)
+
+    def _specs(self, examples: Examples, rows: Sequence[int], size: int, key: int | str) -> list[list[EpisodeSpec]]:
+        """Give each row's group a seed for its environments, and each episode a key for its random draws."""
+        groups, drawn = [], Counter[int]()  # a row that comes twice gets new answers
+        for row in rows:
+            seed = FIRST_TRAINING_SEED + random_key(self._seed, key, row, drawn[row], "seed") % (
+                2**31 - FIRST_TRAINING_SEED
+            )
+            if key == HELD_OUT and self.environment:  # evaluation has seeds of its own, whatever the recipe's is
+                seed = self.environment.eval_seed + row
+            keys = (random_key(self._seed, key, row, number) for number in range(drawn[row], drawn[row] + size))
+            groups.append([EpisodeSpec(examples, row, seed, own) for own in keys])
+            drawn[row] += size
+        return groups
+
+    def _on_all_workers(
+        self,
+        engine: TokenEngine,
+        groups: Sequence[Sequence[EpisodeSpec]],
+        state: TrainerState,
+        watch: Stopwatch,
+        temperature: float,
+        for_update: bool,
+    ) -> Rollout:
+        """Divide the groups among the workers, and give every worker the whole result."""
+        with engine.sampling() as sampler:
+            score = partial(self._sample_and_score, sampler, state=state, watch=watch, temperature=temperature)
+            if self.workers.count == 1:
+                rollout = score(groups)
+            else:
+                owners = self.workers.assign_ranks([self._cost(group) for group in groups])
+                own = [group for group, owner in zip(groups, owners, strict=True) if owner == self.workers.rank]
+                kept: list[Rollout] = []  # this worker's own part, with its pictures
+
+                def share() -> list[Rollout]:
+                    kept.extend([score(own)] if own else [])
+                    return [part.without_pictures() for part in kept]
+
+                shares = self.workers.run_on_all(share)
+                shares[self.workers.rank] = kept
+                places = sorted(range(len(groups)), key=owners.__getitem__)
+                rollout = joined([part for parts in shares for part in parts], places)
+        if not self._function:
+            return rollout
+        with watch.stage("sample"):
+            return replace(rollout, answers=rescored(engine, rollout.answers, temperature or 1.0, for_update))
+
+    def _cost(self, group: Sequence[EpisodeSpec]) -> int:
+        """Estimate a group's tokens. Its prompt counts only if that needs no environment's reset and no picture."""
+        examples, row = group[0].examples, group[0].row
+        is_known = not self.environment and not examples.has_images
+        return len(group) * self.sampling.max_tokens + (len(examples.prompt(row).tokens) if is_known else 0)
+
+    def _sample_and_score(
         self,
         sampler: Sampler,
         groups: Sequence[Sequence[EpisodeSpec]],
         state: TrainerState,
         watch: Stopwatch,
-        how: Distribution,
+        temperature: float,
     ) -> Rollout:
-        def write(at_once: int) -> list[Answer]:
-            if not self._environment_runner:
-                return self._one_turn(sampler, groups, how, at_once)
-            return self._environment_runner.play(
-                groups, at_once, lambda feed: sampler.generate(feed, how, self._stop_rules, at_once)
-            )
-
-        rows, size = [group[0].row for group in groups], len(groups[0])
         with watch.stage("sample"):
-            is_own = self._recipe.extras.rollout is not None
-            answers = self._own_answers(sampler, groups, how) if is_own else self._at_once.fit(sampler.backend, write)
+            answers = self._sample(sampler, groups, self._distribution(temperature))
         with watch.stage("reward"):
             scores = self._runner.score(answers, state)
+        previews = saved_groups([group[0].row for group in groups], answers, self.rewards, scores.context.columns)
+        return Rollout(answers, scores, previews, [self.workers.rank] * len(groups))
 
-        totals = scores.totals
-        saved = saved_groups(rows, answers, self.rewards, scores, totals)
-        episodes = [
-            [answer.episode for answer in answers[start : start + size]] for start in range(0, len(answers), size)
-        ]
-        parts = zip(episodes, scores.usable.split(size), saved, strict=True)
-        return Rollout(
-            [Group(*part, self._workers.rank) for part in parts], answers, scores, totals.view(len(rows), size)
-        )
-
-    def _seed(self, key: int | str, row: int, earlier: int) -> int:
-        """For a group's environments. Evaluation has seeds of its own, whatever the recipe's is."""
-        if key == "eval" and self._recipe.environment:
-            return self._recipe.environment.eval_seed + row
-        return FIRST_TRAINING_SEED + random_key(self._recipe.seed, key, row, earlier, "seed") % (
-            2**31 - FIRST_TRAINING_SEED
-        )
-
-    def _one_turn(
-        self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution, at_once: int
-    ) -> list[Answer]:
+    def _sample(self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution) -> list[Answer]:
+        """Write the groups' answers: as conversations, with the user's rollout function, or as single turns."""
+        if self._environment_runner:
+            size = self.sampling.batch_size
+            return self._environment_runner.play(
+                groups, size, lambda feed: sampler.generate(feed, how, self._stop_rules, size)
+            )
         keyed = []
         for group in groups:
-            prompt = group[0].examples.prompt(group[0].row)
-            check_prompt(prompt, self._recipe, self.rewards, self._context_length)  # a generated row may be new
+            self._check(prompt := group[0].examples.prompt(group[0].row))  # a generated row may be new
             keyed += [(prompt, spec.key) for spec in group]
-        return self._answer(sampler, keyed, how, at_once)
+        if self._function:
+            return self._function.answer(sampler, [prompt for prompt, _ in keyed], how, groups[0][0].key)
+        return self._answer(sampler, keyed, how)
 
-    def _answer(
-        self, sampler: Sampler, keyed: Sequence[tuple[Prompt, int]], how: Distribution, at_once: int
-    ) -> list[Answer]:
-        """An answer to each prompt, with the random draws of the key beside it."""
-        most, context = self._recipe.sampling.max_tokens, self._context_length or sys.maxsize
+    def _answer(self, sampler: Sampler, keyed: Sequence[tuple[Prompt, int]], how: Distribution) -> list[Answer]:
+        """Sample one answer to each prompt, with the random draws of the key beside it."""
+        most, context = self.sampling.max_tokens, self._context_length
         requests = [Request(p.tokens, min(most, context - len(p.tokens)), key, p.images) for p, key in keyed]
-        episodes = sample(sampler, requests, how, self._stop_rules, at_once)
+        episodes = sample(sampler, requests, how, self._stop_rules, self.sampling.batch_size)
         return [Answer(p, episode, self._text(episode)) for (p, _), episode in zip(keyed, episodes, strict=True)]
-
-    def _own_answers(
-        self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution
-    ) -> list[Answer]:
-        """Those of the script's own function, which gets each prompt once for each answer."""
-        function, sampling, numbers = self._recipe.extras.rollout, self._recipe.sampling, itertools.count()
-        assert function is not None
-
-        def write(prompts: Sequence[Sequence[int]], changes: Mapping[str, Any]) -> list[Episode]:
-            own, context = dict(changes), self._context_length or sys.maxsize
-            most, stops = own.pop("max_tokens", sampling.max_tokens), own.pop("stop", self._stop_rules.strings)
-            if (longest := max(map(len, prompts), default=0)) >= context:
-                raise InputError(f"rollout_func: a prompt of {longest} tokens fills the model's context")
-            keys = (random_key(groups[0][0].key, number) for number in numbers)
-            requests = [Request(tuple(ids), min(most, context - len(ids)), next(keys)) for ids in prompts]
-            rules = replace(self._stop_rules, strings=[stops] if isinstance(stops, str) else stops)
-            return self._at_once.fit(
-                sampler.backend, lambda size: sample(sampler, requests, replace(how, **own), rules, size)
-            )
-
-        prompts = [group[0].examples.prompt(group[0].row) for group in groups for _ in group]
-        output = function([copy.deepcopy(prompt.content) for prompt in prompts], write)
-        found = read_rollouts(output, prompts, self._codec.stop_ids, len(self._codec.tokenizer), self._context_length)
-        return [
-            Answer(prompt, episode, self._codec.decode(episode.tokens[episode.loss_positions[0] :]))
-            for prompt, episode in found
-        ]
-
-    def _text(self, turn: Episode) -> str:
-        text = self._codec.decode(turn.loss_tokens)
-        if turn.stop is Stop.STRING:  # the last token may run on past the string
-            stops = [stop for stop in self._stop_rules.strings if stop in text]
-            text = text[: min((text.index(stop) + len(stop) for stop in stops), default=None)]
-            for turn_end in self._codec.stop_strings:
-                text = text.removesuffix(turn_end)
-        return text.removesuffix(self._codec.turn_ends.before_stop)

@@ -23,11 +23,10 @@ from grouptune.data.settings import DataSettings
 from grouptune.data.sources.loading import load_source
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import ALONE, Workers, launched_workers, propagating_failures
-from grouptune.methods.grpo.method import Grpo
-from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Stopwatch
 from grouptune.recipe.loading import override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.groups import Rollout
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE
 from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.lineage import run_of
 from grouptune.runs.record import named_run
@@ -122,11 +121,9 @@ class Writer:
 
     def answer(self, examples: Examples, rows: Sequence[int], key: int | str = "eval") -> Rollout:
         """`key` decides the random draws. By default they are those of an evaluation."""
-        method, sampling, watch = self._job.method, self.recipe.sampling, Stopwatch(self._engine.backend)
-        assert isinstance(method, Grpo)
-        how: dict[str, Any] = {"size": sampling.eval_group_size, "temperature": sampling.eval_temperature, "key": key}
-        with self._engine.sampling() as sampler:
-            return method.rollouts.run(sampler, examples, rows, TrainerState(), watch, **how)
+        rollouts = self._job.method.setup.rollouts
+        assert rollouts is not None
+        return rollouts.evaluate(self._engine, rows, TrainerState(), examples, key)
 
     def answer_file(self, file: Path) -> Iterator[Record]:
         """Yield a record for each answer to each of the file's rows, in order."""
@@ -151,7 +148,7 @@ class Writer:
             table = replace(table, decode=lambda line: {name: lines(line)["text"]})
         if self.recipe.data.prompt or (self.recipe.environment and "prompt" not in table.columns):
             return table
-        if self._trained.method == "sft" or "prompt" not in table.columns:
+        if self._trained.method_spec.rows == "answers" or "prompt" not in table.columns:
             table = with_chats_split(table, self.recipe.data)
         if isinstance(table[0].get("prompt"), str) and self.reads_chats:
             self.recipe = changed(self.recipe, data=changed(self.recipe.data, prompt="{prompt}"))

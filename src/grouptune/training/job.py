@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from grouptune.core.episodes import Episode, Image
 from grouptune.core.errors import InputError
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
-from grouptune.data.images.placeholders import ImageCodec
+from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources.generated import EndlessTable
@@ -20,11 +21,13 @@ from grouptune.data.sources.row_hashes import pictures_digest
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.second_model import require_same_tokens
-from grouptune.methods.choice import build_method
+from grouptune.methods.distillation.teacher import end_tokens
 from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, load_info
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.text import codec_for
 from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import warn_of_changed_origins
+from grouptune.training.method_setup import build_method
 from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import earlier_trained_rows
 
@@ -43,18 +46,17 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
 
 def second_model(recipe: Recipe) -> tuple[str, Any]:
     """Return the role of the recipe's frozen second model, and that model or its name. It is None if there is none."""
-    is_teacher = recipe.method == "distill"
-    model = recipe.distillation.teacher if is_teacher else recipe.preference.reference
-    return "teacher" if is_teacher else "reference", model_source(model) if isinstance(model, str) else model
+    key = recipe.method_spec.second_model
+    model = attrgetter(key)(recipe) if key else None
+    return (key or "").rpartition(".")[2], model_source(model) if isinstance(model, str) else model
 
 
 def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
-    images: ImageCodec | str = info.why_no_processor or f"the way in which {info.family} marks an image is not known"
-    if info.processor and info.placeholders and getattr(info.processor, "image_token", None):
-        images = ImageCodec(info.processor, info.placeholders[0], info.family, recipe.images.grid)
-    return Codec(
-        info.tokenizer, info.stop_ids, recipe.data.chat_template_kwargs, info.embedded, images, info.context_length
-    )
+    """Make the codec of the recipe's model. A student also gets its teacher's end tokens, which it learns to write."""
+    if recipe.distillation.teacher is not None and recipe.distillation.stop_at_teacher_end:
+        ends = end_tokens(second_model(recipe)[1], recipe.model.trust_remote_code)
+        info = replace(info, stop_ids=info.stop_ids | ends)
+    return codec_for(info, recipe.data.chat_template_kwargs, recipe.images.grid)
 
 
 class Job:
@@ -76,7 +78,8 @@ class Job:
         self.codec = make_codec(recipe, info)
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
-        self.method, self._examples = build_method(recipe, self.codec, info, tables, workers)
+        self.method = build_method(recipe, self.codec, info, tables, workers)
+        self._examples: tuple[Examples | None, Examples | None] = self.method.setup.train, self.method.setup.held_out
         self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
         for line in self.left_out:
             log.warning(line)
@@ -98,14 +101,14 @@ class Job:
             seed=recipe.seed,
             samples=method.uses_sampler,
             has_images=self.has_images,
-            fp32_head=recipe.extras.cast_lm_head_to_fp32,
-            is_classifier=recipe.method == "reward",
+            fp32_head=recipe.model.fp32_head,
+            is_classifier=recipe.method_spec.head == "score",
             longest_episode=method.longest_episode,
             vocabulary=method.vocabulary,
             router_aux_loss_coef=recipe.objective.router_aux_loss_coef,
             keeps_reference=method.uses_reference,
             needs_reference=not recipe.uses_rewards,
-            moves_reference=recipe.extras.sync_ref_model,
+            moves_reference=recipe.objective.reference_sync_every is not None,
             second_model=second_model(recipe)[1],
             activation_checkpointing=recipe.run.activation_checkpointing,
             token_budget=recipe.run.token_budget or token_budget,

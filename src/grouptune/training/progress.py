@@ -29,7 +29,7 @@ class Progress:
         write_progress(folder, {**vars(self), "batches": batches, "ties": self.ties.saved()})
 
     @classmethod
-    def read(cls, folder: Path, method: Method, images_of: Callable[[int], tuple[Image, ...]]) -> Self:
+    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[int], tuple[Image, ...]]) -> Self:
         """Read the loop's state from a checkpoint. `images_of` loads a row's images, which were not saved."""
         images = cache(lambda row: () if row is None else images_of(row))
 

@@ -39,6 +39,8 @@ class RunSettings(Section):
     """The codes of the doctor's findings that end the run early, such as `"saturated"`."""
     diagnostics: bool = False
     """Log more metrics, at the cost of more passes through the model."""
+    baselines: bool = True
+    """In the last evaluation, compare the model with baselines that ignore the input. This calls the rewards again."""
     activation_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass, which saves memory and costs time."""
     token_budget: Annotated[int, Field(gt=0, le=10**9)] | None = None

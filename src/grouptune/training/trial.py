@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import SavedGroup
@@ -43,7 +44,7 @@ class _Stepper:
         self._rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
         self.memory = 0
 
-    def step(self, method: Method, state: TrainerState) -> tuple[Batch, Metrics, float]:
+    def step(self, method: Method[Any], state: TrainerState) -> tuple[Batch, Metrics, float]:
         """Take all the updates on one small batch, and return it, its metrics and the time of a full-sized update."""
         job, taken, start = self._job, state.global_step, time.perf_counter()
         steps_taken = taken * method.updates if job.order.steps_per_epoch > taken + 1 else 0  # the last may be short

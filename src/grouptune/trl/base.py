@@ -28,7 +28,6 @@ from grouptune.methods.protocol import Evaluator, timed_evaluation
 from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.vision.families import takes_images
-from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
@@ -38,7 +37,7 @@ from grouptune.trl.accelerator import Accelerator
 from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
 from grouptune.trl.data import table_of
-from grouptune.trl.extras import extras_of, warn_of_idle_options
+from grouptune.trl.extras import check_reference_options, warn_of_idle_options
 from grouptune.trl.fit import require_script_fit
 from grouptune.trl.host import CallbackHost
 from grouptune.trl.hub import Hub
@@ -79,7 +78,7 @@ class Trainer(Saving, ABC):
         if eval_dataset is None and args.eval_strategy != "no":
             raise InputError(f"eval_strategy={args.eval_strategy.value!r} needs an eval_dataset")
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
-        self._extras()  # refuse before the model is fetched
+        check_reference_options(args, self._method)  # refuse before the model is fetched
         warn_of_idle_options(args, self._method)
         self._fsdp = Fsdp.of(args)
         self._shards = self._fsdp.shards and self._workers.count > 1
@@ -159,7 +158,7 @@ class Trainer(Saving, ABC):
                     f"{type(self).__name__} overrides {name}, which training would not call; use a callback"
                 )
         job = self._job(train=self._training_table())
-        if job.recipe.extras.sync_ref_model and not job.method.uses_reference:
+        if job.recipe.objective.reference_sync_every and not job.method.uses_reference:
             raise InputError("sync_ref_model moves the trainer's own copy of the model; leave out ref_model")
         held_out = self._held_out_jobs(self._eval_rows, "eval") if self._eval_rows is not None else {}
         self._host.evaluators = {prefix: self._evaluator(other) for prefix, other in held_out.items()}
@@ -270,13 +269,11 @@ class Trainer(Saving, ABC):
 
     def _job(self, **tables: Table) -> Job:
         [(key, table)] = tables.items()
+        check_reference_options(self.args, self._method)
         recipe, table = self._recipe_and_table(table)
         data = recipe.data.model_copy(update={key: table})
-        recipe = recipe.model_copy(update={"data": data}).with_extras(self._extras())
+        recipe = recipe.model_copy(update={"data": data})
         return Job(recipe, self._info, key == "train", self._workers)
-
-    def _extras(self) -> Extras:
-        return extras_of(self.args, self._method)
 
     def _evaluator(self, job: Job) -> Evaluator:
         return job.method

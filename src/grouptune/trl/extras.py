@@ -1,43 +1,26 @@
-"""A config's options that no recipe has a key for -> `Extras`."""
+"""Refuse or warn of options of a config that cannot do what the script means."""
 
 import logging
 
-from pydantic import ValidationError
-
 from grouptune.core.errors import InputError
-from grouptune.recipe.extras import Extras
 from grouptune.trl.configs import Config
+from grouptune.trl.translate import SAMPLING_METHODS
 
 log = logging.getLogger(__name__)
 
-SAMPLING_METHODS = ("grpo", "rloo", "distill")
-GRPO_ONLY = ("entropy_coef", "use_adaptive_entropy", "top_entropy_quantile")
 
-
-def extras_of(args: Config, method: str) -> Extras:
-    """Raises InputError for a value out of range, and for an option that `method` cannot follow."""
-    options = Extras.model_fields
-    given = {name: value for name in options if (value := getattr(args, name, None)) is not None}
-    if penalty := (getattr(args, "generation_kwargs", None) or {}).get("repetition_penalty"):
-        given["repetition_penalty"] = penalty
-    own = {"uses_dft": method == "sft" and args.loss_type == "dft", "evaluates_loss": method == "grpo", "rollout": None}
-    given["is_script"] = True
-    try:
-        extras = Extras.model_validate(given | own)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{first['loc'][0]}={first['input']!r:.60}: {first['msg'].lower()}") from None
-    if method != "grpo" and (name := next((n for n in GRPO_ONLY if getattr(extras, n) != getattr(Extras(), n)), None)):
-        raise InputError(f"{name} is for GRPOTrainer")
-    if extras.sync_ref_model and (method == "distill" or not args.beta):
+def check_reference_options(args: Config, method: str) -> None:
+    """Raise InputError if the config asks for a moving reference, and the trainer cannot have one."""
+    if not getattr(args, "sync_ref_model", False):
+        return
+    if method == "distill" or not args.beta:
         raise InputError("sync_ref_model needs a reference, which only a beta above 0 in a KL penalty gives")
-    if extras.sync_ref_model and getattr(args, "precompute_ref_log_probs", False):
+    if getattr(args, "precompute_ref_log_probs", False):
         raise InputError("precompute_ref_log_probs asks for a fixed reference, and sync_ref_model for a moving one")
-    return extras
 
 
 def warn_of_idle_options(args: Config, method: str) -> None:
-    """For options that are valid, but probably do not do what the script means."""
+    """Warn of options that are valid, but probably do not do what the script means."""
     if args.label_smoothing_factor and (method != "sft" or args.loss_type == "dft"):
         log.warning("As in TRL, label_smoothing_factor has no effect here: it is for SFT's usual loss.")
     if args.neftune_noise_alpha and method in SAMPLING_METHODS:

@@ -12,7 +12,8 @@ from transformers.trainer_pt_utils import EvalLoopContainer
 from grouptune.core import interrupts
 from grouptune.core.state import TrainerState
 from grouptune.data.layouts.token_rows import IGNORED_LABEL
-from grouptune.methods.protocol import Engine, Evaluation, Evaluator
+from grouptune.engine.engine import TokenEngine
+from grouptune.methods.protocol import Evaluation, Evaluator
 from grouptune.models.lora.adapters import Model, leading_virtual_tokens
 from grouptune.trl.configs import Config
 from grouptune.trl.token_rows import PaddingCollator, TokenRow, as_columns
@@ -32,7 +33,7 @@ class Predictor:
     keeps_predictions: bool = False
     predictions: EvalPrediction | None = None  # of the last evaluation, if they are kept
 
-    def evaluate(self, engine: Engine, state: TrainerState, most: int | None = None) -> Evaluation:
+    def evaluate(self, engine: TokenEngine, state: TrainerState, most: int | None = None) -> Evaluation:
         evaluation, compute = self.inner.evaluate(engine, state, most), self.compute_metrics
         metrics: Mapping[str, Any] = {}
         with engine.sampling():  # in which each worker has the whole model

@@ -115,7 +115,8 @@ class KTOTrainer(_ReferenceTrainer):
             "desirable_weight": args.desirable_weight,
             "undesirable_weight": args.undesirable_weight,
         }
-        kto_loss_name(recipe := _judged_recipe(args, "kto", model, preference))
+        recipe = _judged_recipe(args, "kto", model, preference)
+        kto_loss_name(recipe.preference, recipe.run.prompts_per_step)
         return recipe
 
 

@@ -13,7 +13,6 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import callable_name
 from grouptune.data.sources.table import Table
 from grouptune.models.lora.adapters import Model
-from grouptune.recipe.extras import Extras
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.base import Trainer
@@ -90,9 +89,6 @@ class GRPOTrainer(Trainer):
     def reward_func_names(self) -> list[str]:
         return [callable_name(function) for function in self.reward_funcs]
 
-    def _extras(self) -> Extras:
-        return super()._extras().model_copy(update={"rollout": self._rollout_caller if self.rollout_func else None})
-
     def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
         return self._recipe(self.args, self._model_settings, self._info.context_length), table
 
@@ -104,7 +100,7 @@ class GRPOTrainer(Trainer):
             context_length,
             self.tools,
             self._pool,
-            has_rollout_func=bool(self.rollout_func),
+            rollout=self._rollout_caller if self.rollout_func else None,
         )
 
 

@@ -18,14 +18,20 @@ OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw"),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"], "adamw_8bit"),
 }
-OTHER_OPTIMIZERS = ("adafactor", "sgd", "adagrad", "rmsprop")  # made as transformers makes them, by `extras_of`
+OTHER_OPTIMIZERS = ("adafactor", "sgd", "adagrad", "rmsprop")  # made as transformers makes them
 SCHEDULES = {"constant_with_warmup": "constant", **{name: name for name in get_args(Schedule)}}
+SAMPLING_METHODS = ("grpo", "rloo", "distill")
+ENTROPY_OPTIONS = (
+    *("top_entropy_quantile", "entropy_coef", "entropy_target"),
+    *("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta"),
+)
 SHUFFLES = {"random": True, "group_by_length": True, "sequential": False}
 GENERATION_KEYS = {
     "max_new_tokens": "max_tokens",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
     "stop": "stop",
     "stop_strings": "stop",
 }
@@ -39,7 +45,7 @@ def grpo_recipe(
     tools: Sequence[Callable[..., Any]] = (),
     pool: Pool | None = None,
     objective: Mapping[str, Any] | None = None,
-    has_rollout_func: bool = False,
+    rollout: Callable[..., Any] | None = None,
     **sections: Any,
 ) -> Recipe:
     """Another method that samples as GRPO does gives its own `sections`, and its changes to the `objective`."""
@@ -55,6 +61,7 @@ def grpo_recipe(
         "max_turns": UNLIMITED if iterations is None else iterations + 1,
         "max_tokens": sampling["max_tokens"],
         "timeout": LONGEST_WAIT,
+        "trl_tools": True,
         "threads": False,  # tools that were written for TRL may use signals, or share state without locks
     }
     answers, minibatches = _generation_batch(args)
@@ -69,7 +76,7 @@ def grpo_recipe(
             "cut_prompts": True,
             "chat_template_kwargs": args.chat_template_kwargs or {},
         },
-        sampling=sampling,
+        sampling=sampling | {"rollout": rollout},
         environment=environment if tools or pool else None,
         rewards=[{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
         objective={
@@ -89,7 +96,10 @@ def grpo_recipe(
             "sapo_temperatures": (args.sapo_temperature_pos, args.sapo_temperature_neg),
             "vespo_k": (args.vespo_k_pos, args.vespo_k_neg),
             "vespo_lambda": (args.vespo_lambda_pos, args.vespo_lambda_neg),
-            **_sampler_correction(args, has_rollout_func),
+            **_sampler_correction(args, rollout is not None),
+            **{name: getattr(args, name) for name in ENTROPY_OPTIONS},
+            "adaptive_entropy": args.use_adaptive_entropy,
+            "eval_loss": "method" not in sections,  # of the sampling trainers, only GRPO's logs one
             **(objective or {}),
         },
         run={
@@ -110,6 +120,7 @@ def sft_recipe(args: SFTConfig, model: Mapping[str, str], train_on: str) -> Reci
     return shared_recipe(
         args,
         method="sft",
+        sft={"loss": "dft"} if args.loss_type == "dft" else {"label_smoothing": args.label_smoothing_factor},
         model=model,
         data={
             "shuffle": meaning_of(args, "train_sampling_strategy", SHUFFLES) or args.shuffle_dataset,
@@ -142,9 +153,17 @@ def shared_recipe(args: Config, data: dict[str, Any], run: dict[str, Any], **sec
     run |= {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
     run |= {
         "keep_checkpoints": max(args.save_total_limit or 0, 0) or UNLIMITED,
+        "baselines": False,  # a script expects no further calls of its rewards, and no further metrics
         "activation_checkpointing": bool(args.gradient_checkpointing),
     }
-    sections["objective"] = sections.get("objective", {}) | {"router_aux_loss_coef": args.router_aux_loss_coef}
+    objective = {"router_aux_loss_coef": args.router_aux_loss_coef}
+    if getattr(args, "sync_ref_model", False):
+        objective["reference_sync_every"] = args.ref_model_sync_steps
+        objective["reference_sync_share"] = args.ref_model_mixup_alpha
+    if sections.get("method", "grpo") not in SAMPLING_METHODS:
+        objective["neftune_noise_alpha"] = args.neftune_noise_alpha or 0.0
+    sections["objective"] = sections.get("objective", {}) | objective
+    sections["model"] = {**sections["model"], "fp32_head": getattr(args, "cast_lm_head_to_fp32", False)}
     data |= {"train": None, "seed": args.data_seed, "layout": "trl", "eval_trained_rows": True}
     return load_recipe(
         {"output_dir": args.output_dir, "seed": args.seed, "data": data, "optimizer": optimizer, "run": run, **sections}
@@ -197,15 +216,13 @@ def _sampling(args: GRPOConfig, context_length: int | None) -> dict[str, Any]:
         "top_k": max(args.top_k or 0, 0),
         "top_p": args.top_p,
         "min_p": args.min_p or 0.0,
+        "repetition_penalty": args.repetition_penalty or 1.0,
     }
     for key, value in (args.generation_kwargs or {}).items():
         if key in GENERATION_KEYS:
             sampling[GENERATION_KEYS[key]] = [value] if isinstance(value, str) else value
-        elif key != "repetition_penalty" and (key, value) not in (
-            ("do_sample", True),
-            ("temperature", args.temperature),
-        ):
-            known = ", ".join([*GENERATION_KEYS, "repetition_penalty"])
+        elif (key, value) not in (("do_sample", True), ("temperature", args.temperature)):
+            known = ", ".join(GENERATION_KEYS)
             raise InputError(f"generation_kwargs[{key!r}] is not supported. These are: {known}")
     return sampling
 

@@ -9,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from grouptune.core.episodes import Episode
 from grouptune.core.state import Metrics
+from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Features, Scorer, TokenScores
 from grouptune.methods.distillation.divergence import jensen_shannon
-from grouptune.methods.protocol import Batch, MicroBatch, Record
+from grouptune.methods.protocol import Batch
 from grouptune.models.policy import Policy
 
 # Logits in a chunk of rows. Its backward pass holds about ten tensors of this size.

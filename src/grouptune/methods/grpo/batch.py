@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from grouptune.core.state import Metrics
-from grouptune.engine.scoring.scorers import sampled_logprobs
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import MicroBatch, Record
+from grouptune.engine.scoring.scorers import TokenScores, sampled_logprobs
 from grouptune.methods.grpo.losses import (
     LOSSES,
     PolicyLoss,
@@ -19,7 +21,8 @@ from grouptune.methods.grpo.losses import (
     sampler_weights,
 )
 from grouptune.methods.grpo.settings import ObjectiveSettings
-from grouptune.methods.protocol import Batch, Engine, MicroBatch, Record
+from grouptune.methods.protocol import Batch
+from grouptune.models.patches.routers import experts_per_token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +47,37 @@ class GrpoBatch(Batch):
             return self.unmasked()
         return [index for index in self.unmasked() if self.advantages[index] != 0]
 
-    def with_old_logprobs(self, engine: Engine) -> Self:
+    def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
+        # In 16 bits, rounding can send a token to another expert in the sampler than in the scorer.
+        may_differ = engine.backend.dtype != torch.float32 and experts_per_token(engine.policy.model)
+        if self.objective.sampler_correction != "auto" or not may_differ:
+            return self
+        return replace(self, objective=self.objective.model_copy(update={"sampler_correction": "token_truncate"}))
+
+    def scored_whole(self, engine: TokenEngine) -> MicroBatch:
+        """Return fresh episodes as one micro-batch for a held-out loss, without a pass of the policy.
+
+        No gradient is taken and the ratio is 1, so the sampler's log-probs serve as the current ones.
+        """
+        places, reference = self.unmasked(), None
+        if engine.plan.keeps_reference:
+            reference = TokenScores(torch.cat([*self.logprobs_of(engine, places, as_reference=True).values()]), 0)
+        logprobs = sampled_logprobs([self.episodes[place] for place in places], torch.device("cpu"))
+        return MicroBatch(places, TokenScores(logprobs, 0, are_samplers=True), reference, is_on_policy=True)
+
+    def with_old_logprobs(self, engine: TokenEngine) -> Self:
         """Return the batch with the log-probs that the present weights give, as its old ones for later updates."""
         if self.old_logprobs is not None:
             return self
         return replace(self, old_logprobs=self.logprobs_of(engine, self.trained()))
 
-    def logprobs_of(self, engine: Engine, places: Sequence[int], as_reference: bool = False) -> dict[int, Tensor]:
+    def logprobs_of(self, engine: TokenEngine, places: Sequence[int], as_reference: bool = False) -> dict[int, Tensor]:
         """Score the episodes at these indices without gradients, by the policy or by its reference."""
         episodes = [self.episodes[place] for place in places]
         owners = [self.sampled_by[place] for place in places] if any(item.images for item in episodes) else []
-        scored = engine.read_each(
-            lambda scorer, part: scorer.score(part, self.temperature),
+        scored = engine.logprobs(
             episodes,
+            lambda scorer, part: scorer.score(part, self.temperature),
             owners=owners,
             as_reference=as_reference,
         )

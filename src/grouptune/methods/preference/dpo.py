@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, suggestion
-from grouptune.data.layouts.preferences import Judged
+from grouptune.core.state import Metrics
+from grouptune.data.layouts.preferences import Judged, JudgedExamples
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
-from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.losses import (
     LIKELIHOOD,
     ON_SCORES,
@@ -22,7 +24,7 @@ from grouptune.methods.preference.losses import (
     Side,
     pair_losses,
 )
-from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs, length_pairs
 from grouptune.methods.preference.scores import (
     answer_lengths,
     by_answer,
@@ -31,8 +33,7 @@ from grouptune.methods.preference.scores import (
     read_logprobs,
 )
 from grouptune.methods.preference.settings import PreferenceSettings
-from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.recipe.settings import Recipe
+from grouptune.methods.protocol import Setup
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ class Tangent:
 
 @dataclass(frozen=True, kw_only=True)
 class DpoBatch(JudgedBatch):
+    """Ranked answers with their log-probs under the reference, and the DPO loss on their pairs."""
+
+    row_metrics = ("rewards/accuracies",)
     objective: PairObjective
     reference: Sequence[Tensor]  # the log-probs of each episode's loss tokens
     tangent: Tangent | None = None
@@ -79,9 +83,11 @@ class DpoBatch(JudgedBatch):
         values = self.tangent.row_losses[[self.group_ids[part.members[place]] for place in pairs.best.tolist()]]
         return record | {"loss": values + (logprobs - logprobs.detach()) @ slopes / len(values)}
 
-    def with_tangent(self, engine: Engine) -> "DpoBatch":
-        """For a loss that couples the pairs. It costs one more forward pass."""
-        whole = self.whole(engine)
+    def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
+        """Return the batch with a `tangent` if its loss couples the pairs. That costs one more forward pass."""
+        if not self.objective.couples_pairs:
+            return self
+        whole = self.scored_whole(engine)
         logprobs = whole.scores.logprobs.requires_grad_()
         losses = self.loss(whole)["loss"]
         slopes = torch.autograd.grad(losses.sum(), logprobs)[0].split(answer_lengths(self, whole).tolist())
@@ -118,18 +124,17 @@ class DpoBatch(JudgedBatch):
 
 
 class Dpo(JudgedMethod):
-    accuracy = "rewards/accuracies"
+    """Train with DPO on pairs or rankings, against the starting model or another reference."""
 
-    def __init__(self, recipe: Recipe, *sources: Any) -> None:
-        self._objective = pair_objective(recipe.preference)
-        super().__init__(recipe, *sources)
+    def __init__(self, setup: Setup[JudgedExamples], settings: PreferenceSettings) -> None:
+        self._objective, self.uses_reference = pair_objective(settings), settings.reference is None
+        super().__init__(setup)
 
-    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> DpoBatch:
+    def _batch(self, engine: TokenEngine, rows: Sequence[Judged]) -> DpoBatch:
         own = self._fields(rows)
         # In the update's own micro-batches, so that at the start the policy's log-probs equal these exactly.
-        reference = engine.read_each(read_logprobs, own["episodes"], own["group_ids"], as_reference=True)
-        batch = DpoBatch(**own, objective=self._objective, reference=[scores.logprobs for scores in reference])
-        return batch.with_tangent(engine) if self._objective.couples_pairs and torch.is_grad_enabled() else batch
+        reference = engine.logprobs(own["episodes"], group_ids=own["group_ids"], as_reference=True)
+        return DpoBatch(**own, objective=self._objective, reference=[scores.logprobs for scores in reference])
 
 
 def pair_objective(settings: PreferenceSettings) -> PairObjective:

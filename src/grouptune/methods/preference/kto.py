@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +9,13 @@ from torch import Tensor
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, suggestion
 from grouptune.core.state import Metrics
-from grouptune.data.layouts.preferences import Judged
+from grouptune.data.layouts.preferences import Judged, JudgedExamples
 from grouptune.data.layouts.supervised import trained_from, truncate
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
-from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.losses import KTO_LOSSES, kto_losses
-from grouptune.methods.preference.method import JudgedBatch, JudgedMethod
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, length_pairs
 from grouptune.methods.preference.scores import (
     answer_lengths,
     by_answer,
@@ -24,8 +24,7 @@ from grouptune.methods.preference.scores import (
     read_logprobs,
 )
 from grouptune.methods.preference.settings import PreferenceSettings
-from grouptune.methods.protocol import Engine, MicroBatch, Record
-from grouptune.recipe.settings import Recipe
+from grouptune.methods.protocol import Setup
 
 MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
 
@@ -66,21 +65,22 @@ class KtoBatch(JudgedBatch):
 
 
 class Kto(JudgedMethod):
-    def __init__(self, recipe: Recipe, *sources: Any) -> None:
-        self._has_baseline = kto_loss_name(recipe) == "kto"
-        super().__init__(recipe, *sources)
+    """Train with KTO on single answers that are labelled good or bad."""
 
-    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> KtoBatch:
+    def __init__(self, setup: Setup[JudgedExamples], settings: PreferenceSettings) -> None:
+        self._settings, self.uses_reference = settings, settings.reference is None
+        self._has_baseline = kto_loss_name(settings, setup.rows_per_step) == "kto"
+        super().__init__(setup)
+
+    def _batch(self, engine: TokenEngine, rows: Sequence[Judged]) -> KtoBatch:
         own = self._fields(rows)
         episodes, numbers = own["episodes"], own["group_ids"]
         mismatched = self._mismatched(rows) if self._has_baseline and len(rows) > 1 else []
         # A prompt is read once for its own answer and for the mismatched one.
-        both = engine.read_each(
-            read_logprobs, episodes + mismatched, numbers + numbers[: len(mismatched)], as_reference=True
-        )
+        both = engine.logprobs(episodes + mismatched, group_ids=numbers + numbers[: len(mismatched)], as_reference=True)
         reference, baseline = _sums(both), 0.0
         if mismatched:
-            gaps = _sums(engine.read_each(read_logprobs, mismatched)) - reference[len(rows) :]
+            gaps = _sums(engine.logprobs(mismatched)) - reference[len(rows) :]
             baseline = gaps.mean().clamp(min=0).item()
         is_good = torch.tensor([row.is_good for row in rows])
         return KtoBatch(
@@ -93,15 +93,15 @@ class Kto(JudgedMethod):
             trained_from(own.loss_positions[0], own.tokens[: own.loss_positions[0]] + other.answer, own.images)
             for own, other in zip((row.episodes[0] for row in rows), [rows[-1], *rows[:-1]], strict=True)
         )
-        return [truncate(episode, self._max_length or len(episode.tokens)) for episode in joined]
+        return [truncate(episode, self.setup.max_length or len(episode.tokens)) for episode in joined]
 
 
-def kto_loss_name(recipe: Recipe) -> str:
+def kto_loss_name(settings: PreferenceSettings, rows_per_step: int) -> str:
     """The recipe's loss, or InputError if KTO cannot use it."""
-    name = recipe.preference.loss or "kto"
+    name = settings.loss or "kto"
     if not isinstance(name, str) or name not in KTO_LOSSES:
         raise InputError(f"KTO has no loss {name!r}. {suggestion(str(name), KTO_LOSSES)}")
-    if name == "kto" and recipe.run.prompts_per_step < 2:
+    if name == "kto" and rows_per_step < 2:
         raise InputError("KTO estimates its KL from the other rows of a step, so a step needs at least 2")
     return name
 

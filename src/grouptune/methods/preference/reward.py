@@ -4,24 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.state import Metrics
-from grouptune.data.layouts.preferences import Judged
+from grouptune.data.layouts.preferences import Judged, JudgedExamples
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
-from grouptune.methods.preference.lengths import length_pairs
 from grouptune.methods.preference.losses import reward_losses
-from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
-from grouptune.methods.protocol import Engine, MicroBatch, Record
+from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs, length_pairs
+from grouptune.methods.preference.settings import PreferenceSettings
+from grouptune.methods.protocol import Setup
 from grouptune.models.loading.classifiers import scalar_head
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardBatch(JudgedBatch):
+    """Ranked texts, with the Bradley-Terry loss on the scores that the model gives them."""
+
+    row_metrics = ("accuracy",)
     margins: Tensor  # [episodes]: that of each one's row
     centring: float
 
@@ -58,12 +62,12 @@ class RewardBatch(JudgedBatch):
 
 
 class RewardModelling(JudgedMethod):
-    accuracy = "accuracy"
+    """Train a classifier with one output to score the better answer of each pair higher."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.uses_reference = False
+    def __init__(self, setup: Setup[JudgedExamples], settings: PreferenceSettings) -> None:
+        super().__init__(setup)
+        self._settings = settings
 
-    def _batch(self, engine: Engine, rows: Sequence[Judged]) -> RewardBatch:
+    def _batch(self, engine: TokenEngine, rows: Sequence[Judged]) -> RewardBatch:
         margins = torch.tensor([row.margin for row in rows for _ in row.episodes], dtype=torch.float64)
         return RewardBatch(**self._fields(rows), margins=margins, centring=self._settings.center_rewards)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grouptune.core.episodes import Episode
+from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
-from grouptune.methods.protocol import Batch, MicroBatch, Record
+from grouptune.methods.protocol import Batch
 from grouptune.models.head import DESCRIBED_ROWS
 
 

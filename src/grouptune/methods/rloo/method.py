@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from grouptune.core.state import Metrics
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import MicroBatch, Record
+from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.grpo.advantages import STD_FLOOR, group_advantages, spread, weighted_total
 from grouptune.methods.grpo.batch import GrpoBatch, sampler_metrics
 from grouptune.methods.grpo.losses import MAX_LOG_RATIO, sampler_weights
 from grouptune.methods.grpo.method import Grpo
-from grouptune.methods.protocol import Engine, MicroBatch, Record, Stopwatch
 from grouptune.rollouts.groups import Group
 
 ROUNDING = 1e-5  # rewards that differ by less after the KL penalty count as tied
@@ -53,12 +55,12 @@ class Rloo(Grpo):
     batch_type = RlooBatch
 
     def _minibatches(
-        self, engine: Engine, groups: Sequence[Group], watch: Stopwatch
+        self, engine: TokenEngine, groups: Sequence[Group], watch: Stopwatch
     ) -> tuple[list[GrpoBatch], Metrics]:
         objective, metrics = self._objective, {}
         rewards = weighted_total(torch.stack([group.rewards for group in groups]), self._rollouts.reward_weights)
         rewards = rewards.clamp(*objective.reward_range) if objective.reward_range else rewards
-        batches = self._split(groups, torch.zeros(rewards.numel()))
+        batches = self._split(groups, torch.zeros(rewards.numel()), objective.minibatches)
         if objective.beta:
             with watch.stage("reference"):
                 batches = [batch.with_old_logprobs(engine) for batch in batches]
@@ -82,7 +84,7 @@ class Rloo(Grpo):
         return (advantages / (spread(advantages[has_baseline.flatten()]) + STD_FLOOR)).nan_to_num()
 
 
-def _answer_kl(engine: Engine, batch: GrpoBatch) -> Tensor:
+def _answer_kl(engine: TokenEngine, batch: GrpoBatch) -> Tensor:
     """Return each answer's old log-prob minus its log-prob under the reference, or 0 if the answer is masked."""
     old, kl = batch.old_logprobs or {}, torch.zeros(len(batch.episodes), dtype=torch.float64)
     for place, reference in batch.logprobs_of(engine, list(old), as_reference=True).items():

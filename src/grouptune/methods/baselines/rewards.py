@@ -1,4 +1,4 @@
-"""Whether a policy uses its input: its held-out rewards beside those of answers that were written without it."""
+"""Compare a policy's held-out rewards with those of answers that were written without seeing the input."""
 
 import logging
 from collections import Counter
@@ -12,15 +12,12 @@ from grouptune.core.baselines import Baseline
 from grouptune.core.episodes import Answer, Episode, Prompt, Stop, label_text
 from grouptune.core.errors import InputError, TrainingError, first_line
 from grouptune.core.state import Metrics, TrainerState
-from grouptune.data.layouts.examples import Examples
-from grouptune.doctor.readers.series import Values
-from grouptune.methods.baselines import baselines_are_due, compare, paired_rows, partner, with_pictures_of
-from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Engine, Ranks
-from grouptune.recipe.settings import Recipe
+from grouptune.engine.engine import TokenEngine
+from grouptune.methods.baselines.pairs import Values, compare, paired_rows, partner, with_pictures_of
 from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rollouts.groups import Rollout
-from grouptune.rollouts.sampled import Rollouts
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ MIN_CHANGED_SCORES = 4  # by moving answers to other rows. With fewer, a reward 
 
 
 class Text(NamedTuple):
-    """An answer apart from its prompt."""
+    """An answer without its prompt, so that it can be scored as the answer to another row."""
 
     text: str
     tokens: tuple[int, ...]
@@ -52,40 +49,38 @@ Texts = tuple[Text, ...]  # a row's group. Groups move whole, since a reward may
 
 
 def reward_baselines(
-    recipe: Recipe,
-    rollouts: Rollouts,
-    held_out: Examples,
-    workers: Ranks,
-    engine: Engine,
-    state: TrainerState,
-    rollout: Rollout,
+    engine: TokenEngine, rollouts: Rollouts, state: TrainerState, rollout: Rollout, trained_answers: float
 ) -> Metrics:
-    """The comparisons for an evaluation that gave `rollout`. They are empty except at the end of a run."""
-    # The turns of a conversation answer what happened in it, so they cannot move to another row.
-    if not baselines_are_due(recipe, state) or recipe.environment:
+    """Measure how much of the held-out reward in `rollout` is lost with swapped inputs, or with one constant answer.
+
+    `trained_answers` is how many answers training has scored. It limits the calls of rewards that may cost money.
+    """
+    if rollouts.environment:  # a conversation's turns answer what happened in it, so they cannot move to another row
         return {}
     if not (rows := paired_rows(range(len(rollout.groups)), MAX_ROWS)):
         return {}
     try:
-        return _Baselines(recipe, rollouts, held_out, workers, state, rollout, rows).metrics(engine)
+        return _Baselines(rollouts, state, rollout, rows, trained_answers).metrics(engine)
     except (InputError, TrainingError) as error:  # a side measurement must not cost a finished run its model
         log.warning(f"The model could not be compared with baselines that ignore the input: {first_line(error)}")
         return {}
 
 
 class _Baselines:
+    """Scores other answers on some held-out rows, and compares them with the answers that the policy gave."""
+
     def __init__(
-        self,
-        recipe: Recipe,
-        rollouts: Rollouts,
-        held_out: Examples,
-        workers: Ranks,
-        state: TrainerState,
-        rollout: Rollout,
-        rows: Sequence[int],
+        self, rollouts: Rollouts, state: TrainerState, rollout: Rollout, rows: Sequence[int], trained_answers: float
     ) -> None:
-        self._rollouts, self._held_out, self._workers, self._state = rollouts, held_out, workers, state
-        size, by_name = recipe.sampling.eval_group_size, dict(zip(rollouts.rewards, recipe.rewards, strict=True))
+        assert rollouts.held_out is not None
+        self._rollouts, self._held_out, self._workers, self._state = (
+            rollouts,
+            rollouts.held_out,
+            rollouts.workers,
+            state,
+        )
+        size = rollouts.sampling.eval_group_size
+        by_name = dict(zip(rollouts.rewards, rollouts.reward_settings, strict=True))
         pictures = {row: rollout.answers[row * size].episode.images for row in rows}
         self._rows = sorted(rows, key=lambda row: not pictures[row])  # so that rows with pictures meet each other
         self._has_pictures = len({images for images in pictures.values() if images}) > 1
@@ -96,11 +91,9 @@ class _Baselines:
         judged = [name for name, reward in by_name.items() if reward.weight >= 0 and reward.use not in FORM_REWARDS]
         self._free = [name for name in judged if by_name[name].use in FREE_REWARDS]
         self._paid = [name for name in judged if name not in self._free]
-        draws = state.global_step / (recipe.objective.passes * recipe.objective.minibatches)
-        trained = draws * recipe.run.prompts_per_step * recipe.sampling.group_size if recipe.samples_answers else 0
-        self._paid_rows = int(PAID_SHARE * trained / size / (2 + self._has_pictures))  # for each baseline
+        self._paid_rows = int(PAID_SHARE * trained_answers / size / (2 + self._has_pictures))  # for each baseline
 
-    def metrics(self, engine: Engine) -> Metrics:
+    def metrics(self, engine: TokenEngine) -> Metrics:
         partners = [partner(place) for place in range(len(self._rows))]
         partners_texts = [self._texts[other] for other in partners]
         swapped = self._scores(partners_texts)
@@ -126,7 +119,7 @@ class _Baselines:
         return metrics
 
     def _constant_scores(self) -> Values:
-        """Those of the model's commonest answer. For a `label` reward, those of the commonest label."""
+        """Score the model's commonest answer on every row. For a `label` reward, score the commonest label."""
         [(commonest, _)] = Counter(text for texts in self._texts for text in texts).most_common(1)
         scores = self._scores([(commonest,) * len(texts) for texts in self._texts])
         for column, reward in enumerate(self._rollouts.rewards.values()):
@@ -136,8 +129,8 @@ class _Baselines:
                 scores[:, column] = [label == majority if label else np.nan for label in labels]
         return scores
 
-    def _texts_for_other_pictures(self, engine: Engine) -> list[Texts | None]:
-        """What the policy writes for each row when it is shown its partner's pictures. None if that changes nothing."""
+    def _texts_for_other_pictures(self, engine: TokenEngine) -> list[Texts | None]:
+        """Sample each row's answers with its partner's pictures. A row whose pictures would not change gets None."""
 
         def write() -> dict[int, Texts]:
             texts: dict[int, Texts] = {}
@@ -163,7 +156,7 @@ class _Baselines:
         return [by_row.get(row) for row in self._rows]
 
     def _scores(self, texts: Sequence[Texts | None]) -> Values:
-        """[rows, rewards]: the mean score of `texts` as each row's answers, or NaN.
+        """Score `texts` as the rows' answers, and return each row's mean for each reward, or NaN if it was not run.
 
         A row that keeps its own answers keeps its scores too, so a policy that always says the same costs nothing.
         """

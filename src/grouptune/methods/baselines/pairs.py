@@ -1,4 +1,4 @@
-"""What the comparisons with input-blind baselines share: when they run, on which rows, and their statistics.
+"""Choose the rows on which a model is compared with baselines, and compute the comparison.
 
 Rows are taken in random pairs, which swap their pictures or their answers. So how hard a row is and how good an answer
 is both cancel within a pair, and the pairs are independent.
@@ -11,34 +11,29 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grouptune.core.baselines import MIN_ROWS, Comparison
 from grouptune.core.episodes import Episode, Image, Prompt
-from grouptune.core.state import TrainerState
-from grouptune.doctor.readers.series import Values
-from grouptune.recipe.settings import Recipe
 
+Values = NDArray[np.float64]
 Shown = TypeVar("Shown", Prompt, Episode)
 
 
-def baselines_are_due(recipe: Recipe, state: TrainerState) -> bool:
-    """True at a recipe's last step. A TRL script expects no further calls of its rewards, and no further metrics."""
-    return not recipe.extras.is_script and 0 < state.max_steps <= state.global_step
-
-
 def paired_rows(rows: Sequence[int], most: int) -> list[int]:
-    """At most `most` random ones of `rows`, of which places 0 and 1 are a pair, and so on. Empty if too few."""
+    """Pick up to `most` of `rows` at random, to be paired with their neighbours. Too few rows give an empty list."""
     if (count := min(len(rows), most) // 2 * 2) < MIN_ROWS:
         return []
     return [rows[place] for place in np.random.default_rng(0).choice(len(rows), count, replace=False).tolist()]
 
 
 def partner(place: int) -> int:
+    """Return the place of the other row in the same pair: 0 goes with 1, 2 with 3, and so on."""
     return place ^ 1
 
 
 def with_pictures_of(own: Shown, other: Sequence[Image]) -> Shown:
-    """`own` with the pixels of other pictures. They are resized to its own, so the text and the positions stay."""
+    """Return a prompt or an episode with other pictures, resized so that its text and positions stay the same."""
     new = {image.token: _in_place_of(image, other[place % len(other)]) for place, image in enumerate(own.images)}
     tokens = tuple(new[token].token if token in new else token for token in own.tokens)
     return replace(own, tokens=tokens, images=tuple(new[image.token] for image in own.images))
@@ -52,9 +47,9 @@ def _in_place_of(own: Image, other: Image) -> Image:
 
 
 def compare(gains: Values, baseline: Values, scale: float | None = None) -> Comparison | None:
-    """From each row's gain and baseline score, whose mean is the default `scale`.
+    """Return the model's mean gain over a baseline with its standard error, from the values for each row.
 
-    A pair with a NaN is left out, and too few rows give None.
+    A pair with a NaN is left out, and too few rows give None. `scale` defaults to the baseline's mean score.
     """
     by_pair = gains.reshape(-1, 2).mean(-1)
     is_whole = ~np.isnan(by_pair)

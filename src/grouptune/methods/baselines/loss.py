@@ -1,4 +1,4 @@
-"""Whether a supervised model uses its input: its held-out loss beside that with another row's pictures or prompt."""
+"""Compare a supervised model's held-out loss with its loss when it is shown another row's prompt or pictures."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,8 +8,9 @@ from grouptune.core.baselines import LOSS, Baseline
 from grouptune.core.episodes import Episode
 from grouptune.core.state import Metrics
 from grouptune.data.layouts.supervised import SupervisedExamples, trained_from
-from grouptune.methods.baselines import compare, paired_rows, partner, with_pictures_of
-from grouptune.methods.protocol import IMAGE_ROWS_AT_ONCE, Engine
+from grouptune.engine.engine import TokenEngine
+from grouptune.methods.baselines.pairs import compare, paired_rows, partner, with_pictures_of
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE
 
 MAX_ROWS = 128
 ANSWER_TOKENS = 64  # later ones follow from the answer so far, and would only dilute the prompt's effect
@@ -17,9 +18,9 @@ BASELINES: tuple[Baseline, ...] = ("shuffled_prompts", "shuffled_images")
 
 
 def loss_baselines(
-    engine: Engine, held_out: SupervisedExamples, rows: Sequence[int], max_length: int | None
+    engine: TokenEngine, held_out: SupervisedExamples, rows: Sequence[int], max_length: int | None
 ) -> Metrics:
-    """The comparisons on some of the held-out `rows`. Each counts with its mean loss for a token."""
+    """Measure, on some held-out rows, how much the mean loss per token rises when rows swap prompts or pictures."""
     rows = paired_rows(rows, MAX_ROWS)
     losses = {name: np.full(len(rows), np.nan) for name in ("own", *BASELINES)}
     for start in range(0, len(rows), IMAGE_ROWS_AT_ONCE):
@@ -30,7 +31,7 @@ def loss_baselines(
             for name, variant in _variants(episode, episodes[partner(place)])
             if len(variant.tokens) <= (max_length or len(variant.tokens))
         ]
-        scored = engine.score([variant for _, _, variant in due], describe=False) if due else []
+        scored = engine.logprobs([variant for _, _, variant in due]) if due else []
         for (name, place, _), scores in zip(due, scored, strict=True):
             losses[name][place] = -scores.logprobs.double().mean().item()
 
@@ -42,7 +43,7 @@ def loss_baselines(
 
 
 def _variants(own: Episode, other: Episode) -> Iterator[tuple[str, Episode]]:
-    """What is scored of `own`, and its baseline. Nothing where a swap can show nothing, as in text without a prompt."""
+    """Yield an episode's answer after its own input and after the other's, unless that swap could show nothing."""
     if own.images or other.images:
         if own.images and other.images not in ((), own.images) and own.loss_tokens != other.loss_tokens:
             yield "own", own
@@ -55,7 +56,7 @@ def _variants(own: Episode, other: Episode) -> Iterator[tuple[str, Episode]]:
 
 
 def _last_exchange(episode: Episode) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """All before the last trained turn, and the start of that. A chat's first turn may be a mere greeting."""
+    """Return the tokens before an episode's last trained turn, and the first tokens of that turn."""
     trained, end = set(episode.loss_positions), episode.loss_positions[-1] + 1
     start = max(position for position in trained if position - 1 not in trained)
     return episode.tokens[:start], episode.tokens[start : min(end, start + ANSWER_TOKENS)]

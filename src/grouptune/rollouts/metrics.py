@@ -2,23 +2,39 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
 
-from grouptune.core.episodes import Answer, Conversation, Stop
+from grouptune.core.episodes import Answer, Conversation, Stop, label_text
 from grouptune.core.state import Metrics
-from grouptune.rewards.scores import Scores
+from grouptune.rewards.builtin.label import LabelReward
+from grouptune.rewards.protocol import Reward
 from grouptune.rollouts.environments.protocol import TOTAL_REWARD
 from grouptune.rollouts.groups import Rollout
 
 MAX_RECALL_LABELS = 100  # with more, the column holds answers and not classes
 
 
-def answer_metrics(answers: Sequence[Answer]) -> Metrics:
-    if not (episodes := [answer.episode for answer in answers]):
+def rollout_metrics(rollout: Rollout, rewards: Mapping[str, Reward], has_turns: bool, is_held_out: bool) -> Metrics:
+    """Summarise a rollout's rewards, lengths and conversations. Held-out ones also get standard errors and recall."""
+    answers = rollout.answers
+    metrics = _reward_metrics(list(rewards), rollout, is_held_out) if rewards else {}
+    metrics |= length_metrics(answers) | _commonest_answer([answer for answer in answers if not answer.has_failed])
+    if has_turns:
+        of_turns = conversation_metrics(answers) | (_part_errors(rollout) if is_held_out else {})
+        metrics |= {name: value for name, value in of_turns.items() if name not in metrics}
+    for hits, (name, reward) in zip(rollout.scores.values.T, rewards.items(), strict=True):
+        if is_held_out and isinstance(reward, LabelReward):
+            metrics |= _recall(name, [label_text(answer.prompt.row.get(reward.column)) for answer in answers], hits)
+    return metrics
+
+
+def length_metrics(answers: Sequence[Answer]) -> Metrics:
+    """Summarise the answers' lengths in tokens, and how many were cut off. Failed episodes are left out."""
+    if not (episodes := [answer.episode for answer in answers if not answer.has_failed]):
         return {}
     lengths = [len(episode.loss_positions) for episode in episodes]
     ended = [len(episode.loss_positions) for episode in episodes if not episode.is_truncated]
@@ -29,14 +45,19 @@ def answer_metrics(answers: Sequence[Answer]) -> Metrics:
             f"completions/min_{kind}": min(values),
             f"completions/max_{kind}": max(values),
         }
-    metrics["entropy"] = fmean(entropy for episode in episodes for entropy in episode.entropies)
-    if len({answer.prompt.tokens for answer in answers}) > 1:
-        texts = (tuple(a.episode.loss_tokens) if a.conversation else a.text.strip() for a in answers)
-        metrics["frac_commonest_answer"] = max(Counter(texts).values()) / len(answers)
     return metrics
 
 
+def _commonest_answer(answers: Sequence[Answer]) -> Metrics:
+    """Return the share of answers that equal the commonest one, unless all the prompts are the same."""
+    if len({answer.prompt.tokens for answer in answers}) < 2:
+        return {}
+    texts = (tuple(a.episode.loss_tokens) if a.conversation else a.text.strip() for a in answers)
+    return {"frac_commonest_answer": max(Counter(texts).values()) / len(answers)}
+
+
 def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
+    """Summarise why conversations ended, their turns, the parts of their rewards, and their tool calls."""
     stops = Counter(answer.episode.stop for answer in answers)
     metrics: Metrics = {f"stops/{stop}": stops[stop] / len(answers) for stop in Stop if stop is not Stop.DATA}
     metrics["environment/errors"] = sum(answer.has_failed for answer in answers)
@@ -51,7 +72,7 @@ def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
 
 
 def _tool_metrics(conversations: Sequence[Conversation]) -> Metrics:
-    """Calls for each episode, and the share of them that fail: of all tools as in TRL, and of each one."""
+    """Return the tool calls per episode and the share that fail, for all tools together and for each one."""
     if not (tools := sorted({tool for conversation in conversations for tool in conversation.tools})):
         return {}
     uses = [use for conversation in conversations for use in conversation.tool_uses]
@@ -67,8 +88,8 @@ def _tool_metrics(conversations: Sequence[Conversation]) -> Metrics:
     return metrics
 
 
-def part_errors(rollout: Rollout) -> Metrics:
-    """The standard error of each part of an environment's reward."""
+def _part_errors(rollout: Rollout) -> Metrics:
+    """Return the standard error of each part of an environment's reward."""
     errors = {}
     for part in _parts([a.conversation for a in rollout.answers if a.conversation and not a.has_failed]):
         by_group = torch.tensor(_part_values(rollout.answers, part), dtype=torch.float64).view_as(rollout.totals)
@@ -91,17 +112,15 @@ def _parts(conversations: Sequence[Conversation]) -> list[str]:
 
 
 def _standard_error(values: Tensor) -> float:
-    """Of the mean of [groups, answers]. The answers to one prompt are not independent, so it comes from the groups."""
+    """Return the standard error of the mean of [groups, answers], counting each group as one observation."""
     means = values.nanmean(-1)
     means = means[~means.isnan()]
     return means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
 
 
-def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_errors: bool = False) -> Metrics:
-    """The mean, spread and failures of each reward and of `totals`, which is [groups, answers].
-
-    `with_errors` adds standard errors.
-    """
+def _reward_metrics(names: Sequence[str], rollout: Rollout, with_errors: bool) -> Metrics:
+    """Return the mean, spread and failures of each reward and of their total, and on request standard errors."""
+    scores, totals = rollout.scores, rollout.totals
     metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
     series = [("reward", "reward_", totals)]
     series += [(f"rewards/{n}/mean", f"rewards/{n}/", v) for n, v in zip(names, scores.values.T, strict=True)]
@@ -117,7 +136,8 @@ def reward_metrics(names: Sequence[str], scores: Scores, totals: Tensor, with_er
     return metrics
 
 
-def recall_metrics(name: str, labels: Sequence[str], hits: Tensor) -> Metrics:
+def _recall(name: str, labels: Sequence[str], hits: Tensor) -> Metrics:
+    """Return the share of right answers for each gold label, and the mean of those shares."""
     by_label: dict[str, list[float]] = {}
     for label, hit in zip(labels, hits.tolist(), strict=True):
         if not math.isnan(hit):
