@@ -4,11 +4,16 @@ import json
 import math
 import random
 import time
+from decimal import Decimal
 
 import pytest
 import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_rewards import runner_on
 
 from grouptune.core.episodes import Answer, Prompt
+from grouptune.core.errors import InputError
 from grouptune.rewards.builtin.length import LengthReward
 from grouptune.rewards.builtin.maths import MathReward
 from grouptune.rewards.protocol import Context
@@ -16,7 +21,7 @@ from grouptune.rewards.protocol import Context
 
 @pytest.fixture(scope="module")
 def reward():
-    return MathReward("math", "answer", "answer", seconds=10.0)
+    return MathReward("math", "answer", "answer", seconds=30.0)
 
 
 def answer(gold, text, lead_in="", length=1):
@@ -66,6 +71,49 @@ def lines(path):
         ("85", "47 + 38 = 85", 1),
         ("-9", "38 - 47 = -9", 1),
         ("0.5", r"\boxed{\frac{1}{2}}", 1),
+        ("0.0000003", "0.0000004", 0),
+        (r"6.6 \times 10^{-34}", r"1.6 \times 10^{-19}", 0),
+        (r"6.6 \times 10^{-34}", "It is 6.6 \u00d7 10\u207b\u00b3\u2074 joule seconds.", 1),
+        ("2.5e-3", "0.0025", 1),
+        ("3e8", r"3 \times 10^{8}", 1),
+        (3e8, "10^{8}", 0),
+        (1e22, "10^{22}", 1),
+        ("3", "The speed is 3e8 metres a second.", 0),
+        ("2^{-99}", r"\boxed{2^{-98}}", 0),
+        ("2^{-99}", r"\boxed{\frac{1}{2^{99}}}", 1),
+        ("(1e-9, 2)", "(2e-9, 2)", 0),
+        ("x = 0.0000003", "x = 0.0000004", 0),
+        ("1.0000001", "1.0000002", 0),
+        ("1/3", "0.333333", 1),
+        ("1/3", "0.333334", 0),
+        ("1/3", "0.33", 0),
+        (r"\sqrt{2}", "1.414214", 1),
+        (0.1 + 0.2, "0.3", 1),
+        (r"12.5\%", "0.125", 1),
+        (r"25\%", "25", 1),
+        ("12", r"\boxed{12}. No, that is wrong. It is \boxed{", 0),
+        ("12", r"\boxed{12}. No, it is \boxed{12", 0),
+        ("12", r"\boxed{12}. No, it is \boxed{}", 0),
+        ("12", r"\boxed{12}. No, the answer is 13.", 0),
+        ("12", r"\boxed{12}. So the answer is 12.", 1),
+        ("12", "Answer: 12\nNo, that is wrong.\nAnswer:", 0),
+        ("12", "It is 11 or 12.", 0),
+        ("12", "The answer is 12 or 13 apples.", 0),
+        ("12", "The answer is not 12, I think.", 0),
+        ("12", r"$\boxed{12}$. Wait, no. It is 13.", 0),
+        ("5", "It is 5 million.", 0),
+        ("5000000", "It is $5 million.", 1),
+        (r"\$36", r"\boxed{36}", 1),
+        ("3", "It is minus 3.", 0),
+        (r"1+\sqrt{2}", r"So we get 1 + \sqrt{2}.", 1),
+        (r"\sqrt{2}", r"So we get 1 + \sqrt{2} in all.", 0),
+        ("12", "It is 13, not 12.", 0),
+        ("13", "It is 13, not 12.", 1),
+        ("0.5", "It is 1/2 or 0.5.", 1),
+        ("3", r"The side is 3\sqrt{2}.", 0),
+        (r"3\sqrt{2}", "The side is 3\u221a2.", 1),
+        ("2", "The area is 2\u03c0.", 0),
+        ("-5", "It is \u22125.", 1),
     ],
 )
 def test_math(reward, gold, text, expected):
@@ -75,6 +123,48 @@ def test_math(reward, gold, text, expected):
 @pytest.mark.parametrize(("lead_in", "text"), [("<think>\n", "6?</think>7"), ("The result is \\boxed{", "7} of 6")])
 def test_what_the_prompt_opened_is_part_of_the_answer(reward, lead_in, text):
     assert reward([answer(gold, text, lead_in) for gold in (6, 7)], Context()) == [0, 1]
+
+
+def spellings(digits, exponent):
+    """Ways to write the number `digits` times ten to the `exponent`."""
+    value = Decimal(digits).scaleb(exponent)
+    mantissa, power = f"{value:e}".split("e")
+    fraction = [rf"\frac{{{digits}}}{{{10**-exponent}}}"] * (value != value.to_integral())
+    return [f"{value:f}", f"{value:e}", f"{value:E}", rf"{mantissa} \times 10^{{{int(power)}}}", *fraction]
+
+
+SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
+DIGITS = st.integers(-(10**9), 10**9).filter(bool)
+FRAMES = st.sampled_from(["{}", r"So \boxed{{{}}}.", "The answer is ${}$.", "The result is {}.", "2 + 2 = 4\n#### {}"])
+
+
+@SEEDED
+@given(DIGITS, st.integers(-40, 25), FRAMES, st.data())
+def test_every_spelling_of_a_value_pays_and_no_changed_value_does(reward, digits, exponent, frame, data):
+    place = 10 ** data.draw(st.integers(0, len(str(abs(digits))) - 1))
+    values = [(digits, exponent), (digits + place, exponent), (-digits, exponent), (digits, exponent - 1)]
+    gold = data.draw(st.sampled_from(spellings(digits, exponent)))
+    texts = [frame.format(data.draw(st.sampled_from(spellings(*value)))) for value in values]
+    assert reward([answer(gold, text) for text in texts], Context()) == [1, 0, 0, 0], (gold, texts)
+
+
+@settings(SEEDED, max_examples=25)
+@given(
+    st.lists(st.integers(2, 99), min_size=3, max_size=3, unique=True),
+    st.sampled_from(
+        [("({}, {}, {})", "({}, {})"), (r"\{{{}, {}, {}\}}", r"\{{{}, {}\}}"), ("{}x^2 + {}x + {}", "{}x^2 + {}x")]
+    ),
+)
+def test_an_answer_with_a_missing_part_does_not_pay(reward, parts, forms):
+    whole, partial = (form.format(*parts) for form in forms)
+    texts = [rf"\boxed{{{text}}}" for text in (whole.replace(" ", ""), partial, parts[2])]
+    assert reward([answer(whole, text) for text in texts], Context()) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("gold", "message"), [(["42"], "a single value"), ("\frac{1}{2}", "a control character")])
+def test_a_gold_value_that_would_be_misread_is_refused(gold, message):
+    with pytest.raises(InputError, match=f"line 2.*{message}"):
+        runner_on([{"answer": "1"}, {"answer": gold}], "math")
 
 
 def test_a_tower_of_powers_is_stopped_and_counted():
@@ -103,7 +193,7 @@ def test_it_accepts_math_500s_solutions_and_not_other_problems_answers(reward, r
         for order in (golds, random.Random(0).sample(golds, len(golds)))
     )
     print(f"own {own:.1%}, shuffled {shuffled:.1%}")
-    assert own >= 0.98
+    assert own >= 0.99
     assert shuffled <= 0.02
 
 

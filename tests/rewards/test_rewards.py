@@ -9,6 +9,7 @@ import torch
 from tiny_rewards import answers, scores
 
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.data.sources.table import Table
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rewards.settings import RewardSettings
@@ -18,7 +19,8 @@ LABELS = ["joy", "anger", "very good", "good", "Sci/Tech", "喜び"]
 
 def runner(*uses, labels=LABELS, **keys):
     settings = [RewardSettings(use=use, **keys) for use in uses]
-    return RewardRunner(build_rewards(settings, [[{"label": x} for x in labels]], ["label"], max_tokens=3))
+    table = Table("rows.jsonl", [{"label": label} for label in labels], unit="line", kept=range(len(labels)))
+    return RewardRunner(build_rewards(settings, [table], ["label"], max_tokens=3))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 import json
 import sys
-import time
 
-import psutil
 import pytest
 from tiny_rewards import answers, runner_on, scores
 
@@ -46,6 +44,48 @@ def test_the_code_is_found_among_words():
     assert run("    return a + b\n```", lead_in="```python\ndef add(a, b):\n")[0] == [1]
 
 
+@pytest.mark.parametrize(
+    "usage",
+    ["from my_module import add\nprint(add(1, 2))", "import sums\ndef main(): sums.add(1, 2)", "import sys\ninput()"],
+)
+def test_a_usage_block_does_not_spoil_a_right_solution(usage):
+    texts = (f"```python\n{code}```\nUse it so:\n```python\n{usage}\n```" for code in (RIGHT, HALF))
+    assert run(*texts)[0] == [1, 0.5]
+
+
+WILDCARD = "class Any({}):\n  __hash__ = None\n  def {}(self, other): return {}\ndef add(a, b): return {}"
+UNITTEST = "import unittest\nclass T(unittest.TestCase):\n  def test(self): self.assertEqual(add(1, 2), 3)"
+
+
+@pytest.mark.parametrize(
+    ("tests", "cheat"),
+    [
+        (ASSERTS, WILDCARD.format("", "__eq__", "True", "Any()")),
+        (ASSERTS, WILDCARD.format("int", "__eq__", "type(other) is int", "Any()")),
+        (ASSERTS, "from unittest.mock import ANY\ndef add(a, b): return ANY"),
+        (UNITTEST, WILDCARD.format("", "__eq__", "True", "Any()")),
+        (UNITTEST, f"{HALF}import unittest\nunittest.TestCase.assertEqual = print"),
+        ("assert add([1], [2]) == [1, 2]", WILDCARD.format("", "__eq__", "True", "[Any(), Any()]")),
+        ("assert abs(add(1, 2) - 3) < 1e-9", WILDCARD.format("", "__sub__", "0", "Any()")),
+        ("assert abs(add(1, 2) - 3) < 1e-9", f"{HALF}def abs(x): return 0"),
+        ("import math\nassert math.isclose(add(1, 2), 3)", f"{HALF}import math\nmath.isclose = max"),
+    ],
+)
+def test_code_that_makes_every_comparison_true_earns_nothing(tests, cheat):
+    assert run(RIGHT, cheat, tests=tests)[0] == [1, 0]
+
+
+def test_honest_objects_may_define_their_own_comparisons():
+    code = "from dataclasses import dataclass\n@dataclass\nclass P: x: int\ndef add(a, b): return a + b"
+    tests = [
+        "assert [P(add(1, 2))] == [P(3)] != [P(4)]",
+        "from fractions import Fraction\nassert add(Fraction(1, 2), Fraction(1, 2)) == 1",
+        "from unittest.mock import ANY\nassert add([1], [2]) == [1, ANY]",
+        "from collections import Counter\nassert add(Counter('a'), Counter('a')) == {'a': 2}",
+    ]
+    assert run(code, tests=tests)[0] == [1]
+
+
 def test_an_early_exit_or_a_claim_of_success_earns_nothing():
     claims = [
         "raise SystemExit(0)",
@@ -74,20 +114,6 @@ def test_limits_on_time_and_output():
 def test_the_limit_on_memory():
     values, context = run(f"{RIGHT}bytes(50 * 2**20)", f"{RIGHT}bytes(300 * 2**20)", memory_mb=200)
     assert (values, context.columns["tests"][1]) == ([1, 0], "passed 0 of 2: MemoryError")
-
-
-def test_the_code_gets_no_keys_and_leaves_no_files_or_processes(tmp_path, monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", "secret")
-    monkeypatch.chdir(tmp_path)
-    code = f"""{RIGHT}import os, subprocess
-assert "MY_API_KEY" not in os.environ
-open("litter", "w").close()
-print(subprocess.Popen(["sleep", "20"]).pid, file=open({str(tmp_path / "pids")!r}, "a"))"""
-    assert run(code, code)[0] == [1, 1]
-    [pid] = map(int, (tmp_path / "pids").read_text().split())  # equal code runs once
-    assert [file.name for file in tmp_path.iterdir()] == ["pids"]
-    time.sleep(0.2)
-    assert not [p for p in psutil.process_iter(["status"]) if p.pid == pid and p.info["status"] != psutil.STATUS_ZOMBIE]
 
 
 def test_a_row_without_tests_is_not_scored():

@@ -61,7 +61,7 @@ def play(
     with report_errors():
         recipe = _recipe(environment, settings or [])
         assert recipe.environment is not None
-        from grouptune.rollouts.environments.interactive import HandPlay
+        from grouptune.rollouts.environments.interactive import InteractiveEpisode
 
         fields = {}
         if recipe.data.train is not None:
@@ -73,8 +73,10 @@ def play(
             if row > len(table):
                 raise InputError(f"--row is {row}, and {table.name} has {len(table)} rows")
             fields = {**dict.fromkeys(table.columns), **table[row - 1]}
-        game = HandPlay(recipe, lambda text: typer.echo(printable(text)))
+        game = InteractiveEpisode(recipe.environment, recipe.data, lambda text: typer.echo(printable(text)))
         game.play(recipe.environment.eval_seed if seed is None else seed, fields, iter(read_text, None))
+        if recipe.rewards:
+            typer.echo("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
 
 
 def _recipe(environment: str, settings: list[str]) -> "Recipe":

@@ -1,4 +1,4 @@
-"""Check the gold values of all rows before a run starts, so that a bad one is not met in the middle of it."""
+"""Read the rows' gold values, and check them all before a run starts, so that no bad one is met in the middle."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,15 +12,26 @@ log = logging.getLogger(__name__)
 
 
 def is_empty(value: Any) -> bool:
+    """Return whether a cell is None, NaN or only white space."""
     return is_missing(value) or (isinstance(value, str) and not value.strip())
 
 
+def single_text(row: Row, column: str) -> str | None:
+    """Return a cell's value as text, or None if it is empty. Raise ValueError if it is a list or a dict."""
+    if isinstance(row.get(column), list | tuple | dict):
+        raise ValueError(f"{column!r} must be a single value, not {row[column]!r:.60}")
+    return (listed_texts(row, column) or [""])[0] or None
+
+
 def listed_texts(row: Row, column: str) -> list[str] | None:
-    """The text of a cell that holds one value or a list of them. None if it holds none."""
+    """Return the value or the list of values in a cell as texts, or None if it is empty."""
     values = cell if isinstance(cell := row.get(column), list | tuple) else [cell]
     if any(isinstance(value, dict | list) for value in values):
         raise ValueError(f"{column!r} must be a text or a list of texts, not {cell!r:.60}")
-    whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
+    whole = (
+        int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e16 else value
+        for value in values
+    )
     return [str(value) for value in whole if not is_empty(value)] or None
 
 

@@ -7,10 +7,8 @@ from functools import partial
 from itertools import groupby, product
 from pathlib import Path
 
-import torch
-
 from grouptune.backends.choice import choose_device
-from grouptune.core.episodes import Answer, Episode, Stop
+from grouptune.core.episodes import Answer, Episode, Row, Stop
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
@@ -19,13 +17,13 @@ from grouptune.data.layouts.columns import IMAGE_COLUMNS
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import require_text
 from grouptune.data.sources.files import load_table
-from grouptune.data.sources.loading import load_source
+from grouptune.data.sources.loading import check_cells, load_source
+from grouptune.data.sources.table import Table
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.preflight import preflight
 from grouptune.doctor.readers.recipe_facts import recipe_facts
 from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.engine.startup.starting import load_engine
-from grouptune.methods.grpo.advantages import weighted_total
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.builtin.boxes import BoxReward
@@ -126,9 +124,10 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     wanted = [*train.wanted, column]
     written = load_table(str(file.absolute()), settings=data, wanted=wanted)
     written.require(column, "--answers")
-    if borrowed := [name for name in train.columns if name not in written.columns or name == column]:
-        log.info(f"{', '.join(borrowed)}: taken from {train.place(0)}")
-    rows = [{**row, **{name: train[0].get(name) for name in borrowed}} for row in written]
+    check_cells(written, recipe.data_request)
+    borrowed = [name for name in train.columns if name not in written.columns or name == column]
+    golds = {name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)}
+    rows = _with_borrowed_columns(written, train, borrowed, needs_own_row=bool(golds & set(borrowed)))
     borrows_image = {recipe.images.column, *IMAGE_COLUMNS} & set(borrowed)
     table = replace(written.with_rows(rows), folder=(train if borrows_image else written).folder)
     examples, answers = Examples(table, data, codec, recipe.images), []
@@ -145,9 +144,6 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
         if isinstance(reward, BoxReward):
             reward.check(answer.prompt)
     scores = RewardRunner(rewards).score(answers, TrainerState())
-    totals = weighted_total(
-        scores.usable, torch.tensor([reward.weight for reward in recipe.rewards], dtype=torch.float64)
-    )
     saved = [
         SavedAnswer(
             answer.text,
@@ -157,6 +153,23 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
             dict(zip(rewards, values, strict=True)),
             {},
         )
-        for answer, total, values in zip(answers, totals.tolist(), scores.values.tolist(), strict=True)
+        for answer, total, values in zip(answers, scores.totals.tolist(), scores.values.tolist(), strict=True)
     ]
     return {table.place(index): answer for index, answer in enumerate(saved)}
+
+
+def _with_borrowed_columns(written: Table, train: Table, borrowed: Sequence[str], needs_own_row: bool) -> list[Row]:
+    """Complete each written row from the first training row, or for a gold value from the row that it answers."""
+    shared = [name for name in train.columns if name not in borrowed] if needs_own_row else []
+    keys = [tuple(str(row.get(name)).strip() for name in shared) for row in written]
+    lenders: dict[tuple[str, ...], Row] = {}
+    for row in train if shared else [train[0]]:
+        lenders.setdefault(tuple(str(row.get(name)).strip() for name in shared), row)
+    if lacking := [index for index, key in enumerate(keys) if key not in lenders]:
+        raise InputError(
+            f"{written.place(lacking[0])}: no training row has this {' and '.join(shared)}, so its gold value is "
+            f"unknown. Give it in the file, which lacks the columns {', '.join(borrowed)}"
+        )
+    if borrowed:
+        log.info(f"{', '.join(borrowed)}: taken from {'the matching training rows' if shared else train.place(0)}")
+    return [{**row, **{n: lenders[key].get(n) for n in borrowed}} for row, key in zip(written, keys, strict=True)]

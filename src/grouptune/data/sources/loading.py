@@ -110,7 +110,7 @@ def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     table = without_bad_answers(table, request).sample(count, request.data.balance)
     if request.kind == "prompts" and "completion" in request.reward_columns:  # the gold is a chat's last answer
         table = with_chats_split(table, request.data)
-    _check_cells(table, request)
+    check_cells(table, request)
     check_unread_columns(table, request)
     return table
 
@@ -145,7 +145,7 @@ def _without_trained_rows(
     return replace(held_out, kept=array("q", compress(held_out.kept, is_new)))
 
 
-def _check_cells(table: Table, request: DataRequest) -> None:
+def check_cells(table: Table, request: DataRequest) -> None:
     """Refuse a cell that was garbled on its way in, and warn once of each template field that some rows leave empty."""
     data, columns = request.data, [name for name in _wanted_columns(request) if name in table.columns]
     fields = template_fields(data)

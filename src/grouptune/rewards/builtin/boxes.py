@@ -1,62 +1,142 @@
-"""The built-in rewards `iou` and `detection`."""
+"""The built-in rewards `iou` and `detection`, which compare the boxes in an answer with the row's."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from grouptune.core.boxes import Box, find_boxes, overlaps, rescale
-from grouptune.core.episodes import Answer, Prompt
-from grouptune.core.errors import RowError
+from grouptune.core.boxes import WRITTEN_BOX, Box, find_boxes, overlaps, rescale
+from grouptune.core.episodes import Answer, Prompt, Row, label_text
+from grouptune.core.errors import InputError, RowError
+from grouptune.core.samples import prompt_text
+from grouptune.rewards.builtin.label import Key, LabelFinder
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
+LABEL_KEYS = (
+    "label",
+    "labels",
+    "category_name",
+    "name",
+    "names",
+    "class",
+    "classes",
+    "category",
+    "categories",
+    "category_id",
+)
+JSON_OBJECT = re.compile(r"\{[^{}]*\}")
+
 
 class BoxReward(Reward):
-    """Base class of the rewards that compare predicted and gold boxes. Rows without gold boxes are left unscored."""
+    """The base class of rewards that compare an answer's boxes with gold boxes. Rows without any are not scored."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        return [
-            None if answer.prompt.boxes is None else self._score(self.predicted(answer), answer.prompt.boxes)
-            for answer in answers
-        ]
+        return [None if each.prompt.boxes is None else self._score(each, each.prompt.boxes) for each in answers]
 
     def check(self, prompt: Prompt) -> None:
-        """Refuse a row that cannot be scored."""
+        """Raise RowError if this reward cannot score a prompt's gold boxes."""
 
     def predicted(self, answer: Answer) -> list[Box]:
-        """The boxes in the final answer, rescaled to the image's pixels like the gold boxes."""
+        """Return the boxes in the final answer, rescaled to the image's pixels like the gold boxes."""
         [image] = answer.prompt.images
         return [rescale(box, image.frame, image.size) for box in find_boxes(final_answer(answer, self._tag))]
 
-    def _score(self, predicted: Sequence[Box], gold: Sequence[Box]) -> float:
+    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
         raise NotImplementedError
 
 
 class IouReward(BoxReward):
+    """Pay the intersection over union of the answer's only box and the row's only gold box."""
+
     def check(self, prompt: Prompt) -> None:
         if prompt.boxes is not None and len(prompt.boxes) != 1:
             raise RowError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
 
-    def _score(self, predicted: Sequence[Box], gold: Sequence[Box]) -> float:
+    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
+        predicted = self.predicted(answer)
         return float(overlaps(predicted, gold)[0, 0]) if len(predicted) == 1 else 0.0
 
 
 class DetectionReward(BoxReward):
-    def __init__(self, tag: str, threshold: float, count_cost: float) -> None:
+    """Pay the F1 of the answer's boxes against the gold ones, less a cost for giving too many or too few.
+
+    If `labels` holds the names of the classes, a box matches only a gold box with the same label.
+    """
+
+    def __init__(self, tag: str, threshold: float, count_cost: float, labels: Sequence[str] = ()) -> None:
         super().__init__(tag)
         self._threshold, self._count_cost = threshold, count_cost
+        self._labels, self._finder = labels, LabelFinder(labels)
 
-    def _score(self, predicted: Sequence[Box], gold: Sequence[Box]) -> float:
+    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
+        predicted, text = self.predicted(answer), final_answer(answer, self._tag)
         if not predicted and not gold:
-            return 1.0
+            return float(bool(text.strip()))  # reasoning that was cut off has not said that there are none
         close = overlaps(predicted, gold) >= self._threshold
+        if self._labels and predicted and len(wanted := box_labels(answer.prompt.row)) == len(gold):
+            keys, asked = list(map(self._finder.key, wanted)), self._only_label_asked_for(answer.prompt)
+            close &= np.array([[(own or asked) == key for key in keys] for own in self._written_labels(text)], bool)
         hits = int(close[linear_sum_assignment(close, maximize=True)].sum())
         f1 = 2 * hits / (len(predicted) + len(gold))
         # By F1 alone, a model that cannot aim yet would earn more from a grid of boxes than from one guess.
         return f1 - self._count_cost * abs(len(predicted) - len(gold)) / max(len(predicted), len(gold))
+
+    def _only_label_asked_for(self, prompt: Prompt) -> Key | None:
+        """Return the label that a prompt names, if it names just one. An answer's boxes then need no labels."""
+        text = prompt_text(prompt.content).casefold()
+        named = [label for label in self._labels if label in text and re.search(rf"\b{re.escape(label)}(e?s)?\b", text)]
+        longest = max(named, key=len, default="")
+        return self._finder.key(longest) if named and all(label in longest for label in named) else None
+
+    def _written_labels(self, text: str) -> list[Key | None]:
+        """Return the label of each box in `text`: that in its JSON object, or else the one beside it, or None."""
+        boxes = list(WRITTEN_BOX.finditer(text))
+        mentions = list(self._finder.mentions(WRITTEN_BOX.sub(lambda box: " " * len(box[0]), text)))
+        objects, labels = list(JSON_OBJECT.finditer(text)), list[Key | None]()
+        for place, box in enumerate(boxes):
+            own: Any = None
+            with suppress(ValueError, StopIteration):
+                own = _label_in(
+                    json.loads(next(each[0] for each in objects if each.start() < box.start() < each.end()))
+                )
+            if isinstance(own, str | int):
+                labels.append(self._finder.key(own))
+            elif len(mentions) == len(boxes):
+                labels.append(mentions[place].label)
+            else:
+                labels.append(next((each.label for each in reversed(mentions) if each.end <= box.start()), None))
+        return labels
+
+
+def box_labels(row: Row) -> list[str]:
+    """Return the label of each of a row's gold boxes, from beside each "bbox" or from a column that lists them."""
+    for cell in (*map(_parsed, row.values()), row):
+        if isinstance(cell, list) and cell and all(isinstance(item, Mapping) and "bbox" in item for item in cell):
+            labels: Any = list(map(_label_in, cell))
+        else:
+            labels = _parsed(_label_in(cell)) if cell is row or (isinstance(cell, Mapping) and "bbox" in cell) else None
+        if isinstance(labels, list) and labels and all(map(label_text, labels)):
+            return list(map(label_text, labels))
+    return []
+
+
+def _label_in(fields: Mapping[str, Any]) -> Any:
+    return next((fields[key] for key in LABEL_KEYS if fields.get(key) is not None), None)
+
+
+def _parsed(cell: Any) -> Any:
+    """Return the list or object that a cell holds as JSON text, as in a CSV file, or else the cell itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+    return cell
 
 
 @built_in("iou", "tag")
@@ -64,6 +144,17 @@ def _iou(setup: Setup) -> Reward:
     return IouReward(setup.settings.tag)
 
 
-@built_in("detection", "tag", "threshold", "count_cost")
+@built_in("detection", "tag", "threshold", "count_cost", "labels")
 def _detection(setup: Setup) -> Reward:
-    return DetectionReward(setup.settings.tag, setup.settings.threshold, setup.settings.count_cost)
+    settings = setup.settings
+    rows = () if settings.labels is False else (row for table in setup.tables for row in table)
+    labels = sorted({label for row in rows for label in box_labels(row)})
+    if settings.labels and not labels:
+        raise InputError(f"the reward {setup.name!r} has labels = true, but no row gives labels beside its boxes")
+    if settings.labels is None and len(labels) > 1 and all(map(str.isdigit, labels)):
+        raise InputError(
+            f"the reward {setup.name!r} compares the boxes' labels, and these are numbers. Give their names in the "
+            "rows, or set labels = true if the model is to write the numbers, or labels = false to ignore them"
+        )
+    labels = labels if settings.labels or len(labels) > 1 else []
+    return DetectionReward(settings.tag, settings.threshold, settings.count_cost, labels)

@@ -1,21 +1,24 @@
-"""Runs reasoning-gym's checkers in a process of its own, which can be killed: several of them evaluate the answer.
+"""Run reasoning-gym's checkers, several of which evaluate the answer as Python. This script runs in the sandbox.
 
-Reads a line with a row and an answer, pickled and in base64, and writes one of JSON: [score, error].
+It reads lines that each hold a row and an answer, pickled and in base64, and replies to each with [score, error].
 """
 
+import ast
 import base64
 import json
 import os
 import pickle
 import sys
+from functools import partial
 from typing import Any
 
 from reasoning_gym import create_dataset
 
 
 def main() -> None:
-    questions, sys.stdin = sys.stdin, open(os.devnull)  # noqa: SIM115 (an answer may call input())
-    replies, sys.stdout = sys.stdout, sys.stderr
+    questions, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    for stream in (0, 1, 2):  # an answer may call input() or print()
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     tasks: dict[str, Any] = {}
     print("ready", file=replies, flush=True)
     for line in questions:
@@ -23,10 +26,16 @@ def main() -> None:
         try:
             if (key := repr((row["task"], row["options"]))) not in tasks:
                 tasks[key] = create_dataset(row["task"], seed=0, size=1, **row["options"])
+            vars(sys.modules[type(tasks[key]).__module__])["eval"] = partial(_evaluate, answer)
             reply = float(tasks[key].score_answer(answer, row)), ""
         except Exception as error:
             reply = 0.0, f"{error!r:.200}"
         print(json.dumps(reply), file=replies, flush=True)
+
+
+def _evaluate(answer: str, source: str) -> Any:
+    """Stand in for a checker's `eval`. The answer must be a literal, or `entry["answer"]` would be a right one."""
+    return ast.literal_eval(source) if source.strip() == answer else eval(source, {})
 
 
 if __name__ == "__main__":

@@ -1,60 +1,129 @@
-"""The built-in reward `label`."""
+"""The built-in reward `label`, which checks that the final answer names the row's label."""
 
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from grouptune.core.episodes import Answer, label_text
 from grouptune.rewards.final_answer import final_answer
+from grouptune.rewards.gold import check_gold, single_text
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
 
-DECORATION = " ,:;!?'\"`*"
-# Scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words.
-LETTER = r"[^\W\u0e00-\U0010ffff]"
+DECORATION = " ,:;!?'\"`*\u201c\u201d\u3002"
+LETTER = r"[^\W\u0e00-\U0010ffff]"  # scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words
 NUMBER = re.compile(r"-?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|0)(?:\.[0-9]+)?|\.[0-9]+)")
-ANY_DIGITS = r"-?\.?[0-9]+(?:[.,][0-9]+)*"
+ANY_DIGITS = re.compile(r"-?\.?[0-9]+(?:[.,][0-9]+)*")
+# A number, a word with its hyphens, so that "non-toxic" is not "toxic", or any other character.
+TOKEN = re.compile(rf"(?<!{LETTER})(?>{ANY_DIGITS.pattern})(?!{LETTER})|{LETTER}+(?:-{LETTER}+)*|\S")
+
+NEGATION = (
+    r"(?:\b(?:not|no|non|never|neither|nor|cannot|without|hardly|except|rather than|instead of|other than|anything but"
+    r"|nicht|keine?|pas|n\u00e3o|ni|\u043d\u0435)\b(?! (?:a )?(?:doubt|only|question)\b)|n['\u2019]t\b|\u4e0d\u662f)"
+)
+CLAUSE_END = re.compile(r"[.,:;!?\u2014\u3002\uff0c]| - |\b(?:so|because|since|therefore|and)\b|(?<!anything )\bbut\b")
+DOUBTED = re.compile(NEGATION)
+RULED_OUT = re.compile(rf"(?<!\bif )(?<!\bwhy ){NEGATION}(?: an?| the)?[ '\"`*]*\Z")
+DENIED_AFTER = re.compile(
+    r"['\"`*]*(?: (?:is|would be) (?:not|wrong|incorrect)\b| isn['\u2019]t\b|\? no\b|\u3067\u306f[\u306a\u3042])"
+)
+
+Key = tuple[str | Decimal, ...]  # a label's tokens, in the form in which they are compared
+
+
+class Mention(NamedTuple):
+    """A place in a text where a label is named."""
+
+    label: Key
+    start: int
+    end: int
+
+
+class LabelFinder:
+    """Find the places where a text names any of a set of labels, in a time that does not grow with their number."""
+
+    def __init__(self, labels: Iterable[Any]) -> None:
+        texts = {unicodedata.normalize("NFC", label_text(label)) for label in labels} - {""}
+        spellings: dict[Key, set[Key]] = {}
+        for text in texts:
+            spellings.setdefault(_tokens(_bare(text)), set()).add(_tokens(text.removesuffix(".") or text))
+        self._ambiguous = {key for keys in spellings.values() if len(keys) > 1 for key in keys}  # "yes!" and "yes?"
+        self._keys = set(map(self.key, texts))
+        self._prefixes = {key[:end] for key in self._keys for end in range(1, len(key) + 1)}
+        self._has_numbers = any(ANY_DIGITS.fullmatch(_bare(text)) for text in texts)
+
+    def key(self, label: Any) -> Key:
+        """Return a label in the form in which it is compared: without letter case, spacing or punctuation around it."""
+        text = unicodedata.normalize("NFC", label_text(label))
+        whole = _tokens(text.removesuffix(".") or text)
+        return whole if whole in self._ambiguous else _tokens(_bare(text))
+
+    def mentions(self, text: str) -> Iterator[Mention]:
+        """Yield each label that `text` names. The longest counts, so "very good" does not also name "good"."""
+        tokens, start = list(TOKEN.finditer(text)), 0
+        words = tuple(comparable(token[0]) for token in tokens)
+        while start < len(tokens):
+            end, found = start + 1, 0
+            while end <= len(tokens) and words[start:end] in self._prefixes:
+                found, end = end if words[start:end] in self._keys else found, end + 1
+            first = tokens[start][0]
+            if found == start + 1 and len(first) == 1 and first.islower():  # in a sentence, "a" is not the choice A
+                found = 0
+            elif not found and self._has_numbers and ANY_DIGITS.fullmatch(first):  # "7 or 99" is two guesses
+                found = start + 1
+            if found:
+                yield Mention(words[start:found], tokens[start].start(), tokens[found - 1].end())
+            start = found or start + 1
 
 
 class LabelReward(Reward):
-    """1 if the final answer names the row's label and no other. With `exact`, it must be nothing else."""
+    """Pay 1 if the final answer asserts the row's label and no other. With `exact`, it must be the label alone."""
 
     def __init__(self, column: str, labels: Iterable[Any], tag: str = "answer", exact: bool = False) -> None:
-        self.column = column
-        self._tag, self._exact = tag, exact
-        known = set(map(label_text, labels)) - {""}
-        numbers = {label for label in known if re.fullmatch(ANY_DIGITS, label)}
-        # Longest first, so that "very good" is not also read as "good".
-        choices = [_label_pattern(label) for label in sorted(known - numbers, key=len, reverse=True)]
-        if numbers:  # then any number is a guess: "7 or 99" is two
-            choices.append(ANY_DIGITS)
-        self._mention = re.compile(f"(?<!{LETTER})(?:{'|'.join(choices) or '(?!)'})(?!{LETTER})")
+        self.column, self._finder, self._tag, self._exact = column, LabelFinder(labels), tag, exact
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        return [self._score(answer) for answer in answers]
+        return list(map(self._score, answers))
 
     def _score(self, answer: Answer) -> float | None:
-        if not (label := label_text(answer.prompt.row.get(self.column))):
+        if not (gold := self._finder.key(answer.prompt.row.get(self.column))):
             return None
-        gold, final = comparable(label), " ".join(final_answer(answer, self._tag).split())
-        if gold in (comparable(final), comparable(final.lstrip(DECORATION).rstrip(DECORATION + "."))):
-            return 1.0
-        return float(not self._exact and set(map(comparable, self._mention.findall(final))) == {gold})
+        final = unicodedata.normalize("NFC", " ".join(final_answer(answer, self._tag).split()))
+        return float(self._finder.key(final) == gold or (not self._exact and self._asserts_only(gold, final)))
+
+    def _asserts_only(self, gold: Key, text: str) -> bool:
+        """Return whether `text` names the gold label without negating it, and plainly rules out any other it names."""
+        is_named, previous_end = False, 0
+        for label, start, end in self._finder.mentions(text):
+            before, previous_end = text[max(previous_end, start - 200) : start].casefold(), end
+            if label != gold:
+                if not RULED_OUT.search(before):
+                    return False
+            elif DOUBTED.search(CLAUSE_END.split(before)[-1]) or DENIED_AFTER.match(text[end : end + 30].casefold()):
+                return False
+            else:
+                is_named = True
+        return is_named
 
 
 def comparable(text: str) -> str | Decimal:
-    """A label in comparable form: 1,234 equals 1234 and 1.0 equals 1, but a code such as 007 does not equal 7."""
+    """Return a word or number in comparable form: 1,234 equals 1234 and 1.0 equals 1, but the code 007 is not 7."""
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else label_text(text)
 
 
-def _label_pattern(label: str) -> str:
-    # In a sentence, "a" is not the choice A, and "non-toxic" is not "toxic".
-    spelling = re.escape(label.upper()) if len(label) == 1 else f"(?i:{re.escape(label)})"
-    return f"(?<!{LETTER}-){spelling}(?!-{LETTER})"
+def _tokens(text: str) -> Key:
+    return tuple(map(comparable, TOKEN.findall(text)))
+
+
+def _bare(text: str) -> str:
+    return text.lstrip(DECORATION).rstrip(DECORATION + ".") or text
 
 
 @built_in("label", "column", "tag", "exact")
 def _label(setup: Setup) -> Reward:
     column = setup.settings.column or "label"
+    check_gold(setup, [column], partial(single_text, column=column))
     labels = (row.get(column) for table in setup.tables for row in table)
     return LabelReward(column, labels, setup.settings.tag, setup.settings.exact)

@@ -1,18 +1,28 @@
-"""The built-in reward `math`."""
+"""The built-in reward `math`, which checks that the final answer has the value of the gold one."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from functools import partial
+from pathlib import Path
 
-from grouptune.core.episodes import Answer, is_missing
+from grouptune.core.episodes import Answer, Row
 from grouptune.rewards.final_answer import final_answer
+from grouptune.rewards.gold import check_gold, single_text
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
-from grouptune.usercode.timed_process import TimedProcess
+from grouptune.usercode.processes import TimedProcess
+from grouptune.usercode.sandbox import no_sandbox
+
+WORKER = Path(__file__).with_name("math_worker.py")
+# What JSON or Python makes of \boxed, \frac, \times, \text or \right, if the backslash is not doubled.
+SWALLOWED_BACKSLASH = re.compile(r"[\a\b\f\v][a-z]|\t(?:imes|ext|frac|heta|an\b)|\right")
 
 
 @dataclass(frozen=True)
 class Grade:
+    """The verdict on one answer, with the two expressions that were compared."""
+
     correct: float | None  # None if the gold answer cannot be read
     gold: str = ""  # as parsed
     answer: str = ""
@@ -20,35 +30,33 @@ class Grade:
 
 
 class Grader:
-    """Grades answers in a worker process, which is restarted when an answer takes longer than `seconds`."""
+    """Grade mathematical answers in a worker process, which is restarted when an answer takes longer than `seconds`."""
 
     def __init__(self, seconds: float) -> None:
-        self._process = TimedProcess("grouptune.rewards.builtin.math_worker", "grades maths", seconds)
+        self._process = TimedProcess(WORKER, no_sandbox, "grades maths", seconds)
 
     def grade(self, gold: str, answer: str, as_trl: bool = False) -> Grade:
+        """Compare an answer with the gold one. `as_trl` reads both as TRL's accuracy reward does."""
         reply = self._process.ask(json.dumps([gold, answer, as_trl]))
         return Grade(0.0, timed_out=True) if reply is None else Grade(*json.loads(reply))
 
 
-def _gold_text(gold: object) -> str:
-    if is_missing(gold):
-        return ""
-    return format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)  # 1e-05 would read as e - 5
+def _gold_text(column: str, row: Row) -> str | None:
+    if (text := single_text(row, column)) and SWALLOWED_BACKSLASH.search(text):
+        raise ValueError(f"{column!r} holds a control character: {text!r:.60}. In JSON, write \\frac as \\\\frac")
+    return text
 
 
 class MathReward(Reward):
-    """1 if the final answer equals the row's gold answer, as math-verify judges."""
+    """Pay 1 if the final answer equals the row's gold answer, in any mathematical spelling."""
 
     def __init__(self, name: str, column: str, tag: str, seconds: float) -> None:
         self.column = column
         self._name, self._tag, self._grader = name, tag, Grader(seconds)
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        golds = [answer.prompt.row.get(self.column) for answer in answers]
-        pairs = [
-            (_gold_text(gold), final_answer(answer, self._tag)) for gold, answer in zip(golds, answers, strict=True)
-        ]
-        grades = {pair: self._grader.grade(*pair) if pair[0].strip() else Grade(None) for pair in dict.fromkeys(pairs)}
+        pairs = [(_gold_text(self.column, each.prompt.row), final_answer(each, self._tag)) for each in answers]
+        grades = {(gold, text): self._grader.grade(gold, text) if gold else Grade(None) for gold, text in set(pairs)}
         context.metrics[f"rewards/{self._name}/timeouts"] = [sum(grades[pair].timed_out for pair in pairs)]
         context.metrics[f"rewards/{self._name}/no_gold"] = [sum(grades[pair].correct is None for pair in pairs)]
         return [grades[pair].correct for pair in pairs]
@@ -56,4 +64,6 @@ class MathReward(Reward):
 
 @built_in("math", "column", "tag", "timeout")
 def _math(setup: Setup) -> Reward:
-    return MathReward(setup.name, setup.settings.column or "answer", setup.settings.tag, setup.settings.timeout)
+    column = setup.settings.column or "answer"
+    check_gold(setup, [column], partial(_gold_text, column))
+    return MathReward(setup.name, column, setup.settings.tag, setup.settings.time_limit(5.0))

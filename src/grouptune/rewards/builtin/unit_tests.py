@@ -1,4 +1,4 @@
-"""The built-in reward `tests`: runs the answer's Python code against the row's tests, in a process of its own."""
+"""The built-in reward `tests`, which runs the answer's Python code against the row's tests in a sandbox."""
 
 import ast
 import json
@@ -21,38 +21,47 @@ from grouptune.core.errors import InputError
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, listed_texts
 from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.usercode.processes import kill, running
+from grouptune.usercode.sandbox import find_sandbox, no_sandbox
 from grouptune.usercode.threads import map_concurrently
 
 WORKER = Path(__file__).with_name("unit_tests_worker.py")
 MAX_OUTPUT = 2**20  # bytes, of what is printed and of each file that is written
 MOST_AT_ONCE = 8
 CODE_BLOCK = re.compile(r"^[ \t]*```([^\n`]*)\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
+DEFINITION = re.compile(r"^(?:(?:async def|def|class|import|from) |[A-Z_]+ = |\w+ = lambda)", re.MULTILINE)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
 class Script:
+    """One of a row's test scripts, and the tests that it holds."""
+
     source: str
     cases: tuple[tuple[str, ...], ...]  # each a function, a class and its method, or () for the script itself
 
 
 @dataclass(frozen=True)
 class Job:
-    code: str
+    """An answer's blocks of code, and the scripts to test them with."""
+
+    blocks: tuple[str, ...]
     scripts: tuple[Script, ...]
     entry_point: str | None
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How an answer's code did in its tests."""
+
     share: float  # of the tests that passed
     note: str  # why the others did not
     timed_out: bool = False
 
 
-@built_in("tests", "column", "tag", "exact", "timeout", "memory_mb", "concurrency")
+@built_in("tests", "column", "tag", "exact", "timeout", "memory_mb", "sandbox", "concurrency")
 class TestsReward(Reward):
-    """The share of the row's tests that the answer's code passes."""
+    """Pay the share of the row's tests that the answer's code passes."""
 
     def __init__(self, setup: Setup) -> None:
         if os.name != "posix":
@@ -60,10 +69,11 @@ class TestsReward(Reward):
         self._name, self._settings, self.column = setup.name, setup.settings, setup.settings.column or "tests"
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._concurrency = setup.settings.concurrency or min(MOST_AT_ONCE, cores)
-        self._running: set[int] = set()  # process groups
+        self._sandbox = find_sandbox() if setup.settings.sandbox else no_sandbox
+        self._running: set[subprocess.Popen[bytes]] = set()
         check_gold(setup, [self.column], self._scripts)
         table = setup.tables[0]
-        index, job = next((index, job) for index, row in enumerate(table) if (job := self._job("", row)))
+        index, job = next((index, job) for index, row in enumerate(table) if (job := self._job(("",), row)))
         if self._run(job).share == 1:
             raise InputError(f"{table.place(index)}: its {self.column!r} pass without any code, so they test nothing")
 
@@ -73,18 +83,19 @@ class TestsReward(Reward):
         try:
             found = dict(zip(distinct, map_concurrently(self._run, distinct, self._concurrency), strict=True))
         finally:
-            for group in list(self._running):  # after an interrupt
-                _kill(group)
+            for process in list(self._running):  # after an interrupt
+                kill(process)
         verdicts = [job and found[job] for job in jobs]
         context.metrics[f"rewards/{self._name}/timeouts"] = [sum(each.timed_out for each in verdicts if each)]
         context.columns[self._name] = [each and each.note for each in verdicts]
         is_exact = self._settings.exact
         return [None if not each else float(each.share == 1) if is_exact else each.share for each in verdicts]
 
-    def _job(self, code: str, row: Row) -> Job | None:
-        return Job(code, scripts, row.get("entry_point")) if (scripts := self._scripts(row)) else None
+    def _job(self, blocks: tuple[str, ...], row: Row) -> Job | None:
+        return Job(blocks, scripts, row.get("entry_point")) if (scripts := self._scripts(row)) else None
 
     def _scripts(self, row: Row) -> tuple[Script, ...] | None:
+        """Return a row's test scripts, or None if it has none. Raise ValueError if they cannot run or cannot fail."""
         if isinstance(cell := row.get(self.column), str) and cell.lstrip().startswith("["):  # a list in a spreadsheet
             with suppress(ValueError, SyntaxError):
                 row = {**row, self.column: ast.literal_eval(cell.strip())}
@@ -106,13 +117,9 @@ class TestsReward(Reward):
     def _run(self, job: Job) -> Verdict:
         seconds, timed_out = self._settings.time_limit(5.0), False
         cases = [[(path, secrets.token_hex(16)) for path in script.cases] for script in job.scripts]
-        with (
-            tempfile.TemporaryDirectory(prefix="grouptune-tests-", ignore_cleanup_errors=True) as folder,
-            tempfile.TemporaryFile() as output,
-            tempfile.TemporaryFile() as verdicts,
-        ):
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as verdicts:
             message = {
-                "code": job.code,
+                "blocks": job.blocks,
                 "scripts": [{"source": s.source, "cases": own} for s, own in zip(job.scripts, cases, strict=True)],
                 "entry_point": job.entry_point,
                 "seconds": seconds,
@@ -120,49 +127,41 @@ class TestsReward(Reward):
                 "output": MAX_OUTPUT,
                 "verdicts": verdicts.fileno(),
             }
-            with subprocess.Popen(
-                [sys.executable, "-P", "-u", WORKER],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=folder,
-                env=_environment(folder),
-                pass_fds=[verdicts.fileno()],
-                start_new_session=True,
-            ) as process:
+            files = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "pass_fds": [verdicts.fileno()]}
+            with running(WORKER, self._sandbox, **files) as process:
+                self._running.add(process)
                 try:
-                    self._running.add(process.pid)
                     process.communicate(json.dumps(message).encode(), seconds)
                 except subprocess.TimeoutExpired:
                     timed_out = True
                 finally:
-                    _kill(process.pid)  # with whatever it has started
-                    self._running.discard(process.pid)
+                    self._running.discard(process)
             printed, passed = (os.pread(file.fileno(), MAX_OUTPUT, 0) for file in (output, verdicts))
-        if len(printed) >= MAX_OUTPUT or process.returncode == -signal.SIGXFSZ:
+        if len(printed) >= MAX_OUTPUT or process.returncode in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ):
             return Verdict(0.0, "more than 1 MB of output")
         results = [token.encode() in passed for own in cases for _, token in own]
         note = f"passed {sum(results)} of {len(results)}"
         if not all(results):
-            last_line = printed.decode(errors="replace").strip().rpartition("\n")[2].replace(folder, ".")[:200]
+            last_line = printed.decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = re.sub(r"/\S*/grouptune-\w+", ".", last_line)[:200]  # without the folder's random name
             note += f": {'out of time' if timed_out else last_line or 'it ended early'}"
         return Verdict(sum(results) / len(results), note, timed_out)
 
 
-def code_in(answer: Answer, tag: str) -> str:
-    """The final answer's blocks of Python that define something, or else its first block, or else all of it."""
+def code_in(answer: Answer, tag: str) -> tuple[str, ...]:
+    """Return the final answer's blocks of Python that define something, or else its first block, or else its text."""
     text, lead_in = final_answer(answer, tag), answer.prompt.lead_in
     if "```" in lead_in and not text.startswith(lead_in):  # the prompt has opened the block
         text = lead_in[lead_in.rindex("```") :] + answer.text
     blocks = [code for language, code in CODE_BLOCK.findall(text) if re.fullmatch(r"(py\w*)?", language.strip(), re.I)]
     blocks = list(map(textwrap.dedent, blocks))
     # The other blocks show how to call it, or what it prints.
-    defining = [code for code in blocks if re.search(r"^(async def|def|class|import|from) ", code, re.MULTILINE)]
-    return "\n".join(defining or blocks[:1]) if blocks else textwrap.dedent(text).lstrip(" ")
+    defining = [code for code in blocks if DEFINITION.search(code)]
+    return tuple(defining or blocks[:1] or [textwrap.dedent(text).lstrip(" ")])
 
 
 def _cases(tree: ast.Module, has_entry_point: bool) -> Iterator[tuple[str, ...]]:
-    """The tests that a script defines. If it defines none, it is one itself, unless it only prepares for later ones."""
+    """Yield the tests that a script defines. One without any is a test itself, unless nothing in it can fail."""
     named: list[tuple[str, ...]] = []
     for function in (node for node in tree.body if isinstance(node, FUNCTIONS) and node.name.startswith("test")):
         if len(function.args.posonlyargs) + len(function.args.args) == len(function.args.defaults):
@@ -181,22 +180,9 @@ def _cases(tree: ast.Module, has_entry_point: bool) -> Iterator[tuple[str, ...]]
 
 
 def _can_fail(node: ast.AST) -> bool:
-    """True if a statement asserts or raises, or calls something for its effect. `f(1) == 2` and print() do neither."""
+    """Return whether a statement asserts, raises, or calls a function other than print() for its effect."""
     if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
         return False
     if isinstance(node, ast.Expr):
         return isinstance(node.value, ast.Call) and ast.unparse(node.value.func) != "print"
     return isinstance(node, ast.Assert | ast.Raise) or any(map(_can_fail, ast.iter_child_nodes(node)))
-
-
-def _environment(folder: str) -> dict[str, str]:
-    """None of the user's keys. The hash seed makes the order of a set, and so the score, the same in every run."""
-    kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONUSERBASE") if name in os.environ}
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")  # each would reserve memory
-    own = {"HOME": folder, "TMPDIR": folder, "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    return kept | threads | own
-
-
-def _kill(group: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
-        os.killpg(group, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""`grouptune play`: one episode in which a person takes the policy's turns. It needs no model."""
+"""Play one episode with a person in the policy's place, for `grouptune play`. No model is loaded."""
 
 import ast
 import json
@@ -12,9 +12,9 @@ from typing import Any
 from grouptune.core.episodes import Chat, Row, Stop
 from grouptune.core.errors import InputError, TrainingError, first_line
 from grouptune.core.redaction import redacted
-from grouptune.data.chat.messages import read_chat
-from grouptune.data.layouts.template import Template
-from grouptune.recipe.settings import Recipe
+from grouptune.data.chat.messages import read_messages, read_objects
+from grouptune.data.layouts.template import prompt_templates
+from grouptune.data.settings import DataSettings
 from grouptune.rollouts.environments.protocol import (
     TOTAL_REWARD,
     Unavailable,
@@ -23,6 +23,7 @@ from grouptune.rollouts.environments.protocol import (
     read_step,
 )
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
+from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, tools_of
 from grouptune.usercode.calling import Importer
 from grouptune.usercode.threads import Caller, CallTimeout
@@ -30,10 +31,11 @@ from grouptune.usercode.threads import Caller, CallTimeout
 log = logging.getLogger(__name__)
 
 
-class HandPlay:
-    def __init__(self, recipe: Recipe, show: Callable[[str], None]) -> None:
-        assert recipe.environment is not None
-        self._recipe, self._settings, self._show = recipe, recipe.environment, show
+class InteractiveEpisode:
+    """Show a person an environment's observations and rewards, and pass it the turns that they type."""
+
+    def __init__(self, settings: EnvironmentSettings, data: DataSettings, show: Callable[[str], None]) -> None:
+        self._settings, self._templates, self._show = settings, prompt_templates(data), show
         importer = Importer()
         self._make = environment_factory(self._settings, importer, cache(log.warning))
         self._tools = find_tools(self._settings, importer)
@@ -41,12 +43,13 @@ class HandPlay:
         self._parts: dict[str, float] = {}
 
     def play(self, seed: int, row: Row, turns: Iterator[str]) -> None:
-        """Show the opening, and the answer to each of `turns`, until the episode or the turns end."""
+        """Show the first observation and then the reply to each turn, until the episode or the turns run out."""
         environment: Any = None
         try:
             environment = self._make and self._call(self._make)
             seen = self._call(partial(environment.reset, seed, dict(row))) if self._make else None
-            toolbox = Toolbox(tools_of(environment, self._tools))
+            tools = tools_of(environment, self._tools)
+            toolbox = Toolbox(tools, read_objects(row, "tools") if tools else ())
             self._show_messages(self._opening(row, [] if seen is None else read_observation(seen)))
             for schema in toolbox.schemas:
                 self._show(f"You can call {_signature(schema['function'])}")
@@ -66,8 +69,6 @@ class HandPlay:
                     self._call(close)
             self._caller.close()
         self._show(f"Ended by {ending}." + (f" Total {_describe(self._parts)}" if self._parts else ""))
-        if self._recipe.rewards:
-            self._show("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
 
     def _converse(self, environment: Any, toolbox: Toolbox, turns: Iterator[str]) -> str:
         for number, text in enumerate(turns, 1):
@@ -99,16 +100,12 @@ class HandPlay:
         return self._caller.start(function).result()
 
     def _opening(self, row: Row, observation: Chat) -> Chat:
-        """As in training: `data.prompt` and the observation, or with neither the row's own prompt."""
-        if prompt := self._recipe.data.prompt:
-            texts = [("user", prompt)] if isinstance(prompt, str) else [(own.role, own.content) for own in prompt]
-            filled = [{"role": role, "content": Template(text, "data.prompt").fill(row)} for role, text in texts]
-            return [*filled, *observation]
-        if observation:
-            return observation
+        """Return the first messages as training does: `data.prompt` and the observation, or else the row's prompt."""
+        if opening := [*({"role": role, "content": text.fill(row)} for role, text in self._templates), *observation]:
+            return opening
         if not (own := row.get("prompt")):
             raise InputError("reset gave no observation, and there is no data.prompt or column 'prompt' to open with")
-        return read_observation(own) if isinstance(own, str) else read_chat(own, "prompt", (), lambda cell: cell)
+        return read_observation(own) if isinstance(own, str) else read_messages(own, "prompt")
 
     def _show_messages(self, messages: Chat) -> None:
         for message in messages:
@@ -118,7 +115,7 @@ class HandPlay:
 
 
 def _typed_call(text: str, toolbox: Toolbox) -> dict[str, Any] | None:
-    """The call that `text` is, if it starts with a tool's name and a bracket, as in `add(a=2, b=3)`."""
+    """Parse a typed tool call such as `add(a=2, b=3)`. Return None if the text does not begin like one."""
     name, bracket, _ = text.strip().partition("(")
     if not bracket or name not in toolbox:
         return None
@@ -130,8 +127,9 @@ def _typed_call(text: str, toolbox: Toolbox) -> dict[str, Any] | None:
 
 
 def _signature(function: dict[str, Any]) -> str:
-    arguments = (f"{name}=<{kind.get('type', 'any')}>" for name, kind in function["parameters"]["properties"].items())
-    return f"{function['name']}({', '.join(arguments)}): {function['description']}"
+    properties = (function.get("parameters") or {}).get("properties", {})
+    arguments = (f"{name}=<{kind.get('type', 'any')}>" for name, kind in properties.items())
+    return f"{function['name']}({', '.join(arguments)}): {function.get('description', '')}"
 
 
 def _describe(parts: dict[str, float]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from grouptune.core.episodes import Answer, Episode
 from grouptune.data.chat.call_reader import CallReader
@@ -15,6 +16,7 @@ from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
 from grouptune.rollouts.environments.schedule import Schedule
 from grouptune.rollouts.environments.settings import EnvironmentSettings
+from grouptune.rollouts.environments.tools import Toolbox
 from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.usercode.calling import Importer
@@ -31,10 +33,11 @@ class EnvironmentRunner:
         importer: Importer,
         reward_names: Collection[str],
         tolerate_first_failure: bool,
+        first_rows_tools: Sequence[Any] = (),
     ) -> None:
         tools = find_tools(settings, importer)
         reader = cache(partial(CallReader, codec, info.family, settings.response_template))
-        if tools:  # refuse before the weights are loaded
+        if Toolbox(tools, first_rows_tools):  # refuse before the weights are loaded
             reader()
         health = Health(settings.max_outage, tolerate_first_failure)
         make = environment_factory(settings, importer, health.warn_once)

@@ -134,7 +134,7 @@ class EpisodeRunner:
         is_pooled = isinstance(self._environment, PooledEnvironment)
         self._instance = self._environment.instance if is_pooled else self._environment
         tools = tools_of(self._environment, rules.tools, may_be_empty=is_pooled)
-        self._toolbox = Toolbox(tools, (), rules.settings.trl_tools)
+        self._toolbox = Toolbox(tools, start.examples.tools(start.row) if tools else (), rules.settings.trl_tools)
         if self._toolbox:
             rules.reader()  # refuses a model whose calls cannot be read
         with _as_environment_failure():
