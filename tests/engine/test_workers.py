@@ -229,7 +229,7 @@ def test_sharding_halves_each_workers_optimizer_state(outcomes):
 
 def test_a_sharded_checkpoint_is_written_by_both_and_exports_a_plain_model(recipe, outcomes, tmp_path):
     checkpoint = recipe.with_name("grpo-sharded") / "checkpoint-2"
-    assert len(list(checkpoint.glob("model-*.safetensors"))) == len(list(checkpoint.glob("optimizer-*"))) == 2
+    assert {file.stem for file in checkpoint.glob("*.safetensors")} == {"model", "optimizer"}
     assert {file.suffix for file in checkpoint.iterdir()} <= {".json", ".safetensors", ".jinja"}
     grouptune.export(checkpoint, tmp_path / "plain")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "plain").state_dict()

@@ -15,7 +15,7 @@ from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError
 from grouptune.core.state import Metrics
 from grouptune.engine.optimizer import Optimizer
-from grouptune.engine.parallel.tensor_files import read_tensors, stored_parts, write_tensors
+from grouptune.engine.parallel.tensor_files import read_tensors, stored_parts, whole_on_rank_zero, write_tensors
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.scoring.backward import BackwardPass
@@ -29,13 +29,11 @@ from grouptune.models.loading.classifiers import as_language_model
 from grouptune.models.lora.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
 from grouptune.models.lora.base_models import base_fingerprint
 from grouptune.models.saving import (
-    MODEL_FILE,
     adapter_tensors,
     distinct_tensors,
     full_tensor,
     load_into,
     save_model,
-    save_settings,
 )
 from grouptune.models.vision.parts import parameters_of
 from grouptune.models.weights import digest_of
@@ -187,22 +185,21 @@ class TokenEngine:
     def save(self, folder: Path) -> None:
         """Write the model or its adapter into `folder` in full precision, with its tokenizer."""
         model, info, workers = self.model, self.plan.info, self.workers
-        about = folder, model, info.tokenizer, info.stop_ids, info.processor
         with self.weights.in_full_precision():
-            if not self.weights.is_sharded:
-                workers.on_rank_zero(partial(save_model, *about))
-            elif isinstance(model, PeftModel):
-                workers.on_rank_zero(partial(save_model, *about, adapter_tensors(model)))
-            else:
-                write_tensors(folder / MODEL_FILE, distinct_tensors(model), workers, lambda _, part: full_tensor(part))
-                workers.on_rank_zero(partial(save_settings, *about))
+            state = None
+            if self.weights.is_sharded and isinstance(model, PeftModel):
+                state = adapter_tensors(model)
+            elif self.weights.is_sharded:
+                state = whole_on_rank_zero(distinct_tensors(model), workers, lambda _, part: full_tensor(part))
+            workers.on_rank_zero(
+                partial(save_model, folder, model, info.tokenizer, info.stop_ids, info.processor, state)
+            )
 
     def save_optimizer(self, folder: Path) -> None:
         """Write the optimizer's state into `folder`, and the reference if it could not be loaded again by name."""
         self.optimizer.save(folder)
         if self.start.reference and self._saves_reference:
-            join = self.weights.joined if self.weights.is_sharded else None
-            write_tensors(folder / REFERENCE_FILE, self.start.reference, self.workers, join)
+            write_tensors(folder / REFERENCE_FILE, self.start.reference, self.workers, self.weights.joined)
 
     def load(self, folder: Path) -> None:
         """Replace the trainable weights with those that `save` wrote into `folder`."""

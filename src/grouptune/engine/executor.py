@@ -100,7 +100,7 @@ class Executor:
         own = [index for index, owner in enumerate(owners) if owner == self.workers.rank]
         if group_ids:
             groups = _grouped(own, group_ids)
-            cut = self.scorer.micro_batches_of_rows([[episodes[i] for i in group] for group in groups], budget)
+            cut = self.scorer.micro_batches_of_groups([[episodes[i] for i in group] for group in groups], budget)
             parts = [[index for place in part for index in groups[place]] for part in cut]
         else:
             cut = self.scorer.micro_batches([episodes[index] for index in own], budget)

@@ -144,7 +144,7 @@ class Optimizer:
         def join(entry: str, values: Tensor) -> Tensor:
             return self._weights.joined(entry.rpartition(":")[0], values)
 
-        write_tensors(folder / OPTIMIZER_FILE, tensors, self._workers, join if self._weights.sliced else None)
+        write_tensors(folder / OPTIMIZER_FILE, tensors, self._workers, join)
 
     def load(self, folder: Path) -> None:
         """Read the state that `save` wrote into `folder`."""

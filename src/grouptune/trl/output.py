@@ -7,9 +7,7 @@ from pathlib import Path
 
 from grouptune.core.errors import InputError
 from grouptune.core.state import STATE_FILE
-from grouptune.engine.parallel.tensor_files import stored_parts
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
-from grouptune.models.saving import MODEL_FILE
 from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_checkpoint
 from grouptune.runs.record import is_run
 from grouptune.runs.samples import SAMPLES_FOLDER
@@ -48,14 +46,6 @@ def move_old_adapter_aside(folder: Path, base: str | None) -> None:
     """Move an old adapter out of `folder` before a full model is saved there, or it would be loaded instead."""
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))
-
-
-def clear_for_parts(folder: Path, base: str | None) -> None:
-    """Make `folder` ready for a model that workers write in parts. An older single file would be loaded instead."""
-    folder.mkdir(parents=True, exist_ok=True)
-    move_old_adapter_aside(folder, base)
-    for file in stored_parts(folder / MODEL_FILE) if base is None else ():
-        file.unlink()
 
 
 def _set_aside(folder: Path, paths: list[Path]) -> None:

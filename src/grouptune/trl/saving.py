@@ -23,7 +23,7 @@ from grouptune.models.vision.families import takes_images
 from grouptune.training.run_context import running
 from grouptune.trl.attributes import ScriptAttributes
 from grouptune.trl.hub import Hub
-from grouptune.trl.output import clear_for_parts, move_old_adapter_aside
+from grouptune.trl.output import move_old_adapter_aside
 
 
 class Saving(ScriptAttributes):
@@ -96,7 +96,7 @@ class Saving(ScriptAttributes):
     def _save_to(self, folder: Path) -> None:
         """Save the model on rank 0. A script may call this on that rank alone, unless the model is now in shards."""
         if self._shards and self._engine:
-            self._workers.on_rank_zero(partial(clear_for_parts, folder, self._adapter_base))
+            self._workers.on_rank_zero(partial(move_old_adapter_aside, folder, self._adapter_base))
             self._engine.save(folder)
             return
         if not self._workers.is_first:

@@ -1,4 +1,4 @@
-"""What torchrun and `accelerate launch` say in the environment."""
+"""Reads the environment variables that torchrun and `accelerate launch` set."""
 
 import os
 
@@ -9,12 +9,12 @@ WAS_LOADING_ONCE = f"GROUPTUNE_{LOADING_ONCE}"
 
 
 def launched_on_cpu() -> bool:
-    """True under `accelerate launch --cpu`, or a config of accelerate's with `use_cpu`."""
+    """Return True under `accelerate launch --cpu`, or a config of accelerate's with `use_cpu`."""
     return bool(parse_flag_from_env("ACCELERATE_USE_CPU"))
 
 
 def launched_world_size() -> int:
-    """The number of processes that the launcher started, on all machines together."""
+    """Return the number of processes that the launcher started, on all machines together."""
     if launched_on_cpu():  # accelerate leaves CPU workers to mpirun, which has other names for them
         return int(get_cpu_distributed_information().world_size)
     return int(os.environ.get("WORLD_SIZE", 1))
@@ -38,5 +38,5 @@ def load_weights_on_every_worker() -> None:
 
 
 def loaded_on_first_worker_only() -> bool:
-    """True if accelerate's FSDP config asks for `cpu_ram_efficient_loading`, or did until it was turned off here."""
+    """Return True if accelerate's FSDP config asked for `cpu_ram_efficient_loading` when the script started."""
     return any(parse_flag_from_env(name) for name in (LOADING_ONCE, WAS_LOADING_ONCE))

@@ -1,4 +1,4 @@
-"""FSDP2, applied from outside the model: each worker holds a slice of every layer."""
+"""Shards a stock model with FSDP2, so that each worker holds a slice of every layer."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """The trunk and the head are called apart, and FSDP wants one `forward` around them."""
+    """Wraps the separate calls of a model's trunk and head in one `forward`, as FSDP requires."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class _Root(nn.Module):
 
 
 class ShardedWeights(MasterWeights):
-    """The masters are this worker's slices, which FSDP casts as it gathers them.
+    """Master weights of which each worker holds only a slice. FSDP casts the slices as it gathers them.
 
     The model moves to `device` block by block, so that it is never there whole. A vision tower stays whole on each
     worker, because they have different numbers of images.
@@ -79,7 +79,7 @@ class ShardedWeights(MasterWeights):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Gather the sharded weights. Ranks make different numbers of passes, so FSDP's collectives would hang."""
+        """Give every worker the whole model in this block, so that each can make its own number of passes."""
         hooks = [(unit._forward_pre_hooks, unit._forward_hooks) for unit in self._units]
         for unit in self._units:
             unit.unshard()
@@ -122,7 +122,7 @@ class ShardedWeights(MasterWeights):
         return sharded.to_local()
 
     def _exchange(self, values: Mapping[str, Tensor]) -> None:
-        """In place, because FSDP holds on to the storage."""
+        """Swap this worker's slices with `values`, in place, because FSDP holds on to their storage."""
         for name in self._sharded:
             if (own := self.tensors[name]) is not values[name]:
                 kept = own.clone()
@@ -131,5 +131,5 @@ class ShardedWeights(MasterWeights):
 
 
 def _needing_gradient(_: nn.Module, __: object, output: Tensor) -> Tensor:
-    """FSDP orders its messages by which inputs need a gradient, and an image must not change that for one worker."""
+    """Make the embeddings' output need a gradient on every worker, so that FSDP orders their messages alike."""
     return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output

@@ -1,46 +1,42 @@
-"""Tensors <-> safetensors files. Each tensor is stored whole, so any number of workers can read it back."""
+"""Writes and reads safetensors files whose tensors are stored whole, so that any number of workers can read them."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from grouptune.engine.parallel.workers import Workers
 
+Join = Callable[[str, Tensor], Tensor]  # gathers all workers' slices of the named tensor into the whole one
 
-def write_tensors(
-    file: Path, tensors: Mapping[str, Tensor], workers: Workers, join: Callable[[str, Tensor], Tensor] | None
-) -> None:
-    """Write `tensors` to `file` from rank 0 or, with `join`, as one part per rank and an index.
 
-    `join(name, tensor)` gathers all ranks' shards into the full tensor.
-    """
-    if join is None:
-        workers.on_rank_zero(lambda: save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file))
-        return
-    sizes = workers.on_rank_zero(lambda: [tensor.nbytes for tensor in tensors.values()])
-    owners, own = dict(zip(tensors, workers.assign_ranks(sizes), strict=True)), {}
-    for name, tensor in tensors.items():
-        joined = join(name, tensor)
-        if owners[name] == workers.rank:
-            own[name] = joined.cpu().contiguous()
-    parts = [f"{file.stem}-{rank + 1:05d}-of-{workers.count:05d}{file.suffix}" for rank in range(workers.count)]
+def whole_on_rank_zero(tensors: Mapping[str, Tensor], workers: Workers, join: Join) -> dict[str, Tensor]:
+    """Gather sliced tensors one at a time into the first worker's CPU memory. The other workers get an empty dict."""
+    joined = ((name, join(name, tensor)) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in joined if workers.is_first}
 
-    def write() -> int:
-        save_file(own, file.with_name(parts[workers.rank]), metadata={"format": "pt"})
-        return sum(tensor.nbytes for tensor in own.values())
 
-    index = {  # as transformers writes it
-        "metadata": {"total_size": sum(workers.run_on_all(write))},
-        "weight_map": {name: parts[owner] for name, owner in owners.items()},
-    }
-    workers.on_rank_zero(lambda: file.with_name(f"{file.name}.index.json").write_text(json.dumps(index, indent=1)))
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], workers: Workers, join: Join) -> None:
+    """Write tensors to `file`, or to numbered parts of it if they are large. Only one part is in memory at a time."""
+
+    def names_by_part() -> dict[str, list[str]]:
+        pattern = f"{file.stem}{{suffix}}{file.suffix}"
+        split = split_state_dict_into_shards_factory(
+            dict(tensors), get_storage_size=lambda tensor: tensor.nbytes * workers.count, filename_pattern=pattern
+        )
+        return split.filename_to_tensors
+
+    for part, names in workers.on_rank_zero(names_by_part).items():
+        whole = whole_on_rank_zero({name: tensors[name] for name in names}, workers, join)
+        workers.on_rank_zero(partial(save_file, whole, file.with_name(part)))
 
 
 def stored_parts(file: Path) -> list[Path]:
+    """List the files that `write_tensors` wrote for `file`: itself, or its numbered parts."""
     return sorted(file.parent.glob(f"{file.stem}*{file.suffix}"))
 
 

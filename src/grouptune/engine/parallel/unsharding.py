@@ -20,7 +20,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 @contextmanager
 def unsharded_afterwards(model: nn.Module) -> Iterator[None]:
-    """After a block that shards `model`, it is whole on each worker's CPU, with its trained values in fp32.
+    """Make a model whole again on each worker's CPU after a block that shards it, with its trained values in fp32.
 
     That takes all workers, so after an error that may be one worker's alone the model stays in shards.
     """
@@ -38,7 +38,7 @@ def unsharded_afterwards(model: nn.Module) -> Iterator[None]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """A copy that later hooks do not reach. The parameters are left out, since sharding must free them."""
+    """Copy a module's attributes, hooks included, but not its parameters, which sharding must be able to free."""
     kept = {name: value for name, value in vars(module).items() if name != "_parameters"}
     return {name: copy.copy(value) if isinstance(value, dict) else value for name, value in kept.items()}
 

@@ -1,4 +1,8 @@
-"""Whether a run has a load-balancing loss, and what that reads from a micro-batch."""
+"""The load-balancing loss of a mixture of experts (Fedus et al., 2021, arXiv:2101.03961), as transformers has it.
+
+It is experts x the sum over experts of load x mean probability, both taken over all tokens and all routers of a step.
+The load has no gradient. Once it is known for the whole step, the loss is a sum over tokens, and micro-batches add up.
+"""
 
 import logging
 import math
@@ -11,7 +15,6 @@ from transformers import PreTrainedModel
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError
-from grouptune.engine.scoring.balancing_loss import balancing_loss, expert_load
 from grouptune.models.patches.routers import balancing_coefficient, experts_per_token, recorded_router_logits
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,7 @@ class WholeEpisode(Episode):
 
 @dataclass(frozen=True)
 class Routing:
-    """What the routers made of one micro-batch."""
+    """The logits of a model's routers on one micro-batch, with the weight of each position."""
 
     logits: Sequence[Tensor]  # [positions, experts] for each router
     shares: Tensor  # [positions]: the part of the step's tokens that each stands for
@@ -38,24 +41,30 @@ class Routing:
 
 @dataclass(frozen=True)
 class Balancing:
-    """The load-balancing loss of one model. `objectives/balancing.py` defines it."""
+    """Computes the load-balancing loss of one model, a micro-batch at a time."""
 
     coefficient: float
     top_k: int
 
     def load(self, routing: Routing) -> Tensor:
-        """[experts]: a micro-batch's part of the step's load."""
-        return expert_load(routing.logits, routing.shares, self.top_k)
+        """Return, for each expert, the share of the step's tokens that this micro-batch routes to it."""
+        shares = routing.shares
+        picks = (
+            torch.zeros_like(logits, dtype=shares.dtype).scatter_(1, logits.topk(self.top_k).indices, 1.0)
+            for logits in routing.logits
+        )
+        return torch.stack([shares @ picked for picked in picks]).mean(0)
 
     def loss(self, routing: Routing, step_load: Tensor | None) -> Tensor:
-        """A micro-batch's part of the loss, before the coefficient. Without `step_load`, it is the whole step."""
+        """Return a micro-batch's part of the loss, before the coefficient. Without `step_load` it is the whole step."""
         load = self.load(routing) if step_load is None else step_load.to(routing.shares.device)
-        return balancing_loss(routing.logits, routing.shares, load)
+        probabilities = torch.stack([routing.shares @ logits.float().softmax(-1) for logits in routing.logits]).mean(0)
+        return len(load) * load @ probabilities
 
 
 @torch.no_grad()
 def choose_balancing(model: PreTrainedModel, asked: float | None) -> Balancing | None:
-    """The loss that the user or the model's config asks for, once it has matched any that the model has of its own."""
+    """Return the load-balancing loss that the user or the config asks for, after checking it against the model's."""
     if not (coefficient := balancing_coefficient(model.config, asked)):
         return None
     model.eval()

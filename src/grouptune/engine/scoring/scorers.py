@@ -1,4 +1,4 @@
-"""Episodes -> the log-probs of their loss tokens: on the prefix tree, or else in padded rows."""
+"""Computes the log-probs of episodes' loss tokens, on the prefix tree or else in padded rows."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -29,7 +29,7 @@ WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
 
 @dataclass(frozen=True)
 class Features:
-    """What the head reads for the loss tokens of some episodes."""
+    """The last layer's hidden states at the positions that predict the loss tokens of a micro-batch."""
 
     values: Tensor  # [rows, width]: the distinct positions that predict a loss token
     rows: Tensor  # [loss tokens of all episodes, in order]: the row of each
@@ -39,7 +39,7 @@ class Features:
 
 @dataclass(frozen=True)
 class TokenScores:
-    """One value for each loss token of some episodes, in order."""
+    """The log-probs of some episodes' loss tokens, concatenated in order, with any other values for each token."""
 
     logprobs: Tensor  # in fp32
     computed: int  # how many tokens the forward pass had
@@ -49,13 +49,13 @@ class TokenScores:
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what a method's own `Reader` adds
 
     def split(self, lengths: Sequence[int]) -> list["TokenScores"]:
-        """The scores of each episode, on the CPU. `lengths` are their numbers of loss tokens."""
+        """Split the scores by episode, and move them to the CPU. `lengths` are the numbers of loss tokens."""
         parts = {name: values.cpu().split(list(lengths)) for name, values in self._by_token().items()}
         return [self._with({name: own[n].clone() for name, own in parts.items()}) for n in range(len(lengths))]
 
     @staticmethod
     def joined(parts: Sequence["TokenScores"]) -> "TokenScores":
-        """The inverse of `split`."""
+        """Concatenate the scores of several episodes into one object."""
         values = [part._by_token() for part in parts]
         return parts[0]._with({name: torch.cat([own[name] for own in values]) for name in values[0]})
 
@@ -72,29 +72,29 @@ Reader = Callable[["Scorer", Sequence[Episode]], TokenScores]
 
 
 class Scorer(ABC):
-    """A scorer decides how episodes are cut into micro-batches, and how the model reads one."""
+    """Cuts episodes into micro-batches, and runs the model on a micro-batch to get its log-probs."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
     @abstractmethod
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-        """Indices of `episodes`, in parts that compute at most `budget` tokens unless one episode alone has more."""
+        """Cut episodes into lists of indices that each compute at most `budget` tokens, or hold one longer episode."""
 
     @abstractmethod
-    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
-        """Indices of `rows`, in parts that compute at most `budget` tokens unless one row alone has more.
+    def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        """Cut groups of episodes into micro-batches of at most `budget` tokens, without splitting a group.
 
-        The episodes of a row have the same images.
+        Returns lists of the groups' indices. The episodes of a group have the same images.
         """
 
     @abstractmethod
     def features(self, episodes: Sequence[Episode]) -> Features:
-        """One forward pass over a micro-batch."""
+        """Run the model, without its output head, on one micro-batch."""
 
     @abstractmethod
     def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
-        """For each position of that pass, up to any filler at its end: how many episodes have their token there."""
+        """Count how many episodes share each position of a micro-batch's forward pass, leaving out any filler."""
 
     @property
     def reuses_sampling(self) -> bool:
@@ -102,17 +102,17 @@ class Scorer(ABC):
         return False
 
     def one_step(self, weights_version: int) -> AbstractContextManager[None]:
-        """Around sampling and the update on the same weights."""
+        """Keep the sampler's activations in this block, so that scoring on the same weights can reuse them."""
         return nullcontext()
 
     def score(self, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False) -> TokenScores:
-        """Score one micro-batch. With `describe`, there are entropies and hits too."""
+        """Compute one micro-batch's log-probs. `describe` adds entropies, and whether each token is the likeliest."""
         return self.score_features(self.features(episodes), episodes, temperature, describe)
 
     def score_features(
         self, features: Features, episodes: Sequence[Episode], temperature: float = 1.0, describe: bool = False
     ) -> TokenScores:
-        """The head's part of `score`."""
+        """Apply the output head to a micro-batch's hidden states, to get the log-probs of its loss tokens."""
         policy = self.policy
         head, backend, rows = policy.head, policy.backend, features.rows
         tokens = torch.tensor([token for episode in episodes for token in episode.loss_tokens], device=policy.device)
@@ -126,7 +126,7 @@ class Scorer(ABC):
 
 
 class TreeScorer(Scorer):
-    """Computes each distinct token of a micro-batch once, with no padding."""
+    """A scorer that computes each distinct token of a micro-batch once, with no padding."""
 
     def __init__(self, model: TreeModel) -> None:
         super().__init__(model.policy)
@@ -135,17 +135,17 @@ class TreeScorer(Scorer):
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return cut_tree(episodes, budget)
 
-    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
-        def size_with(tree: PrefixTree, row: Sequence[Episode]) -> int:
-            for episode in row:
+    def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        def size_with(tree: PrefixTree, group: Sequence[Episode]) -> int:
+            for episode in group:
                 tree.extend(ROOT, episode.context)
             return len(tree)
 
         parts: list[list[int]] = []
         tree = PrefixTree()
-        for index in sorted(range(len(rows)), key=lambda index: rows[index][0].context):
-            if not parts or size_with(tree, rows[index]) > budget:
-                size_with(tree := PrefixTree(), rows[index])
+        for index in sorted(range(len(groups)), key=lambda index: groups[index][0].context):
+            if not parts or size_with(tree, groups[index]) > budget:
+                size_with(tree := PrefixTree(), groups[index])
                 parts.append([])
             parts[-1].append(index)
         return parts
@@ -182,7 +182,7 @@ class TreeScorer(Scorer):
         )
         # An episode without a version has log-probs from outside, even if this sampler computed its tokens.
         are_samplers = bool(replays) and all(episode.weights_version is not None for episode in episodes)
-        return _predicting(self.policy.backend, features, tree.predictors, are_samplers)
+        return _predicting_features(self.policy.backend, features, tree.predictors, are_samplers)
 
     def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:
         runs = pack_tree(episodes, lambda *_: None).runs
@@ -190,14 +190,14 @@ class TreeScorer(Scorer):
 
 
 class PaddedScorer(Scorer):
-    """Runs the model as it is, on one row for each distinct episode."""
+    """A scorer for models that cannot share tokens: it runs the stock model on one padded row for each episode."""
 
     def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         return cut_padded(episodes, budget)
 
-    def micro_batches_of_rows(self, rows: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
-        longest = [max(row, key=lambda episode: episode.loss_positions[-1]) for row in rows]
-        return cut_padded(longest, budget // max(map(len, rows), default=1))
+    def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
+        longest = [max(group, key=lambda episode: episode.loss_positions[-1]) for group in groups]
+        return cut_padded(longest, budget // max(map(len, groups), default=1))
 
     def features(self, episodes: Sequence[Episode]) -> Features:
         policy, batch = self.policy, pack_padded(episodes)
@@ -206,11 +206,11 @@ class PaddedScorer(Scorer):
         mask = mask if episodes[0].images else torch.ones_like(mask)
         inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
         features = policy.features(policy.model.base_model, inputs, self._calling_adapters)
-        return _predicting(policy.backend, features, batch.predictors)
+        return _predicting_features(policy.backend, features, batch.predictors)
 
     @cached_property
     def _calling_adapters(self) -> list[Patch]:
-        """Patches that turn off the kernels that would skip an adapter."""
+        """The patches that turn off Mamba's fused kernels, which would bypass a LoRA adapter."""
         model = self.policy.model
         if not any(isinstance(module, LoraLayer) for module in model.modules()):
             return []
@@ -224,11 +224,11 @@ class PaddedScorer(Scorer):
 
 
 def sampled_logprobs(episodes: Sequence[Episode], device: torch.device) -> Tensor:
-    """What the sampler recorded, in the order of `TokenScores`."""
+    """Concatenate the log-probs that the sampler recorded for these episodes into one tensor."""
     return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs], device=device)
 
 
-def _predicting(
+def _predicting_features(
     backend: Backend, features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False
 ) -> Features:
     distinct, rows = np.unique(predictors, return_inverse=True)
