@@ -274,7 +274,9 @@ def check_small_model(work: Path) -> bool:
             "token and stop": reply["message"]["content"] == "<verdict>yes",
         }
     for program, own in results.items():
-        print(f"{program}: " + ", ".join(f"{name} {'right' if is_right else 'WRONG'}" for name, is_right in own.items()))
+        print(
+            f"{program}: " + ", ".join(f"{name} {'right' if is_right else 'WRONG'}" for name, is_right in own.items())
+        )
     return all(all(own.values()) for own in results.values())
 
 

@@ -102,6 +102,15 @@ def test_grpo_from_a_trained_adapter_has_that_adapter_as_its_reference(project, 
     assert all(0 < (after[name] - before[name]).abs().max() < 0.03 for name in before)
 
 
+def test_an_adapter_is_trained_further_only_with_its_own_settings(project):
+    grouptune.train(project.with_stem("sft"), *LORA)
+    for change, cause in [("rank=8", "r = 4, .* with 8"), ('target_modules=["q_proj"]', "target_modules = ")]:
+        with pytest.raises(grouptune.InputError, match=f"is an adapter with {cause}"):
+            grouptune.train(project, "model.name=sft", *LORA, f"adapter.{change}")
+    saved = load_file(grouptune.train(project, "model.name=sft", *LORA).model_dir / "adapter_model.safetensors")
+    assert {len(values) for name, values in saved.items() if "lora_A" in name} == {4}
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -136,5 +136,5 @@ def test_a_recipe_is_refused_for_a_missing_layer_unless_it_opts_out(project):
     settings = project.with_stem("sft"), "model.name=phi", f"adapter.target_modules={json.dumps(LLAMAS)}"
     with pytest.raises(InputError, match="target_modules names gate_proj"):
         grouptune.train(*settings)
-    saved = load_file(grouptune.train(*settings, "adapter.ignore_missing_layers=true").model_dir / ADAPTER_FILE)
+    saved = load_file(grouptune.train(*settings, "adapter.strict=false").model_dir / ADAPTER_FILE)
     assert {name.split(".")[-3] for name in saved} == {"o_proj", "down_proj"}

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE
 from grouptune.export.usage import Usage
-from grouptune.runs.checkpoints import FINAL_FOLDER
+from grouptune.runs.checkpoints import FINAL_FOLDER, latest_checkpoint
 from grouptune.runs.record import SavedRun
 
 PRIVATE_KEY = re.compile(r"(token|key|secret|password|passwd|credentials?|cookie|auth|authorization|headers)$", re.I)
@@ -93,7 +93,8 @@ def _results(source: Path) -> Iterator[str]:
         state = json.loads((source / STATE_FILE).read_bytes())
     except (OSError, ValueError):  # the weights are of use without their log
         return
-    is_best = source.name == FINAL_FOLDER and state.get("best_global_step") is not None
+    keeps_best = source.name == FINAL_FOLDER or ((last := latest_checkpoint(source)) and last.keeps_best)
+    is_best = keeps_best and state.get("best_global_step") is not None
     step, rows = state["best_global_step" if is_best else "global_step"], dict[int, dict[str, float]]()
     for row in state["log_history"]:
         scores = {key: value for key, value in row.items() if key.startswith("eval_") and not key.endswith(SPEEDS)}

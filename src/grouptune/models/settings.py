@@ -42,5 +42,6 @@ class AdapterSettings(Section):
     """The layers to adapt: `all-linear`, a list of names such as `["q_proj", "v_proj"]`, or a regular expression."""
     modules_to_save: list[Text] = []
     """Layers to train in full and save with the adapter, such as `["lm_head"]`."""
-    ignore_missing_layers: bool = False
-    """Skips a name in `target_modules` or `modules_to_save` that matches no layer, instead of refusing the run."""
+    strict: bool = True
+    """Refuses a table that cannot be applied as written: one that names a layer which the model lacks, or that differs
+    from the adapter which `model.name` already has. If false, those settings are ignored."""

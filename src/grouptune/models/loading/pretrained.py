@@ -37,6 +37,7 @@ from grouptune.models.lora.adapters import (
     ADAPTER_CONFIG,
     Model,
     add_adapter,
+    import_bitsandbytes,
     is_quantised,
     merged,
     qlora_config,
@@ -44,6 +45,7 @@ from grouptune.models.lora.adapters import (
     saved_quantization,
 )
 from grouptune.models.lora.base_models import require_same_base
+from grouptune.models.lora.targets import require_same_settings
 from grouptune.models.settings import ModelSettings
 from grouptune.models.vision.families import (
     PROCESSOR_FILES,
@@ -186,7 +188,9 @@ def load_model(
     """
     dtype, source = choose_dtype(settings.dtype, device or choose_device(settings.device)), Source.of(name, options)
     base = source.base()
-    if adapter and not base:  # a new adapter records the revision that it is trained on
+    if adapter and base:
+        require_same_settings(name, PeftConfig.from_pretrained(source.adapter_folder()), adapter)
+    elif adapter:  # a new adapter records the revision that it is trained on
         source = Source.of(source.name, {"revision": adapter.revision, **source.options})
         adapter = replace(adapter, revision=source.options.get("revision"))
         if subfolder := source.options.get("subfolder"):
@@ -201,8 +205,6 @@ def load_model(
     options = defaults | without_place(options) | dict((base or source).options)
     network = load_network((base or source).name, device, bool(base) and _is_text_only_adapter(source), **options)
     if base:
-        if adapter:
-            log.warning(f"{name} is an adapter. It is trained further, and no new one is added.")
         model = _with_adapter(network, source, is_trainable=True)
         model.active_peft_config.revision = base.options.get("revision")
     elif adapter:
@@ -292,6 +294,7 @@ def _refuse_pickles(source: Source, config: PreTrainedConfig) -> None:
 
 def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> PeftModel:
     """Load a saved adapter onto its base model, after checking that the base has not changed."""
+    import_bitsandbytes()
     with as_input_errors(f"adapter {source.name}"):
         folder = source.adapter_folder()
         require_same_base(Path(folder), network.name_or_path, network_fingerprint(cached_source(network)))

@@ -65,7 +65,7 @@ def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig
 
 
 def lora_config(settings: AdapterSettings) -> LoraConfig:
-    return (LenientLoraConfig if settings.ignore_missing_layers else LoraConfig)(
+    return (LoraConfig if settings.strict else LenientLoraConfig)(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, PeftConfig, inject_adapter_in_model
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
@@ -30,7 +30,7 @@ TRIAL_TOKENS = 3
 
 
 class LenientLoraConfig(LoraConfig):
-    """A LoRA config whose named layers go to peft unchecked, so that a name which the model lacks is ignored."""
+    """Marks a LoRA config whose settings are ignored where they do not fit the model, instead of being refused."""
 
 
 def fitted_config(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
@@ -48,6 +48,22 @@ def fitted_config(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
     if is_checked:
         _require_matches(model, config)
     return config
+
+
+def require_same_settings(name: str, saved: PeftConfig, asked: PeftConfig) -> None:
+    """Raise InputError if the adapter that is asked for differs from the saved one, which is what will be trained."""
+    if isinstance(asked, LenientLoraConfig):
+        return
+    keys = ["peft_type", "r", "lora_alpha", "lora_dropout"]
+    # peft saves "all-linear" as a list, and the names of fused experts as parameters.
+    if isinstance(getattr(asked, "target_modules", None), set) and not getattr(saved, "target_parameters", None):
+        keys.append("target_modules")
+    for key in keys:
+        if (own := getattr(saved, key, None)) != (wanted := getattr(asked, key, None)):
+            raise InputError(
+                f"{name} is an adapter with {key} = {own}, so it cannot be trained further with {wanted}. Leave out "
+                "[adapter] or peft_config to go on with it. For a new adapter, start from its `grouptune export`."
+            )
 
 
 def _require_matches(model: PreTrainedModel, config: LoraConfig) -> None:

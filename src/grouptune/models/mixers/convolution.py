@@ -1,4 +1,4 @@
-"""A short causal convolution on a tree: each token reads its nearest ancestors."""
+"""Computes a short causal convolution on a prefix tree, so that each token reads its nearest ancestors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,10 @@ from grouptune.tree.segments import Segment
 
 
 class ConvolutionMixer(RecurrentMixer):
-    """Its state is the inputs of the last `width - 1` tokens. Inputs and outputs are [1, channels, tokens]."""
+    """Runs the short causal convolutions of hybrid models on a prefix tree.
+
+    The state is the inputs of the last `width - 1` tokens. Inputs and outputs are [1, channels, tokens].
+    """
 
     function = "causal_conv1d_fn"
 
@@ -30,7 +33,7 @@ class ConvolutionMixer(RecurrentMixer):
         dilation: int = 1,
         **_: Any,
     ) -> Tensor:
-        """Lays the tokens out as one sequence in which each branch follows a copy of its ancestors."""
+        """Convolve a tree's tokens as one sequence, in which each branch follows a copy of its last ancestors."""
         if dilation != 1:
             raise NotImplementedError("its convolution is dilated")
         tokens, kept = inputs[0].T, weight.shape[1] - 1
@@ -64,9 +67,10 @@ class ConvolutionMixer(RecurrentMixer):
 
 
 def _layout(segments: Sequence[Segment], kept: int, has_cache: bool) -> tuple[list[int], ...]:
-    """The sequence as rows of [tokens, then `kept` rows for each source slot], and each token's place in it.
+    """Compute the indices that lay a tree out as one sequence for a convolution, and that save its states.
 
-    Then the source slots; and for the states to keep, the places of their inputs, and their slots.
+    They are: the sequence, as rows of the tokens followed by `kept` rows for each source slot; each token's place in
+    it; the source slots; the places of the inputs to save as states; and the slots to save them in.
     """
     sources = list(dict.fromkeys(segment.source for segment in segments if segment.parent is None))
     first_rows = {slot: segments[-1].tokens.stop + kept * place * has_cache for place, slot in enumerate(sources)}

@@ -1,6 +1,6 @@
-"""What the mixers of layers with a state have in common.
+"""Holds what the mixers of recurrent layers share: the plans for tree segments and for decode steps.
 
-transformers writes such a layer around a few functions in the model's source file. Only those are replaced.
+transformers builds such a layer around a few functions in the model's source file. Only those are replaced.
 """
 
 import inspect
@@ -25,9 +25,10 @@ Function = Callable[..., Any]
 
 
 class RecurrentMixer:
-    """A subclass names the function that it replaces, and gives that for a tree and for a decode step.
+    """Adapts a kind of recurrent layer to the prefix tree, by replacing one function in the model's source file.
 
-    Both replacements get the model's own function, the plan and the cache before that function's arguments.
+    A subclass names that `function`, and defines `on_segments` for a tree and `on_step` for a decode step. Both get the
+    model's own function, the plan and the cache, and then that function's arguments.
     """
 
     function: ClassVar[str]
@@ -57,7 +58,7 @@ class RecurrentMixer:
 
 
 class StepPlan:
-    """One new token in each run. Row r reads the state in slot `slots[0, r]`, and writes it to `slots[1, r]`."""
+    """Plans a recurrent layer's decode step, in which row r reads state `slots[0, r]` and writes `slots[1, r]`."""
 
     def __init__(self, mixer: RecurrentMixer, rows: int) -> None:
         self._mixer = mixer
@@ -78,7 +79,7 @@ class StepPlan:
 
 
 class SegmentPlan:
-    """Any new nodes. The segments of one depth run as a padded batch, each from its parent's last state."""
+    """Plans a recurrent layer's pass over a tree, whose unbranched segments each start from their parent's state."""
 
     def __init__(self, mixer: RecurrentMixer, segments: Sequence[Segment]) -> None:
         self._mixer, self.segments = mixer, segments
@@ -94,10 +95,10 @@ class SegmentPlan:
         gates: Sequence[Tensor],
         states: Tensor | None,
     ) -> Tensor:
-        """Run `recur(first states or None, *inputs, *gates)` on [segments, length, ...] from [tokens, ...] each.
+        """Run a recurrence over a tree's segments, one depth at a time as a padded batch, and return each output.
 
-        It returns the outputs and the last states, and must leave a state as it is where the gates are 0.
-        `states` are the cache's, by slot.
+        `recur(first states or None, *inputs, *gates)` gets [segments, length, ...] and returns the outputs and the last
+        states. It must leave a state as it is where the gates are 0. `states` are the cache's, by slot.
         """
         if _Batches not in self.memo:
             self.memo[_Batches] = _Batches(self.segments, self._mixer.backend)
@@ -122,7 +123,7 @@ class SegmentPlan:
 
 
 class _Batches:
-    """The indices of `SegmentPlan.scan`."""
+    """Holds the indices that arrange a tree's segments into padded batches for a recurrent scan."""
 
     def __init__(self, segments: Sequence[Segment], backend: Backend) -> None:
         def on_device(values: Any) -> Tensor:
@@ -154,14 +155,14 @@ class _Batches:
 
 
 def torch_code(function: Function) -> Function:
-    """The PyTorch code inside transformers' wrappers, which would choose among the kernels that are installed."""
+    """Return the plain PyTorch function inside transformers' wrappers, which would prefer an installed kernel."""
     if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it, where that is installed
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
 
 
 def chunk_for(length: int, usual: int) -> int:
-    """A scan pads to whole chunks, so short segments take smaller ones."""
+    """Choose a scan's chunk size for segments of this length. Short ones get a small chunk, to save padding."""
     return min(usual, max(LEAST_CHUNK, 1 << (length - 1).bit_length()))
 
 

@@ -28,7 +28,7 @@ def added_keys(recipe: Json) -> Json:
     if recipe["method"] == "distill":
         keys["distillation.stop_at_teacher_end"] = False
     if recipe["adapter"]:
-        keys["adapter.ignore_missing_layers"] = True
+        keys["adapter.strict"] = False
     if recipe["environment"]:
         keys |= {"environment.on_failure": "unscored", "environment.trl_tools": True}
     for place, reward in enumerate(recipe["rewards"]):
