@@ -8,6 +8,7 @@ import json
 import logging
 import lzma
 import zipfile
+from types import SimpleNamespace
 
 import datasets
 import pandas as pd
@@ -22,6 +23,7 @@ import grouptune
 from grouptune.core.errors import InputError
 from grouptune.data import progress
 from grouptune.data.chat.codec import Codec
+from grouptune.data.images.gold_boxes import read_boxes, with_boxes, write_boxes
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.preferences import MarkedExamples, RankedExamples, RewardExamples
 from grouptune.data.layouts.supervised import SupervisedExamples
@@ -308,6 +310,17 @@ def test_each_picture_goes_to_its_mark(photo_project):
     for images in ([first], [first] * 3, []):
         with pytest.raises(InputError, match=f"places for 2 images.*the row has {len(images)}"):
             photo_episode(photo_project, {"messages": marked, "images": images})
+
+
+@pytest.mark.parametrize("form", [list, json.dumps])
+def test_the_classes_of_gold_boxes_are_taught_and_survive_augmentation(form):
+    cell = form([{"bbox": [0, 0, 5, 10], "label": "cat (tabby)"}, {"bbox": [5, 0, 10, 10], "label": "dog"}])
+    boxes, image = read_boxes(cell, "xyxy", (10, 10)), SimpleNamespace(size=(10, 10), frame=(100, 100))
+    expected = [{"bbox_2d": [50, 0, 100, 100], "label": "cat (tabby)"}, {"bbox_2d": [0, 0, 50, 100], "label": "dog"}]
+    assert json.loads(write_boxes(with_boxes(cell, boxes[::-1], "xyxy"), boxes[::-1], image, True)) == expected
+    columns = {"bbox": [[5, 0, 10, 10], [0, 0, 5, 10]], "category": ["cat (tabby)", "dog"]}
+    assert json.loads(write_boxes(columns, boxes[::-1], image, True)) == expected
+    assert write_boxes(columns | {"category": [3, 4]}, boxes, image, True) == "[[0, 0, 50, 100], [50, 0, 100, 100]]"
 
 
 ROWS = [{"prompt": [user("cats")], "completion": "é"}, {"prompt": [user("dogs")], "completion": "b"}]

@@ -190,6 +190,7 @@ def test_a_sheets_cells_are_the_text_that_was_typed(read, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "line"),
     [
+        ("a,x,1\nb,y,5\nTOTAL,all,6\n", "line 4 is a row of totals"),
         ("a,x,1\nb,y,5\nTotal,,6\n", "line 4 is a row of totals"),
         ("a,x,1\nSubtotal,,1\nb,y,5\nMay total,,5\nGrand Total:,-,6\n", "line 3 is a row of totals"),
         ('a,x,"$1,200.50"\nb,y,$5\nSumme,,"$1,205.50"\nAverage,,602.8\nCount,,2\n', "line 4 is a row of totals"),
@@ -206,6 +207,7 @@ def test_units_and_totals_are_left_out_with_a_notice(read, caplog, rows, line):
 @pytest.mark.parametrize(
     ("rows", "line"),
     [
+        ("a,x,1\nSubtotal,,2\nb,y,5\n", "line 3 looks like a row of totals"),
         ("a,x,1\nb,y,5\nTotal,,7\n", "line 4 looks like a row of totals"),
         ("a,x,1\nb,y,5\nc,x,2.5\nYhteensä,kaikki,8.5\n", "line 5 looks like a row of totals"),
         ("words,name,kg\na,x,1\nb,y,5\n", "line 2 looks like a row of units"),

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Box = tuple[float, float, float, float]
 Size = tuple[int, int]  # width, height
+# The keys under which data sets name the class of a box, beside its "bbox".
+LABEL_KEYS = ("label", "labels", "category_name", "name", "names", "class", "classes", "category", "categories")
 
 _NUMBER = r"\s*(-?\d{1,9}(?:\.\d{1,20})?)\s*"
 # [x1, y1, x2, y2], or two corners as Qwen2-VL writes them: (x1,y1),(x2,y2)

@@ -58,7 +58,7 @@ def _read_message(given: Any, name: str) -> dict[str, Any]:
     message = {key if SHAREGPT_KEYS.get(key) in fields else SHAREGPT_KEYS.get(key, key): fields[key] for key in fields}
     if not isinstance(role := message.get("role"), str):
         raise InputError(f"{name} needs a 'role' and a 'content', both text")
-    message["role"] = ROLE_ALIASES.get(role.casefold(), role)
+    message["role"] = ROLE_ALIASES.get(role.strip().casefold(), role)
     if role.casefold() == "function_call" and not message.get("tool_calls"):  # its text is the calls, as JSON
         calls = _from_json(message.pop("content", None), role)
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]

@@ -3,9 +3,10 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from grouptune.core.boxes import Box, Size, rescale
+from grouptune.core.boxes import LABEL_KEYS, Box, Size, rescale
 from grouptune.core.episodes import Image
 from grouptune.core.errors import InputError
 
@@ -17,34 +18,47 @@ def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
     return tuple(_box(values, box_format, size) for values in _parse_cell(cell)[0])
 
 
-def write_boxes(cell: Any, boxes: Sequence[Box], image: Image) -> str:
-    """Return the JSON that the model should write for these boxes: a list, or one bare box if the cell has one."""
-    written = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
-    return json.dumps(written[0] if _parse_cell(cell)[1] else written)
+def write_boxes(cell: Any, boxes: Sequence[Box], image: Image, with_labels: bool) -> str:
+    """Return the JSON that the model should write for a cell's boxes, with any names of classes that the cell has."""
+    written: list[Any] = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
+    if with_labels and len(labels := _labels(_from_text(cell))) == len(written):
+        written = [{"bbox_2d": box, "label": label} for box, label in zip(written, labels, strict=True)]
+    return json.dumps(written[0] if _parse_cell(cell)[1] else written, ensure_ascii=False)
 
 
 def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
     """Return a copy of a cell in which other boxes take the place of its own, written in the same form."""
+    if isinstance(cell, str):
+        return json.dumps(with_boxes(_from_text(cell), boxes, box_format))
     if isinstance(cell, Mapping):
         return {**cell, "bbox": with_boxes(cell["bbox"], boxes, box_format)}
-    is_bare = _parse_cell(cell)[1]
     values = [[x1, y1, x2, y2] if box_format == "xyxy" else [x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes]
-    if isinstance(cell, str):
-        return json.dumps(values[0] if is_bare else values)
-    if is_bare:
+    if _parse_cell(cell)[1]:
         return values[0]
     return [{**old, "bbox": new} if isinstance(old, Mapping) else new for old, new in zip(cell, values, strict=True)]
 
 
+def _labels(cell: Any) -> list[str]:
+    """Return the names of the classes that a cell gives beside its boxes. Numbers name nothing to the model."""
+    if isinstance(cell, list):
+        return [label for item in cell for label in _labels(item)]
+    value = next((cell[key] for key in LABEL_KEYS if cell.get(key)), None) if isinstance(cell, Mapping) else None
+    return [label for label in (value if isinstance(value, list) else [value]) if isinstance(label, str)]
+
+
+def _from_text(cell: Any) -> Any:
+    """Parse a cell that is text, as all in a CSV file are, and return any other as it is."""
+    if not isinstance(cell, str):
+        return cell
+    for text in (cell, cell.replace("(", "[").replace(")", "]")):
+        with suppress(ValueError):
+            return json.loads(text)
+    raise InputError(f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}")
+
+
 def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
     """Return a cell's boxes as a list, and whether the cell held just one bare box."""
-    if isinstance(cell, str):  # as a CSV file has it
-        try:
-            cell = json.loads(cell.replace("(", "[").replace(")", "]"))
-        except ValueError:
-            raise InputError(
-                f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}"
-            ) from None
+    cell = _from_text(cell)
     if isinstance(cell, Mapping):  # the "objects" column of detection sets on the hub
         cell = cell.get("bbox", cell)
     if not isinstance(cell, list | tuple):

@@ -267,7 +267,7 @@ class Examples:
             images[0], boxes = self._shown(images[0], read_boxes(row[column], box_format, images[0].size))
             if self._augmentation_key:  # users' rewards read the row
                 row = {**row, column: with_boxes(row[column], boxes, box_format)}
-            fields = {**row, column: write_boxes(row[column], boxes, images[0])}  # in the model's coordinates
+            fields = {**row, column: write_boxes(row[column], boxes, images[0], self._settings.layout != "literal")}
         example = self._layout.example(fields, needs_prompt)
         for name in example.template_kwargs:
             if self._codec.has_chat_template and not self._codec.template.mentions(name):

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 NUMBER = re.compile(r"[-+(]?[$€£]? ?\d[\d., \u00a0]{0,30}(?:[eE][-+]?\d{1,3})? ?[%$€£)]?")
-TOTAL = re.compile(
-    r"(?:[\w.]+ )?(?:(?:sub-?)?totals?|gesamt|(?:zwischen)?summe|totale|totaal|итого|всего|[合总小]计|[合小]計|합계)"
-    r"(?: rows| for \w+| \w+)?\W*\d*",
-    re.IGNORECASE,
-)
+TOTAL_WORD = r"(?:(?:sub-?)?totals?|gesamt|(?:zwischen)?summe|totale|totaal|итого|всего|[合总小]计|[合小]計|합계)"
+BARE_TOTAL = re.compile(rf"(?:grand )?{TOTAL_WORD}(?: rows)?\W*\d*", re.IGNORECASE)
+TOTAL = re.compile(rf"(?:[\w.]+ )?{TOTAL_WORD}(?: for)?(?: \w+)?\W*\d*", re.IGNORECASE)  # also "May total"
 STATISTIC = re.compile(r"(?:sum|somme|suma|average|avg|mean|count)\W*", re.IGNORECASE)  # these are common words too
 UNIT = re.compile(
     r"[(\[<][^\d()\[\]<>]+[)\]>]|[-\u2013:]+|[%$€£]|str(?:ing)?|text|int(?:eger)?|float|number|category|bool(?:ean)?|"
@@ -59,15 +57,15 @@ class _Column:
 class SummaryRows:
     """Finds units and totals in one pass over a table's rows, without keeping the rows.
 
-    A row of totals is certain if it has a label such as "Total" and its number agrees with those above it. A last
-    row with only one of these two signs is uncertain.
+    A row of totals is certain if it has a label such as "Total" and its number agrees with those above it. A row with
+    only the label is uncertain, and so is a last row with only the number.
     """
 
     def __init__(self, width: int) -> None:
         self._columns = [_Column() for _ in range(width)]
         self._head: list[list[str]] = []  # the first two rows
         self._totals: list[Finding] = []
-        self._last: list[str] | None = None  # unless it was a certain total
+        self._last: list[str] | None = None  # unless it is among the totals
         self._count = 0
 
     def see(self, cells: list[str]) -> None:
@@ -76,12 +74,14 @@ class SummaryRows:
         if self._count <= 2:
             self._head.append(cells)
         numbers = [(column, cell) for column, cell in zip(self._columns, cells, strict=True) if NUMBER.fullmatch(cell)]
-        label = _label(cells) if numbers else ""
-        sums = ((sums, cell) for column, cell in numbers for sums in (column.whole, column.group))
-        if label and any(own.is_summarised_by(cell, label) for own, cell in sums):
-            is_sure = bool(TOTAL.fullmatch(label)) or any(column.whole.count > 1 for column, _ in numbers)
-            self._totals += [Finding(self._count - 1, "totals", True)] * is_sure
-            if is_sure:
+        if label := _label(cells):
+            sums = [(own, cell) for column, cell in numbers for own in (column.whole, column.group)]
+            # A statistic of a single row proves nothing, as with the words "good" and "mean" under one class.
+            agrees = any(
+                own.is_summarised_by(cell, label) and (own.count > 1 or TOTAL.fullmatch(label)) for own, cell in sums
+            )
+            if agrees or BARE_TOTAL.fullmatch(label):
+                self._totals.append(Finding(self._count - 1, "totals", agrees))
                 self._last = None
                 for column in self._columns:
                     column.group = _Sums()
@@ -105,12 +105,8 @@ class SummaryRows:
         elif any(map(UNIT.fullmatch, above_numbers)) and all(len(cell) <= LONGEST_LABEL for cell in first):
             yield Finding(0, "units", False)
         yield from self._totals
-        if self._last and (self._has_total_label(self._last) or self._ends_in_sum(self._last)):
+        if self._last and self._ends_in_sum(self._last):
             yield Finding(self._count - 1, "totals", False)
-
-    def _has_total_label(self, cells: list[str]) -> bool:
-        label = _label(cells)
-        return bool(TOTAL.fullmatch(label)) and (" " not in label or label.casefold().startswith("grand "))
 
     def _ends_in_sum(self, cells: list[str]) -> bool:
         """Return True if a number in the last row is the sum of those above it, whatever the row's language."""
@@ -133,9 +129,12 @@ def _are_units(cells: list[str]) -> bool:
 
 
 def _label(cells: list[str]) -> str:
-    """Return a row's only text if it is a word such as "Total" or "Average", and otherwise nothing."""
+    """Return a row's first text if it is a word such as "Total" or "Average" beside numbers, or else nothing."""
     texts = [cell for cell in cells if cell.strip("-\u2013") and not NUMBER.fullmatch(cell)]
-    return texts[0] if len(texts) == 1 and (TOTAL.fullmatch(texts[0]) or STATISTIC.fullmatch(texts[0])) else ""
+    if not texts or len(texts[0]) > LONGEST_LABEL:
+        return ""
+    is_total = TOTAL.fullmatch(texts[0]) and (len(texts) == 1 or any(map(NUMBER.fullmatch, cells)))
+    return texts[0] if is_total or (len(texts) == 1 and STATISTIC.fullmatch(texts[0])) else ""
 
 
 def _value(cell: str) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import datasets
-import pyarrow  # type: ignore[import-untyped]
+import pyarrow
 
 from grouptune.core.errors import InputError
 from grouptune.data.progress import with_progress
