@@ -41,8 +41,8 @@ class BurstingBackend(ReferenceBackend):
     page_size = 4
     decodes_in_bursts = captures_outlive_caches = True
 
-    def __init__(self, most_rows=8):
-        super().__init__(torch.device("cpu"), torch.float32)
+    def __init__(self, most_rows=8, device="cpu"):
+        super().__init__(torch.device(device), torch.float32)
         self.most_rows, self.replays = most_rows, 0
 
     def captured_rows(self, rows):

@@ -103,16 +103,18 @@ class Scheduler:
 
     def step(self) -> list[Completion]:
         """Admit waiting completions, decode the running ones a little further, and return those that have ended."""
-        if not self._try_to_advance():  # outside the handler, where the traceback has let go of its tensors
-            self._start_over()
+        is_last_try = False
+        while not self._try_to_advance(is_last_try):
+            self._start_over()  # only here, outside the handler, has the traceback let go of its tensors
+            is_last_try = self._batch_size == 1
         ended, self._ended = self._ended, []
         return ended
 
-    def _try_to_advance(self) -> bool:
+    def _try_to_advance(self, is_last_try: bool) -> bool:
         try:
             self._advance()
         except Exception as error:
-            if self._batch_size == 1 or not self._policy.backend.is_out_of_memory(error):
+            if is_last_try or not self._policy.backend.is_out_of_memory(error):
                 raise
             return False
         return True
@@ -139,7 +141,7 @@ class Scheduler:
         self._runner.use_less_memory()
         gc.collect()
         self._policy.backend.release_memory()
-        log.warning(f"The device ran out of memory. Sampling goes on with {self._batch_size:,} answers at a time.")
+        log.warning(f"The device ran out of memory. Sampling goes on with a batch size of {self._batch_size:,}.")
 
     def _advance(self) -> None:
         if not self._tree.capacity:

@@ -1,0 +1,145 @@
+"""What the sampler must get right on a GPU: LoRA in bf16, a full memory, and weights that move."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+from pretend_gpu import PretendGpu
+from tiny_sampling import LONG, NEVER, BurstingBackend, Conversations, assert_same_episodes
+
+from grouptune.backends.cuda.device import PlainCudaBackend
+from grouptune.backends.protocol import FastPath
+from grouptune.engine.sampling import scheduler
+from grouptune.engine.sampling.completions import Request
+from grouptune.engine.sampling.draws import Distribution
+from grouptune.engine.sampling.protocol import sample
+from grouptune.models.patches import merging
+
+pytestmark = pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="the backends that stand in for CUDA are the CPU's")
+
+
+def merging_backend(dtype=torch.float32):
+    backend = BurstingBackend(most_rows=32)
+    backend.dtype, backend.fast_paths = dtype, [FastPath.MERGING]
+    return backend
+
+
+def recorded(episodes):
+    return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
+
+
+def test_in_bf16_the_sampler_follows_a_small_adapter_as_closely_as_the_scorer():
+    def log_probs(score):
+        with torch.no_grad():
+            return score(episodes)
+
+    model = tiny.make_model(hidden_size=128, initializer_range=0.02).bfloat16().float()
+    adapter = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+    tiny.stock_logprobs(model, tiny.random_episodes(0)).sum().backward()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # as after ten of Adam's steps at 1e-5
+            parameter.data = 1e-4 * parameter.grad.sign()
+    model.zero_grad()
+    exact, engine = copy.deepcopy(adapter), tiny.engine(model, merging_backend(torch.bfloat16))
+    episodes = sample(engine.sampler, [Request(LONG[:5], 32, key) for key in range(32)], Distribution(), NEVER, 32)
+    assert engine.sampler._runner._merged.replaced_modules >= set(merging.mergeable_layers(model.model))
+
+    scored = log_probs(lambda each: tiny.logprobs(engine, each))
+    effect = log_probs(lambda each: tiny.stock_logprobs(exact.base_model.model, each))
+    with adapter.disable_adapter(), exact.disable_adapter():
+        base = log_probs(lambda each: tiny.logprobs(engine, each))
+        effect -= log_probs(lambda each: tiny.stock_logprobs(exact.base_model.model, each))
+    sampler_share, scorer_share = (
+        float((each - base) @ effect / (effect @ effect)) for each in (recorded(episodes), scored)
+    )
+    assert scorer_share > 0.6
+    assert sampler_share == pytest.approx(scorer_share, abs=0.05)
+
+
+def test_merged_layers_follow_biases_several_adapters_and_their_switches():
+    def assert_stock_logprobs():
+        episodes = sample(engine.sampler, [Request(LONG, 5, key) for key in range(2)], Distribution(), NEVER, 2)
+        torch.testing.assert_close(recorded(episodes), tiny.stock_logprobs(model, episodes), atol=1e-4, rtol=0)
+        seen.add(episodes[0].logprobs)
+
+    model, seen, options = tiny.make_model("qwen2"), set(), {"init_lora_weights": False}
+    for layer in merging.mergeable_layers(model.model):
+        if layer.bias is not None:
+            layer.bias.data.normal_()
+    adapter = get_peft_model(model, LoraConfig(r=3, lora_alpha=5, target_modules=["q_proj", "v_proj"], **options))
+    adapter.add_adapter("other", LoraConfig(r=2, use_rslora=True, target_modules=["v_proj", "down_proj"], **options))
+    engine = tiny.engine(model, merging_backend())
+    for active in (["default"], ["other"], ["other", "default"]):
+        adapter.base_model.set_adapter(active)
+        assert_stock_logprobs()
+    adapter.base_model.disable_adapter_layers()
+    assert_stock_logprobs()
+    assert len(seen) == 4
+
+
+class BurstingGpu(BurstingBackend, PlainCudaBackend):
+    captures_outlive_caches = False  # or all sizes would be captured at once
+
+    def captured_rows(self, rows):
+        return rows if rows <= self.most_rows else None  # PyTorch's kernels take memory for rows of padding too
+
+
+def answers(engine):
+    return sample(engine.sampler, [Request(LONG[:4], 16, key) for key in range(24)], Distribution(), NEVER, 24)
+
+
+def conversations(engine):
+    return Conversations(16, 2, 8).play(engine, batch_size=16)
+
+
+WIDE_CACHE = {"num_hidden_layers": 10, "head_dim": 512}
+WIDE_STATES = {"head_dim": 256, "linear_key_head_dim": 96, "linear_value_head_dim": 96}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "shape", "job", "burst_rows"),
+    [
+        ("llama", WIDE_CACHE, answers, 24),
+        ("llama", WIDE_CACHE, conversations, 0),
+        ("qwen3_5_text", WIDE_STATES, conversations, 24),
+    ],
+)
+def test_a_job_that_needs_twice_the_free_memory_gives_the_same_samples(
+    monkeypatch, caplog, family, shape, job, burst_rows
+):
+    monkeypatch.setattr(scheduler, "HEADROOM", 4)  # to scale with these short answers
+    monkeypatch.setattr(scheduler, "LONGEST_BURST", 4)
+    unlimited = tiny.engine(tiny.make_model(family, **shape), BurstingBackend(0))
+    expected, runner = job(unlimited), unlimited.sampler._runner
+    parts = (runner._cache.by_node, runner._tree), (runner._cache.by_slot, runner._states)
+    needed = sum(
+        rows.capacity * tensor.shape[1:].numel() * tensor.itemsize for cache, rows in parts for tensor in cache.tensors
+    )
+    with PretendGpu() as gpu:
+        engine = tiny.engine(tiny.make_model(family, **shape).to("cuda"), BurstingGpu(burst_rows, "cuda:0"))
+        gpu.capacity = gpu.allocated + needed // 2
+        assert_same_episodes(job(engine), expected)
+    # The cache keeps to its limit. PyTorch's temporaries, which are large beside so small a model, may cost one retry.
+    assert engine.sampler._runner.most_nodes < runner._tree.capacity
+    assert caplog.text.count("ran out of memory") <= 1
+    assert bool(engine.backend.replays) == bool(burst_rows)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_weights_that_move_for_every_call_are_captured_once_more_and_never_again(monkeypatch, has_room):
+    """FSDP frees a gathered weight's memory after sampling, and takes other memory for the next step."""
+    model, backend, captures, earlier = tiny.make_model(), tiny.backend(), [], []
+    engine, capture = tiny.engine(model, backend), type(backend).capture
+    monkeypatch.setattr(type(backend), "capture", lambda *given: captures.append(step) or capture(*given))
+    if not has_room:
+        monkeypatch.setattr("grouptune.engine.sampling.decode_steps.COPIES_SHARE", 0)
+    for step in range(4):
+        for parameter in model.parameters():
+            earlier.append(parameter.data)
+            parameter.data = parameter.data + 0.01 * torch.randn_like(parameter)
+        episodes = sample(engine.sampler, [Request(LONG, 5, step)], Distribution(), NEVER, 1)
+        torch.testing.assert_close(recorded(episodes), tiny.stock_logprobs(model, episodes), atol=1e-4, rtol=0)
+    assert captures == ([0, 1] if has_room else [0, 1, 2, 3])
