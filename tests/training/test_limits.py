@@ -80,7 +80,7 @@ def test_a_key_that_a_reward_quotes_reaches_no_log_or_file(project, monkeypatch)
         "        raise OSError('refused: ' + os.environ['JUDGE_API_KEY'])\n"
         "    return [1.0] * len(completion_ids)\n"
     )
-    settings = ["rewards.0.use=judge.py:judge", f"data.chat_template_kwargs.key={secret}"]
+    settings = ["rewards.0.use=judge.py:judge", f"rewards.0.options.client={secret}"]
     for steps in (1, 2):
         result = CliRunner().invoke(app, ["train", str(project), *settings, f"run.steps={steps}"])
         assert (result.exit_code, "refused: ***" in result.output, secret in result.output) == (0, True, False)

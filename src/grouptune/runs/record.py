@@ -42,7 +42,7 @@ class SavedRun:
     recipe: dict[str, Any]  # with every key filled in
     defaults: dict[str, Any]  # the values that the run took for keys that its recipe left out, by dotted key
     hidden: list[str] = field(default_factory=list)  # the keys whose text has "***" in place of a secret
-    ignored: list[str] = field(default_factory=list)  # keys that the recipe may set, and that this run never read
+    ignored: list[str] = field(default_factory=list)  # tables that the recipe may have, and that this run never read
     data_digests: dict[str, str] = field(default_factory=dict)
     origins: dict[str, Fingerprint] = field(default_factory=dict)  # by the key that names each model or file
     has_plain_prompts: bool = False

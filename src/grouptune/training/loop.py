@@ -262,7 +262,8 @@ class Loop:
         """Add the log to a saved model's folder, and then the manifest that marks the folder as whole."""
         budget = min(self._workers.gather(self._engine.executor.budget.size))
         self._workers.on_rank_zero(lambda: self.state.write(folder))
-        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, self._engine.start.digest, stopped_by))
+        digest, keeps_best = self._engine.start.digest, bool(self._host.best and self._host.best.restore)
+        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, digest, stopped_by, keeps_best))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         """Load the weights of the best checkpoint, so that they become the final model."""

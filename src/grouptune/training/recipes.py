@@ -34,7 +34,8 @@ def open_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, run
     if (begun := _begun_run(values.get("output_dir"), folder)) is None:
         return build_recipe(values, source, folder)
     for key in begun.ignored:
-        _remove(key, values)
+        if values.pop(key, None):
+            log.info(f"The recipe's {key} are left out, because this run has never used them.")
     return build_recipe(values, source, folder, begun.defaults)
 
 
@@ -46,10 +47,3 @@ def start_of_paths(source: RecipeSource) -> Path:
 def _begun_run(output_dir: Any, folder: Path) -> SavedRun | None:
     run = SavedRun.find(folder / os.path.expanduser(output_dir)) if isinstance(output_dir, str) else None
     return run if run and has_progress(run.path) else None
-
-
-def _remove(key: str, values: dict[str, Any]) -> None:
-    table, _, name = key.rpartition(".")
-    holder = values.get(table) if table else values
-    if isinstance(holder, dict) and holder.pop(name, None) is not None:
-        log.info(f"{key} is left out, because this run has never used it.")

@@ -46,9 +46,9 @@ def upgrade_record(record: Json, run: Path) -> Json:
     for table in ("adapter", "environment"):
         usual[table] = usual[table] if stored.get(table) is not None else None
     recipe = _filled(usual, stored)
-    ignored = _ignored_keys(recipe, usual, run) if recipe["method"] == "sft" else []
-    for table, _, key in (key.partition(".") for key in ignored):
-        recipe[table] = recipe[table] | {key: usual[table][key]} if key else []
+    ignored = ["rewards"] if recipe["method"] == "sft" and recipe["rewards"] and _never_scored(run) else []
+    if ignored:
+        recipe["rewards"] = []
     for reward in recipe["rewards"]:
         if reward["timeout"] == 5.0:  # which stood for each reward's own default
             del reward["timeout"]
@@ -70,14 +70,10 @@ def _filled(usual: Json, stored: Json) -> Json:
     return usual | stored | tables | {"rewards": rewards}
 
 
-def _ignored_keys(recipe: Json, usual: Json, run: Path) -> list[str]:
-    """Return the keys that an SFT run set to no effect. They were allowed then, and are refused now."""
-    idle = [f"objective.{key}" for key in usual["objective"] if key != "router_aux_loss_coef"] + ["data.cut_prompts"]
-    values, defaults = dotted_keys(recipe), dotted_keys(usual)
-    keys = [key for key in idle if values[key] != defaults[key]]
-    state = TrainerState.find(run) if recipe["rewards"] else None
-    logged = {name for row in state.log_history for name in row} if state else set()
-    return keys + ["rewards"] * ("eval_loss" in logged and "eval_reward" not in logged)
+def _never_scored(run: Path) -> bool:
+    """Return whether an SFT run was evaluated without its rewards, as format 1 did if they did not fit the rows."""
+    logged = {name for row in (TrainerState.find(run) or TrainerState()).log_history for name in row}
+    return "eval_loss" in logged and "eval_reward" not in logged
 
 
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
