@@ -74,6 +74,20 @@ def test_the_card_has_the_prompt_the_recipes_and_the_results_of_the_kept_step(pr
     assert re.search(rf"^\| `reward` \|.* {scores[best]:.4g} \|$", card.text, re.MULTILINE)
 
 
+def test_the_card_has_the_tools_that_the_model_was_shown_without_running_their_file(project):
+    tiny.save_model(project.with_name("start"), max_position_embeddings=2048)
+    (file := project.with_name("tools.py")).write_text(
+        'def now() -> str:\n    """Tells the time."""\n    return "noon"\n'
+    )
+    overrides = "model.name=start", "model.chat_template=with-tools", 'environment.tools=["tools.py:now"]'
+    run = grouptune.train(project, *overrides, "run.steps=1").model_dir.parent
+    file.unlink()
+    grouptune.export(run, folder := project.with_name("plain"))
+    [tool] = json.loads(re.search(r"```json\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1])
+    assert (tool["function"]["name"], tool["function"]["description"]) == ("now", "Tells the time.")
+    assert "tool_calls" in AutoTokenizer.from_pretrained(folder).response_template["fields"]
+
+
 def test_no_file_of_an_export_has_a_secret_a_local_path_or_an_address(project, model_folder):
     run = grouptune.train(project, "adapter.rank=2", "run.steps=1").model_dir.parent
     saved = json.loads((run / "recipe.json").read_text())

@@ -150,6 +150,7 @@ class Prompt:
     boxes: tuple[Box, ...] | None = None  # the gold ones, in the pixels of its one image
     reasoning_marks: ReasoningMarks | None = None  # the chat template's, if it has any
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+    tools: tuple[Any, ...] = ()  # the JSON schemas that the model is shown
 
 
 @dataclass(frozen=True)

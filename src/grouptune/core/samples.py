@@ -40,6 +40,7 @@ class SavedGroup:
     images: list[str] = field(default_factory=list)  # small JPEGs in base64, if the report shows this group
     boxes: list[list[float]] = field(default_factory=list)  # the gold ones
     gold: dict[str, str] = field(default_factory=dict)  # the row's gold answer, by column
+    tools: list[Any] = field(default_factory=list)  # the prompt's JSON schemas, in the first SHOWN_GROUPS of a file
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:

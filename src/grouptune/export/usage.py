@@ -1,12 +1,17 @@
 """Collects how a run prompted and stopped its model, which an export must reproduce."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 from grouptune.core.episodes import Chat
+from grouptune.core.samples import SHOWN_GROUPS
 from grouptune.data.layouts.template import Template
 from grouptune.runs.record import SavedRun
+from grouptune.runs.samples import SAMPLES_FOLDER
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Usage:
             data["chat_template_kwargs"],
             run.recipe["sampling"]["stop"],
             (run.recipe.get("environment") or {}).get("response_template"),
+            _shared_tools(run.path),
         )
 
     @property
@@ -42,3 +48,13 @@ class Usage:
             return None
         template = Template(self.prompt[0]["content"], "data.prompt")
         return None if template.columns else template.fill({})
+
+
+def _shared_tools(run: Path) -> list[Any]:
+    """Return the schemas of the tools that a run's latest saved prompts all offered. A row's own tools are its data."""
+    try:
+        with max((run / SAMPLES_FOLDER).glob("*.jsonl")).open("rb") as lines:
+            offers = [tools for line in islice(lines, SHOWN_GROUPS) if (tools := json.loads(line).get("tools"))]
+    except (OSError, ValueError):  # the run sampled nothing, or its samples were deleted
+        return []
+    return [tool for tool in offers[0] if all(tool in offer for offer in offers)] if offers else []

@@ -14,8 +14,8 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from grouptune.core.errors import InputError
-from grouptune.models.loading.pretrained import FIXED_OPTIONS
-from grouptune.models.loading.sources import cached_source
+from grouptune.models.loading.pretrained import FIXED_OPTIONS, refuse_pickles
+from grouptune.models.loading.sources import Source, cached_source
 from grouptune.models.lora.adapters import QUANTIZATION_FILE, Model, has_virtual_tokens
 from grouptune.models.lora.base_models import base_fingerprint, record_base, require_same_base
 from grouptune.models.vision.families import copy_processor_files, takes_images
@@ -139,7 +139,7 @@ def distinct_tensors(model: Model) -> dict[str, Tensor]:
 def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     """Return a sharded model's state dict with the adapter's tensors gathered, and placeholders for the rest."""
     state = model.state_dict(keep_vars=True)
-    # peft picks from stand-ins, because some of its versions gather what they pick and some do not.
+    # peft only selects here, from empty stand-ins, so that the gathering is the same on every worker.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes, **_tables_rule(model)).values()}
     wanted |= {id(shapes[name]) for name in _resized_tables(model)}
@@ -167,7 +167,8 @@ def load_into(model: Model, folder: Path) -> None:
         return
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds an adapter, and this model has none")
-    # Through the model's class, because saving may rename and split tensors.
+    refuse_pickles(Source(str(folder)), type(model.config).from_pretrained(folder))
+    # Loaded through the model's class, because saving may rename and split tensors.
     saved = type(model).from_pretrained(folder, dtype=torch.float32, **FIXED_OPTIONS).state_dict()
     _require_same_shapes(folder, saved, model.state_dict())
     for name, parameter in model.named_parameters():

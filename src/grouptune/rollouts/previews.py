@@ -49,9 +49,8 @@ def saved_groups(
         prompt = max((answer.prompt for answer in answers[span]), key=lambda prompt: bool(prompt.tokens))
         images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
         boxes = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
-        groups.append(
-            SavedGroup(row, prompt.content, saved[span], images, boxes, gold_answer(prompt, rewards.values()))
-        )
+        gold, tools = gold_answer(prompt, rewards.values()), list(prompt.tools) if number < SHOWN_GROUPS else []
+        groups.append(SavedGroup(row, prompt.content, saved[span], images, boxes, gold, tools))
     return groups
 
 

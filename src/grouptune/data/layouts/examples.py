@@ -83,9 +83,11 @@ class Examples:
         """Return the prompt of the row with this index, ready to sample from."""
         with self._reading(index) as source:
             content = self._prompt_content(source)
-            text = self._plain_prompt(source, content) if isinstance(content, str) else self._render(source, content)
+            text, tools = (
+                (self._plain_prompt(source, content), ()) if isinstance(content, str) else self._render(source, content)
+            )
             self._refuse_if_far_over(text, self._token_limit)
-            return self._tokenized_prompt(source, content, text)
+            return self._tokenized_prompt(source, content, text, tools)
 
     def opening(self, index: int, observation: Chat, tools: Sequence[Any], continues: bool = False) -> Prompt:
         """Return the first prompt of a conversation: `data.prompt`, if set, and then the environment's observation.
@@ -106,7 +108,7 @@ class Examples:
                 return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
             if not images_in(chat):  # an environment's text has no marks for images
                 chat = self._adapted(self._with_images(source, chat, at_marks=False), is_prompt=True)
-            return self._tokenized_prompt(source, chat, self._render(source, chat, tools))
+            return self._tokenized_prompt(source, chat, *self._render(source, chat, tools))
 
     def row(self, index: int) -> Row:
         """Return a row as rewards get it, with None in each of the table's columns that it lacks."""
@@ -123,7 +125,7 @@ class Examples:
             self._shown_tools(source, is_chat=self._codec.has_chat_template)
             if self._layout.templates and isinstance(content := self._prompt_content(source), list):
                 # Some templates show a system message only within the user's, which the environment will give.
-                text = self._render(source, content if content[-1]["role"] == "user" else [*content, ASKING])
+                text, _ = self._render(source, content if content[-1]["role"] == "user" else [*content, ASKING])
                 self._refuse_if_far_over(text, self._codec.context_length)
 
     def unread_columns(self) -> list[str]:
@@ -151,8 +153,8 @@ class Examples:
         source.example.columns.discard("tools")
         return ()
 
-    def _render(self, source: Source, chat: Chat, tools: Sequence[Any] = ()) -> str:
-        """Render a prompt with the row's tools and `tools`. Where both have one name, the row's schema is shown."""
+    def _render(self, source: Source, chat: Chat, tools: Sequence[Any] = ()) -> tuple[str, Sequence[Any]]:
+        """Return a prompt's text and the schemas in it: the row's and `tools`. If both have a name, the row's wins."""
 
         def render(chat: Chat, inputs: TemplateInputs) -> Rendering:
             return Rendering(self._codec.render(chat, as_prompt=True, inputs=inputs))
@@ -162,9 +164,9 @@ class Examples:
         by_name = {str(tool.get("function", tool)["name"]): tool for tool in (*own, *tools, *last)}
         text = render(chat, inputs := TemplateInputs(list(by_name.values()), source.example.template_kwargs)).text
         self.left_out.check(source.index, chat, inputs, render)
-        return text
+        return text, inputs.tools
 
-    def _tokenized_prompt(self, source: Source, content: Content, text: str) -> Prompt:
+    def _tokenized_prompt(self, source: Source, content: Content, text: str, tools: Sequence[Any] = ()) -> Prompt:
         marks = self._codec.reasoning_marks
         if isinstance(content, list) and content[-1]["role"] == "assistant":
             lead_in = content[-1]["content"]
@@ -182,7 +184,7 @@ class Examples:
             raise InputError(f"the prompt has {len(tokens)} tokens, and keeping {self._kept_tokens} would cut an image")
         shown = content.replace(BREAK, "") if isinstance(content, str) else without_images(content)
         place, kwargs = self.table.place(source.index), source.example.template_kwargs
-        return Prompt(source.row, place, shown, tokens[start:], lead_in, images, source.boxes, marks, kwargs)
+        return Prompt(source.row, place, shown, tokens[start:], lead_in, images, source.boxes, marks, kwargs, (*tools,))
 
     def _prompt_content(self, source: Source) -> Content:
         """Return the row's prompt as plain text, or as a chat that has its pictures and suits the chat template."""

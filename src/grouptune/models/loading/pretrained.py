@@ -248,7 +248,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
         config = AutoConfig.from_pretrained(
             source.name, trust_remote_code=options["trust_remote_code"], **source.options
         )
-        _refuse_pickles(source, config)
+        refuse_pickles(source, config)
         # SDPA cannot cap attention scores. None replaces what the config names, which may be a kernel on the Hub.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         options["attn_implementation"] = "eager" if is_capped else options.get("attn_implementation")
@@ -280,7 +280,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
     return model.to(device)
 
 
-def _refuse_pickles(source: Source, config: PreTrainedConfig) -> None:
+def refuse_pickles(source: Source, config: PreTrainedConfig) -> None:
     """Raise InputError if a model's files point to pickled weights, which transformers would then load."""
     named = getattr(config, "transformers_weights", None) or SAFE_WEIGHTS_INDEX_NAME
     files = [named]
