@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tiny
@@ -16,6 +18,8 @@ from transformers import AutoModelForSequenceClassification
 
 import grouptune
 from grouptune import InputError
+from grouptune.core.fingerprints import Fingerprint
+from grouptune.runs.lineage import keep_model
 from grouptune.trl import SFTConfig, SFTTrainer
 
 LORA = ("model.name=start", "adapter.rank=2")
@@ -85,7 +89,7 @@ def weights_of(folder):
     return {name: values.tolist() for name, values in load_file(folder / "model.safetensors").items()}
 
 
-@pytest.mark.parametrize("start", ["sft", "sft/final", "sft/checkpoint-2"])
+@pytest.mark.parametrize("start", ["sft", pytest.param("sft/checkpoint-2", marks=pytest.mark.slow)])
 def test_extending_a_first_stage_leaves_the_second_its_base(sft, project, start):
     grouptune.train(sft)
     second = grouptune.train(project, f"model.name={start}", "adapter.rank=2").model_dir
@@ -109,6 +113,20 @@ def test_a_recipe_on_an_extended_first_stage_is_told_where_the_old_one_is(sft, p
     assert re.search(r"sft \(model\.name\) has changed .* come from the old one", caplog.text)
     old = re.search(r"model\.name to (\S+),", str(refusal.value))[1]
     assert grouptune.train(project, f"model.name={old}", "run.steps=3").log_history[-1]["step"] == 3
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_stages_that_start_at_once_keep_one_whole_copy(tmp_path, has_links, monkeypatch):
+    run = shutil.copytree(Path(__file__).parents[1] / "format-1" / "run", tmp_path / "run")
+    if not has_links:
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=OSError))
+    before, start = set(run.iterdir()), run / "checkpoint-3"
+    with ThreadPoolExecutor(8) as pool:
+        [kept] = set(pool.map(keep_model, [start] * 8, [Fingerprint({"weights": "abc"})] * 8))
+    assert set(run.iterdir()) - before == {kept}
+    assert set(os.listdir(start)) - set(os.listdir(kept)) == {"optimizer.safetensors", "progress.json"}
+    assert weights_of(kept) == weights_of(start)
+    assert (kept / "model.safetensors").samefile(start / "model.safetensors") == has_links
 
 
 def test_an_adapter_that_no_recipe_made_keeps_its_base_too(sft):

@@ -9,7 +9,7 @@ import grouptune
 from grouptune import InputError
 from grouptune.recipe.loading import load_recipe, unset_values
 from grouptune.runs.record import SavedRun
-from grouptune.training import api
+from grouptune.training import recipe_run
 from grouptune.training.recipes import open_recipe
 
 LOOKS_SECRET = "GET /items?sort_key={text}&token=abc at ftp://me:pw@host, Bearer 0123456789abcdefgh, my-project-name"
@@ -71,15 +71,15 @@ def test_a_prompt_reaches_the_samples_and_a_later_evaluation_unchanged(project):
 
 @pytest.mark.parametrize(("rival", "outcome"), [("seed=1", "seed was 1 and is now 0"), ("seed=0", None)])
 def test_a_run_that_ends_while_another_starts_in_its_folder_is_left_alone(project, rival, outcome, monkeypatch):
-    run, lock, written = project.with_name("run"), api.locked_for_all, {}
+    run, lock, written = project.with_name("run"), recipe_run.locked_for_all, {}
 
     def lock_after_the_rival(*arguments):
-        monkeypatch.setattr(api, "locked_for_all", lock)
+        monkeypatch.setattr(recipe_run, "locked_for_all", lock)
         grouptune.train(project, rival)
         written.update({file: file.read_bytes() for file in run.rglob("*.*") if file.is_file()})
         return lock(*arguments)
 
-    monkeypatch.setattr(api, "locked_for_all", lock_after_the_rival)
+    monkeypatch.setattr(recipe_run, "locked_for_all", lock_after_the_rival)
     with pytest.raises(InputError, match=outcome) if outcome else nullcontext():
         grouptune.train(project)
     assert run / "recipe.json" in written

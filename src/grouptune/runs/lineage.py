@@ -3,10 +3,12 @@
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from grouptune.core.files import writing_folder
+from grouptune.core.files import PARTIAL
 from grouptune.core.fingerprints import KEPT_PREFIX, Fingerprint, Fingerprinter
 from grouptune.runs.checkpoints import ENGINE_FILE, FINAL_FOLDER, PROGRESS_FILE
 from grouptune.runs.fingerprints import START, find_changes, find_origins, model_folder
@@ -45,20 +47,23 @@ def keep_model(name: str | Path, fingerprint: Fingerprint) -> Path | None:
         return None
     kept = fingerprint.kept_folder(folder)
     if not kept.is_dir() and os.access(folder.parent, os.W_OK):  # a read-only run cannot be extended either
-        with writing_folder(kept) as partial:
-            skipped = shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*")  # these are for resuming
-            shutil.copytree(folder, partial, ignore=skipped, copy_function=_link_or_copy, dirs_exist_ok=True)
+        # Several later stages may start at once, so each fills a folder of its own, and the first rename wins.
+        with tempfile.TemporaryDirectory(PARTIAL, kept.name, folder.parent) as partial:
+            for_resuming = shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*")
+            copy = shutil.copytree(folder, Path(partial, "model"), ignore=for_resuming, copy_function=_link_or_copy)
+            try:
+                copy.rename(kept)
+            except OSError:
+                if not kept.is_dir():
+                    raise
     return kept
 
 
 def _link_or_copy(source: str, target: str) -> None:
     if source.endswith(".safetensors"):  # the small files are copied, because users edit them in place
-        try:
+        with suppress(OSError):
             return os.link(source, target)
-        except OSError:
-            pass
     shutil.copy(source, target)
-    return None
 
 
 def replaced_models(run: SavedRun) -> dict[str, str]:

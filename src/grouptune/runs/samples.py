@@ -21,7 +21,7 @@ def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup])
 
 
 def _as_saved(group: SavedGroup) -> dict[str, Any]:
-    """Rows and answers stay as they are. Only what a reward or an environment wrote can quote a secret of its own."""
+    """Return a group as it is written, with secrets hidden only in what a reward or an environment produced."""
     saved = {**vars(group), "answers": list(map(vars, group.answers))}
     if any(answer.messages for answer in group.answers):
         return dict(redacted(saved))

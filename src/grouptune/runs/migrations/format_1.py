@@ -97,7 +97,7 @@ def _checksums_in(manifest: Path) -> list[str]:
 
 
 def upgrade_progress(progress: Json, _: Path) -> Json:
-    """Fill in what a progress.json lacks. Later updates on a batch took the sampler's log-probs as the old ones."""
+    """Add to a progress.json the fields that it lacks, with the sampler's log-probs as each batch's old ones."""
     for batch in progress["batches"]:
         batch.setdefault("old_logprobs", [episode["logprobs"] for episode in batch["episodes"]])
     return {"owes_evaluation": False, "latest": {}, "ties": {"streaks": [], "extremes": []}} | progress
