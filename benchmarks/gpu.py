@@ -81,7 +81,7 @@ def with_grouptune(model: Path, workload: Workload, output: Path) -> tuple[list[
         "optimizer": {"learning_rate": LEARNING_RATE},
         "run": {"steps": STEPS, "prompts_per_step": workload.prompts},
     }
-    return grouptune.train(recipe).log_history[1:STEPS], choose_backend(choose_device()).peak_memory()
+    return grouptune.train(recipe).log_history[1:STEPS], choose_backend(choose_device()).runtime.peak_memory()
 
 
 def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> tuple[float, int]:
@@ -110,7 +110,7 @@ def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> t
     adapter = LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     data = Dataset.from_list(rows(workload))
     GRPOTrainer(str(model), random_reward, config, data, peft_config=adapter, callbacks=[stopwatch]).train()
-    return median(stopwatch.step_times[1:]), choose_backend(device).peak_memory()
+    return median(stopwatch.step_times[1:]), choose_backend(device).runtime.peak_memory()
 
 
 def bandwidth() -> float:
@@ -120,7 +120,7 @@ def bandwidth() -> float:
     for _ in range(6):
         start = time.perf_counter()
         block.sum()
-        backend.synchronize()
+        backend.runtime.synchronize()
         times.append(time.perf_counter() - start)
     return block.nbytes / min(times)
 

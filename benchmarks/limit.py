@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 from workloads import TEACHER, Workload
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Machine:
             for _ in range(20):
                 start = time.perf_counter()
                 work()
-                backend.synchronize()
+                backend.runtime.synchronize()
                 times.append(time.perf_counter() - start)
             return min(times)
 
         size = 2048 if device.type == "cpu" else 8192
         square, block = torch.randn((size, size), device=device).to(dtype), torch.ones(2**27, device=device)
-        seconds = min(fastest(lambda: square @ square.T), fastest(lambda: backend.linear(square, square, None)))
+        seconds = min(fastest(lambda: square @ square.T), fastest(lambda: backend.kernels.linear(square, square, None)))
         return cls(2 * size**3 / seconds, block.nbytes / fastest(block.sum), dtype.itemsize)
 
     def __str__(self) -> str:

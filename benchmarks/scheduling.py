@@ -25,8 +25,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 from triton.runtime.interpreter import InterpretedFunction
 from workloads import MODEL
 
-from grouptune.backends.cuda.backend import CudaBackend
+from grouptune.backends.cuda.backend import cuda_backend
 from grouptune.backends.cuda.cards import Card
+from grouptune.backends.cuda.runtime import CudaRuntime
 from grouptune.backends.protocol import Draws
 from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Request, StopRules
@@ -47,11 +48,14 @@ TAKEN_BYTES = 3.4e9 + 2.8e9 + 1e9  # the weights, their merged copy, and the ada
 VOCABULARY = 151936 // SCALE
 
 
-class SimulatedGpu(CudaBackend):
+class SimulatedGpu(CudaRuntime):
     """Keeps the time of one queue of decode steps beside the host's, which is this thread's CPU time and its waits."""
 
     def __init__(self, total_bytes: float) -> None:
-        super().__init__(torch.device("cpu"), torch.bfloat16, Card(90, 227 * 1024, 132))
+        super().__init__(torch.device("cpu"))
+        self.backend = cuda_backend(self, torch.bfloat16, Card(90, 227 * 1024, 132))
+        vars(self.backend.kernels).update(linear=self.linear, draw_tokens=self.draw_tokens)
+        vars(self.backend.capture).update(record=self.record)
         self.free_bytes = total_bytes - TAKEN_BYTES
         self._cache_bytes: dict[int, int] = {}
         self._logits, self._zeros = torch.zeros(128, VOCABULARY), torch.zeros(128)
@@ -65,7 +69,7 @@ class SimulatedGpu(CudaBackend):
     def now(self) -> float:
         return time.thread_time() + self.waited + self._added
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
         return self._queue_step
 
     def download(self, tensor: Tensor) -> Callable[[], Any]:
@@ -110,7 +114,7 @@ class Simulation:
         layers = {"num_hidden_layers": 28, "num_attention_heads": 2, "num_key_value_heads": 1}
         config = Qwen3Config(vocab_size=len(self.codec.tokenizer), **shape, **layers)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        self._sampler = TreeSampler(TreeModel(Policy(model, self.gpu, Head.of(model, VOCABULARY))))
+        self._sampler = TreeSampler(TreeModel(Policy(model, self.gpu.backend, Head.of(model, VOCABULARY))))
         pages = sorted((Path(__file__).parents[1] / "docs" / "guide").glob("*.md"))
         self._text = self.codec.tokenizer.encode(
             " ".join(page.read_text() for page in pages).replace(STOP, ""), verbose=False

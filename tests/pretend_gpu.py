@@ -196,7 +196,7 @@ class PretendGpu:
         own_launch, backend = InterpretedFunction.run, import_module("grouptune.backends.cuda.backend")
         yield InterpretedFunction, "run", launch
         yield backend, "capture_graph", capture_graph
-        yield backend.CudaBackend, "timed_paths", ()  # an interpreted kernel loses every race
+        yield backend.CudaKernels, "timed_paths", ()  # an interpreted kernel loses every race
 
 
 CHOICE = "grouptune.backends.choice"

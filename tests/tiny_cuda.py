@@ -6,8 +6,10 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from grouptune.backends.cuda.backend import CudaBackend
+from grouptune.backends.cuda.backend import cuda_backend
 from grouptune.backends.cuda.cards import Card
+from grouptune.backends.cuda.runtime import CudaRuntime
+from grouptune.backends.reference.runtime import Runtime
 
 ON_GPU = tiny.DEVICE.type == "cuda"
 # From the table of compute capabilities in NVIDIA's programming guide, with a T4, an A100, an RTX 3090 and an H100.
@@ -20,7 +22,9 @@ CARDS = {
 SMALL_CARD = Card(80, 163 * 1024, 3)  # the interpreter runs one program after the other, so few splits are quicker
 
 
-class InterpretedBackend(CudaBackend):
+class InterpretedRuntime(CudaRuntime):
+    download = Runtime.download
+
     def total_memory(self):
         return 2**34
 
@@ -49,5 +53,13 @@ def _dot(builder, *operands):
 _own_dot, InterpreterBuilder.create_dot = InterpreterBuilder.create_dot, _dot
 
 
+def interpreted_backend(dtype, card):
+    return cuda_backend(InterpretedRuntime(torch.device("cpu")), dtype, card)
+
+
 def backend(dtype=torch.float32, card=SMALL_CARD):
-    return CudaBackend(tiny.DEVICE, dtype) if ON_GPU else InterpretedBackend(tiny.DEVICE, dtype, card)
+    return (
+        cuda_backend(CudaRuntime(tiny.DEVICE), dtype, Card.of(tiny.DEVICE))
+        if ON_GPU
+        else interpreted_backend(dtype, card)
+    )

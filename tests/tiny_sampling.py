@@ -1,12 +1,15 @@
 """Conversations without an environment and a quick backend that decodes in bursts, for tests of the samplers."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.backend import Backend
+from grouptune.backends.reference.kernels import Kernels
+from grouptune.backends.reference.runtime import Runtime
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.runner import ModelRunner
@@ -35,23 +38,28 @@ def limited(**limits):
         yield
 
 
-class BurstingBackend(ReferenceBackend):
-    """Decodes in bursts as CUDA does, but with PyTorch's kernels, which are far quicker than Triton's interpreter."""
+def bursting_backend(most_rows=8, runtime=None):
+    """Return a backend that decodes in bursts as CUDA does, with PyTorch's kernels in place of interpreted ones."""
+    runtime = runtime or Runtime(torch.device("cpu"))
+    plain = Backend(torch.float32, runtime, Kernels(runtime))
+    plain.runtime.page_size = 4
+    return replace(plain, offered_capture=_BurstingCapture(plain, most_rows))
 
-    page_size = 4
-    decodes_in_bursts = captures_outlive_caches = True
 
-    def __init__(self, most_rows=8, device="cpu"):
-        super().__init__(torch.device(device), torch.float32)
-        self.most_rows, self.replays = most_rows, 0
+class _BurstingCapture:
+    needs = ()
+    bursts = outlives_caches = True
 
-    def captured_rows(self, rows):
+    def __init__(self, backend, most_rows):
+        self._backend, self.most_rows, self.replays = backend, most_rows, 0
+
+    def padded_rows(self, rows):
         return self.most_rows if rows <= self.most_rows else None
 
     def plan_decoding(self, rows, longest_path):
-        return _MovingPlan(self)
+        return _MovingPlan(self._backend)
 
-    def capture(self, step):
+    def record(self, step):
         def replay():
             self.replays += 1
             step()
@@ -71,7 +79,9 @@ class _MovingPlan:
 
     def attend(self, *arguments):
         paths = [run.path[: run.start + self._steps + 1] for run in self._runs]
-        return self._backend.plan_attention([Run(path, len(path) - 1) for path in paths], True).attend(*arguments)
+        return self._backend.kernels.plan_attention([Run(path, len(path) - 1) for path in paths], True).attend(
+            *arguments
+        )
 
 
 class Conversations:

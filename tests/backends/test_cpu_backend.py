@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import grouptune
 from grouptune.backends.cpu import build, captured_step, library, products
-from grouptune.backends.cpu.backend import CpuBackend
+from grouptune.backends.cpu.backend import CpuKernels, cpu_backend
 from grouptune.backends.protocol import FastPath
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
@@ -30,7 +30,7 @@ ODD = {"hidden_size": 40, "intermediate_size": 51, "head_dim": 10, "vocab_size":
 
 
 def kernel_backend(dtype=torch.float32):
-    return CpuBackend(torch.device("cpu"), dtype, library.best_library(dtype))
+    return cpu_backend(dtype, library.best_library(dtype))
 
 
 @pytest.fixture
@@ -45,8 +45,10 @@ def kernel_calls(monkeypatch):
 @pytest.fixture
 def captures(monkeypatch):
     """Counts the steps that were captured, and those that were replayed."""
-    counts, capture, replay = Counter(), captured_step.capture, captured_step._Recorder.replay
-    monkeypatch.setattr(captured_step, "capture", lambda step: (counts.update(["captured"]), capture(step))[1])
+    counts, capture, replay = Counter(), captured_step.CpuCapture.record, captured_step._Recorder.replay
+    monkeypatch.setattr(
+        captured_step.CpuCapture, "record", lambda *given: (counts.update(["captured"]), capture(*given))[1]
+    )
     monkeypatch.setattr(captured_step._Recorder, "replay", lambda own: (counts.update(["replayed"]), replay(own)))
     return counts
 
@@ -246,9 +248,9 @@ def test_a_kernel_that_is_wrong_is_left_out_with_one_notice(project, monkeypatch
 
 
 def test_the_towers_kernels_are_compared_too(photo_project, monkeypatch, caplog):
-    attend = CpuBackend.attend_tiles
+    attend = CpuKernels.attend_tiles
     monkeypatch.setattr(
-        CpuBackend, "attend_tiles", lambda own, *rest: attend(own, *rest) + (FastPath.TOWER_ATTENTION in own.fast_paths)
+        CpuKernels, "attend_tiles", lambda own, *rest: attend(own, *rest) + (FastPath.TOWER_ATTENTION in own.fast_paths)
     )
     grouptune.train(photo_project, "run.steps=1")
     assert [line.partition(" is not used")[0] for line in caplog.messages if "is not used" in line] == [

@@ -26,7 +26,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from grouptune.backends.cuda import graphs, tracing
 from grouptune.backends.cuda.attention import KernelPlan
-from grouptune.backends.cuda.backend import FAST_PATHS, CudaBackend
+from grouptune.backends.cuda.backend import FAST_PATHS, CudaCapture
 from grouptune.backends.protocol import FastPath
 from grouptune.engine.parallel.workers import ALONE
 from grouptune.engine.sampling.completions import Request, StopRules
@@ -49,8 +49,8 @@ def small_cache(monkeypatch):
 @pytest.fixture
 def captures(monkeypatch):
     """The result of each capture."""
-    results, capture = [], CudaBackend.capture
-    monkeypatch.setattr(CudaBackend, "capture", lambda *arguments: results.append(capture(*arguments)) or results[-1])
+    results, capture = [], CudaCapture.record
+    monkeypatch.setattr(CudaCapture, "record", lambda *arguments: results.append(capture(*arguments)) or results[-1])
     return results
 
 
@@ -170,7 +170,7 @@ class Counts:
             with torch._C.DisableTorchFunction():
                 return tensor.numpy().copy
 
-        monkeypatch.setattr(CudaBackend, "download", download)
+        monkeypatch.setattr(tiny_cuda.InterpretedRuntime, "download", download)
         monkeypatch.setattr(InterpretedFunction, "run", launch)
         self._modes = Launches, Waits
 

@@ -11,17 +11,17 @@ pytest.importorskip("triton")
 
 import tiny_cuda
 
+from grouptune.backends.backend import reference_backend
 from grouptune.backends.cuda import elementwise
 from grouptune.backends.cuda.attention import KernelPlan
 from grouptune.backends.cuda.tables import Layout, cuts_between_groups, even_cuts, make_tables, most_tiles
 from grouptune.backends.protocol import AttentionOptions
-from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.engine.sampling.draws import Distribution, draw, draw_noise
 from grouptune.tree.listing import list_keys
 from grouptune.tree.packing import pack_tree
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
-BACKEND, REFERENCE = tiny_cuda.backend(), ReferenceBackend(tiny.DEVICE, torch.float32)
+BACKEND, REFERENCE = tiny_cuda.backend(), reference_backend(tiny.DEVICE, torch.float32)
 # fp32 takes the small tiles, and fp16 those for tensor cores.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2} | ({torch.bfloat16: 8e-2} if tiny_cuda.ON_GPU else {})
 ATTENTION = {  # heads, key heads, size, value size, options
@@ -62,7 +62,7 @@ def test_attention_on_a_tree_and_its_gradients(seed, case, dtype):
     for backend, kind in ((BACKEND, dtype), (REFERENCE, torch.float32)):
         tensors, options = attention_inputs(case, nodes, nodes)
         tensors = [tensor.to(kind).requires_grad_() for tensor in tensors]
-        plan = backend.plan_attention(runs, from_cache=False)
+        plan = backend.kernels.plan_attention(runs, from_cache=False)
         output = attend(plan, tensors, options)
         gradients = torch.autograd.grad(output, tensors, noise(*output.shape).to(kind), materialize_grads=True)
         results.append([each.float() for each in (output, *gradients)])
@@ -78,8 +78,8 @@ def test_attention_over_the_cache_in_any_order_of_runs(case, new, dtype):
     prompts = [range(70), range(70), [3], range(40), range(70)]
     runs, nodes = runs_in_cache([[*prompt, *[100 + row] * 6] for row, prompt in enumerate(prompts)], new)
     tensors, options = attention_inputs(case, new * len(runs), nodes)
-    found = attend(BACKEND.plan_attention(runs, True), [tensor.to(dtype) for tensor in tensors], options)
-    expected = attend(REFERENCE.plan_attention(runs, True), tensors, options)
+    found = attend(BACKEND.kernels.plan_attention(runs, True), [tensor.to(dtype) for tensor in tensors], options)
+    expected = attend(REFERENCE.kernels.plan_attention(runs, True), tensors, options)
     assert_close(found.float(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
@@ -105,8 +105,10 @@ def test_the_update_reads_only_blocks_on_its_paths_and_within_its_window():
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 def test_norm_alone_and_after_a_sum(offset):
     inputs, addend, weight = noise(1, 3, 37), noise(1, 3, 37, seed=1), noise(37)
-    assert_close(elementwise.rms_norm(inputs, weight, 0.1, offset), REFERENCE.rms_norm(inputs, weight, 0.1, offset))
-    expected = [inputs + addend, REFERENCE.rms_norm(inputs + addend, weight, 0.1, offset)]
+    assert_close(
+        elementwise.rms_norm(inputs, weight, 0.1, offset), REFERENCE.kernels.rms_norm(inputs, weight, 0.1, offset)
+    )
+    expected = [inputs + addend, REFERENCE.kernels.rms_norm(inputs + addend, weight, 0.1, offset)]
     assert_close(elementwise.add_and_norm(inputs, addend, weight, 0.1, offset), expected)
 
 
@@ -114,20 +116,20 @@ def test_norm_alone_and_after_a_sum(offset):
 def test_rotation_of_slices_of_one_projection(is_normed):
     values = [part.unflatten(2, (-1, 12)).transpose(1, 2) for part in noise(1, 3, 13 * 12).split([11 * 12, 24], 2)]
     cos, sin, weights = noise(1, 3, 12, seed=1), noise(1, 3, 12, seed=2), noise(2, 12)
-    normed = [REFERENCE.rms_norm(*pair, 0.1, 1.0) for pair in zip(values, weights, strict=True)]
-    expected = [REFERENCE.rotate(each, cos, sin) for each in (normed if is_normed else values)]
+    normed = [REFERENCE.kernels.rms_norm(*pair, 0.1, 1.0) for pair in zip(values, weights, strict=True)]
+    expected = [REFERENCE.kernels.rotate(each, cos, sin) for each in (normed if is_normed else values)]
     assert_close(elementwise.rotate(values, cos, sin, *([list(weights), 0.1, 1.0] * is_normed)), expected)
 
 
 def test_gates():
     gates, values = (noise(1, 3, 2200) * torch.tensor([[1], [5], [300]], device=tiny.DEVICE)).chunk(2, -1)
     assert_close(elementwise.gate(gates, values, False), F.silu(gates) * values, atol=1e-4, rtol=1e-5)
-    assert_close(elementwise.gate(gates, values, True), REFERENCE.gelu(gates) * values, atol=1e-4, rtol=1e-5)
+    assert_close(elementwise.gate(gates, values, True), REFERENCE.kernels.gelu(gates) * values, atol=1e-4, rtol=1e-5)
 
 
 def test_rows_are_written_where_a_cache_has_moved_to():
-    caches, places = [BACKEND.allocate_cache((2, 3, 400), torch.float32) for _ in "kv"], torch.tensor([4, 0])
-    assert all(BACKEND.resize_cache(cache, 5) is cache for cache in caches)
+    caches, places = [BACKEND.runtime.allocate_cache((2, 3, 400), torch.float32) for _ in "kv"], torch.tensor([4, 0])
+    assert all(BACKEND.runtime.resize_cache(cache, 5) is cache for cache in caches)
     sources = noise(2, 6, 400).chunk(2, 1)
     elementwise.scatter_rows(caches, places.to(tiny.DEVICE), sources)
     for cache, source in zip(caches, sources, strict=True):
@@ -161,7 +163,7 @@ SLOTS = torch.tensor([[0, 2, 3, 3], [5, 2, 6, 7]], device=tiny.DEVICE)  # from z
 def steps_of_both(step, state_shape):
     results = []
     for backend in (BACKEND, REFERENCE):
-        states = backend.allocate_cache((8, *state_shape), torch.float32).copy_(noise(8, *state_shape, seed=9))
+        states = backend.runtime.allocate_cache((8, *state_shape), torch.float32).copy_(noise(8, *state_shape, seed=9))
         results.append((step(backend, states), states))
     return results
 
@@ -169,11 +171,15 @@ def steps_of_both(step, state_shape):
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_convolutions_step(has_bias):
     inputs = noise(4, 1200)[:, 50:1150], noise(1100, 4, seed=1), noise(1100) if has_bias else None
-    assert_close(*steps_of_both(lambda backend, states: backend.convolve_step(*inputs, states, SLOTS), (3, 1100)))
+    assert_close(
+        *steps_of_both(lambda backend, states: backend.kernels.convolve_step(*inputs, states, SLOTS), (3, 1100))
+    )
 
 
 @pytest.mark.parametrize("is_delta_rule", [False, True])
 def test_a_recurrences_step(is_delta_rule):
     inputs = *noise(4, 4, 10).chunk(2, 1), noise(4, 4, 40, seed=1), -noise(4, 4).abs(), noise(4, 4).sigmoid()
-    results = steps_of_both(lambda each, states: each.recur_step(*inputs, states, SLOTS, is_delta_rule), (4, 10, 40))
+    results = steps_of_both(
+        lambda each, states: each.kernels.recur_step(*inputs, states, SLOTS, is_delta_rule), (4, 10, 40)
+    )
     assert_close(*results, atol=1e-5, rtol=1e-5)

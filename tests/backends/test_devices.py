@@ -12,13 +12,13 @@ import grouptune
 from grouptune.backends import choice, trials
 from grouptune.backends.budget import Budget
 from grouptune.backends.cuda.cards import Card
-from grouptune.backends.mps.backend import MpsBackend
+from grouptune.backends.mps.backend import mps_backend
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
 
-APPLE = MpsBackend(tiny.DEVICE, torch.float32)
+APPLE = mps_backend(tiny.DEVICE, torch.float32)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_the_tightest_limit_holds(case, monkeypatch, tmp_path):
     monkeypatch.setattr(host_memory, "MOUNT", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GB, available=50 * GB))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=8 * GB))
-    cpu = choose_backend(torch.device("cpu"))
+    cpu = choose_backend(torch.device("cpu")).runtime
     assert (cpu.total_memory(), cpu.free_memory(), cpu.memory_limit()) == (
         total * GB,
         available * GB // 2,

@@ -10,16 +10,16 @@ import torch
 from kernel_builds import EMULATED, emulated_library
 from torch.testing import assert_close
 
+from grouptune.backends.backend import reference_backend
 from grouptune.backends.cpu import head
-from grouptune.backends.cpu.backend import CpuBackend
+from grouptune.backends.cpu.backend import cpu_backend
 from grouptune.backends.cpu.library import open_library, usable_instruction_sets
 from grouptune.backends.protocol import AttentionOptions, Projection
-from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.tree.packing import pack_tree
 from grouptune.tree.prefix_tree import Run
 
 CPU = torch.device("cpu")
-REFERENCE = ReferenceBackend(CPU, torch.float32)
+REFERENCE = reference_backend(CPU, torch.float32)
 NATIVE = {instructions.name: instructions for instructions in usable_instruction_sets()}
 BUILDS = [
     pytest.param((name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * (name in EMULATED))
@@ -41,7 +41,7 @@ class Bench:
 
     def __init__(self, library, monkeypatch):
         self.backend, self.dtype, self.called, call = (
-            CpuBackend(CPU, library.dtype, library),
+            cpu_backend(library.dtype, library),
             library.dtype,
             [],
             library.call,
@@ -99,12 +99,12 @@ LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
 )
 def test_a_linear_layer(bench, tokens, inputs, outputs, has_bias):
     tensors = bench.numbers(1, tokens, inputs), bench.numbers(outputs, inputs), *[bench.numbers(outputs)] * has_bias
-    bench.compare(lambda backend, x, weight, bias=None: backend.linear(x, weight, bias), tensors, LINEAR)
+    bench.compare(lambda backend, x, weight, bias=None: backend.kernels.linear(x, weight, bias), tensors, LINEAR)
 
 
 def test_a_layers_output_may_be_changed_in_place_and_its_input_need_not_be_contiguous(bench):
     tensors = bench.numbers(1, 64, 5), bench.numbers(64, 64)
-    bench.compare(lambda backend, x, weight: backend.linear(x.mT, weight, None).mul_(2), tensors, LINEAR)
+    bench.compare(lambda backend, x, weight: backend.kernels.linear(x.mT, weight, None).mul_(2), tensors, LINEAR)
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 128, 129, 531])
@@ -112,7 +112,7 @@ def test_weight_gradients_add_up_in_fp32(bench, tokens):
     weight, inputs, upstream = bench.numbers(75, 33), bench.numbers(2, tokens, 33), bench.numbers(2, tokens, 75)
     weight.grad_dtype = torch.float32
     for part in range(2):
-        bench.backend.linear(inputs[part], weight, None).backward(upstream[part])
+        bench.backend.kernels.linear(inputs[part], weight, None).backward(upstream[part])
     bench.assert_near(weight.grad, upstream.flatten(0, 1).float().T @ inputs.flatten(0, 1).float(), share=1e-5)
 
 
@@ -122,9 +122,9 @@ def test_a_result_does_not_depend_on_the_number_of_threads(bench):
     weight, scale, results = bench.numbers(96, 450, scale=0.05), bench.numbers(450), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        projected = bench.backend.linear(bench.backend.rms_norm(inputs, scale, 1e-6, 0.0), weight, None)
+        projected = bench.backend.kernels.linear(bench.backend.kernels.rms_norm(inputs, scale, 1e-6, 0.0), weight, None)
         query, key, value = projected.view(-1, 6, 16).split([4, 1, 1], dim=1)
-        output = bench.backend.plan_attention(runs, False).attend(query, key, value, AttentionOptions(0.2))
+        output = bench.backend.kernels.plan_attention(runs, False).attend(query, key, value, AttentionOptions(0.2))
         output.backward(output.detach())
         results.append([output, inputs.grad, weight.grad])
         inputs.grad = weight.grad = None
@@ -135,7 +135,9 @@ def test_a_result_does_not_depend_on_the_number_of_threads(bench):
 @pytest.mark.parametrize("shape", [(2, 3), (3, 100, 128), (777, 67)])
 def test_a_norm(bench, shape, offset):
     tensors = bench.numbers(*shape), bench.numbers(shape[-1])
-    bench.compare(lambda backend, x, w: backend.rms_norm(x, w, 0.1, offset), tensors, ["rms_norm", "rms_norm_backward"])
+    bench.compare(
+        lambda backend, x, w: backend.kernels.rms_norm(x, w, 0.1, offset), tensors, ["rms_norm", "rms_norm_backward"]
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 200])
@@ -143,14 +145,16 @@ def test_a_norm(bench, shape, offset):
 @pytest.mark.parametrize(("name", "inputs"), [("swiglu", 2), ("gelu", 1)])
 def test_an_activation(bench, name, inputs, shape, scale):
     tensors = [bench.numbers(*shape, scale=scale) for _ in range(inputs)]
-    bench.compare(lambda backend, *tensors: getattr(backend, name)(*tensors), tensors, [name, f"{name}_backward"])
+    bench.compare(
+        lambda backend, *tensors: getattr(backend.kernels, name)(*tensors), tensors, [name, f"{name}_backward"]
+    )
 
 
 @pytest.mark.parametrize(("batch", "tokens", "size"), [(1, 1, 2), (2, 5, 128), (2, 150, 86)])
 def test_a_rotation(bench, batch, tokens, size):
     cos, sin = bench.numbers(2, 1, tokens, size).detach()  # one set of angles serves the whole batch
     tensors = [bench.numbers(batch, 3, tokens, size)]
-    bench.compare(lambda backend, x: backend.rotate(x, cos.to(x.dtype), sin.to(x.dtype)), tensors, ["rotate"])
+    bench.compare(lambda backend, x: backend.kernels.rotate(x, cos.to(x.dtype), sin.to(x.dtype)), tensors, ["rotate"])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +173,7 @@ def test_attention_on_a_tree(bench, seed, longest, window, heads, key_heads, siz
     runs, options = list(tree.runs.values()), AttentionOptions(size**-0.5, window)
     tensors = [bench.numbers(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]
     bench.compare(
-        lambda backend, *tensors: backend.plan_attention(runs, False).attend(*tensors, options),
+        lambda backend, *tensors: backend.kernels.plan_attention(runs, False).attend(*tensors, options),
         tensors,
         ["attend", "attend_backward"],
     )
@@ -180,9 +184,9 @@ def test_attention_while_decoding(bench, window, size):
     order, options = np.random.default_rng(0).permutation(300), AttentionOptions(0.3, window)
     runs = [Run(order[300 - length :], length - 1) for length in (1, 2, 15, 16, 17, 33, 300)]
     query, key, value = (bench.numbers(*shape, size).detach() for shape in ((7, 6), (300, 2), (300, 2)))
-    plan = bench.backend.plan_decoding(len(runs), 300)
+    plan = bench.backend.capture.plan_decoding(len(runs), 300)
     plan.update(runs)
-    expected = REFERENCE.plan_attention(runs, True).attend(query.float(), key.float(), value.float(), options)
+    expected = REFERENCE.kernels.plan_attention(runs, True).attend(query.float(), key.float(), value.float(), options)
     bench.assert_near(plan.attend(query, key, value, options), expected)
     assert bench.called == ["attend"]
 
@@ -191,7 +195,7 @@ def test_attention_while_decoding(bench, window, size):
 def test_attention_in_a_tower(bench, patches, size):
     tensors = [bench.numbers(2, patches, 3, size) for _ in range(3)]
     bench.compare(
-        lambda backend, *tensors: backend.attend_tiles(*tensors, 0.12), tensors, ["attend", "attend_backward"]
+        lambda backend, *tensors: backend.kernels.attend_tiles(*tensors, 0.12), tensors, ["attend", "attend_backward"]
     )
 
 
@@ -201,7 +205,7 @@ def test_the_head(bench, monkeypatch, chunk_bytes, is_known):
     def logprobs(backend, features, weight, known=None):
         if is_known and backend is not REFERENCE:
             known = logprobs(REFERENCE, features.detach().float(), weight.detach().float())
-        return backend.logprobs(Projection(weight, None, 1103, scale=0.5), features, rows, tokens, 0.7, known)
+        return backend.kernels.logprobs(Projection(weight, None, 1103, scale=0.5), features, rows, tokens, 0.7, known)
 
     monkeypatch.setattr(head, "CHUNK_BYTES", chunk_bytes)
     rows, tokens = torch.tensor([0, 0, 0, 1, 2, 3, 4, 5, 6]), torch.tensor([5, 5, 1102, *range(6)])
@@ -213,8 +217,8 @@ def test_the_head(bench, monkeypatch, chunk_bytes, is_known):
 def test_the_samplers_softmax(bench, width):
     logits = torch.randn(5, width) * 3
     logits[0, 4], logits[1, 3], logits[2, 3] = -torch.inf, 25, 300
-    weights, *statistics = bench.backend.weigh_tokens(logits, 0.7)
-    probabilities, *expected = REFERENCE.weigh_tokens(logits.double(), 0.7)
+    weights, *statistics = bench.backend.kernels.weigh_tokens(logits, 0.7)
+    probabilities, *expected = REFERENCE.kernels.weigh_tokens(logits.double(), 0.7)
     assert_close(weights.double() / weights.double().sum(-1, keepdim=True), probabilities, rtol=2e-5, atol=1e-25)
     assert_close(statistics, expected, rtol=1e-6, atol=2e-6, check_dtype=False)
     assert bench.called == ["weigh_tokens"]
@@ -228,8 +232,8 @@ def test_a_convolutions_step(bench, channels, width, has_bias):
     shapes = (5, channels), (channels, width), (channels,), (8, width - 1, channels)
     inputs, weight, bias, states = (bench.numbers(*shape).detach() for shape in shapes)
     bias, exact_states = bias if has_bias else None, states.float().clone()
-    found = bench.backend.convolve_step(inputs, weight, bias, states, SLOTS)
-    bench.assert_near(found, REFERENCE.convolve_step(inputs.float(), weight.float(), bias, exact_states, SLOTS))
+    found = bench.backend.kernels.convolve_step(inputs, weight, bias, states, SLOTS)
+    bench.assert_near(found, REFERENCE.kernels.convolve_step(inputs.float(), weight.float(), bias, exact_states, SLOTS))
     assert torch.equal(states.float(), exact_states)
     assert bench.called == ["convolve_step"]
 
@@ -240,8 +244,8 @@ def test_a_recurrences_step(bench, key_size, size, is_delta_rule):
     vectors = [bench.numbers(5, *shape).detach() for shape in ((2, key_size), (2, key_size), (6, size))]
     gates, states = (-torch.rand(5, 6), torch.rand(5, 6)), torch.randn(8, 6, key_size, size)
     exact_states = states.clone()
-    found = bench.backend.recur_step(*vectors, *gates, states, SLOTS, is_delta_rule)
-    bench.assert_near(found, REFERENCE.recur_step(*vectors, *gates, exact_states, SLOTS, is_delta_rule))
+    found = bench.backend.kernels.recur_step(*vectors, *gates, states, SLOTS, is_delta_rule)
+    bench.assert_near(found, REFERENCE.kernels.recur_step(*vectors, *gates, exact_states, SLOTS, is_delta_rule))
     bench.assert_near(states, exact_states, 1e-5)
     assert bench.called == ["recur_step"]
 
@@ -252,7 +256,7 @@ def test_rows_are_scattered(bench):
         bench.numbers(400, 3, 7).detach(),
         torch.randperm(900)[:400],
     )
-    bench.backend.scatter_rows(target, places, rows)
+    bench.backend.kernels.scatter_rows(target, places, rows)
     assert torch.equal(target, torch.zeros_like(target).index_copy(0, places, rows))
     assert bench.called == ["scatter_rows"]
 
@@ -264,13 +268,13 @@ def test_a_value_that_is_not_finite_is_never_hidden(bench, poison):
     x[1, 37] = poison
     heads, ones = x.view(4, 1, 40), torch.ones_like(x)
     results = [
-        backend.linear(x, ones, None),
-        backend.rms_norm(x, ones[0], 0.1, 0.0),
-        backend.swiglu(x, ones),
-        backend.gelu(x),
-        backend.plan_attention([Run(np.arange(4), 0)], False).attend(
+        backend.kernels.linear(x, ones, None),
+        backend.kernels.rms_norm(x, ones[0], 0.1, 0.0),
+        backend.kernels.swiglu(x, ones),
+        backend.kernels.gelu(x),
+        backend.kernels.plan_attention([Run(np.arange(4), 0)], False).attend(
             heads, heads, ones.view_as(heads), AttentionOptions(1.0)
         ),
-        backend.weigh_tokens(x.float(), 1.0)[1],
+        backend.kernels.weigh_tokens(x.float(), 1.0)[1],
     ]
     assert [bool(result[1].isfinite().all()) for result in results] == [False] * 6

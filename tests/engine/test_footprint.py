@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 import grouptune
 from grouptune import InputError
 from grouptune.backends.choice import choose_backend
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.reference.runtime import Runtime
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.settings import OptimizerSettings
@@ -53,7 +53,7 @@ def large(tmp_path_factory):
 
 
 def limit_memory(monkeypatch, size):
-    monkeypatch.setattr(ReferenceBackend, "memory_limit", lambda _: int(size))
+    monkeypatch.setattr(Runtime, "memory_limit", lambda _: int(size))
 
 
 def estimated_and_held(monkeypatch, recipe, *overrides):
@@ -151,7 +151,7 @@ def test_a_script_is_refused_in_its_own_words_and_the_advice_is_accepted(large, 
 def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own():
     with PretendGpu(capacity=2**20):
         backend, _held = choose_backend(torch.device("cuda", 0)), torch.ones(1024, device="cuda")
-        assert (backend.free_memory(), backend.memory_limit()) == (2**20 - 4096, 2**20)
+        assert (backend.runtime.free_memory(), backend.runtime.memory_limit()) == (2**20 - 4096, 2**20)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +168,6 @@ def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own():
 )
 def test_each_optimizer_is_charged_its_own_state(name, kwargs, size):
     model, backend, settings = tiny.make_model(), tiny.backend(), OptimizerSettings(name=name, kwargs=kwargs)
-    backend.free_memory = lambda: 0
+    backend.runtime.free_memory = lambda: 0
     charged = -spare_memory(model, backend, StatePlan(torch.float32, settings, has_reference=False, samples=False))
     assert charged / model.num_parameters() == pytest.approx(4 + size, abs=0.1)  # with the gradient

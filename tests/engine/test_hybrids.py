@@ -121,7 +121,7 @@ def test_an_installed_library_is_a_fast_path_and_gets_calls_that_it_takes(monkey
         tiny.stock_logprobs(model, forked_episodes()),
         torch_code(getattr(*source_modules(model, name), name)),
     )
-    chunk_gated_delta_rule.__wrapped__, backend.fast_paths = own, [FastPath.INSTALLED_KERNELS] * uses_library
+    chunk_gated_delta_rule.__wrapped__, backend.kernels.fast_paths = own, [FastPath.INSTALLED_KERNELS] * uses_library
     monkeypatch.setattr(*source_modules(model, name), name, chunk_gated_delta_rule)
     assert_close(tiny.logprobs(tiny.engine(model, backend), forked_episodes()), expected, atol=1e-4, rtol=0)
     assert bool(calls) == uses_library
@@ -226,7 +226,7 @@ def test_the_update_reuses_the_samplers_products_also_of_nodes_computed_twice(fa
         episodes = sample(
             engine.sampler, [Request(each, 4, key) for key, each in enumerate(prompts)], Distribution(), NEVER, 2
         )
-        assert engine.scorer.score(episodes).are_samplers == bool(engine.backend.cached_micro_batches)
+        assert engine.scorer.score(episodes).are_samplers == bool(engine.backend.runtime.cached_micro_batches)
         assert_stock_numbers(engine, episodes)
 
 

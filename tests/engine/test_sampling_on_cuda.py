@@ -1,15 +1,16 @@
 """What the sampler must get right on a GPU: LoRA in bf16, a full memory, and weights that move."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from pretend_gpu import PretendGpu
-from tiny_sampling import LONG, NEVER, BurstingBackend, Conversations, assert_same_episodes
+from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend
 
-from grouptune.backends.cuda.device import PlainCudaBackend
+from grouptune.backends.cuda.runtime import CudaRuntime
 from grouptune.backends.protocol import FastPath
 from grouptune.engine.sampling import scheduler
 from grouptune.engine.sampling.completions import Request
@@ -21,9 +22,9 @@ pytestmark = pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="the backends 
 
 
 def merging_backend(dtype=torch.float32):
-    backend = BurstingBackend(most_rows=32)
-    backend.dtype, backend.fast_paths = dtype, [FastPath.MERGING]
-    return backend
+    backend = bursting_backend(most_rows=32)
+    backend.kernels.fast_paths = [FastPath.MERGING]
+    return replace(backend, dtype=dtype)
 
 
 def recorded(episodes):
@@ -79,11 +80,11 @@ def test_merged_layers_follow_biases_several_adapters_and_their_switches():
     assert len(seen) == 4
 
 
-class BurstingGpu(BurstingBackend, PlainCudaBackend):
-    captures_outlive_caches = False  # or all sizes would be captured at once
-
-    def captured_rows(self, rows):
-        return rows if rows <= self.most_rows else None  # PyTorch's kernels take memory for rows of padding too
+def bursting_gpu(most_rows):
+    backend = bursting_backend(most_rows, CudaRuntime(torch.device("cuda:0")))
+    backend.capture.outlives_caches = False  # or all sizes would be captured at once
+    backend.capture.padded_rows = lambda rows: rows if rows <= most_rows else None  # padding would take memory too
+    return backend
 
 
 def answers(engine):
@@ -112,28 +113,28 @@ def test_a_job_that_needs_twice_the_free_memory_gives_the_same_samples(
 ):
     monkeypatch.setattr(scheduler, "HEADROOM", 4)  # to scale with these short answers
     monkeypatch.setattr(scheduler, "LONGEST_BURST", 4)
-    unlimited = tiny.engine(tiny.make_model(family, **shape), BurstingBackend(0))
+    unlimited = tiny.engine(tiny.make_model(family, **shape), bursting_backend(0))
     expected, runner = job(unlimited), unlimited.sampler._runner
     parts = (runner._cache.by_node, runner._tree), (runner._cache.by_slot, runner._states)
     needed = sum(
         rows.capacity * tensor.shape[1:].numel() * tensor.itemsize for cache, rows in parts for tensor in cache.tensors
     )
     with PretendGpu() as gpu:
-        engine = tiny.engine(tiny.make_model(family, **shape).to("cuda"), BurstingGpu(burst_rows, "cuda:0"))
+        engine = tiny.engine(tiny.make_model(family, **shape).to("cuda"), bursting_gpu(burst_rows))
         gpu.capacity = gpu.allocated + needed // 2
         assert_same_episodes(job(engine), expected)
     # The cache keeps to its limit. PyTorch's temporaries, which are large beside so small a model, may cost one retry.
     assert engine.sampler._runner.most_nodes < runner._tree.capacity
     assert caplog.text.count("ran out of memory") <= 1
-    assert bool(engine.backend.replays) == bool(burst_rows)
+    assert bool(engine.backend.capture.replays) == bool(burst_rows)
 
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_that_move_for_every_call_are_captured_once_more_and_never_again(monkeypatch, has_room):
     """FSDP frees a gathered weight's memory after sampling, and takes other memory for the next step."""
     model, backend, captures, earlier = tiny.make_model(), tiny.backend(), [], []
-    engine, capture = tiny.engine(model, backend), type(backend).capture
-    monkeypatch.setattr(type(backend), "capture", lambda *given: captures.append(step) or capture(*given))
+    engine, capture = tiny.engine(model, backend), type(backend.capture).record
+    monkeypatch.setattr(type(backend.capture), "record", lambda *given: captures.append(step) or capture(*given))
     if not has_room:
         monkeypatch.setattr("grouptune.engine.sampling.decode_steps.COPIES_SHARE", 0)
     for step in range(4):

@@ -8,7 +8,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_sampling import LONG, NEVER, BurstingBackend, Conversations, assert_same_episodes, limited
+from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend, limited
 
 from grouptune.engine.sampling import scheduler
 from grouptune.engine.sampling.bursts import Burst
@@ -33,7 +33,7 @@ def model_of(family):
 @cache
 def engine_of(family, most_burst_rows):
     """With no rows for bursts, it decodes token by token."""
-    return tiny.engine(model_of(family), BurstingBackend(most_burst_rows))
+    return tiny.engine(model_of(family), bursting_backend(most_burst_rows))
 
 
 def spy(monkeypatch, owner, name):
@@ -123,7 +123,7 @@ def test_running_out_of_memory_in_any_stage_changes_no_conversation(monkeypatch,
             raise torch.OutOfMemoryError
         return own(*arguments)
 
-    engine, calls, own = tiny.engine(model_of(family), BurstingBackend()), [], getattr(ModelRunner, name)
+    engine, calls, own = tiny.engine(model_of(family), bursting_backend()), [], getattr(ModelRunner, name)
     expected = Conversations(3, 2, 12).play(engine, SOMETIMES)
     monkeypatch.setattr(ModelRunner, name, run_out)
     assert_same_episodes(Conversations(3, 2, 12).play(engine, SOMETIMES), expected)

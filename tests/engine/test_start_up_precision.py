@@ -81,7 +81,7 @@ def test_a_kernel_that_is_wrong_only_in_the_one_block_without_a_window_is_droppe
     def faulty(plan, query, key, value, options):
         return attend(plan, query, key, value, options) * (1.1 if options.window is None else 1)
 
-    kind = type(tiny.backend(dtype="bfloat16").plan_attention([Run(np.arange(2), 0)], False))
+    kind = type(tiny.backend(dtype="bfloat16").kernels.plan_attention([Run(np.arange(2), 0)], False))
     attend, model = kind.attend, tiny.make_model("gemma3_text", num_hidden_layers=6)
     monkeypatch.setattr(kind, "attend", faulty)
     assert dropped_paths(model, samples=False) == {FastPath.ATTENTION}

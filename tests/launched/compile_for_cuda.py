@@ -55,14 +55,14 @@ def attention(backend, heads, key_heads, size, options, nodes):
 
     options = AttentionOptions(0.1, **options | {"sinks": empty(heads) if options.get("sinks") else None})
     tensors = [empty(nodes, count, size) for count in (heads, key_heads, key_heads)]
-    backend.plan_attention([chain(nodes)], from_cache=False).attend(*tensors, options).sum().backward()
+    backend.kernels.plan_attention([chain(nodes)], from_cache=False).attend(*tensors, options).sum().backward()
     with torch.inference_mode():
-        caches = [backend.allocate_cache((nodes + 2, key_heads, size), backend.dtype) for _ in "kv"]
+        caches = [backend.runtime.allocate_cache((nodes + 2, key_heads, size), backend.dtype) for _ in "kv"]
         for new in (1, nodes + 1):
-            plan = backend.plan_attention([chain(nodes + 2, nodes + 2 - new)], from_cache=True)
+            plan = backend.kernels.plan_attention([chain(nodes + 2, nodes + 2 - new)], from_cache=True)
             plan.attend(empty(new, heads, size), *caches, options)
-        rows = backend.captured_rows(nodes)
-        backend.plan_decoding(rows, 0).attend(empty(rows, heads, size), *caches, options)
+        rows = backend.capture.padded_rows(nodes)
+        backend.capture.plan_decoding(rows, 0).attend(empty(rows, heads, size), *caches, options)
 
 
 @torch.inference_mode()
@@ -71,14 +71,14 @@ def between_products(backend, heads, key_heads, size, width, nodes):
         return torch.empty(shape, dtype=backend.dtype)
 
     hidden, angles, places = empty(1, nodes, width), empty(1, nodes, size), torch.empty(nodes, dtype=torch.long)
-    backend.rms_norm(hidden, empty(width), 1e-6, 0)
+    backend.kernels.rms_norm(hidden, empty(width), 1e-6, 0)
     elementwise.add_and_norm(hidden, hidden, empty(width), 1e-6, 1.0)
     query, key, value = empty(1, nodes, heads + 2 * key_heads, size).split([heads, key_heads, key_heads], 2)
-    backend.rotate(query.transpose(1, 2), angles, angles)
+    backend.kernels.rotate(query.transpose(1, 2), angles, angles)
     for norm in ([], [[empty(size)] * 2, 1e-6, 0.0]):
         elementwise.rotate([query.transpose(1, 2), key.transpose(1, 2)], angles, angles, *norm)
-    caches = [backend.allocate_cache((1, key_heads, size), backend.dtype) for _ in "kv"]
-    backend.scatter_rows(caches[0], places, key[0])
+    caches = [backend.runtime.allocate_cache((1, key_heads, size), backend.dtype) for _ in "kv"]
+    backend.kernels.scatter_rows(caches[0], places, key[0])
     elementwise.scatter_rows(caches, places, [key[0], value[0]])
     for is_gelu in (False, True):
         elementwise.gate(*empty(1, nodes, 8 * width).chunk(2, -1), is_gelu)
@@ -89,16 +89,19 @@ def recurrences(backend, rows):
     slots = torch.empty(2, rows, dtype=torch.long)
     for heads, key_heads, size, is_delta_rule in ((32, 16, 128, True), (128, 8, 64, False)):
         query, value = (torch.empty(rows, *shape, dtype=backend.dtype) for shape in ((key_heads, 128), (heads, size)))
-        gate, states = torch.empty(rows, heads), backend.allocate_cache((1, heads, 128, size), torch.float32)
-        backend.recur_step(query, query, value, gate, gate, states, slots, is_delta_rule)
-        weight, history = value.new_empty(heads * size, 4), backend.allocate_cache((1, 3, heads * size), backend.dtype)
-        backend.convolve_step(value.flatten(1), weight, None if is_delta_rule else value[0], history, slots)
+        gate, states = torch.empty(rows, heads), backend.runtime.allocate_cache((1, heads, 128, size), torch.float32)
+        backend.kernels.recur_step(query, query, value, gate, gate, states, slots, is_delta_rule)
+        weight, history = (
+            value.new_empty(heads * size, 4),
+            backend.runtime.allocate_cache((1, 3, heads * size), backend.dtype),
+        )
+        backend.kernels.convolve_step(value.flatten(1), weight, None if is_delta_rule else value[0], history, slots)
 
 
 def draws(backend, vocabulary, answers):
     logits, rows = torch.empty(answers, vocabulary), torch.empty(answers, dtype=torch.long)
     for candidates in (None, logits):
-        backend.draw_tokens(logits, 1, candidates, rows, torch.empty(answers, noise_width(vocabulary)))
+        backend.kernels.draw_tokens(logits, 1, candidates, rows, torch.empty(answers, noise_width(vocabulary)))
 
 
 def described(kernel):
@@ -132,7 +135,7 @@ def main(card_name, *models):
     for model in models or MODELS:
         heads, key_heads, size, width, options = MODELS[model]
         for dtype in [half, torch.float32] if model in IN_FP32_TOO else [half]:
-            backend = tiny_cuda.InterpretedBackend(torch.device("cpu"), dtype, card)
+            backend = tiny_cuda.interpreted_backend(dtype, card)
             for nodes in NODES:
                 case = {"model": model, "dtype": str(dtype), "nodes": nodes}
                 attention(backend, heads, key_heads, size, options, nodes)
@@ -143,7 +146,7 @@ def main(card_name, *models):
             draws(backend, vocabulary, answers)
     for rows in NODES[:4]:
         case = {"model": "hybrids", "dtype": str(half), "nodes": rows}
-        recurrences(tiny_cuda.InterpretedBackend(torch.device("cpu"), half, card), rows)
+        recurrences(tiny_cuda.interpreted_backend(half, card), rows)
     print(json.dumps(list(compiled.values())))
 
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling
 
 import grouptune.trl
 from grouptune import InputError
+from grouptune.backends.backend import reference_backend
 from grouptune.backends.protocol import Projection
-from grouptune.backends.reference.backend import ReferenceBackend
 from grouptune.models.head import Head
 from grouptune.models.patches.neftune import embedding_noise
 from grouptune.models.summaries import summarise_projection
@@ -142,7 +142,7 @@ def test_a_head_in_fp32_serves_the_sampler_and_the_update_in_bf16(family, tmp_pa
     assert not torch.equal(model.get_output_embeddings().weight, before)
     assert column(trainer, "sampling/sampling_logp_difference/mean")[0] < 0.02
     layer, features = model.get_output_embeddings().bfloat16(), torch.randn(3, model.config.hidden_size).bfloat16()
-    logits = Head(layer, in_fp32=True).logits(ReferenceBackend(torch.device("cpu"), torch.bfloat16), features)
+    logits = Head(layer, in_fp32=True).logits(reference_backend(torch.device("cpu"), torch.bfloat16), features)
     assert_close(logits, features.float() @ layer.weight.float().T)
 
 

@@ -1,1 +1,1 @@
-"""What depends on the device: memory, kernels and captured decode steps. `protocol.py` states the interface."""
+"""Holds all that depends on the device: memory, kernels and captured decode steps. Start at `backend.py`."""

@@ -1,4 +1,4 @@
-"""A size that halves when the device runs out of memory."""
+"""Retries work in smaller pieces when the device runs out of memory."""
 
 import gc
 import logging
@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
+from grouptune.backends.reference.runtime import is_out_of_memory
 from grouptune.core.redaction import warn_redacted
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass
 class Budget:
+    """Holds the size of a piece of work, such as the tokens in a micro-batch, and halves it when memory runs out."""
+
     size: int
     wording: str = "{:,}"
 
@@ -23,16 +26,16 @@ class Budget:
         return self.wording.format(self.size)
 
     def fit(self, backend: Backend, work: Callable[[int], T], undo: Callable[[], None] = lambda: None) -> T:
-        """Call `work` with the size, and after each lack of memory `undo` it and try half. The size stays there."""
+        """Return `work(size)`. Whenever that runs out of memory, call `undo`, halve the size for good and retry."""
         while True:
             try:
                 return work(self.size)
             except Exception as error:
-                if self.size == 1 or not backend.is_out_of_memory(error):
+                if self.size == 1 or not is_out_of_memory(error):
                     raise
             # Only here, outside the handler, has the traceback let go of the tensors.
             undo()
             gc.collect()
-            backend.release_memory()
+            backend.runtime.release_memory()
             self.size //= 2
             warn_redacted(log, f"The device ran out of memory. Trying again with {self}.")

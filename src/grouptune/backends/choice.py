@@ -1,21 +1,24 @@
-"""The device, dtype and backend for this machine."""
+"""Chooses the device, the dtype and the backend for this machine."""
 
 import os
 from importlib.util import find_spec
 
 import torch
 
-from grouptune.backends.cpu.backend import CpuBackend
-from grouptune.backends.cuda.device import PlainCudaBackend
-from grouptune.backends.mps.backend import MpsBackend
-from grouptune.backends.protocol import Backend
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.backend import Backend, reference_backend
+from grouptune.backends.cpu.backend import cpu_backend
+from grouptune.backends.cpu.runtime import CpuRuntime
+from grouptune.backends.cuda.cards import Card
+from grouptune.backends.cuda.runtime import CudaRuntime
+from grouptune.backends.mps.backend import mps_backend
+from grouptune.backends.reference.kernels import Kernels
+from grouptune.backends.reference.runtime import Runtime
 from grouptune.backends.trials import remembered, step_seconds
 from grouptune.core.errors import InputError
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """The device that `model.device` names. For "auto", an NVIDIA GPU, or else the faster of Apple's GPU and the CPU.
+    """Return the device that `model.device` names. "auto" is a CUDA GPU, or else the faster of MPS and the CPU.
 
     Each worker of a machine takes the NVIDIA GPU of its own number.
     """
@@ -38,14 +41,24 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The dtype that `model.dtype` names. For "auto", the narrowest that the device is fast at."""
-    dtype: torch.dtype = _backend_class(device).fastest_dtype() if name == "auto" else getattr(torch, name)
-    return dtype
+    """Return the dtype that `model.dtype` names. For "auto", that is the narrowest that the device is fast at."""
+    runtimes: dict[str, type[Runtime]] = {"cpu": CpuRuntime, "cuda": CudaRuntime}
+    return runtimes.get(device.type, Runtime).fastest_dtype() if name == "auto" else getattr(torch, name)
 
 
 def choose_backend(device: torch.device, dtype_name: str = "auto") -> Backend:
-    """With all the fast paths that it has here. They are yet to be verified on the model."""
-    return _backend_class(device)(device, choose_dtype(dtype_name, device))
+    """Return the device's backend with all the fast paths that it has here. They are yet to be checked on a model."""
+    dtype = choose_dtype(dtype_name, device)
+    if device.type == "cpu":
+        return cpu_backend(dtype)
+    if device.type != "cuda":
+        return (mps_backend if device.type == "mps" else reference_backend)(device, dtype)
+    runtime = CudaRuntime(device)
+    if not find_spec("triton"):  # PyTorch brings it on Linux
+        return Backend(dtype, runtime, Kernels(runtime))
+    from grouptune.backends.cuda.backend import cuda_backend
+
+    return cuda_backend(runtime, dtype, Card.of(device))
 
 
 def _is_mps_faster() -> bool:
@@ -57,11 +70,3 @@ def _is_mps_faster() -> bool:
         return remembered("MPS against the CPU", trial)
     except OSError:
         return trial()
-
-
-def _backend_class(device: torch.device) -> type[ReferenceBackend]:
-    if device.type == "cuda" and find_spec("triton"):  # PyTorch brings it on Linux
-        from grouptune.backends.cuda.backend import CudaBackend
-
-        return CudaBackend
-    return {"cpu": CpuBackend, "cuda": PlainCudaBackend, "mps": MpsBackend}.get(device.type, ReferenceBackend)

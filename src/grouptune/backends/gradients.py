@@ -1,4 +1,4 @@
-"""Backward passes that add a weight's gradient straight to its fp32 `.grad`.
+"""Lets backward passes add a weight's gradient straight to its fp32 `.grad`.
 
 Through autograd, each micro-batch would make a tensor of the weight's size, only to add it and free it.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def takes_gradient_in_place(weight: Tensor) -> bool:
-    """True for a trainable leaf whose gradient is fp32, unless a user's hook wants to see that gradient first."""
+    """Return whether a backward pass may add straight to this weight's `.grad`: it is fp32, and has no user's hook."""
     if not weight.requires_grad or not weight.is_leaf or not weight.is_contiguous():
         return False
     has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
@@ -19,14 +19,14 @@ def takes_gradient_in_place(weight: Tensor) -> bool:
 
 
 def gradient_of(weight: Tensor) -> Tensor:
-    """Its fp32 `.grad`, which is made of zeros if there is none yet."""
+    """Return a weight's fp32 `.grad`, after filling it with zeros if it has none yet."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight, dtype=torch.float32)
     return weight.grad
 
 
 def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    """As `F.embedding`."""
+    """Look up rows of an embedding table. On the CPU, the backward pass adds only to those rows of its gradient."""
     if takes_gradient_in_place(weight) and torch.is_grad_enabled() and weight.is_cpu:  # elsewhere it would wait
         return _Embedding.apply(ids, weight, padding)
     return F.embedding(ids, weight, padding)

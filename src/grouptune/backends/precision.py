@@ -1,4 +1,4 @@
-"""fp32 that is really fp32, for the comparisons at start-up."""
+"""Makes fp32 products exact for the comparisons at start-up."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
-    """Switch off TF32 and its like, which round a product's inputs to 10 bits, and restore the user's choice after."""
+    """Switch off TF32 and other rounding of fp32 products in this block, and restore the user's choice after it."""
     backends: Any = torch.backends
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
     with ExitStack() as restore:

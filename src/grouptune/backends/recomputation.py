@@ -14,18 +14,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class _Recipe:
-    """Makes a tensor from others, without holding any. With no `compute`, the tensor itself is kept."""
+    """Describes how to compute a tensor from others, without holding any. With no `compute`, the tensor is saved."""
 
     compute: Callable[..., Tensor] | None = None
     inputs: Sequence["_Recipe"] = ()
 
     def build(self, kept: list[Tensor]) -> Tensor:
-        """Takes the tensors that it needs from the front of `kept`."""
+        """Compute the tensor again, taking the saved tensors that it needs from the front of `kept`."""
         return self.compute(*(part.build(kept) for part in self.inputs)) if self.compute else kept.pop(0)
 
 
 def recomputable(output: Tensor, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Note on `output` that `compute(*inputs)` gives it again, with the same strides, and return it."""
+    """Note on `output` that `compute(*inputs)` gives it again with the same strides, and return it."""
     if output.requires_grad:
         recipes, kept = _recipes_of(inputs)
         vars(output)["recomputation"] = _Recipe(compute, recipes), kept, output._version
@@ -37,7 +37,7 @@ def is_recomputable(tensor: Tensor) -> bool:
 
 
 def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
-    """As `ctx.save_for_backward`. For a recomputable tensor, it keeps only what that is made from."""
+    """Save tensors for a backward pass. For one that can be recomputed, save only what it is computed from."""
     ctx.recipes, kept = _recipes_of(tensors)
     ctx.save_for_backward(*kept)
 
@@ -53,7 +53,7 @@ def _recipes_of(tensors: Sequence[Tensor]) -> tuple[list[_Recipe], list[Tensor]]
 
 
 def _recipe_of(tensor: Tensor) -> tuple[_Recipe, list[Tensor]]:
-    """With the tensors that must be kept for it. A view, such as a projection cut into heads, follows its base."""
+    """Return how to rebuild a tensor, and the tensors that must be saved for that. A view is rebuilt from its base."""
     base = tensor if tensor._base is None else tensor._base
     recipe, kept, version = vars(base).get("recomputation", (None, None, None))
     if not recipe or version != base._version or tensor.dtype != base.dtype:  # the model may have changed it in place

@@ -1,4 +1,4 @@
-"""Choices that are made by timing, once for a machine. They are kept, because a resumed run must choose the same."""
+"""Makes choices by timing, once for each machine, and stores them because a resumed run must choose the same."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ DECODED_ROWS, DECODED_TOKENS, UPDATED_TOKENS = 32, 16, 512
 
 
 def remembered(subject: object, trial: Callable[[], T]) -> T:
-    """The result of `trial` as JSON holds it, for this processor and torch. OSError if nothing can be kept."""
+    """Run `trial` once on this machine, and return its stored result ever after. Raise OSError if storing fails."""
     key = repr(((torch.cpu.get_capabilities().get("cpu_name"), torch.__version__), subject))
     file = CHOICES_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -34,19 +34,19 @@ def remembered(subject: object, trial: Callable[[], T]) -> T:
 
 
 def best_seconds(backend: Backend, work: Callable[[], object], timings: int = 2) -> float:
-    """The shortest time that `work` takes after a first run, which compiles and captures."""
+    """Return the shortest time that `work` takes after a first run, which compiles and captures."""
     times = []
     for _ in range(1 + timings):
-        backend.synchronize()
+        backend.runtime.synchronize()
         start = time.perf_counter()
         work()
-        backend.synchronize()
+        backend.runtime.synchronize()
         times.append(time.perf_counter() - start)
     return min(times[1:])
 
 
 def step_seconds(backend: Backend) -> float:
-    """For a small model's feed-forward layer: decoding 512 tokens with a wait after each step, and training on them."""
+    """Time a backend on a small model's feed-forward layer, as it decodes 512 tokens and trains on them."""
 
     def filled(*shape: int) -> torch.Tensor:
         return torch.full(shape, 0.01, dtype=backend.dtype, device=backend.device, requires_grad=True)
@@ -54,9 +54,10 @@ def step_seconds(backend: Backend) -> float:
     norm, gate, up, down = filled(WIDTH), *(filled(INNER_WIDTH, WIDTH) for _ in "gu"), filled(WIDTH, INNER_WIDTH)
 
     def layer(tokens: int) -> torch.Tensor:
-        normed = backend.rms_norm(filled(tokens, WIDTH), norm, 1e-6, 0.0)
-        gated = backend.swiglu(backend.linear(normed, gate, None), backend.linear(normed, up, None))
-        return backend.linear(gated, down, None).sum()
+        kernels = backend.kernels
+        normed = kernels.rms_norm(filled(tokens, WIDTH), norm, 1e-6, 0.0)
+        gated = kernels.swiglu(kernels.linear(normed, gate, None), kernels.linear(normed, up, None))
+        return kernels.linear(gated, down, None).sum()
 
     def step() -> None:
         with torch.no_grad():

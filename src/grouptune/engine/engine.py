@@ -105,9 +105,9 @@ class TokenEngine:
         if not self.weights.tensors:
             raise InputError(f"model {plan.model.name}: it has no trainable parameters")
         _ = self.start
-        if self.backend.reserves_gradients:
+        if self.backend.runtime.reserves_gradients:
             self.weights.reserve_gradients(self.backend)
-        self.backend.release_memory()  # what loading and the start-up trials have left
+        self.backend.runtime.release_memory()  # what loading and the start-up trials have left
         network, scales_loss = self.policy.model, self.backend.dtype == torch.float16
         own_rates = {part: rate for part, rate in plan.peak_rates.items() if rate != plan.optimizer.learning_rate}
         rates = {name: rate for part, rate in own_rates.items() for name in parameters_of(network, [part])}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.state import Metrics
 
 
@@ -21,5 +21,5 @@ class Stopwatch:
         """Time a block, including the work that it has queued on the device."""
         start = time.perf_counter()
         yield
-        self._backend.synchronize()
+        self._backend.runtime.synchronize()
         self.metrics[f"time/{name}"] += time.perf_counter() - start

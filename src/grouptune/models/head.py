@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from grouptune.backends.protocol import Backend, Projection
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import Projection
 from grouptune.models.lora.adapters import leading_virtual_tokens
 from grouptune.models.patches.install import Patch, Stage, patched, replacing
 from grouptune.models.summaries import Summaries, summarise_logits, summarise_projection
@@ -80,7 +81,7 @@ class Head:
             return features[..., : self.vocabulary].float()
         head = self._projection(self.layer)
         return head.finish(
-            backend.linear(features.to(head.weight.dtype), head.weight, head.bias)[..., : head.vocabulary]
+            backend.kernels.linear(features.to(head.weight.dtype), head.weight, head.bias)[..., : head.vocabulary]
         )
 
     def logprobs(
@@ -96,7 +97,7 @@ class Head:
         if self.layer is None:
             return (self.logits(backend, features) / temperature).log_softmax(-1)[rows, tokens]
         head = self._projection(self.layer)
-        return backend.logprobs(head, features.to(head.weight.dtype), rows, tokens, temperature, known)
+        return backend.kernels.logprobs(head, features.to(head.weight.dtype), rows, tokens, temperature, known)
 
     def summaries(self, features: Tensor, temperature: float) -> Summaries:
         """Return each position's entropy and mean log-prob with gradients, at the cost of two more head passes."""
@@ -114,7 +115,7 @@ class Head:
         for start in range(0, len(features), DESCRIBED_ROWS):
             span = slice(start, start + DESCRIBED_ROWS)
             logits = self.logits(backend, features[span])
-            entropies[span], likeliest[span] = backend.weigh_tokens(logits, temperature)[2], logits.argmax(-1)
+            entropies[span], likeliest[span] = backend.kernels.weigh_tokens(logits, temperature)[2], logits.argmax(-1)
         return entropies, likeliest
 
     def _projection(self, layer: nn.Linear) -> Projection:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Image
 from grouptune.models.head import Head
 from grouptune.models.patches.install import Patch, Stage, patched

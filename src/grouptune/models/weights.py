@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from grouptune.backends.backend import Backend
 from grouptune.backends.gradients import gradient_of
-from grouptune.backends.protocol import Backend
 from grouptune.core import interrupts
 
 SAMPLED_PER_TENSOR = 256
@@ -65,7 +65,7 @@ class MasterWeights:
     def reserve_gradients(self, backend: Backend) -> None:
         """Allocate the gradients' memory once for the whole run, so that steps do not fragment the heap."""
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
-        buffers = backend.allocate_cache([sum(sizes)], torch.float32).split(sizes) if sizes else ()
+        buffers = backend.runtime.allocate_cache([sum(sizes)], torch.float32).split(sizes) if sizes else ()
         self._gradient_buffers = {
             name: buffer[: parameter.numel()].view(parameter.shape)
             for (name, parameter), buffer in zip(self.parameters.items(), buffers, strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from grouptune.backends.reference.backend import is_out_of_memory
+from grouptune.backends.reference.runtime import is_out_of_memory
 from grouptune.core.errors import TrainingError
 from grouptune.core.libraries import explaining_full_disk, quiet_libraries
 

@@ -1,4 +1,4 @@
-"""Plans for attention.c, which follows each path's list of nodes."""
+"""Computes attention on a prefix tree with the kernels of attention.c, which follow each path's list of nodes."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.cpu.library import Argument, Library
-from grouptune.backends.cpu.memory import temporary, temporary_like
+from grouptune.backends.cpu.runtime import temporary, temporary_like
 from grouptune.backends.protocol import AttentionOptions
 from grouptune.backends.recomputation import save_for_backward, saved_tensors
 from grouptune.backends.reference.attention import BlockPlan
@@ -19,7 +19,7 @@ PIECE_QUERIES = 256  # a longer run is cut, so that the threads get even shares
 
 
 class PathPlan:
-    """An `AttentionPlan` that lists the nodes of each run's path. If not causal, a token sees its whole path."""
+    """Computes attention on the CPU from each path's list of nodes. If not causal, a token sees its whole path."""
 
     def __init__(self, library: Library, runs: Sequence[Run], from_cache: bool, is_causal: bool = True) -> None:
         self.library, self._runs, self._from_cache, self._is_causal = library, runs, from_cache, is_causal
@@ -34,7 +34,7 @@ class PathPlan:
         return _Attention.apply(*arguments) if torch.is_grad_enabled() else _Attention.forward(None, *arguments)
 
     def arguments(self, query: Tensor, key: Tensor, options: AttentionOptions) -> tuple[Argument, ...]:
-        """Those of the kernels, from `pieces` on."""
+        """Return the arguments that the attention kernels take after their tensors: the lists, sizes and options."""
         shape = len(self._pieces), query.shape[1], *key.shape[1:]
         return self._pieces, self._nodes, *shape, self._is_causal, options.window or 0, float(options.scale)
 
@@ -43,7 +43,7 @@ class PathPlan:
         return BlockPlan(self._runs, torch.device("cpu"), self._from_cache)
 
     def _cut(self, runs: Sequence[Run]) -> list[tuple[int, int, int, int]]:
-        """Rows of `Piece` in attention.c."""
+        """Cut the runs into pieces for the threads, and return them as rows of the struct `Piece` in attention.c."""
         pieces, offset, token = [], 0, 0
         for run in runs:
             for start in range(run.start, len(run.path), PIECE_QUERIES):
@@ -55,7 +55,7 @@ class PathPlan:
 
 
 class DecodePathPlan(PathPlan):
-    """A `DecodePlan`: the same lists, overwritten at each step."""
+    """Computes a captured decode step's attention on the CPU, from lists of nodes that are overwritten at each step."""
 
     def __init__(self, library: Library, rows: int, longest_path: int) -> None:
         super().__init__(library, [Run(np.zeros(1, dtype=np.int64), 0)] * rows, from_cache=True)

@@ -1,4 +1,4 @@
-"""The `Backend` for processors."""
+"""The backend for processors, whose kernels are written in C."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,54 +6,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grouptune.backends.cpu import captured_step
-from grouptune.backends.cpu.attention import DecodePathPlan, PathPlan
+from grouptune.backends.backend import Backend
+from grouptune.backends.cpu.attention import PathPlan
+from grouptune.backends.cpu.captured_step import CpuCapture
 from grouptune.backends.cpu.elementwise import Activation, RmsNorm, Rotation, apply, apply_recomputably
 from grouptune.backends.cpu.head import KernelHead, Logprobs
 from grouptune.backends.cpu.library import Library, best_library
-from grouptune.backends.cpu.memory import keep_freed_memory, mapped_zeros, return_freed_memory, temporary
 from grouptune.backends.cpu.products import KernelProducts, faster_in_torch
-from grouptune.backends.protocol import AttentionOptions, AttentionPlan, DecodePlan, FastPath, Projection
+from grouptune.backends.cpu.runtime import CpuRuntime, temporary
+from grouptune.backends.protocol import AttentionOptions, AttentionPlan, FastPath, Projection
 from grouptune.backends.recomputation import is_recomputable
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.reference.kernels import Kernels
 from grouptune.backends.reference.linear import Linear, TorchProducts
 from grouptune.tree.prefix_tree import Run
 
-CAPTURED_ROWS_UNIT = 8  # the products take as long for fewer
-MOST_CAPTURED_ROWS = 128  # with more, Python's share of a step is small
+FAST_PATHS = tuple(path for path in FastPath if path not in (FastPath.MERGING, FastPath.INSTALLED_KERNELS))
 
 
-class CpuBackend(ReferenceBackend):
-    cached_micro_batches = 3  # a processor is short of arithmetic, and not of memory
-    reserves_gradients = True
+def cpu_backend(dtype: torch.dtype, library: Library | None = None) -> Backend:
+    """Return the backend for the processor, with the best C kernels that it can load, or else with PyTorch's.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, library: Library | None = None) -> None:
-        """With a `library`, that one does all products. Without, the best is loaded, and PyTorch keeps what it wins."""
-        super().__init__(device, dtype)
-        keep_freed_memory()
-        self._library = library or best_library(dtype)
-        self._products = TorchProducts()
-        if self._library:
-            self.fast_paths = [path for path in FastPath if path not in (FastPath.MERGING, FastPath.INSTALLED_KERNELS)]
-            self._products = KernelProducts(self._library, () if library else faster_in_torch(self._library))
+    A given `library` does all matrix products. Otherwise PyTorch keeps those at which it is faster.
+    """
+    runtime, chosen = CpuRuntime(), library or best_library(dtype)
+    if not chosen:
+        return Backend(dtype, runtime, Kernels(runtime))
+    products = KernelProducts(chosen, () if library else faster_in_torch(chosen))
+    return Backend(dtype, runtime, CpuKernels(runtime, chosen, products), CpuCapture(chosen))
 
-    @staticmethod
-    def fastest_dtype() -> torch.dtype:
-        # Ask for the instructions: oneDNN also claims bf16 where it only emulates it, four times slower.
-        has = torch.cpu.get_capabilities()
-        is_fast = (has.get("avx512_bf16") or has.get("amx_bf16")) and torch.backends.cpu.get_cpu_capability() != "AVX2"
-        return torch.bfloat16 if is_fast else torch.float32
+
+class CpuKernels(Kernels):
+    """Computes a model's layers and head with the C kernels of one library, wherever those can read the inputs."""
+
+    fast_paths: Sequence[FastPath] = FAST_PATHS
+
+    def __init__(self, runtime: CpuRuntime, library: Library, products: KernelProducts) -> None:
+        super().__init__(runtime)
+        self._library, self._products = library, products
 
     @property
-    def _tuned_name(self) -> str:
-        assert self._library is not None
-        return f"cpu backend ({self._library.instructions.name})"
-
-    def release_memory(self) -> None:
-        return_freed_memory()
-
-    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return mapped_zeros(shape, dtype) if all(shape) else super().allocate_cache(shape, dtype)
+    def name(self) -> str:
+        return f"cpu backend ({self._library.instructions.name})" if self.fast_paths else super().name
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
         if library := self._kernels(FastPath.ATTENTION):
@@ -165,20 +158,6 @@ class CpuBackend(ReferenceBackend):
         library.call("weigh_tokens", logits.contiguous(), *results, *logits.shape, 1 / temperature)
         return results
 
-    def captured_rows(self, rows: int) -> int | None:
-        can_capture = FastPath.CAPTURE in self.fast_paths and FastPath.ATTENTION in self.fast_paths
-        return (
-            -(-rows // CAPTURED_ROWS_UNIT) * CAPTURED_ROWS_UNIT if can_capture and rows <= MOST_CAPTURED_ROWS else None
-        )
-
-    def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
-        assert self._library is not None
-        return DecodePathPlan(self._library, rows, longest_path)
-
-    def capture(self, step: Callable[[], None]) -> Callable[[], None] | None:
-        return captured_step.capture(step)
-
     def _kernels(self, fast_path: FastPath, *tensors: Tensor | None) -> Library | None:
-        """The library, if this fast path is on and can read these tensors."""
-        library = self._library
-        return library if library and fast_path in self.fast_paths and library.supports(*tensors) else None
+        """Return the library of C kernels if this fast path is on and they can read these tensors, or else None."""
+        return self._library if fast_path in self.fast_paths and self._library.supports(*tensors) else None

@@ -23,6 +23,8 @@ DTYPES = ("float32", "bfloat16")
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """Describes one kind of processor that the kernels are built for: how to detect it, and the compiler's flags."""
+
     name: str
     machines: tuple[str, ...]  # as `platform.machine()` calls them
     capabilities: tuple[str, ...]  # as `torch.cpu.get_capabilities()` calls them
@@ -40,12 +42,12 @@ INSTRUCTION_SETS = (  # the fastest first
 
 
 class BuildError(Exception):
-    """The compiler is missing, or it failed."""
+    """Says that a library could not be built, because the compiler is missing or has failed."""
 
 
 @cache
 def source_digest() -> str:
-    """Part of each library's name, so that one compiled from other sources is never loaded."""
+    """Return a hash of the C sources and flags. It is in each library's name, so a stale one is never loaded."""
     sources = b"".join(file.read_bytes() for file in sorted(SOURCE_FOLDER.glob("*.[ch]")))
     return hashlib.sha256(sources + repr((FLAGS, INSTRUCTION_SETS)).encode()).hexdigest()[:12]
 

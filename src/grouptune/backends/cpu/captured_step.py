@@ -1,4 +1,4 @@
-"""The CPU's counterpart of a CUDA graph: a pass is captured once, and repeated without the model's Python code."""
+"""Captures a decode step on the CPU and repeats it without the model's Python code, as a CUDA graph would."""
 
 import weakref
 from collections import defaultdict
@@ -11,8 +11,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from grouptune.backends.cpu.library import Argument, observer
+from grouptune.backends.cpu.attention import DecodePathPlan
+from grouptune.backends.cpu.library import Argument, Library, observer
+from grouptune.backends.protocol import DecodePlan, FastPath
 
+ROWS_UNIT = 8  # the products take as long for fewer
+MOST_ROWS = 128  # with more, Python's share of a step is small
 ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 # With the pointwise ones, all that a dense model needs. Experts, a value read by Python or the reference's attention
 # bring others, and may take another course at the next pass.
@@ -23,20 +27,34 @@ REPEATABLE |= {"new_zeros"}
 WITH_OUT: dict[str, Callable[..., Tensor]] = {"add": torch.add, "mul": torch.mul}
 
 
-def capture(step: Callable[[], None]) -> Callable[[], None] | None:
-    """Run `step`, and return a function that repeats its operations. None if they may depend on its inputs."""
-    recorder = _Recorder()
-    token = observer.set(recorder.note_kernel)
-    try:
-        with recorder:
-            step()
-    finally:
-        observer.reset(token)
-    return recorder.replay if recorder.is_repeatable else None
+class CpuCapture:
+    """Records the kernel calls and PyTorch operations of a decode step, to repeat them on the same memory."""
+
+    needs: Sequence[FastPath] = FastPath.CAPTURE, FastPath.ATTENTION
+    bursts = outlives_caches = False
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def padded_rows(self, rows: int) -> int | None:
+        return -(-rows // ROWS_UNIT) * ROWS_UNIT if rows <= MOST_ROWS else None
+
+    def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
+        return DecodePathPlan(self._library, rows, longest_path)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
+        recorder = _Recorder()
+        token = observer.set(recorder.note_kernel)
+        try:
+            with recorder:
+                step()
+        finally:
+            observer.reset(token)
+        return recorder.replay if recorder.is_repeatable else None
 
 
 class _Pool:
-    """Memory for a captured pass's temporaries. A buffer is used again once its tensor is gone, so they stay cached."""
+    """Lends memory to a captured step's temporaries, and reuses each freed buffer to keep it in the CPU's cache."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, Tensor] = {}  # by address
@@ -51,7 +69,7 @@ class _Pool:
         return _view_like(torch.from_numpy(loan), like)
 
     def lasting(self, tensor: Tensor) -> Tensor:
-        """The same memory, in a tensor that does not count as a use of a lent buffer."""
+        """Return a tensor on the same memory that does not keep a lent buffer from being reused."""
         buffer = self._buffers.get(tensor.untyped_storage().data_ptr())
         return tensor.detach() if buffer is None else _view_like(buffer, tensor)
 
@@ -105,7 +123,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_view(result: Any, args: Sequence[Any]) -> bool:
-    """True if the result shares its memory with the first argument. By address, since `to` may or may not copy."""
+    """Return whether an operation's result shares its memory with its first argument."""
     pair = result[0] if isinstance(result, list | tuple) and result else result, args[0] if args else None
     places = [tensor.untyped_storage().data_ptr() for tensor in pair if isinstance(tensor, Tensor)]
     return len(places) == 2 and places[0] == places[1]

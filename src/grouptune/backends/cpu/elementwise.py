@@ -1,4 +1,4 @@
-"""The kernels of elementwise.c, for autograd. All inputs are contiguous, but for a rotation's."""
+"""Gives autograd the C kernels for norms, activations and rotations. Only a rotation takes strided inputs."""
 
 from functools import partial
 from typing import Any
@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.cpu.library import Library
-from grouptune.backends.cpu.memory import temporary_like
+from grouptune.backends.cpu.runtime import temporary_like
 from grouptune.backends.recomputation import recomputable, save_for_backward, saved_tensors
 
 ROWS_PER_SUM = 32  # of a norm's weight gradient. Fixed, so that the rounding does not depend on the threads
 
 
 def apply(function: Any, *arguments: Any) -> Tensor:
-    """`function.apply`, whose overhead is spared when there will be no backward pass."""
+    """Run an autograd function, and skip autograd's overhead when there will be no backward pass."""
     return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(None, *arguments)
 
 
 def apply_recomputably(function: Any, settings: tuple[object, ...], *inputs: Tensor) -> Tensor:
-    """`apply`, for a result that the next layer's backward pass may compute again in place of keeping it."""
+    """Run an autograd function, and let the next layer's backward pass recompute the result in place of saving it."""
     return recomputable(apply(function, *settings, *inputs), partial(function.forward, None, *settings), *inputs)
 
 
@@ -44,7 +44,7 @@ class RmsNorm(torch.autograd.Function):
 
 
 class Activation(torch.autograd.Function):
-    """Runs the kernel `swiglu` on two inputs, or `gelu` on one."""
+    """Computes SwiGLU of two inputs, or GELU of one, and its gradient, with the C kernels."""
 
     @staticmethod
     def forward(ctx: Any, library: Library, kernel: str, *inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Log-probs from the head, a chunk of rows at a time, with the kernels of softmax.c."""
+"""Computes log-probs from the output head with the kernels of softmax.c, a chunk of rows at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ CHUNK_BYTES = 2**27  # of logits. Twice as many may make one chunk, if that spar
 
 @dataclass(frozen=True)
 class KernelHead:
-    """A projection without bias or cap."""
+    """Computes the logits of an output head that has no bias and no cap, with the C kernels."""
 
     library: Library
     products: TorchProducts
@@ -24,7 +24,7 @@ class KernelHead:
     scale: float  # with the temperature in it
 
     def chunks(self, features: Tensor, most_bytes: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Some rows of the features, their logits before the scale, and their log-normalisers."""
+        """Yield for each chunk of rows its slice of the features, its unscaled logits and their log-normalisers."""
         size = max(1, most_bytes // (self.vocabulary * features.itemsize))
         size = -(-len(features) // -(-len(features) // size))  # even chunks
         for first in range(0, len(features), size):
@@ -37,13 +37,13 @@ class KernelHead:
 
 
 class Logprobs(torch.autograd.Function):
-    """As `Backend.logprobs`. Logits that make a single chunk are kept, so the backward pass need not repeat them."""
+    """Computes chosen tokens' log-probs and their gradient. Logits that fit in one chunk are kept for the gradient."""
 
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, _: Tensor, head: KernelHead, rows: Tensor, tokens: Tensor, known: Tensor | None
     ) -> Tensor:
-        """The second argument is the head's weight, which autograd must see."""
+        """Return the tokens' log-probs. The unused argument is the head's weight, which autograd must see."""
         ctx.save_for_backward(features, rows, tokens)
         ctx.head, ctx.kept = head, []
         if known is not None:

@@ -28,7 +28,7 @@ observer: ContextVar[Callable[[Callable[[], object], Sequence[Argument]], None] 
 
 
 class Library:
-    """The kernels of one instruction set, for tensors of one dtype."""
+    """Calls the compiled C kernels of one instruction set, on tensors of one dtype."""
 
     def __init__(self, file: Path, instructions: InstructionSet, dtype: torch.dtype) -> None:
         self.instructions, self.dtype = instructions, dtype
@@ -39,11 +39,11 @@ class Library:
             self._functions.use_openmp(*openmp)
 
     def supports(self, *tensors: Tensor | None) -> bool:
-        """True if each tensor is on the CPU, has the library's dtype and is not empty. None passes."""
+        """Return whether each tensor is on the CPU, has the library's dtype and is not empty. None is accepted."""
         return all(t is None or (t.dtype == self.dtype and t.is_cpu and t.numel()) for t in tensors)
 
     def call(self, kernel: str, *arguments: Argument) -> None:
-        """Tensors must be contiguous, and a number must have the Python type of the C parameter."""
+        """Call a C kernel by name. Tensors must be contiguous, and each number of the C parameter's type."""
         function = getattr(self._functions, kernel)
         function.restype = _check_status
         call = partial(function, *map(_to_c, arguments))
@@ -66,7 +66,7 @@ def _check_status(succeeded: int) -> None:
 
 
 def usable_instruction_sets() -> list[InstructionSet]:
-    """Those that this processor has, the fastest first. torch's ATEN_CPU_CAPABILITY=avx2 caps them too."""
+    """Return the instruction sets that this processor has and ATEN_CPU_CAPABILITY allows, the fastest first."""
     has, is_capped = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability() == "AVX2"
     return [
         instructions
@@ -81,7 +81,7 @@ def open_library(instructions: InstructionSet, dtype: torch.dtype) -> Library:
 
 
 def best_library(dtype: torch.dtype) -> Library | None:
-    """None for a dtype without kernels, under GROUPTUNE_KERNELS=0 and, with one notice, if none can be loaded."""
+    """Load the fastest kernels for this dtype. Return None if there are none, or if GROUPTUNE_KERNELS is 0."""
     is_wanted = os.environ.get("GROUPTUNE_KERNELS") != "0" and str(dtype).removeprefix("torch.") in build.DTYPES
     return _load_best(dtype) if is_wanted else None
 

@@ -1,4 +1,4 @@
-"""A linear layer's matrix products: each in our kernel or in PyTorch's, whichever is faster on this machine.
+"""Computes a linear layer's matrix products with our C kernels or with PyTorch, whichever is faster here.
 
 PyTorch wins where it has a matrix unit that the kernels do not use: AMX through oneDNN, or Apple's through Accelerate.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from grouptune.backends.cpu.build import source_digest
 from grouptune.backends.cpu.library import Library
-from grouptune.backends.cpu.memory import temporary
+from grouptune.backends.cpu.runtime import temporary
 from grouptune.backends.reference.linear import TorchProducts
 from grouptune.backends.trials import remembered
 
@@ -23,8 +23,9 @@ CLEAR_WIN = 1.15  # times faster, below which a timing may be noise
 
 
 class KernelProducts(TorchProducts):
+    """Computes a linear layer's products with the C kernels, apart from those that are `left_to_torch`."""
+
     def __init__(self, library: Library, left_to_torch: Collection[str] = ()) -> None:
-        """`left_to_torch` names some of PRODUCTS. All tensors must be ones that the library supports."""
         self._library, self.left_to_torch = library, left_to_torch
 
     def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -53,7 +54,7 @@ class KernelProducts(TorchProducts):
 
 @cache
 def faster_in_torch(library: Library) -> list[str]:
-    """The PRODUCTS to leave to PyTorch.
+    """Return the names of the matrix products at which PyTorch is faster than the C kernels on this machine.
 
     They are timed once for a machine and kept on disk. Another choice would round otherwise, and a resumed run must be
     bit-exact. Where nothing can be kept, the choice follows from the processor alone.
@@ -67,7 +68,7 @@ def faster_in_torch(library: Library) -> list[str]:
 
 
 def time_products(library: Library) -> list[str]:
-    """The PRODUCTS at which PyTorch clearly wins, on a layer of a small model's size."""
+    """Time each matrix product on a small model's layer, and return the names of those that PyTorch clearly wins."""
 
     def filled(*shape: int) -> Tensor:
         return torch.full(shape, 0.5, dtype=library.dtype)

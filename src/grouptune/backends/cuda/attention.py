@@ -1,4 +1,4 @@
-"""Plans for the attention kernels: over a packed tree, over new tokens and the KV cache, and for a captured step."""
+"""Launches the attention kernels for a packed tree, for new tokens over the KV cache, and for a captured step."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -28,7 +28,7 @@ Upload = Callable[[NDArray[Any]], Tensor]
 
 
 class DeviceTables(NamedTuple):
-    """`Tables` on the device, with the queries' depths."""
+    """Holds the attention kernels' tables on the device, with the depth of each query in the tree."""
 
     keys: Tensor
     tiles: Tensor
@@ -38,7 +38,7 @@ class DeviceTables(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The arguments of the kernels that are not the layer's tensors."""
+    """Holds the arguments of an attention kernel other than the layer's own tensors."""
 
     tables: DeviceTables
     tiles: Tiles
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 
 class KernelPlan:
-    """An `AttentionPlan` for the update and for prefill."""
+    """Computes attention on a prefix tree with the Triton kernels, for the update and for prefill."""
 
     def __init__(
         self, runs: Sequence[Run], card: Card, upload: Upload, fallback: Callable[[], AttentionPlan], from_cache: bool
@@ -83,13 +83,13 @@ class KernelPlan:
         return DeviceTables(*map(self._upload, arrays))
 
     def _splits(self, programs: int) -> int:
-        """A decode step has too few tiles to keep the card busy, so several programs share the keys of each."""
+        """Return among how many programs each tile's keys are split. A decode step alone has too few to fill a GPU."""
         wanted = PROGRAMS_PER_MULTIPROCESSOR * self._card.multiprocessors // programs
         return max(2, min(MOST_SPLITS, wanted)) if self._is_decoding else 1
 
 
 class CapturedPlan(KernelPlan):
-    """A `DecodePlan`. Its lists of keys and blocks are movable, so that a captured step takes paths of any length."""
+    """Computes a captured decode step's attention, from tables that can move, so that paths may have any length."""
 
     def __init__(self, rows: int, card: Card, upload: Upload) -> None:
         padding = [Run(np.zeros(1, dtype=np.int64), 0)] * rows
@@ -127,7 +127,7 @@ def _width(query: Tensor, value: Tensor) -> int:
 
 
 def _shapes(query: Tensor, value: Tensor, tiles: Tiles) -> dict[str, int]:
-    """The compile-time arguments of all three attention kernels."""
+    """Return the compile-time arguments that all three attention kernels take."""
     heads = {"KEY_HEADS": value.shape[1], "RATIO": query.shape[1] // value.shape[1]}
     sizes = {"SIZE": query.shape[2], "VALUE_SIZE": value.shape[2], "WIDTH": _width(query, value)}
     return (
@@ -136,7 +136,7 @@ def _shapes(query: Tensor, value: Tensor, tiles: Tiles) -> dict[str, int]:
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
-    """The output, and the normalisers of each split."""
+    """Launch the forward kernels, and return attention's output and the softmax normalisers of each split."""
     tables, rows, size = call.tables, query.shape[0] * query.shape[1], value.shape[2]
     output = query.new_empty((*query.shape[:2], size))
     parts = query.new_empty((call.splits, rows, size), dtype=torch.float32) if call.splits > 1 else output

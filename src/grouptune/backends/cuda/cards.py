@@ -1,4 +1,4 @@
-"""What a GPU has, and the attention tiles that fit it."""
+"""Describes a GPU's limits, and chooses attention tiles that fit them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ ROCM_SHARED_MEMORY = 64 * 1024  # AMD's GPUs have at least this much, and no lar
 
 @dataclass(frozen=True)
 class Card:
+    """Holds the properties of a GPU that decide the kernels' tile sizes."""
+
     capability: int  # 80 for sm80
     shared_memory: int  # bytes that one program may have
     multiprocessors: int
@@ -26,6 +28,8 @@ class Card:
 
 
 class Tiles(NamedTuple):
+    """Holds the tile sizes and launch options of an attention kernel."""
+
     rows: int  # of queries, with the heads folded in
     block: int  # of keys
     warps: int
@@ -33,7 +37,7 @@ class Tiles(NamedTuple):
 
 
 def attention_tiles(card: Card, width: int, dtype: torch.dtype) -> Tiles:
-    """For heads whose size has been rounded up to `width`. The backward pass uses the same."""
+    """Return the largest attention tiles that fit the card, for heads whose size is rounded up to `width`."""
     # Triton makes tensor-core code from sm80 on, and exact fp32 has none. Plain multiplications need small tiles.
     if card.capability < 80 or dtype == torch.float32:
         return Tiles(LEAST_TILE, LEAST_TILE, 4 if width <= 128 else 8, 1)
@@ -45,6 +49,6 @@ def attention_tiles(card: Card, width: int, dtype: torch.dtype) -> Tiles:
 
 
 def fits_backward(card: Card, width: int, dtype: torch.dtype) -> bool:
-    """False for heads so wide that even the smallest tiles of the backward pass exceed the card's shared memory."""
+    """Return whether the smallest tiles of attention's backward pass fit in shared memory, for heads of this width."""
     bytes_per_value = 17 if dtype == torch.float32 else 12  # what Triton was seen to need without tensor cores
     return LEAST_TILE * width * bytes_per_value <= card.shared_memory

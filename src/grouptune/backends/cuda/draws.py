@@ -12,7 +12,7 @@ BUCKETS_AT_ONCE = 8
 
 
 def draw_tokens(logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor) -> Draws:
-    """As `Backend.draw_tokens`."""
+    """Draw a token for each answer from its row of logits, with two kernels that read the logits once."""
     scored = _summed(logits, float(temperature))
     drawn = scored if candidates is None else _summed(candidates, 1.0)
     results = torch.empty_like(rows), logits.new_empty(len(rows)), logits.new_empty(len(rows))
@@ -24,7 +24,7 @@ def draw_tokens(logits: Tensor, temperature: float, candidates: Tensor | None, r
 
 
 def _summed(logits: Tensor, temperature: float) -> tuple[Tensor, int, Tensor, float]:
-    """The logits as the race takes them: with their stride, the sums of their buckets, and the temperature."""
+    """Sum the logits' weights by bucket, and return the logits, their stride, those sums and the temperature."""
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     buckets = cdiv(logits.shape[1], BUCKET)
     operands = logits, logits.stride(0), logits.new_empty(len(logits), 3, buckets), temperature

@@ -21,7 +21,7 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> T
 
 
 def add_and_norm(inputs: Tensor, addend: Tensor, weight: Tensor, epsilon: float, offset: float) -> list[Tensor]:
-    """The sum, and its norm."""
+    """Return the sum of two tensors and its RMS norm, from one kernel."""
     total = inputs.new_empty(inputs.shape)
     return [total, _rms_norm(inputs, addend, total, weight, epsilon, offset)]
 
@@ -66,7 +66,7 @@ def rotate(
 
 
 def gate(gates: Tensor, values: Tensor, is_gelu: bool) -> Tensor:
-    """SiLU or GELU of `gates`, times `values`."""
+    """Multiply `values` by the SiLU or the GELU of `gates`, in one kernel."""
     output, size = gates.new_empty(gates.shape), gates.shape[-1]
     kernels.gate[gates.numel() // size, cdiv(size, COLUMNS)](
         *strided_rows(gates.reshape(-1, size)), *strided_rows(values.reshape(-1, size)), output, is_gelu, size, COLUMNS
@@ -77,7 +77,7 @@ def gate(gates: Tensor, values: Tensor, is_gelu: bool) -> Tensor:
 @writes_in_place
 @one_operation
 def scatter_rows(targets: Sequence[Tensor], places: Tensor, sources: Sequence[Tensor]) -> None:
-    """target[places] = source, for one or two pairs of the same shape and dtype."""
+    """Write each source's rows into its target at the row numbers `places`, for one or two pairs of tensors."""
     operands: list[Any] = []
     for source, target in zip(sources, targets, strict=True):
         operands += [*strided_rows(source.reshape(len(places), -1)), handle(target)]
@@ -87,7 +87,7 @@ def scatter_rows(targets: Sequence[Tensor], places: Tensor, sources: Sequence[Te
 
 
 def strided_rows(matrix: Tensor) -> tuple[Tensor, int]:
-    """The matrix with dense rows, and the stride between them. A slice of a merged projection needs no copy."""
+    """Return the matrix with contiguous rows, and the stride between them. A slice of its columns is not copied."""
     dense = matrix if matrix.stride(1) == 1 else matrix.clone(memory_format=torch.contiguous_format)
     return dense, dense.stride(0)
 

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def fuse(graph: fx.Graph) -> None:
-    """Each pattern becomes one operation, at the place of its last part unless that says otherwise."""
+    """Replace each known pattern of operations in a traced decode step with one kernel, in place."""
     for node in _calls(graph, elementwise.rotate):
         _absorb_norm(node)
     for fuse_with_next, target in ((_pair_rotations, elementwise.rotate), (_pair_writes, elementwise.scatter_rows)):
@@ -33,7 +33,7 @@ def fuse(graph: fx.Graph) -> None:
 
 
 def _absorb_norm(rotation: Any) -> None:
-    """Qwen3 and Gemma 3 normalise each head before rotating it, before or after putting the heads first."""
+    """Fold the norm of each head, which Qwen3 and Gemma 3 have, into the rotary embedding that follows it."""
     [values], cos, sin = rotation.args
     is_transposed = _is_only_use(values, aten.transpose.int) and values.args[1:] == (1, 2)
     norm = values.args[0] if is_transposed else values
@@ -60,7 +60,7 @@ def _pair_rotations(query: Any, key: Any) -> bool:
 
 
 def _pair_writes(first: Any, second: Any) -> bool:
-    """A layer's keys and values."""
+    """Join the writes of a layer's keys and values to the cache in one kernel, and return whether that was possible."""
     [[target], places, [source]], [[other_target], other_places, [other_source]] = first.args, second.args
     if not _is_same(places, other_places) or not _are_alike(source, other_source) or first.next is not second:
         return False
@@ -70,7 +70,7 @@ def _pair_writes(first: Any, second: Any) -> bool:
 
 
 def _absorb_addition(norm: Any) -> None:
-    """A residual stream's sum and the next block's norm, at the place of the sum."""
+    """Join a residual addition and the norm that follows it in one kernel, at the place of the addition."""
     total, weight, *_ = norm.args
     is_sum = getattr(total, "target", None) is aten.add.Tensor and not total.kwargs and _are_alike(*total.args)
     if not is_sum or isinstance(weight, fx.Node) or not _is_undisturbed(total, norm):
@@ -84,7 +84,7 @@ def _absorb_addition(norm: Any) -> None:
 
 
 def _absorb_activation(product: Any) -> None:
-    """The gate of a feed-forward layer."""
+    """Join a gated feed-forward layer's activation and its multiplication in one kernel."""
     for activation, values in (product.args, product.args[::-1]):
         is_gelu = _is_only_use(activation, aten.gelu.default) and activation.kwargs == {"approximate": "tanh"}
         is_gate = is_gelu or _is_only_use(activation, aten.silu.default)
@@ -104,7 +104,7 @@ def _calls(graph: fx.Graph, target: Callable[..., Any]) -> list[fx.Node]:
 
 
 def _is_only_use(node: Any, target: Callable[..., Any]) -> bool:
-    """True if this argument is the result of `target`, and nothing else reads that."""
+    """Return whether a traced argument is the result of `target`, and nothing else reads that result."""
     return isinstance(node, fx.Node) and node.target is target and len(node.users) == 1
 
 
@@ -118,7 +118,7 @@ def _is_undisturbed(first: fx.Node, last: fx.Node) -> bool:
 
 
 def _can_move(first: fx.Node, last: fx.Node) -> bool:
-    """True if nothing reads the results of `first` before `last`."""
+    """Return whether the operation `first` can be delayed until `last`, because nothing needs it before."""
     readers = {reader for part in first.users for reader in part.users}
     return _is_undisturbed(first, last) and readers.isdisjoint([*_between(first, last), last])
 
@@ -128,7 +128,7 @@ def _is_same(left: Any, right: Any) -> bool:
 
 
 def _are_alike(*arguments: Any) -> bool:
-    """True for tensors of one shape and floating-point dtype."""
+    """Return whether all arguments are floating-point tensors of one shape and dtype."""
     likes = {(each.shape, each.dtype) if isinstance(each, Tensor) else _like(each) for each in arguments}
     like = likes.pop()
     return not likes and like is not None and len(like[0]) > 0 and like[1].is_floating_point

@@ -11,7 +11,7 @@ from grouptune.backends.cuda.tracing import NotCapturableError
 
 
 def capture_graph(step: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
-    """Warm up and capture on `stream`. Whatever happens, the caller is on its own stream again afterwards."""
+    """Capture `step` as a CUDA graph on `stream`, and return a function that replays it."""
     own = torch.cuda.current_stream()
     stream.wait_stream(own)
     try:
@@ -43,7 +43,7 @@ class _Captured:
 
 @contextmanager
 def _without_garbage() -> Iterator[None]:
-    """An old graph that is collected within a capture spoils it, and one collected later frees its cuBLAS workspace."""
+    """Collect garbage first and none in this block, since freeing an old CUDA graph spoils a capture in progress."""
     was_enabled = gc.isenabled()
     gc.collect()
     gc.disable()
@@ -55,7 +55,7 @@ def _without_garbage() -> Iterator[None]:
 
 
 def _refuse_waits(step: Callable[[], None]) -> None:
-    """Find the waits within operators, which a trace does not show. A failed capture is much harder to undo."""
+    """Run the step, and raise NotCapturableError if an operator waits for the device, which a trace cannot show."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,4 +1,4 @@
-"""Tensors that may be freed, resized or replaced under a captured step.
+"""Lets a tensor be freed, resized or replaced while a captured step still reads it.
 
 A CUDA graph holds the addresses that its kernels were given. So these tensors are given as one int64 on the device,
 from which a kernel reads their present address.
@@ -24,5 +24,5 @@ def move(tensor: Tensor, to: Tensor) -> None:
 
 
 def handle(tensor: Tensor) -> Tensor:
-    """What to give a kernel that reads `tensor` through `resolve`: its address if it is movable, or else itself."""
+    """Return the argument through which a kernel reads a tensor: its address if it is movable, or else itself."""
     return vars(tensor).get("address", tensor)

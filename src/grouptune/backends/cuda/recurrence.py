@@ -7,7 +7,7 @@ from grouptune.backends.cuda.elementwise import COLUMNS, strided_rows
 from grouptune.backends.cuda.kernels import recurrence as kernels
 from grouptune.backends.cuda.movable import handle
 from grouptune.backends.cuda.tracing import one_operation, writes_in_place
-from grouptune.backends.reference.recurrence import NORM_EPSILON
+from grouptune.backends.reference.kernels import NORM_EPSILON
 
 STATE_COLUMNS = 32  # that one program holds in registers, of all the state's rows
 

@@ -1,4 +1,4 @@
-"""Which blocks of keys each tile of queries reads, in the arrays that the attention kernels take."""
+"""Works out which blocks of keys each tile of queries reads, as the arrays that the attention kernels take."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from grouptune.tree.listing import KeyListing
 
 
 class Layout(NamedTuple):
-    """What the tables depend on beside the tree. The layers of a model have one or two of these."""
+    """Holds the sizes, other than the tree's, that decide attention's tables. A model's layers have one or two."""
 
     ratio: int  # query heads for each key head
     rows: int  # in a tile
@@ -18,6 +18,8 @@ class Layout(NamedTuple):
 
 
 class Tables(NamedTuple):
+    """Holds the arrays that tell the attention kernels which keys each tile of queries reads."""
+
     keys: NDArray[np.int32]  # [blocks, 4, block]: the listing. No query sees its padding
     tiles: NDArray[np.int32]  # [tiles, 4]: the first and end row, and the first and end index in `blocks`
     blocks: NDArray[np.int32]
@@ -25,13 +27,13 @@ class Tables(NamedTuple):
 
 
 def even_cuts(listing: KeyListing, layout: Layout) -> NDArray[np.int64]:
-    """[tiles + 1] borders between full tiles."""
+    """Return the borders that cut the query rows into full tiles, from 0 to the number of rows."""
     rows = len(listing.query_depths) * layout.ratio
     return np.append(np.arange(0, rows, layout.rows), rows)
 
 
 def cuts_between_groups(listing: KeyListing, layout: Layout) -> NDArray[np.int64]:
-    """For decoding: tiles end where neighbours have least in common, so that a group reads its prefix once."""
+    """Return borders between tiles where neighbouring sequences share least, so that a group reads its prefix once."""
     most, count = layout.rows // layout.ratio, len(listing.shared)
     if not most:
         return even_cuts(listing, layout)
@@ -43,7 +45,7 @@ def cuts_between_groups(listing: KeyListing, layout: Layout) -> NDArray[np.int64
 
 
 def most_tiles(queries: int, layout: Layout) -> int:
-    """How many tiles `cuts_between_groups` may make."""
+    """Return the most tiles into which `cuts_between_groups` may cut this many queries."""
     most = layout.rows // layout.ratio
     return 2 * (queries // (most + 1)) + 1 if most else -(-queries * layout.ratio // layout.rows)
 

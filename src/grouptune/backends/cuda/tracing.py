@@ -23,14 +23,14 @@ MASK_TAKERS = {"index", "index_put", "index_put_"}  # given a mask, these wait t
 
 
 class NotCapturableError(Exception):
-    """The step does something that a CUDA graph cannot repeat."""
+    """Says that a decode step does something that a CUDA graph cannot repeat."""
 
 
 _tracer = ContextVar["_Tracer | None"]("tracer", default=None)
 
 
 def trace(step: Callable[[], None]) -> fx.Graph:
-    """Run `step`, and return its operations. The node of a tensor has its shape and dtype as `meta["like"]`.
+    """Run `step`, and return its operations as a graph. A tensor's node has its shape and dtype as `meta["like"]`.
 
     A tensor that the step did not make, such as a weight, stands in the arguments as itself.
     """
@@ -45,14 +45,14 @@ def trace(step: Callable[[], None]) -> fx.Graph:
 
 
 def runnable(graph: fx.Graph) -> Callable[[], None]:
-    """A function that does the graph's operations, and frees each result after its last use."""
+    """Return a function that runs the graph's operations, and frees each result after its last use."""
     interpreter = fx.Interpreter(nn.Module(), graph=graph)
     interpreter.extra_traceback = False
     return interpreter.run
 
 
 def one_operation(function: Callable[P, T]) -> Callable[P, T]:
-    """Marks a function that launches Triton kernels, which the dispatcher does not see. A trace holds the call."""
+    """Mark a function that launches Triton kernels, so that a trace records the call as one operation."""
 
     @wraps(function)
     def operation(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -65,7 +65,7 @@ def one_operation(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def writes_in_place(operation: Callable[P, T]) -> Callable[P, T]:
-    """Marks an operation that changes an argument, so that fusion moves nothing across it."""
+    """Mark an operation that changes an argument, so that fusion moves nothing across it."""
     vars(operation)["writes_in_place"] = True
     return operation
 
@@ -127,7 +127,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _waits(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """True if the host must read a value on the device to go on."""
+    """Return whether an operation makes the host wait for a value on the device."""
     if function.overloadpacket.__name__ in MASK_TAKERS:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     is_sized = kwargs.get("output_size") is not None

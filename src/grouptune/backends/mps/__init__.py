@@ -1,1 +1,1 @@
-"""Apple's GPUs: PyTorch's kernels, on a bounded number of shapes."""
+"""Runs a model on Apple's GPUs with PyTorch's kernels, on a bounded number of shapes."""

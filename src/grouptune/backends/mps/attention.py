@@ -1,4 +1,4 @@
-"""Attention on a tree in blocks of a few shapes."""
+"""Computes attention on a prefix tree in blocks that have only a few different shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,7 +16,7 @@ DECODED_QUERIES = 8  # in a block. Each brings keys of its own, which the others
 
 
 class UniformPlan(BlockPlan):
-    """As `BlockPlan`, with blocks of equally many queries, whose keys are padded and are gathered block by block."""
+    """Computes attention in blocks of equally many queries, with each block's keys padded to one of a few sizes."""
 
     def __init__(self, runs: Sequence[Run], device: torch.device, padded_size: Callable[[int], int]) -> None:
         self._blocks, self._masks = list(_uniform_blocks(runs, padded_size)), {}

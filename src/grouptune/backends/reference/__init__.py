@@ -1,1 +1,1 @@
-"""Plain PyTorch on any device: the oracle for the other backends, and what they fall back on."""
+"""Runs a model in plain PyTorch on any device. The other backends are checked against it, and fall back on it."""

@@ -1,4 +1,4 @@
-"""Attention on a tree with `scaled_dot_product_attention`: each block of tokens gathers the keys on its paths."""
+"""Computes attention on a prefix tree with PyTorch's kernels: each block of tokens gathers the keys on its paths."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ MAX_FOLDED_QUERIES = 256  # folding repeats the mask, which is large beyond this
 
 
 class BlockPlan:
-    """An `AttentionPlan` for any device, dtype and option."""
+    """Computes attention on a prefix tree in plain PyTorch, for any device, dtype and option."""
 
     def __init__(self, runs: Sequence[Run], device: torch.device, from_cache: bool) -> None:
         self._blocks = plan_blocks(runs)
@@ -45,7 +45,7 @@ class BlockPlan:
         return attend(block, q, k, v, options).transpose(1, 2).flatten(0, 1)
 
     def _mask(self, block: Block, window: int | None, like: Tensor, repeats: int = 1) -> Tensor:
-        """Additive, [batch, 1, repeats x queries, keys]. All layers get the same tensor, so autograd keeps one."""
+        """Return a block's additive mask of [batch, 1, repeats x queries, keys], which all layers share."""
         if (key := (block, window, repeats)) not in self._masks:
             if block.distance is None:
                 depth = torch.arange(block.keys, dtype=torch.int32, device=like.device)
@@ -74,7 +74,7 @@ class BlockPlan:
         return output.reshape(batch, heads, queries, -1)
 
     def _explicit(self, block: Block, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """For what the fused kernel lacks: Gemma 2's capped scores and gpt-oss's attention sinks."""
+        """Compute attention without the fused kernel, which lacks Gemma 2's capped scores and gpt-oss's sinks."""
         # [batch, heads, queries, keys], in fp32 as the fused kernel has them
         scores = q.float() @ _repeat_heads(k, q.shape[1]).float().mT * options.scale
         if options.softcap is not None:

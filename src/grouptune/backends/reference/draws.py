@@ -1,4 +1,4 @@
-"""An exact draw from a large vocabulary, with a few hundred random numbers."""
+"""Draws a token exactly from a large vocabulary, with only a few hundred random numbers."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,12 +7,12 @@ BUCKET = 256
 
 
 def noise_width(vocabulary: int) -> int:
-    """How many exponential random numbers one draw takes."""
+    """Return how many exponential random numbers one draw from this vocabulary takes."""
     return BUCKET - (-vocabulary // BUCKET)
 
 
 def race(weights: Tensor, rows: Tensor, noise: Tensor) -> Tensor:
-    """argmax(weight / exponential noise) is an exact draw: first of a bucket, then of a token in it.
+    """Draw tokens in proportion to their weights, as argmax(weight / noise): first a bucket, then a token in it.
 
     Unlike a search of the cumulative sum, rounding changes the result only when the two best are nearly tied.
     """

@@ -1,4 +1,4 @@
-"""Hidden states -> log-probs, without ever holding a whole tokens x vocabulary tensor.
+"""Computes log-probs from hidden states without ever holding the logits of the whole vocabulary.
 
 Each loop over chunks writes into results made beforehand. A small tensor kept from every round would sit beside
 the freed chunk, which glibc then finds too small for the next aligned one, and memory would grow to the whole.
@@ -29,7 +29,7 @@ class _Chunk:
 
 
 def _spans(features: Tensor, head: Projection) -> list[slice]:
-    """Cutting the vocabulary and not the tokens lets each slice of the weight's gradient be written once."""
+    """Cut the vocabulary into chunks. Cutting the tokens instead would write the weight's gradient many times."""
     elements = CPU_CHUNK_ELEMENTS if features.is_cpu else GPU_CHUNK_ELEMENTS
     width = max(1, elements // len(features) // MIN_CHUNK_COLUMNS) * MIN_CHUNK_COLUMNS
     return [slice(start, min(start + width, head.vocabulary)) for start in range(0, head.vocabulary, width)]
@@ -47,7 +47,7 @@ def _chunks(
 
 
 class ChunkedLogprobs(torch.autograd.Function):
-    """Keeps one normaliser for each row, and computes the logits again in the backward pass."""
+    """Computes chosen tokens' log-probs a chunk of the vocabulary at a time, and the logits again for the gradient."""
 
     @staticmethod
     def forward(

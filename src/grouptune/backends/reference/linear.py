@@ -1,4 +1,4 @@
-"""A linear layer as three matrix products, of which the first can be skipped."""
+"""Computes a linear layer as three matrix products, of which the forward one can be skipped."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +12,24 @@ from grouptune.backends.recomputation import save_for_backward, saved_tensors
 
 
 class TorchProducts:
-    """The products in PyTorch. The weight is [outputs, inputs], and a backend may override any of them."""
+    """Computes a linear layer's output and its two gradients in PyTorch. A backend may override any of them."""
 
     def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(inputs, weight, bias)
 
     def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
-        """From [tokens, outputs] to [tokens, inputs]."""
+        """Return the gradient of a linear layer's inputs, given that of its outputs."""
         return upstream @ weight
 
     def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
-        """Write upstream^T inputs to the fp32 `total`, or add it."""
+        """Write the gradient of a linear layer's weight into the fp32 `total`, or with `adds` add it to that."""
         if upstream.dtype == total.dtype:
             total.addmm_(upstream.T, inputs, beta=int(adds))
         else:
             (total.add_ if adds else total.copy_)(upstream.T @ inputs)
 
     def accumulate(self, weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
-        """Add to the gradient of the weight's first `upstream.shape[1]` rows. Returns what autograd must still add."""
+        """Add a linear layer's weight gradient to its `.grad` and return None, or return it for autograd to add."""
         in_place, outputs = takes_gradient_in_place(weight), upstream.shape[1]
         adds = in_place and weight.grad is not None
         total = gradient_of(weight) if adds else weight.new_empty(weight.shape, dtype=torch.float32)
@@ -43,6 +43,8 @@ class TorchProducts:
 
 
 class Linear(torch.autograd.Function):
+    """Gives autograd a linear layer that can skip a known output, and adds its weight's gradient in place."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -56,10 +56,10 @@ class Burst:
             (row, each.request.key, len(each.answer) + unread * (each in places), places.get(each, -1))
             for row, each in zip(rows, completions, strict=True)
         ]
-        row_ids, keys, positions, earlier_rows = backend.upload(np.array(columns, dtype=np.int64).T.copy())
+        row_ids, keys, positions, earlier_rows = backend.runtime.upload(np.array(columns, dtype=np.int64).T.copy())
         steps = torch.arange(length, device=logits.device)[:, None]
         self._noise = draw_noise(keys, positions + steps, logits.shape[1])  # [length, completions, numbers]
-        self._seen = backend.upload(_seen_ids(completions)) if drawer.how.repetition_penalty != 1 else None
+        self._seen = backend.runtime.upload(_seen_ids(completions)) if drawer.how.repetition_penalty != 1 else None
         self._unread = None  # [completions, tokens]: those of the earlier burst, or -1 for a completion that it lacks
         if earlier:
             self._unread = earlier._tokens[earlier_rows].masked_fill_(earlier_rows[:, None] < 0, -1)
@@ -80,7 +80,7 @@ class Burst:
         if len(self._draws) == self.length:
             self._tokens, logprobs, entropies = (torch.stack(part, dim=1) for part in zip(*self._draws, strict=True))
             # Ids are exact in fp32, so one copy carries all three.
-            self._download = drawer.backend.download(torch.stack([self._tokens.float(), logprobs, entropies]))
+            self._download = drawer.backend.runtime.download(torch.stack([self._tokens.float(), logprobs, entropies]))
         elif self._seen is not None:
             self._seen = torch.cat([self._seen, self.latest[:, None]], dim=1)
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from grouptune.backends.protocol import Capture
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan
 from grouptune.models.patches.install import Stage, patched, replacing
 from grouptune.models.tree_model import TreeModel
@@ -49,6 +50,7 @@ class DecodeSteps:
 
     def __init__(self, model: TreeModel) -> None:
         self._model, self._backend = model, model.policy.backend
+        self.outlive_caches = bool(self._backend.capture and self._backend.capture.outlives_caches)
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and by whether activations are kept
         self._longest_path = FIRST_LONGEST_PATH
         self._too_many = math.inf  # the fewest rows that could not be captured. Experts take another way with more
@@ -75,7 +77,7 @@ class DecodeSteps:
         if self._layout and self._layout != self._layout_of(weights):
             self._steps, self._copies = {}, {}
             plain = {key: tensor for key, tensor in weights.items() if type(tensor) is nn.Parameter}
-            if sum(tensor.nbytes for tensor in plain.values()) <= COPIES_SHARE * self._backend.free_memory():
+            if sum(tensor.nbytes for tensor in plain.values()) <= COPIES_SHARE * self._backend.runtime.free_memory():
                 self._copies = {key: torch.empty_like(tensor) for key, tensor in plain.items()}
         self._layout = self._layout_of(weights)
         for key, copy in self._copies.items():
@@ -83,7 +85,7 @@ class DecodeSteps:
 
     def caches_moved(self) -> None:
         """Discard the captured steps if they hold the addresses of the KV cache, which has just been reallocated."""
-        if not self._backend.captures_outlive_caches:
+        if not self.outlive_caches:
             self._steps = {}
 
     def make_room(self, longest_path: int) -> None:
@@ -94,10 +96,14 @@ class DecodeSteps:
 
     def get(self, sequences: int, padding: Run, forward: Forward) -> DecodeStep | None:
         """Return a captured step with room for this many sequences, or None if `forward` cannot be captured."""
-        if not (rows := self._backend.captured_rows(sequences)) or rows >= self._too_many:
+        if (
+            not (capture := self._backend.capture)
+            or not (rows := capture.padded_rows(sequences))
+            or rows >= self._too_many
+        ):
             return None
         if (key := (rows, self._model.activations.is_recording)) not in self._steps:
-            if step := self._capture([padding] * rows, forward):
+            if step := self._capture(capture, [padding] * rows, forward):
                 self._steps[key] = step
             else:
                 self._too_many = rows
@@ -106,15 +112,15 @@ class DecodeSteps:
     def _layout_of(self, weights: Mapping[tuple[nn.Module, str], Tensor]) -> dict[tuple[nn.Module, str], object]:
         return {key: (each.shape, each.dtype, self._copies.get(key, each).data_ptr()) for key, each in weights.items()}
 
-    def _capture(self, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:
+    def _capture(self, capture: Capture, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:
         """Capture a step on padding alone, since capturing runs it several times and would move a real state on."""
         plans = [mixer.plan_decoding(len(padding), self._longest_path) for mixer in self._model.mixers]
         for plan in plans:
             plan.update(padding)
         unkept = self._model.activations.take_rows(0, len(padding))
-        inputs = self._backend.upload(pass_inputs(padding, [0] * len(padding), unkept))
+        inputs = self._backend.runtime.upload(pass_inputs(padding, [0] * len(padding), unkept))
         step = partial(forward, inputs, plans)
         with patched(replacing(Stage.MERGING, *key, copy) for key, copy in self._copies.items()):
             step()  # what is allocated, compiled or found out at first use must not be in the capture
-            replay = self._backend.capture(step)
+            replay = capture.record(step)
         return DecodeStep(inputs, plans, replay) if replay else None

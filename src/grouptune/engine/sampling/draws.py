@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from grouptune.backends.protocol import Backend, Draws
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import Draws
 from grouptune.backends.reference.draws import noise_width
 
 
@@ -37,7 +38,7 @@ def draw(
     A repetition penalty needs `seen`, [answers, any number], with the ids that each has so far.
     """
     if how == Distribution(how.temperature) and how.temperature:
-        return backend.draw_tokens(logits, how.temperature, None, rows, noise)
+        return backend.kernels.draw_tokens(logits, how.temperature, None, rows, noise)
     allowed = logits
     if seen is not None:
         logits, rows = logits[rows], torch.arange(len(rows), device=rows.device)
@@ -47,7 +48,7 @@ def draw(
         candidates = _filter(allowed / how.temperature, how)
     else:
         candidates = torch.full_like(logits, -torch.inf).scatter_(1, allowed.argmax(-1, keepdim=True), 0.0)
-    return backend.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise)
+    return backend.kernels.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise)
 
 
 def _without(banned: tuple[int, ...], logits: Tensor) -> Tensor:

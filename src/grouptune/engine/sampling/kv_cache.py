@@ -6,7 +6,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 
 FIRST_NODES, FIRST_SLOTS = 4096, 8
 
@@ -42,13 +42,13 @@ class RowCache:
     def tensor(self, index: int, row_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return one of the cache's tensors, allocating it if this is the first pass to ask for it."""
         if index == len(self.tensors):
-            self.tensors.append(self._backend.allocate_cache((self.capacity, *row_shape), dtype))
+            self.tensors.append(self._backend.runtime.allocate_cache((self.capacity, *row_shape), dtype))
         return self.tensors[index]
 
     def _resize(self, rows: int) -> bool:
         stale = [index for index, tensor in enumerate(self.tensors) if len(tensor) != rows]
         for index in stale:  # one at a time, so that the old and the new are not both held whole
-            self.tensors[index] = self._backend.resize_cache(self.tensors[index], rows)
+            self.tensors[index] = self._backend.runtime.resize_cache(self.tensors[index], rows)
         return bool(stale)
 
 
@@ -90,7 +90,7 @@ class CacheWriter:
 
     def write(self, values: Tensor) -> Tensor:
         tensor = self._cache.by_node.tensor(next(self._node_tensors), values.shape[1:], values.dtype)
-        self._cache.backend.scatter_rows(tensor, self._nodes, values)
+        self._cache.backend.kernels.scatter_rows(tensor, self._nodes, values)
         return tensor
 
     def states(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Episode
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
 from grouptune.engine.sampling.draws import Distribution

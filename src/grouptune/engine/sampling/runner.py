@@ -62,7 +62,7 @@ class ModelRunner:
         self._steps.follow_weights(self._merged.replaced_modules)
 
         by_node, by_slot, logit_bytes = self._cache.by_node, self._cache.by_slot, 4 * LOGIT_COPIES * self._vocabulary
-        memory = int(self._memory_share * (self._backend.free_memory() + self._cache.nbytes))
+        memory = int(self._memory_share * (self._backend.runtime.free_memory() + self._cache.nbytes))
         self.most_sequences = max(1, min(batch_size, memory // 4 // logit_bytes))
         memory -= self.most_sequences * logit_bytes
         # A sequence has one state, a second while it forks, and perhaps a finished predecessor's.
@@ -73,7 +73,7 @@ class ModelRunner:
 
     def finish(self) -> None:
         """End a call of the sampler, and free the KV cache unless keeping it is cheap and saves captures."""
-        if self._backend.captures_outlive_caches or self._cache.nbytes > KEPT_SHARE * self._backend.total_memory():
+        if self._steps.outlive_caches or self._cache.nbytes > KEPT_SHARE * self._backend.runtime.total_memory():
             self._steps.caches_moved()
             self._cache.free()
 
@@ -91,17 +91,18 @@ class ModelRunner:
 
     def can_burst(self, sequences: int) -> bool:
         """Tell whether this many sequences can be decoded for several tokens without the host."""
-        return self._backend.decodes_in_bursts and self._step(sequences) is not None
+        capture = self._backend.capture
+        return capture is not None and capture.bursts and self._step(sequences) is not None
 
     def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
         """Run one forward pass over the new nodes of `runs`, whose ids are `tokens`, and cache the results."""
         self._make_room(runs)
         step = self._step(len(runs)) if all(run.is_step for run in runs) and not images else None
-        count = step.inputs.shape[1] if step else self._backend.padded_size(len(tokens))
+        count = step.inputs.shape[1] if step else self._backend.runtime.padded_size(len(tokens))
         rows = self._activations.take_rows(len(tokens), count)
         self._activation_rows[new_nodes(runs)] = rows[: len(tokens)]
         padded = [*runs, *[self._padding] * (count - len(tokens))]
-        inputs = self._backend.upload(pass_inputs(padded, [*tokens, *[0] * (count - len(tokens))], rows))
+        inputs = self._backend.runtime.upload(pass_inputs(padded, [*tokens, *[0] * (count - len(tokens))], rows))
         if step:
             step.inputs.copy_(inputs)
             step.plan(padded)
@@ -128,7 +129,7 @@ class ModelRunner:
         tokens, nodes = step.inputs[TOKENS, :count], step.inputs[NODES, :count]
         rows = torch.arange(count, device=nodes.device)
         is_idle = torch.zeros_like(step.inputs[NODES], dtype=torch.bool)
-        for drawn, inputs in enumerate(self._backend.upload(plan.transpose(2, 0, 1).copy()), 1):
+        for drawn, inputs in enumerate(self._backend.runtime.upload(plan.transpose(2, 0, 1).copy()), 1):
             step.inputs.copy_(inputs)
             tokens.copy_(burst.latest)
             if self._states:  # a state must stay where its answer ends, for the next turn
@@ -143,7 +144,9 @@ class ModelRunner:
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
         """Return the logits that follow each of some computed nodes, perhaps with rows of padding after them."""
-        return self._logits(self._backend.upload(np.resize(nodes, self._backend.padded_size(len(nodes)))))
+        return self._logits(
+            self._backend.runtime.upload(np.resize(nodes, self._backend.runtime.padded_size(len(nodes))))
+        )
 
     def remember(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
         """Record where a finished sequence's activations are kept, so that the update can reuse them."""
@@ -152,9 +155,9 @@ class ModelRunner:
     def _measure(self) -> None:
         """Run the model on padding, which shows the size of a cache row and which projections can be merged."""
         self._cache.reserve(SPARE_NODE + 1, SPARE_SLOT + 1)
-        padding = [self._padding] * self._backend.padded_size(1)
+        padding = [self._padding] * self._backend.runtime.padded_size(1)
         inputs = pass_inputs(padding, [0] * len(padding), self._activations.take_rows(0, len(padding)))
-        self._forward(self._backend.upload(inputs), self._model.plan(padding, from_cache=True))
+        self._forward(self._backend.runtime.upload(inputs), self._model.plan(padding, from_cache=True))
         self._vocabulary = self.logits([SPARE_NODE]).shape[1]
 
     def _logits(self, nodes: Tensor) -> Tensor:
@@ -168,7 +171,7 @@ class ModelRunner:
         self._steps.make_room(max(len(run.path) for run in runs))
 
     def _step(self, sequences: int) -> DecodeStep | None:
-        if self._backend.captures_outlive_caches:  # all sizes at once, so that no later step of the run is held up
+        if self._steps.outlive_caches:  # all sizes at once, so that no later step of the run is held up
             size = 0
             while size < self.most_sequences and (step := self._steps.get(size + 1, self._padding, self._forward)):
                 size = step.inputs.shape[1]

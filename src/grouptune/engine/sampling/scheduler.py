@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from grouptune.backends.reference.runtime import is_out_of_memory
 from grouptune.core.episodes import Image
 from grouptune.engine.sampling.bursts import Burst, Drawer
 from grouptune.engine.sampling.completions import Completion
@@ -114,13 +115,13 @@ class Scheduler:
         try:
             self._advance()
         except Exception as error:
-            if is_last_try or not self._policy.backend.is_out_of_memory(error):
+            if is_last_try or not is_out_of_memory(error):
                 raise
             return False
         return True
 
     def _clear(self) -> None:
-        self._tree, self._states = PrefixTree(self._policy.backend.page_size), self._runner.new_states()
+        self._tree, self._states = PrefixTree(self._policy.backend.runtime.page_size), self._runner.new_states()
         self._running: list[_Sequence] = []
         self._held: dict[Completion, int] = {}  # the last nodes of ended completions, which a next turn may continue
         self._last_prompt: tuple[tuple[int, ...], NDArray[np.int64]] | None = None  # held until the next is admitted
@@ -140,7 +141,7 @@ class Scheduler:
         self._clear()
         self._runner.use_less_memory()
         gc.collect()
-        self._policy.backend.release_memory()
+        self._policy.backend.runtime.release_memory()
         log.warning(f"The device ran out of memory. Sampling goes on with a batch size of {self._batch_size:,}.")
 
     def _advance(self) -> None:

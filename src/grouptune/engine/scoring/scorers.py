@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Episode
 from grouptune.models.patches.install import Patch, Stage, replacing
 from grouptune.models.patches.layers import source_modules
@@ -168,7 +168,7 @@ class TreeScorer(Scorer):
     def features(self, episodes: Sequence[Episode]) -> Features:
         tree, device = pack_tree(episodes, self.policy.positions), self.policy.device
         runs, tokens = list(tree.runs.values()), tree.tokens
-        if filler := [0] * (self.policy.backend.padded_size(len(tokens)) - len(tokens)):
+        if filler := [0] * (self.policy.backend.runtime.padded_size(len(tokens)) - len(tokens)):
             positions = self.policy.positions(filler, (), len(filler))
             runs, tokens = [*runs, Run(len(tokens) + np.arange(len(filler)), 0, positions)], tokens + filler
         # A pass without gradients is the reference's, an evaluation's or a check, and the cache is for none of them.
@@ -232,6 +232,6 @@ def _predicting_features(
     backend: Backend, features: Tensor, predictors: NDArray[np.int64], are_samplers: bool = False
 ) -> Features:
     distinct, rows = np.unique(predictors, return_inverse=True)
-    distinct = np.resize(distinct, backend.padded_size(len(distinct)))
+    distinct = np.resize(distinct, backend.runtime.padded_size(len(distinct)))
     selected = features.index_select(0, torch.from_numpy(distinct).to(features.device))
     return Features(selected, torch.from_numpy(rows).to(features.device), len(features), are_samplers)

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
+from grouptune.backends.backend import Backend, reference_backend
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend, choose_device
-from grouptune.backends.protocol import Backend, FastPath
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.protocol import FastPath
 from grouptune.core.errors import InputError, first_line
 from grouptune.engine.executor import FILLER, Executor
 from grouptune.engine.parallel.shards import ShardedWeights
@@ -59,7 +59,7 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     keeps_activations = not is_checkpointed and not shard  # both say that memory is short
     backend = choose_backend(choose_device(plan.model.device) if shard else model.device, plan.model.dtype)
     # A model that will be sharded is still on the CPU.
-    plain = ReferenceBackend(model.device, backend.dtype) if shard else backend.with_fast_paths(())
+    plain = reference_backend(model.device, backend.dtype) if shard else backend.with_fast_paths(())
     state = StatePlan.of(plan, backend.dtype, workers.count if shard else 1)
     vision = vision_for(plan, model, plain, spare_memory(model, plain, state) // 3 if keeps_activations else 0)
     blocks = transformer_blocks(model) if is_checkpointed else ()

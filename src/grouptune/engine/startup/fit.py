@@ -7,7 +7,7 @@ from itertools import combinations
 
 import torch
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.errors import InputError
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.startup.footprint import FP32, ModelPlan, StatePlan, WeightCounts, count_weights, state_bytes
@@ -36,7 +36,7 @@ def require_fit(
     """
     if (weights := count_weights(model)) is None:
         return
-    needed, limit = _least_bytes(weights, state), backend.memory_limit()
+    needed, limit = _least_bytes(weights, state), backend.runtime.memory_limit()
     if needed <= limit:
         return
     parts = f"weights, gradients{', KL reference' * state.has_reference} and optimizer"

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from grouptune.backends.protocol import Backend, FastPath
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import FastPath
 from grouptune.core.episodes import Episode
 from grouptune.engine.scoring.scorers import Scorer
 from grouptune.engine.startup.footprint import StatePlan, WeightCounts, state_bytes, training_bytes
@@ -30,13 +31,13 @@ class _AllKindsMeasured(Exception):
 
 def fits_unsharded(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
     """Return whether one worker can hold the whole training state, with room for activations."""
-    return state_bytes(WeightCounts.of(model), replace(plan, shards=1)) <= STATE_SHARE * backend.total_memory()
+    return state_bytes(WeightCounts.of(model), replace(plan, shards=1)) <= STATE_SHARE * backend.runtime.total_memory()
 
 
 def spare_memory(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> int:
     """Return the bytes that will be free once the gradients, the optimizer's state and the reference exist."""
     gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
-    return backend.free_memory() - training_bytes(WeightCounts.of(model), plan)
+    return backend.runtime.free_memory() - training_bytes(WeightCounts.of(model), plan)
 
 
 def can_merge(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
@@ -51,12 +52,12 @@ def choose_token_budget(
 
     `token_bytes` comes from `activation_bytes`. `is_cached` says that the update may reuse the sampler's activations.
     """
-    cached = backend.cached_micro_batches * is_cached
+    cached = backend.runtime.cached_micro_batches * is_cached
     cached_values = cached * sum(layer.out_features for layer in plain_linear_layers(model.get_decoder()))
     spare = spare_memory(model, backend, plan) - _merged_bytes(model, backend)
     fitting = spare // (2 * token_bytes + cached_values * backend.dtype.itemsize)
     # A micro-batch that reads the sampler's activations keeps half as many, and a larger one splits fewer groups.
-    ample = backend.ample_token_budget * (2 if cached else 1)
+    ample = backend.runtime.ample_token_budget * (2 if cached else 1)
     # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
     return max(MIN_TOKEN_BUDGET, min(fitting, max(ample, 2 * longest_episode)))
 

@@ -42,7 +42,7 @@ LOW_PRECISION_TOLERANCE = 0.05
 
 @exact_fp32()
 def probe(policy: Policy) -> tuple[Policy, bool]:
-    """The policy with a head that gives the model's own logits, and whether it can share tokens.
+    """Compare the model with itself, and return the policy with a head that is right, and whether it can share tokens.
 
     Call this before lowering the model's precision, which would hide small faults.
     """
@@ -75,7 +75,7 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
 
 
 def _right_head(policy: Policy, episodes: list[Episode], expected: Tensor) -> Head:
-    """The cheapest that gives the `expected` logits: the config's, a traced one, or the model's whole logits."""
+    """Return the cheapest head that gives the `expected` logits: the config's, a traced one, or the model's own."""
 
     def is_right(head: Head) -> bool:
         return not _disagreement(PaddedScorer(replace(policy, head=head)), episodes, expected)
@@ -92,7 +92,7 @@ def _right_head(policy: Policy, episodes: list[Episode], expected: Tensor) -> He
 
 
 def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
-    """The model's own eager attention, widened. Qwen2's scores overflow in fp16 and lose their digits in bf16."""
+    """Return patches that run the model's eager attention in fp32, since Qwen2's scores overflow in 16 bits."""
 
     def widened(own: Callable[..., Any], layer: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
         wide = (each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in tensors)
@@ -104,7 +104,7 @@ def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
 
 
 def _obstacle_in(model: PreTrainedModel) -> str | None:
-    """A reason not to share that the config gives. It might show only on texts longer than the probe's."""
+    """Return a reason in the model's config or adapter why it cannot share tokens, or None if there is none."""
     if has_virtual_tokens(model):
         return "its adapter adds virtual tokens"
     if others := unserved_layer_types(model):
@@ -123,7 +123,7 @@ def _obstacle_on_tree(policy: Policy, episodes: list[Episode], expected: Tensor)
 
 
 def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> str | None:
-    """How the scorer fails to give the `expected` logits, if it does."""
+    """Describe how the scorer fails to give the `expected` logits, or return None if it gives them."""
     policy = scorer.policy
     try:
         features = scorer.features(episodes)
@@ -161,7 +161,7 @@ def _drop_stray_window(model: PreTrainedModel) -> None:
 
 @contextmanager
 def _short_window(config: PreTrainedConfig) -> Iterator[None]:
-    """A real window is longer than the probe, which could then not tell whether it is honoured."""
+    """Shorten the model's sliding window in this block, so that the probe's short texts show whether it is honoured."""
     window = getattr(config, "sliding_window", None)
     if not window or window >= (getattr(config, "max_position_embeddings", None) or math.inf):  # no text outgrows it
         yield

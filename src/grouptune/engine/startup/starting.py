@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from grouptune.backends.backend import Backend
 from grouptune.backends.choice import choose_backend, choose_device
-from grouptune.backends.protocol import Backend
 from grouptune.core.errors import InputError
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.plan import EnginePlan

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from grouptune.backends.protocol import AttentionOptions, Backend, FastPath
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import AttentionOptions, FastPath
+from grouptune.backends.reference.runtime import is_out_of_memory
 from grouptune.backends.trials import best_seconds
 from grouptune.core.episodes import Episode
 from grouptune.engine.parallel.workers import Workers
@@ -25,12 +27,12 @@ def timed_backend(
 ) -> Backend:
     """Return the backend without those of its `timed_paths` that are slower than PyTorch on any worker."""
     trials = {FastPath.ATTENTION: _attention} | ({FastPath.CAPTURE: _decoding} if samples else {})
-    for path in [path for path in backend.timed_paths if path in backend.fast_paths and path in trials]:
+    for path in [path for path in backend.kernels.timed_paths if path in backend.fast_paths and path in trials]:
         plain = backend.with_fast_paths(set(backend.fast_paths) - {path})
         try:
             ours, theirs = (best_seconds(each, trials[path](*parts_on(each))) for each in (backend, plain))
         except Exception as error:
-            if not backend.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             ours = theirs = 1.0
         if (ratio := max(workers.gather(ours / theirs))) > MARGIN:
@@ -51,7 +53,7 @@ def _attention(scorer: Scorer, _: Sampler) -> Callable[[], object]:
         torch.ones(len(tree.tokens), count, size, dtype=backend.dtype, device=backend.device, requires_grad=True)
         for count in (heads, key_heads, key_heads)
     ]
-    plan = backend.plan_attention(list(tree.runs.values()), from_cache=False)
+    plan = backend.kernels.plan_attention(list(tree.runs.values()), from_cache=False)
     options = AttentionOptions(size**-0.5, softcap=getattr(config, "attn_logit_softcapping", None))
     query, key, value = tensors
     return torch.enable_grad()(lambda: torch.autograd.grad(plan.attend(query, key, value, options).sum(), tensors))

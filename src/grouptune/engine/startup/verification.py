@@ -11,8 +11,10 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from grouptune.backends.backend import Backend
 from grouptune.backends.precision import exact_fp32
-from grouptune.backends.protocol import Backend, FastPath
+from grouptune.backends.protocol import FastPath
+from grouptune.backends.reference.runtime import is_out_of_memory
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, first_line
 from grouptune.engine.parallel.workers import Workers
@@ -118,13 +120,13 @@ def safe_batching(policy: Policy) -> Batching:
     return Batching.SINGLE
 
 
-def ordinary_tokens(policy: Policy, count: int) -> list[int]:
+def ordinary_tokens(policy: Policy, count: int, seed: int = 0) -> list[int]:
     """Return up to `count` random ids that are no special tokens, leaving half of the model's context free."""
     config = policy.model.config.get_text_config()
     size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
     context = getattr(config, "max_position_embeddings", None) or 0
     count = min(count, context // 2) if context > 0 else count
-    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+    return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def short_answers(sampler: Sampler, prompts: Sequence[list[int]], tokens: int = SAMPLED_TOKENS) -> list[Episode]:
@@ -139,7 +141,7 @@ def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # model code raises many kinds
-        if policy.backend.is_out_of_memory(failure):
+        if is_out_of_memory(failure):
             raise
         raise InputError(
             f"this {policy.model.config.model_type} model fails {trial}: {first_line(failure)}"
@@ -183,14 +185,14 @@ def _tracked_pass(scorer: Scorer, tracker: Tracker) -> Tracker:
             _track_tower(policy, tracker)
     finally:
         policy.model.zero_grad()
-    weights, _, entropies = policy.backend.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
+    weights, _, entropies = policy.backend.kernels.weigh_tokens(3 * _noise(policy, 4, 1001).float(), 0.7)
     tracker.visit(Site("the sampler's probabilities"), weights / weights.sum(-1, keepdim=True))
     tracker.visit(Site("the entropies"), entropies)
     return tracker
 
 
 def _track_language_model(scorer: Scorer, tracker: Tracker) -> None:
-    policy, page = scorer.policy, scorer.policy.backend.page_size
+    policy, page = scorer.policy, scorer.policy.backend.runtime.page_size
     tokens = ordinary_tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
     forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
     tower = set(tower_parameters(policy.model))
@@ -218,7 +220,7 @@ def _track_tower(policy: Policy, tracker: Tracker) -> None:
     heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 1)
     inputs = _noise(policy, 3, 2, TOWER_PATCHES, heads, first.in_features // heads).requires_grad_()
     with torch.enable_grad(), patched(policy.kernels):
-        attended = policy.backend.attend_tiles(inputs[0], inputs[1], inputs[2], inputs.shape[-1] ** -0.5)
+        attended = policy.backend.kernels.attend_tiles(inputs[0], inputs[1], inputs[2], inputs.shape[-1] ** -0.5)
         outputs = mlp(attended.flatten(2))
     [gradients] = torch.autograd.grad(outputs, inputs, _noise(policy, *outputs.shape))
     for number, part in enumerate(gradients):
@@ -229,7 +231,9 @@ def _track_tower(policy: Policy, tracker: Tracker) -> None:
 def _sampler_fault(sampler: Sampler, oracle: Scorer) -> str | None:
     """Describe how the sampler's log-probs differ from those that the oracle gives its answers, if they do."""
     policy = oracle.policy
-    tokens = ordinary_tokens(policy, policy.backend.page_size - SAMPLED_TOKENS // 2)  # answers cross a page's border
+    tokens = ordinary_tokens(
+        policy, policy.backend.runtime.page_size - SAMPLED_TOKENS // 2
+    )  # answers cross a page's border
     episodes = short_answers(sampler, [tokens, tokens, tokens[:3]])
     scored = oracle.score(episodes).logprobs
 

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
-from grouptune.backends.protocol import AttentionOptions, AttentionPlan, Backend, DecodePlan
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import AttentionOptions, AttentionPlan, DecodePlan
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan, NodeCache
 from grouptune.models.patches.install import Patch, Stage, attention_implementation, replacing
 from grouptune.tree.prefix_tree import Run
@@ -53,10 +54,11 @@ class AttentionMixer:
         self._config, self._backend = config, backend
 
     def plan(self, runs: Sequence[Run], from_cache: bool) -> MixerPlan:
-        return _Pass(self._backend.plan_attention(runs, from_cache), self._config, self._windows())
+        return _Pass(self._backend.kernels.plan_attention(runs, from_cache), self._config, self._windows())
 
     def plan_decoding(self, rows: int, longest_path: int) -> MixerDecodePlan:
-        return _DecodePass(self._backend.plan_decoding(rows, longest_path), self._config, self._windows())
+        assert self._backend.capture is not None
+        return _DecodePass(self._backend.capture.plan_decoding(rows, longest_path), self._config, self._windows())
 
     def _windows(self) -> list[int | None]:
         """Return each layer's sliding window from the config, because some models apply it only through the mask."""

@@ -39,7 +39,7 @@ class ConvolutionMixer(RecurrentMixer):
         tokens, kept = inputs[0].T, weight.shape[1] - 1
         if kept not in plan.memo:
             arrays = _layout(plan.segments, kept, has_cache=cache is not None)
-            plan.memo[kept] = [self.backend.upload(np.array(array, dtype=np.int64)) for array in arrays]
+            plan.memo[kept] = [self.backend.runtime.upload(np.array(array, dtype=np.int64)) for array in arrays]
         sequence, places, sources, last_places, targets = plan.memo[kept]
         states = cache.states((kept, len(weight)), tokens.dtype) if cache else None
         history = (
@@ -62,7 +62,7 @@ class ConvolutionMixer(RecurrentMixer):
         **_: Any,
     ) -> Tensor:
         states = cache.states((weight.shape[1] - 1, len(weight)), inputs.dtype)
-        output = self.backend.convolve_step(inputs[0].T, weight, bias, states, plan.slots)
+        output = self.backend.kernels.convolve_step(inputs[0].T, weight, bias, states, plan.slots)
         return (ACT2FN[activation](output) if activation else output).T[None]
 
 

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grouptune.backends.protocol import Backend, FastPath
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import FastPath
 from grouptune.models.mixers.protocol import MixerDecodePlan, MixerPlan, NodeCache
 from grouptune.models.patches.install import Patch, Stage
 from grouptune.tree.prefix_tree import EMPTY_SLOT, SPARE_SLOT, Run
@@ -69,7 +70,9 @@ class StepPlan:
 
     def update(self, runs: Sequence[Run]) -> None:
         targets = [run.slots.get(run.path[run.start], SPARE_SLOT) if run.new_count else SPARE_SLOT for run in runs]
-        self.slots.copy_(self._mixer.backend.upload(np.array([[run.source or EMPTY_SLOT for run in runs], targets])))
+        self.slots.copy_(
+            self._mixer.backend.runtime.upload(np.array([[run.source or EMPTY_SLOT for run in runs], targets]))
+        )
 
     def pause(self, is_idle: Tensor) -> None:
         self.slots[1].masked_fill_(is_idle, SPARE_SLOT)
@@ -127,7 +130,7 @@ class _Batches:
 
     def __init__(self, segments: Sequence[Segment], backend: Backend) -> None:
         def on_device(values: Any) -> Tensor:
-            return backend.upload(np.array(values, dtype=np.int64))
+            return backend.runtime.upload(np.array(values, dtype=np.int64))
 
         batches = batch_segments(segments)
         depths = [segments[batch[0]].depth for batch in batches]
@@ -150,7 +153,7 @@ class _Batches:
             self.saves.append(on_device(np.reshape(kept, (-1, 2)).T.copy()))
         self.counts = [len(batch) for batch in batches]
         self.sizes = [len(batch) * len(segments[batch[0]].tokens) for batch in batches]
-        self.tokens, self.is_real = on_device(np.maximum(tokens, 0)), backend.upload(np.array(tokens) >= 0)
+        self.tokens, self.is_real = on_device(np.maximum(tokens, 0)), backend.runtime.upload(np.array(tokens) >= 0)
         self.places = on_device(np.argsort(tokens)[tokens.count(-1) :])  # of each token among the padded ones
 
 

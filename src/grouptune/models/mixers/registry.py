@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedModel
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.models.mixers.attention import AttentionMixer
 from grouptune.models.mixers.convolution import ConvolutionMixer
 from grouptune.models.mixers.delta_rule import DeltaRuleMixer

@@ -61,7 +61,9 @@ class StateSpaceMixer(RecurrentMixer):
         **options: Any,
     ) -> Tensor:
         steps, states = _time_steps(dt[0], **options), _states(cache, x, B)
-        output = self.backend.recur_step(C[0], B[0], x[0], steps * A, steps, states, plan.slots, is_delta_rule=False)
+        output = self.backend.kernels.recur_step(
+            C[0], B[0], x[0], steps * A, steps, states, plan.slots, is_delta_rule=False
+        )
         return (output if D is None else torch.addcmul(output, x[0], D[:, None]))[None]
 
 

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from grouptune.backends.backend import Backend
 from grouptune.backends.budget import Budget
-from grouptune.backends.protocol import Backend
 from grouptune.backends.recomputation import recomputable
 from grouptune.models.patches.install import Patch, Stage, replacing, wrapping
 from grouptune.models.patches.layers import plain_linear_layers
@@ -34,7 +34,7 @@ class ActivationCache:
 
     def __init__(self, trunk: nn.Module, backend: Backend, budget: Budget | None) -> None:
         self._backend, self._budget = backend, budget
-        self._layers = plain_linear_layers(trunk) if budget and backend.cached_micro_batches else []
+        self._layers = plain_linear_layers(trunk) if budget and backend.runtime.cached_micro_batches else []
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity + 1, width] each. The last row takes what does not fit
         self._capacity = self._used = 0
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
@@ -48,7 +48,7 @@ class ActivationCache:
     def one_step(self, weights_version: int) -> Iterator[None]:
         """Keep activations inside this block, which spans sampling and the update on the same weights."""
         if self._budget and not self._outputs:
-            self._capacity = self._backend.cached_micro_batches * self._budget.size
+            self._capacity = self._backend.runtime.cached_micro_batches * self._budget.size
         self.is_recording, self._owes_check = self.is_used, weights_version % SAMPLER_CHECK_EVERY == 0
         try:
             yield
@@ -78,8 +78,8 @@ class ActivationCache:
             if is_by_token:
                 if layer not in self._outputs:
                     shape = self._capacity + 1, output.shape[-1]
-                    self._outputs[layer] = self._backend.allocate_cache(shape, output.dtype)
-                self._backend.scatter_rows(self._outputs[layer], rows, output[0])
+                    self._outputs[layer] = self._backend.runtime.allocate_cache(shape, output.dtype)
+                self._backend.kernels.scatter_rows(self._outputs[layer], rows, output[0])
             return output
 
         if not self.is_recording:
@@ -113,10 +113,13 @@ class ActivationCache:
         return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
 
     def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        linear, outputs = partial(self._backend.linear, weight=layer.weight, bias=layer.bias), self._outputs[layer]
+        linear, outputs = (
+            partial(self._backend.kernels.linear, weight=layer.weight, bias=layer.bias),
+            self._outputs[layer],
+        )
 
         def gather() -> Tensor:
-            return self._backend.gather_rows(outputs, rows)[None]
+            return self._backend.kernels.gather_rows(outputs, rows)[None]
 
         if not len(missing):
             return recomputable(linear(inputs, known=gather), gather)

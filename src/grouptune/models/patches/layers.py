@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grouptune.backends.backend import Backend, reference_backend
 from grouptune.backends.gradients import embedding
-from grouptune.backends.protocol import Backend, FastPath
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.protocol import FastPath
 from grouptune.models.patches.install import Patch, Stage, wrapping
 
 ROTATION = "apply_rotary_pos_emb"
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
 ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")
-ORACLE = ReferenceBackend(torch.device("cpu"), torch.float32)
+ORACLE = reference_backend(torch.device("cpu"), torch.float32)
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -63,7 +63,9 @@ def _embedding(layer: Any, _: Backend) -> Forward | None:
 
 
 def _linear(layer: Any, backend: Backend) -> Forward | None:
-    return (lambda inputs: backend.linear(inputs, layer.weight, layer.bias)) if type(layer) is nn.Linear else None
+    return (
+        (lambda inputs: backend.kernels.linear(inputs, layer.weight, layer.bias)) if type(layer) is nn.Linear else None
+    )
 
 
 def _rms_norm(layer: Any, backend: Backend) -> Forward | None:
@@ -75,7 +77,7 @@ def _rms_norm(layer: Any, backend: Backend) -> Forward | None:
     inputs = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])[None]  # one row shows a mean, and one the epsilon
     twin = _twin(layer, _parameters=layer._parameters | {"weight": weight})
     for offset in (0.0, 1.0):
-        if _computes(twin, [inputs], ORACLE.rms_norm(inputs, weight, epsilon, offset)):
+        if _computes(twin, [inputs], ORACLE.kernels.rms_norm(inputs, weight, epsilon, offset)):
             return partial(_normed, layer, backend, epsilon, offset)
     return None
 
@@ -83,7 +85,7 @@ def _rms_norm(layer: Any, backend: Backend) -> Forward | None:
 def _normed(layer: Any, backend: Backend, epsilon: float, offset: float, inputs: Tensor) -> Tensor:
     if inputs.dtype != layer.weight.dtype:  # models differ in the dtype that they then return
         return type(layer).forward(layer, inputs)
-    return backend.rms_norm(inputs, layer.weight, epsilon, offset)
+    return backend.kernels.rms_norm(inputs, layer.weight, epsilon, offset)
 
 
 def _gated_mlp(layer: Any, backend: Backend) -> Forward | None:
@@ -92,16 +94,16 @@ def _gated_mlp(layer: Any, backend: Backend) -> Forward | None:
     inputs = _trial_values(1, 4, 16) * torch.tensor([1, 4, 30, 1000])[:, None]  # large values show a clamp
     gate, up, down = (lambda x: x * 1.5), (lambda x: x.flip(-1)), (lambda x: x.roll(1, -1) + 1)
     twin = _twin(layer, _modules=layer._modules | dict(zip(GATED_PARTS, (gate, up, down), strict=True)))
-    if not _computes(twin, [inputs], down(ORACLE.swiglu(gate(inputs), up(inputs)))):
+    if not _computes(twin, [inputs], down(ORACLE.kernels.swiglu(gate(inputs), up(inputs)))):
         return None
-    return lambda inputs: layer.down_proj(backend.swiglu(layer.gate_proj(inputs), layer.up_proj(inputs)))
+    return lambda inputs: layer.down_proj(backend.kernels.swiglu(layer.gate_proj(inputs), layer.up_proj(inputs)))
 
 
 def _gelu(layer: Any, backend: Backend) -> Forward | None:
     if type(layer).__module__ not in ACTIVATION_MODULES or list(layer.parameters()):
         return None
     inputs = torch.cat([torch.linspace(-4, 4, 33), torch.tensor([-1000, 1000])])
-    return backend.gelu if _computes(_twin(layer), [inputs.clone()], ORACLE.gelu(inputs)) else None
+    return backend.kernels.gelu if _computes(_twin(layer), [inputs.clone()], ORACLE.kernels.gelu(inputs)) else None
 
 
 FINDERS: list[tuple[FastPath, Callable[[Any, Backend], Forward | None]]] = [
@@ -116,7 +118,7 @@ def _rotation_patches(model: nn.Module, backend: Backend) -> Iterator[Patch]:
     """Yield patches that make the backend apply the rotary embedding, where the model's is the usual one."""
     query, key, cos, sin = _trial_values(4, 1, 2, 3, 8)
     cos, sin = cos[:, 0], sin[:, 0]
-    expected = torch.stack([ORACLE.rotate(values, cos, sin) for values in (query, key)])
+    expected = torch.stack([ORACLE.kernels.rotate(values, cos, sin) for values in (query, key)])
     for source in source_modules(model, ROTATION):
         own = getattr(source, ROTATION)
         if _computes(lambda *args, own=own: torch.stack(own(*args)), [query, key, cos, sin], expected):
@@ -128,7 +130,7 @@ def _rotated(backend: Backend, own: Callable[..., Any], *args: Any, **kwargs: An
         query, key, cos, sin = args  # [batch, heads, tokens, size], and the angles [batch, tokens, size]
         has_whole_angles = cos.ndim == 3 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
         if has_whole_angles and query.dtype == key.dtype == cos.dtype:
-            return backend.rotate(query, cos, sin), backend.rotate(key, cos, sin)
+            return backend.kernels.rotate(query, cos, sin), backend.kernels.rotate(key, cos, sin)
     return own(*args, **kwargs)
 
 

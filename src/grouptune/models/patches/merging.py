@@ -15,7 +15,8 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from grouptune.backends.protocol import Backend, FastPath
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import FastPath
 from grouptune.models.patches.install import Patch, Stage, replacing
 from grouptune.models.patches.layers import plain_linear_layers
 

@@ -7,7 +7,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from grouptune.backends.protocol import Backend, FastPath
+from grouptune.backends.backend import Backend
+from grouptune.backends.protocol import FastPath
 from grouptune.models.patches.install import Patch, Stage, attention_implementation, replacing
 
 TOWER_ATTENTION = "grouptune_tower"
@@ -35,7 +36,7 @@ def tower_attention(
     if backend is None or not is_plain or options.get("is_causal", getattr(module, "is_causal", True)):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return backend.attend_tiles(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+    return backend.kernels.attend_tiles(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
 
 
 AttentionInterface.register(TOWER_ATTENTION, tower_attention)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel, ProcessorMixin
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Image
 from grouptune.models.patches.install import patched
 from grouptune.models.patches.layers import kernel_patches

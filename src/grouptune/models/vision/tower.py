@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from grouptune.backends.protocol import Backend
+from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Image
 from grouptune.models.patches.install import Stage, patched, wrapping
 from grouptune.models.patches.layers import kernel_patches

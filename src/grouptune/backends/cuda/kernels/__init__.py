@@ -1,1 +1,1 @@
-"""The Triton kernels. The modules beside this folder choose their tiles and launch them."""
+"""Holds the Triton kernels. The modules beside this folder choose their tiles and launch them."""

@@ -1,4 +1,4 @@
-"""FlashAttention (Dao, 2023, arXiv:2307.08691) on a prefix tree.
+"""Implements FlashAttention (Dao, 2023, arXiv:2307.08691) on a prefix tree.
 
 The query heads that share a key head are folded into the rows: row r is head r % RATIO of query r // RATIO. So a key is
 read once for all of them, at any ratio. `tables.py` lays out `tiles`, `blocks`, `keys` and `spans`. Scores are kept in
@@ -38,7 +38,7 @@ def attend(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of rows, one key head, and one of equal splits of the tile's blocks."""
+    """Compute attention for one tile of query rows and one key head, over one split of the tile's keys."""
     tile, head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row, end_row = tl.load(tile), tl.load(tile + 1)
     if first_row < end_row:
@@ -90,7 +90,7 @@ def merge_splits(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The mean of the splits' outputs, each weighted by its share of the softmax."""
+    """Combine the outputs of attention's splits, each weighted by its share of the softmax."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     is_row = rows < split_rows
     highest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -130,7 +130,7 @@ def query_gradient(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One tile of rows and one key head."""
+    """Compute the queries' gradient for one tile of rows and one key head."""
     tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
     rows = tl.load(tile) + tl.arange(0, ROWS)
     is_row, queries, places = rows < tl.load(tile + 1), rows // RATIO, _places(rows, head, KEY_HEADS, RATIO)
@@ -176,7 +176,7 @@ def key_gradients(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One block of keys and one key head. Each node is listed once, so no two programs write the same gradient."""
+    """Compute the keys' and values' gradients for one block of keys and one key head, which no other program writes."""
     block, head = tl.program_id(0), tl.program_id(1)
     entries = keys + block * (4 * BLOCK) + tl.arange(0, BLOCK)
     nodes, is_key = tl.load(entries).to(tl.int64) * KEY_HEADS + head, tl.load(entries + 3 * BLOCK) > 0
@@ -212,7 +212,7 @@ def _sees(
 
 @triton.jit
 def _scores(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and the cap's derivative."""
+    """Scale and cap the products of queries and keys, and return those scores and the cap's derivative."""
     if softcap is None:
         scores, slope = products * (scale * LOG2_E), 1.0
     else:
@@ -228,7 +228,7 @@ def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _places(rows: tl.tensor, head: tl.tensor, KEY_HEADS: tl.constexpr, RATIO: tl.constexpr) -> tl.tensor:
-    """Where folded rows lie in [queries x heads]."""
+    """Return the index in [queries x heads] of each row of a tile, whose rows mix queries and their heads."""
     return ((rows // RATIO).to(tl.int64) * KEY_HEADS + head) * RATIO + rows % RATIO
 
 

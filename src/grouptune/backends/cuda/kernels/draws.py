@@ -1,4 +1,4 @@
-"""The race of `reference/draws.py`, in two kernels that read the logits once."""
+"""Draws tokens as `reference/draws.py` does, in two kernels that read the logits once."""
 
 import triton
 import triton.language as tl
@@ -73,7 +73,7 @@ def _scores(logits: tl.tensor, tokens: tl.tensor, temperature: tl.tensor, VOCABU
 def _bucket_weights(
     sums: tl.tensor, buckets: tl.tensor, BUCKETS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A row's highest score, and relative to that each bucket's sums of weight and of weight x score."""
+    """Return a row's highest score and, relative to it, each bucket's sum of weights and of weight x score."""
     inside = buckets < BUCKETS
     own_highest = tl.load(sums + buckets, inside, LOWEST)
     highest = tl.max(own_highest)

@@ -1,4 +1,4 @@
-"""What lies between a decode step's matrix products. All compute in fp32, and none has a backward pass."""
+"""Holds the kernels between a decode step's matrix products. All compute in fp32, and none has a backward pass."""
 
 import triton
 import triton.language as tl
@@ -52,7 +52,7 @@ def rotate(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """One token, and ROWS heads of its query and of its key."""
+    """Apply the rotary embedding to ROWS heads of one token's query and key, after their norm if they have one."""
     _rotate(query, query_stride, query_weight, query_output, cos, sin, epsilon, offset, HEADS, HALF, WIDTH, ROWS)
     if key is not None:
         _rotate(key, key_stride, key_weight, key_output, cos, sin, epsilon, offset, KEY_HEADS, HALF, WIDTH, ROWS)
@@ -105,7 +105,7 @@ def gate(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """activation(gates) x values"""
+    """Multiply WIDTH values of one row by the SiLU or the GELU of their gates."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside = columns < SIZE
     x = tl.load(gates + row * gate_stride + columns, inside, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""One token of the recurrent layers. A state is read from its slot and written to one, with no copy in between."""
+"""Holds the kernels that advance a recurrent layer by one token, reading each state from a slot and writing to one."""
 
 import triton
 import triton.language as tl
@@ -59,7 +59,7 @@ def recur_step(
     KEY_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """WIDTH columns of one head's state."""
+    """Advance WIDTH columns of one head's state by one token, and write their part of the output."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lines, columns = tl.arange(0, KEY_WIDTH), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     is_line, is_column, shared = lines < KEY_SIZE, columns < SIZE, head // (HEADS // KEY_HEADS) * KEY_SIZE + lines

@@ -1,20 +1,24 @@
-"""An NVIDIA GPU with PyTorch's own kernels, which is all there is where Triton is not installed."""
+"""Manages a GPU's memory and the copies to and from it. This module does not need Triton."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grouptune.backends.reference.backend import ReferenceBackend
+from grouptune.backends.cuda.movable import movable, move
+from grouptune.backends.reference.runtime import Runtime
 
 
-class PlainCudaBackend(ReferenceBackend):
+class CudaRuntime(Runtime):
+    """Manages one GPU. Its copies do not block the host, and its caches can be resized under a captured step."""
+
     ample_token_budget = 16384
+    page_size = 32
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         # On Hopper SDPA prefers cuDNN, which builds a plan for every new length. The switch is for the whole process,
         # because a checkpointed block must choose the same kernel again in its backward pass.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -27,15 +31,21 @@ class PlainCudaBackend(ReferenceBackend):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def free_memory(self) -> int:
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + cached
+        return self.memory_limit() - torch.cuda.memory_allocated(self.device)
 
     def memory_limit(self) -> int:
         # What this process holds, such as a notebook's last model, may yet be freed.
-        return self.free_memory() + torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved(self.device)
+
+    def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return movable(super().allocate_cache(shape, dtype))
+
+    def resize_cache(self, cache: Tensor, rows: int) -> Tensor:
+        move(cache, super().resize_cache(cache, rows))
+        return cache
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # A copy from ordinary memory would wait for all that is queued on the device.
@@ -43,8 +53,6 @@ class PlainCudaBackend(ReferenceBackend):
         return staged.copy_(torch.from_numpy(array)).to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
-        if not tensor.is_cuda:
-            return super().download(tensor)
         staged, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()  # torch stages it in pinned memory
         arrived.record()
 
