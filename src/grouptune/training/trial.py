@@ -12,6 +12,7 @@ from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.engine import TokenEngine
 from grouptune.methods.protocol import Batch, Method
 from grouptune.training.job import Job
+from grouptune.training.peak_memory import peak_memory
 from grouptune.training.progress import Progress
 from grouptune.training.step import take_step
 
@@ -35,14 +36,14 @@ class Trial:
 
 
 class _Stepper:
-    """Takes small trial steps, and keeps the highest memory use that it has seen."""
+    """Takes trial steps on fewer rows than a real step has."""
 
     def __init__(self, job: Job, engine: TokenEngine) -> None:
         self._job, self._engine, self._progress, sampling = job, engine, Progress(), job.recipe.sampling
         engine.start_training(job.steps)
         # One full batch of the sampler: the time of a larger step is in proportion.
         self._rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
-        self.memory = 0
+        self.scale = max(1, len(job.order.rows(1)) / self._rows)
 
     def step(self, method: Method[Any], state: TrainerState) -> tuple[Batch, Metrics, float]:
         """Take all the updates on one small batch, and return it, its metrics and the time of a full-sized update."""
@@ -50,15 +51,12 @@ class _Stepper:
         steps_taken = taken * method.updates if job.order.steps_per_epoch > taken + 1 else 0  # the last may be short
         draws = (draw[: self._rows] for draw in job.draws(steps_taken))
         updates = [
-            take_step(job.recipe, method, self._engine, state, self._progress, draws, self._note_memory, 0.0)
+            take_step(job.recipe, method, self._engine, state, self._progress, draws, lambda _: None, 0.0)
             for _ in range(method.updates)
         ]
         rows = [metrics for _, metrics in updates]
-        fixed, scale = sum(row["time/optimizer"] for row in rows), max(1, len(job.order.rows(1)) / self._rows)
+        fixed, scale = sum(row["time/optimizer"] for row in rows), self.scale
         return updates[0][0], merge_rows(rows), (fixed + (time.perf_counter() - start - fixed) * scale) / len(rows)
-
-    def _note_memory(self, _: Batch) -> None:
-        self.memory = max(self.memory, self._engine.backend.peak_memory())
 
 
 def run_trial(job: Job, engine: TokenEngine) -> Trial:
@@ -89,6 +87,6 @@ def run_trial(job: Job, engine: TokenEngine) -> Trial:
         later_seconds,
         evaluations,
         evaluation_seconds,
-        stepper.memory,
+        peak_memory(engine, batches, stepper.scale, job.steps),
         engine.backend.name,
     )

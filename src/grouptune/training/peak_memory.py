@@ -1,0 +1,63 @@
+"""Finds a run's peak memory after a few small trial steps, by rehearsing the run's largest micro-batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, pstdev
+from typing import ClassVar
+
+import torch
+
+from grouptune.core.episodes import Episode
+from grouptune.engine.engine import TokenEngine
+from grouptune.engine.scoring.batch import LossBatch, MicroBatch, Record
+from grouptune.engine.startup.verification import ordinary_tokens
+
+SEEN_SHARE = 0.9  # of the largest micro-batch. If the trial had that many tokens, its own peak will do
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rehearsal(LossBatch):
+    asks_for_reference: ClassVar[bool] = False
+
+    def loss(self, part: MicroBatch) -> Record:
+        return {"loss": 0 * part.scores.logprobs}
+
+
+def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, steps: int) -> int:
+    """Return the most bytes that a run will take, whose steps have `scale` times the episodes of a `trial` batch.
+
+    The engine has trained on those batches. If they were too small, it also gets a made-up one of the right size.
+    """
+    scorer, budget = engine.executor.scorer, engine.executor.budget.size
+    lengths = [len(episode.context) for batch in trial for episode in batch.episodes if episode.loss_positions]
+
+    def computed(episodes: Sequence[Episode]) -> int:
+        scored = [episode for episode in episodes if episode.loss_positions]
+        return len(scorer.multiplicities(scored)) if scored else 0
+
+    unshared = sum(computed(batch.episodes) for batch in trial) / sum(lengths)
+    tokens = round(unshared * _largest_sum(lengths, scale * len(lengths) / len(trial), steps))
+    longest = engine.plan.longest_episode if not engine.plan.samples else max(lengths)
+    seen = max(computed([batch.episodes[index] for index in batch.trained()]) for batch in trial)
+    if max(min(seen, budget), *lengths) < SEEN_SHARE * max(min(tokens, budget), longest):
+        # With two micro-batches, the second meets the first one's gradients.
+        size, rest = math.ceil(fmean(lengths)), min(tokens, 2 * budget) - longest
+        sizes = [longest, *[size] * round(rest / size)]
+        episodes = [_made_up(engine, number, count) for number, count in enumerate(sizes)]
+        with engine.one_step():
+            engine.forward_backward(_Rehearsal(episodes=episodes, weights=torch.ones(len(episodes))))
+        engine.step(learning_rate=0.0)
+    return engine.backend.runtime.peak_memory()
+
+
+def _largest_sum(lengths: Sequence[int], count: float, steps: int) -> float:
+    """Return the expected total length in the largest of `steps` batches, each of `count` episodes like these."""
+    deviations = NormalDist().inv_cdf((steps - 0.375) / (steps + 0.25))  # Blom's estimate of a maximum
+    return count * fmean(lengths) + deviations * math.sqrt(count) * pstdev(lengths)
+
+
+def _made_up(engine: TokenEngine, number: int, length: int) -> Episode:
+    """Return an episode of random tokens, which shares next to none with those of other numbers."""
+    ids = ordinary_tokens(engine.policy, length + 1, seed=number)
+    return Episode(tuple((ids * 3)[: length + 1]), tuple(range(1, length + 1)))
