@@ -1,6 +1,6 @@
 """The keys of [optimizer]."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator
 
@@ -16,7 +16,8 @@ class OptimizerSettings(Section):
     kwargs: dict[str, Any] = {}
     """More arguments for the optimizer's class, such as `{ momentum = 0.9 }`."""
     learning_rate: Rate = 1e-5
-    """The peak learning rate."""
+    """The peak learning rate. In a recipe the default [depends](recipes.md#default-learning-rates) on the method, and
+    is higher with an adapter."""
     tower_learning_rate: Rate | None = None
     """The peak rate of a trained vision tower, if it is not `learning_rate`."""
     connector_learning_rate: Rate | None = None
@@ -38,3 +39,9 @@ class OptimizerSettings(Section):
     """The term that keeps the divisor above 0, in Adam and its relatives."""
     max_grad_norm: NonNegative = 1.0
     """Gradients with a larger norm are scaled down to it. 0 turns clipping off."""
+
+    def or_rate(self, default: float) -> Self:
+        """Return these settings with another default learning rate, which counts only if the user gave none."""
+        if "learning_rate" in self.model_fields_set:
+            return self
+        return self.model_construct(set(self.model_fields_set), **dict(self) | {"learning_rate": default})

@@ -16,6 +16,7 @@ def keys_of(table: str, settings: type[Section]) -> set[str]:
 
 
 SAMPLING_KEYS = keys_of("sampling", SamplingSettings) | {"rewards"}
+SUPERVISED_RATES = (5e-5, 5e-4)  # from benchmarks/learning_rates.py, as are the rates of `MethodSpec`
 REFERENCE_SYNC_KEYS = {"objective.reference_sync_every", "objective.reference_sync_share"}
 ROW_KEYS: dict[Rows, set[str]] = {
     "prompts": SAMPLING_KEYS | {"data.cut_prompts"},
@@ -44,6 +45,7 @@ class MethodSpec:
     needs_rewards: bool = False  # it learns from rewards, and does not only measure with them
     head: Literal["language", "score"] = "language"  # "score" trains a classifier with one output
     second_model: str | None = None  # the key that may name a frozen model, such as "distillation.teacher"
+    learning_rates: tuple[float, float] = (1e-5, 1e-4)  # the defaults for all weights and for an adapter
 
     @property
     def samples(self) -> bool:

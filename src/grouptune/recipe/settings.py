@@ -129,6 +129,12 @@ class Recipe(Section):
         return data
 
     @model_validator(mode="after")
+    def _set_default_rate(self) -> Self:
+        rate = self.method_spec.learning_rates[self.adapter is not None]
+        vars(self)["optimizer"] = self.optimizer.or_rate(rate)  # a recipe is frozen to everything else
+        return self
+
+    @model_validator(mode="after")
     def _check_data_source(self) -> Self:
         environment = self.environment
         if "train" in self.data.model_fields_set:

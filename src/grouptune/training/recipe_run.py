@@ -11,7 +11,7 @@ from grouptune.core.files import writing_folder
 from grouptune.core.state import TrainerState
 from grouptune.engine.parallel.workers import Workers, launched_workers, propagating_failures
 from grouptune.engine.startup.starting import load_engine
-from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo
+from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, base_model_name
 from grouptune.recipe.loading import unset_values
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import (
@@ -22,7 +22,7 @@ from grouptune.runs.checkpoints import (
     keep_added_files,
     latest_checkpoint,
 )
-from grouptune.runs.folder import RunFolder
+from grouptune.runs.folder import RunFolder, has_progress, model_source
 from grouptune.runs.record import SavedRun
 from grouptune.training.host import BestRule, RecipeHost
 from grouptune.training.job import Job, model_info
@@ -71,9 +71,13 @@ class RecipeRun:
 
     def __init__(self, recipe: Recipe, workers: Workers, info: ModelInfo | None = None) -> None:
         self._workers = workers
-        self.folder = RunFolder(SavedRun.of(recipe.model_dump(), unset_values(recipe)), FINGERPRINTER)
-        workers.on_rank_zero(self.folder.check_settings)  # before the rows, which can take minutes
-        self.job = Job(recipe, info or model_info(recipe), workers=workers)
+        workers.on_rank_zero(_output_folder(recipe).check_settings)  # before the rows, which can take minutes
+        if info is None:
+            info = model_info(recipe)
+            if workers.on_rank_zero(lambda: _begins_on_an_adapter(recipe)):
+                optimizer = recipe.optimizer.or_rate(recipe.method_spec.learning_rates[1])
+                recipe = recipe.model_copy(update={"optimizer": optimizer})
+        self.folder, self.job = _output_folder(recipe), Job(recipe, info, workers=workers)
         self._digests, self._steps = self.job.digests(), self.job.steps
         workers.on_rank_zero(lambda: self.folder.check_data(self._digests))
         self._final = workers.on_rank_zero(lambda: final_model(self.folder.final))
@@ -128,3 +132,12 @@ class RecipeRun:
     def _record_start(self, is_resumed: bool) -> None:
         self.folder.record(self._digests, self.job.has_plain_prompts())
         record_trained_rows(self.job.tables["data.train"], self.job.recipe, is_resumed)
+
+
+def _output_folder(recipe: Recipe) -> RunFolder:
+    return RunFolder(SavedRun.of(recipe.model_dump(), unset_values(recipe)), FINGERPRINTER)
+
+
+def _begins_on_an_adapter(recipe: Recipe) -> bool:
+    """Return whether a new run goes on training a saved adapter, which its recipe does not have to mention."""
+    return not has_progress(Path(recipe.output_dir)) and bool(base_model_name(model_source(recipe.model.name)))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grouptune.core.fields import SecondModel, Section
-from grouptune.methods.spec import MethodSpec, keys_of
+from grouptune.methods.spec import SUPERVISED_RATES, MethodSpec, keys_of
 
 
 class DistillationSettings(Section):
@@ -29,6 +29,7 @@ SAMPLED = MethodSpec(
     rows="prompts",
     table="distillation",
     settings=DistillationSettings,
+    learning_rates=SUPERVISED_RATES,
     when={"answers": "sampled"},
     second_model="distillation.teacher",
     required=["distillation.teacher"],

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from grouptune.core.fields import Fraction, NonNegative, Positive, SecondModel, Section, Text, Weight
-from grouptune.methods.spec import REFERENCE_SYNC_KEYS, MethodSpec, keys_of
+from grouptune.methods.spec import REFERENCE_SYNC_KEYS, SUPERVISED_RATES, MethodSpec, keys_of
 
 
 class PreferenceSettings(Section):
@@ -53,6 +53,7 @@ METHODS = [
         rows="rankings",
         keys=(keys_of("preference", PreferenceSettings) - KTO_ONLY - REWARD_ONLY) | REFERENCE_SYNC_KEYS | NOISE,
         second_model="preference.reference",
+        learning_rates=(1e-5, 2e-4),
     ),
     declare(
         name="kto",
@@ -60,6 +61,7 @@ METHODS = [
         rows="labels",
         keys={"preference.loss", "preference.beta", "preference.reference"} | KTO_ONLY | REFERENCE_SYNC_KEYS | NOISE,
         second_model="preference.reference",
+        learning_rates=(1e-5, 2e-4),
     ),
     declare(
         name="reward",
@@ -67,5 +69,6 @@ METHODS = [
         rows="rankings",
         keys=REWARD_ONLY | NOISE,
         head="score",
+        learning_rates=SUPERVISED_RATES,
     ),
 ]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from grouptune.core.fields import Section
-from grouptune.methods.spec import SAMPLING_KEYS, MethodSpec, keys_of
+from grouptune.methods.spec import SAMPLING_KEYS, SUPERVISED_RATES, MethodSpec, keys_of
 
 
 class SftSettings(Section):
@@ -33,6 +33,7 @@ METHODS = [
         rows="answers",
         table="sft",
         settings=SftSettings,
+        learning_rates=SUPERVISED_RATES,
         keys=keys_of("sft", SftSettings) | EVALUATION_KEYS | {"data.packing", "objective.neftune_noise_alpha"},
         tolerated=["objective", "sampling", "data.cut_prompts"],  # so that `method=sft` warms up for a GRPO recipe
     )
