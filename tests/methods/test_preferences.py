@@ -275,7 +275,7 @@ def test_sft_names_the_method_for_pairs_and_for_marked_answers(recipe, model_fol
         ("aot", ["preference.loss=exo_pair"], "label_smoothing above 0"),
         ("aot", ["preference.weighting=true"], "cannot be weighted"),
         ("kto", ["run.prompts_per_step=1"], "at least 2"),
-        ("dpo", ["data.max_length=4"], "no row's answers can be scored"),
+        ("dpo", ["data.max_length=4"], "no row has anything to train on"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(case, overrides, message, recipe):
@@ -303,7 +303,7 @@ def test_given_answers_have_the_divergence_of_the_stock_models(recipe, model_fol
 
 @pytest.mark.parametrize("adapter", [[], pytest.param(["adapter.rank=2"], marks=slow)], ids=["whole", "lora"])
 def test_a_reward_model_gives_a_recipe_the_scores_that_it_was_trained_to(adapter, recipe, model_folder, tmp_path):
-    trained = recipe("reward") | {"data": {"train": PAIRS, "eval": PAIRS[:1]}}
+    trained = recipe("reward") | {"data": {"train": PAIRS, "eval": PAIRS[:1], "eval_trained_rows": True}}
     margin = grouptune.train(trained, *adapter).log_history[-2]["eval_margin"]
     (file := tmp_path / "answers.jsonl").write_text(
         "".join(json.dumps({"completion": PAIRS[0][key]}) + "\n" for key in ("chosen", "rejected"))

@@ -42,10 +42,10 @@ def describe_scored_answers(answers: Mapping[str, SavedAnswer]) -> str:
 
 def _example(result: CheckResult, recipe: Recipe) -> str:
     heading = f"A row, as the model reads it, with the trained tokens in {OPEN} {CLOSE}:"
-    if recipe.method == "reward":
+    if recipe.method_spec.head == "score":
         heading = "A row, as the model reads it. Each text is scored at its last token:"
     between = "and apart, because the chat template rewrites the earlier turns:"
-    if recipe.method in ("dpo", "reward"):
+    if recipe.method_spec.rows == "rankings":
         between = "which is preferred to:"
     lines = [heading, f"\n{between}\n".join(map(quoted, result.example))]
     if result.spelt_out:

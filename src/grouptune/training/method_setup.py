@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from grouptune.backends.choice import choose_device
+from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import with_chats_split
@@ -61,6 +62,11 @@ def build_method(
         baselines=recipe.run.baselines,
     )
     method: Method[Any] = resolve_name(spec.implementation)(setup, getattr(recipe, spec.table))
+    if recipe.objective.reference_sync_every and not method.uses_reference:
+        raise InputError(
+            "objective.reference_sync_every (sync_ref_model) moves a copy of the starting model, and this run keeps "
+            "none. Set a beta above 0, and leave out ref_model or preference.reference"
+        )
     return method
 
 

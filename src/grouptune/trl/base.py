@@ -158,8 +158,6 @@ class Trainer(Saving, ABC):
                     f"{type(self).__name__} overrides {name}, which training would not call; use a callback"
                 )
         job = self._job(train=self._training_table())
-        if job.recipe.objective.reference_sync_every and not job.method.uses_reference:
-            raise InputError("sync_ref_model moves the trainer's own copy of the model; leave out ref_model")
         held_out = self._held_out_jobs(self._eval_rows, "eval") if self._eval_rows is not None else {}
         self._host.evaluators = {prefix: self._evaluator(other) for prefix, other in held_out.items()}
         job.has_images |= any(other.has_images for other in held_out.values())

@@ -216,7 +216,7 @@ def _sampling(args: GRPOConfig, context_length: int | None) -> dict[str, Any]:
         "top_k": max(args.top_k or 0, 0),
         "top_p": args.top_p,
         "min_p": args.min_p or 0.0,
-        "repetition_penalty": args.repetition_penalty or 1.0,
+        "repetition_penalty": 1.0 if args.repetition_penalty is None else args.repetition_penalty,
     }
     for key, value in (args.generation_kwargs or {}).items():
         if key in GENERATION_KEYS:

@@ -1,4 +1,4 @@
-"""The divergence from a teacher at every trained token, without ever holding either model's whole logits."""
+"""Compute the divergence from a teacher at every trained token, without holding either model's whole logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,12 +22,13 @@ GPU_CHUNK_ELEMENTS = 2**25
 
 @dataclass(frozen=True, kw_only=True)
 class DistillationBatch(Batch):
-    uses_dropout = False
+    """Episodes on which the student's next-token distribution is pulled toward the teacher's."""
+
     teacher: Scorer
     beta: float
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        """Each token's "divergence", and no log-probs. A position that several episodes share is compared once."""
+        """Return each token's divergence in place of its log-prob. A position that episodes share is compared once."""
         student = scorer.features(episodes)
         targets, policy = self._teacher_features(episodes, student), scorer.policy
         elements = CPU_CHUNK_ELEMENTS if targets.is_cpu else GPU_CHUNK_ELEMENTS
@@ -58,7 +59,7 @@ class DistillationBatch(Batch):
 
     @torch.no_grad()
     def _teacher_features(self, episodes: Sequence[Episode], student: Features) -> Tensor:
-        """[the student's rows, the teacher's width]. On the tree this is one pass, over the student's own nodes."""
+        """Run the teacher, and return its last hidden state at each position that the student has features for."""
         rows = student.rows.split([len(episode.loss_positions) for episode in episodes])
         result = None
         for members in self.teacher.micro_batches(episodes, student.computed):
@@ -70,7 +71,7 @@ class DistillationBatch(Batch):
         return result
 
     def _compare(self, student: Policy, features: Tensor, teacher_features: Tensor) -> Tensor:
-        """[3, rows]: the divergence, the student's entropy, and whether both find the same token likeliest."""
+        """Return each position's divergence, the student's entropy, and whether both models favour the same token."""
         pairs = (student, features), (self.teacher.policy, teacher_features)
         logits = [policy.head.logits(policy.backend, values) for policy, values in pairs]
         width = min(each.shape[1] for each in logits)  # a head may lack the tokenizer's last ids

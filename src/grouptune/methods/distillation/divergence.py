@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """From two sets of log-probs, [rows, vocabulary], to [rows].
+    """Return the divergence between two models for each row of their log-probs, which are [rows, vocabulary].
 
     At a `beta` of 0 it is KL(teacher || student), and at 1 KL(student || teacher). Between them it is the weighted
     sum of each one's KL to their mixture, in which the teacher has the share `beta`.

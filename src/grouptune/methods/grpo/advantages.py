@@ -1,4 +1,4 @@
-"""Rewards -> advantages. NaN marks an answer without a score. All statistics are float64."""
+"""Turn rewards into advantages. NaN marks an answer without a score. All statistics are float64."""
 
 from typing import Literal
 
@@ -9,13 +9,13 @@ STD_FLOOR = 1e-4  # as in TRL
 
 
 def weighted_total(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of rewards: [..., functions] -> [...]. NaN only if no function scored the answer."""
+    """Add up weighted rewards along the last axis. The sum is NaN only if no reward scored the answer."""
     total = (rewards.double() * weights.double()).nansum(-1)
     return total.masked_fill(rewards.isnan().all(-1), torch.nan)
 
 
 def standardised_total(rewards: Tensor, weights: Tensor) -> Tensor:
-    """[groups, answers, functions] -> [groups, answers], with each function standardised in its group first.
+    """Standardise each reward within its group, and return the weighted sum for each answer.
 
     No reward can then drown another by its scale (GDPO: Liu et al., 2026, arXiv:2601.05242).
     """
@@ -24,14 +24,14 @@ def standardised_total(rewards: Tensor, weights: Tensor) -> Tensor:
 
 
 def tied(rewards: Tensor) -> Tensor:
-    """[groups, answers] -> [groups]: whether all scored answers have the same reward."""
+    """Return, for each group, whether all its scored answers have the same reward."""
     unscored = rewards.isnan()
     highest = rewards.masked_fill(unscored, -torch.inf).amax(-1)
     return highest <= rewards.masked_fill(unscored, torch.inf).amin(-1)
 
 
 def spread(rewards: Tensor) -> Tensor:
-    """The sample standard deviation of the scored answers along the last axis, with `keepdim`."""
+    """Return the sample standard deviation of the scored answers along the last axis, which stays with size 1."""
     centred = rewards - rewards.nanmean(-1, keepdim=True)
     return (centred.square().nansum(-1, keepdim=True) / (_count_scored(rewards) - 1)).sqrt()
 
@@ -41,7 +41,7 @@ def group_advantages(
     scale: Literal["group", "batch", "mean", "none"] = "group",
     baseline: Literal["mean", "leave_one_out"] = "mean",
 ) -> Tensor:
-    """Group-relative advantages of rewards, both [groups, answers] (GRPO: Shao et al., 2024, arXiv:2402.03300)."""
+    """Subtract its group's baseline from each reward in [groups, answers], and scale it (arXiv:2402.03300)."""
     rewards = rewards.double()
     advantages = rewards - rewards.nanmean(-1, keepdim=True)
     if baseline == "leave_one_out":  # the mean of the others (RLOO: Ahmadian et al., 2024, arXiv:2402.14740)

@@ -1,4 +1,4 @@
-"""GRPO's uses of the entropy: a bonus for it, and a policy loss on only the least certain tokens."""
+"""Add an entropy bonus to GRPO's loss, or restrict that loss to the tokens with the highest entropy."""
 
 import math
 from collections.abc import Sequence

@@ -30,7 +30,6 @@ from grouptune.methods.preference.scores import (
     by_answer,
     described_tokens,
     read_described,
-    read_logprobs,
 )
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
@@ -40,7 +39,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Tangent:
-    """A step's loss with its gradient by each token's log-prob. Given this, micro-batches need not see each other."""
+    """A step's loss and its gradient by each token's log-prob, with which micro-batches need not see each other."""
 
     row_losses: Tensor  # [rows]
     slopes: Sequence[Tensor]  # [loss tokens] for each episode
@@ -56,7 +55,8 @@ class DpoBatch(JudgedBatch):
     tangent: Tangent | None = None
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        return (read_described if self.diagnostics or self.objective.weighting else read_logprobs)(scorer, episodes)
+        is_described = self.diagnostics or self.objective.weighting
+        return read_described(scorer, episodes) if is_described else scorer.score(episodes)
 
     def loss(self, part: MicroBatch) -> Record:
         pairs, lengths, beta = Pairs.of(self, part), answer_lengths(self, part), self.objective.beta
@@ -94,6 +94,7 @@ class DpoBatch(JudgedBatch):
         return replace(self, tangent=Tangent(losses.detach(), slopes))
 
     def _sides(self, part: MicroBatch, pairs: Pairs, lengths: Tensor) -> tuple[Side, Side]:
+        """Sum the log-probs of each pair's better and worse answer, under the policy and under the reference."""
         reference = torch.cat([self.reference[index] for index in part.members])
         tables = [by_answer(values, lengths) for values in (part.scores.logprobs, reference)]
         # LD-DPO discounts the tokens by which one answer of a pair is the longer.
@@ -108,7 +109,7 @@ class DpoBatch(JudgedBatch):
         return side(pairs.chosen), side(pairs.rejected)
 
     def _row_losses(self, part: MicroBatch, pairs: Pairs, lengths: Tensor, losses: Tensor) -> Tensor:
-        """[rows]: each row's share of the step's loss, from the `losses` of its pairs."""
+        """Turn the pairs' `losses` into each row's share of the step's loss, with WPO's weights and SFT's term."""
         scores, weights = part.scores, torch.ones_like(losses)
         if self.objective.weighting:  # WPO: a pair counts by how likely the policy is to write it
             aligned = by_answer(scores.logprobs.detach() - scores.extras["log_collision"], lengths).sum(-1) / lengths
@@ -138,7 +139,7 @@ class Dpo(JudgedMethod):
 
 
 def pair_objective(settings: PreferenceSettings) -> PairObjective:
-    """The objective that the settings describe. Those that do not go together raise InputError."""
+    """Return the DPO objective that the settings describe, or raise InputError if they do not go together."""
     losses = settings.loss if isinstance(settings.loss, dict) else {settings.loss or "sigmoid": 1.0}
     known, smoothing = [*PAIR_LOSSES, LIKELIHOOD], settings.label_smoothing
     for name in losses:

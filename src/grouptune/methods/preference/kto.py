@@ -21,7 +21,6 @@ from grouptune.methods.preference.scores import (
     by_answer,
     described_tokens,
     read_described,
-    read_logprobs,
 )
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
@@ -31,13 +30,15 @@ MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
 
 @dataclass(frozen=True, kw_only=True)
 class KtoBatch(JudgedBatch):
+    """Labelled answers with their log-probs under the reference, and the KTO loss on each."""
+
     settings: PreferenceSettings
     is_good: Tensor  # [episodes]
     reference: Tensor  # [episodes]: each answer's log-prob
     baseline: float  # an estimate of the KL from the policy to the reference, for a whole answer
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        return (read_described if self.diagnostics else read_logprobs)(scorer, episodes)
+        return read_described(scorer, episodes) if self.diagnostics else scorer.score(episodes)
 
     def loss(self, part: MicroBatch) -> Record:
         settings, members, lengths = self.settings, list(part.members), answer_lengths(self, part)
@@ -88,7 +89,7 @@ class Kto(JudgedMethod):
         )
 
     def _mismatched(self, rows: Sequence[Judged]) -> list[Episode]:
-        """Each prompt with the answer of the row before it. Those are not trained, so they show the policy's drift."""
+        """Pair each prompt with the previous row's answer. Such pairs are not trained, so they show general drift."""
         joined = (
             trained_from(own.loss_positions[0], own.tokens[: own.loss_positions[0]] + other.answer, own.images)
             for own, other in zip((row.episodes[0] for row in rows), [rows[-1], *rows[:-1]], strict=True)
@@ -97,7 +98,7 @@ class Kto(JudgedMethod):
 
 
 def kto_loss_name(settings: PreferenceSettings, rows_per_step: int) -> str:
-    """The recipe's loss, or InputError if KTO cannot use it."""
+    """Return the name of KTO's loss, or raise InputError if it is unknown or a step has too few rows for it."""
     name = settings.loss or "kto"
     if not isinstance(name, str) or name not in KTO_LOSSES:
         raise InputError(f"KTO has no loss {name!r}. {suggestion(str(name), KTO_LOSSES)}")

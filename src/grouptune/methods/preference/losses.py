@@ -13,6 +13,8 @@ MAX_EXPONENT = 80.0  # fp32 overflows at 88
 
 @dataclass(frozen=True)
 class PairObjective:
+    """The settings of DPO's loss, after they have been checked."""
+
     losses: Mapping[str, float] = field(default_factory=lambda: {"sigmoid": 1.0})  # the weight of each
     beta: float = 0.1
     label_smoothing: float = 0.0
@@ -24,13 +26,13 @@ class PairObjective:
 
     @property
     def couples_pairs(self) -> bool:
-        """True if a pair's loss depends on the model's scores of the step's other pairs."""
+        """Return True if a pair's loss depends on the model's scores of the step's other pairs."""
         return not SORTING.isdisjoint(self.losses) or (self.weighting and LIKELIHOOD in self.losses)
 
 
 @dataclass(frozen=True)
 class Side:
-    """The better or the worse answers of some pairs. Each field is [pairs]."""
+    """The summed log-probs and the lengths of one side of some pairs: the better answers, or the worse ones."""
 
     logprobs: Tensor
     reference: Tensor
@@ -41,7 +43,7 @@ class Side:
         return self.logprobs - self.reference
 
     def score(self, objective: PairObjective) -> Tensor:
-        """f'(ratio) for the objective's f-divergence, shifted to be 0 at the reference (arXiv:2309.16240)."""
+        """Return each answer's implicit reward under the objective's f-divergence, before beta (arXiv:2309.16240)."""
         if objective.f_divergence == "js_divergence":
             return math.log(2) - softplus(-self.log_ratio)
         # The forward KL is the alpha-divergence at 0, and the reverse KL at 1.
@@ -63,45 +65,45 @@ def _gap_per_token(chosen: Side, rejected: Side, objective: PairObjective) -> Te
 
 
 def _smoothed(margin: Tensor, flipped: float) -> Tensor:
-    """The logistic loss, if this share of the labels is taken to be the wrong way round."""
+    """Return the logistic loss of a margin, assuming that the share `flipped` of the labels is wrong."""
     return torch.lerp(softplus(-margin), softplus(margin), flipped)
 
 
 def _sigmoid(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """DPO (Rafailov et al., 2023, arXiv:2305.18290)."""
+    """Return the original DPO loss, which is logistic in the margin (Rafailov et al., 2023, arXiv:2305.18290)."""
     return softplus(-_margin(chosen, rejected, objective))
 
 
 def _sigmoid_norm(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """DPO on each answer's mean over its tokens."""
+    """Return the DPO loss with each answer's reward divided by its length."""
     return softplus(-objective.beta * _gap_per_token(chosen, rejected, objective))
 
 
 def _hinge(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """No gradient once the margin has reached 1."""
+    """Return the hinge loss, which has no gradient once the margin has reached 1."""
     return (1 - _margin(chosen, rejected, objective)).relu()
 
 
 def _ipo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """IPO: a regression of the gap on a fixed target."""
+    """Return the IPO loss: the squared distance between the pair's gap per token and a fixed target."""
     return (_gap_per_token(chosen, rejected, objective) - 0.5 / objective.beta).square()
 
 
 def _exo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """EXO: the KL from the model's preference to the smoothed label."""
+    """Return the EXO loss: the KL from the model's preference to the smoothed label."""
     margin, flipped = _margin(chosen, rejected, objective), objective.label_smoothing
     outcomes = (margin, 1 - flipped), (-margin, flipped)
     return torch.stack([odds.sigmoid() * (-softplus(-odds) - math.log(label)) for odds, label in outcomes]).sum(0)
 
 
 def _robust(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """Robust DPO: unbiased when a known share of the labels is flipped."""
+    """Return the robust DPO loss, which is unbiased when a known share of the labels is flipped."""
     flipped = objective.label_smoothing
     return _smoothed(_margin(chosen, rejected, objective), -flipped / (1 - 2 * flipped))
 
 
 def _udpo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """The scaled likelihood of a label that may have been flipped."""
+    """Return the scaled negative log-likelihood of a pair's label, allowing that it may have been flipped."""
     margin, odds = _margin(chosen, rejected, objective), objective.label_smoothing / (1 - objective.label_smoothing)
     if not odds:
         return softplus(-margin)
@@ -110,53 +112,53 @@ def _udpo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
 
 
 def _discopop(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """DiscoPOP: logistic for a negative margin, and exponential for a positive one."""
+    """Return the DiscoPOP loss, which is logistic for a negative margin, and exponential for a positive one."""
     margin = _margin(chosen, rejected, objective)
     exponential = (-margin).clamp(max=MAX_EXPONENT).exp()
     return torch.lerp(softplus(-margin), exponential, (margin / objective.discopop_tau).sigmoid())
 
 
 def _nca(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """NCA: on each reward itself, and not only on their difference."""
+    """Return the NCA loss, which acts on each answer's own reward and not only on their difference."""
     good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
     return softplus(-good) + (softplus(good) + softplus(bad)) / 2
 
 
 def _bco(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """BCO: the reward is the logit of a classifier of single answers."""
+    """Return the BCO loss, which treats each answer's reward as the logit of its being good."""
     return softplus(-objective.beta * chosen.log_ratio) + softplus(objective.beta * rejected.log_ratio)
 
 
 def _sppo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """SPPO with hard labels: a regression of the rewards on 1/2 and -1/2."""
+    """Return the SPPO loss with hard labels: the squared distances of the two rewards from 1/2 and -1/2."""
     target = 0.5 / objective.beta
     return (chosen.log_ratio - target).square() + (rejected.log_ratio + target).square()
 
 
 def _apo_zero(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """APO for chosen answers that are better than the model's own: they go up, and the rejected go down."""
+    """Return the APO loss that raises chosen answers and lowers rejected ones, for data better than the model."""
     return (-objective.beta * chosen.log_ratio).sigmoid() + (objective.beta * rejected.log_ratio).sigmoid()
 
 
 def _apo_down(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """APO for chosen answers that are worse than the model's own: both go down, the rejected further."""
+    """Return the APO loss that lowers both answers, the rejected one further, for data worse than the model."""
     good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
     return good.sigmoid() + (bad - good).sigmoid()
 
 
 def _aot(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """AOT: each quantile of the policy's gaps should exceed that of the reference's."""
+    """Return the AOT loss, which wants each quantile of the policy's gaps in pairs to exceed the reference's."""
     gaps = _at_same_rank(chosen.logprobs - rejected.logprobs, chosen.reference - rejected.reference)
     return _smoothed(objective.beta * gaps, objective.label_smoothing)
 
 
 def _aot_unpaired(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """AOT: each quantile of the chosen answers' rewards should exceed that of the rejected ones'."""
+    """Return the unpaired AOT loss, which wants each quantile of chosen rewards to exceed that of rejected ones."""
     return _smoothed(objective.beta * _at_same_rank(chosen.log_ratio, rejected.log_ratio), objective.label_smoothing)
 
 
 def _at_same_rank(values: Tensor, others: Tensor) -> Tensor:
-    """Each of `values` minus the one of `others` that has the same rank."""
+    """Subtract from each of `values` the one of `others` that has the same rank."""
     return values - others.sort(stable=True).values[values.argsort(stable=True).argsort()]
 
 
@@ -186,7 +188,7 @@ KTO_LOSSES = ("kto", "apo_zero_unpaired")
 
 
 def pair_losses(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
-    """[pairs]: the weighted sum of the objective's losses, but for `LIKELIHOOD`."""
+    """Return each pair's weighted sum of the objective's losses, leaving out the SFT term."""
     terms = (
         weight * PAIR_LOSSES[name](chosen, rejected, objective)
         for name, weight in objective.losses.items()
@@ -196,10 +198,10 @@ def pair_losses(chosen: Side, rejected: Side, objective: PairObjective) -> Tenso
 
 
 def kto_losses(log_ratios: Tensor, is_good: Tensor, baseline: float, beta: float) -> Tensor:
-    """KTO: a gain over the baseline saturates, as does a loss (Ethayarajh et al., 2024, arXiv:2402.01306)."""
+    """Return each answer's KTO loss: low for a good one above the baseline, or a bad one below (arXiv:2402.01306)."""
     return (beta * torch.where(is_good, baseline - log_ratios, log_ratios - baseline)).sigmoid()
 
 
 def reward_losses(chosen: Tensor, rejected: Tensor, margins: Tensor, centring: float) -> Tensor:
-    """The Bradley-Terry loss of a reward model. It fixes only differences, so `centring` draws the sum toward 0."""
+    """Return each pair's Bradley-Terry loss for a reward model, plus a penalty that draws its scores' sum to 0."""
     return softplus(rejected + margins - chosen) + centring * (chosen + rejected).square()

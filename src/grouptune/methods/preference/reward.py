@@ -1,4 +1,4 @@
-"""Training a reward model: a score for a whole text, which should be higher for the better answer."""
+"""Train a reward model, which gives a whole text one score that should be higher for the better answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class RewardBatch(JudgedBatch):
     centring: float
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        """An episode has one "reward", and no log-prob."""
+        """Return the model's score of each episode under "reward", in place of log-probs."""
         features = scorer.features(episodes)
         rewards = scalar_head(scorer.policy.model)(features.values)[features.rows, 0].float()
         return TokenScores(torch.zeros_like(rewards), features.computed, extras={"reward": rewards})
@@ -48,7 +48,7 @@ class RewardBatch(JudgedBatch):
         }
 
     def _lengths(self, members: Sequence[int], pairs: Pairs) -> tuple[Tensor, Tensor]:
-        """Of each pair's two answers. An episode is a whole text, so they begin where the texts part."""
+        """Return the lengths of each pair's two answers, counted from the first token at which their texts differ."""
         texts, lengths = [self.episodes[index].tokens for index in members], []
         for chosen, rejected in zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True):
             shared = sum(takewhile(bool, map(eq, texts[chosen], texts[rejected])))

@@ -1,4 +1,4 @@
-"""What DPO and KTO read from the head, and their sums over each answer."""
+"""Read the statistics that DPO and KTO log from the model's head, and arrange tokens' values by answer."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,8 @@ from grouptune.methods.protocol import Batch
 from grouptune.models.head import DESCRIBED_ROWS
 
 
-def read_logprobs(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-    return scorer.score(episodes)
-
-
 def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-    """With entropies and hits, and as extras the "mean_logit" and "log_collision": log sum p^2 over the vocabulary."""
+    """Score episodes, and also give each token's entropy, hit, "mean_logit" and "log_collision" (log of sum p^2)."""
     policy, features = scorer.policy, scorer.features(episodes)
     logprobs = scorer.score_features(features, episodes).logprobs
     # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
@@ -40,12 +36,12 @@ def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
 
 
 def answer_lengths(batch: Batch, part: MicroBatch) -> Tensor:
-    """[episodes of the part]."""
+    """Return the number of trained tokens in each episode of a micro-batch."""
     return torch.tensor([len(batch.episodes[index].loss_positions) for index in part.members])
 
 
 def by_answer(values: Tensor, lengths: Tensor) -> Tensor:
-    """[tokens] -> [answers, longest], with zeros after each answer's end.
+    """Arrange one value for each token into a row for each answer, padded with zeros.
 
     It is float64 on the CPU: the losses take small differences of long sums.
     """
@@ -53,7 +49,7 @@ def by_answer(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def described_tokens(scores: TokenScores, is_chosen: Tensor) -> Record:
-    """TRL's statistics of single tokens. `is_chosen` is [tokens], and true within a preferred answer."""
+    """Return the entropies and mean logits that TRL logs. `is_chosen` marks the tokens of preferred answers."""
     assert scores.entropies is not None
     logits = scores.extras["mean_logit"].cpu()
     return {"entropy": scores.entropies, "logits/chosen": logits[is_chosen], "logits/rejected": logits[~is_chosen]}
