@@ -17,6 +17,7 @@ from grouptune.data.chat.assistant_turns import TurnWriter
 from grouptune.data.chat.codec import NO_INPUTS, Codec
 from grouptune.export.stop_texts import write_stop_texts
 from grouptune.export.usage import Usage
+from grouptune.models.loading.pretrained import load_info
 from grouptune.models.loading.tool_template import with_tools
 
 QUESTION = [{"role": "user", "content": "Q"}]
@@ -99,6 +100,7 @@ def test_a_plain_generate_call_stops_at_the_recipes_stop_texts(project):
         ("1</ END 2", "1</ END 2"),
     ]:
         assert continuation(folder, tokenizer, written) == kept
+    assert load_info(str(folder)).stop_ids == {2}  # a later run's rewards must still see "b"
 
 
 def test_a_stop_text_that_a_plain_prompt_may_end_with_does_not_force_an_empty_answer(tmp_path):

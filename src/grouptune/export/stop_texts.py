@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from grouptune.data.chat.chat_template import ASKING
 from grouptune.data.chat.codec import Codec
 from grouptune.export.usage import Usage
+from grouptune.models.loading.pretrained import STOP_TEXT_IDS
 
 FORCING_BIAS = 1e4
 # A token may join a stop text's first or last characters with their neighbours. These are the usual neighbours.
@@ -34,7 +35,8 @@ def write_stop_texts(folder: Path, codec: Codec, usage: Usage) -> None:
     if not (texts := [*usage.stop, *codec.stop_strings]):
         return
     config = GenerationConfig.from_pretrained(folder)
-    ends = config.eos_token_id = [*sorted(codec.stop_ids), *single_stop_tokens(codec, texts)] or None
+    setattr(config, STOP_TEXT_IDS, singles := single_stop_tokens(codec, texts))
+    ends = config.eos_token_id = [*sorted(codec.stop_ids), *singles] or None
     # The bias also looks at the prompt's last tokens, and must not end an answer before it has begun.
     if usage.is_chat:
         prompt = codec.encode(codec.template.attempt([ASKING], open_turn=True))

@@ -73,6 +73,8 @@ def _literal(value: Any) -> str:
 
 def set_response_template(codec: Codec, family: str, usage: Usage) -> None:
     """Tell `transformers serve` and `pipeline` how the model writes tool calls, unless they know it already."""
+    if not usage.is_chat:
+        return
     try:
         form = CallReader(codec, family, usage.call_format).format
     except InputError:  # its chat template has no tools, or writes calls in a way that training cannot read either

@@ -59,6 +59,8 @@ from grouptune.models.vision.families import (
 log = logging.getLogger(__name__)
 
 NO_VISION = "the model takes no images"
+# A key of an export's generation config: end tokens that were a run's stop texts. In training they stay ordinary text.
+STOP_TEXT_IDS = "stop_text_token_ids"
 # These override the caller's options and the model's config. Without them, transformers would unpickle files, or would
 # download kernels from the Hub and run them unchecked, both at loading and at each switch to training mode.
 FIXED_OPTIONS = {"use_safetensors": True, "weights_only": True, "use_kernels": False, "experts_implementation": None}
@@ -150,7 +152,8 @@ def describe_model(
     if not isinstance(processor, str) and processor.chat_template:
         tokenizer.chat_template = processor.chat_template  # the tokenizer's own may know nothing of images
     declared, text_config = generation.eos_token_id, config.get_text_config()
-    stop_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    stop_ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+    stop_ids -= {*getattr(generation, STOP_TEXT_IDS, ())}
     return ModelInfo(
         tokenizer,
         frozenset(token for token in stop_ids if token is not None),
