@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import tiny
 import trl
 from datasets import Dataset
 from safetensors.torch import load_file
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 import grouptune
 import grouptune.trl
 from grouptune import InputError
-from grouptune.methods.grpo.batch import GrpoBatch
+from grouptune.engine.engine import TokenEngine
 from tests.trl.test_against_trl import COMMON, ROWS, Gradients, folder, spread  # noqa: F401
 
 STILL = ["optimizer.learning_rate=0", "model.dtype=bfloat16", "objective.epsilon=3e-4", "sampling.max_tokens=24"]
@@ -41,6 +42,16 @@ def test_weights_that_do_not_move_clip_nothing_in_bf16(project, settings):
     assert column(log, "clip_ratio/region_mean") == [0] * 4
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_mixture_of_experts_clips_nothing_and_is_corrected_in_16_bits(project, dtype):
+    model = tiny.save_model(project.parent / "experts", "qwen2_moe")
+    settings = "objective.passes=2", "objective.ratio=sequence", "objective.router_aux_loss_coef=0.01"
+    log = grouptune.train(project, *STILL, *settings, f"model.name={model}", f"model.dtype={dtype}").log_history
+    assert column(log, "clip_ratio/region_mean") == [0, 0]
+    weights = column(log, "sampling/importance_sampling_ratio/max")
+    assert [1 < weight <= 3 for weight in weights] == [True, True] * (dtype == "bfloat16")
+
+
 def test_rloos_kl_leaves_tied_groups_tied_in_bf16(project):
     (project.parent / "my_rewards.py").write_text("def letters(prompts, **_):\n    return [1.0] * len(prompts)\n")
     log = grouptune.train(project, *STILL, "method=rloo", "objective.beta=0.5", "rewards.1.weight=0").log_history
@@ -49,8 +60,8 @@ def test_rloos_kl_leaves_tied_groups_tied_in_bf16(project):
 
 @pytest.mark.parametrize(("setting", "passes"), [("passes=1", 0), ("passes=2", 1), ("minibatches=2", 1)])
 def test_old_logprobs_cost_a_pass_only_for_later_updates(project, monkeypatch, setting, passes):
-    calls, score = [], GrpoBatch.logprobs_of
-    monkeypatch.setattr(GrpoBatch, "logprobs_of", lambda *given: calls.append(1) or score(*given))
+    calls, score = [], TokenEngine.batch_logprobs
+    monkeypatch.setattr(TokenEngine, "batch_logprobs", lambda *given: calls.append(1) or score(*given))
     grouptune.train(project, f"objective.{setting}")
     assert len(calls) == passes
 

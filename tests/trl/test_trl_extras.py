@@ -265,8 +265,8 @@ def test_neftunes_noise_is_that_of_transformers_and_leaves_evaluation_alone(mode
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"repetition_penalty": 0.0}, "repetition_penalty=0.0: input should be greater than 0"),
-        ({"top_entropy_quantile": 2}, "top_entropy_quantile=2"),
+        ({"repetition_penalty": 0.0}, "repetition_penalty: .*not 0.0"),
+        ({"top_entropy_quantile": 2}, "top_entropy_quantile: must be at most 1.0, not 2"),
         ({"sync_ref_model": True}, "needs a reference"),
     ],
 )

@@ -20,7 +20,7 @@ from grouptune.engine.plan import EnginePlan
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.batch import LossBatch
-from grouptune.engine.scoring.load_balancing import choose_balancing
+from grouptune.engine.scoring.load_balancing import WholeEpisode, choose_balancing
 from grouptune.engine.scoring.scorers import Reader, TokenScores
 from grouptune.engine.startup.assembly import assemble
 from grouptune.engine.startup.second_model import load_second_scorer, read_with
@@ -77,9 +77,7 @@ class TokenEngine:
         if isinstance(model, PeftModel):
             base_fingerprint(model)  # noted now, for the saves that follow
         self._balancing = choose_balancing(network, balancing)
-        self.frozen_scorer = self.second_scorer = load_second_scorer(
-            plan
-        )  # first, so that the token budget allows for its memory
+        self.second_scorer = load_second_scorer(plan)  # first, so that the token budget allows for its memory
         self.executor = executor = assemble(plan, network, shard)
         self.policy, self.backend, self.weights = executor.policy, executor.backend, executor.weights
 
@@ -148,19 +146,20 @@ class TokenEngine:
         with weights:
             return self.executor.read_each(read, episodes, group_ids, owners)
 
-    def read_each(
-        self,
-        read: Reader,
-        episodes: Sequence[Episode],
-        rows: Sequence[int] = (),
-        *,
-        owners: Sequence[int] = (),
-        as_reference: bool = False,
-    ) -> list[TokenScores]:
-        return self.logprobs(episodes, read, group_ids=rows, owners=owners, as_reference=as_reference)
+    def batch_logprobs(self, batch: LossBatch, as_reference: bool = False) -> dict[int, Tensor]:
+        """Score, without gradients, the episodes that `forward_backward` would compute, and return them by index.
 
-    def score(self, episodes: Sequence[Episode], describe: bool) -> list[TokenScores]:
-        return self.logprobs(episodes, lambda scorer, part: scorer.score(part, 1.0, describe))
+        The micro-batches are those of a later update on the batch, so unchanged weights give the same rounding too.
+        """
+        places = batch.unmasked() if self._balancing else batch.trained()
+        episodes = [WholeEpisode(**vars(batch.episodes[n])) if self._balancing else batch.episodes[n] for n in places]
+        scored = self.logprobs(
+            episodes,
+            lambda scorer, part: scorer.score(part, batch.temperature),
+            owners=[batch.sampled_by[n] for n in places] if any(episode.images for episode in episodes) else [],
+            as_reference=as_reference,
+        )
+        return {place: scores.logprobs for place, scores in zip(places, scored, strict=True)}
 
     def forward_backward(self, batch: LossBatch, watch: Stopwatch | None = None) -> Metrics:
         """Add the gradient of the batch's loss to those gathered since the last step, and return its metrics."""

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, create_model, field_validator, model_validator
+from pydantic import AfterValidator, Field, create_model, model_validator
 
 from grouptune.core.errors import suggestion
 from grouptune.core.fields import (
@@ -18,7 +18,6 @@ from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.settings import METHODS, MethodSpec
 from grouptune.models.settings import AdapterSettings, ModelSettings
-from grouptune.recipe.extras import Extras
 from grouptune.rewards.settings import RewardSettings
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.settings import SamplingSettings
@@ -55,16 +54,6 @@ class Recipe(Section):
     distillation: DistillationSettings = DistillationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     run: RunSettings = RunSettings()
-    _extras: Extras = PrivateAttr(Extras())
-
-    @property
-    def extras(self) -> Extras:
-        return self._extras
-
-    def with_extras(self, extras: Extras) -> Self:
-        recipe = self.model_copy()
-        recipe._extras = extras
-        return recipe
 
     @property
     def data_seed(self) -> int:
@@ -114,19 +103,6 @@ class Recipe(Section):
     def samples_answers(self) -> bool:
         """Return True if the method trains on answers that the model writes."""
         return self.method_spec.samples
-
-    @property
-    def max_episode_tokens(self) -> int:
-        """The most tokens that the policy may generate in one episode."""
-        environment, in_a_turn = self.environment, self.sampling.max_tokens
-        return min(environment.max_tokens or 2**63, environment.max_turns * in_a_turn) if environment else in_a_turn
-
-    @field_validator("data", mode="before")
-    @classmethod
-    def _check_one_data_table(cls, data: Any) -> Any:
-        if isinstance(data, list) and len(data) > 1 and isinstance(data[0], dict):
-            raise ValueError("[[data]] appears more than once. Write one [data], and list all the files in data.train")
-        return data
 
     @model_validator(mode="after")
     def _set_default_rate(self) -> Self:

@@ -1,6 +1,6 @@
 """GRPO's loss on one batch, and the statistics of its update, under TRL's names where it has one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -61,7 +61,7 @@ class GrpoBatch(Batch):
         """
         places, reference = self.unmasked(), None
         if engine.plan.keeps_reference:
-            reference = TokenScores(torch.cat([*self.logprobs_of(engine, places, as_reference=True).values()]), 0)
+            reference = TokenScores(torch.cat([*engine.batch_logprobs(self, as_reference=True).values()]), 0)
         logprobs = sampled_logprobs([self.episodes[place] for place in places], torch.device("cpu"))
         return MicroBatch(places, TokenScores(logprobs, 0, are_samplers=True), reference, is_on_policy=True)
 
@@ -69,19 +69,7 @@ class GrpoBatch(Batch):
         """Return the batch with the log-probs that the present weights give, as its old ones for later updates."""
         if self.old_logprobs is not None:
             return self
-        return replace(self, old_logprobs=self.logprobs_of(engine, self.trained()))
-
-    def logprobs_of(self, engine: TokenEngine, places: Sequence[int], as_reference: bool = False) -> dict[int, Tensor]:
-        """Score the episodes at these indices without gradients, by the policy or by its reference."""
-        episodes = [self.episodes[place] for place in places]
-        owners = [self.sampled_by[place] for place in places] if any(item.images for item in episodes) else []
-        scored = engine.logprobs(
-            episodes,
-            lambda scorer, part: scorer.score(part, self.temperature),
-            owners=owners,
-            as_reference=as_reference,
-        )
-        return {place: scores.logprobs for place, scores in zip(places, scored, strict=True)}
+        return replace(self, old_logprobs=engine.batch_logprobs(self))
 
     def loss(self, part: MicroBatch) -> Record:
         tokens, objective = self._tokens(part), self.objective
@@ -115,9 +103,8 @@ class GrpoBatch(Batch):
         """Gather the log-probs and the advantage of each trained token in a micro-batch."""
         episodes, current = [self.episodes[index] for index in part.members], part.scores.logprobs
         lengths, old = [len(episode.loss_positions) for episode in episodes], current.detach()
-        if stored := self.old_logprobs:  # the load-balancing loss also computes tied groups, which have none stored
-            pairs = zip(part.members, old.cpu().split(lengths), strict=True)
-            old = torch.cat([stored.get(index, own) for index, own in pairs]).to(current.device)
+        if self.old_logprobs is not None:
+            old = torch.cat([self.old_logprobs[index] for index in part.members]).to(current.device)
         reference = part.reference.logprobs if part.reference else None
         sampler = sampled_logprobs(episodes, current.device)
         return Tokens(current, old, sampler, reference, self.by_token(self.advantages, part), lengths)
@@ -128,7 +115,7 @@ class GrpoBatch(Batch):
 
     def _sampler_record(self, part: MicroBatch, tokens: Tokens) -> Record:
         """Return how far the sampler's log-probs are from the old ones, and the weights that correct for it."""
-        record = {} if part.scores.are_samplers else {"sampler_gap": (tokens.old_logprobs - tokens.sampler_logprobs)}
+        record = {} if part.scores.are_samplers else {"sampler_gap": tokens.old_logprobs - tokens.sampler_logprobs}
         if self.objective.sampler_correction in ("none", "auto"):
             return record
         weights = torch.stack([each(tokens, self.objective) for each in (raw_sampler_weights, sampler_weights)], -1)

@@ -87,6 +87,6 @@ class Rloo(Grpo):
 def _answer_kl(engine: TokenEngine, batch: GrpoBatch) -> Tensor:
     """Return each answer's old log-prob minus its log-prob under the reference, or 0 if the answer is masked."""
     old, kl = batch.old_logprobs or {}, torch.zeros(len(batch.episodes), dtype=torch.float64)
-    for place, reference in batch.logprobs_of(engine, list(old), as_reference=True).items():
+    for place, reference in engine.batch_logprobs(batch, as_reference=True).items():
         kl[place] = (old[place].double() - reference).sum()
     return kl
