@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, create_model, model_validator
+from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
 
 from grouptune.core.errors import suggestion
 from grouptune.core.fields import (
@@ -103,6 +103,13 @@ class Recipe(Section):
     def samples_answers(self) -> bool:
         """Return True if the method trains on answers that the model writes."""
         return self.method_spec.samples
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _check_one_data_table(cls, data: Any) -> Any:
+        if isinstance(data, list) and len(data) > 1 and isinstance(data[0], dict):
+            raise ValueError("[[data]] appears more than once. Write one [data], and list all the files in data.train")
+        return data
 
     @model_validator(mode="after")
     def _set_default_rate(self) -> Self:
