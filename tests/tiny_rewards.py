@@ -6,7 +6,7 @@ import tiny
 
 from grouptune.core.episodes import Answer, Prompt
 from grouptune.data.sources.table import Table
-from grouptune.rewards.registry import build_rewards
+from grouptune.rewards.registry import build_rewards, reward_names
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rewards.settings import RewardSettings
 
@@ -16,9 +16,15 @@ def answers(*texts, lead_in="", line=1, content="Q", **row):
     return [Answer(prompt, tiny.episode([5], [6, 7]), text) for text in texts]
 
 
-def runner_on(rows, use, **keys):
+def built(use, rows=({},), max_tokens=3, **keys):
     table = Table("rows.jsonl", rows, unit="line", kept=range(len(rows)))
-    return RewardRunner(build_rewards([RewardSettings(use=use, **keys)], [table], table.columns, max_tokens=3))
+    [reward] = build_rewards([RewardSettings(use=use, **keys)], [table], table.columns, max_tokens).values()
+    return reward
+
+
+def runner_on(rows, use, **keys):
+    [name] = reward_names([RewardSettings(use=use, **keys)])
+    return RewardRunner({name: built(use, rows, **keys)})
 
 
 def scores(rewards, batch):

@@ -6,6 +6,7 @@ import re
 import pytest
 import tiny
 from template_sweep import CHATS, TEMPLATES, TOOLS, assistant, call, codec_for, result, sweep, tokenizer_for, user
+from tiny_rewards import built
 
 from grouptune.core.episodes import Answer, Episode, Stop
 from grouptune.core.errors import InputError
@@ -14,8 +15,6 @@ from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.data.settings import DataSettings
 from grouptune.data.sources.files import load_table
-from grouptune.rewards.builtin.format import FormatReward
-from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.protocol import Context
 
@@ -192,11 +191,12 @@ def test_rewards_get_the_final_answer_however_reasoning_is_marked(name, start, e
     def scores(reward, *texts):
         return reward([Answer(prompt, tiny.episode([5], [6]), start + text) for text in texts], Context())
 
-    label = LabelReward("label", ["joy", "anger"], exact=True)
+    rows = [{"label": "joy"}, {"label": "anger"}]
+    label = built("label", rows, exact=True)
     assert scores(label, f"anger?{end}joy", f"joy?{end}anger", "joy") == [1, 0, 0]
-    assert scores(LabelReward("label", ["joy", "anger"]), f"joy?{end}Unsure.") == [0]
+    assert scores(built("label", rows), f"joy?{end}Unsure.") == [0]
     for tags in (["think", "answer"], ["answer"]):
-        assert scores(FormatReward(tags), f"Hm.{end}<answer>joy</answer>", "<answer>joy</answer>") == [1, 0]
+        assert scores(built("format", tags=tags), f"Hm.{end}<answer>joy</answer>", "<answer>joy</answer>") == [1, 0]
 
 
 def test_the_header_of_an_answer_without_reasoning_is_not_part_of_it():

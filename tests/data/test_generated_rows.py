@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import reasoning_gym
 from safetensors.torch import load_file
+from tiny_rewards import built
 from torch.testing import assert_close
 
 import grouptune
 from grouptune.core.episodes import Answer, Episode, Prompt
 from grouptune.data.sources.loading import load_source, load_tables
 from grouptune.recipe.loading import load_recipe
-from grouptune.rewards.builtin.gym import GymReward
 from grouptune.rewards.protocol import Context
 from grouptune.training.job import Job, model_info
 
@@ -161,7 +161,7 @@ def gym_rows(recipe, task, *overrides):
 def scores(reward, row, *written):
     prompt, context = Prompt(row, "here", "", ()), Context()
     answer = Answer(prompt, Episode((1, 2), (1,)), "")
-    return reward([replace(answer, text=text) for text in written], context), context.metrics["rewards/gym/timeouts"]
+    return reward([replace(answer, text=text) for text in written], context), [sum(context.counts["timeouts"])]
 
 
 def test_a_tasks_rows_are_the_librarys_own(recipe):
@@ -177,9 +177,9 @@ def test_the_tasks_checker_scores_the_final_answer_within_a_time_limit(recipe):
     written = f" {right}\n", f"<think>1</think><answer>{right}</answer>", wordy, "x"
     partial = task.score_answer(wordy, row)
     assert 0 < partial < 1
-    assert scores(GymReward("gym", "answer", True, 20), row, *written) == ([1, 1, 0, 0], [0])
-    assert scores(reward := GymReward("gym", "answer", False, 2), row, *written) == ([1, 1, partial, 0], [0])
-    row = gym_rows(recipe, "spiral_matrix")[0]  # whose checker evaluates the answer
+    assert scores(built("reasoning-gym", [row], exact=True, timeout=20), row, *written) == ([1, 1, 0, 0], [0])
+    assert scores(reward := built("reasoning-gym", [row], timeout=2), row, *written) == ([1, 1, partial, 0], [0])
+    row = gym_rows(recipe, "countdown")[0]  # whose checker evaluates the answer
     assert scores(reward, row, "9**9**9**9", row["answer"]) == ([0, 1], [1])
 
 

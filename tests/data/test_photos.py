@@ -11,6 +11,7 @@ import pytest
 import tiny
 import tiny_vision
 from PIL import ImageCms
+from tiny_rewards import built
 from transformers import Qwen2VLImageProcessorPil
 
 import grouptune
@@ -19,7 +20,6 @@ from grouptune.data.chat.codec import Codec
 from grouptune.data.images.photos import open_photo
 from grouptune.models.loading.pretrained import describe_model
 from grouptune.recipe.loading import load_recipe
-from grouptune.rewards.builtin.boxes import DetectionReward, IouReward
 from grouptune.rewards.protocol import Context
 from grouptune.training.check import check_recipe, score_answers
 from grouptune.training.job import Job, model_info
@@ -210,7 +210,7 @@ def test_each_family_writes_its_own_coordinates(family, written):
     info = describe_model(model.config, model.generation_config, processor.tokenizer, processor)
     prompt = Job(load_recipe(recipe), info)._examples[0].prompt(0)
     assert prompt.images[0].patches == (1, 448 // 14, 840 // 14)
-    assert scores(IouReward("answer"), prompt, written) == [pytest.approx(1)]
+    assert scores(built("iou"), prompt, written) == [pytest.approx(1)]
 
 
 def prompt_with(project, boxes):
@@ -221,12 +221,12 @@ def prompt_with(project, boxes):
 
 def test_iou(photo_project):
     texts = ["[0, 0, 25, 25]", "[0,0,50,25]", "[25, 25, 0, 0]", "[0, 0, 25, 25] [0, 0, 25, 25]", "none", "[0, 0, 25"]
-    assert scores(IouReward("answer"), prompt_with(photo_project, [0, 0, 20, 12]), *texts) == [1, 0.5, 0, 0, 0, 0]
-    assert scores(IouReward("answer"), prompt_with(photo_project, None), texts[0]) == [None]
+    assert scores(built("iou"), prompt_with(photo_project, [0, 0, 20, 12]), *texts) == [1, 0.5, 0, 0, 0, 0]
+    assert scores(built("iou"), prompt_with(photo_project, None), texts[0]) == [None]
 
 
 def test_detection_matches_one_to_one_and_spraying_does_not_pay(photo_project):
-    reward, prompt = DetectionReward("answer", 0.5, 0.5), prompt_with(photo_project, [[0, 0, 16, 24], [4, 0, 24, 24]])
+    reward, prompt = built("detection"), prompt_with(photo_project, [[0, 0, 16, 24], [4, 0, 24, 24]])
     # The first box fits both and the first gold box best. Taking that pair would leave the second box unmatched.
     assert scores(reward, prompt, "[2, 0, 23, 50] [0, 0, 12, 50]", "[0, 0, 12, 50] " * 2) == [1, 0.5]
     one, none, wrong = scores(reward, prompt, "[0, 0, 20, 50]", "[]", "[45, 0, 50, 5] [40, 0, 45, 5]")

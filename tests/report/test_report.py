@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from simulated import simulate
+from tiny_rewards import built
 from typer.testing import CliRunner
 
 import grouptune
@@ -21,7 +22,6 @@ from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.report.live import LiveReport
 from grouptune.report.summary import sparkline
 from grouptune.report.wording import describe_finding
-from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rollouts.previews import gold_answer
 
 HOSTILE = "[red]a[/b]\x1b[2J\x9b\ud800\u202e\u2066\u2028\nb"
@@ -188,4 +188,4 @@ def test_the_doctor_loads_no_heavy_library(logs, tmp_path):
 )
 def test_the_gold_answer_is_what_a_reward_compares_with_or_is_named_so(row, boxes, expected):
     prompt = Prompt(row, "rows.jsonl, line 1", "Hi", (1,), boxes=boxes)
-    assert gold_answer(prompt, [LabelReward("mood", ["joy"])]) == expected
+    assert gold_answer(prompt, [built("label", [{"mood": "joy"}], column="mood")]) == expected

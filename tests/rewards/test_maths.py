@@ -10,18 +10,16 @@ import pytest
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_rewards import runner_on
+from tiny_rewards import built, runner_on
 
 from grouptune.core.episodes import Answer, Prompt
 from grouptune.core.errors import InputError
-from grouptune.rewards.builtin.length import LengthReward
-from grouptune.rewards.builtin.maths import MathReward
 from grouptune.rewards.protocol import Context
 
 
 @pytest.fixture(scope="module")
 def reward():
-    return MathReward("math", "answer", "answer", seconds=30.0)
+    return built("math", [{"answer": 1}], timeout=30)
 
 
 def answer(gold, text, lead_in="", length=1):
@@ -168,12 +166,12 @@ def test_a_gold_value_that_would_be_misread_is_refused(gold, message):
 
 
 def test_a_tower_of_powers_is_stopped_and_counted():
-    reward, context = MathReward("math", "answer", "answer", seconds=2.0), Context()
+    reward, context = built("math", [{"answer": 1}], timeout=2), Context()
     assert reward([answer("6", "6")], context) == [1]
     start = time.monotonic()
     assert reward([answer(r"\frac{1}{2}", r"\boxed{9^{9^{9^{9}}}}")], context) == [0]
     assert 2 <= time.monotonic() - start < 4
-    assert context.metrics["rewards/math/timeouts"] == [1]
+    assert context.counts["timeouts"] == [1]
     assert reward([answer("6", "6"), answer("6", "7")], context) == [1, 0]
 
 
@@ -199,4 +197,4 @@ def test_it_accepts_math_500s_solutions_and_not_other_problems_answers(reward, r
 
 def test_the_length_penalty_falls_evenly_from_the_free_tokens_to_the_cap():
     answers = [answer(1, "", length=length) for length in (1, 6, 7, 10)]
-    assert LengthReward(free=6, limit=10)(answers, Context()) == [0, 0, -0.25, -1]
+    assert built("length", free_tokens=6, max_tokens=10)(answers, Context()) == [0, 0, -0.25, -1]

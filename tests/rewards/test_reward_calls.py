@@ -105,6 +105,22 @@ def test_a_call_that_hangs_is_timed_out(caplog):
     assert caplog.text.count("no reply within 0.5 s (rewards.timeout)") == 2
 
 
+def test_a_call_that_loops_for_ever_stops_the_run_and_one_that_waits_does_not(monkeypatch):
+    def hangs(completions):
+        while completions == ["loops"] and not release.is_set():
+            pass
+        return [release.wait(60 * (completions == ["waits"])) + 1]
+
+    monkeypatch.setattr("grouptune.usercode.threads.RUNAWAY_SECONDS", 0)
+    rewards, release = runner_on([{}], hangs, timeout=0.5, per_answer=True, retries=0), threading.Event()
+    try:
+        assert [scores(rewards, answers("a", text)) for text in ("waits", "loops")] == [[1, 0], [1, 0]]
+        with pytest.raises(TrainingError, match=r"rewards\.timeout\) is still looping"):
+            rewards.score(answers("a"))
+    finally:
+        release.set()
+
+
 def test_without_a_timeout_a_function_may_use_signals():
     assert scores(runner_on([{}], runs_the_code), answers(f"signal.signal({signal.SIGUSR1:d}, signal.SIG_DFL)")) == [1]
 

@@ -23,7 +23,7 @@ TOKEN = "made-up-for-this-test"
 
 
 class Move(Action):
-    do: Literal["win", "wait", "wrong type", "echo", "blame"]
+    do: Literal["win", "pay", "wait", "wrong type", "echo", "blame"]
     steps: list[int] = Field([], max_length=2)
     name: str = ""
 
@@ -53,6 +53,8 @@ class Game(Environment):
         time.sleep(0.4 if action.do == "wait" else 0)  # which blocks the server's loop, so it answers no ping
         if action.do == "blame":
             raise OSError(f"no credit for {TOKEN}")
+        if action.do == "pay":
+            return Seen(reward=-2)
         fields = {"wrong type": {"text": 7}, "echo": {"do": action.do}}.get(action.do, {})
         return Seen(**fields, reward=1, done=True)
 
@@ -113,6 +115,11 @@ def test_an_invalid_action_is_scored(tmp_path, model_folder, address, monkeypatc
     script(monkeypatch, action)
     metrics = Stage(small(tmp_path, model_folder, address)).collect().metrics
     assert (metrics["environment/errors"], metrics["reward"]) == (0, 0)
+
+
+def test_an_invalid_action_is_no_way_to_avoid_a_cost(tmp_path, model_folder, address, monkeypatch):
+    script(monkeypatch, '{"do": "pay"}', "oops", '{"do": "fly"}')
+    assert Stage(small(tmp_path, model_folder, address, max_turns=3)).collect().metrics["reward"] == -6
 
 
 def test_a_step_may_outlast_the_keep_alive(tmp_path, model_folder, address, monkeypatch):

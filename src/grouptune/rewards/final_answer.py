@@ -9,13 +9,13 @@ REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
 def with_think_tags(answer: Answer) -> tuple[str, str]:
-    """The prompt's lead-in and the answer's text, with think tags for whatever the chat template marks reasoning by."""
+    """Return the prompt's lead-in and the answer's text, with the template's reasoning marks as <think> tags."""
     marks = answer.prompt.reasoning_marks or THINK_TAGS
     return marks.as_think_tags(answer.prompt.lead_in), marks.as_think_tags(answer.text)
 
 
 def final_answer(answer: Answer, tag: str) -> str:
-    """The content of the answer's one `tag` block or, with no such block, all that follows the reasoning."""
+    """Return what follows an answer's reasoning, or only its `tag` block if it has one. Two blocks give no text."""
     lead_in, text = with_think_tags(answer)
     opened = REASONING_START.search(lead_in) or f"<{tag}>" in lead_in or "\\boxed" in lead_in
     opened = opened or lead_in.rstrip().endswith(("[", "("))  # the start of a bounding box

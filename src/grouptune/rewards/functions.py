@@ -23,7 +23,7 @@ class FunctionReward(Reward):
     def __init__(
         self, function: Callable[..., Any], name: str, columns: Collection[str], settings: RewardSettings
     ) -> None:
-        self._function, self._options, self._timeout = function, settings.options, settings.time_limit(None)
+        self._function, self._options, self._timeout = function, settings.options, settings.time_limit(default=0)
         self.retries = QUICK_RETRIES if settings.retries is None else settings.retries
         self.per_answer, self.concurrency = settings.per_answer, settings.concurrency or 1
         parameters = inspect.signature(function).parameters.values()
@@ -67,9 +67,9 @@ class FunctionReward(Reward):
         if self._takes is not None:
             arguments = {name: value for name, value in arguments.items() if name in self._takes}
         arguments |= self._options
-        if (seconds := self._timeout) is None:  # in this thread, where a function may use signals
+        if not self._timeout:  # in this thread, where a function may use signals
             return finished(self._function(**arguments))
-        limit = TimeLimit(seconds, "rewards.timeout")
+        limit = TimeLimit(self._timeout, "rewards.timeout")
         with closing(Caller(limit)) as caller:
             return caller.start(lambda: as_list(finished(self._function(**arguments), limit))).result()
 

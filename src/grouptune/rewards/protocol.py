@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from grouptune.core.episodes import Answer, Row
+from grouptune.core.episodes import Answer, Prompt, Row
+from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.settings import MAX_OUTAGE, OnFailure, RewardSettings
 
 
@@ -22,6 +23,7 @@ class Context:
 class Reward:
     """The base class of all rewards. A subclass scores answers, and its attributes say how it is to be called."""
 
+    columns: Sequence[str] = ()  # those of a row that it reads
     weight = 1.0
     on_failure: OnFailure = "worst"
     max_outage = MAX_OUTAGE
@@ -32,7 +34,14 @@ class Reward:
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> Any:
         """Return for each answer a number, None where the reward does not apply, or the exception it failed with."""
+        return [self.score(answer, context) for answer in answers]
+
+    def score(self, answer: Answer, context: Context) -> float | None:
+        """Return one answer's score, or None if the reward does not apply to its row."""
         raise NotImplementedError
+
+    def check(self, prompt: Prompt) -> None:
+        """Raise RowError if this reward could not score the answers to a prompt."""
 
     def call_key(self, answer: Answer) -> Hashable:
         """Return a key that is equal for answers that must get the same score, so that one call can serve them all."""
@@ -77,15 +86,27 @@ class Setup:
     load_model: Callable[[str], SequenceScorer] | None = None  # for the reward `model`: this package loads none itself
 
 
-Factory = TypeVar("Factory", bound=Callable[[Setup], Reward])
-BUILT_IN: dict[str, tuple[Callable[[Setup], Reward], tuple[str, ...]]] = {}
+class BuiltIn(Reward):
+    """The base class of the built-in rewards, which keeps a reward's name, its settings and its gold column."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.name, self.settings, self.column = setup.name, setup.settings, setup.settings.gold_column or ""
+        self.columns = [self.column] if self.column else self.settings.field_columns
+
+    def final_answer(self, answer: Answer) -> str:
+        """Return the text to grade: the answer without its reasoning, or only its block with the recipe's tag."""
+        return final_answer(answer, self.settings.tag)
 
 
-def built_in(name: str, *keys: str) -> Callable[[Factory], Factory]:
-    """Register a class or function as the built-in reward `name`, which reads `keys` from its [[rewards]] table."""
+RewardClass = TypeVar("RewardClass", bound=type[BuiltIn])
+BUILT_IN: dict[str, tuple[type[BuiltIn], tuple[str, ...]]] = {}
 
-    def register(factory: Factory) -> Factory:
-        BUILT_IN[name] = factory, keys
-        return factory
+
+def built_in(name: str, *keys: str) -> Callable[[RewardClass], RewardClass]:
+    """Register a class as the built-in reward `name`, which reads `keys` from its [[rewards]] table."""
+
+    def register(kind: RewardClass) -> RewardClass:
+        BUILT_IN[name] = kind, keys
+        return kind
 
     return register

@@ -12,7 +12,7 @@ from grouptune.core.episodes import Answer
 from grouptune.rewards.calls import Outcome, RewardCaller
 from grouptune.rewards.protocol import Context, Reward
 from grouptune.rewards.scores import Scores
-from grouptune.usercode.threads import in_background
+from grouptune.usercode.threads import in_background, refuse_runaway_calls
 
 
 class RewardRunner:
@@ -27,6 +27,7 @@ class RewardRunner:
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> Scores:
         """Return every reward's score for each answer. Episodes whose environment failed are passed to no reward."""
+        refuse_runaway_calls()
         rewards, context = self.rewards.values(), Context(trainer_state)
         values = torch.full((len(answers), len(rewards)), math.nan, dtype=torch.float64)
         failed, ceilings = torch.zeros_like(values, dtype=torch.bool), values.clone()

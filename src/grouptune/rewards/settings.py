@@ -3,13 +3,12 @@
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
 from grouptune.core.fields import LONGEST_WAIT, Code, LocalPath, Location, NonNegative, Positive, Section, Tag, Text
 
-T = TypeVar("T")
 OnFailure = Literal["worst", "unscored"] | float
 
 MAX_OUTAGE = 15.0  # seconds
@@ -117,7 +116,7 @@ class RewardSettings(Section):
         location = as_location(name)
         return name if info.data.get("use") == "judge" else location
 
-    def time_limit(self, default: T) -> float | T:
+    def time_limit(self, default: float = 5.0) -> float:
         """Return the `timeout` that the recipe sets, or else `default`."""
         return min(self.timeout, LONGEST_WAIT) if "timeout" in self.model_fields_set else default
 

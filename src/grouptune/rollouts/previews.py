@@ -13,7 +13,7 @@ from grouptune.core.episodes import Answer, Conversation, Image, Prompt, is_miss
 from grouptune.core.errors import first_line
 from grouptune.core.files import to_json
 from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
-from grouptune.rewards.builtin.boxes import BoxReward
+from grouptune.rewards.builtin.boxes import DetectionReward, IouReward, predicted_boxes
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
 
@@ -28,7 +28,7 @@ def saved_groups(
 ) -> list[SavedGroup]:
     """Return the record of each row's group, with its scores still NaN. `logged` has the rewards' extra columns."""
     extra = {name: values for name, values in logged.items() if len(values) == len(answers)}
-    reader = next((reward for reward in rewards.values() if isinstance(reward, BoxReward)), BoxReward("answer"))
+    tag = next((own.settings.tag for own in rewards.values() if isinstance(own, IouReward | DetectionReward)), "answer")
     saved = [
         SavedAnswer(
             answer.text,
@@ -37,7 +37,7 @@ def saved_groups(
             math.nan,
             dict.fromkeys(rewards, math.nan),
             {name: values[index] for name, values in extra.items()},
-            [] if answer.prompt.boxes is None else fractions(reader.predicted(answer), answer.prompt.images[0]),
+            [] if answer.prompt.boxes is None else fractions(predicted_boxes(answer, tag), answer.prompt.images[0]),
             _messages(answer.conversation) if answer.conversation else [],
             {k: v for k, v in answer.conversation.parts.items() if k not in rewards} if answer.conversation else {},
         )
@@ -60,21 +60,17 @@ def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
     They are those that built-in rewards compare with and those named like one, or else those that functions take.
     """
     functions = [reward for reward in rewards if isinstance(reward, FunctionReward)]
-    compared = {column for reward in rewards if reward not in functions for column in _columns_read(reward)}
+    compared = {column for reward in rewards if reward not in functions for column in reward.columns}
     columns = [column for column in prompt.row if column in compared]
     if prompt.boxes is None:  # beside gold boxes, a label only says what to look for
         columns += filter(GOLD_NAME.search, prompt.row)
-        columns = columns or [column for reward in functions for column in _columns_read(reward)]
+        columns = columns or [column for reward in functions for column in reward.columns]
     values = {column: prompt.row.get(column) for column in columns}
     return {
         column: shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
         for column, value in values.items()
         if isinstance(value, str | int | float | list | dict) and not is_missing(value)
     }
-
-
-def _columns_read(reward: Reward) -> list[str]:
-    return [reward.column] if hasattr(reward, "column") else list(getattr(reward, "columns", ()))
 
 
 def _messages(conversation: Conversation) -> list[dict[str, Any]]:

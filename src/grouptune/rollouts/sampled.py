@@ -95,7 +95,7 @@ class Rollouts:
         self.reward_weights = torch.tensor([each.weight for each in self.rewards.values()], dtype=torch.float64)
         names, is_shared = self.rewards.keys() - {TOTAL_REWARD}, workers.count > 1
         self._environment_runner = environment and EnvironmentRunner(
-            environment, sampling, info, codec, self._text, self.importer, names, is_shared
+            environment, sampling, info, codec, self._text, self.importer, names, is_shared, sources[0]
         )
         self._runner = RewardRunner(self.rewards, is_shared)
         self._check = PromptCheck(self.rewards, max_prompt_length, info.context_length)

@@ -26,7 +26,6 @@ from grouptune.doctor.readers.trainer_state import RunLog
 from grouptune.engine.startup.starting import load_engine
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
-from grouptune.rewards.builtin.boxes import BoxReward
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.training.job import Job, make_codec, model_info
@@ -141,8 +140,7 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     load = partial(RewardModel.load, device=choose_device(recipe.model.device))
     rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens, load_model=load)
     for reward, answer in product(rewards.values(), answers):
-        if isinstance(reward, BoxReward):
-            reward.check(answer.prompt)
+        reward.check(answer.prompt)
     scores = RewardRunner(rewards).score(answers, TrainerState())
     saved = [
         SavedAnswer(

@@ -60,15 +60,14 @@ def why_unusable(sandbox: Sandbox) -> str:
 
 def environment(folder: str) -> dict[str, str]:
     """Return the environment variables for a model's code, which hold none of the user's keys."""
-    kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "SYSTEMROOT") if name in os.environ}
-    packages = filter(_holds_packages, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    return kept | {
+    kept = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "SYSTEMROOT")
+    return {
+        **{name: os.environ[name] for name in kept if name in os.environ},
         **dict.fromkeys(("HOME", "TMPDIR"), folder),
         **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),  # each thread would reserve memory
-        **dict.fromkeys(("PYTHONUTF8", "PYTHONDONTWRITEBYTECODE"), "1"),
+        "PYTHONUTF8": "1",
         "PYTHONHASHSEED": "0",  # so that the order of a set, and with it a score, is the same in every run
         "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONPATH": os.pathsep.join(packages),
     }
 
 
@@ -110,7 +109,8 @@ def _readable(script: Path) -> list[str]:
     """List the existing files and folders that a sandboxed script may read. None holds the user's home or project."""
     prefixes = ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)
     paths = [os.path.join(prefix, name) for prefix in prefixes for name in PROGRAM_FOLDERS]
-    paths += [*SYSTEM_FILES, *filter(_holds_packages, sys.path), *_link_chain(sys.executable), str(script)]
+    paths += [*SYSTEM_FILES, *_link_chain(sys.executable), str(script)]
+    paths += [path for path in sys.path if path.rstrip("/").endswith(("site-packages", "dist-packages"))]
     paths += [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path.endswith(("/lib", "/lib64"))]
     private, found = (Path.home().resolve(), Path.cwd()), list[Path]()
     for path in sorted({Path(path) for path in paths if os.path.isabs(path) and os.path.exists(path)}):
@@ -124,7 +124,3 @@ def _link_chain(path: str) -> list[str]:
     if not os.path.islink(path):
         return [path]
     return [path, *_link_chain(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))]
-
-
-def _holds_packages(folder: str) -> bool:
-    return folder.rstrip("/").endswith(("site-packages", "dist-packages"))

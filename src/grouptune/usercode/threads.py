@@ -14,12 +14,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from queue import SimpleQueue
+from timeit import repeat
 from typing import Any, TypeVar
 
+from grouptune.core.errors import Outage
 from grouptune.usercode.calling import Aborted, contained
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+RUNAWAY_SECONDS = 30.0  # past its deadline, after which a call that still computes is taken to loop for ever
 
 
 class CallTimeout(TimeoutError):
@@ -48,8 +52,28 @@ class Call:
     def result(self) -> Any:
         """Wait for the call and return its result. Raise its exception, or CallTimeout at the deadline."""
         if not wait([self.future], max(0.0, self.deadline - time.monotonic())).done:
-            raise self.limit.error()
+            raise self.abandon()
         return self.future.result()
+
+    def abandon(self) -> CallTimeout:
+        """Leave a call that is out of time running in its thread, and return the error to report for it."""
+        _abandoned.add(self)
+        self.future.add_done_callback(lambda _: _abandoned.discard(self))
+        return self.limit.error()
+
+
+_abandoned: set[Call] = set()
+
+
+def refuse_runaway_calls() -> None:
+    """Raise Outage if a call that timed out long ago still loops in Python, which would slow training to a crawl."""
+    overdue = [call for call in list(_abandoned) if time.monotonic() > call.deadline + RUNAWAY_SECONDS]
+    # Beside such a loop, every pause costs a whole switch interval to get the interpreter's lock back.
+    if overdue and min(repeat(partial(time.sleep, 0.001), number=1, repeat=20)) > sys.getswitchinterval():
+        raise Outage(
+            f"A call that ran out of time ({overdue[0].limit.key}) is still looping, and Python cannot end it. "
+            "Run code that may never end, such as a model's, in a subprocess or with the reward `tests`."
+        )
 
 
 class Caller:

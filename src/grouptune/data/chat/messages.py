@@ -48,11 +48,6 @@ def read_messages(messages: Any, column: str) -> Chat:
     return [_read_message(given, f"message {number} of {column!r}") for number, given in enumerate(messages, 1)]
 
 
-def read_chat(messages: Any, column: str, images: Sequence[Image], read_image: Callable[[Any], Image]) -> Chat:
-    """Check a row's messages, and return them as a chat with the row's images in it."""
-    return place_images(read_messages(messages, column), images, read_image, at_marks=False)
-
-
 def _read_message(given: Any, name: str) -> dict[str, Any]:
     fields = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
     message = {key if SHAREGPT_KEYS.get(key) in fields else SHAREGPT_KEYS.get(key, key): fields[key] for key in fields}

@@ -2,92 +2,78 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from grouptune.core.boxes import WRITTEN_BOX, Box, find_boxes, overlaps, rescale
+from grouptune.core.boxes import LABEL_KEYS, WRITTEN_BOX, Box, find_boxes, overlaps, rescale
 from grouptune.core.episodes import Answer, Prompt, Row, label_text
 from grouptune.core.errors import InputError, RowError
 from grouptune.core.samples import prompt_text
 from grouptune.rewards.builtin.label import Key, LabelFinder
 from grouptune.rewards.final_answer import final_answer
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
-LABEL_KEYS = (
-    "label",
-    "labels",
-    "category_name",
-    "name",
-    "names",
-    "class",
-    "classes",
-    "category",
-    "categories",
-    "category_id",
-)
 JSON_OBJECT = re.compile(r"\{[^{}]*\}")
 
 
-class BoxReward(Reward):
-    """The base class of rewards that compare an answer's boxes with gold boxes. Rows without any are not scored."""
-
-    def __init__(self, tag: str) -> None:
-        self._tag = tag
-
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        return [None if each.prompt.boxes is None else self._score(each, each.prompt.boxes) for each in answers]
-
-    def check(self, prompt: Prompt) -> None:
-        """Raise RowError if this reward cannot score a prompt's gold boxes."""
-
-    def predicted(self, answer: Answer) -> list[Box]:
-        """Return the boxes in the final answer, rescaled to the image's pixels like the gold boxes."""
-        [image] = answer.prompt.images
-        return [rescale(box, image.frame, image.size) for box in find_boxes(final_answer(answer, self._tag))]
-
-    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
-        raise NotImplementedError
+def predicted_boxes(answer: Answer, tag: str) -> list[Box]:
+    """Return the boxes in the final answer, rescaled to the image's pixels like the gold boxes."""
+    [image] = answer.prompt.images
+    return [rescale(box, image.frame, image.size) for box in find_boxes(final_answer(answer, tag))]
 
 
-class IouReward(BoxReward):
+@built_in("iou", "tag")
+class IouReward(BuiltIn):
     """Pay the intersection over union of the answer's only box and the row's only gold box."""
 
     def check(self, prompt: Prompt) -> None:
         if prompt.boxes is not None and len(prompt.boxes) != 1:
             raise RowError(f"{prompt.place}: there are {len(prompt.boxes)} gold boxes; use the reward detection")
 
-    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
-        predicted = self.predicted(answer)
-        return float(overlaps(predicted, gold)[0, 0]) if len(predicted) == 1 else 0.0
+    def score(self, answer: Answer, context: Context) -> float | None:
+        if answer.prompt.boxes is None:
+            return None
+        predicted = predicted_boxes(answer, self.settings.tag)
+        return float(overlaps(predicted, answer.prompt.boxes)[0, 0]) if len(predicted) == 1 else 0.0
 
 
-class DetectionReward(BoxReward):
-    """Pay the F1 of the answer's boxes against the gold ones, less a cost for giving too many or too few.
+@built_in("detection", "tag", "threshold", "count_cost", "labels")
+class DetectionReward(BuiltIn):
+    """Pay the F1 of the answer's boxes and labels against the gold ones, less a cost for too many or too few boxes."""
 
-    If `labels` holds the names of the classes, a box matches only a gold box with the same label.
-    """
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        wanted = self.settings.labels
+        rows = () if wanted is False else (row for table in setup.tables for row in table)
+        labels = sorted({label for row in rows for label in box_labels(row)})
+        if wanted and not labels:
+            raise InputError(f"the reward {self.name!r} has labels = true, but no row gives labels beside its boxes")
+        if not wanted and len(labels) > 1 and all(map(str.isdigit, labels)):
+            raise InputError(
+                f"the reward {self.name!r} compares the boxes' labels, and these are numbers. Give their names in the "
+                "rows, or set labels = true if the model is to write the numbers, or labels = false to ignore them"
+            )
+        self._labels = labels if wanted or len(labels) > 1 else []
+        self._finder = LabelFinder(self._labels)
 
-    def __init__(self, tag: str, threshold: float, count_cost: float, labels: Sequence[str] = ()) -> None:
-        super().__init__(tag)
-        self._threshold, self._count_cost = threshold, count_cost
-        self._labels, self._finder = labels, LabelFinder(labels)
-
-    def _score(self, answer: Answer, gold: Sequence[Box]) -> float:
-        predicted, text = self.predicted(answer), final_answer(answer, self._tag)
+    def score(self, answer: Answer, context: Context) -> float | None:
+        if (gold := answer.prompt.boxes) is None:
+            return None
+        predicted, text = predicted_boxes(answer, self.settings.tag), self.final_answer(answer)
         if not predicted and not gold:
             return float(bool(text.strip()))  # reasoning that was cut off has not said that there are none
-        close = overlaps(predicted, gold) >= self._threshold
+        close = overlaps(predicted, gold) >= self.settings.threshold
         if self._labels and predicted and len(wanted := box_labels(answer.prompt.row)) == len(gold):
             keys, asked = list(map(self._finder.key, wanted)), self._only_label_asked_for(answer.prompt)
             close &= np.array([[(own or asked) == key for key in keys] for own in self._written_labels(text)], bool)
         hits = int(close[linear_sum_assignment(close, maximize=True)].sum())
         f1 = 2 * hits / (len(predicted) + len(gold))
         # By F1 alone, a model that cannot aim yet would earn more from a grid of boxes than from one guess.
-        return f1 - self._count_cost * abs(len(predicted) - len(gold)) / max(len(predicted), len(gold))
+        return f1 - self.settings.count_cost * abs(len(predicted) - len(gold)) / max(len(predicted), len(gold))
 
     def _only_label_asked_for(self, prompt: Prompt) -> Key | None:
         """Return the label that a prompt names, if it names just one. An answer's boxes then need no labels."""
@@ -102,11 +88,8 @@ class DetectionReward(BoxReward):
         mentions = list(self._finder.mentions(WRITTEN_BOX.sub(lambda box: " " * len(box[0]), text)))
         objects, labels = list(JSON_OBJECT.finditer(text)), list[Key | None]()
         for place, box in enumerate(boxes):
-            own: Any = None
-            with suppress(ValueError, StopIteration):
-                own = _label_in(
-                    json.loads(next(each[0] for each in objects if each.start() < box.start() < each.end()))
-                )
+            around = next((_parsed(each[0]) for each in objects if each.start() < box.start() < each.end()), None)
+            own = _label_in(around) if isinstance(around, dict) else None
             if isinstance(own, str | int):
                 labels.append(self._finder.key(own))
             elif len(mentions) == len(boxes):
@@ -129,7 +112,7 @@ def box_labels(row: Row) -> list[str]:
 
 
 def _label_in(fields: Mapping[str, Any]) -> Any:
-    return next((fields[key] for key in LABEL_KEYS if fields.get(key) is not None), None)
+    return next((fields[key] for key in (*LABEL_KEYS, "category_id") if fields.get(key) is not None), None)
 
 
 def _parsed(cell: Any) -> Any:
@@ -137,24 +120,3 @@ def _parsed(cell: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
     return cell
-
-
-@built_in("iou", "tag")
-def _iou(setup: Setup) -> Reward:
-    return IouReward(setup.settings.tag)
-
-
-@built_in("detection", "tag", "threshold", "count_cost", "labels")
-def _detection(setup: Setup) -> Reward:
-    settings = setup.settings
-    rows = () if settings.labels is False else (row for table in setup.tables for row in table)
-    labels = sorted({label for row in rows for label in box_labels(row)})
-    if settings.labels and not labels:
-        raise InputError(f"the reward {setup.name!r} has labels = true, but no row gives labels beside its boxes")
-    if settings.labels is None and len(labels) > 1 and all(map(str.isdigit, labels)):
-        raise InputError(
-            f"the reward {setup.name!r} compares the boxes' labels, and these are numbers. Give their names in the "
-            "rows, or set labels = true if the model is to write the numbers, or labels = false to ignore them"
-        )
-    labels = labels if settings.labels or len(labels) > 1 else []
-    return DetectionReward(settings.tag, settings.threshold, settings.count_cost, labels)

@@ -1,29 +1,27 @@
-"""The built-in reward `format`."""
+"""The built-in reward `format`, which checks that an answer consists of the right tagged blocks."""
 
 import re
-from collections.abc import Sequence
 
 from grouptune.core.episodes import Answer
 from grouptune.rewards.final_answer import REASONING_END, with_think_tags
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 REASONING_BLOCK = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
-class FormatReward(Reward):
-    """1 if the answer is one non-empty block for each tag, in order, with only white space around them.
+@built_in("format", "tags")
+class FormatReward(BuiltIn):
+    """Pay 1 if the answer is one non-empty block for each of `tags`, in order, with only white space around them.
 
     The chat template's own reasoning block counts as <think>. If the tags do not ask for it, it may come before them.
     """
 
-    def __init__(self, tags: Sequence[str]) -> None:
-        self._marks = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._marks = [mark for tag in self.settings.tags for mark in (f"<{tag}>", f"</{tag}>")]
         self._any_mark = re.compile(f"({'|'.join(map(re.escape, self._marks))})")
 
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float]:
-        return [float(self._well_formed(answer)) for answer in answers]
-
-    def _well_formed(self, answer: Answer) -> bool:
+    def score(self, answer: Answer, context: Context) -> bool:
         lead_in, text = with_think_tags(answer)
         if lead_in.strip() == "<think>" and "<think>" not in self._marks and not REASONING_END.search(text):
             return False  # the blocks are inside reasoning that never ended
@@ -37,8 +35,3 @@ class FormatReward(Reward):
         parts = self._any_mark.split(lead_in + text)  # outside, mark, inside, mark, outside, ...
         outside, marks, inside = parts[0::4], parts[1::2], parts[2::4]
         return marks == self._marks and not "".join(outside).strip() and all(map(str.strip, inside))
-
-
-@built_in("format", "tags")
-def _format(setup: Setup) -> Reward:
-    return FormatReward(setup.settings.tags)

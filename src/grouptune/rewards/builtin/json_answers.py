@@ -1,10 +1,10 @@
-"""The built-in reward `json`."""
+"""The built-in reward `json`, which checks that the final answer is valid JSON with the right values."""
 
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -13,9 +13,8 @@ from grouptune.core.episodes import Answer, Row
 from grouptune.core.errors import json_fault
 from grouptune.rewards.builtin.json_schemas import schema_test
 from grouptune.rewards.builtin.label import comparable
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, is_empty
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 FENCE = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL | re.IGNORECASE)
 DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
@@ -23,24 +22,20 @@ Document = dict[str, Any] | list[Any]
 
 
 @built_in("json", "fields", "column", "schema", "tag", "exact")
-class JsonReward(Reward):
-    """0 unless the final answer is JSON that fits the schema, and then the share of the gold fields that are right."""
+class JsonReward(BuiltIn):
+    """Pay the share of the gold fields that the final answer has right, or 0 if it is not JSON that fits the schema."""
 
     def __init__(self, setup: Setup) -> None:
-        self._settings, self._prefix = setup.settings, f"rewards/{setup.name}"
-        self.columns = [setup.settings.column] if setup.settings.column else setup.settings.fields
-        self._fits = None if setup.settings.schema is None else schema_test(setup.settings.schema, setup.name)
+        super().__init__(setup)
+        self._fits = None if self.settings.schema is None else schema_test(self.settings.schema, self.name)
         if self.columns:
             check_gold(setup, self.columns, self._gold)
 
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
+    def score(self, answer: Answer, context: Context) -> float | None:
         def record(name: str, value: float) -> None:
-            context.metrics.setdefault(f"{self._prefix}/{name}", []).append(float(value))
+            context.metrics.setdefault(f"rewards/{self.name}/{name}", []).append(float(value))
 
-        return [self._score(answer, record) for answer in answers]
-
-    def _score(self, answer: Answer, record: Callable[[str, float], None]) -> float | None:
-        found = _document_in(answer, self._settings.tag)
+        found = _document_in(answer, self.final_answer(answer))
         record("valid", counts := found is not None)
         if self._fits:
             record("fits_schema", counts := counts and self._fits(found))
@@ -48,7 +43,7 @@ class JsonReward(Reward):
             return float(counts)
         if (gold := self._gold(answer.prompt.row)) is None:
             return None
-        if self._settings.fields:
+        if self.settings.fields:
             assert isinstance(gold, dict)
             hits = [isinstance(found, dict) and agrees(found.get(name), value) for name, value in gold.items()]
             for name, hit in zip(gold, hits, strict=True):
@@ -57,10 +52,10 @@ class JsonReward(Reward):
             hits = _field_hits(found, gold) if isinstance(found, type(gold)) else [False]
         if not counts:
             return 0.0
-        return float(all(hits)) if self._settings.exact or not hits else sum(hits) / len(hits)
+        return float(all(hits)) if self.settings.exact or not hits else sum(hits) / len(hits)
 
     def _gold(self, row: Row) -> Document | None:
-        column, fields = self._settings.column, self._settings.fields
+        column, fields = self.settings.column, self.settings.fields
         if not column:
             return None if all(is_empty(row.get(name)) for name in fields) else {name: row.get(name) for name in fields}
         if is_empty(gold := row.get(column)):
@@ -78,7 +73,7 @@ class JsonReward(Reward):
 
 
 def agrees(found: Any, gold: Any) -> bool:
-    """True if an answer's value equals the gold one, which may be a spreadsheet's text for any type."""
+    """Return whether a JSON value equals the gold one, which may be a spreadsheet's text for a value of any type."""
     if isinstance(gold, str) and isinstance(found, dict | list):
         with suppress(ValueError):
             gold = _parse(gold)
@@ -101,7 +96,7 @@ def _scalar(value: Any) -> str | Decimal:
 
 
 def _field_hits(found: Any, gold: Any) -> list[bool]:
-    """For each value in the nested objects of the gold or of the answer, whether the two agree."""
+    """Compare nested objects, and return for each value in either of them whether the other has it too."""
     if not isinstance(gold, Mapping):
         return [agrees(found, gold)]
     own = found if isinstance(found, dict) else {}
@@ -110,8 +105,9 @@ def _field_hits(found: Any, gold: Any) -> list[bool]:
     return hits + [False for value in surplus if not agrees(value, None)]
 
 
-def _document_in(answer: Answer, tag: str) -> Document | None:
-    text, lead_in = final_answer(answer, tag), answer.prompt.lead_in
+def _document_in(answer: Answer, text: str) -> Document | None:
+    """Parse a final answer as a JSON object or array, perhaps in a code fence. Return None if it is neither."""
+    lead_in = answer.prompt.lead_in
     opening = re.search(r"```|[{\[]", lead_in)  # the prompt may have begun the answer
     for candidate in (lead_in[opening.start() :] + answer.text, text) if opening else (text,):
         with suppress(ValueError):
@@ -121,7 +117,7 @@ def _document_in(answer: Answer, tag: str) -> Document | None:
 
 
 def _parse(text: str) -> Any:
-    """Strict JSON. Python's parser would take NaN, and the last of two values for one key."""
+    """Parse JSON strictly, refusing the NaN and the repeated keys that Python's parser would accept."""
     try:
         return json.loads(text, object_pairs_hook=_unique_keys, parse_float=_finite, parse_constant=_finite)
     except RecursionError:

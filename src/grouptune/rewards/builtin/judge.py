@@ -14,9 +14,8 @@ from typing import Any
 
 from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import is_empty
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 from grouptune.usercode.threads import finished
 
 KEYS = ("base_url", "model", "rubric", "scale", "api_key_env", "column", "fields", "tag", "options")
@@ -53,14 +52,15 @@ class JudgeUnavailable(JudgeError, ConnectionError):
 
 
 @built_in("judge", *KEYS, "concurrency", "retries", "timeout")
-class JudgeReward(Reward):
+class JudgeReward(BuiltIn):
     """Ask a language model to grade each answer from 0 to 1, and remember its verdicts for answers that recur."""
 
     per_answer = True
 
     def __init__(self, setup: Setup) -> None:
-        self._name, self._settings, self.column = setup.name, setup.settings, setup.settings.column
+        super().__init__(setup)
         self.concurrency = setup.settings.concurrency or CONCURRENCY
+        self.columns = [self.column] if self.column else []  # `fields` are no gold values
         _check_settings(setup)
         self._key = _api_key(setup)
         self._client = _make_client(setup, self._key)  # it does the retries, since it knows of Retry-After
@@ -74,11 +74,11 @@ class JudgeReward(Reward):
             try:
                 verdict = self._verdicts[self.call_key(answer)] = self._grade(self._messages(answer))
             except JudgeError as error:
-                context.columns[self._name] = [str(error)]
+                context.columns[self.name] = [str(error)]
                 return [error]
             if len(self._verdicts) > REMEMBERED:
                 self._verdicts.popitem(last=False)
-        context.columns[self._name] = [verdict[1]]
+        context.columns[self.name] = [verdict[1]]
         return [verdict[0]]
 
     def call_key(self, answer: Answer) -> bytes:
@@ -86,13 +86,13 @@ class JudgeReward(Reward):
 
     def _messages(self, answer: Answer) -> Chat:
         """Build the judge's prompt. The answer is a JSON string there, so it cannot end its field or begin a turn."""
-        settings, row = self._settings, answer.prompt.row
+        settings, row = self.settings, answer.prompt.row
         material: dict[str, Any] = {"prompt": answer.prompt.content}
         if settings.fields:
             material["facts"] = {name: row.get(name) for name in settings.fields}
         if settings.column and not is_empty(row.get(settings.column)):
             material["reference_answer"] = row[settings.column]
-        material["answer"] = answer.conversation.messages if answer.conversation else final_answer(answer, settings.tag)
+        material["answer"] = answer.conversation.messages if answer.conversation else self.final_answer(answer)
         document, (low, high) = json.dumps(material, ensure_ascii=False, indent=1, default=str), settings.scale
         return [
             {"role": "system", "content": INSTRUCTIONS.format(rubric=str(settings.rubric).strip(), low=low, high=high)},
@@ -103,7 +103,7 @@ class JudgeReward(Reward):
         """Ask the judge until it gives a score, and return that with the end of its reply, or raise JudgeError."""
         for _ in range(ASKS):
             reply, is_cut = self._ask(messages)
-            if not is_cut and (score := read_score(reply, self._settings.scale)) is not None:
+            if not is_cut and (score := read_score(reply, self.settings.scale)) is not None:
                 return score, reply[-1000:]
         problem = "was cut off" if is_cut else "does not end with a score in the range of rewards.scale"
         raise JudgeError(f"the judge's reply {problem}: {reply[-200:]!r}")
@@ -112,7 +112,7 @@ class JudgeReward(Reward):
         """Send one request, and return the judge's reply and whether a token limit cut it off."""
         import openai
 
-        settings, create = self._settings, self._client.chat.completions.create
+        settings, create = self.settings, self._client.chat.completions.create
         try:
             request = create(model=settings.model, messages=messages, extra_body={"temperature": 0} | settings.options)
             choice = finished(request).choices[0]

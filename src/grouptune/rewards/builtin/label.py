@@ -2,15 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
 from grouptune.core.episodes import Answer, label_text
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, single_text
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 DECORATION = " ,:;!?'\"`*\u201c\u201d\u3002"
 LETTER = r"[^\W\u0e00-\U0010ffff]"  # scripts from U+0E00 on (Thai, Chinese, Japanese) have no spaces between words
@@ -78,20 +77,20 @@ class LabelFinder:
             start = found or start + 1
 
 
-class LabelReward(Reward):
+@built_in("label", "column", "tag", "exact")
+class LabelReward(BuiltIn):
     """Pay 1 if the final answer asserts the row's label and no other. With `exact`, it must be the label alone."""
 
-    def __init__(self, column: str, labels: Iterable[Any], tag: str = "answer", exact: bool = False) -> None:
-        self.column, self._finder, self._tag, self._exact = column, LabelFinder(labels), tag, exact
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        check_gold(setup, self.columns, partial(single_text, column=self.column))
+        self._finder = LabelFinder(row.get(self.column) for table in setup.tables for row in table)
 
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        return list(map(self._score, answers))
-
-    def _score(self, answer: Answer) -> float | None:
+    def score(self, answer: Answer, context: Context) -> bool | None:
         if not (gold := self._finder.key(answer.prompt.row.get(self.column))):
             return None
-        final = unicodedata.normalize("NFC", " ".join(final_answer(answer, self._tag).split()))
-        return float(self._finder.key(final) == gold or (not self._exact and self._asserts_only(gold, final)))
+        text = unicodedata.normalize("NFC", " ".join(self.final_answer(answer).split()))
+        return self._finder.key(text) == gold or (not self.settings.exact and self._asserts_only(gold, text))
 
     def _asserts_only(self, gold: Key, text: str) -> bool:
         """Return whether `text` names the gold label without negating it, and plainly rules out any other it names."""
@@ -119,11 +118,3 @@ def _tokens(text: str) -> Key:
 
 def _bare(text: str) -> str:
     return text.lstrip(DECORATION).rstrip(DECORATION + ".") or text
-
-
-@built_in("label", "column", "tag", "exact")
-def _label(setup: Setup) -> Reward:
-    column = setup.settings.column or "label"
-    check_gold(setup, [column], partial(single_text, column=column))
-    labels = (row.get(column) for table in setup.tables for row in table)
-    return LabelReward(column, labels, setup.settings.tag, setup.settings.exact)

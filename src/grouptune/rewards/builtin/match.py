@@ -1,17 +1,17 @@
-"""The built-in reward `match`."""
+"""The built-in reward `match`, which compares the final answer with a gold text or a regular expression."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import regex  # type: ignore[import-untyped]
 
-from grouptune.core.episodes import Answer, Row
+from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -21,7 +21,7 @@ PUNCTUATION = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))|(?!(?<!\w)[-.]\d|(?<=\d).\
 
 
 def words(text: str) -> list[str]:
-    """The tokens of SQuAD's metrics (Rajpurkar et al., 2016): no letter case, punctuation or articles.
+    """Split text into words as SQuAD's metrics do (Rajpurkar et al., 2016): without case, punctuation or articles.
 
     Unlike there, 3.5 is not 35, -5 is not 5, the choice "A" is a word, and so is each Chinese character.
     """
@@ -30,6 +30,7 @@ def words(text: str) -> list[str]:
 
 
 def token_f1(text: str, gold: str) -> float:
+    """Return the F1 score of the words in a text against those in the gold text."""
     own, wanted = Counter(words(text)), Counter(words(gold))
     return 2 * (own & wanted).total() / (own.total() + wanted.total())
 
@@ -46,43 +47,31 @@ COMPARISONS: dict[str, Callable[[str, str], float]] = {
 
 
 @built_in("match", "column", "compare", "pattern", "tag", "timeout")
-class MatchReward(Reward):
-    """Compares the final answer, or the part of it that a pattern picks out, with the row's gold text."""
+class MatchReward(BuiltIn):
+    """Compare the final answer, or the part of it that a `pattern` picks out, with the row's gold text."""
 
     def __init__(self, setup: Setup) -> None:
-        self._name, self._settings, self.column = setup.name, setup.settings, setup.settings.gold_column
+        super().__init__(setup)
         try:
-            self._pattern = setup.settings.pattern and regex.compile(setup.settings.pattern)
+            self._pattern = self.settings.pattern and regex.compile(self.settings.pattern)
         except regex.error as error:
-            raise InputError(f"the pattern of the reward {setup.name!r} is not valid: {error}") from None
+            raise InputError(f"the pattern of the reward {self.name!r} is not valid: {error}") from None
         if self.column:
-            check_gold(setup, [self.column], self._golds)
+            check_gold(setup, self.columns, partial(listed_texts, column=self.column))
 
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        scores, timeouts = list[float | None](), 0
-        for answer in answers:
+    def score(self, answer: Answer, context: Context) -> float | None:
+        texts = {self.final_answer(answer).strip()}
+        if self._pattern:
+            timeouts = context.counts.setdefault("timeouts", [])
             try:
-                scores.append(self._score(answer))
+                matches = self._pattern.finditer(texts.pop(), timeout=self.settings.time_limit())
+                texts = {match[min(1, self._pattern.groups)] or "" for match in matches}
             except TimeoutError:  # a pattern can backtrack without end on a text that repeats itself
-                scores, timeouts = [*scores, 0.0], timeouts + 1
-        if self._pattern:
-            context.metrics[f"rewards/{self._name}/timeouts"] = [timeouts]
-        return scores
-
-    def _score(self, answer: Answer) -> float | None:
-        texts = {final_answer(answer, self._settings.tag).strip()}
-        if self._pattern:
-            matches = self._pattern.finditer(texts.pop(), timeout=self._settings.time_limit(5.0))
-            texts = {match[min(1, self._pattern.groups)] or "" for match in matches}
+                timeouts.append(1)
         if not self.column:
-            return float(bool(texts))
-        if (golds := self._golds(answer.prompt.row)) is None:
+            return bool(texts)
+        if (golds := listed_texts(answer.prompt.row, self.column)) is None:
             return None
-        compare = COMPARISONS[self._settings.compare]
+        compare = COMPARISONS[self.settings.compare]
         # Of several matches the worst counts, or listing guesses would pay.
-        return float(min((max(compare(text, gold) for gold in golds) for text in texts), default=0))
-
-    def _golds(self, row: Row) -> list[str] | None:
-        """The texts of which any is right."""
-        assert self.column
-        return listed_texts(row, self.column)
+        return min((max(compare(text, gold) for gold in golds) for text in texts), default=0)

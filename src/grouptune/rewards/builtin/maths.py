@@ -4,13 +4,11 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from grouptune.core.episodes import Answer, Row
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, single_text
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 from grouptune.usercode.processes import TimedProcess
 from grouptune.usercode.sandbox import no_sandbox
 
@@ -41,29 +39,23 @@ class Grader:
         return Grade(0.0, timed_out=True) if reply is None else Grade(*json.loads(reply))
 
 
-def _gold_text(column: str, row: Row) -> str | None:
-    if (text := single_text(row, column)) and SWALLOWED_BACKSLASH.search(text):
-        raise ValueError(f"{column!r} holds a control character: {text!r:.60}. In JSON, write \\frac as \\\\frac")
-    return text
-
-
-class MathReward(Reward):
+@built_in("math", "column", "tag", "timeout")
+class MathReward(BuiltIn):
     """Pay 1 if the final answer equals the row's gold answer, in any mathematical spelling."""
 
-    def __init__(self, name: str, column: str, tag: str, seconds: float) -> None:
-        self.column = column
-        self._name, self._tag, self._grader = name, tag, Grader(seconds)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        check_gold(setup, self.columns, self._gold)
+        self._grader = Grader(self.settings.time_limit())
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        pairs = [(_gold_text(self.column, each.prompt.row), final_answer(each, self._tag)) for each in answers]
+        pairs = [(self._gold(answer.prompt.row), self.final_answer(answer)) for answer in answers]
         grades = {(gold, text): self._grader.grade(gold, text) if gold else Grade(None) for gold, text in set(pairs)}
-        context.metrics[f"rewards/{self._name}/timeouts"] = [sum(grades[pair].timed_out for pair in pairs)]
-        context.metrics[f"rewards/{self._name}/no_gold"] = [sum(grades[pair].correct is None for pair in pairs)]
+        context.counts["timeouts"] = [grades[pair].timed_out for pair in pairs]
+        context.counts["no_gold"] = [grades[pair].correct is None for pair in pairs]
         return [grades[pair].correct for pair in pairs]
 
-
-@built_in("math", "column", "tag", "timeout")
-def _math(setup: Setup) -> Reward:
-    column = setup.settings.column or "answer"
-    check_gold(setup, [column], partial(_gold_text, column))
-    return MathReward(setup.name, column, setup.settings.tag, setup.settings.time_limit(5.0))
+    def _gold(self, row: Row) -> str | None:
+        if (text := single_text(row, self.column)) and SWALLOWED_BACKSLASH.search(text):
+            raise ValueError(f"{self.column!r} holds a control character: {text!r:.60}. Write \\frac as \\\\frac")
+        return text

@@ -1,4 +1,4 @@
-"""The built-in reward `model`: the score of a reward model, such as one that the method "reward" has trained."""
+"""The built-in reward `model`, which scores answers with a reward model such as the method "reward" trains."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,14 +6,15 @@ from typing import Any
 
 from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 
 @built_in("model", "model")
-class ModelReward(Reward):
-    """Scores each prompt and answer with a reward model, rendered as they were when that model was trained."""
+class ModelReward(BuiltIn):
+    """Score each prompt and answer with a reward model, rendered as they were when that model was trained."""
 
     def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         if not (name := setup.settings.model):
             raise InputError(f"the reward {setup.name!r} needs the key 'model': a reward model's name, folder or run")
         assert setup.load_model

@@ -18,9 +18,8 @@ from pathlib import Path
 
 from grouptune.core.episodes import Answer, Row
 from grouptune.core.errors import InputError
-from grouptune.rewards.final_answer import final_answer
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import Context, Reward, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 from grouptune.usercode.processes import kill, running
 from grouptune.usercode.sandbox import find_sandbox, no_sandbox
 from grouptune.usercode.threads import map_concurrently
@@ -60,15 +59,15 @@ class Verdict:
 
 
 @built_in("tests", "column", "tag", "exact", "timeout", "memory_mb", "sandbox", "concurrency")
-class TestsReward(Reward):
+class TestsReward(BuiltIn):
     """Pay the share of the row's tests that the answer's code passes."""
 
     def __init__(self, setup: Setup) -> None:
         if os.name != "posix":
             raise InputError(f"the reward {setup.name!r} needs Linux or macOS, to limit the code that it runs")
-        self._name, self._settings, self.column = setup.name, setup.settings, setup.settings.column or "tests"
+        super().__init__(setup)
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._concurrency = setup.settings.concurrency or min(MOST_AT_ONCE, cores)
+        self._at_once = setup.settings.concurrency or min(MOST_AT_ONCE, cores)
         self._sandbox = find_sandbox() if setup.settings.sandbox else no_sandbox
         self._running: set[subprocess.Popen[bytes]] = set()
         check_gold(setup, [self.column], self._scripts)
@@ -78,17 +77,17 @@ class TestsReward(Reward):
             raise InputError(f"{table.place(index)}: its {self.column!r} pass without any code, so they test nothing")
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        jobs = [self._job(code_in(answer, self._settings.tag), answer.prompt.row) for answer in answers]
+        jobs = [self._job(code_in(answer, self.final_answer(answer)), answer.prompt.row) for answer in answers]
         distinct = [job for job in dict.fromkeys(jobs) if job]
         try:
-            found = dict(zip(distinct, map_concurrently(self._run, distinct, self._concurrency), strict=True))
+            found = dict(zip(distinct, map_concurrently(self._run, distinct, self._at_once), strict=True))
         finally:
             for process in list(self._running):  # after an interrupt
                 kill(process)
         verdicts = [job and found[job] for job in jobs]
-        context.metrics[f"rewards/{self._name}/timeouts"] = [sum(each.timed_out for each in verdicts if each)]
-        context.columns[self._name] = [each and each.note for each in verdicts]
-        is_exact = self._settings.exact
+        context.counts["timeouts"] = [each.timed_out for each in verdicts if each]
+        context.columns[self.name] = [each and each.note for each in verdicts]
+        is_exact = self.settings.exact
         return [None if not each else float(each.share == 1) if is_exact else each.share for each in verdicts]
 
     def _job(self, blocks: tuple[str, ...], row: Row) -> Job | None:
@@ -115,7 +114,7 @@ class TestsReward(Reward):
         return tuple(scripts) or None
 
     def _run(self, job: Job) -> Verdict:
-        seconds, timed_out = self._settings.time_limit(5.0), False
+        seconds, timed_out = self.settings.time_limit(), False
         cases = [[(path, secrets.token_hex(16)) for path in script.cases] for script in job.scripts]
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as verdicts:
             message = {
@@ -123,7 +122,7 @@ class TestsReward(Reward):
                 "scripts": [{"source": s.source, "cases": own} for s, own in zip(job.scripts, cases, strict=True)],
                 "entry_point": job.entry_point,
                 "seconds": seconds,
-                "memory": self._settings.memory_mb * 2**20,
+                "memory": self.settings.memory_mb * 2**20,
                 "output": MAX_OUTPUT,
                 "verdicts": verdicts.fileno(),
             }
@@ -148,9 +147,9 @@ class TestsReward(Reward):
         return Verdict(sum(results) / len(results), note, timed_out)
 
 
-def code_in(answer: Answer, tag: str) -> tuple[str, ...]:
+def code_in(answer: Answer, text: str) -> tuple[str, ...]:
     """Return the final answer's blocks of Python that define something, or else its first block, or else its text."""
-    text, lead_in = final_answer(answer, tag), answer.prompt.lead_in
+    lead_in = answer.prompt.lead_in
     if "```" in lead_in and not text.startswith(lead_in):  # the prompt has opened the block
         text = lead_in[lead_in.rindex("```") :] + answer.text
     blocks = [code for language, code in CODE_BLOCK.findall(text) if re.fullmatch(r"(py\w*)?", language.strip(), re.I)]

@@ -29,7 +29,7 @@ JUDGING_BUILTINS |= {"str", "tuple", "type"}
 
 
 def main() -> None:
-    job = json.load(sys.stdin)
+    job, sys.dont_write_bytecode = json.load(sys.stdin), True  # a large module's would pass the limit on files
     _limit(job["seconds"], job["memory"], job["output"])
     write, trees = os.write, [ast.parse(script["source"]) for script in job["scripts"]]
     sources, protected = "".join(script["source"] for script in job["scripts"]), list[Any]((builtins, math))

@@ -14,7 +14,7 @@ SEARCH_SCENARIOS = 300
 
 
 def play(seed: int, actions: Sequence[str]) -> tuple[Chat, float]:
-    """Play `actions` in the scenario of `seed` until it ends. Returns the conversation and its total reward."""
+    """Play actions in the consulting scenario of `seed` until it ends, and return the chat and its total reward."""
     environment, chat, total = Consulting(), [], 0.0
     observation = environment.reset(seed, {})
     for action in actions:
@@ -27,7 +27,7 @@ def play(seed: int, actions: Sequence[str]) -> tuple[Chat, float]:
 
 
 def random_policy(seed: int) -> list[str]:
-    """A random legal action at each turn, with no regard to the brief, the budget or the deadline."""
+    """Return a random legal action for each turn, chosen with no regard to the brief or its limits."""
     environment, rng, actions, done = Consulting(), random.Random(f"actions {seed}"), [], False
     environment.reset(seed, {})
     while not done:
@@ -37,20 +37,21 @@ def random_policy(seed: int) -> list[str]:
 
 
 def expert_policy(seed: int) -> list[str]:
-    """The actions of an oracle that knows what suits the brief, and reviews the work when that pays."""
+    """Return the actions of an expert that knows what suits the brief, and reviews the work when that pays."""
     start = [scenario(seed).specialist, scenario(seed).method, "analyse"]
     return max([*start, "present"], [*start, "review", "present"], key=lambda actions: play(seed, actions)[1])
 
 
 def fixed_policy(seed: int) -> list[str]:
+    """Return the one sequence of actions that does best on average, whatever the scenario."""
     return _best_sequence()
 
 
 @cache
 def _best_sequence() -> list[str]:
-    """The fixed action sequence with the best mean reward on training scenarios.
+    """Search for the fixed action sequence with the best mean reward on training scenarios.
 
-    An action out of order only costs, so the search keeps the stages in order.
+    An action out of order only costs, so the search keeps the phases in order.
     """
     teams, methods = ([c for n in (1, 2, 3) for c in combinations(options, n)] for options in (PROBLEMS, SOURCES))
     endings = (["analyse", "present"], ["analyse", "review", "present"])

@@ -1,4 +1,4 @@
-"""A consulting engagement under a budget and a deadline. docs/guide/environments.md gives the rules."""
+"""The built-in environment `consulting`, a small game of six turns. docs/guide/environments.md gives its rules."""
 
 import random
 from dataclasses import dataclass
@@ -38,19 +38,21 @@ BUDGETS, DEADLINES = (60, 70, 80, 90), (12, 14, 16, 18, 20)
 
 
 @dataclass(frozen=True)
-class Stage:
+class Phase:
+    """A part of the engagement: the phase that must come before it, what it costs, and the reply when it is done."""
+
     needs: str | None
     cost: int  # in thousands
     days: int
     report: str
 
 
-STAGES = {
-    "team": Stage(None, 30, 2, "Hired"),
-    "research": Stage("team", 20, 5, "Researched"),
-    "analysis": Stage("research", 10, 4, "Analysed"),
-    "review": Stage("analysis", 10, 4, "Reviewed"),
-    "presentation": Stage("analysis", 0, 1, "Presented"),
+PHASES = {
+    "team": Phase(None, 30, 2, "Hired"),
+    "research": Phase("team", 20, 5, "Researched"),
+    "analysis": Phase("research", 10, 4, "Analysed"),
+    "review": Phase("analysis", 10, 4, "Reviewed"),
+    "presentation": Phase("analysis", 0, 1, "Presented"),
 }
 ACTIONS = {
     **dict.fromkeys(PROBLEMS, "team"),
@@ -64,6 +66,8 @@ KEPT_LIMIT = 0.15  # for each of the budget and the deadline
 
 @dataclass(frozen=True)
 class Scenario:
+    """A client's brief, the actions that suit it, and its budget and deadline."""
+
     brief: str
     specialist: str  # the actions that suit the brief
     method: str
@@ -72,6 +76,7 @@ class Scenario:
 
 
 def scenario(seed: int) -> Scenario:
+    """Draw the scenario for a seed. The seeds of evaluation have clients that training never sees."""
     rng = random.Random(seed)
     specialist, method = rng.choice(list(PROBLEMS)), rng.choice(list(SOURCES))
     budget, deadline = rng.choice(BUDGETS), rng.choice(DEADLINES)
@@ -84,6 +89,8 @@ def scenario(seed: int) -> Scenario:
 
 
 class Consulting:
+    """An environment in which the policy runs a consulting project within a budget and a deadline."""
+
     def reset(self, seed: int, row: Row) -> str:
         self._scenario = scenario(seed)
         self._money, self._days, self._actions_left = self._scenario.budget, self._scenario.deadline, MAX_ACTIONS
@@ -98,25 +105,25 @@ class Consulting:
             return objection, reward | {"order": OUT_OF_ORDER}, not self._actions_left
 
         name = ACTIONS[action]
-        if name != "review" and name not in self._stages_done:
+        if name != "review" and name not in self._phases_done:
             reward["order"] = IN_ORDER
         self._taken.add(action)
-        self._money -= STAGES[name].cost
-        self._days -= STAGES[name].days
+        self._money -= PHASES[name].cost
+        self._days -= PHASES[name].days
         if name in ("team", "research"):
             reward["quality"] = FITS if action in (self._scenario.specialist, self._scenario.method) else MISFITS
         elif name == "review":
             reward["quality"] = REVIEWED
         elif name == "presentation":
             reward |= {"budget": KEPT_LIMIT * (self._money >= 0), "time": KEPT_LIMIT * (self._days >= 0)}
-        status = f"{STAGES[name].report}. {self._money}k, {self._days} days left."
+        status = f"{PHASES[name].report}. {self._money}k, {self._days} days left."
         return status, reward, name == "presentation" or not self._actions_left
 
     def legal_actions(self) -> list[str]:
         return [action for action in ACTIONS if not self._why_illegal(action)]
 
     @property
-    def _stages_done(self) -> set[str]:
+    def _phases_done(self) -> set[str]:
         return {ACTIONS[action] for action in self._taken}
 
     def _why_illegal(self, action: str) -> str | None:
@@ -124,5 +131,5 @@ class Consulting:
             return "No such action."
         if action in self._taken:
             return "Done already."
-        needs = STAGES[ACTIONS[action]].needs
-        return f"No {needs} yet." if needs and needs not in self._stages_done else None
+        needs = PHASES[ACTIONS[action]].needs
+        return f"No {needs} yet." if needs and needs not in self._phases_done else None

@@ -1,4 +1,4 @@
-"""An episode on an OpenEnv server, over one WebSocket of its own."""
+"""Play episodes on an OpenEnv server, each over a WebSocket of its own."""
 
 import asyncio
 import importlib.util
@@ -24,13 +24,14 @@ SHORTEST_TOKEN = 8  # characters. A shorter word of a header would be found in i
 
 
 def require_openenv() -> None:
+    """Import the package openenv, or raise InputError if it is not installed."""
     if importlib.util.find_spec("openenv") is None:
         raise InputError("an OpenEnv server needs the openenv package: install grouptune with the extra 'openenv'")
     _client_class()  # now, because the import takes seconds that would count against the first episodes
 
 
 class ServerError(RuntimeError):
-    """A reply of the type "error", with the parts that OpenEnv's client would drop."""
+    """An error that an OpenEnv server replied with, including the code and details that its own client drops."""
 
     def __init__(self, data: dict[str, Any], headers: dict[str, str]) -> None:
         self.code, self.problems = data.get("code"), data.get("errors") or []
@@ -58,12 +59,13 @@ def _client_class() -> Any:
 
 
 class Server:
-    """What all episodes on one server share."""
+    """An OpenEnv server's settings and action schema, which all episodes on it share."""
 
     def __init__(self, settings: EnvironmentSettings, warn_once: Callable[[str], None]) -> None:
         self.settings, self.warn_once, self._headers = settings, warn_once, settings.filled_headers()
         self.template = Template(settings.observation, "environment.observation") if settings.observation else None
         self.has_admitted = False  # any episode
+        self.worst_reward = 0.0  # of a step so far. An invalid action gets it, or it would be a way to avoid costs
         self._connect_timeout = min(CONNECT_TIMEOUT, settings.timeout / 2)
         self._schema: asyncio.Task[dict[str, Any] | None] | None = None
 
@@ -80,7 +82,7 @@ class Server:
         return OpenEnv(self, client)
 
     async def action_schema(self) -> dict[str, Any] | None:
-        """The JSON schema of the server's actions, or None if it gives none. It is asked for once."""
+        """Return the JSON schema of the server's actions, or None if it gives none. It is fetched only once."""
         self._schema = self._schema or asyncio.create_task(self._fetch_schema())
         return await asyncio.shield(self._schema)
 
@@ -95,6 +97,8 @@ class Server:
 
 
 class OpenEnv:
+    """An environment that forwards one episode's `reset` and `step` to an OpenEnv server."""
+
     def __init__(self, server: Server, client: Any) -> None:
         self._server, self._client = server, client
         self._field, self._template = server.settings.action_field, server.template
@@ -127,7 +131,7 @@ class OpenEnv:
         except (ValueError, RecursionError):
             action = None
         if not isinstance(action, dict):
-            return "The action must be one JSON object.", 0.0, False
+            return "The action must be one JSON object.", self._server.worst_reward, False
         try:
             result = await self._client.step(action)
         except ServerError as error:
@@ -140,7 +144,9 @@ class OpenEnv:
                     f"The server rejected an action. Is environment.action_field, {self._field!r}, the only "
                     "field that its actions need?"
                 )
-            return "The action was rejected as invalid.", 0.0, False
+            return "The action was rejected as invalid.", self._server.worst_reward, False
+        if self._server.settings.on_failure != "unscored" and math.isfinite(result.reward or 0):
+            self._server.worst_reward = min(self._server.worst_reward, result.reward or 0)
         parts = (result.metadata or {}).get(PARTS_KEY)
         is_split = isinstance(parts, dict) and math.isclose(sum(parts.values()), result.reward or 0, abs_tol=1e-9)
         return self._text(result.observation), parts if is_split else result.reward, result.done
@@ -161,5 +167,5 @@ class OpenEnv:
 
 
 def _as_json(row: Row) -> dict[str, Any]:
-    """The row as JSON values: a non-finite number becomes null, and a type that JSON lacks becomes text."""
+    """Convert a row to JSON values: a non-finite number becomes null, and any other type text."""
     return json.loads(json.dumps(dict(row), default=str), parse_constant=lambda _: None)

@@ -14,7 +14,7 @@ BEYOND_SCHEMA = ("_parsing", "_error", "_future", "_past", "_scheme", "_version"
 
 
 def is_actions_fault(action: Mapping[str, Any], problems: Sequence[Any], schema: Mapping[str, Any] | None) -> bool:
-    """True if the server's `problems`, as pydantic lists them, are those of `action`.
+    """Return whether the validation errors that a server reports are about the policy's action, and not its own bug.
 
     Neither piece of evidence is enough alone. A wrong observation may repeat a field of the action, and pydantic
     accepts some actions that the schema does not, such as "3" for a number.
@@ -29,7 +29,7 @@ def is_actions_fault(action: Mapping[str, Any], problems: Sequence[Any], schema:
 
 
 def _is_about(action: Any, problem: Mapping[str, Any]) -> bool:
-    """True if the value that `problem` complains of is the one at that place in the action."""
+    """Return whether the value that a validation error complains of is the one at that place in the action."""
     value = action
     for part in problem.get("loc", ()):  # one that leads nowhere names a union's member, or a missing field
         if isinstance(value, dict | list) and part in (value if isinstance(value, dict) else range(len(value))):
@@ -38,4 +38,5 @@ def _is_about(action: Any, problem: Mapping[str, Any]) -> bool:
 
 
 def describe_problems(problems: Sequence[Any]) -> str:
+    """Join a server's validation errors into one line, each as its field and its message."""
     return "; ".join(f"{'.'.join(map(str, problem.get('loc', ())))}: {problem.get('msg')}" for problem in problems)

@@ -1,4 +1,4 @@
-"""`grouptune serve`: an environment of ours as an OpenEnv server."""
+"""Serve an environment over the OpenEnv protocol, for `grouptune serve`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,8 @@ class TextObservation(Observation):
 
 
 def serve(make: Callable[[], Any], host: str, port: int, sessions: int) -> None:
+    """Run an OpenEnv server until it is stopped, with a new environment from `make` for each connection."""
+
     class Served(Environment):
         SUPPORTS_CONCURRENT_SESSIONS = True
 

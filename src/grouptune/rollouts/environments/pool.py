@@ -1,4 +1,4 @@
-"""Environments in TRL's protocol: `reset(**row)`, public methods that are tools, and an optional `get_reward`."""
+"""Adapt environments written for TRL, which have `reset(**row)`, methods that are tools, and maybe `get_reward`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ Factory = Callable[[], Any]
 
 
 class Pool:
-    """Reusable environment instances. As in TRL, each serves one episode a batch, and one is made if none is free."""
+    """Keep TRL environments for reuse. Each serves one episode of a batch, and a new one is made if none is free."""
 
     def __init__(self, factories: Factory | Mapping[str, Factory]) -> None:
         self._is_routed = isinstance(factories, Mapping)
@@ -27,11 +27,11 @@ class Pool:
         return PooledEnvironment(self)
 
     def rewards(self) -> list[Callable[..., Any]]:
-        """A reward function for each environment class that has `get_reward`, named after the class."""
+        """Return a reward function for each environment class that has `get_reward`, named after the class."""
         return [_reward_of(kind) for kind in self._classes if hasattr(kind, "get_reward")]
 
     def take(self, row: Row) -> tuple[Any, Row]:
-        """Reserve an instance for `row`. Returns it and the keyword arguments for its `reset`."""
+        """Reserve an environment for a row, and return it with the keyword arguments for its `reset`."""
         name = str(row.get("environment")) if self._is_routed else ""
         if name not in self._factories:
             raise InputError(f"a row asks for the environment {name!r}. {suggestion(name, self._factories)}")
@@ -54,7 +54,7 @@ def _reward_of(kind: Any) -> Callable[..., Any]:
 
 
 class PooledEnvironment:
-    """Adapts one pooled TRL environment to our protocol. It has no `close`, which TRL would treat as a tool."""
+    """Give one pooled TRL environment grouptune's interface. It has no `close`, which TRL would treat as a tool."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

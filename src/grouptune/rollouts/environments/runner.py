@@ -1,14 +1,14 @@
-"""A recipe's [environment] -> played episodes."""
+"""Play batches of episodes in a recipe's environment, with its tools."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 from grouptune.core.episodes import Answer, Episode
 from grouptune.data.chat.call_reader import CallReader
 from grouptune.data.chat.codec import Codec
+from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.protocol import Feed
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.rollouts.environments.health import Health
@@ -23,6 +23,8 @@ from grouptune.usercode.calling import Importer
 
 
 class EnvironmentRunner:
+    """Own a run's environment and tools, and turn rows into conversations between them and the policy."""
+
     def __init__(
         self,
         settings: EnvironmentSettings,
@@ -33,15 +35,15 @@ class EnvironmentRunner:
         importer: Importer,
         reward_names: Collection[str],
         tolerate_first_failure: bool,
-        first_rows_tools: Sequence[Any] = (),
+        examples: Examples,
     ) -> None:
         tools = find_tools(settings, importer)
         reader = cache(partial(CallReader, codec, info.family, settings.response_template))
-        if Toolbox(tools, first_rows_tools):  # refuse before the weights are loaded
+        if tools and Toolbox(tools, examples.tools(0), settings.trl_tools):  # refuse before the weights are loaded
             reader()
         health = Health(settings.max_outage, tolerate_first_failure)
         make = environment_factory(settings, importer, health.warn_once)
-        self._rules = EpisodeConfig(
+        self._config = EpisodeConfig(
             settings,
             make,
             tools,
@@ -57,11 +59,12 @@ class EnvironmentRunner:
     def play(
         self, groups: Sequence[Sequence[EpisodeSpec]], most_open: int, sample: Callable[[Feed], None]
     ) -> list[Answer]:
-        rules, health = self._rules, self._rules.health
+        """Play the groups' episodes, `most_open` at a time, and return them in order. `sample` writes their turns."""
+        config, health = self._config, self._config.health
         while True:
-            if isinstance(rules.make, Pool):
-                rules.make.free_all()
-            plays = [[EpisodeRunner(rules, start) for start in group] for group in groups]
+            if isinstance(config.make, Pool):
+                config.make.free_all()
+            plays = [[EpisodeRunner(config, spec) for spec in group] for group in groups]
             with closing(Schedule((play.script() for group in plays for play in group), most_open)) as schedule:
                 sample(schedule)
             answers = [[play.answer() for play in group] for group in plays]
@@ -76,6 +79,6 @@ class EnvironmentRunner:
 
 
 def _with_shared_prompts(group: Sequence[Answer]) -> list[Answer]:
-    """The answers, with equal prompts replaced by one `Prompt` object, by which RewardRunner identifies a group."""
+    """Give answers with equal prompts one and the same `Prompt` object, by which rewards recognise a group."""
     prompts = {answer.prompt.tokens: answer.prompt for answer in group}
     return [replace(answer, prompt=prompts[answer.prompt.tokens]) for answer in group]

@@ -1,4 +1,4 @@
-"""Lets many episodes advance at their own pace, and feeds their turns to the sampler."""
+"""Let many episodes advance at their own pace, and feed their turns to the sampler."""
 
 import time
 from collections import deque
@@ -18,7 +18,7 @@ Script = Generator[Request | Call | float, Any, None]
 
 
 class Schedule:
-    """A `Feed` that runs the episodes' scripts in the sampler's thread, between passes, so they need no locks."""
+    """Feed the sampler with the turns of many episodes. They advance in its thread, between passes, without locks."""
 
     def __init__(self, scripts: Iterable[Script], most_open: int) -> None:
         self._unopened, self._most_open = deque(scripts), most_open
@@ -55,7 +55,7 @@ class Schedule:
         return work
 
     def close(self) -> None:
-        """Ends the episodes that are still open, as after an interrupt."""
+        """End the episodes that are still open, as after an interrupt."""
         with ExitStack() as scripts:
             for script in self._open:
                 scripts.callback(script.close)
@@ -65,7 +65,7 @@ class Schedule:
         for script, call in list(self._calling.items()):
             if call.future.done() or now >= call.deadline:
                 del self._calling[script]
-                error = call.future.exception() if call.future.done() else call.limit.error()
+                error = call.future.exception() if call.future.done() else call.abandon()
                 self._resume(script, None if error else call.future.result(), error)
         for script in [script for script, until in self._sleeping.items() if now >= until]:
             del self._sleeping[script]

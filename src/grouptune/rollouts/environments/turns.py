@@ -1,4 +1,4 @@
-"""One episode, turn by turn. Sampled ids are kept as they are, and only observations are tokenized."""
+"""Play one episode turn by turn. Sampled token ids are kept as they are, and only observations are tokenized."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
@@ -51,6 +51,8 @@ class EpisodeConfig:
 
 @dataclass(frozen=True)
 class EpisodeSpec:
+    """What one episode is to be played on: its row, its environment's seed and the key of its random draws."""
+
     examples: Examples
     row: int
     seed: int  # the same for a whole group
@@ -62,13 +64,15 @@ class _EnvironmentFailure(Exception):
 
 
 class EpisodeRunner:
-    def __init__(self, rules: EpisodeConfig, start: EpisodeSpec) -> None:
-        self._rules, self._start = rules, start
-        self._caller = Caller(rules.settings.time_limit, rules.settings.threads)
+    """Play one episode between the policy and an environment or tools, and collect its messages and rewards."""
+
+    def __init__(self, config: EpisodeConfig, spec: EpisodeSpec) -> None:
+        self._config, self._spec = config, spec
+        self._caller = Caller(config.settings.time_limit, config.settings.threads)
         self._environment: Any = None  # until it is closed
         self._instance: Any = None  # what rewards are shown
         self._toolbox = Toolbox([])
-        self._prompt = Prompt(start.examples.row(start.row), start.examples.table.place(start.row), "", ())
+        self._prompt = Prompt(spec.examples.row(spec.row), spec.examples.table.place(spec.row), "", ())
         self._turns: list[Episode] = []
         self._messages: Chat = []
         self._rewards: dict[int, float] = {}
@@ -78,6 +82,7 @@ class EpisodeRunner:
         self._error: BaseException | None = None
 
     def script(self) -> Script:
+        """Play the episode as a generator, which yields whatever it must wait for to the `Schedule` that runs it."""
         try:
             try:
                 yield from self._open()
@@ -88,12 +93,12 @@ class EpisodeRunner:
             yield from self._close()
         finally:
             if close := getattr(self._environment, "close", None):  # training is ending early
-                wait([self._caller.start(close).future], self._rules.health.closing_time())
+                wait([self._caller.start(close).future], self._config.health.closing_time())
             self._caller.close()
 
     def answer(self) -> Answer:
         """Return the finished episode. A failed one keeps its turns, so that training can discourage them."""
-        turns = [] if self._error and self._rules.settings.on_failure == "unscored" else self._turns
+        turns = [] if self._error and self._config.settings.on_failure == "unscored" else self._turns
         episode = Episode(
             turns[-1].tokens if turns else (),
             tuple(position for turn in turns for position in turn.loss_positions),
@@ -114,43 +119,43 @@ class EpisodeRunner:
             self._error,
             self._instance,
         )
-        return Answer(self._prompt, episode, self._rules.text_of(turns[-1]) if turns else "", conversation)
+        return Answer(self._prompt, episode, self._config.text_of(turns[-1]) if turns else "", conversation)
 
     def _open(self) -> Steps:
-        rules, start, observation = self._rules, self._start, None
-        while rules.make:
+        """Make and reset the environment, waiting while its server is unavailable, and build the first prompt."""
+        config, spec, observation = self._config, self._spec, None
+        while config.make:
             try:
-                self._environment = yield from self._call(rules.make, if_late=_close_result)
-                observation = yield from self._call(
-                    partial(self._environment.reset, start.seed, dict(self._prompt.row))
-                )
-                rules.health.reached()
+                self._environment = yield from self._call(config.make, if_late=_close_result)
+                observation = yield from self._call(partial(self._environment.reset, spec.seed, dict(self._prompt.row)))
+                config.health.reached()
                 break
             except _EnvironmentFailure as fault:
                 if not isinstance(cause := fault.__cause__, Unavailable):
                     raise
             yield from self._close()
-            yield from rules.health.wait_to_retry(cause)
+            yield from config.health.wait_to_retry(cause)
         is_pooled = isinstance(self._environment, PooledEnvironment)
         self._instance = self._environment.instance if is_pooled else self._environment
-        tools = tools_of(self._environment, rules.tools, may_be_empty=is_pooled)
-        self._toolbox = Toolbox(tools, start.examples.tools(start.row) if tools else (), rules.settings.trl_tools)
+        tools = tools_of(self._environment, config.tools, may_be_empty=is_pooled)
+        self._toolbox = Toolbox(tools, spec.examples.tools(spec.row) if tools else (), config.settings.trl_tools)
         if self._toolbox:
-            rules.reader()  # refuses a model whose calls cannot be read
+            config.reader()  # refuses a model whose calls cannot be read
         with _as_environment_failure():
             seen = [] if observation is None else read_observation(observation)
-        self._prompt = start.examples.opening(start.row, seen, self._toolbox.schemas, continues=is_pooled)
-        if rules.context_length and len(self._prompt.tokens) >= rules.context_length:
-            message = f"the first observation fills the model's context of {rules.context_length} tokens"
+        self._prompt = spec.examples.opening(spec.row, seen, self._toolbox.schemas, continues=is_pooled)
+        if config.context_length and len(self._prompt.tokens) >= config.context_length:
+            message = f"the first observation fills the model's context of {config.context_length} tokens"
             raise _EnvironmentFailure from ValueError(message)
 
     def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
-        rules, settings, tokens = self._rules, self._rules.settings, self._prompt.tokens
-        limits = (rules.context_length, settings.max_tokens and len(tokens) + settings.max_tokens)
+        """Alternate the policy's turns with tool results or observations, and return why the episode ended."""
+        config, settings, tokens = self._config, self._config.settings, self._prompt.tokens
+        limits = (config.context_length, settings.max_tokens and len(tokens) + settings.max_tokens)
         limit = min(filter(None, limits), default=None)
         while True:
-            room = min(rules.turn_tokens, limit - len(tokens)) if limit else rules.turn_tokens
-            turn = yield Request(tokens, room, random_key(self._start.key, len(self._turns)), self._prompt.images)
+            room = min(config.turn_tokens, limit - len(tokens)) if limit else config.turn_tokens
+            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), self._prompt.images)
             self._turns.append(turn)
             is_last = len(self._turns) == settings.max_turns
             message, problem = self._parse_turn(turn)
@@ -163,14 +168,14 @@ class EpisodeRunner:
                     self._messages += observation
                     return Stop.TURNS
             elif hasattr(self._environment, "step"):
-                result = yield from self._call(partial(self._environment.step, rules.text_of(turn)))
+                result = yield from self._call(partial(self._environment.step, config.text_of(turn)))
                 with _as_environment_failure():
                     step = read_step(result)
                     is_over = step.done or is_last
                     observation = final_observation(step.observation) if is_over else read_observation(step.observation)
-                rules.health.reached()
+                config.health.reached()
                 for name, value in step.reward.items():
-                    self._parts[f"{TOTAL_REWARD}_{name}" if name in rules.reward_names else name] += value
+                    self._parts[f"{TOTAL_REWARD}_{name}" if name in config.reward_names else name] += value
                 self._rewards[len(self._messages) - 1] = sum(step.reward.values())
                 if is_over:
                     self._messages += observation
@@ -178,28 +183,28 @@ class EpisodeRunner:
             else:
                 return turn.stop
             with _as_environment_failure():
-                tokens = turn.tokens + turn_separator_ids(rules.codec, turn, observation, self._prompt.template_kwargs)
+                tokens = turn.tokens + turn_separator_ids(config.codec, turn, observation, self._prompt.template_kwargs)
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation
 
     def _parse_turn(self, turn: Episode) -> tuple[dict[str, Any], Exception | None]:
-        """The turn as an assistant message, and the error if it holds a malformed tool call."""
-        plain = {"role": "assistant", "content": self._rules.text_of(turn)}
+        """Return a sampled turn as an assistant message, together with the error if its tool call is malformed."""
+        plain = {"role": "assistant", "content": self._config.text_of(turn)}
         if not self._toolbox or turn.stop is Stop.LENGTH:
             return plain, None
-        reader = self._rules.reader()
+        reader = self._config.reader()
         try:
             return reader.read(turn.tokens[: turn.loss_positions[0]], turn.loss_tokens, self._toolbox.schemas), None
         except Exception as error:  # each format's parser has its own
             return plain, ValueError(f"The tool call is malformed: {first_line(error)}")
 
     def _use_tools(self, calls: Any, problem: Exception | None) -> Generator[Request | Call | float, Any, Chat]:
+        """Run a turn's tool calls in order, and return a tool message with each result or error."""
         results: list[tuple[str, Any]] = [("unknown", problem)] if problem else []
         for call in calls if isinstance(calls, list | tuple) else [calls]:
-            running = self._caller.start(partial(self._toolbox.run, call))
             try:
-                results.append((name_of(call), (yield running)))
+                results.append((name_of(call), (yield self._caller.start(partial(self._toolbox.run, call)))))
             except Exception as error:
                 # A call that timed out may yet change what later calls would see.
                 if isinstance(error, CallTimeout):
@@ -211,6 +216,7 @@ class EpisodeRunner:
         return [reply(name, result) for name, result in results]
 
     def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:
+        """Call the environment and wait for the result. `if_late` is handed a result that comes too late to be used."""
         call = self._caller.start(function)
         try:
             result = yield call
@@ -231,11 +237,11 @@ class EpisodeRunner:
             try:
                 yield from self._call(close)
             except _EnvironmentFailure as fault:
-                self._rules.health.warn_once("An environment's close() failed:", fault.__cause__)
+                self._config.health.warn_once("An environment's close() failed:", fault.__cause__)
 
 
 def _close_result(making: Future[Any]) -> None:
-    """Close the environment that `making` returns, when its episode has ended while it was being constructed."""
+    """Close an environment whose episode ended while it was still being constructed."""
     if not making.exception() and (close := getattr(making.result(), "close", None)):
         finished(close())
 

@@ -15,7 +15,7 @@ class Guess:
 
     def step(self, text: str) -> tuple[str, dict[str, float], bool]:
         """The next observation, the reward by its parts, and whether the episode is over."""
-        if not (number := re.search(r"[0-9]{1,9}", text)):  # an exception would leave the episode unscored
+        if not (number := re.search(r"[0-9]{1,9}", text)):  # an exception would end the episode as an error
             return "Reply with a number.", {"format": -0.2}, False
         reward = {"format": 0.0 if text.strip(" .\n") == number[0] else -0.1}
         if int(number[0]) == self.secret:
