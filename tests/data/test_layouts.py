@@ -361,6 +361,21 @@ def test_a_reward_finds_verls_gold_answer(tmp_path, model_folder, column):
     assert Job(recipe, model_info(recipe)).tables["data.train"][0][column or "answer"] == "18"
 
 
+@pytest.mark.parametrize(
+    ("row", "is_plain"),
+    [
+        ({"prompt": "Q", "completion": "A"}, True),
+        ({"text": "Q A"}, True),
+        ({"prompt": json.dumps([Q]), "completion": "A"}, False),
+        ({"prompt": "Q", "completion": "A", "system": "S"}, False),
+        ({"question": "Q", "answer": "A"}, False),
+    ],
+)
+def test_a_run_records_whether_its_prompts_were_chats(model_folder, row, is_plain):
+    recipe = recipe_for("sft", [row], model_folder)
+    assert Job(recipe, model_info(recipe)).has_plain_prompts() == is_plain
+
+
 def test_a_chats_last_answer_can_be_a_rewards_gold(model_folder):
     recipe = {"output_dir": "o", "model": {"name": model_folder}, "data": {"train": [{"messages": [Q, GOOD]}]}}
     recipe = load_recipe(recipe | {"rewards": [{"use": "match", "column": "completion"}]})

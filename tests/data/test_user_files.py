@@ -10,7 +10,7 @@ import pytest
 
 from grouptune.core.errors import InputError
 from grouptune.data.sources.files import load_table
-from grouptune.data.sources.loading import load_source
+from grouptune.data.sources.loading import load_source, load_tables
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
 
@@ -233,6 +233,15 @@ def test_rows_that_only_resemble_totals_or_units_are_data(read, rows):
     assert len(read("a.csv", f"text,label\n{rows}")) == rows.count("\n")
 
 
+def test_a_row_with_a_spreadsheets_error_is_left_out_and_counted(project, caplog):
+    project.with_name("a.csv").write_text("text,label,note\na,x,#REF!\n#NAME?,y,\nb,#N/A,\n")
+    table = load_tables(load_recipe(project, ["data.train=a.csv"]).data_request, True, {})["data.train"]
+    assert [row["text"] for row in table] == ["a"]
+    assert (
+        "a.csv, line 3: 'text' holds a spreadsheet's error in place of a value. Rows like this: 1 of 3" in caplog.text
+    )
+
+
 def test_an_empty_field_of_the_template_is_warned_of(warnings_for):
     warnings = warnings_for("a.csv", "text,label\na,x\n ,y\n,x\n")
     assert "a.csv, line 3: 'text' is empty, which leaves a gap in the template. Rows like this: 2 of 3" in warnings
@@ -247,7 +256,6 @@ def test_ordinary_rows_give_no_warning(warnings_for):
     [
         ("Use \\frac", "holds a backspace or a form feed"),
         ("café", "looks like UTF-8 that was read as cp1252"),
-        ("#NAME?", "holds a spreadsheet's error"),
     ],
 )
 def test_text_that_was_garbled_on_its_way_in_is_refused(warnings_for, text, fault):

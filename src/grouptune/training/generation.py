@@ -15,11 +15,12 @@ from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.core.image_settings import ImageSettings
 from grouptune.core.state import TrainerState
-from grouptune.data.layouts.columns import CHATS, IMAGE_COLUMNS, QUESTIONS
+from grouptune.data.layouts.columns import IMAGE_COLUMNS
 from grouptune.data.layouts.examples import Examples
-from grouptune.data.layouts.layout import with_chats_split
+from grouptune.data.layouts.layout import first_plain_text, with_chats_split
 from grouptune.data.layouts.template import Template
 from grouptune.data.settings import DataSettings
+from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import ALONE, Workers, launched_workers, propagating_failures
@@ -82,11 +83,13 @@ class Writer:
             return False
         if (row := self._training_row) is None:
             log.info("The run's rows are not at hand, so its prompts are taken to have been chats.")
-        if row is None or (
-            "prompt" not in row and self._trained.data.text_column not in row and row.keys() & QUESTIONS
-        ):
             return True
-        return any(isinstance(row.get(name), list) for name in ("prompt", "chosen", *CHATS))
+        kind = self._trained.method_spec.rows
+        kind = "prompts" if kind == "answers" and "prompt" in row else kind  # a saved sample has no answer to train on
+        table = load_table([row], wanted=("prompt", self._trained.data.text_column))
+        with suppress(InputError):  # the file may have changed since
+            return first_plain_text(table, self._trained.data, kind) is None
+        return True
 
     @cached_property
     def image_column(self) -> str | None:

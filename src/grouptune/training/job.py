@@ -13,6 +13,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.layout import first_plain_text
 from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources.generated import EndlessTable
@@ -131,12 +132,11 @@ class Job:
         return digests
 
     def has_plain_prompts(self) -> bool:
-        """True if the training prompts are bare text, without the chat template or a copy of its tokens."""
+        """Return True if the training prompts are bare text, without the chat template or a copy of its tokens."""
         if self.recipe.data.prompt or self.recipe.environment or self.has_images:
             return False
-        row = self.tables["data.train"][0]
-        text = row.get("prompt", None if "messages" in row else row.get(self.recipe.data.text_column))
-        return isinstance(text, str) and self.codec.escape(text) == text
+        text = first_plain_text(self.tables["data.train"], self.recipe.data, self.recipe.method_spec.rows)
+        return text is not None and self.codec.escape(text) == text
 
     def first_row_episodes(self) -> list[Episode]:
         """The episodes of the first row that is trained on. Empty for a method that samples its episodes."""

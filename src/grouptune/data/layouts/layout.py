@@ -366,7 +366,8 @@ def with_chats_split(table: Table, settings: DataSettings) -> Table:
 
 def first_plain_text(table: Table, settings: DataSettings, kind: RowKind) -> str | None:
     """Return the text that a table's first row starts with if no chat template is applied to it, or else None."""
-    example = Layout(table, settings, kind).example_at(0)
+    (layout := Layout(table, settings, kind)).require_columns()
+    example = layout.example_at(0)
     text = next(iter(example.answers.values()), None) if example.prompt is None else example.prompt
     return text if isinstance(text, str) else None
 

@@ -44,7 +44,6 @@ def check_unread_columns(table: Table, request: DataRequest) -> None:
     if data.layout == "literal" or request.has_environment:
         return
     layout = Layout(table, data, request.kind)
-    layout.require_columns()
     named = {*data.ignore, *template_fields(data), *request.reward_columns, data.balance, request.images.boxes}
     named |= {*names.image_columns(table.columns, request.images)}
     first = layout.example_at(0)
@@ -120,9 +119,7 @@ def without_bad_answers(table: Table, request: DataRequest) -> Table:
     column = next((name for name in table.columns if folded(str(name)) in map(folded, names.LABELS)), None)
     if request.kind != "answers" or data.layout == "literal" or column is None or column in named:
         return table
-    layout = Layout(table, data, request.kind)
-    layout.require_columns()
-    if layout.example_at(0).prompt is None:  # the label of a plain text is its class
+    if Layout(table, data, request.kind).example_at(0).prompt is None:  # the label of a plain text is its class
         return table
     good, bad = array("q"), None
     for index in table.indices("reading the labels"):

@@ -13,7 +13,7 @@ import numpy as np
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.data.layouts.columns import PAIR, RANKED
-from grouptune.data.layouts.layout import with_chats_split
+from grouptune.data.layouts.layout import Layout, with_chats_split
 from grouptune.data.layouts.template import template_fields
 from grouptune.data.layouts.unread_columns import check_unread_columns, without_bad_answers
 from grouptune.data.settings import DataRequest
@@ -105,12 +105,13 @@ def _without_needless_renames(table: Table, request: DataRequest) -> Table:
 
 def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     """Pick `count` of the rows that the method can learn from, and check their cells."""
-    if not table.columns:
+    if request.has_environment and not table.columns:
         return table
+    Layout(table, request.data, request.kind).require_columns(needs_prompt=not request.has_environment)
     table = without_bad_answers(table, request).sample(count, request.data.balance)
     if request.kind == "prompts" and "completion" in request.reward_columns:  # the gold is a chat's last answer
         table = with_chats_split(table, request.data)
-    check_cells(table, request)
+    table = _without_error_cells(table, request, check_cells(table, request))
     check_unread_columns(table, request)
     return table
 
@@ -145,28 +146,39 @@ def _without_trained_rows(
     return replace(held_out, kept=array("q", compress(held_out.kept, is_new)))
 
 
-def check_cells(table: Table, request: DataRequest) -> None:
-    """Refuse a cell that was garbled on its way in, and warn once of each template field that some rows leave empty."""
+def check_cells(table: Table, request: DataRequest) -> list[int]:
+    """Refuse garbled text, warn of empty template fields, and return the rows that hold a spreadsheet's error."""
     data, columns = request.data, [name for name in _wanted_columns(request) if name in table.columns]
-    fields = template_fields(data)
+    fields, with_errors = template_fields(data), []
     found: dict[tuple[str, str], tuple[int, int]] = {}  # the first row and the count
     for index, row in enumerate(table):
         for column in columns:
             cell = row.get(column)
             if (fault := _garbling(cell, data.encoding)) and data.is_strict:
                 raise InputError(f"{table.place(index)}: {column!r} {fault}. {LITERAL}")
-            if column in fields and isinstance(cell, str) and not cell.strip():
+            if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
+                fault = "holds a spreadsheet's error in place of a value"
+                with_errors.append(index)
+            elif column in fields and isinstance(cell, str) and not cell.strip():
                 fault = "is empty, which leaves a gap in the template"
             if fault:
                 first, count = found.get((column, fault), (index, 0))
                 found[column, fault] = first, count + 1
     for (column, fault), (first, count) in found.items():
         log.warning(f"{table.place(first)}: {column!r} {fault}. Rows like this: {count} of {len(table)}.")
+    return with_errors
+
+
+def _without_error_cells(table: Table, request: DataRequest, with_errors: list[int]) -> Table:
+    if not with_errors or not request.data.is_strict:
+        return table
+    if not len(kept := np.delete(table.kept, with_errors)) or isinstance(table, EndlessTable):
+        raise InputError(f"{table.place(with_errors[0])}: a spreadsheet's error cannot be trained on. {LITERAL}")
+    log.warning(f"{table.name}: the rows with a spreadsheet's error are neither trained on nor scored.")
+    return replace(table, kept=array("q", kept))
 
 
 def _garbling(cell: Any, encoding: str | None) -> str | None:
-    if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
-        return "holds a spreadsheet's error in place of a value"
     for text in _texts(cell):
         if encoding and not encoding.casefold().startswith("utf") and MISREAD_UTF8.search(text):
             return f"looks like UTF-8 that was read as {encoding}. data.encoding applies to all of a recipe's files"
