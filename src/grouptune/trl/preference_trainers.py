@@ -13,7 +13,7 @@ from transformers import GenerationConfig, TrainerCallback, TrainingArguments
 from grouptune.core.errors import InputError
 from grouptune.data.sources.table import Table
 from grouptune.engine.engine import TokenEngine
-from grouptune.methods.preference.dpo import pair_objective
+from grouptune.methods.preference.dpo import check_dpo_losses
 from grouptune.methods.preference.kto import kto_loss_name
 from grouptune.models.loading.classifiers import is_classifier, with_trained_head
 from grouptune.models.lora.adapters import Model, unwrap_model
@@ -92,7 +92,7 @@ class DPOTrainer(_ReferenceTrainer):
             "weighting": args.use_weighting,
             **{name: getattr(args, name) for name in ("beta", "label_smoothing", "ld_alpha", "discopop_tau")},
         }
-        pair_objective((recipe := _judged_recipe(args, "dpo", model, preference)).preference)
+        check_dpo_losses((recipe := _judged_recipe(args, "dpo", model, preference)).preference)
         return recipe
 
 

@@ -1,5 +1,6 @@
 """Compute the divergence from a teacher at every trained token, without holding either model's whole logits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from grouptune.core.episodes import Episode
 from grouptune.core.state import Metrics
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Features, Scorer, TokenScores
-from grouptune.methods.distillation.divergence import jensen_shannon
 from grouptune.methods.protocol import Batch
 from grouptune.models.policy import Policy
 
@@ -79,3 +79,19 @@ class DistillationBatch(Batch):
         with torch.no_grad():
             entropies, agreements = -(own.exp() * own).sum(-1), own.argmax(-1) == target.argmax(-1)
         return torch.stack([jensen_shannon(own, target, self.beta), entropies, agreements])
+
+
+def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Return the generalised Jensen-Shannon divergence for each row of two models' log-probs.
+
+    At a `beta` of 0 it is KL(teacher || student), and at 1 KL(student || teacher). Between them it is the weighted
+    sum of each one's KL to their mixture, in which the teacher has the share `beta` (arXiv:2306.13649).
+    """
+    if beta in (0, 1):
+        return _kl(student, teacher) if beta else _kl(teacher, student)
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+    return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(-1)

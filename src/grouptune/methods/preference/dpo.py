@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -20,7 +20,6 @@ from grouptune.methods.preference.losses import (
     ON_SCORES,
     PAIR_LOSSES,
     SORTING,
-    PairObjective,
     Side,
     pair_losses,
 )
@@ -50,7 +49,7 @@ class DpoBatch(JudgedBatch):
     """Ranked answers with their log-probs under the reference, and the DPO loss on their pairs."""
 
     row_metrics = ("rewards/accuracies",)
-    objective: PairObjective
+    objective: PreferenceSettings
     reference: Sequence[Tensor]  # the log-probs of each episode's loss tokens
     tangent: Tangent | None = None
 
@@ -85,13 +84,14 @@ class DpoBatch(JudgedBatch):
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
         """Return the batch with a `tangent` if its loss couples the pairs. That costs one more forward pass."""
-        if not self.objective.couples_pairs:
+        losses = self.objective.dpo_losses
+        if SORTING.isdisjoint(losses) and not (self.objective.weighting and LIKELIHOOD in losses):
             return self
         whole = self.scored_whole(engine)
         logprobs = whole.scores.logprobs.requires_grad_()
-        losses = self.loss(whole)["loss"]
-        slopes = torch.autograd.grad(losses.sum(), logprobs)[0].split(answer_lengths(self, whole).tolist())
-        return replace(self, tangent=Tangent(losses.detach(), slopes))
+        by_row = self.loss(whole)["loss"]
+        slopes = torch.autograd.grad(by_row.sum(), logprobs)[0].split(answer_lengths(self, whole).tolist())
+        return replace(self, tangent=Tangent(by_row.detach(), slopes))
 
     def _sides(self, part: MicroBatch, pairs: Pairs, lengths: Tensor) -> tuple[Side, Side]:
         """Sum the log-probs of each pair's better and worse answer, under the policy and under the reference."""
@@ -115,20 +115,21 @@ class DpoBatch(JudgedBatch):
             aligned = by_answer(scores.logprobs.detach() - scores.extras["log_collision"], lengths).sum(-1) / lengths
             weights = (aligned[pairs.chosen] + aligned[pairs.rejected]).exp()
         shares = pairs.row_means(losses * weights) / (self.group_ids[-1] + 1)
-        if LIKELIHOOD not in self.objective.losses:
+        if LIKELIHOOD not in self.objective.dpo_losses:
             return shares
         best = dict(zip(reversed(self.group_ids), reversed(self.episodes), strict=True)).values()
         likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / sum(
             len(item.loss_positions) for item in best
         )
-        return shares - self.objective.losses[LIKELIHOOD] * likelihoods * pairs.row_means(weights).mean()
+        return shares - self.objective.dpo_losses[LIKELIHOOD] * likelihoods * pairs.row_means(weights).mean()
 
 
 class Dpo(JudgedMethod):
     """Train with DPO on pairs or rankings, against the starting model or another reference."""
 
     def __init__(self, setup: Setup[JudgedExamples], settings: PreferenceSettings) -> None:
-        self._objective, self.uses_reference = pair_objective(settings), settings.reference is None
+        check_dpo_losses(settings)
+        self._objective, self.uses_reference = settings, settings.reference is None
         super().__init__(setup)
 
     def _batch(self, engine: TokenEngine, rows: Sequence[Judged]) -> DpoBatch:
@@ -138,9 +139,9 @@ class Dpo(JudgedMethod):
         return DpoBatch(**own, objective=self._objective, reference=[scores.logprobs for scores in reference])
 
 
-def pair_objective(settings: PreferenceSettings) -> PairObjective:
-    """Return the DPO objective that the settings describe, or raise InputError if they do not go together."""
-    losses = settings.loss if isinstance(settings.loss, dict) else {settings.loss or "sigmoid": 1.0}
+def check_dpo_losses(settings: PreferenceSettings) -> None:
+    """Raise InputError if a DPO loss is unknown, or does not go with the other settings."""
+    losses = settings.dpo_losses
     known, smoothing = [*PAIR_LOSSES, LIKELIHOOD], settings.label_smoothing
     for name in losses:
         if name not in known:
@@ -155,5 +156,3 @@ def pair_objective(settings: PreferenceSettings) -> PairObjective:
             raise InputError("the loss 'exo_pair' needs a label_smoothing above 0, such as 0.001")
     if smoothing and not losses.keys() & {"robust", "udpo", "exo_pair", *SORTING}:
         log.warning("label_smoothing changes only the losses robust, udpo, exo_pair, aot and aot_unpaired.")
-    others = (field.name for field in fields(PairObjective) if field.name != "losses")
-    return PairObjective(losses, **{name: getattr(settings, name) for name in others})

@@ -1,33 +1,16 @@
 """Losses on preferred and rejected answers, under TRL's names. Each gives one value for each pair or answer."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from grouptune.methods.preference.settings import PreferenceSettings
+
 MAX_EXPONENT = 80.0  # fp32 overflows at 88
-
-
-@dataclass(frozen=True)
-class PairObjective:
-    """The settings of DPO's loss, after they have been checked."""
-
-    losses: Mapping[str, float] = field(default_factory=lambda: {"sigmoid": 1.0})  # the weight of each
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    f_divergence: str = "reverse_kl"
-    f_alpha: float = 0.5
-    ld_alpha: float | None = None
-    weighting: bool = False
-    discopop_tau: float = 0.05
-
-    @property
-    def couples_pairs(self) -> bool:
-        """Return True if a pair's loss depends on the model's scores of the step's other pairs."""
-        return not SORTING.isdisjoint(self.losses) or (self.weighting and LIKELIHOOD in self.losses)
 
 
 @dataclass(frozen=True)
@@ -42,7 +25,7 @@ class Side:
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.reference
 
-    def score(self, objective: PairObjective) -> Tensor:
+    def score(self, objective: PreferenceSettings) -> Tensor:
         """Return each answer's implicit reward under the objective's f-divergence, before beta (arXiv:2309.16240)."""
         if objective.f_divergence == "js_divergence":
             return math.log(2) - softplus(-self.log_ratio)
@@ -53,14 +36,14 @@ class Side:
         return (power * self.log_ratio).clamp(max=MAX_EXPONENT).expm1() / power
 
 
-PairLoss = Callable[[Side, Side, PairObjective], Tensor]
+PairLoss = Callable[[Side, Side, PreferenceSettings], Tensor]
 
 
-def _margin(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _margin(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     return objective.beta * (chosen.score(objective) - rejected.score(objective))
 
 
-def _gap_per_token(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _gap_per_token(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     return chosen.score(objective) / chosen.lengths - rejected.score(objective) / rejected.lengths
 
 
@@ -69,40 +52,40 @@ def _smoothed(margin: Tensor, flipped: float) -> Tensor:
     return torch.lerp(softplus(-margin), softplus(margin), flipped)
 
 
-def _sigmoid(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _sigmoid(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the original DPO loss, which is logistic in the margin (Rafailov et al., 2023, arXiv:2305.18290)."""
     return softplus(-_margin(chosen, rejected, objective))
 
 
-def _sigmoid_norm(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _sigmoid_norm(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the DPO loss with each answer's reward divided by its length."""
     return softplus(-objective.beta * _gap_per_token(chosen, rejected, objective))
 
 
-def _hinge(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _hinge(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the hinge loss, which has no gradient once the margin has reached 1."""
     return (1 - _margin(chosen, rejected, objective)).relu()
 
 
-def _ipo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _ipo(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the IPO loss: the squared distance between the pair's gap per token and a fixed target."""
     return (_gap_per_token(chosen, rejected, objective) - 0.5 / objective.beta).square()
 
 
-def _exo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _exo(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the EXO loss: the KL from the model's preference to the smoothed label."""
     margin, flipped = _margin(chosen, rejected, objective), objective.label_smoothing
     outcomes = (margin, 1 - flipped), (-margin, flipped)
     return torch.stack([odds.sigmoid() * (-softplus(-odds) - math.log(label)) for odds, label in outcomes]).sum(0)
 
 
-def _robust(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _robust(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the robust DPO loss, which is unbiased when a known share of the labels is flipped."""
     flipped = objective.label_smoothing
     return _smoothed(_margin(chosen, rejected, objective), -flipped / (1 - 2 * flipped))
 
 
-def _udpo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _udpo(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the scaled negative log-likelihood of a pair's label, allowing that it may have been flipped."""
     margin, odds = _margin(chosen, rejected, objective), objective.label_smoothing / (1 - objective.label_smoothing)
     if not odds:
@@ -111,48 +94,48 @@ def _udpo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
     return (1 + odds**0.5) / (1 - odds**0.5) * (softplus(-margin) - softplus(math.log(odds) - margin))
 
 
-def _discopop(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _discopop(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the DiscoPOP loss, which is logistic for a negative margin, and exponential for a positive one."""
     margin = _margin(chosen, rejected, objective)
     exponential = (-margin).clamp(max=MAX_EXPONENT).exp()
     return torch.lerp(softplus(-margin), exponential, (margin / objective.discopop_tau).sigmoid())
 
 
-def _nca(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _nca(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the NCA loss, which acts on each answer's own reward and not only on their difference."""
     good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
     return softplus(-good) + (softplus(good) + softplus(bad)) / 2
 
 
-def _bco(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _bco(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the BCO loss, which treats each answer's reward as the logit of its being good."""
     return softplus(-objective.beta * chosen.log_ratio) + softplus(objective.beta * rejected.log_ratio)
 
 
-def _sppo(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _sppo(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the SPPO loss with hard labels: the squared distances of the two rewards from 1/2 and -1/2."""
     target = 0.5 / objective.beta
     return (chosen.log_ratio - target).square() + (rejected.log_ratio + target).square()
 
 
-def _apo_zero(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _apo_zero(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the APO loss that raises chosen answers and lowers rejected ones, for data better than the model."""
     return (-objective.beta * chosen.log_ratio).sigmoid() + (objective.beta * rejected.log_ratio).sigmoid()
 
 
-def _apo_down(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _apo_down(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the APO loss that lowers both answers, the rejected one further, for data worse than the model."""
     good, bad = objective.beta * chosen.log_ratio, objective.beta * rejected.log_ratio
     return good.sigmoid() + (bad - good).sigmoid()
 
 
-def _aot(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _aot(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the AOT loss, which wants each quantile of the policy's gaps in pairs to exceed the reference's."""
     gaps = _at_same_rank(chosen.logprobs - rejected.logprobs, chosen.reference - rejected.reference)
     return _smoothed(objective.beta * gaps, objective.label_smoothing)
 
 
-def _aot_unpaired(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def _aot_unpaired(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return the unpaired AOT loss, which wants each quantile of chosen rewards to exceed that of rejected ones."""
     return _smoothed(objective.beta * _at_same_rank(chosen.log_ratio, rejected.log_ratio), objective.label_smoothing)
 
@@ -187,11 +170,11 @@ LIKELIHOOD = "sft"  # the cross-entropy of the best answers. It is a mean over t
 KTO_LOSSES = ("kto", "apo_zero_unpaired")
 
 
-def pair_losses(chosen: Side, rejected: Side, objective: PairObjective) -> Tensor:
+def pair_losses(chosen: Side, rejected: Side, objective: PreferenceSettings) -> Tensor:
     """Return each pair's weighted sum of the objective's losses, leaving out the SFT term."""
     terms = (
         weight * PAIR_LOSSES[name](chosen, rejected, objective)
-        for name, weight in objective.losses.items()
+        for name, weight in objective.dpo_losses.items()
         if name != LIKELIHOOD
     )
     return sum(terms, torch.zeros_like(chosen.logprobs))

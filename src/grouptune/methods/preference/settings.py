@@ -40,6 +40,11 @@ class PreferenceSettings(Section):
     center_rewards: NonNegative = 0.0
     """For reward models: the weight of a penalty on the squared sum of a pair's scores."""
 
+    @property
+    def dpo_losses(self) -> dict[str, float]:
+        """Return the weight of each DPO loss that `loss` names."""
+        return self.loss if isinstance(self.loss, dict) else {self.loss or "sigmoid": 1.0}
+
 
 NOISE = {"objective.neftune_noise_alpha"}
 KTO_ONLY = {"preference.desirable_weight", "preference.undesirable_weight"}
