@@ -20,6 +20,7 @@ from template_sweep import TOOLS, assistant, user
 from tiny_agents import FORGETFUL_TEMPLATE, TOOL_TEMPLATE
 
 import grouptune
+import grouptune.trl
 from grouptune.core.errors import InputError
 from grouptune.data import progress
 from grouptune.data.chat.codec import Codec
@@ -433,6 +434,14 @@ def test_a_whole_copy_trains_without_a_held_out_score(project, caplog):
     with pytest.raises(InputError, match="nothing to score"):
         grouptune.evaluate(run)
     assert grouptune.evaluate(run, "data.eval_trained_rows=true")["eval_loss"] > 0
+
+
+def test_a_script_is_told_how_many_of_its_evaluation_rows_it_trains_on(model_folder, tmp_path, caplog):
+    rows = [{"messages": [user(text), GOOD], "label": text != "c"} for text in "abcd"]
+    config = grouptune.trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_steps=1, save_strategy="no")
+    grouptune.trl.SFTTrainer(model_folder, config, train_dataset=rows[:3], eval_dataset=rows[1::2]).train()
+    assert "1 of 3 rows are left out because their 'label' is false" in caplog.text
+    assert "1 of the 2 held-out rows are among the training rows of this run" in caplog.text
 
 
 def test_a_slow_pass_over_the_rows_shows_its_progress(monkeypatch, caplog):

@@ -1,4 +1,4 @@
-"""The keys of [data], and what a run asks of its rows."""
+"""Define the keys of [data], and what a run asks of its rows."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self

@@ -19,6 +19,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from grouptune.core.errors import InputError
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.data.sources.loading import without_trained_rows
 from grouptune.data.sources.table import Table
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.unsharding import unsharded_afterwards
@@ -159,6 +160,8 @@ class Trainer(Saving, ABC):
                 )
         job = self._job(train=self._training_table())
         held_out = self._held_out_jobs(self._eval_rows, "eval") if self._eval_rows is not None else {}
+        for other in held_out.values():  # this only warns: as in TRL, every row of an eval_dataset is scored
+            without_trained_rows(other.tables["data.eval"], job.tables["data.train"], {}, other.recipe.data_request)
         self._host.evaluators = {prefix: self._evaluator(other) for prefix, other in held_out.items()}
         job.has_images |= any(other.has_images for other in held_out.values())
         stop_generation_at(self.model, job.codec.stop_ids)

@@ -1,4 +1,4 @@
-"""The common ways to write a tool call, each as the `tool_calls` field of a response template of transformers."""
+"""Describe the common formats of tool calls, so that transformers' response parser can read them."""
 
 from typing import Any
 

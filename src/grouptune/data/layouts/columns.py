@@ -1,4 +1,4 @@
-"""The column names of the known layouts, and advice for rows that were meant for another method."""
+"""Name the columns of the known layouts, and tell the user when rows were meant for another method."""
 
 from collections.abc import Collection, Iterable
 

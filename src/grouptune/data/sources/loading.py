@@ -52,7 +52,7 @@ def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, 
 
     train = _checked(train, request, data.train_rows) if train and for_training else None
     held_out = held_out and _checked(held_out, request, data.eval_rows)
-    if held_out and not (held_out := _without_trained_rows(held_out, train, earlier, request)) and not for_training:
+    if held_out and not (held_out := without_trained_rows(held_out, train, earlier, request)) and not for_training:
         raise InputError("there are no held-out rows that the model was not trained on, so there is nothing to score")
     return {key: table for key, table in (("data.train", train), ("data.eval", held_out)) if table}
 
@@ -116,7 +116,7 @@ def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     return table
 
 
-def _without_trained_rows(
+def without_trained_rows(
     held_out: Table, train: Table | None, earlier: Mapping[str, RowHashes], request: DataRequest
 ) -> Table:
     """Leave out the held-out rows that are among the training rows of this run or an earlier one, and say so."""

@@ -1,4 +1,4 @@
-"""A table of rows, which can name each row's file and line in an error message."""
+"""Define the table that holds a run's rows, and that knows each row's file and line for error messages."""
 
 import bisect
 import hashlib
