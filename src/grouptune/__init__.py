@@ -11,9 +11,9 @@ from grouptune.export import export  # at once, or importing that package later 
 
 if TYPE_CHECKING:
     from grouptune.loops.engine import Engine, TextEpisode
-    from grouptune.training.api import check, evaluate, train
+    from grouptune.training.api import check, evaluate, generate, train
 
-__all__ = ["Engine", "InputError", "TextEpisode", "TrainingError", "check", "evaluate", "export", "train"]
+__all__ = ["Engine", "InputError", "TextEpisode", "TrainingError", "check", "evaluate", "export", "generate", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -80,6 +80,17 @@ def test_generate_needs_neither_the_runs_rows_nor_its_rewards(trained, answers, 
     assert (found[0]["Id"], found[0]["prompt"], found[0]["source"]) == ("007", asked("one"), "new.csv, line 2")
 
 
+def test_generate_returns_the_answers_to_a_list_of_rows_or_texts(trained, answers):
+    found = grouptune.generate(trained, [{"text": TEXTS[0], "id": 7}, *TEXTS[1:]])
+    assert [(row["text"], row["prediction"]) for row in found] == list(zip(TEXTS, answers, strict=True))
+    assert [row["id"] for row in found] == [7, None, None]
+    for rows, message in (([], "there are no rows"), ([{"body": "a"}], "no column 'text'")):
+        with pytest.raises(grouptune.InputError, match=message):
+            grouptune.generate(trained, rows)
+    with pytest.raises(grouptune.InputError, match="not of the form key=value"):
+        grouptune.generate(trained, TEXTS, "sampling.temperature")
+
+
 def test_generate_reads_lines_with_a_checkpoint_and_writes_a_file(trained, tmp_path):
     (rows := tmp_path / "new.txt").write_text("\n".join(TEXTS))
     assert not run("generate", trained / "checkpoint-1", rows, "-o", tmp_path / "out.jsonl").stdout
@@ -137,6 +148,8 @@ def test_a_run_on_chats_remembers_until_it_is_cleared(tmp_path, model_folder, mo
     grouptune.train(recipe(tmp_path, model_folder, method="sft", data={"train": tmp_path / "rows.jsonl"}))
     [row] = json_lines(run("generate", tmp_path / "run", tmp_path / "rows.jsonl").stdout)
     assert row["prediction"] == stock_answer(tmp_path / "run" / "final", chat[:1])
+    listed = grouptune.generate(tmp_path / "run", [chat[:1]]) + grouptune.generate(tmp_path / "run", ["hi"])
+    assert [each["prediction"] for each in listed] == [row["prediction"]] * 2
 
     tiny_agents.script(monkeypatch, "first", "\x1b[2J", "third")  # by the number of earlier turns
     typed = "a\nb \\\nand more\nc\n/clear\nd\n"
@@ -231,6 +244,7 @@ def test_a_run_in_an_environment_saves_its_transcripts(tmp_path, model_folder):
 def test_runs_on_preferences_answer_unless_they_made_a_reward_model(tmp_path, model_folder, method):
     (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "chosen": " b", "rejected": " c"}')
     source = recipe(tmp_path, model_folder, method=method, data={"train": rows, "eval": rows}, sampling={})
+    source["data"]["eval_trained_rows"] = True
     grouptune.train(source)
     assert "no predictions" in refusal("eval", tmp_path / "run", "--predictions", tmp_path / "out.csv")
     if method == "reward":

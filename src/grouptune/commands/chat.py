@@ -12,9 +12,11 @@ from grouptune.core.episodes import Answer, Chat, Row
 from grouptune.core.errors import InputError
 from grouptune.core.samples import prompt_text
 from grouptune.data.chat.messages import with_text_appended
+from grouptune.data.layouts.examples import Examples
+from grouptune.data.layouts.template import prompt_templates, template_fields
 from grouptune.data.sources.table import Table
 from grouptune.report.terminal import printable
-from grouptune.training.generation import Writer
+from grouptune.training.generation import Answerer
 from grouptune.training.run_context import running
 from grouptune.training.saved_model import changed
 
@@ -27,31 +29,35 @@ def _table(row: Row) -> Table:
 
 
 class ChatSession:
-    """A run with a prompt template has learned one task, so by default each message stands alone, as a row did."""
+    """Turns what the user types into prompts for a saved model, and remembers the earlier turns.
+
+    A run with a prompt template has learned one task, so by default each of its messages stands alone, as a row did.
+    """
 
     @running()
     def __init__(self, source: str, overrides: Sequence[str], keeps_history: bool | None) -> None:
-        writer = self._writer = Writer(source, overrides)
-        recipe, self._image_column = writer.recipe, writer.image_column
-        self._templates, self._fields, self._is_chat = writer.templates, writer.fields, writer.reads_chats
-        self._data, self._bare = recipe.data, changed(recipe.data, prompt=None)
-        self._image_settings = changed(recipe.images, column=self._image_column or "", boxes=None)
+        model = self._model = Answerer(source, overrides)
+        self._image_column, self._is_chat = model.image_column, model.reads_chats
+        self._templates, self._fields = prompt_templates(model.data), template_fields(model.data)
         self._is_task = bool(self._fields or (self._templates and self._image_column))
         if keeps_history and not self._is_chat:
             raise InputError("--history needs a model that was trained on chats, and this one goes on with plain text")
         self.keeps_history = self._is_chat and not self._is_task if keeps_history is None else keeps_history
 
-        environment = recipe.environment if recipe.environment and not recipe.environment.use else None  # tools stay
-        sampling, images = changed(recipe.sampling, eval_group_size=1), changed(self._image_settings, column="")
-        writer.recipe = changed(recipe, data=self._bare, images=images, environment=environment, sampling=sampling)
-        writer.load(_table({"prompt": "Hello"}), shows_images=bool(self._image_column))
+        model.images = changed(model.images, column=self._image_column or "", boxes=None)
+        model.sampling = changed(model.sampling, eval_group_size=1)
+        if model.environment and model.environment.use:  # the user takes its place. Tools alone stay
+            model.environment = None
+        self._untemplated = changed(model.data, prompt=None)
+        greeting = Examples(_table({"prompt": "Hello"}), self._untemplated, model.codec)
+        model.load(greeting, expects_images=bool(self._image_column))
         self._history: Chat = []
         self._image: str | None = None
         self._turns = 0
 
     @property
     def asks_for(self) -> list[str]:
-        """The names of the values that make the next message."""
+        """Return the names of the values that the user must type for the next message."""
         image = [self._image_column] if self._image_column and not self._history else []
         return image + (self._fields or ([] if self._is_task and image else [MESSAGE]))
 
@@ -60,6 +66,7 @@ class ChatSession:
 
     @running()
     def reply(self, values: Mapping[str, str]) -> Answer:
+        """Return the model's answer to the message that the typed values make."""
         row: dict[str, Any] = dict(values)
         if self._image_column:
             if not self._history:
@@ -69,9 +76,10 @@ class ChatSession:
         is_row = self._is_task and not self._history
         if not is_row:
             row["prompt"] = self._continued(values) if self._is_chat else self._plain_text(values[MESSAGE])
-        examples = self._writer.examples(_table(row), self._data if is_row else self._bare, self._image_settings)
+        data = self._model.data if is_row else self._untemplated
+        examples = Examples(_table(row), data, self._model.codec, self._model.images)
         self._turns += 1
-        [answer] = self._writer.answer(examples, [0], key=self._turns).answers
+        [answer] = self._model.answer(examples, [0], key=self._turns).answers
         if self.keeps_history:
             chat, said = answer.prompt.content, {"role": "assistant", "content": answer.text}
             assert isinstance(chat, list)
@@ -82,7 +90,7 @@ class ChatSession:
         return "\n\n".join([*(template.fill({}) for _, template in self._templates), line])
 
     def _continued(self, values: Mapping[str, str]) -> Chat:
-        """The chat so far, and the user's turn. Of a template, only the part from its first field on comes again."""
+        """Return the chat so far with the user's new turn, leaving out a template's opening if it was already said."""
         if not self._fields:
             opening = [{"role": role, "content": template.fill({})} for role, template in self._templates]
             return _joined(self._history or opening, [{"role": "user", "content": values[MESSAGE]}], "\n\n")
@@ -91,7 +99,7 @@ class ChatSession:
 
 
 def _joined(chat: Chat, more: Chat, between: str) -> Chat:
-    """Two messages of one role in a row become one."""
+    """Concatenate two chats, and merge the two messages at the seam if they have the same role."""
     if chat and more and chat[-1]["role"] == more[0]["role"]:
         return [*chat[:-1], with_text_appended(chat[-1], between + more[0]["content"]), *more[1:]]
     return [*chat, *more]

@@ -50,12 +50,12 @@ def generate(
         paths, overrides = split_recipes_and_overrides(arguments)
         if len(paths) != 2:
             raise InputError("name a run, and then one file of rows")
-        from grouptune.training.generation import Writer
+        from grouptune.training.generation import Answerer
         from grouptune.training.predictions import check_target, write_predictions
 
         if output:
             check_target(output, paths)
-        answers = Writer(paths[0], overrides).answer_file(Path(paths[1]))
+        answers = Answerer(paths[0], overrides).answer_all(paths[1])
         if not is_first_worker():
             deque(answers, maxlen=0)  # it takes its share of the work
         elif output:

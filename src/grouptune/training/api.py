@@ -8,6 +8,8 @@ from grouptune.core.samples import SavedAnswer
 from grouptune.recipe.loading import RecipeSource
 from grouptune.training.check import CheckResult, check_recipe, score_answers
 from grouptune.training.evaluation import evaluate_model
+from grouptune.training.generation import Answerer, Rows
+from grouptune.training.predictions import Record
 from grouptune.training.recipe_run import Result as Result
 from grouptune.training.recipe_run import run_recipe
 from grouptune.training.recipes import open_recipe
@@ -28,6 +30,14 @@ def evaluate(
     or .csv file `predictions`.
     """
     return evaluate_model(recipe, overrides, None if predictions is None else Path(predictions))
+
+
+def generate(run: RecipeSource, rows: Rows, *overrides: str) -> list[Record]:
+    """Answer rows with a run's newest model and its prompt template, and return each row with its "prediction".
+
+    `run` may also be a recipe, a checkpoint or any model's folder. `rows` is a file, or a list of rows, texts or chats.
+    """
+    return list(Answerer(run, overrides).answer_all(rows))
 
 
 @overload

@@ -1,39 +1,41 @@
-"""A saved model that answers new rows, with the prompt template and the stop strings of its run."""
+"""Answers new rows with a saved model, using the prompt template and the stop strings of its run."""
 
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from grouptune.backends.choice import choose_device
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
-from grouptune.core.image_settings import ImageSettings
 from grouptune.core.state import TrainerState
 from grouptune.data.layouts.columns import IMAGE_COLUMNS
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import first_plain_text, with_chats_split
-from grouptune.data.layouts.template import Template
-from grouptune.data.settings import DataSettings
+from grouptune.data.layouts.template import template_fields
+from grouptune.data.settings import DataRequest, DataSettings
 from grouptune.data.sources.files import load_table
-from grouptune.data.sources.loading import load_source
+from grouptune.data.sources.loading import load_source, load_tables
 from grouptune.data.sources.table import Table
-from grouptune.engine.parallel.workers import ALONE, Workers, launched_workers, propagating_failures
-from grouptune.recipe.loading import override_key
-from grouptune.recipe.settings import Recipe
+from grouptune.engine.parallel.workers import ALONE, Workers
+from grouptune.engine.plan import EnginePlan
+from grouptune.engine.startup.starting import load_frozen_engine
+from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.rollouts.groups import Rollout
-from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE
+from grouptune.rollouts.sampled import HELD_OUT, IMAGE_ROWS_AT_ONCE, Rollouts
+from grouptune.rollouts.text import codec_for
 from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.lineage import run_of
 from grouptune.runs.record import named_run
 from grouptune.runs.samples import SAMPLES_FOLDER
-from grouptune.training.job import Job
 from grouptune.training.predictions import Record, records
+from grouptune.training.recipe_run import on_workers
 from grouptune.training.run_context import running
 from grouptune.training.saved_model import SavedModel, changed, find_model, holds_model
 
@@ -44,148 +46,153 @@ EVALUATION_KEYS = {
     "sampling.temperature": "sampling.eval_temperature",
     "sampling.group_size": "sampling.eval_group_size",
 }
+READING_KEYS = ("prompt", "chat_template_kwargs", "delimiter", "encoding", "eval_split", "layout", "ignore")
 BATCHES_AT_ONCE = 8  # the sampler refills its batch within these, and an interrupt loses no more
 
+Rows = str | os.PathLike[str] | Sequence[Any]  # a file, or a list of rows, texts or chats
 
-class Writer:
-    """The model of a run, a recipe or a model folder. It needs neither the run's data nor its rewards."""
 
-    def __init__(self, source: str, overrides: Sequence[str]) -> None:
-        overrides = [
-            EVALUATION_KEYS.get(key := override_key(text), key) + text[text.index("=") :] for text in overrides
+class Answerer:
+    """Holds a saved model and the way in which its run asked questions. It needs neither the run's rows nor rewards.
+
+    Making it loads no weights. A caller may replace its tables of settings, and then calls `load` and `answer`.
+    """
+
+    @running()
+    def __init__(self, source: RecipeSource, overrides: Sequence[str]) -> None:
+        renamed = [
+            EVALUATION_KEYS.get(key := override_key(text), key) + "".join(text.partition("=")[1:]) for text in overrides
         ]
-        self._model = _find(source, overrides)
+        self._model = _find(source, renamed)
+        recipe = self.recipe = self._model.recipe
         if self._model.is_untrained:
             raise InputError(
-                f"{self._model.recipe.output_dir} holds no trained model. Train {source} first, or ask for its "
-                f"starting model with model.name={self._model.recipe.model.name}"
+                f"{recipe.output_dir} holds no trained model. Train it first, or ask for its starting model with "
+                f"model.name={recipe.model.name}"
             )
-        self._trained, self.info = self._model.recipe, self._model.info()
-        self.recipe = _writing_recipe(self._trained)
-
-    @property
-    def templates(self) -> list[tuple[str, Template]]:
-        """The messages of `data.prompt`, each with its role."""
-        prompt = self.recipe.data.prompt or []
-        messages = [("user", prompt)] if isinstance(prompt, str) else [(item.role, item.content) for item in prompt]
-        return [(role, Template(text, "data.prompt")) for role, text in messages]
-
-    @property
-    def fields(self) -> list[str]:
-        return list(dict.fromkeys(column for _, template in self.templates for column in template.columns))
+        keys = [*READING_KEYS, "keep_summary_rows"]
+        keys += ["cut_prompts", "max_length"] if recipe.samples_answers and recipe.data.cut_prompts else []
+        self.data = changed(DataSettings(), **{key: getattr(recipe.data, key) for key in keys})
+        shows_boxes = recipe.images.boxes in template_fields(self.data)
+        self.images = recipe.images if shows_boxes else changed(recipe.images, boxes=None)
+        self.sampling, self.environment, self._info = recipe.sampling, recipe.environment, self._model.info()
+        self.codec = codec_for(self._info, self.data.chat_template_kwargs, self.images.grid)
 
     @cached_property
     def reads_chats(self) -> bool:
-        """False if the run's prompts were plain text, which the model goes on with, without a chat template."""
-        if not self.info.tokenizer.chat_template or self.recipe.data.prompt or self.image_column:
-            return bool(self.info.tokenizer.chat_template)
-        if (run := run_of(self._trained.output_dir)) and run.has_plain_prompts:
+        """Return False if the run's prompts were plain text, which the model continued without a chat template."""
+        if not self.codec.has_chat_template or self.data.prompt or self.image_column:
+            return self.codec.has_chat_template
+        if (run := run_of(self.recipe.output_dir)) and run.has_plain_prompts:
             return False
         if (row := self._training_row) is None:
             log.info("The run's rows are not at hand, so its prompts are taken to have been chats.")
             return True
-        kind = self._trained.method_spec.rows
+        kind = self.recipe.method_spec.rows
         kind = "prompts" if kind == "answers" and "prompt" in row else kind  # a saved sample has no answer to train on
-        table = load_table([row], wanted=("prompt", self._trained.data.text_column))
+        table = load_table([row], wanted=("prompt", self.recipe.data.text_column))
         with suppress(InputError):  # the file may have changed since
-            return first_plain_text(table, self._trained.data, kind) is None
+            return first_plain_text(table, self.recipe.data, kind) is None
         return True
 
     @cached_property
     def image_column(self) -> str | None:
-        if not self.info.processor or self.recipe.images.column is not None:
+        """Return the column in which the run's rows had their images, or None if they had none."""
+        if not self._info.processor or self.recipe.images.column is not None:
             return self.recipe.images.column or None
-        row = self._training_row or {"image": self._trained.images.model_fields_set}
+        row = self._training_row or {"image": self.recipe.images.model_fields_set}
         return next((name for name in row if str(name).lower() in IMAGE_COLUMNS and row[name]), None)
 
     @cached_property
     def _training_row(self) -> Row | None:
-        """A row in the form of those that the run trained on. No code of the user's is run to get it."""
+        """Return a row in the form that the run trained on, if one can be had without running the user's code."""
         with suppress(OSError, ValueError, StopIteration):
-            samples = next(Path(self._trained.output_dir, SAMPLES_FOLDER).glob("*.jsonl"))
+            samples = next(Path(self.recipe.output_dir, SAMPLES_FOLDER).glob("*.jsonl"))
             with samples.open(encoding="utf-8") as file:
                 return json.loads(file.readline())
         with suppress(InputError):
-            return (
-                None if is_generated(self._trained.data.train) else load_source(self._trained.data_request, "train")[0]
-            )
+            return None if is_generated(self.recipe.data.train) else load_source(self.recipe.data_request, "train")[0]
         return None
 
-    def load(self, rows: Table, workers: Workers = ALONE, shows_images: bool = False) -> None:
-        """Check the rows, and then load the weights. With `shows_images`, later rows may have some."""
-        recipe = changed(self.recipe, data=changed(self.recipe.data, eval=rows))
-        self._job = Job(recipe, self.info, for_training=False, workers=workers)
-        self._job.has_images |= shows_images
-        log.info(f"Loading {self._model.name}")
-        self._engine = self._model.engine(self._job)
+    def load(self, examples: Examples, workers: Workers = ALONE, expects_images: bool = False) -> None:
+        """Check every row of `examples`, and then load the weights. Set `expects_images` if later rows have any."""
+        model, seed = changed(self.recipe.model, name=self._model.name), self.recipe.seed
+        self._rollouts = Rollouts(
+            None,
+            examples,
+            codec=self.codec,
+            info=self._info,
+            sampling=self.sampling,
+            rewards=[],
+            environment=self.environment,
+            max_prompt_length=self.data.max_length,
+            seed=seed,
+            device=choose_device(model.device),
+            workers=workers,
+        )
+        for line in examples.left_out.describe():
+            log.warning(line)
+        log.info(f"Loading {model.name}")
+        plan = EnginePlan(
+            model=model,
+            info=replace(self._info, stop_ids=self.codec.stop_ids),
+            images=self.images,
+            workers=workers,
+            has_images=examples.has_images or expects_images,
+            fp32_head=model.fp32_head,
+            longest_episode=self._rollouts.longest_prompt + self.sampling.max_tokens,
+            vocabulary=max(self.codec.tokenizer.get_vocab().values()) + 1,
+        )
+        self._engine = load_frozen_engine(plan)
 
-    def examples(self, table: Table, data: DataSettings, images: ImageSettings) -> Examples:
-        return Examples(table, data, self._job.codec, images)
+    def answer(self, examples: Examples, rows: Sequence[int], key: int | str = HELD_OUT) -> Rollout:
+        """Answer some rows of `examples`. `key` decides the random draws, which by default are an evaluation's."""
+        return self._rollouts.evaluate(self._engine, rows, TrainerState(), examples, key)
 
-    def answer(self, examples: Examples, rows: Sequence[int], key: int | str = "eval") -> Rollout:
-        """`key` decides the random draws. By default they are those of an evaluation."""
-        rollouts = self._job.method.setup.rollouts
-        assert rollouts is not None
-        return rollouts.evaluate(self._engine, rows, TrainerState(), examples, key)
-
-    def answer_file(self, file: Path) -> Iterator[Record]:
-        """Yield a record for each answer to each of the file's rows, in order."""
-        with running(), propagating_failures(workers := launched_workers(self.recipe.model.device)):
-            recipe = changed(self.recipe, data=changed(self.recipe.data, eval=str(file.absolute())))
-            given = load_source(recipe.data_request, "eval")
-            table = self._as_prompts(given, is_lines=file.suffix.lower() == ".txt")
-            self.load(table, workers)
-            examples, sampling = self.examples(table, self.recipe.data, self.recipe.images), self.recipe.sampling
-            at_once = max(1, BATCHES_AT_ONCE * sampling.batch_size // sampling.eval_group_size)
-            at_once, rows = workers.count * (IMAGE_ROWS_AT_ONCE if self._job.has_images else at_once), range(len(table))
-            for start in rows[::at_once]:
-                for group in self.answer(examples, rows[start : start + at_once]).groups:
+    def answer_all(self, rows: Rows) -> Iterator[Record]:
+        """Yield a record for each answer to each row of a file or a list, in order."""
+        with on_workers(self.recipe) as workers:
+            given, table = self._read(rows)
+            self.load(examples := Examples(table, self.data, self.codec, self.images), workers)
+            at_once = max(1, BATCHES_AT_ONCE * self.sampling.batch_size // self.sampling.eval_group_size)
+            at_once, count = workers.count * (IMAGE_ROWS_AT_ONCE if examples.has_images else at_once), len(table)
+            for start in range(0, count, at_once):
+                for group in self.answer(examples, range(count)[start : start + at_once]).groups:
                     yield from records(given, group.saved)
-                if len(rows) > at_once:
-                    log.info(f"{min(start + at_once, len(rows)):,} of {len(rows):,} rows")
+                if count > at_once:
+                    log.info(f"{min(start + at_once, count):,} of {count:,} rows")
 
-    def _as_prompts(self, table: Table, is_lines: bool) -> Table:
-        """The rows in the form that the run's prompts had."""
-        if is_lines and len(self.fields) <= 1:
-            name, lines = next(iter(self.fields), "prompt"), table.decode
-            table = replace(table, decode=lambda line: {name: lines(line)["text"]})
-        if self.recipe.data.prompt or (self.recipe.environment and "prompt" not in table.columns):
-            return table
-        if self._trained.method_spec.rows == "answers" or "prompt" not in table.columns:
-            table = with_chats_split(table, self.recipe.data)
-        if isinstance(table[0].get("prompt"), str) and self.reads_chats:
-            self.recipe = changed(self.recipe, data=changed(self.recipe.data, prompt="{prompt}"))
-        return table
+    def _read(self, rows: Rows) -> tuple[Table, Table]:
+        """Return the rows as they were given, and checked in the form that the run's prompts had."""
+        fields = template_fields(self.data)
+        only_field = "prompt" if len(fields) != 1 else fields[0]
+        if isinstance(rows, str | os.PathLike):
+            given = table = load_source(self._request(os.path.abspath(rows)), "eval")
+            if Path(rows).suffix.lower() == ".txt" and len(fields) <= 1:
+                table = replace(given, decode=lambda line: {only_field: given.decode(line)["text"]})
+        else:
+            listed = [row if isinstance(row, Mapping) else {only_field: row} for row in rows]
+            given = table = load_source(self._request(listed), "eval")
+        if not self.data.prompt and (not self.environment or "prompt" in table.columns):
+            if self.recipe.method_spec.rows == "answers" or "prompt" not in table.columns:
+                table = with_chats_split(table, self.data)
+            if isinstance(table[0].get("prompt"), str) and self.reads_chats:
+                self.data = changed(self.data, prompt="{prompt}")
+        return given, load_tables(self._request(table), False, {})["data.eval"]
+
+    def _request(self, rows: Any) -> DataRequest:
+        data, has_environment = changed(self.data, eval=rows), bool(self.environment and self.environment.use)
+        return DataRequest(data, self.images, self.recipe.seed, "prompts", has_environment=has_environment)
 
 
-def _find(source: str, overrides: Sequence[str]) -> SavedModel:
-    """As `find_model`, but `source` may also be a folder without a recipe, such as an export or a script's run."""
-    folder = Path(os.path.realpath(source))
-    lacks_recipe = os.path.isdir(folder) and not named_run(folder) and not named_run(folder.parent)
-    name = lacks_recipe and (str(folder) if holds_model(folder) else newest_model(folder))
-    if not name:
+def _find(source: RecipeSource, overrides: Sequence[str]) -> SavedModel:
+    """Find the model of a recipe or a run, or else the one in a folder without a recipe, such as an export."""
+    folder = None if isinstance(source, Mapping) else Path(os.path.realpath(source))
+    if not folder or not os.path.isdir(folder) or named_run(folder) or named_run(folder.parent):
         return find_model(source, overrides, runnable=False)
+    if not (name := str(folder) if holds_model(folder) else newest_model(folder)):
+        raise InputError(f"{source} holds neither a run nor a model")
     if "data.prompt" not in map(override_key, overrides):
         log.warning(f"{source} has no recipe, so there is no prompt template. data.prompt=... gives one.")
-    bare = {"method": "sft", "output_dir": str(folder), "model": {}, "data": {"train": None}}
-    return find_model(bare, [f"model.name={json.dumps(name, ensure_ascii=False)}", *overrides])
-
-
-def _writing_recipe(recipe: Recipe) -> Recipe:
-    """A GRPO recipe without rewards, with only those keys of `recipe` that decide how a row is read and answered."""
-    kept = ("prompt", "chat_template_kwargs", "delimiter", "encoding", "eval_split", "layout", "ignore")
-    data: dict[str, Any] = {key: getattr(recipe.data, key) for key in (*kept, "keep_summary_rows")} | {
-        "eval_trained_rows": True
-    }
-    if recipe.samples_answers and recipe.data.cut_prompts:
-        data |= {"cut_prompts": True, "max_length": recipe.data.max_length}
-    shows_boxes = f"{{{recipe.images.boxes}}}" in str(recipe.data.prompt)
-    return Recipe.model_construct(
-        output_dir=recipe.output_dir,
-        seed=recipe.seed,
-        model=recipe.model,
-        data=DataSettings.model_construct(**data),
-        environment=recipe.environment,
-        images=recipe.images if shows_boxes else changed(recipe.images, boxes=None),
-        sampling=recipe.sampling,
-    )
+    defaults = {"method": "sft", "output_dir": str(folder), "data": {"train": None}}  # for the overrides to change
+    return find_model(defaults, [f"model.name={json.dumps(name, ensure_ascii=False)}", *overrides])

@@ -1,4 +1,4 @@
-"""A recipe with its data read and checked. No weights are loaded yet, so bad input is refused early."""
+"""Reads and checks a recipe's rows and builds its method, before any weights are loaded."""
 
 import logging
 import math
@@ -61,6 +61,12 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
 
 
 class Job:
+    """Holds a recipe with its rows read, its tokenizer loaded and its method built, ready to be given an engine.
+
+    Making one refuses bad input early, since it needs no weights. `engine_plan` describes the engine to start, `draws`
+    gives each step's rows, and `steps` the length of the run. With `for_training` off, only held-out rows are kept.
+    """
+
     def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
         check_names(recipe)
         self.workers = workers
@@ -117,7 +123,7 @@ class Job:
         )
 
     def digests(self) -> dict[str, str]:
-        """A hash of each table's rows. All workers call this, and are refused if they have read different rows."""
+        """Return a hash of each table's rows, or raise InputError if the workers have read different rows."""
         first, *others = self.workers.run_on_all(self._own_digests)
         for rank, own in enumerate(others, 1):
             if differing := [key for key in first if first[key] != own.get(key)]:
@@ -139,18 +145,18 @@ class Job:
         return text is not None and self.codec.escape(text) == text
 
     def first_row_episodes(self) -> list[Episode]:
-        """The episodes of the first row that is trained on. Empty for a method that samples its episodes."""
+        """Return the episodes of the first usable training row, or none if the method samples its own."""
         if not isinstance(examples := self._examples[0], AnswerExamples):
             return []
         rows = (examples.episodes(row, self.method.longest_episode) for row in range(len(examples.table)))
         return next(filter(None, rows))
 
     def unread_columns(self) -> list[str]:
-        """The columns of the training rows of which nothing reaches the model."""
+        """Return the columns of the training rows of which nothing reaches the model."""
         return self._examples[0].unread_columns() if self._examples[0] else []
 
     def draws(self, steps_taken: int) -> Iterator[list[int]]:
-        """The rows for the next step, and then spare ones. Their pictures are from now on augmented for that step."""
+        """Yield the next step's rows and then lists of spare ones, and switch to that step's image augmentation."""
         return self.order.draws(self._start_draw(steps_taken))
 
     def _start_draw(self, steps_taken: int) -> int:
@@ -160,7 +166,7 @@ class Job:
         return number
 
     def images_of(self, steps_taken: int, row: int) -> tuple[Image, ...]:
-        """A training row's images, as the next step shows them."""
+        """Return a training row's images, augmented as the next step will show them."""
         assert self._examples[0] is not None
         self._start_draw(steps_taken)
         if self.recipe.environment:
@@ -169,6 +175,7 @@ class Job:
 
     @cached_property
     def order(self) -> RowOrder | EndlessOrder:
+        """Return the order in which the steps take the training rows."""
         data, rows, per_step = self.recipe.data, self.method.rows, self.recipe.run.prompts_per_step
         if self.is_endless:
             return EndlessOrder(per_step, math.ceil(self.steps / self.method.updates), self.recipe.data_seed)
@@ -183,6 +190,7 @@ class Job:
 
     @property
     def steps(self) -> int:
+        """Return the number of optimizer steps in the whole run."""
         run = self.recipe.run
         if self.is_endless and run.steps:
             return run.steps
@@ -191,6 +199,7 @@ class Job:
         return run.steps or by_epochs
 
     def fresh_state(self) -> TrainerState:
+        """Return the state of a run that has taken no step, with the recipe's intervals."""
         run = self.recipe.run
         return TrainerState(
             max_steps=self.steps,
