@@ -189,7 +189,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)  # so that this thread's CPU time is all of the host's work
-    with mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None):
+    with mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None):  # noqa: PT008 (a Mock keeps calls)
         if options.what == "host":
             report_host_time(Simulation(80e9), options.repeats)
         else:

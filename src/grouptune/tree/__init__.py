@@ -1,1 +1,1 @@
-"""The prefix tree, its packing into micro-batches and its plans. All of it is integers, and none needs torch."""
+"""Builds prefix trees of tokens, packs them into micro-batches and plans passes over them, all without torch."""

@@ -1,4 +1,4 @@
-"""Which keys each packed token attends to, for a kernel that takes dense blocks and a mask.
+"""Works out which keys each packed token attends to, for a kernel that takes dense blocks and a mask.
 
 Tokens are cut into blocks. A block reads only the nodes on its own tokens' paths, so the cost of
 attention follows the depth of the tree and not the square of its size.
@@ -17,7 +17,7 @@ BLOCK_QUERIES = 128
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One call of the attention kernel: `batch` lists of nodes, each read by `queries` consecutive tokens."""
+    """Describes one call of the attention kernel: `batch` lists of nodes, each read by `queries` consecutive tokens."""
 
     key_nodes: NDArray[np.int64]  # [batch, keys]
     queries: int
@@ -35,14 +35,14 @@ class Block:
 
 
 def plan_blocks(runs: Sequence[Run]) -> list[Block]:
-    """Blocks for the new nodes of `runs`, in their order. Sorted sequences give the smallest blocks."""
+    """Cut the new nodes of `runs` into blocks for the attention kernel. Sorted sequences give the smallest blocks."""
     if all(run.new_count == 1 for run in runs):
         return list(_decode_blocks(runs))
     return [_block([pieces]) for pieces in _merge(piece for run in runs for piece in _cut(run))]
 
 
 def _decode_blocks(runs: Sequence[Run]) -> Iterator[Block]:
-    """One batched call for a decode step. Neighbours are bundled, so they read their prompt once."""
+    """Plan a decode step's attention as one batched call, in which neighbours are bundled to read their prompt once."""
     nodes = np.concatenate([run.path for run in runs])
     width = 4 if len(nodes) > 2 * np.count_nonzero(np.bincount(nodes)) else 2
     whole = len(runs) - len(runs) % width
@@ -53,7 +53,7 @@ def _decode_blocks(runs: Sequence[Run]) -> Iterator[Block]:
 
 
 def _block(bundles: Sequence[Sequence[Run]]) -> Block:
-    """Each bundle of runs is one entry of the batch. All have the same number of new nodes."""
+    """Build an attention block with one batch entry for each bundle of runs. All bundles have as many new nodes."""
     first, queries = bundles[0][0], sum(run.new_count for run in bundles[0])
     if len(bundles) == len(bundles[0]) == 1 and first.start == 0:
         return Block(first.path[None], queries, None)

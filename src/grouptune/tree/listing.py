@@ -1,4 +1,4 @@
-"""The nodes that a pass attends to, as one flat list for a kernel that reads keys in blocks.
+"""Lists the nodes that a pass attends to in one flat array, for a kernel that reads keys in blocks.
 
 A prefix that neighbouring runs have in common is listed once, with the range of all their queries.
 """
@@ -15,7 +15,10 @@ from grouptune.tree.prefix_tree import Run
 
 @dataclass(frozen=True)
 class KeyListing:
-    """Query q sees a key if `first_query <= q < end_query` and the key is no deeper than q."""
+    """Lists the keys of one attention pass, each with the range of queries that may see it.
+
+    Query q sees a key if `first_query <= q < end_query` and the key is no deeper than q.
+    """
 
     keys: NDArray[np.int32]  # [4, keys]: node, depth, first query, end query
     query_depths: NDArray[np.int32]  # [queries]
@@ -23,9 +26,9 @@ class KeyListing:
 
 
 def list_keys(runs: Sequence[Run], is_decoding: bool = False) -> KeyListing:
-    """Each new node is a query. For a whole tree in depth-first order, key n is node n.
+    """List the keys that the new nodes of `runs` attend to. For a whole tree in depth-first order, key n is node n.
 
-    In decoding, a run has one query at a time, which starts at its first new node and moves down the others.
+    Each new node is a query. In decoding, a run has one query, which starts at its first new node and moves down.
     """
     counts = [1 if is_decoding else run.new_count for run in runs]
     offsets = np.cumsum([0, *counts])

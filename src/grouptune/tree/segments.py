@@ -1,4 +1,4 @@
-"""The unbranched pieces of a pass's tokens, for layers that carry a state from each token to the next."""
+"""Cuts a pass's tokens into unbranched segments, for layers that carry a state from each token to the next."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -13,6 +13,8 @@ FREE_PADDING = 256  # tokens. Below this, another call would cost more than the 
 
 @dataclass(frozen=True)
 class Segment:
+    """Describes an unbranched stretch of a pass's tokens, and where its recurrent state comes from and goes."""
+
     tokens: range  # of the pass
     depth: int  # how many of the pass's segments lie above it
     parent: int | None  # the segment whose last state it starts from
@@ -21,7 +23,7 @@ class Segment:
 
 
 def cut_segments(runs: Sequence[Run]) -> list[Segment]:
-    """In the order of the tokens. A segment ends at a fork, at the end of its run, and where a state is kept."""
+    """Cut the new nodes of `runs` into segments, which end at a fork, at the end of a run, or where a state is kept."""
     nodes = new_nodes(runs).tolist()
     token_of = {node: token for token, node in enumerate(nodes)}
     spans = list(pairwise(accumulate((run.new_count for run in runs), initial=0)))
@@ -42,7 +44,7 @@ def cut_segments(runs: Sequence[Run]) -> list[Segment]:
 
 
 def batch_segments(segments: Sequence[Segment]) -> list[list[int]]:
-    """Indices of the segments that run together, parents first: those of one depth and of similar lengths."""
+    """Group the indices of segments into batches of one depth and similar lengths, with parents before children."""
     by_depth = defaultdict(list)
     for index in sorted(range(len(segments)), key=lambda index: -len(segments[index].tokens)):
         by_depth[segments[index].depth].append(index)

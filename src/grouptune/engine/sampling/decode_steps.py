@@ -75,9 +75,10 @@ class DecodeSteps:
             if tensor is not None
         }
         if self._layout and self._layout != self._layout_of(weights):
-            self._steps, self._copies = {}, {}
+            was_captured, self._steps, self._copies = bool(self._steps), {}, {}
             plain = {key: tensor for key, tensor in weights.items() if type(tensor) is nn.Parameter}
-            if sum(tensor.nbytes for tensor in plain.values()) <= COPIES_SHARE * self._backend.runtime.free_memory():
+            room = COPIES_SHARE * self._backend.runtime.free_memory()
+            if was_captured and sum(tensor.nbytes for tensor in plain.values()) <= room:
                 self._copies = {key: torch.empty_like(tensor) for key, tensor in plain.items()}
         self._layout = self._layout_of(weights)
         for key, copy in self._copies.items():

@@ -145,7 +145,7 @@ class Scheduler:
         log.warning(f"The device ran out of memory. Sampling goes on with a batch size of {self._batch_size:,}.")
 
     def _advance(self) -> None:
-        if not self._tree.capacity:
+        if not self._tree.capacity:  # the first step, or the first after running out of memory
             self._runner.start(self._tree, self._states, self._batch_size)
         self._admit()
         while self._released:  # only now, when the turns that continue them hold their nodes
@@ -167,7 +167,7 @@ class Scheduler:
             if not self._fits(HEADROOM, tokens):
                 if self._running:
                     break
-                if self._free_idle_path():
+                if self._free_idle_path():  # with nothing left to free, it runs alone beyond the limit
                     continue
             self._running.append(sequence := _Sequence(self._waiting[0], self._policy))
             self._waiting.popleft()
@@ -179,6 +179,7 @@ class Scheduler:
         self._compute()
 
     def _prefill(self, sequence: _Sequence, tokens: tuple[int, ...]) -> None:
+        """Give a new sequence its path in the tree, and queue the nodes on it that are not yet computed."""
         earlier = self._last_prompt
         if earlier and earlier[0] == tokens:  # as within a group. This saves a walk down the tree
             run = sequence.append(earlier[1], 0)
@@ -192,7 +193,7 @@ class Scheduler:
             self._images += sequence.completion.request.images
 
     def _fits(self, growth: int, prompt: Sequence[int] = ()) -> bool:
-        """Tell whether the cache has room for a new sequence with `prompt`, and for all to grow by `growth`."""
+        """Tell whether the cache has room for each sequence to grow by `growth` tokens, and for any new `prompt`."""
         tree, sequences = self._tree, len(self._running) + bool(prompt)
         if self._states and self._states.demand + (PROMPT_STATES + 1) * bool(prompt) > self._runner.most_states:
             return False
