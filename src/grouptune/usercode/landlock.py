@@ -7,7 +7,6 @@ so a seccomp filter refuses those system calls. This file imports only the stand
 import ctypes
 import errno
 import os
-import runpy
 import struct
 import sys
 
@@ -91,4 +90,6 @@ def _checked(result: int) -> int:
 if __name__ == "__main__":
     confine(sys.argv[2], sys.argv[3:], version=_checked(libc.syscall(CREATE_RULESET, None, 0, 1)))
     sys.argv = sys.argv[1:2]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    with open(sys.argv[0], "rb") as script:  # runpy would take longer to import than most answers take to test
+        code = compile(script.read(), sys.argv[0], "exec")
+    exec(code, {"__name__": "__main__"})

@@ -1,4 +1,4 @@
-"""Build the command that runs a Python script in the system's sandbox: bubblewrap, Landlock, or that of macOS.
+"""Build the command that runs a Python script in the system's sandbox: Landlock, bubblewrap, or that of macOS.
 
 In each of them the script has no network, may write only in its own folder, and may read only that folder, itself, the
 system's programs and libraries, and Python with its installed packages.
@@ -34,7 +34,7 @@ Sandbox = Callable[[Path, str], list[str]]
 @cache
 def find_sandbox() -> Sandbox:
     """Return the first kind of sandbox that works on this machine, or raise InputError to say why none does."""
-    candidates = {"sandbox-exec": seatbelt} if sys.platform == "darwin" else {"bwrap": bubblewrap, "Landlock": landlock}
+    candidates = {"sandbox-exec": seatbelt} if sys.platform == "darwin" else {"Landlock": landlock, "bwrap": bubblewrap}
     problems = []
     for name, sandbox in candidates.items():
         if not (problem := why_unusable(sandbox)):

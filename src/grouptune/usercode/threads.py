@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from queue import SimpleQueue
+from statistics import median
 from timeit import repeat
 from typing import Any, TypeVar
 
@@ -68,8 +69,8 @@ _abandoned: set[Call] = set()
 def refuse_runaway_calls() -> None:
     """Raise Outage if a call that timed out long ago still loops in Python, which would slow training to a crawl."""
     overdue = [call for call in list(_abandoned) if time.monotonic() > call.deadline + RUNAWAY_SECONDS]
-    # Beside such a loop, every pause costs a whole switch interval to get the interpreter's lock back.
-    if overdue and min(repeat(partial(time.sleep, 0.001), number=1, repeat=20)) > sys.getswitchinterval():
+    # Beside such a loop, a pause costs a whole switch interval to get the interpreter's lock back.
+    if overdue and median(repeat(partial(time.sleep, 0.001), number=1, repeat=20)) > sys.getswitchinterval():
         raise Outage(
             f"A call that ran out of time ({overdue[0].limit.key}) is still looping, and Python cannot end it. "
             "Run code that may never end, such as a model's, in a subprocess or with the reward `tests`."

@@ -1,7 +1,7 @@
 """The built-in reward `tests`, which runs the answer's Python code against the row's tests in a sandbox."""
 
 import ast
-import json
+import marshal
 import os
 import re
 import secrets
@@ -120,7 +120,7 @@ class TestsReward(BuiltIn):
             message = {
                 "blocks": job.blocks,
                 "scripts": [{"source": s.source, "cases": own} for s, own in zip(job.scripts, cases, strict=True)],
-                "entry_point": job.entry_point,
+                "entry_point": job.entry_point and str(job.entry_point),
                 "seconds": seconds,
                 "memory": self.settings.memory_mb * 2**20,
                 "output": MAX_OUTPUT,
@@ -130,7 +130,7 @@ class TestsReward(BuiltIn):
             with running(WORKER, self._sandbox, **files) as process:
                 self._running.add(process)
                 try:
-                    process.communicate(json.dumps(message).encode(), seconds)
+                    process.communicate(marshal.dumps(message), seconds)
                 except subprocess.TimeoutExpired:
                     timed_out = True
                 finally:

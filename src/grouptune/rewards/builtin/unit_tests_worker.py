@@ -1,12 +1,14 @@
 """Run one answer's code and then its tests. This script runs in the sandbox, and imports little, to start quickly.
 
-It reads its job as JSON from standard input. For each test that has run to its end, it writes that test's random token
+It reads its marshalled job from standard input. For each test that has run to its end, it writes that test's random token
 to a file. So an exit status, printed text and an early exit all count for nothing.
 """
 
+from __future__ import annotations
+
 import ast
 import builtins
-import json
+import marshal
 import math
 import os
 import resource
@@ -17,7 +19,10 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
+
+TYPE_CHECKING = False  # importing typing would take a tenth of this script's time
+if TYPE_CHECKING:
+    from typing import Any
 
 PLAIN = {type(None), bool, int, float, complex, str, bytes}
 # No honest value equals both of a pair.
@@ -29,10 +34,14 @@ JUDGING_BUILTINS |= {"str", "tuple", "type"}
 
 
 def main() -> None:
-    job, sys.dont_write_bytecode = json.load(sys.stdin), True  # a large module's would pass the limit on files
+    job, sys.dont_write_bytecode = (
+        marshal.load(sys.stdin.buffer),
+        True,
+    )  # a large module's would pass the limit on files
     _limit(job["seconds"], job["memory"], job["output"])
     write, trees = os.write, [ast.parse(script["source"]) for script in job["scripts"]]
-    sources, protected = "".join(script["source"] for script in job["scripts"]), list[Any]((builtins, math))
+    sources = "".join(script["source"] for script in job["scripts"])
+    protected: list[Any] = [builtins, math]
     if "unittest" in sources:
         import unittest
 
