@@ -7,7 +7,7 @@ from grouptune.core.validation import known_keys, validate_settings
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
-from grouptune.training.recipe_names import check_names
+from grouptune.training.job import check_names
 
 
 def test_overrides_are_toml_values_or_else_strings(project):

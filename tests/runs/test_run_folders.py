@@ -13,7 +13,7 @@ from grouptune.core.errors import InputError
 from grouptune.recipe.loading import load_recipe, unset_values
 from grouptune.recipe.starter import STARTERS, write_starter
 from grouptune.runs.record import SavedRun
-from grouptune.training.recipe_names import check_names
+from grouptune.training.job import check_names
 from grouptune.training.recipes import open_recipe
 
 

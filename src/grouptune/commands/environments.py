@@ -13,6 +13,7 @@ from grouptune.report.terminal import printable
 
 if TYPE_CHECKING:
     from grouptune.recipe.settings import Recipe
+    from grouptune.rollouts.environments.settings import EnvironmentSettings
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
@@ -39,8 +40,7 @@ def serve(
     from grouptune.usercode.calling import Importer
 
     with report_errors():
-        table = _recipe(environment, settings or []).environment
-        assert table is not None
+        table, _ = _open_environment(environment, settings or [])
         make = None if is_address(table.use) else environment_factory(table, Importer(), log.warning)
         if make is None or table.tools:
             raise InputError("only a class without tools can be served, and no address")
@@ -59,38 +59,40 @@ def play(
 ) -> None:
     """Play one episode yourself, with no model. Each line is a turn, and one that ends in \\ goes on."""
     with report_errors():
-        recipe = _recipe(environment, settings or [])
-        assert recipe.environment is not None
+        table, recipe = _open_environment(environment, settings or [])
+        from grouptune.core.libraries import quiet_libraries
+        from grouptune.data.settings import DataSettings
+        from grouptune.data.sources.loading import load_source
         from grouptune.rollouts.environments.interactive import InteractiveEpisode
 
         fields = {}
-        if recipe.data.train is not None:
-            from grouptune.data.sources.loading import load_source
-            from grouptune.training.run_context import running
-
-            with running():
-                table = load_source(recipe.data_request, "train")
-            if row > len(table):
-                raise InputError(f"--row is {row}, and {table.name} has {len(table)} rows")
-            fields = {**dict.fromkeys(table.columns), **table[row - 1]}
-        game = InteractiveEpisode(recipe.environment, recipe.data, lambda text: typer.echo(printable(text)))
-        game.play(recipe.environment.eval_seed if seed is None else seed, fields, iter(read_text, None))
-        if recipe.rewards:
+        if recipe and recipe.data.train is not None:
+            with quiet_libraries():
+                rows = load_source(recipe.data_request, "train")
+            if row > len(rows):
+                raise InputError(f"--row is {row}, and {rows.name} has {len(rows)} rows")
+            fields = {**dict.fromkeys(rows.columns), **rows[row - 1]}
+        data = recipe.data if recipe else DataSettings()
+        game = InteractiveEpisode(table, data, lambda text: typer.echo(printable(text)))
+        game.play(table.eval_seed if seed is None else seed, fields, iter(read_text, None))
+        if recipe and recipe.rewards:
             typer.echo("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
 
 
-def _recipe(environment: str, settings: list[str]) -> "Recipe":
-    """The recipe that `environment` names, or else one that has nothing but that environment."""
+def _open_environment(name: str, settings: list[str]) -> "tuple[EnvironmentSettings, Recipe | None]":
+    """Return the settings of the environment that a command names, and its recipe if it was named by one."""
     from grouptune.core.fields import is_address
-    from grouptune.recipe.loading import load_recipe
+    from grouptune.core.validation import validate_settings
+    from grouptune.recipe.loading import recipe_values
     from grouptune.rollouts.environments.registry import BUILT_IN
+    from grouptune.rollouts.environments.settings import EnvironmentSettings
     from grouptune.training.recipes import open_recipe
 
-    is_recipe = environment.endswith(".toml") or (environment not in BUILT_IN and os.path.exists(environment))
-    if is_recipe and not environment.endswith(".py"):
-        if (recipe := open_recipe(environment, settings)).environment is None:
-            raise InputError(f"{environment} has no [environment]")
-        return recipe
-    bare = {"output_dir": ".", "model": {"name": "none"}, "run": {"steps": 1}, "environment": {"use": environment}}
-    table = "environment." if is_address(environment) else "environment.kwargs."
-    return load_recipe(bare, [text if text.startswith("environment.") else table + text for text in settings])
+    if not name.endswith(".py") and (name.endswith(".toml") or (name not in BUILT_IN and os.path.exists(name))):
+        if (recipe := open_recipe(name, settings)).environment is None:
+            raise InputError(f"{name} has no [environment]")
+        return recipe.environment, recipe
+    table = "environment." if is_address(name) else "environment.kwargs."
+    overrides = [text if text.startswith("environment.") else table + text for text in settings]
+    values = recipe_values({"environment": {"use": name}}, overrides)["environment"]
+    return validate_settings(EnvironmentSettings, values, "environment"), None

@@ -30,33 +30,12 @@ from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.training.job import Job, make_codec, model_info
 from grouptune.training.run_context import running
-from grouptune.training.trial import run_trial
+from grouptune.training.trial import Estimate, run_trial
 
 log = logging.getLogger(__name__)
 
 OPEN, CLOSE = "⟦", "⟧"
 LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so that the data cannot forge a mark
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Holds the time and memory that a whole run is expected to take."""
-
-    steps: int
-    first_step_seconds: float
-    later_step_seconds: float  # once the policy's answers have grown alike
-    evaluations: int
-    evaluation_seconds: float
-    memory: int  # in bytes
-    device: str
-
-    @property
-    def step_seconds(self) -> float:
-        return (self.first_step_seconds + self.later_step_seconds) / 2
-
-    @property
-    def seconds(self) -> float:
-        return self.steps * self.step_seconds + self.evaluations * self.evaluation_seconds
 
 
 @dataclass(frozen=True)
@@ -79,23 +58,14 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     job = Job(recipe, model_info(recipe))
     trial = run_trial(job, load_engine(job.engine_plan()))
     groups = trial.groups if recipe.uses_rewards else ()  # a student's samples are not judged by their rewards
-    facts = recipe_facts(recipe.model_dump())
+    facts, is_classifier = recipe_facts(recipe.model_dump()), recipe.method_spec.head == "score"
     return CheckResult(
         findings=preflight(RunLog.from_state({"log_history": trial.log_history}, "the trial", "recipe", facts), groups),
         metrics=merge_rows(trial.log_history),
         samples=groups,
-        estimate=Estimate(
-            trial.steps,
-            trial.step_seconds,
-            trial.later_step_seconds,
-            trial.evaluations,
-            trial.evaluation_seconds,
-            trial.memory,
-            trial.device,
-        ),
+        estimate=trial.estimate,
         example=[
-            _marked(job.codec, episode.tokens, () if recipe.method == "reward" else episode.loss_positions)
-            for episode in trial.example
+            _marked(job.codec, each.tokens, () if is_classifier else each.loss_positions) for each in trial.example
         ],
         spelt_out=sorted({token for episode in trial.example for token in job.codec.spelt_out(episode.tokens)}),
         unread_columns=job.unread_columns(),
@@ -142,18 +112,11 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     for reward, answer in product(rewards.values(), answers):
         reward.check(answer.prompt)
     scores = RewardRunner(rewards).score(answers, TrainerState())
-    saved = [
-        SavedAnswer(
-            answer.text,
-            len(answer.episode.loss_positions),
-            Stop.TOKEN,
-            total,
-            dict(zip(rewards, values, strict=True)),
-            {},
-        )
-        for answer, total, values in zip(answers, scores.totals.tolist(), scores.values.tolist(), strict=True)
-    ]
-    return {table.place(index): answer for index, answer in enumerate(saved)}
+    named = [dict(zip(rewards, values, strict=True)) for values in scores.values.tolist()]
+    return {
+        table.place(index): SavedAnswer(answer.text, len(answer.episode.loss_positions), Stop.TOKEN, total, own, {})
+        for index, (answer, total, own) in enumerate(zip(answers, scores.totals.tolist(), named, strict=True))
+    }
 
 
 def _with_borrowed_columns(written: Table, train: Table, borrowed: Sequence[str], needs_own_row: bool) -> list[Row]:

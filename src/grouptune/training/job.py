@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from grouptune.core.episodes import Episode, Image
-from grouptune.core.errors import InputError
+from grouptune.core.errors import InputError, suggestion
 from grouptune.core.state import TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
@@ -19,17 +19,19 @@ from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.loading import load_tables
 from grouptune.data.sources.row_hashes import pictures_digest
+from grouptune.doctor.diagnose import CODES
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.methods.distillation.teacher import end_tokens
 from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, load_info
+from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
+from grouptune.rewards.registry import check_reward
 from grouptune.rollouts.text import codec_for
 from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import warn_of_changed_origins
 from grouptune.training.method_setup import build_method
-from grouptune.training.recipe_names import check_names
 from grouptune.training.trained_rows import earlier_trained_rows
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,15 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
         ends = end_tokens(second_model(recipe)[1], recipe.model.trust_remote_code)
         info = replace(info, stop_ids=info.stop_ids | ends)
     return codec_for(info, recipe.data.chat_template_kwargs, recipe.images.grid)
+
+
+def check_names(recipe: Recipe) -> None:
+    """Raise InputError for a key that the method does not read, an unknown reward or an unknown finding."""
+    check_method_keys(recipe)
+    for reward in recipe.rewards:
+        check_reward(reward)
+    if unknown := [code for code in recipe.run.stop_on if code not in CODES]:
+        raise InputError(f"run.stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
 
 
 class Job:

@@ -97,7 +97,7 @@ class Loop:
         facts = [engine.backend.name, str(engine.executor.budget)]
         facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)
         steps = f"from step {self.state.global_step} to {self.state.max_steps}"
-        return f"{recipe.method.upper()} on {subject}, {steps}: {', '.join(facts)}"
+        return f"{recipe.method_spec.name.upper()} on {subject}, {steps}: {', '.join(facts)}"
 
     @contextmanager
     def _saving_when_stopped(self) -> Iterator[None]:

@@ -24,12 +24,12 @@ from grouptune.runs.checkpoints import (
 )
 from grouptune.runs.folder import RunFolder, has_progress, model_source
 from grouptune.runs.record import SavedRun
+from grouptune.training.folder_lock import locked_for_all
 from grouptune.training.host import BestRule, RecipeHost
 from grouptune.training.job import Job, model_info
 from grouptune.training.loop import Loop
 from grouptune.training.reporter import REPORT_FILE
 from grouptune.training.run_context import running
-from grouptune.training.run_start import locked_for_all
 from grouptune.training.trackers import Trackers, tracker_callbacks
 from grouptune.training.trained_rows import record_trained_rows
 

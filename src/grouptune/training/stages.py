@@ -28,7 +28,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import reward_names
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.folder import model_source
-from grouptune.training.recipe_names import check_names
+from grouptune.training.job import check_names
 from grouptune.training.recipe_run import RecipeRun, on_workers
 from grouptune.training.saved_model import changed
 from grouptune.training.trackers import tracker_callbacks

@@ -22,17 +22,34 @@ EVAL_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Trial:
-    example: Sequence[Episode]  # one sampled episode, or all those of one supervised row
-    groups: Sequence[SavedGroup]
-    log_history: list[Metrics]
+class Estimate:
+    """Holds the time and memory that a whole run is expected to take."""
+
     steps: int
-    step_seconds: float
-    later_step_seconds: float
+    first_step_seconds: float
+    later_step_seconds: float  # once the policy's answers have grown alike
     evaluations: int
     evaluation_seconds: float
     memory: int  # in bytes
     device: str
+
+    @property
+    def step_seconds(self) -> float:
+        return (self.first_step_seconds + self.later_step_seconds) / 2
+
+    @property
+    def seconds(self) -> float:
+        return self.steps * self.step_seconds + self.evaluations * self.evaluation_seconds
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Holds what a few trial steps sampled and logged, and the estimate that their times give."""
+
+    example: Sequence[Episode]  # one sampled episode, or all those of one supervised row
+    groups: Sequence[SavedGroup]
+    log_history: list[Metrics]
+    estimate: Estimate
 
 
 class _Stepper:
@@ -78,15 +95,6 @@ def run_trial(job: Job, engine: TokenEngine) -> Trial:
         tried = method.evaluate(engine, replace(state, global_step=0), EVAL_ROWS).rows
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
-    return Trial(
-        example,
-        [group for batch in batches for group in batch.samples],
-        state.log_history,
-        job.steps,
-        seconds,
-        later_seconds,
-        evaluations,
-        evaluation_seconds,
-        peak_memory(engine, batches, stepper.scale, job.steps),
-        engine.backend.name,
-    )
+    memory = peak_memory(engine, batches, stepper.scale, job.steps)
+    estimate = Estimate(job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name)
+    return Trial(example, [group for batch in batches for group in batch.samples], state.log_history, estimate)

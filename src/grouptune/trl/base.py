@@ -30,10 +30,10 @@ from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.settings import Recipe
+from grouptune.training.folder_lock import locked_for_all
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
-from grouptune.training.run_start import locked_for_all
 from grouptune.trl.accelerator import Accelerator
 from grouptune.trl.callback_states import restore_callback_states
 from grouptune.trl.configs import Config
