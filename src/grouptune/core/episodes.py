@@ -171,7 +171,7 @@ class Conversation:
     parts: Mapping[str, float]  # the same, summed by name
     tools: tuple[str, ...]  # the names of those that it could call
     tool_uses: tuple[ToolUse, ...]
-    error: BaseException | None  # of the environment; the episode is then empty
+    error: BaseException | None  # of the environment, which ended the episode
     environment: Any
 
 

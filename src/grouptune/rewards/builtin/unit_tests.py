@@ -41,7 +41,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Job:
+class Submission:
     """An answer's blocks of code, and the scripts to test them with."""
 
     blocks: tuple[str, ...]
@@ -90,8 +90,8 @@ class TestsReward(BuiltIn):
         is_exact = self.settings.exact
         return [None if not each else float(each.share == 1) if is_exact else each.share for each in verdicts]
 
-    def _job(self, blocks: tuple[str, ...], row: Row) -> Job | None:
-        return Job(blocks, scripts, row.get("entry_point")) if (scripts := self._scripts(row)) else None
+    def _job(self, blocks: tuple[str, ...], row: Row) -> Submission | None:
+        return Submission(blocks, scripts, row.get("entry_point")) if (scripts := self._scripts(row)) else None
 
     def _scripts(self, row: Row) -> tuple[Script, ...] | None:
         """Return a row's test scripts, or None if it has none. Raise ValueError if they cannot run or cannot fail."""
@@ -113,7 +113,7 @@ class TestsReward(BuiltIn):
             )
         return tuple(scripts) or None
 
-    def _run(self, job: Job) -> Verdict:
+    def _run(self, job: Submission) -> Verdict:
         seconds, timed_out = self.settings.time_limit(), False
         cases = [[(path, secrets.token_hex(16)) for path in script.cases] for script in job.scripts]
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as verdicts:

@@ -1,7 +1,7 @@
 """Run one answer's code and then its tests. This script runs in the sandbox, and imports little, to start quickly.
 
-It reads its marshalled job from standard input. For each test that has run to its end, it writes that test's random token
-to a file. So an exit status, printed text and an early exit all count for nothing.
+It reads its marshalled job from standard input. For each test that has run to its end, it writes that test's random
+token to a file. So an exit status, printed text and an early exit all count for nothing.
 """
 
 from __future__ import annotations
@@ -148,10 +148,10 @@ def _succeeds(work: Callable[[], object]) -> bool:
     return True
 
 
-def _run_case(path: list[str], scope: dict[str, Any], entry_point: str | None) -> None:
-    """Run one test, named as [function] or [class, method]. For [] the script itself was the test, and has run."""
+def _run_case(path: tuple[str, ...], scope: dict[str, Any], entry_point: str | None) -> None:
+    """Run one test, named by a function or by a class and its method. With no name, the script was the test."""
     result = None
-    if path == ["check"]:
+    if path == ("check",):
         result = scope["check"](scope[entry_point or ""])
     elif len(path) == 1:
         result = scope[path[0]]()

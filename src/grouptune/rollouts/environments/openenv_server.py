@@ -14,10 +14,14 @@ from grouptune.usercode.threads import finished
 
 
 class TextAction(Action):
+    """A turn of the policy, as the server receives it."""
+
     text: str
 
 
 class TextObservation(Observation):
+    """An observation, as the server sends it."""
+
     text: str
 
 
