@@ -4,6 +4,7 @@ import ast
 import inspect
 import itertools
 import json
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -62,8 +63,10 @@ def type_name(annotation: Any, limits: Sequence[Any] = ()) -> str:
     return ", ".join([name, *(f"{word} {value:,.15g}" for word, value in bounds if abs(value) < UNBOUNDED)])
 
 
-def default_text(field: FieldInfo) -> str:
-    """Return a field's default as it would be written in TOML, or "required"."""
+def default_text(field: FieldInfo, description: str) -> str:
+    """Return a field's default as it would be written in TOML, unless its description says that it depends."""
+    if re.search(r"default \[?depends", description):
+        return "varies"
     if field.is_required():
         return "required"
     return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default).replace('e-0', 'e-')}`"
@@ -73,8 +76,8 @@ def rows(kind: type[Section], prefix: str) -> Iterator[tuple[str, ...]]:
     """Yield the key, type, default and description of each field. The recipe's own tables are left out."""
     for name, field in kind.model_fields.items():
         if prefix or not inner_section(field.annotation):
-            words = type_name(field.annotation, field.metadata)
-            yield f"`{prefix}{name}`", words, default_text(field), descriptions(kind).get(name, "")
+            words, description = type_name(field.annotation, field.metadata), descriptions(kind).get(name, "")
+            yield f"`{prefix}{name}`", words, default_text(field, description), description
 
 
 def tables() -> dict[str, type[Section]]:
