@@ -279,7 +279,7 @@ def test_evaluation_holds_few_pictures_and_scores_them_all(photo_project, method
     rows = [{"image": tiny_vision.photo(seed), "bbox": GOOD["bbox"]} for seed in range(30)]
     datasets.Dataset.from_list(rows).to_parquet(photo_project.parent / "many.parquet")
     settings = [photo_project.with_stem(method), "data.eval=many.parquet", "sampling.eval_temperature=1"]
-    monkeypatch.setattr(f"grouptune.methods.{method}.method.IMAGE_ROWS_AT_ONCE", 30)
+    monkeypatch.setattr("grouptune.methods.protocol.IMAGE_ROWS_AT_ONCE", 30)
     whole = grouptune.evaluate(*settings)
 
     seen, alive = [], []
@@ -291,7 +291,7 @@ def test_evaluation_holds_few_pictures_and_scores_them_all(photo_project, method
         return open_photo(cell, folder)
 
     monkeypatch.setattr("grouptune.data.images.placeholders.open_photo", watching)
-    monkeypatch.setattr(f"grouptune.methods.{method}.method.IMAGE_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("grouptune.methods.protocol.IMAGE_ROWS_AT_ONCE", 4)
     in_parts = grouptune.evaluate(*settings)
     assert 4 <= max(alive) <= 9
     names = [name for name in whole if "second" not in name and "runtime" not in name]

@@ -75,12 +75,15 @@ def letter_rows(count, seed, is_learnable=True):
     ]
 
 
+ANY_ROWS = {"eval_trained_rows": True}  # these tests compare scores, and some use the same rows for both
+
+
 def sft(folder, model, train, held_out, steps, **sections):
     return {
         "method": "sft",
         "output_dir": folder,
         "model": {"name": str(model), "dtype": "float32"},
-        "data": {"train": train, "eval": held_out, "prompt": "{text}", "completion": "{label}"},
+        "data": {"train": train, "eval": held_out, "prompt": "{text}", "completion": "{label}", **ANY_ROWS},
         "optimizer": {"learning_rate": 1e-2, "schedule": "linear"},
         "run": {"steps": steps, "prompts_per_step": 12, "save_every": 1000},
         **sections,
@@ -91,7 +94,7 @@ def grpo(folder, model, train, held_out, rewards, steps=1, **sections):
     return {
         "output_dir": folder,
         "model": {"name": str(model), "dtype": "float32"},
-        "data": {"train": train, "eval": held_out, "prompt": "{text}"},
+        "data": {"train": train, "eval": held_out, "prompt": "{text}", **ANY_ROWS},
         "rewards": [{"use": reward} for reward in rewards],
         "sampling": {"group_size": 4, "max_tokens": 2},
         "run": {"steps": steps, "prompts_per_step": 4},
@@ -130,7 +133,7 @@ def test_training_on_labels_that_do_not_follow_from_the_text_is_found(tmp_path, 
 
 def test_the_loss_with_another_prompt_is_the_stock_models(tmp_path, model_folder):
     rows = [{"prompt": f"Row {n}" + "!" * n, "completion": f" is {n * n}"} for n in range(8)]
-    result = grouptune.train(sft(tmp_path, model_folder, rows, rows, 1, data={"train": rows, "eval": rows}))
+    result = grouptune.train(sft(tmp_path, model_folder, rows, rows, 1, data={"train": rows, "eval": rows, **ANY_ROWS}))
     model, tokenizer = (kind.from_pretrained(result.model_dir) for kind in (AutoModelForCausalLM, AutoTokenizer))
 
     def loss(prompt_row, answer_row):

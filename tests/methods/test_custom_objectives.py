@@ -80,3 +80,21 @@ def test_an_own_loss_gets_a_reference_by_naming_it_and_sees_tied_groups(train):
 def test_a_faulty_function_is_explained(train, setting, message):
     with pytest.raises(InputError, match=message):
         train(f"objective.{setting}")
+
+
+def test_a_recipes_rollout_function_writes_the_answers_and_gives_the_rewards_a_column(project):
+    project.with_name("mine.py").write_text("""
+def rollout(prompts, generate):
+    ids = [[40, 41, ord(prompt[0]["content"][-1])] for prompt in prompts]
+    episodes = generate(ids, {"temperature": 0.5, "max_tokens": 3})
+    written = {"completion_ids": [e.loss_tokens for e in episodes], "logprobs": [e.logprobs for e in episodes]}
+    return {"prompt_ids": ids, "place": list(range(len(prompts))), **written}
+
+def placed(place, **_):
+    return place
+""")
+    with chdir(project.parent):
+        log = grouptune.train(project, "sampling.rollout=mine.py:rollout", "rewards.0.use=mine.py:placed").log_history
+    assert (log[1]["rewards/placed/mean"], log[1]["completions/max_length"]) == (5.5, 3)
+    assert log[1]["sampling/importance_sampling_ratio/min"] < 0.5
+    assert log[0]["eval_entropy"] > 1

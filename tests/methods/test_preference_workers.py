@@ -18,6 +18,7 @@ RUNS = {
     "dpo-a-worker-with-no-row": ("dpo", ["run.prompts_per_step=1"]),
     "reward-a-worker-with-no-row": ("reward", ["run.prompts_per_step=1"]),
     "distill-a-worker-with-no-row": ("distill", ["run.prompts_per_step=1"]),
+    "grpo-images": ("rloo", ["method=grpo", "objective.eval_loss=true", "objective.passes=2", "objective.beta=0.1"]),
     "dpo-images": ("dpo", []),
     "distill-images": ("distill", []),
 }
@@ -43,7 +44,7 @@ def recipes(tmp_path_factory):
                 {**row, "image": str(folder / "photo.png") if n else None}
                 for n, row in enumerate(recipe["data"]["train"])
             ]
-            recipe |= {"data": {"train": rows, "eval": rows[:3]}, "adapter": {"rank": 2}}
+            recipe |= {"data": {"train": rows, "eval": rows[:3], "eval_trained_rows": True}, "adapter": {"rank": 2}}
         arguments[name] = [recipe, *overrides]
     jobs = {
         f"{name}-{shard}": [*own, f"run.shard={shard}", f"output_dir={folder / name}-{shard}"]
@@ -61,5 +62,6 @@ def recipes(tmp_path_factory):
 def test_two_workers_log_what_one_does(name, recipes):
     alone = grouptune.train(*recipes[name]).log_history
     assert alone[1]["grad_norm"] > 1e-3
+    assert "eval_runtime" in alone[0]
     for shard in ("false", "true"):
         assert_alike(TrainerState.read(Path(f"{recipes[name][0]['output_dir']}-{shard}")).log_history, alone)

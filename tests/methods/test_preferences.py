@@ -66,7 +66,7 @@ def recipe_of(case, model, teacher, folder):
     return {
         "output_dir": str(folder),
         "model": {"name": model, "dtype": "float32"},
-        "data": {"train": rows, "eval": rows[:3]},
+        "data": {"train": rows, "eval": rows[:3], "eval_trained_rows": True},
         "optimizer": {"learning_rate": 3e-3, "adam_epsilon": 0.01},
         "run": {"steps": 3, "prompts_per_step": 4},
         **own,
@@ -330,7 +330,10 @@ def test_a_trainer_evaluates_against_the_model_that_it_began_with(model_folder, 
 def test_images_reach_the_loss(case, photo_project):
     def losses(name, photo):
         rows = [{**row, "image": str(photo_project.with_name("photos") / photo(n))} for n, row in enumerate(base)]
-        changes = {"output_dir": str(photo_project.with_name(name)), "data": {"train": rows, "eval": rows[:2]}}
+        changes = {
+            "output_dir": str(photo_project.with_name(name)),
+            "data": {"train": rows, "eval": rows[:2], "eval_trained_rows": True},
+        }
         history = grouptune.train(recipe | changes, "images.tower=trained", "run.steps=2").log_history
         return [row["grad_norm"] for row in history if "loss" in row]
 
