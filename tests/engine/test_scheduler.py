@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend, limited
 
+from grouptune.core.episodes import Stop
 from grouptune.engine.sampling import scheduler
 from grouptune.engine.sampling.bursts import Burst
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
@@ -90,7 +91,8 @@ def test_a_burst_is_queued_before_the_one_before_it_is_read(monkeypatch, family)
     events, decode, read = [], ModelRunner.decode, Burst.read
     monkeypatch.setattr(ModelRunner, "decode", lambda *arguments: events.append("queue") or decode(*arguments))
     monkeypatch.setattr(Burst, "read", lambda burst: events.append("read") or read(burst))
-    sample(engine_of(family, 8).sampler, [Request(LONG, 16, key) for key in range(3)], Distribution(), NEVER, 8)
+    rules = StopRules(frozenset(), ["never"], str)
+    sample(engine_of(family, 8).sampler, [Request(LONG, 16, key) for key in range(3)], Distribution(), rules, 8)
     assert events == ["queue", *["queue", "read"] * 3, "read"]
 
 
@@ -100,6 +102,14 @@ def test_bursts_compute_no_history_of_a_conversation_again(monkeypatch, family):
     episodes = Conversations(4, 3, 10).play(engine_of(family, 8), SOMETIMES)
     assert {len(episode.loss_positions) for episode in episodes} >= {1, 10}
     assert sum(len(tokens) for _, _, tokens, _ in passes) <= 9 + 4 * 2 * 4  # the prompt, and each turn's new tokens
+
+
+def test_a_recurrent_state_that_went_past_a_stop_string_is_not_used_and_later_turns_keep_theirs(monkeypatch):
+    expected = Conversations(4, 4, 10).play(engine_of("lfm2", 0), WITH_STRING)
+    passes = spy(monkeypatch, ModelRunner, "compute")
+    assert_same_episodes(Conversations(4, 4, 10).play(engine_of("lfm2", 8), WITH_STRING), expected)
+    assert sum(episode.stop is Stop.STRING for episode in expected[1::4]) >= 2
+    assert 1 <= sum(run.new_count > 4 for _, runs, *_ in passes[1:] for run in runs) <= 4  # once for a conversation
 
 
 @pytest.mark.parametrize("most_burst_rows", [8, 0])

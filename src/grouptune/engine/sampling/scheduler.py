@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.backends.reference.runtime import is_out_of_memory
-from grouptune.core.episodes import Image
+from grouptune.core.episodes import Image, Stop
 from grouptune.engine.sampling.bursts import Burst, Drawer
 from grouptune.engine.sampling.completions import Completion
 from grouptune.engine.sampling.runner import ModelRunner
@@ -37,6 +37,7 @@ class _Sequence:
         self._nodes = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
         self._positions = policy.positions(request.prompt, request.images, len(self._nodes))
         self._settled = self._length = 0  # the nodes in the tree, and those with the reserved ones
+        self.has_state = True  # a recurrent model's, at the tip
 
     @property
     def path(self) -> NDArray[np.int64]:
@@ -85,6 +86,7 @@ class Scheduler:
         self._waiting = deque[Completion]()
         self._released: list[Completion] = []
         self._ended: list[Completion] = []  # in this step
+        self._has_turns = False  # whether new completions have come in place of finished ones, as in conversations
         self._clear()
 
     @property
@@ -95,6 +97,7 @@ class Scheduler:
     def add(self, new: Sequence[Completion], released: Sequence[Completion]) -> None:
         """Queue new completions, and note the finished ones whose nodes no later completion will need."""
         self._released += released
+        self._has_turns |= bool(new and released)
         # A conversation's next turn goes to the front of the queue, while its history is still in the cache.
         histories = {each.tokens[:-1] for each in released} if new and self._waiting else set()
         lengths = set(map(len, histories))
@@ -123,7 +126,7 @@ class Scheduler:
     def _clear(self) -> None:
         self._tree, self._states = PrefixTree(self._policy.backend.runtime.page_size), self._runner.new_states()
         self._running: list[_Sequence] = []
-        self._held: dict[Completion, int] = {}  # the last nodes of ended completions, which a next turn may continue
+        self._held: dict[Completion, _Sequence] = {}  # those that have ended, and that a next turn may continue
         self._last_prompt: tuple[tuple[int, ...], NDArray[np.int64]] | None = None  # held until the next is admitted
         self._in_flight: tuple[Burst, dict[_Sequence, Run]] | None = None  # queued on the device, and not yet read
         self._runs: list[Run] = []  # with the next two, the input of the coming forward pass
@@ -149,8 +152,8 @@ class Scheduler:
             self._runner.start(self._tree, self._states, self._batch_size)
         self._admit()
         while self._released:  # only now, when the turns that continue them hold their nodes
-            if (node := self._held.pop(self._released.pop(), None)) is not None:
-                self._release(node)
+            if sequence := self._held.pop(self._released.pop(), None):
+                self._release(sequence)
         self._make_room()
         if self._running and self._can_burst():
             self._decode_burst()
@@ -215,7 +218,7 @@ class Scheduler:
             paused = min(reversed(self._running), key=lambda sequence: len(sequence.completion.answer))
             self._running.remove(paused)
             self._waiting.appendleft(paused.completion)
-            self._release(paused.tip)
+            self._release(paused)
 
     def _free_idle_path(self) -> bool:
         """Free one path that is kept only in case it is needed again, and tell whether there was any."""
@@ -232,8 +235,9 @@ class Scheduler:
         return True
 
     def _can_burst(self) -> bool:
-        # Only the host finds a stop string, and by then a recurrent state would have gone past it.
-        return not (self._states and self._drawer.rules.strings) and self._runner.can_burst(len(self._running))
+        # Only the host finds a stop string. By then a recurrent state has gone past it, and a next turn cannot use it.
+        would_lose_states = self._states and self._drawer.rules.strings and self._has_turns
+        return not would_lose_states and self._runner.can_burst(len(self._running))
 
     def _decode_token(self) -> None:
         """Draw one token for each running sequence. Those that are still the same share its forward pass."""
@@ -279,7 +283,8 @@ class Scheduler:
             tip = sequence.tip
             sequence.settle(self._tree)
             if self._states:
-                self._states.end_burst(run, tip, sequence.tip)
+                sequence.has_state = sequence.completion.stop is not Stop.STRING
+                self._states.end_burst(run, tip, sequence.tip if sequence.has_state else None)
         if self._states:
             self._states.free_released()
         self._retire()
@@ -289,15 +294,15 @@ class Scheduler:
         for sequence in self._running:
             if (completion := sequence.completion).stop:
                 self._runner.remember(completion.tokens[:-1], sequence.path)
-                self._held[completion] = sequence.tip
+                self._held[completion] = sequence
                 self._ended.append(completion)
         self._running = [sequence for sequence in self._running if not sequence.completion.stop]
 
-    def _release(self, node: int) -> None:
-        if self._states:
-            self._states.release(node)
+    def _release(self, sequence: _Sequence) -> None:
+        if self._states and sequence.has_state:
+            self._states.release(sequence.tip)
             self._states.free_released()
-        self._tree.release(node)
+        self._tree.release(sequence.tip)
 
     def _queue(self, run: Run, tokens: Sequence[int]) -> bool:
         """Add a run that ends in these tokens to the coming pass, and tell whether any of them must be computed."""

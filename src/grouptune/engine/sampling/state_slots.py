@@ -66,9 +66,11 @@ class StateSlots:
         self._hold(int(run.path[-1]), slot := self._take_over(above))
         return replace(run, source=source, slots={int(run.path[run.start]): slot})
 
-    def end_burst(self, run: Run, reserved_tip: int, tip: int) -> None:
-        """Move a sequence's hold to its true last node, which differs if it stopped early or met another path."""
-        if tip != reserved_tip:
+    def end_burst(self, run: Run, reserved_tip: int, tip: int | None) -> None:
+        """Move a sequence's hold from its last reserved node to its true last node, or with None end the hold."""
+        if tip is None:
+            self.release(reserved_tip)
+        elif tip != reserved_tip:  # it stopped early, or met another path
             del self._holders[reserved_tip]
             self._hold(tip, self._slots.pop(reserved_tip))
         if any(slot != run.source for slot in run.slots.values()):  # it forked, and the old state was kept till now
