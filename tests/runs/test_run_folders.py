@@ -71,4 +71,6 @@ def test_what_could_not_be_saved_is_asked_for(project, monkeypatch):
 def test_a_folder_that_holds_no_run_is_refused(tmp_path, command, content, message):
     if content:
         (tmp_path / "recipe.json").write_text(content)
+    elif command == "chat":  # which takes a bare model too
+        message = "holds neither a run nor a model"
     assert message in refusal(command, tmp_path)
