@@ -1,5 +1,6 @@
 """Shards a stock model with FSDP2, so that each worker holds a slice of every layer."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -83,7 +84,8 @@ class ShardedWeights(MasterWeights):
         hooks = [(unit._forward_pre_hooks, unit._forward_hooks) for unit in self._units]
         for unit in self._units:
             unit.unshard()
-            unit._forward_pre_hooks, unit._forward_hooks = {}, {}  # FSDP's, which would let go of the weights again
+            # FSDP's hooks would let go of the weights again. New hooks need a dict that can be weakly referenced.
+            unit._forward_pre_hooks, unit._forward_hooks = OrderedDict(), OrderedDict()
         try:
             yield
         finally:
