@@ -99,7 +99,7 @@ def test_grpo_from_a_trained_adapter_has_that_adapter_as_its_reference(project, 
     grpo = grouptune.train(project, *settings)
     assert abs(steps(grpo)[0]["kl"]) < 1e-6 < steps(grpo)[1]["kl"]
     before, after = (load_file(result.model_dir / "adapter_model.safetensors") for result in (sft, grpo))
-    assert all(0 < (after[name] - before[name]).abs().max() < 0.03 for name in before)
+    assert {bool(0 < (after[name] - before[name]).abs().max() < 0.03) for name in before} == {True}
 
 
 def test_an_adapter_is_trained_further_only_with_its_own_settings(project):
@@ -156,7 +156,7 @@ def test_qlora_gradients_after_sampling_equal_the_dequantised_models(tmp_path):
     tiny.stock_logprobs(oracle, episodes).mean().backward()
     found = trained_gradients(model)
     assert tiny.shares(engine)
-    assert all(gradient.abs().max() > 1e-3 for gradient in found.values())
+    assert min(gradient.abs().max() for gradient in found.values()) > 1e-3
     assert_close(found, trained_gradients(oracle), atol=1e-4, rtol=0)
 
 

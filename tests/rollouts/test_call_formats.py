@@ -45,6 +45,7 @@ def run(code: str, times: int, options: dict) -> str:
 
 
 SCHEMAS = [get_json_schema(run)]
+del SCHEMAS[0]["function"]["return"]  # the model is not shown it
 ARGUMENTS = [
     {"code": '    say("a, b}")\nend', "times": 2, "options": {"name": "x", "fast": 1}},
     {"code": "7", "times": 1, "options": {}},
@@ -159,7 +160,7 @@ def test_a_model_without_tools_learns_them_in_sft_uses_them_in_grpo_and_keeps_th
     script(monkeypatch, f"<tool_call>\n{call}\n</tool_call>", "7.")
     sections = {"data": {"train": [{"prompt": QUESTION}]}, "rewards": [{"use": "length"}]}
     stage = Stage(recipe(tmp_path, str(trained), {"tools": [run]}, **sections), "sampling.max_tokens=120")
-    expected = AutoTokenizer.from_pretrained(trained).apply_chat_template(chat, tools=[run], tokenize=False)
+    expected = AutoTokenizer.from_pretrained(trained).apply_chat_template(chat, tools=SCHEMAS, tokenize=False)
     assert stage.show(stage.collect().episodes[0]) + "\n" == expected
     assert "<|im_start|>user\n<tool_response>\n7\n</tool_response><|im_end|>" in expected
     assert json.dumps(SCHEMAS[0]) in expected

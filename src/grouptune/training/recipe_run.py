@@ -140,4 +140,5 @@ def _output_folder(recipe: Recipe) -> RunFolder:
 
 def _begins_on_an_adapter(recipe: Recipe) -> bool:
     """Return whether a new run goes on training a saved adapter, which its recipe does not have to mention."""
-    return not has_progress(Path(recipe.output_dir)) and bool(base_model_name(model_source(recipe.model.name)))
+    name, revision = recipe.model.name, recipe.model.revision
+    return not has_progress(Path(recipe.output_dir)) and bool(base_model_name(model_source(name), revision))

@@ -173,7 +173,7 @@ def _check_model_files(name: str, shape: _Shape) -> None:
         raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
     if shape.model.quantization:
         require_bitsandbytes("model.quantization")
-        if not shape.adapter and not base_model_name(name):
+        if not shape.adapter and not base_model_name(name, shape.model.revision):
             raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
 
 

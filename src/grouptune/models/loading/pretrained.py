@@ -322,9 +322,9 @@ def _is_text_only_adapter(source: Source) -> bool:
         return not any("language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu"))
 
 
-def base_model_name(name: str) -> str | None:
+def base_model_name(name: str, revision: str | None = None) -> str | None:
     """Return the name of an adapter's base model, or None if `name` is not an adapter."""
-    return base.name if (base := Source(name).base()) else None
+    return base.name if (base := Source.of(name, {"revision": revision}).base()) else None
 
 
 def read_chat_template(source: str, **hub: Any) -> str | dict[str, str]:
