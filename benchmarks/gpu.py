@@ -1,4 +1,4 @@
-"""The GPU workloads beside TRL, and the peak memory of QLoRA at 7B. All models are random, so it needs no network.
+"""Times the GPU workloads beside TRL, and measures QLoRA's peak memory at 7B, on random models and with no network.
 
 Each result is a line of three cells between tabs, which gpu_check.py puts in its table.
 """
@@ -114,7 +114,7 @@ def with_trl(model: Path, workload: Workload, output: Path, use_vllm: bool) -> t
 
 
 def bandwidth() -> float:
-    """Bytes read in a second."""
+    """Measure how many bytes of its memory the device reads in a second."""
     backend = choose_backend(choose_device())
     block, times = torch.ones(2**28, device=backend.device), []
     for _ in range(6):
@@ -131,7 +131,7 @@ def apart(function: Any, *arguments: Any) -> Any:
 
 
 def decoded_bytes(workload: Workload, model: Path) -> float:
-    """What a step's decoding must read: for each token the weights, and the keys and values of every distinct node."""
+    """Return the bytes that a step's decoding must read: the weights and the whole KV cache, for each token."""
     *_, width, _, layers, heads, key_heads, _ = SHAPES[workload.shape]
     nodes = workload.prompts * (workload.prompt + GROUP_SIZE * workload.answer / 2)  # on average
     cache = nodes * layers * 2 * key_heads * (width // heads) * torch.bfloat16.itemsize

@@ -23,7 +23,7 @@ TESTS = {  # each runs in a process of its own, so that Triton compiles on sever
     "Kernels": ["tests/backends/test_cuda_kernels.py"],
     "Decoding": ["tests/backends/test_cuda_backend.py", "-k", "bursts or conversations or recurrent"],
     "Capture and update": ["tests/backends/test_cuda_backend.py", "-k", "not (bursts or conversations or recurrent)"],
-    "Precision": ["tests/engine/test_start_up_precision.py"],
+    "Precision": ["tests/engine/test_start_up_precision.py", "-m", "not slow"],
     "Hybrids": ["tests/engine/test_hybrids.py", "-k", "stock_models or learns"],
 }
 
@@ -52,7 +52,7 @@ def start(arguments: list[str], log: Path, device: str) -> psutil.Popen:
 
 
 def ends_in_time(process: psutil.Popen, deadline: float) -> bool:
-    """Waits for the process, and kills it and its children at the deadline."""
+    """Return whether the process ends before the deadline. If it does not, kill it and its children."""
     with suppress(psutil.TimeoutExpired):
         process.wait(max(0.0, deadline - time.monotonic()))
         return True

@@ -87,7 +87,7 @@ def test_a_kernel_that_is_wrong_only_in_the_one_block_without_a_window_is_droppe
     assert dropped_paths(model, samples=False) == {FastPath.ATTENTION}
 
 
-# Large weights make a model chaotic: rounding then changes its gradient by more than half.
+# Large weights and biases make a model amplify its rounding errors.
 SENSITIVE_MODELS = {
     "deep": lambda seed: tiny.make_model("llama", seed, num_hidden_layers=8, initializer_range=0.6),
     "biased": lambda seed: with_qwens_biases(torch.float32, seed),
@@ -100,6 +100,12 @@ SENSITIVE_MODELS = {
 @pytest.mark.parametrize("kind", SENSITIVE_MODELS)
 def test_no_right_kernel_is_dropped_in_bf16(caplog, kind, seeds):
     assert [seed for seed in seeds if dropped_paths(SENSITIVE_MODELS[kind](seed))] == [], caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*tiny.SHARING, *tiny.HYBRID])
+def test_each_family_keeps_its_kernels_in_bf16_with_a_tied_head(caplog, family):
+    assert not dropped_paths(tiny.make_model(family, tie_word_embeddings=True)), caplog.text
 
 
 class Tf32(TorchDispatchMode):

@@ -47,7 +47,7 @@ class Tracker:
         """Record or measure the values at a site, and return those with which the pass should go on."""
         values = values.detach()
         if self._expected is None:
-            self.values[site] = values
+            self.values[site] = values.contiguous()  # a strided sample would keep its whole tensor
         elif site in self._expected:  # a fused kernel may skip a layer
             self._errors[site] = relative_error(values, self._expected[site])
             values = self._expected[site]
@@ -67,8 +67,7 @@ class Tracker:
         replaced = output.clone()  # the model may change it in place
         replaced.data.copy_(self.visit(Site(f"the outputs of {name}", call), output))
         if replaced.requires_grad:
-            site = Site(f"the gradients at the output of {name}", call)
-            replaced.register_hook(lambda gradient: self.visit(site, gradient).clone())
+            replaced.register_hook(partial(self.visit, Site(f"the gradients at the output of {name}", call)))
         return replaced
 
 
@@ -77,8 +76,7 @@ def relative_error(found: Tensor, expected: Tensor) -> Tensor:
 
     It is infinite if only `found` has values that are not finite, and 0 if `expected` has any.
     """
-    found, expected = found.float(), expected.float()
-    deviation, mean = torch.std_mean(expected, correction=0)
-    spread = deviation + 0.01 * mean.abs()  # values that are all alike still have their rounding
-    error = torch.dist(found, expected) / expected.numel() ** 0.5 / spread.clamp(min=1e-30)
+    expected = expected.float()
+    spread = (expected - 0.99 * expected.mean()).norm()  # values that are all alike still have their rounding
+    error = (found - expected).norm() / spread.clamp(min=1e-30)
     return torch.where(spread.isfinite(), error.nan_to_num(torch.inf, torch.inf), 0.0)

@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from grouptune.backends.backend import Backend
 from grouptune.backends.precision import exact_fp32
@@ -25,7 +26,7 @@ from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, sampled_logprobs
 from grouptune.engine.startup.layerwise import Site, Tracker, relative_error
 from grouptune.models.patches.install import patched
-from grouptune.models.policy import Policy
+from grouptune.models.policy import Policy, transformer_blocks
 from grouptune.models.vision.families import tower_modules, tower_parameters
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ ROUNDING_MARGIN = 4  # a larger error passes if it is at most this many times wh
 GENERATE_TOLERANCE, GENERATE_NATS = 0.3, 0.1  # beyond any dtype's rounding: a model that fails these is refused
 SAMPLED_TOKENS = 4
 PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
-WATCHED_PARAMETERS = 12  # the first trainable ones, which are the embeddings and about one block
+BACKWARD_BLOCKS = 12  # the last ones, which have every type of block at least twice
+WATCHED_PARAMETERS = 12  # about one block's
 WATCHED_VALUES = 2**16  # of each
 TOWER_PATCHES = 50
 
@@ -195,17 +197,25 @@ def _track_language_model(scorer: Scorer, tracker: Tracker) -> None:
     policy, page = scorer.policy, scorer.policy.backend.runtime.page_size
     tokens = ordinary_tokens(policy, 2 * page + 3)  # each episode crosses the border of a page
     forks = tokens, tokens[: page + 2] + tokens[:5], tokens[:3] + tokens[::-1][:page]
-    tower = set(tower_parameters(policy.model))
-    trained = [(name, p) for name, p in policy.model.named_parameters() if p.requires_grad and p not in tower]
-    watched = dict(trained[:WATCHED_PARAMETERS])
+    watched = _watched_parameters(policy.model)
     with torch.set_grad_enabled(bool(watched) and torch.is_grad_enabled()):
         logprobs = scorer.score([Episode(tuple(ids), tuple(range(1, len(ids)))) for ids in forks]).logprobs
     tracker.visit(Site("the log-probs"), logprobs)
-    if logprobs.requires_grad:
-        logprobs.backward(_noise(policy, len(logprobs)).float(), inputs=list(watched.values()))
-        for name, parameter in watched.items():
+    if not logprobs.requires_grad:
+        return
+    logprobs.backward(_noise(policy, len(logprobs)).float(), inputs=list(watched))
+    for name, parameter in policy.model.named_parameters():
+        # The head adds to its weight's gradient unasked.
+        if parameter in watched or parameter.grad is not None:
             values = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).flatten()
-            tracker.visit(Site(f"the gradients of {name}"), values[:: len(values) // WATCHED_VALUES | 1].clone())
+            tracker.visit(Site(f"the gradients of {name}"), values[:: len(values) // WATCHED_VALUES | 1])
+
+
+def _watched_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """Return the parameters whose gradients are compared. The backward pass goes no deeper than they are."""
+    tower, blocks = set(tower_parameters(model)), transformer_blocks(model.get_decoder())
+    late = [p for block in blocks[-BACKWARD_BLOCKS:] for p in block.parameters() if p.requires_grad]
+    return set((late or [p for p in model.parameters() if p.requires_grad and p not in tower])[:WATCHED_PARAMETERS])
 
 
 def _track_tower(policy: Policy, tracker: Tracker) -> None:
