@@ -124,11 +124,8 @@ def test_a_trained_tower_and_its_reference_run_once_for_each_image_in_a_step(pho
     before, after = (
         load_file(folder / "model.safetensors") for folder in (photo_project.parent / "model", result.model_dir)
     )
-    assert all(
-        not torch.equal(before[name], after[name])
-        for name in before
-        if "vision_model" in name and "k_proj.bias" not in name
-    )
+    tower = [name for name in before if "vision_model" in name and "k_proj.bias" not in name]
+    assert {torch.equal(before[name], after[name]) for name in tower} == {False}
     if extra:
         assert result.log_history[0]["kl"] < 1e-9 < result.log_history[1]["kl"]
 
@@ -193,9 +190,8 @@ def test_lora_trains_and_exports(photo_project, tower):
     (recipe.parent / "one.jsonl").write_text(json.dumps(row))
     answer = processor.tokenizer.encode("[100, 250, 500, 750]<|im_end|>\n")
     expected = -tiny_vision.stock_logprobs(model, processor, "Find it.", [tiny_vision.photo(0)], answer).mean().item()
-    assert grouptune.evaluate(recipe, one, f"model.name={result.model_dir}")["eval_loss"] == pytest.approx(
-        expected, abs=1e-4
-    )
+    scores = grouptune.evaluate(recipe, one, f"model.name={result.model_dir}", "data.eval_trained_rows=true")
+    assert scores["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_another_tile_size_changes_the_number_of_image_tokens(photo_project):
@@ -209,7 +205,9 @@ def test_another_tile_size_changes_the_number_of_image_tokens(photo_project):
     one.write_text((recipe.parent / "train.jsonl").read_text().splitlines()[0])
     answer = processor.tokenizer.encode("[100, 250, 500, 750]<|im_end|>\n")
     expected = -tiny_vision.stock_logprobs(model, processor, "Find it.", [tiny_vision.photo(0)], answer).mean().item()
-    scores = grouptune.evaluate(recipe, f"data.eval={one}", f"model.name={folder}", f"{tile}=8")
+    scores = grouptune.evaluate(
+        recipe, f"data.eval={one}", f"model.name={folder}", f"{tile}=8", "data.eval_trained_rows=true"
+    )
     assert scores["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
