@@ -11,7 +11,7 @@ from grouptune.data.settings import DataSettings
 from grouptune.data.sources.files import load_table
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
-from grouptune.trl.data import table_of
+from grouptune.trl.rows.tables import table_of
 
 ROWS = [{"text": 'é, "so"\nsad', "label": "NA"}, {"text": "2024-05-01", "label": "007"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

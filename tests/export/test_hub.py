@@ -176,7 +176,7 @@ def api(monkeypatch):
     client = create_autospec(HfApi, instance=True)
     client.create_repo.side_effect = lambda name, **_: SimpleNamespace(repo_id=f"me/{name.rpartition('/')[2]}")
     client.token = None
-    monkeypatch.setattr("grouptune.trl.hub.HfApi", lambda token: client)
+    monkeypatch.setattr("grouptune.trl.run.hub.HfApi", lambda token: client)
     return client
 
 

@@ -16,8 +16,9 @@ import grouptune.trl.rewards
 from grouptune import InputError
 from grouptune.backends.choice import choose_device
 from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from grouptune.trl.options import HONOURED, NOTICED, REFUSED
-from grouptune.trl.sharding import Fsdp
+from grouptune.trl.configs import options as fates
+from grouptune.trl.configs.fsdp import Fsdp
+from grouptune.trl.configs.options import REFUSED
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "reference/trl-options.md").read_text(encoding="utf-8")
 KINDS = "(GRPO|SFT|DPO|KTO|Reward|RLOO|Distillation)(Config|Trainer)"
@@ -29,11 +30,26 @@ def defaults(thing):
     return {name: parameter.default for name, parameter in inspect.signature(thing).parameters.items()}
 
 
-@pytest.mark.parametrize("name", [name for name in grouptune.trl.__all__ if re.fullmatch(KINDS, name)])
-def test_every_option_exists_with_trls_default_and_has_one_fate(name):
+CLASSES = {name: getattr(grouptune.trl, name) for name in grouptune.trl.__all__ if re.fullmatch(KINDS, name)}
+NOTICED = {option for name, kind in CLASSES.items() if "Config" in name for option in fates.ignored_options(kind)}
+HONOURED = {option for kind in CLASSES.values() for option in defaults(kind)} - NOTICED - REFUSED.keys()
+
+
+def test_each_option_of_transformers_has_one_fate():
+    listed = [*fates.HONOURED, *fates.IGNORED, *REFUSED]
+    assert [option for option in defaults(transformers.TrainingArguments) if listed.count(option) != 1] == []
+
+
+def test_an_option_that_a_newer_transformers_adds_is_refused(monkeypatch):
+    monkeypatch.setattr(fates, "HONOURED", fates.HONOURED - {"weight_decay"})
+    with pytest.raises(InputError, match=r"weight_decay=0\.1 is not supported: it is newer"):
+        SFTConfig("nowhere", weight_decay=0.1)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_option_exists_with_trls_default(name):
     ours, theirs = (defaults(getattr(module, name)) for module in (grouptune.trl, trl))
     assert {option: ours.get(option, "missing") for option in theirs} == theirs
-    assert [option for option in ours if sum(option in fate for fate in (HONOURED, NOTICED, REFUSED)) != 1] == []
     if name.endswith("Trainer"):
         assert list(ours)[: len(theirs)] == list(theirs)
 
@@ -56,7 +72,7 @@ def test_the_manual_gives_each_options_fate():
 
 def test_every_honoured_option_is_read():
     """By our code, or by the parts of transformers that we hand the config to."""
-    ours = [path for path in Path(grouptune.trl.__file__).parent.glob("*.py") if path.name != "options.py"]
+    ours = [path for path in Path(grouptune.trl.__file__).parent.rglob("*.py") if path.name != "options.py"]
     readers = [transformers.trainer_callback, transformers.integrations.integration_utils]
     code = "".join([*(path.read_text() for path in ours), *map(inspect.getsource, readers)])
     arguments = {
@@ -75,7 +91,7 @@ def test_every_honoured_option_is_read():
 def test_a_refused_option_is_named(name):
     owner = next(kind for kind in (GRPOConfig, SFTConfig, GRPOTrainer, SFTTrainer) if name in defaults(kind))
     with pytest.raises(InputError, match=f"^{name}=.* is not supported"):
-        owner("nowhere", **{name: (0.5, 0.5) if name == "optimizers" else 0.5})
+        owner("nowhere", **{name: 0.5})
 
 
 @pytest.mark.parametrize(
@@ -89,6 +105,7 @@ def test_a_refused_option_is_named(name):
         ({"reward_weights": [1, 2]}, "2 reward_weights"),
         ({"loss_type": "ppo"}, "'ppo'"),
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"load_best_model_at_end": True, "eval_strategy": "steps"}, "set metric_for_best_model='reward'"),
         ({"accelerator_config": {"split_batches": True}}, "split_batches"),
     ],
 )

@@ -273,7 +273,7 @@ def test_pushing_sends_the_model_and_no_answers(grpo, monkeypatch, strategy, upl
         sent.append(set(filter_repo_objects(files, ignore_patterns=ignore_patterns)))
 
     api.upload_folder.side_effect, api.create_repo.return_value = upload_folder, SimpleNamespace(repo_id="me/mine")
-    monkeypatch.setattr("grouptune.trl.hub.HfApi", lambda token: api)
+    monkeypatch.setattr("grouptune.trl.run.hub.HfApi", lambda token: api)
     trainer = grpo(push_to_hub=True, hub_model_id="mine", hub_private_repo=True, hub_strategy=strategy, save_steps=2)
     trainer.train()
     trainer.push_to_hub(dataset_name="me/rows")

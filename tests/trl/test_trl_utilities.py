@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import grouptune.trl
 from grouptune import InputError
+from grouptune.core.files import PARTIAL
 from grouptune.trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
 PLAIN = {"use_cpu": True, "bf16": False, "max_steps": 2, "learning_rate": 1e-2}
@@ -155,7 +156,9 @@ def test_rows_are_reshaped_as_in_trl(row):
     assert reshaped(grouptune.trl) == reshaped(trl)
 
 
-@pytest.mark.parametrize("path", ["scripts.utils", "trainer.grpo_config", "trainer.sft_trainer", "trainer.utils"])
+@pytest.mark.parametrize(
+    "path", ["scripts.utils", "trainer.grpo_config", "trainer.sft_trainer", "trainer.utils", "data_utils"]
+)
 def test_names_come_from_trls_inner_modules_too(path):
     ours, theirs = (importlib.import_module(f"{package}.{path}") for package in ("grouptune.trl", "trl"))
     shared = set(grouptune.trl.__all__) & vars(theirs).keys()
@@ -210,51 +213,39 @@ def test_what_a_script_reads_during_and_after_training_is_as_in_trl(model_folder
     assert seen[0] == seen[1]
 
 
-def saves_by_hand(name, trainer):
-    trainer.save_model(name, safe=True)
+class StopAtOne(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = True
 
 
-def steps_by_hand(trainer):
+@pytest.mark.parametrize(("strategy", "callbacks"), [("no", []), ("steps", [StopAtOne])])
+def test_a_model_without_a_checkpoint_is_on_disk_until_the_script_saves(strategy, callbacks, model_folder, tmp_path):
+    args, spare = SFTConfig(str(tmp_path), **PLAIN, save_strategy=strategy), tmp_path / "_last-model"
+    trainer = SFTTrainer(model_folder, args, None, TEXTS, callbacks=callbacks)
     trainer.train()
-    trainer.accelerator.backward(0)
+    with pytest.raises(AttributeError, match="accelerator has no 'backward'"):
+        trainer.accelerator.backward(0)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(spare).state_dict(), trainer.model.state_dict())
+    assert not list(tmp_path.glob("checkpoint-*"))
+    trainer.save_model(spare)
+    assert spare.is_dir()
+    trainer.save_model()
+    assert not spare.exists()
 
 
-def passes_it_on(own):
-    own.train()
-    saves_by_hand("folder", own)
-
-
-def evaluates_nothing(trainer):
-    trainer.train()
-    print(trainer.evaluate())
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        (steps_by_hand, "uses trainer.accelerator.backward"),
-        (passes_it_on, "calls trainer.save_model: .* argument 'safe'"),
-        (evaluates_nothing, "calls trainer.evaluate, and there is no eval_dataset"),
-    ],
-)
-def test_what_would_fail_after_training_fails_before_it(script, message, model_folder, tmp_path):
-    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
-    with pytest.raises(InputError, match=rf"line \d+, {message}"):
-        script(trainer)
-    assert trainer.state.global_step == 0
-
-
-def test_what_may_not_run_gets_a_warning_and_a_scripts_own_weights_are_saved(model_folder, tmp_path, caplog):
+def test_a_model_with_a_checkpoint_gets_no_spare_copy_and_a_scripts_own_weights_are_saved(model_folder, tmp_path):
     trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
     trainer.train()
-    trainer.note = "mine"
-    if not trainer.note:
-        trainer.hyperparameter_search()
+    assert [path.name for path in tmp_path.iterdir() if (path / "config.json").exists()] == ["checkpoint-2"]
     trainer._save(tmp_path, state_dict={name: 0 * values for name, values in trainer.model.state_dict().items()})
-    trainer = "something else"
-    assert trainer.upper() not in caplog.text
-    assert caplog.text.count("uses trainer.") == caplog.text.count("uses trainer.hyperparameter_search") == 1
     assert not AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight.any()
+
+
+def test_a_spare_copy_that_cannot_be_written_does_not_end_the_script(model_folder, tmp_path, caplog):
+    (tmp_path / f"_last-model{PARTIAL}").touch()
+    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN, save_strategy="no"), None, TEXTS)
+    assert trainer.train().global_step == 2
+    assert "No spare copy" in caplog.text
 
 
 def test_early_stopping_keeps_its_count_across_a_resume(model_folder, tmp_path):
@@ -265,23 +256,6 @@ def test_early_stopping_keeps_its_count_across_a_resume(model_folder, tmp_path):
         return SFTTrainer(model_folder, args, None, TEXTS, TEXTS, callbacks=[stopping]).train(resume).global_step
 
     assert (train(3, None), train(20, True)) == (3, 4)
-
-
-def test_a_script_that_leaves_early_or_sets_its_own_attribute_is_let_through(model_folder, tmp_path):
-    class Notes(transformers.TrainerCallback):
-        def on_train_end(self, *_, **__):
-            trainer.finished_at = 1
-
-    def script(trainer):
-        trainer.train()
-        print(trainer.finished_at)
-        if trainer.eval_dataset is None:
-            sys.exit(0)
-        trainer.evaluate()
-
-    trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS, callbacks=[Notes()])
-    with pytest.raises(SystemExit):
-        script(trainer)
 
 
 def test_trackers_never_see_a_token_among_the_options_for_loading(tmp_path):

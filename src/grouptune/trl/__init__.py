@@ -1,8 +1,29 @@
-"""TRL's interface on grouptune's loop. docs/guide/switching.md lists what differs."""
+"""Offers TRL's trainers, configs and helpers on grouptune's loop. docs/guide/switching.md lists what differs."""
 
 import sys
 
-from grouptune.trl.configs import GRPOConfig, SFTConfig
+from grouptune.trl import rewards
+from grouptune.trl.cli.arguments import (
+    DatasetConfig,
+    DatasetMixtureConfig,
+    ModelConfig,
+    ScriptArguments,
+    get_dataset,
+    get_kbit_device_map,
+    get_peft_config,
+    get_quantization_config,
+    init_zero_verbose,
+)
+from grouptune.trl.cli.parser import TrlParser
+from grouptune.trl.configs.classes import (
+    DistillationConfig,
+    DPOConfig,
+    GRPOConfig,
+    KTOConfig,
+    RewardConfig,
+    RLOOConfig,
+    SFTConfig,
+)
 from grouptune.trl.data_utils import (
     apply_chat_template,
     extract_prompt,
@@ -15,23 +36,11 @@ from grouptune.trl.data_utils import (
     unpair_preference_dataset,
 )
 from grouptune.trl.doctor import DoctorCallback
-from grouptune.trl.model_config import ModelConfig, get_kbit_device_map, get_peft_config, get_quantization_config
-from grouptune.trl.models import clone_chat_template
-from grouptune.trl.parser import TrlParser
-from grouptune.trl.preference_configs import DPOConfig, KTOConfig, RewardConfig
-from grouptune.trl.preference_trainers import DPOTrainer, KTOTrainer, RewardTrainer
-from grouptune.trl.rollouts import generate_rollout_completions
-from grouptune.trl.sampling_configs import DistillationConfig, RLOOConfig
-from grouptune.trl.sampling_trainers import DistillationTrainer, RLOOTrainer
-from grouptune.trl.script_arguments import (
-    DatasetConfig,
-    DatasetMixtureConfig,
-    ScriptArguments,
-    get_dataset,
-    init_zero_verbose,
-)
-from grouptune.trl.sft_trainer import SFTTrainer
-from grouptune.trl.trainers import GRPOTrainer
+from grouptune.trl.run.models import clone_chat_template
+from grouptune.trl.trainers.preference import DPOTrainer, KTOTrainer, RewardTrainer
+from grouptune.trl.trainers.sampling import DistillationTrainer, GRPOTrainer, RLOOTrainer
+from grouptune.trl.trainers.sft import SFTTrainer
+from grouptune.trl.trainers.user_functions import generate_rollout_completions
 
 __all__ = [
     "DPOConfig",
@@ -75,8 +84,10 @@ __all__ = [
 # Scripts also import these names from TRL's inner modules, so each of those paths leads here.
 _METHODS = [name.removesuffix("Trainer").lower() for name in __all__ if name.endswith("Trainer")]
 _INNER_MODULES = [
-    *("chat_template_utils", "scripts", "scripts.utils", "trainer", "trainer.utils", "trainer.model_config"),
+    *("chat_template_utils", "models", "scripts", "scripts.utils", "trainer", "trainer.utils", "trainer.model_config"),
     *(f"trainer.{method}_{part}" for method in _METHODS for part in ("config", "trainer")),
     *("experimental", "experimental.openenv", *(f"experimental.{method}" for method in _METHODS)),
 ]
 sys.modules.update({f"{__name__}.{path}": sys.modules[__name__] for path in _INNER_MODULES})
+for _name in ("accuracy_rewards", "format_rewards", "other_rewards"):
+    setattr(rewards, _name, sys.modules.setdefault(f"{rewards.__name__}.{_name}", rewards))

@@ -1,4 +1,4 @@
-"""TRL's functions for reshaping rows, which scripts map over their data sets."""
+"""Provides TRL's functions for reshaping rows, which scripts map over their data sets."""
 
 import os
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
 def is_conversational(example: Mapping[str, Any]) -> bool:
-    """True if the row's texts are lists of messages with roles."""
+    """Return True if the row's texts are lists of messages with roles."""
     return any(_starts_with_keys(example.get(column), "role") for column in TEXT_COLUMNS)
 
 
 def is_conversational_from_value(example: Mapping[str, Any]) -> bool:
-    """True if the row is a chat in ShareGPT's form."""
+    """Return True if the row is a chat in ShareGPT's form, with `from` and `value` keys."""
     return _starts_with_keys(example.get("conversations"), *SHAREGPT_KEYS)
 
 
@@ -28,7 +28,7 @@ def _starts_with_keys(chat: Any, *keys: str) -> bool:
 
 
 def maybe_convert_to_chatml(example: Mapping[str, Any]) -> dict[str, Any]:
-    """The row with ShareGPT's keys renamed to `messages`, `role` and `content`."""
+    """Return the row with ShareGPT's keys renamed to `messages`, `role` and `content`."""
 
     def renamed(message: Any) -> Any:
         return {SHAREGPT_KEYS.get(k, k): v for k, v in message.items()} if isinstance(message, dict) else message
@@ -40,7 +40,7 @@ def maybe_convert_to_chatml(example: Mapping[str, Any]) -> dict[str, Any]:
 def apply_chat_template(
     example: Mapping[str, Any], processing_class: Any = None, tools: Any = None, **template_kwargs: Any
 ) -> dict[str, Any]:
-    """The row's chats as text: `messages` becomes `text`, and an answer becomes what follows its prompt."""
+    """Render a row's chats as text. `messages` becomes `text`, and an answer becomes the text after its prompt."""
     template = template_kwargs.pop("tokenizer", processing_class)  # its name in earlier versions of TRL
     options = {"tools": tools or None, "tokenize": False, **(example.get("chat_template_kwargs") or {})}
 
@@ -65,14 +65,14 @@ def apply_chat_template(
 def maybe_apply_chat_template(
     example: Mapping[str, Any], processing_class: Any = None, tools: Any = None, **template_kwargs: Any
 ) -> Mapping[str, Any]:
-    """`apply_chat_template` for a row of chats. Any other row is left as it is."""
+    """Render a row's chats as text with the chat template, or return a row without chats as it is."""
     if not is_conversational(example):
         return example
     return apply_chat_template(example, processing_class, tools, **template_kwargs)
 
 
 def extract_prompt(example: Mapping[str, Any]) -> dict[str, Any]:
-    """Split the common start off `chosen` and `rejected`, as their `prompt`. Each keeps at least its last item."""
+    """Move the common start of `chosen` and `rejected` into `prompt`. Each answer keeps at least its last item."""
     chosen, rejected = example["chosen"], example["rejected"]
     last = max(min(len(chosen), len(rejected)) - 1, 0)
     fork = next((place for place in range(last) if chosen[place] != rejected[place]), last)
@@ -82,7 +82,7 @@ def extract_prompt(example: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def maybe_extract_prompt(example: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`extract_prompt` for a pair that has no prompt of the same kind as its answers."""
+    """Move the common start of a pair's answers into `prompt`, unless the row has a prompt or is no pair."""
     if "chosen" not in example or "rejected" not in example:
         return example
     has_prompt = "prompt" in example and isinstance(example["prompt"], str) == isinstance(example["chosen"], str)
@@ -90,7 +90,7 @@ def maybe_extract_prompt(example: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def unpair_preference_dataset(dataset: Any, **map_kwargs: Any) -> Any:
-    """Two rows for each pair, each with a `completion` and a `label` that is True for the chosen one."""
+    """Turn each preference pair into two rows with a `completion`, and a `label` that is True for the chosen one."""
 
     def unpaired(batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         others = {column: values * 2 for column, values in batch.items() if column not in ("chosen", "rejected")}
@@ -101,7 +101,7 @@ def unpair_preference_dataset(dataset: Any, **map_kwargs: Any) -> Any:
 
 
 def maybe_unpair_preference_dataset(dataset: Any, num_proc: int | None = None, desc: str | None = None) -> Any:
-    """`unpair_preference_dataset` if the rows are pairs."""
+    """Turn each preference pair into two labelled rows, or return a data set without pairs as it is."""
     split = next(iter(dataset.values())) if isinstance(dataset, datasets.DatasetDict) else dataset
     if not {"chosen", "rejected"} <= set(split.column_names):
         return dataset

@@ -1,4 +1,4 @@
-"""The doctor inside any trainer that is built on transformers' `Trainer`."""
+"""Runs grouptune's doctor inside any trainer that is built on transformers' `Trainer`."""
 
 import sys
 from collections.abc import Iterable
@@ -15,11 +15,11 @@ from grouptune.report.live import LiveReport
 from grouptune.report.terminal import printable
 from grouptune.report.wording import describe_finding
 from grouptune.training.reporter import REPORT_FILE
-from grouptune.trl.configs import Config
+from grouptune.trl.configs.classes import Config
 
 
 class DoctorCallback(TrainerCallback):
-    """Prints each finding once and writes report.html. On a code in `stop_on` it saves a checkpoint and stops."""
+    """Prints each of the doctor's findings once and writes report.html. A code in `stop_on` saves and stops the run."""
 
     def __init__(self, stop_on: Iterable[str] = ()) -> None:
         self.stop_on = frozenset([stop_on] if isinstance(stop_on, str) else stop_on)

@@ -1,0 +1,1 @@
+"""Defines the trainers' configs, and translates their options into a recipe."""

@@ -1,0 +1,1 @@
+"""Defines the trainers that scripts make."""
