@@ -186,6 +186,17 @@ def test_eval_saves_every_prediction_with_its_gold_and_scores(trained, answers):
     assert metrics["eval_entropy"] == pytest.approx(log_of(trained)[-2]["eval_entropy"])
 
 
+@pytest.mark.slow
+def test_eval_of_a_quantised_dpo_run_has_the_reference_that_training_had(tmp_path):
+    model = tiny.save_model(tmp_path / "wide", hidden_size=64, intermediate_size=64, head_dim=64)
+    pairs = [{"prompt": text, "chosen": " b", "rejected": " cd"} for text in TEXTS]
+    source = recipe(tmp_path, model, method="dpo", data={"train": pairs, "hold_out": 1}, sampling={}, adapter={})
+    source["model"]["quantization"] = "4bit"
+    logged = grouptune.train(source).log_history[-2]["eval_rewards/chosen"]
+    for overrides in ([], [f"model.name={tmp_path / 'run' / 'checkpoint-2'}"]):
+        assert grouptune.evaluate(source, *overrides)["eval_rewards/chosen"] == pytest.approx(logged, abs=1e-5)
+
+
 def test_eval_never_takes_the_starting_model_for_a_run(project):
     result = run("eval", project, "output_dir=typo")
     assert result.stdout.startswith("the starting model, not a run: reward")

@@ -50,7 +50,7 @@ def test_a_runs_folder_does_not_depend_on_the_order_or_the_other_values(project)
         (["seed=1,2", "seed=3"], "given twice"),
         (["sed=1,2"], "Did you mean 'seed'?"),
         (["optimizer.learning_rate=0.1,-1"], "optimizer.learning_rate"),
-        (["objective.loss=dapo,dappo"], "objective.loss=dappo: objective.loss: there is no loss"),
+        (["objective.loss=dapo,dappo"], "objective.loss: there is no loss 'dappo'"),
         (["data.eval=validation.jsonl,none.jsonl"], "none.jsonl: No such file"),
         (["seed=1,2", "data.prompt=Well, {text}"], "double quotes"),
         (["output_dir=a,b"], "output_dir takes one value"),

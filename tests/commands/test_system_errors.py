@@ -102,7 +102,8 @@ import ctypes, sys
 
 find = ctypes.CDLL.__getitem__
 ctypes.CDLL.__getitem__ = lambda self, name: (lambda: True) if name == "has_avx512bf16_cpu" else find(self, name)
-sys.modules["kernels"] = None  # so that no kernel is fetched
+import kernels
+kernels.get_kernel = lambda *_, **__: sys.exit("a kernel was fetched")
 from grouptune.commands import app
 
 app(standalone_mode=False)

@@ -161,7 +161,7 @@ def test_an_existing_run_is_never_overwritten(project):
     for override, message in [
         ("seed=1", "seed was 0 and is now 1"),
         ("rewards.1.weight=2", "rewards.1.weight was 0.5"),
-        ("data.train=validation.jsonl", "rows of data.train have changed"),
+        ("data.train=validation.jsonl", "rows of data.eval and data.train have changed"),
         ("run.steps=1", "2 steps already"),
         ("output_dir=run/final", "not empty"),
     ]:
@@ -259,8 +259,8 @@ def test_from_python_with_rows_and_a_reward_that_fails(tmp_path, model_folder):
         "rewards": [{"use": fragile}, {"use": lambda completions: [1.0] * len(completions)}],
     }
     [row] = steps(grouptune.train(recipe))
-    assert 0 < row["rewards/fragile/errors"] == row["frac_unscored"] * 16 < 16
-    assert row["reward"] == 2  # the failures did not count as 0
+    assert 0 < (errors := row["rewards/fragile/errors"]) < 16
+    assert (row["reward"], row["frac_unscored"]) == (2 - errors / 16, 0)  # a failure counts as 0
     assert math.isfinite(row["loss"])
 
 

@@ -34,7 +34,7 @@ class EnginePlan:
     keeps_reference: bool = False  # the starting weights are kept, to score episodes with
     needs_reference: bool = False  # the method cannot work without them
     moves_reference: bool = False  # `move_reference` will be called
-    second_model: Any = None  # a teacher or another reference, loaded or by name
+    second_model: Any = None  # a teacher or another reference: loaded, by name or by its ModelSettings
 
     activation_checkpointing: bool = False
     token_budget: int | None = None  # tokens in a micro-batch. None chooses it from the free memory

@@ -1,9 +1,8 @@
 """Finds and loads the model that `eval`, `generate` or `chat` is asked about, with the recipe that made it."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from grouptune.engine.parallel.workers import launched_workers
 from grouptune.engine.startup.starting import load_frozen_engine
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
+from grouptune.models.settings import ModelSettings
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.checkpoints import newest_model
@@ -21,8 +21,6 @@ from grouptune.runs.folder import model_source
 from grouptune.runs.record import named_run
 from grouptune.training.job import Job, model_info
 from grouptune.training.recipes import open_recipe
-
-log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Section)
 
@@ -33,6 +31,7 @@ class SavedModel:
 
     recipe: Recipe
     name: str  # to load it by
+    start: ModelSettings  # of the model that the run began with
     is_overridden: bool = False  # it was named by an override of model.name
     is_untrained: bool = False  # the recipe has no run, so this is its starting model
 
@@ -42,7 +41,11 @@ class SavedModel:
 
     def engine(self, job: Job) -> TokenEngine:
         """Load the model, to sample from it and to score with it."""
-        return load_frozen_engine(job.engine_plan(model_name=self.name))
+        plan = job.engine_plan(model_name=self.name)
+        if self.start.name in (self.recipe.preference.reference, self.recipe.distillation.teacher):
+            # As in training, that model has the revision and the quantisation of [model].
+            plan = replace(plan, second_model=changed(self.start, name=model_source(self.start.name)))
+        return load_frozen_engine(plan)
 
 
 def changed(section: S, **values: Any) -> S:
@@ -73,22 +76,23 @@ def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool
     if trained := checkpoint or workers.on_rank_zero(lambda: newest_model(run)):
         if named_run(source) and "model.chat_template" not in keys:  # it is saved with the model, and may be gone
             recipe = changed(recipe, model=changed(recipe.model, chat_template=None))
-        return SavedModel(_with_reference(recipe, recipe.model.name), trained)
+        return SavedModel(_with_reference(recipe, recipe.model.name), trained, recipe.model)
     if named_run(source):
         raise InputError(f"{run} has saved no model yet. Train it: grouptune train {source}")
-    return SavedModel(_with_reference(recipe, recipe.model.name), model_source(recipe.model.name), is_untrained=True)
+    start = recipe.model
+    return SavedModel(_with_reference(recipe, start.name), model_source(start.name), start, is_untrained=True)
 
 
 def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], runnable: bool) -> SavedModel:
     """Return the model that an override of `model.name` names, still compared with the recipe's own reference."""
+    start = recipe.model
     if _start_is_reference(recipe):
-        if recipe.model.revision or recipe.model.quantization:
-            log.warning("The reference is loaded without model.revision and model.quantization, unlike in training.")
-        others = [override for override in overrides if override_key(override) != "model.name"]
-        recipe = _with_reference(recipe, open_recipe(source, others, runnable=runnable).model.name)
+        others = [override for override in overrides if override_key(override) not in ("model.name", "model.revision")]
+        start = open_recipe(source, others, runnable=runnable).model
+        recipe = _with_reference(recipe, start.name)
     if "model.revision" not in map(override_key, overrides):  # the recipe's is another model's
         recipe = changed(recipe, model=changed(recipe.model, revision=None))
-    return SavedModel(recipe, model_source(recipe.model.name), is_overridden=True)
+    return SavedModel(recipe, model_source(recipe.model.name), start, is_overridden=True)
 
 
 def _with_reference(recipe: Recipe, start: str) -> Recipe:

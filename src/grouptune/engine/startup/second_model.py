@@ -29,10 +29,11 @@ def load_second_scorer(plan: EnginePlan) -> Scorer | None:
         return None
     settings = plan.model
     backend = choose_backend(choose_device(settings.device), settings.dtype)
-    if isinstance(model, str):
-        if model != settings.name:  # these describe the policy's own files
-            settings = settings.model_copy(update={"quantization": None, "revision": None})
-        model = load_model(model, settings, backend.device, dtype=backend.dtype, revision=settings.revision)
+    if isinstance(model, str):  # the revision and the quantisation describe the policy's own files
+        other = {"name": model, "quantization": None, "revision": None}
+        model = settings if model == settings.name else settings.model_copy(update=other)
+    if isinstance(model, ModelSettings):
+        model = load_model(model.name, model, backend.device, dtype=backend.dtype, revision=model.revision)
     network = unwrap_model(model).requires_grad_(False)
     if not is_quantised(network):
         network.to(backend.device)
