@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import tiny_cuda
 
 from grouptune.backends.backend import reference_backend
-from grouptune.backends.cuda import elementwise
+from grouptune.backends.cuda import launchers
 from grouptune.backends.cuda.attention import KernelPlan
 from grouptune.backends.cuda.tables import Layout, cuts_between_groups, even_cuts, make_tables, most_tiles
 from grouptune.backends.protocol import AttentionOptions
@@ -106,10 +106,10 @@ def test_the_update_reads_only_blocks_on_its_paths_and_within_its_window():
 def test_norm_alone_and_after_a_sum(offset):
     inputs, addend, weight = noise(1, 3, 37), noise(1, 3, 37, seed=1), noise(37)
     assert_close(
-        elementwise.rms_norm(inputs, weight, 0.1, offset), REFERENCE.kernels.rms_norm(inputs, weight, 0.1, offset)
+        launchers.rms_norm(inputs, weight, 0.1, offset), REFERENCE.kernels.rms_norm(inputs, weight, 0.1, offset)
     )
     expected = [inputs + addend, REFERENCE.kernels.rms_norm(inputs + addend, weight, 0.1, offset)]
-    assert_close(elementwise.add_and_norm(inputs, addend, weight, 0.1, offset), expected)
+    assert_close(launchers.add_and_norm(inputs, addend, weight, 0.1, offset), expected)
 
 
 @pytest.mark.parametrize("is_normed", [False, True])
@@ -118,20 +118,20 @@ def test_rotation_of_slices_of_one_projection(is_normed):
     cos, sin, weights = noise(1, 3, 12, seed=1), noise(1, 3, 12, seed=2), noise(2, 12)
     normed = [REFERENCE.kernels.rms_norm(*pair, 0.1, 1.0) for pair in zip(values, weights, strict=True)]
     expected = [REFERENCE.kernels.rotate(each, cos, sin) for each in (normed if is_normed else values)]
-    assert_close(elementwise.rotate(values, cos, sin, *([list(weights), 0.1, 1.0] * is_normed)), expected)
+    assert_close(launchers.rotate(values, cos, sin, *([list(weights), 0.1, 1.0] * is_normed)), expected)
 
 
 def test_gates():
     gates, values = (noise(1, 3, 2200) * torch.tensor([[1], [5], [300]], device=tiny.DEVICE)).chunk(2, -1)
-    assert_close(elementwise.gate(gates, values, False), F.silu(gates) * values, atol=1e-4, rtol=1e-5)
-    assert_close(elementwise.gate(gates, values, True), REFERENCE.kernels.gelu(gates) * values, atol=1e-4, rtol=1e-5)
+    assert_close(launchers.gate(gates, values, False), F.silu(gates) * values, atol=1e-4, rtol=1e-5)
+    assert_close(launchers.gate(gates, values, True), REFERENCE.kernels.gelu(gates) * values, atol=1e-4, rtol=1e-5)
 
 
 def test_rows_are_written_where_a_cache_has_moved_to():
     caches, places = [BACKEND.runtime.allocate_cache((2, 3, 400), torch.float32) for _ in "kv"], torch.tensor([4, 0])
     assert all(BACKEND.runtime.resize_cache(cache, 5) is cache for cache in caches)
     sources = noise(2, 6, 400).chunk(2, 1)
-    elementwise.scatter_rows(caches, places.to(tiny.DEVICE), sources)
+    launchers.scatter_rows(caches, places.to(tiny.DEVICE), sources)
     for cache, source in zip(caches, sources, strict=True):
         assert torch.equal(cache[places], source)
         assert not cache[1:4].any()

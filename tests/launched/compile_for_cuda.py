@@ -20,7 +20,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from grouptune.backends.cuda import elementwise
+from grouptune.backends.cuda import launchers
 from grouptune.backends.protocol import AttentionOptions
 from grouptune.backends.reference.draws import noise_width
 from grouptune.tree.prefix_tree import Run
@@ -72,16 +72,16 @@ def between_products(backend, heads, key_heads, size, width, nodes):
 
     hidden, angles, places = empty(1, nodes, width), empty(1, nodes, size), torch.empty(nodes, dtype=torch.long)
     backend.kernels.rms_norm(hidden, empty(width), 1e-6, 0)
-    elementwise.add_and_norm(hidden, hidden, empty(width), 1e-6, 1.0)
+    launchers.add_and_norm(hidden, hidden, empty(width), 1e-6, 1.0)
     query, key, value = empty(1, nodes, heads + 2 * key_heads, size).split([heads, key_heads, key_heads], 2)
     backend.kernels.rotate(query.transpose(1, 2), angles, angles)
     for norm in ([], [[empty(size)] * 2, 1e-6, 0.0]):
-        elementwise.rotate([query.transpose(1, 2), key.transpose(1, 2)], angles, angles, *norm)
+        launchers.rotate([query.transpose(1, 2), key.transpose(1, 2)], angles, angles, *norm)
     caches = [backend.runtime.allocate_cache((1, key_heads, size), backend.dtype) for _ in "kv"]
     backend.kernels.scatter_rows(caches[0], places, key[0])
-    elementwise.scatter_rows(caches, places, [key[0], value[0]])
+    launchers.scatter_rows(caches, places, [key[0], value[0]])
     for is_gelu in (False, True):
-        elementwise.gate(*empty(1, nodes, 8 * width).chunk(2, -1), is_gelu)
+        launchers.gate(*empty(1, nodes, 8 * width).chunk(2, -1), is_gelu)
 
 
 def recurrences(backend, rows):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.backend import Backend
-from grouptune.backends.cuda import draws, elementwise, recurrence
+from grouptune.backends.cuda import launchers
 from grouptune.backends.cuda.attention import CapturedPlan, KernelPlan
 from grouptune.backends.cuda.cards import Card
 from grouptune.backends.cuda.fusion import fuse
@@ -55,30 +55,30 @@ class CudaKernels(Kernels):
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         if self._is_sampling_with(FastPath.NORM) and inputs.shape[-1:] == weight.shape and inputs.numel():
-            return elementwise.rms_norm(inputs, weight, float(epsilon), float(offset))
+            return launchers.rms_norm(inputs, weight, float(epsilon), float(offset))
         return super().rms_norm(inputs, weight, epsilon, offset)
 
     def rotate(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if self._is_sampling_with(FastPath.ROTATION) and len(values) == len(cos) == 1 and values.shape[3] % 2 == 0:
-            return elementwise.rotate([values], cos, sin)[0]
+            return launchers.rotate([values], cos, sin)[0]
         return super().rotate(values, cos, sin)
 
     def convolve_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        step = recurrence.convolve_step if FastPath.RECURRENCE in self.fast_paths else super().convolve_step
+        step = launchers.convolve_step if FastPath.RECURRENCE in self.fast_paths else super().convolve_step
         return step(*args, **kwargs)
 
     def recur_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        step = recurrence.recur_step if FastPath.RECURRENCE in self.fast_paths else super().recur_step
+        step = launchers.recur_step if FastPath.RECURRENCE in self.fast_paths else super().recur_step
         return step(*args, **kwargs)
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         if FastPath.CAPTURE in self.fast_paths and is_movable(target):  # PyTorch's kernel would keep its address
-            elementwise.scatter_rows([target], places, [rows.to(target.dtype)])
+            launchers.scatter_rows([target], places, [rows.to(target.dtype)])
         else:
             super().scatter_rows(target, places, rows)
 
     def draw_tokens(self, *args: Any, **kwargs: Any) -> Draws:
-        draw = draws.draw_tokens if FastPath.DRAWS in self.fast_paths else super().draw_tokens
+        draw = launchers.draw_tokens if FastPath.DRAWS in self.fast_paths else super().draw_tokens
         return draw(*args, **kwargs)
 
     def _is_sampling_with(self, fast_path: FastPath) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from grouptune.backends.cuda import elementwise
+from grouptune.backends.cuda import launchers
 from grouptune.backends.cuda.tracing import mutates
 
 aten = torch.ops.aten
@@ -19,14 +19,14 @@ aten = torch.ops.aten
 
 def fuse(graph: fx.Graph) -> None:
     """Replace each known pattern of operations in a traced decode step with one kernel, in place."""
-    for node in _calls(graph, elementwise.rotate):
+    for node in _calls(graph, launchers.rotate):
         _absorb_norm(node)
-    for fuse_with_next, target in ((_pair_rotations, elementwise.rotate), (_pair_writes, elementwise.scatter_rows)):
+    for fuse_with_next, target in ((_pair_rotations, launchers.rotate), (_pair_writes, launchers.scatter_rows)):
         calls = _calls(graph, target)
         while len(calls) > 1:
             if fuse_with_next(calls.pop(0), calls[0]):
                 calls.pop(0)
-    for node in _calls(graph, elementwise.rms_norm):
+    for node in _calls(graph, launchers.rms_norm):
         _absorb_addition(node)
     for node in _calls(graph, aten.mul.Tensor):
         _absorb_activation(node)
@@ -37,7 +37,7 @@ def _absorb_norm(rotation: Any) -> None:
     [values], cos, sin = rotation.args
     is_transposed = _is_only_use(values, aten.transpose.int) and values.args[1:] == (1, 2)
     norm = values.args[0] if is_transposed else values
-    if not _is_only_use(norm, elementwise.rms_norm) or not _is_undisturbed(norm, rotation):
+    if not _is_only_use(norm, launchers.rms_norm) or not _is_undisturbed(norm, rotation):
         return
     inputs, weight, epsilon, offset = norm.args
     if isinstance(inputs, fx.Node):
@@ -76,7 +76,7 @@ def _absorb_addition(norm: Any) -> None:
     if not is_sum or isinstance(weight, fx.Node) or not _is_undisturbed(total, norm):
         return
     with norm.graph.inserting_before(total):
-        fused = norm.graph.call_function(elementwise.add_and_norm, (*total.args, *norm.args[1:]))
+        fused = norm.graph.call_function(launchers.add_and_norm, (*total.args, *norm.args[1:]))
         parts = [norm.graph.call_function(getitem, (fused, index)) for index in range(2)]
     for old, new in ((norm, parts[1]), (total, parts[0])):
         old.replace_all_uses_with(new, propagate_meta=True)
@@ -94,7 +94,7 @@ def _absorb_activation(product: Any) -> None:
             and _are_alike(activation, values)
             and _is_undisturbed(activation, product)
         ):
-            product.target, product.args = elementwise.gate, (activation.args[0], values, is_gelu)
+            product.target, product.args = launchers.gate, (activation.args[0], values, is_gelu)
             product.graph.erase_node(activation)
             return
 

@@ -1,18 +1,22 @@
 """The backend for Apple's GPUs. MPS compiles a graph for each new shape and keeps it, so sizes are rounded up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from grouptune.backends.backend import Backend
-from grouptune.backends.mps.attention import UniformPlan
-from grouptune.backends.protocol import AttentionPlan
+from grouptune.backends.protocol import AttentionOptions, AttentionPlan
+from grouptune.backends.reference.attention import BlockPlan
 from grouptune.backends.reference.kernels import Kernels
 from grouptune.backends.reference.runtime import Runtime
+from grouptune.tree.blocks import BLOCK_QUERIES, Block
+from grouptune.tree.listing import list_keys
 from grouptune.tree.prefix_tree import Run
 
 LEAST_SIZE = 8
+DECODED_QUERIES = 8  # in a block. Each brings keys of its own, which the others must mask
 
 
 def mps_backend(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -47,3 +51,30 @@ class MpsKernels(Kernels):
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
         target[places] = rows  # before torch 2.13, `index_copy_` on MPS walks the whole target
+
+
+class UniformPlan(BlockPlan):
+    """Computes attention in blocks of equally many queries, with each block's keys padded to one of a few sizes."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device, padded_size: Callable[[int], int]) -> None:
+        self._blocks, self._masks = list(_uniform_blocks(runs, padded_size)), {}
+        self._block_nodes = [torch.from_numpy(block.key_nodes[0]).to(device) for block in self._blocks]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        queries = query.split(self._blocks[0].queries)
+        outputs = [
+            self._attend_block(block, own, key.index_select(0, nodes), value.index_select(0, nodes), options)
+            for block, own, nodes in zip(self._blocks, queries, self._block_nodes, strict=True)
+        ]
+        return torch.cat(outputs)
+
+
+def _uniform_blocks(runs: Sequence[Run], padded_size: Callable[[int], int]) -> Iterator[Block]:
+    listing, size = list_keys(runs), DECODED_QUERIES if all(run.new_count == 1 for run in runs) else BLOCK_QUERIES
+    count = len(listing.query_depths)
+    for start in range(0, count, size):
+        queries = np.arange(start, min(start + size, count))[:, None]
+        keys = listing.keys[:, (listing.keys[2] <= queries[-1]) & (start < listing.keys[3])]
+        nodes, depths, first, end = np.pad(keys, ((0, 0), (0, padded_size(keys.shape[1]) - keys.shape[1])))
+        distance = np.where((first <= queries) & (queries < end), listing.query_depths[queries] - depths, -1)
+        yield Block(nodes.astype(np.int64)[None], len(queries), distance.astype(np.int32)[None])
