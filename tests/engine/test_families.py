@@ -1,13 +1,12 @@
 """benchmarks/families.py, and a few families for each cause that once kept a model from sharing or made it wrong."""
 
-import logging
-
 import families
 import pytest
 import shrinking
 import tiny
 import torch
 from families import Outcome, Result, check_family
+from torch.testing import assert_close
 
 from grouptune.engine.startup import probe
 
@@ -56,11 +55,13 @@ def test_a_model_that_takes_all_padding_to_be_on_the_left_is_right():
     assert_right(check_family("kolibri1_1"), Outcome.PADDED)
 
 
-def test_a_model_that_padding_changes_says_so(caplog):
+def test_a_model_that_padding_changes_reads_each_text_alone(caplog):
     model = tiny.make_model()
-    model.model.norm.register_forward_hook(lambda module, inputs, output: output * output.shape[0])
-    with caplog.at_level(logging.WARNING, "grouptune"):
-        assert not tiny.shares(tiny.engine(model))
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output * (len(output) + 1))
+    engine, episodes = tiny.engine(model), tiny.random_episodes(1)
+    logprobs = tiny.logprobs(engine, episodes), tiny.stock_logprobs(model, episodes)
+    assert_close(*logprobs, atol=1e-4, rtol=1e-4)
+    assert_close(*(each.mean().backward() or tiny.take_gradients(model) for each in logprobs), atol=1e-4, rtol=1e-3)
     assert "other logits in a padded batch" in caplog.text
 
 

@@ -30,6 +30,7 @@ class Policy:
     head: Head
     vision: Vision | None = None
     checkpointed_blocks: Sequence[nn.Module] = ()  # each keeps its input only, and runs again for its backward pass
+    takes_batches: bool = True  # if not, its logits change with the other rows or the padding, and it reads one row
 
     @property
     def device(self) -> torch.device:

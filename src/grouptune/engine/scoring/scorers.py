@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Episode
@@ -204,8 +205,16 @@ class PaddedScorer(Scorer):
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
         # No text sees the padding on its right, and some models take any that the mask shows to be on the left.
         mask = mask if episodes[0].images else torch.ones_like(mask)
-        inputs = policy.stock_inputs(tokens, episodes[0].images) | {"attention_mask": mask}
-        features = policy.features(policy.model.base_model, inputs, self._calling_adapters)
+
+        def read(part: tuple[slice, ...]) -> Tensor:
+            inputs = policy.stock_inputs(tokens[part], episodes[0].images) | {"attention_mask": mask[part]}
+            return policy.features(policy.model.base_model, inputs, self._calling_adapters)
+
+        if policy.takes_batches:
+            features = read(np.s_[:, :])
+        else:
+            rows = [read(np.s_[row : row + 1, :length]) for row, length in enumerate(batch.mask.sum(1).tolist())]
+            features = pad_sequence(rows, batch_first=True).flatten(0, 1)
         return _predicting_features(policy.backend, features, batch.predictors)
 
     @cached_property

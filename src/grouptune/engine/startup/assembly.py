@@ -72,6 +72,8 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     if not shares:
         if shard and plan.has_images:  # workers would take different ways through it
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
+        if shard and not policy.takes_batches:  # workers would make different numbers of passes
+            raise InputError("a model that must read each text alone cannot be sharded; set run.shard = false")
         path = partial(padded_path, safe_batching(policy) if plan.samples else Batching.SINGLE)
 
     weights = ShardedWeights(model, backend.device, backend.dtype) if shard else MasterWeights(model, backend.dtype)

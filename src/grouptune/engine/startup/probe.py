@@ -62,9 +62,11 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
         if _differ(model, expected[:FORK], expected[len(episodes[0].loss_positions) :][:FORK]):
             raise InputError(f"this {config.model_type} model sees later tokens, so it is not a causal language model")
 
-        policy = replace(policy, head=_right_head(policy, episodes, expected))
-        if policy.head.layer is None:
-            obstacle: str | None = "its output head is not a plain projection"
+        policy = _right_policy(policy, episodes, expected)
+        if not policy.takes_batches:
+            obstacle: str | None = "it gives other logits in a padded batch, and must read each text alone"
+        elif policy.head.layer is None:
+            obstacle = "its output head is not a plain projection"
         elif policy.vision and not (policy.vision.shares and policy.head.reads_trunk):
             obstacle = "the way in which it reads images is not known"
         else:
@@ -74,21 +76,21 @@ def probe(policy: Policy) -> tuple[Policy, bool]:
     return policy, obstacle is None
 
 
-def _right_head(policy: Policy, episodes: list[Episode], expected: Tensor) -> Head:
-    """Return the cheapest head that gives the `expected` logits: the config's, a traced one, or the model's own."""
+def _right_policy(policy: Policy, episodes: list[Episode], expected: Tensor) -> Policy:
+    """Return the policy with the cheapest head that gives the `expected` logits, in a batch if possible."""
 
-    def is_right(head: Head) -> bool:
-        return not _disagreement(PaddedScorer(replace(policy, head=head)), episodes, expected)
+    def heads() -> Iterator[Head]:
+        if type(policy.head.layer) is nn.Linear:
+            yield policy.head
+            with suppress(Exception):  # the model may do anything with its logits
+                yield policy.head.traced(policy.model, episodes[0].context)
+        yield Head(None, policy.head.vocabulary)  # the model's own whole logits
 
-    if type(policy.head.layer) is nn.Linear:
-        if is_right(policy.head):
-            return policy.head
-        with suppress(Exception):  # the model may do anything with its logits
-            if is_right(traced := policy.head.traced(policy.model, episodes[0].context)):
-                return traced
-    if not is_right(whole := Head(None, policy.head.vocabulary)):
-        log.warning("This model gives other logits in a padded batch than for each text alone. Its loss may be off.")
-    return whole
+    choices = (replace(policy, head=head, takes_batches=batches) for batches in (True, False) for head in heads())
+    for choice in choices:
+        if not (cause := _disagreement(PaddedScorer(choice), episodes, expected)):
+            return choice
+    raise InputError(f"this {policy.model.config.model_type} model cannot be scored, even a text at a time: {cause}")
 
 
 def _fp32_attention(model: PreTrainedModel) -> list[Patch]:
@@ -116,24 +118,24 @@ def _obstacle_in(model: PreTrainedModel) -> str | None:
 
 def _obstacle_on_tree(policy: Policy, episodes: list[Episode], expected: Tensor) -> str | None:
     model = TreeModel(policy)
-    disagreement = _disagreement(TreeScorer(model), episodes, expected)
+    disagreement = _disagreement(TreeScorer(model), episodes, expected, " on a tree")
     if disagreement and not model.is_recurrent and not source_modules(model.trunk, ATTENTION_INTERFACE):
         return "its layers do not use transformers' attention interface"
     return disagreement
 
 
-def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor) -> str | None:
+def _disagreement(scorer: Scorer, episodes: list[Episode], expected: Tensor, where: str = "") -> str | None:
     """Describe how the scorer fails to give the `expected` logits, or return None if it gives them."""
     policy = scorer.policy
     try:
         features = scorer.features(episodes)
         logits = policy.head.logits(policy.backend, features.values[features.rows])
     except Exception as failure:  # model code that was not written for this call may raise anything
-        return f"it fails on a tree: {first_line(failure)}"
+        return f"it fails{where}: {first_line(failure)}"
     if not logits.isfinite().all():
-        return "its logits on a tree are NaN or infinite"
+        return f"its logits{where} are NaN or infinite"
     if _differ(policy.model, logits, expected):
-        return f"its logits on a tree are off by {(logits - expected).abs().max():.2g}"
+        return f"its logits{where} are off by {(logits - expected).abs().max():.2g}"
     return None
 
 
