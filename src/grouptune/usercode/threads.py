@@ -64,6 +64,7 @@ class Call:
 
 
 _abandoned: set[Call] = set()
+_loop_lock = threading.Lock()
 
 
 def refuse_runaway_calls() -> None:
@@ -142,7 +143,8 @@ def finished(result: Any, limit: TimeLimit | None = None) -> Any:
     """Return a function's result, after awaiting it if the function was async. At `limit` it is cancelled."""
     if not isinstance(result, Awaitable):
         return result
-    future = asyncio.run_coroutine_threadsafe(_awaited(result, limit), _event_loop())
+    with _loop_lock:  # or threads that come here together would each make a loop
+        future = asyncio.run_coroutine_threadsafe(_awaited(result, limit), _event_loop())
     try:
         return future.result()
     finally:
