@@ -6,7 +6,7 @@ CPU := src/grouptune/backends/cpu
 # Tiny models gain nothing from threads, so each of two cores takes its own files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint wheel-check bench gpu-check
+.PHONY: demo test test-slow test-lowest lint docs wheel-check bench gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 wheel-check: $(READY)
 	rm -rf dist

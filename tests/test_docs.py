@@ -84,6 +84,23 @@ def test_the_manuals_callback_and_server_address_are_valid():
     assert EnvironmentSettings(**tomllib.loads(block("guide/environments.md", "toml", 1))["environment"]).action_field
 
 
+def test_the_readmes_recipe_and_the_engines_programs_run(project, model_folder, monkeypatch):
+    monkeypatch.chdir(project.parent)
+    name, scope = "HuggingFaceTB/SmolLM2-135M-Instruct", {}
+    project.write_text(block("../README.md", "toml").replace(name, model_folder))
+    assert "eval_reward" in grouptune.train(project).log_history[0]
+    for page, number in (("../README.md", 0), ("guide/engine.md", 0), ("guide/engine.md", 1)):
+        exec(block(page, "python", number).replace(name, model_folder), scope)
+    assert (scope["engine"].steps_taken, Path("my-model/model.safetensors").is_file()) == (1, True)
+
+
+def test_the_paths_on_the_page_of_internals_exist():
+    page, source = (ROOT / "docs" / "internals.md").read_text(encoding="utf-8"), ROOT / "src" / "grouptune"
+    paths = {path for path in re.findall(r"`([\w/]+(?:\.py|\.h|/))`", page) if "NAME" not in path} - {"site/"}
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists() and not any(source.rglob(path))] == []
+
+
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

@@ -1,6 +1,7 @@
-"""Each package imports only those below it. docs/internals.md has the same table."""
+"""Each package imports only what the table in docs/internals.md allows."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,25 +11,9 @@ import pytest
 import grouptune
 
 SOURCE = Path(grouptune.__file__).parent
-HELPERS = {"boxes", "errors", "interrupts", "redaction", "usercode"}  # small, and free of torch
-MAY_IMPORT = {
-    **dict.fromkeys(("episodes", "recipe", "objectives", "runlog", *HELPERS), ()),
-    "tree": ("episodes",),
-    "backends": ("tree",),
-    "models": ("backends", "recipe"),
-    "sampling": ("models",),
-    **dict.fromkeys(("data", "rewards"), ("episodes", "recipe")),
-    "envs": ("sampling", "data"),
-    "methods": ("envs", "rewards", "objectives", "runlog"),
-    "distributed": ("models",),
-    "doctor": ("runlog",),
-    "report": ("doctor",),
-    "runs": ("distributed", "runlog"),
-    "shipping": ("runs", "data"),
-    "training": ("methods", "shipping", "report"),
-    **dict.fromkeys(("cli", "trl", "__init__"), ("training",)),
-    "__main__": ("cli",),
-}
+PAGE = (Path(__file__).parents[1] / "docs" / "internals.md").read_text(encoding="utf-8")
+TABLE = PAGE[PAGE.index("## Packages") :].split("\n## ")[0]
+MAY_IMPORT = {name: re.findall(r"`(\w+)`", rest) for name, rest in re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", TABLE)}
 
 
 def below(package):
@@ -44,15 +29,20 @@ def imported(file):
             yield from (name.name for name in node.names)
 
 
-@pytest.mark.parametrize(
-    "path", [path for path in SOURCE.iterdir() if path.stem not in ("__pycache__", "py")], ids=lambda path: path.stem
-)
-def test_a_package_imports_only_what_it_may(path):
-    files = [path] if path.is_file() else path.rglob("*.py")
-    names = [name for file in files if "starters" not in file.parts for name in imported(file)]  # those are users' code
-    own = {name.split(".")[1] for name in names if name.startswith("grouptune.")}
-    assert own - below(path.stem) - HELPERS == set()
+@pytest.mark.parametrize("package", sorted(file.parent.name for file in SOURCE.glob("*/__init__.py")))
+def test_a_package_imports_only_what_it_may(package):
+    files = [file for file in (SOURCE / package).rglob("*.py") if "starters" not in file.parts]  # those are users' code
+    names = [name for file in files for name in imported(file)]
     assert not [name for name in names if name.partition(".")[0] == "trl"]
+    own = [
+        name for name in names if name.startswith("grouptune.") and not (package == "recipe" and "settings." in name)
+    ]
+    assert [name for name in own if name.split(".")[1] not in below(package)] == []
+
+
+def test_the_table_keeps_recipes_out_of_the_engine_and_the_methods():
+    assert below("engine") == {"engine", "models", "backends", "tree", "core"}
+    assert {name for name in MAY_IMPORT if "recipe" in below(name)} == {"recipe", "training", "commands", "trl"}
 
 
 @pytest.mark.parametrize(
@@ -61,8 +51,10 @@ def test_a_package_imports_only_what_it_may(path):
         ("commands", {"torch", "numpy", "pydantic"}),
         ("report.command", {"torch", "transformers"}),
         ("tree.packing", {"torch"}),
+        ("recipe.loading", {"torch"}),
+        ("loops.engine", {"grouptune.recipe", "grouptune.training", "grouptune.methods"}),
     ],
 )
-def test_the_help_the_doctor_and_the_tree_load_nothing_heavy(module, heavy):
+def test_a_module_loads_nothing_that_it_does_not_need(module, heavy):
     script = f"import sys, grouptune.{module}; print(*sys.modules)"
     assert heavy & set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == set()

@@ -1,5 +1,6 @@
-"""A new method needs one folder, and its name in the registry."""
+"""A new method needs one folder, and its name in the registry. The code is that of docs/internals.md."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,47 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import grouptune
 
-SETTINGS = """
-from grouptune.core.fields import Section
-from grouptune.methods.spec import MethodSpec
-
-class SimpoSettings(Section):
-    margin: float = 0.5
-
-METHODS = [
-    MethodSpec(
-        name="simpo",
-        implementation="grouptune.methods.simpo.method:Simpo",
-        rows="rankings",
-        table="simpo",
-        settings=SimpoSettings,
-    )
-]
-"""
-METHOD = """
-from dataclasses import dataclass
-from torch.nn.functional import softplus
-from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
-from grouptune.methods.preference.scores import answer_lengths, by_answer
-
-@dataclass(frozen=True, kw_only=True)
-class SimpoBatch(JudgedBatch):
-    margin: float
-
-    def loss(self, part):
-        pairs, lengths = Pairs.of(self, part), answer_lengths(self, part)
-        means = by_answer(part.scores.logprobs, lengths).sum(-1) / lengths
-        losses = softplus(self.margin + means[pairs.rejected] - means[pairs.chosen])
-        return {"loss": pairs.row_means(losses) * self.weights[0]}
-
-class Simpo(JudgedMethod):
-    def __init__(self, setup, settings):
-        super().__init__(setup)
-        self._settings = settings
-
-    def _batch(self, engine, rows):
-        return SimpoBatch(**self._fields(rows), margin=self._settings.margin)
-"""
+PAGE = (Path(__file__).parents[2] / "docs" / "internals.md").read_text(encoding="utf-8")
+SETTINGS, METHOD = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
 PROGRAM = """
 import sys, types, grouptune.methods
 folder, model, registry = sys.argv[1:]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 from transformers import set_seed
 
@@ -35,10 +36,12 @@ from grouptune.engine.startup.starting import load_engine
 from grouptune.loops.saves import resume_from, write_save
 from grouptune.loops.settings import EngineOptions, SampleOptions, StepOptions
 from grouptune.loops.starting import Tokenizer, describe_loaded, describe_named, kept_random_state, prepare_loaded
+from grouptune.models.loading.pretrained import base_model_name
 from grouptune.models.lora.adapters import Model
 from grouptune.models.settings import AdapterSettings
 from grouptune.rollouts.text import answer_text, codec_for, stop_rules
 
+ADAPTER_RATE = 1e-4  # the default of GRPO with an adapter
 PromptInput = str | Chat | Mapping[str, Any]  # plain text, a chat, or a row with `prompt` and perhaps images or tools
 
 
@@ -105,6 +108,12 @@ class Engine:
         else:
             settings, info = describe_loaded(model, tokenizer, model_keys, self._images)
 
+        if (
+            lora
+            or isinstance(model, PeftModel)
+            or (isinstance(model, str | os.PathLike) and base_model_name(settings.name))
+        ):
+            optimizer_settings = optimizer_settings.or_rate(ADAPTER_RATE)
         self._codec, self._seed = codec_for(info, options.chat_template_kwargs, self._images.grid), seed
         plan = EnginePlan(
             model=settings,

@@ -1,0 +1,39 @@
+site_name: grouptune
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Guide:
+      - guide/tutorial.md
+      - guide/examples.md
+      - guide/data.md
+      - guide/chats.md
+      - guide/images.md
+      - guide/rewards.md
+      - guide/objectives.md
+      - guide/environments.md
+      - guide/preferences.md
+      - guide/distillation.md
+      - guide/engine.md
+      - guide/switching.md
+      - guide/adapters.md
+      - guide/workers.md
+      - guide/checking.md
+      - guide/doctor.md
+      - guide/doctor-runs.md
+      - guide/report.md
+      - guide/serving.md
+  - Reference:
+      - reference/commands.md
+      - reference/recipes.md
+      - reference/keys.md
+      - reference/runs.md
+      - reference/models.md
+      - reference/cpu.md
+      - reference/devices.md
+      - reference/trl-options.md
+      - reference/benchmarks.md
+  - internals.md
