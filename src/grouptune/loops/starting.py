@@ -7,16 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from grouptune.core.errors import InputError
 from grouptune.core.image_settings import ImageSettings
 from grouptune.core.validation import validate_settings
-from grouptune.models.loading.pretrained import NO_VISION, ModelInfo, describe_model, load_info
-from grouptune.models.lora.adapters import Model, add_adapter, is_quantised, lora_config, unwrap_model
+from grouptune.models.loading.loaded import disable_stock_checkpointing, info_of, take_over
+from grouptune.models.loading.pretrained import ModelInfo, load_info
+from grouptune.models.lora.adapters import Model, lora_config, unwrap_model
 from grouptune.models.settings import AdapterSettings, ModelSettings
-from grouptune.models.vision.families import takes_images, tower_parameters
+from grouptune.models.vision.families import tower_parameters
 from grouptune.runs.folder import model_source
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
@@ -46,24 +46,13 @@ def describe_loaded(
             raise InputError("this model does not say where its tokenizer is; pass it as `tokenizer`")
         saved = load_info(name, settings.chat_template, images.processor, settings.trust_remote_code)
         tokenizer = saved.processor or saved.tokenizer
-    why_none = "`tokenizer` is no processor" if takes_images(model.config) else NO_VISION
-    processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else why_none
-    return settings, describe_model(
-        model.config, model.generation_config, getattr(tokenizer, "tokenizer", tokenizer), processor
-    )
+    return settings, info_of(model, tokenizer)
 
 
 def prepare_loaded(model: Model, device: torch.device, adapter: AdapterSettings | None, images: ImageSettings) -> Model:
     """Move a loaded model to the device, add any new adapter, and freeze its vision tower unless that is trained."""
-    if adapter and isinstance(model, PeftModel):
-        raise InputError("the model has an adapter already. Leave out `adapter` to train that one, or merge it first")
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("the model is spread over several devices; load it without device_map")
-    if not is_quantised(model):
-        model.to(device)
-    if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
-        model.gradient_checkpointing_disable()  # its own would run the backward pass without the tree
-    model = add_adapter(model, lora_config(adapter)) if adapter else model
+    disable_stock_checkpointing(model)
+    model = take_over(model, device, lora_config(adapter) if adapter else None)
     for parameter in tower_parameters(unwrap_model(model)) if images.tower == "frozen" else ():
         parameter.requires_grad_(False)
     return model

@@ -217,10 +217,11 @@ class Loop:
             for name, each in self._host.evaluators.items()
         }
         self._progress.owes_evaluation = False
+        rows = "evaluation" if self._job.recipe.data.eval_trained_rows else "held out"  # they may be trained on
         for prefix, evaluation in results.items():
             row = evaluation.metrics
             self._workers.on_rank_zero(partial(write_samples, self._run, prefix, state.global_step, evaluation.samples))
-            self._reporter.view.say(f"held out, step {state.global_step}: {describe_evaluation(row)}")
+            self._reporter.view.say(f"{rows}, step {state.global_step}: {describe_evaluation(row)}")
             self._log(row)
             metrics |= row
         self._tell("evaluate", metrics=metrics)

@@ -7,6 +7,7 @@ from typing import Any
 import datasets
 
 from grouptune.core.errors import InputError
+from grouptune.data.layouts.layout import shared_start
 
 ANSWER_COLUMNS = ("completion", "chosen", "rejected")
 TEXT_COLUMNS = ("prompt", *ANSWER_COLUMNS, "messages")
@@ -74,8 +75,7 @@ def maybe_apply_chat_template(
 def extract_prompt(example: Mapping[str, Any]) -> dict[str, Any]:
     """Move the common start of `chosen` and `rejected` into `prompt`. Each answer keeps at least its last item."""
     chosen, rejected = example["chosen"], example["rejected"]
-    last = max(min(len(chosen), len(rejected)) - 1, 0)
-    fork = next((place for place in range(last) if chosen[place] != rejected[place]), last)
+    fork = max(shared_start([chosen, rejected]), 0)
     if fork and chosen[fork] != rejected[fork] and chosen[fork - 1] == " ":  # a space is part of the next token
         fork -= 1
     return {"prompt": chosen[:fork], "chosen": chosen[fork:], "rejected": rejected[fork:]}

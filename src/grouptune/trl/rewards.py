@@ -27,9 +27,7 @@ def accuracy_reward(
     completions: Sequence[Chat], solution: Sequence[str], log_extra: Callable[..., None] | None = None, **kwargs: Any
 ) -> Scores:
     """Score 1 for each answer that equals its `solution` by math-verify, else 0, or None if that cannot be parsed."""
-    return _scores(
-        "accuracy_reward", [completion[0]["content"] for completion in completions], solution, log_extra, kwargs
-    )
+    return _scores("accuracy_reward", _texts(completions), solution, log_extra=log_extra, **kwargs)
 
 
 def reasoning_accuracy_reward(
@@ -41,9 +39,8 @@ def reasoning_accuracy_reward(
 ) -> Scores:
     """Score as `accuracy_reward` does, on the text after the reasoning. Reasoning that never ends scores 0."""
     ends = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
-    texts = (completion[0]["content"] for completion in completions)
-    finals = [next((text.rpartition(end)[2] for end in ends if end in text), None) for text in texts]
-    return _scores("reasoning_accuracy_reward", finals, solution, log_extra, kwargs)
+    finals = [next((text.rpartition(end)[2] for end in ends if end in text), None) for text in _texts(completions)]
+    return _scores("reasoning_accuracy_reward", finals, solution, log_extra=log_extra, **kwargs)
 
 
 def get_cosine_scaled_reward(
@@ -71,20 +68,19 @@ def get_cosine_scaled_reward(
     return cosine_scaled_reward
 
 
-def _scores(
-    name: str,
-    texts: Sequence[str | None],
-    golds: Sequence[str],
-    log_extra: Callable[..., None] | None,
-    others: dict[str, Any],
-) -> Scores:
+def _texts(completions: Sequence[Chat]) -> list[str]:
+    return [completion[0]["content"] for completion in completions]
+
+
+def _scores(name: str, texts: Sequence[str | None], golds: Sequence[str], /, **others: Any) -> Scores:
+    """Grade each text against its gold answer, and log the details through the script's reward loggers, if any."""
     grades = [
         Grade(0.0) if text is None else _grader.grade(str(gold), text, as_trl=True)
         for text, gold in zip(texts, golds, strict=True)
     ]
     if log_metric := others.get("log_metric"):
         log_metric(f"rewards/{name}/timeouts", sum(grade.timed_out for grade in grades))
-    if log_extra:
+    if log_extra := others.get("log_extra"):
         log_extra("solution", list(golds))
         log_extra("gold_parsed", [grade.gold for grade in grades])
         log_extra("answer_parsed", [grade.answer for grade in grades])
@@ -93,8 +89,7 @@ def _scores(
 
 def think_format_reward(completions: Sequence[Chat], lead_ins: Sequence[str] = (), **kwargs: Any) -> list[float]:
     """Score 1 if an answer starts with its only <think> and closes it, else 0. One that ends the prompt counts."""
-    texts = (completion[0]["content"] for completion in completions)
-    whole = [start + text for start, text in zip(lead_ins or [""] * len(completions), texts, strict=True)]
+    whole = [start + text for start, text in zip(lead_ins or [""] * len(completions), _texts(completions), strict=True)]
     return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in whole]
 
 

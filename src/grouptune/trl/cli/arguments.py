@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -134,24 +133,19 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> datasets.DatasetDict:
         raise InputError("give a fraction to all datasets of the mixture or to none, and a positive one to some")
     if is_streamed and (fractions or mixture_config.test_split_size is not None):
         raise InputError("fraction and test_split_size need the number of rows, which streaming does not give")
-    loaded = [_load(part, is_streamed) for part in parts]
-    rows = datasets.concatenate_datasets(_in_proportion(loaded, fractions) if fractions else loaded)
+    loaded = []
+    for part in parts:
+        place = part.path, part.name, part.data_dir, part.data_files, part.split
+        rows = datasets.load_dataset(*place, streaming=is_streamed)
+        loaded.append(rows if part.columns is None else rows.select_columns(part.columns))
+    if fractions:  # take as many of each part's first rows as keep the proportions without repeating a row
+        scale = min(len(rows) / share for rows, share in zip(loaded, fractions, strict=True) if share)
+        loaded = [rows.select(range(round(scale * share))) for rows, share in zip(loaded, fractions, strict=True)]
+    rows = datasets.concatenate_datasets(loaded)
     if mixture_config.test_split_size is None:
         return datasets.DatasetDict(train=rows)
     # With a seed, or each worker and each resumed run would hold out other rows.
     return rows.train_test_split(test_size=mixture_config.test_split_size, seed=0)
-
-
-def _load(part: DatasetConfig, streaming: bool) -> Any:
-    rows = datasets.load_dataset(part.path, part.name, part.data_dir, part.data_files, part.split, streaming=streaming)
-    return rows if part.columns is None else rows.select_columns(part.columns)
-
-
-def _in_proportion(parts: Sequence[datasets.Dataset], fractions: Sequence[float]) -> list[datasets.Dataset]:
-    """Take as many of each data set's first rows as keep the given proportions without repeating a row."""
-    pairs = list(zip(parts, fractions, strict=True))
-    scale = min(len(part) / fraction for part, fraction in pairs if fraction)
-    return [part.select(range(round(scale * fraction))) for part, fraction in pairs]
 
 
 def init_zero_verbose() -> None:

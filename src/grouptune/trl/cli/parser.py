@@ -5,7 +5,7 @@ import copy
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import Field, field, fields, is_dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -81,14 +81,8 @@ class TrlParser(HfArgumentParser):
         if set(kinds) == {bool, type(None)}:
             action.nargs, action.const = "?", True
         elif type(None) in kinds and str not in kinds and action.type in (int, float):
-            action.type = _or_none(action.type)
-
-
-def _or_none(convert: Any) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        return None if text.lower() in ("none", "null") else convert(text)
-
-    return number
+            convert = action.type
+            action.type = lambda text: None if text.lower() in ("none", "null") else convert(text)
 
 
 def _options(kind: Any) -> set[str]:

@@ -67,9 +67,8 @@ class Config(TrainingArguments):
             os.environ["TENSORBOARD_LOGGING_DIR"] = os.fspath(self.logging_dir)
         review_launcher()
         # Without a GPU, transformers would take each of several workers for the only one.
-        self.use_cpu: bool = (
-            self.use_cpu or launched_on_cpu() or (launched_world_size() > 1 and not torch.cuda.is_available())
-        )
+        if launched_on_cpu() or (launched_world_size() > 1 and not torch.cuda.is_available()):
+            self.use_cpu = True
         super().__post_init__()
         self.review(announce=False)  # transformers has now read accelerator_config
         load_weights_on_every_worker()  # the script may load a model next
@@ -228,37 +227,6 @@ class GRPOConfig(Config):
 
 
 @dataclass
-class SFTConfig(Config):
-    """Holds the options of `SFTTrainer`."""
-
-    _VALID_DICT_FIELDS: ClassVar = [*Config._VALID_DICT_FIELDS, "dataset_kwargs"]
-
-    learning_rate: float = 2e-5
-    chat_template_path: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    dataset_text_field: str = "text"
-    dataset_kwargs: dict[str, Any] | None = None
-    dataset_num_proc: int | None = ignored(None)
-    shuffle_dataset: bool = False
-    max_length: int | None = 1024
-    truncation_mode: str = "keep_start"
-    packing: bool = False
-    packing_strategy: str = "bfd"
-    eval_packing: bool | None = None
-    padding_free: bool = ignored(False)
-    completion_only_loss: bool | None = None
-    assistant_only_loss: bool = False
-    loss_type: str = "nll"
-    activation_offloading: bool = ignored(False)
-
-    # From earlier versions of TRL.
-    max_seq_length: int | None = None
-    dataset_batch_size: int | None = ignored(None)
-    use_liger: bool = ignored(False)
-
-
-@dataclass
 class RLOOConfig(GRPOConfig):
     """Holds the options of `RLOOTrainer`, which refuses those of GRPO's own loss."""
 
@@ -283,15 +251,43 @@ class DistillationConfig(GRPOConfig):
 
 
 @dataclass
-class _JudgedConfig(Config):
-    disable_dropout: bool = True
+class _GivenAnswersConfig(Config):
     dataset_num_proc: int | None = ignored(None)
     max_length: int | None = 1024
     activation_offloading: bool = ignored(False)
 
 
 @dataclass
-class _ReferenceConfig(_JudgedConfig):
+class SFTConfig(_GivenAnswersConfig):
+    """Holds the options of `SFTTrainer`."""
+
+    _VALID_DICT_FIELDS: ClassVar = [*Config._VALID_DICT_FIELDS, "dataset_kwargs"]
+
+    learning_rate: float = 2e-5
+    chat_template_path: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    dataset_text_field: str = "text"
+    dataset_kwargs: dict[str, Any] | None = None
+    shuffle_dataset: bool = False
+    truncation_mode: str = "keep_start"
+    packing: bool = False
+    packing_strategy: str = "bfd"
+    eval_packing: bool | None = None
+    padding_free: bool = ignored(False)
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    loss_type: str = "nll"
+
+    # From earlier versions of TRL.
+    max_seq_length: int | None = None
+    dataset_batch_size: int | None = ignored(None)
+    use_liger: bool = ignored(False)
+
+
+@dataclass
+class _ReferenceConfig(_GivenAnswersConfig):
+    disable_dropout: bool = True
     learning_rate: float = 1e-6
     beta: float = 0.1
     precompute_ref_log_probs: bool = ignored(False)
@@ -335,10 +331,11 @@ class KTOConfig(_ReferenceConfig):
 
 
 @dataclass
-class RewardConfig(_JudgedConfig):
+class RewardConfig(_GivenAnswersConfig):
     """Holds the options of `RewardTrainer`."""
 
     learning_rate: float = 1e-4
+    disable_dropout: bool = True
     center_rewards_coefficient: float | None = None
     chat_template_path: str | None = None
     eos_token: str | None = None

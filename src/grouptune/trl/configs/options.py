@@ -43,12 +43,11 @@ IGNORED = option_names("""
     accelerator_config
 """)
 NO_EFFECT = {"help": "grouptune accepts this option, and has no use for it."}
-_BY_REASON = {
-    "it needs an inference server": "vllm_structured_outputs_regex vllm_guided_decoding_regex",
-    "it would replace the loop's loss, which never holds whole logits": "compute_loss_func",
-    "it would replace the loop; to shard the model, set fsdp=True": "deepspeed parallelism_config",
+REFUSED = {
+    **dict.fromkeys(["vllm_structured_outputs_regex", "vllm_guided_decoding_regex"], "it needs an inference server"),
+    **dict.fromkeys(["deepspeed", "parallelism_config"], "it would replace the loop; to shard, set fsdp=True"),
+    "compute_loss_func": "it would replace the loop's loss, which never holds whole logits",
 }
-REFUSED = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}
 
 
 def ignored(default: Any) -> Any:

@@ -10,6 +10,7 @@ from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.configs.classes import Config, DistillationConfig
+from grouptune.trl.configs.options import option_names
 
 T = TypeVar("T")
 Tables = dict[str, Any]  # a part of a recipe, by the name of each table
@@ -21,10 +22,10 @@ OPTIMIZERS = {
 }
 OTHER_OPTIMIZERS = ("adafactor", "sgd", "adagrad", "rmsprop")  # made as transformers makes them
 SCHEDULES = {"constant_with_warmup": "constant", **{name: name for name in get_args(Schedule)}}
-ENTROPY_OPTIONS = (
-    *("top_entropy_quantile", "entropy_coef", "entropy_target"),
-    *("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta"),
-)
+OBJECTIVE_KEYS = option_names("""
+    beta scale_rewards epsilon epsilon_high delta top_entropy_quantile entropy_coef entropy_target
+    entropy_coef_min entropy_coef_max entropy_coef_delta
+""")  # named alike here and in TRL
 SHUFFLES = {"random": True, "group_by_length": True, "sequential": False}
 SAMPLING_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty", "stop")  # named alike here and in transformers
 GENERATION_KEYS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"} | {name: name for name in SAMPLING_KEYS}
@@ -71,23 +72,18 @@ def sampling_tables(
         "rewards": [{"use": reward, "weight": float(weight)} for reward, weight in zip(rewards, weights, strict=True)],
         "objective": {
             "loss": meaning_of(args, "loss_type", {name: name for name in LOSSES}),
-            "beta": args.beta,
             "kl_times_ratio": args.use_bias_correction_kl,
-            "scale_rewards": args.scale_rewards,
             "standardise_each_reward": meaning_of(args, "multi_objective_aggregation", aggregations),
             "mask_truncated": args.mask_truncated_completions,
             "passes": args.num_iterations,
             "minibatches": minibatches,
             "ratio": args.importance_sampling_level,
-            "epsilon": args.epsilon,
-            "epsilon_high": args.epsilon_high,
-            "delta": args.delta,
             "off_policy_threshold": args.off_policy_mask_threshold,
             "sapo_temperatures": (args.sapo_temperature_pos, args.sapo_temperature_neg),
             "vespo_k": (args.vespo_k_pos, args.vespo_k_neg),
             "vespo_lambda": (args.vespo_lambda_pos, args.vespo_lambda_neg),
             **_sampler_correction(args, rollout is not None),
-            **{name: getattr(args, name) for name in ENTROPY_OPTIONS},
+            **{name: getattr(args, name) for name in sorted(OBJECTIVE_KEYS)},
             "adaptive_entropy": args.use_adaptive_entropy,
             "eval_loss": True,
         },

@@ -2,29 +2,22 @@
 
 import logging
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.core.errors import InputError
 from grouptune.engine.startup.fit import require_fit
 from grouptune.engine.startup.footprint import ModelPlan, StatePlan, quantised_bits
-from grouptune.models.loading.pretrained import (
-    NO_VISION,
-    ModelInfo,
-    describe_model,
-    load_model,
-    read_chat_template,
-    tokenizer_source,
-)
-from grouptune.models.loading.sources import Source, as_input_errors, without_place
-from grouptune.models.lora.adapters import Model, add_adapter, has_virtual_tokens, is_quantised, unwrap_model
+from grouptune.models.loading.loaded import disable_stock_checkpointing, take_over
+from grouptune.models.loading.pretrained import load_info, load_model, read_chat_template
+from grouptune.models.loading.sources import Source, without_place
+from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.settings import ModelSettings
-from grouptune.models.vision.families import load_processor, takes_images
+from grouptune.models.vision.families import takes_images
 from grouptune.recipe.settings import Recipe
 from grouptune.training.run_context import running
 from grouptune.trl.configs.classes import Config
@@ -102,35 +95,19 @@ def prepare_model(
             log.warning(f"grouptune has no use for {', '.join(idle)} in model_init_kwargs.")
         model = load_model(os.fspath(model), settings, device, adapter, **options)
         dtype = dtype or (None if "dtype" in options else "float32")
+    elif quantization is not None:
+        raise InputError("quantization_config needs a model's name: this model is loaded already")
     else:
-        model = _prepare_loaded_model(model, args, adapter, quantization, device)
+        if args.model_init_kwargs:
+            log.warning("The model is loaded already, so model_init_kwargs does not apply to it.")
+        model = take_over(model, device or torch.device("cpu"), adapter)
 
     network = unwrap_model(model)
     dtype = dtype or str(network.dtype).removeprefix("torch.")
     if not isinstance(model, PeftModel) and not is_quantised(network):
         network.float()  # it is handed back with the master weights: bf16 would round most of the training away
-    if any(getattr(module, "gradient_checkpointing", False) for module in network.modules()):
-        network.gradient_checkpointing_disable()  # its own would run the backward pass without the tree
-        args.gradient_checkpointing = True
+    args.gradient_checkpointing = disable_stock_checkpointing(model) or args.gradient_checkpointing
     return model, dtype
-
-
-def _prepare_loaded_model(
-    model: Model, args: Config, adapter: PeftConfig | None, quantization: Any, device: torch.device | None
-) -> Model:
-    if quantization is not None:
-        raise InputError("quantization_config needs a model's name: this model is loaded already")
-    if args.model_init_kwargs:
-        log.warning("The model is loaded already, so model_init_kwargs does not apply to it.")
-    if isinstance(model, PeftModel) and adapter is not None:
-        raise InputError("the model has an adapter already. Leave out peft_config to train that one, or merge it first")
-    if isinstance(model, PreTrainedModel) and model._hf_peft_config_loaded:
-        raise InputError("the adapter was loaded by transformers. Pass its folder's name, or a peft.PeftModel")
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("the model is spread over several devices; load it without device_map")
-    if not is_quantised(model):
-        model.to(device or "cpu")
-    return model if adapter is None else add_adapter(model, adapter)
 
 
 def load_processing_class(given: Any, model: Model, args: Config) -> PreTrainedTokenizerBase | ProcessorMixin:
@@ -143,13 +120,10 @@ def load_processing_class(given: Any, model: Model, args: Config) -> PreTrainedT
         source = Source.of(model.config.name_or_path, without_place(options) | {"revision": revision})
     if not source.name:
         raise InputError("the model does not say where its tokenizer is; pass processing_class")
-    source, trust = tokenizer_source(source), {"trust_remote_code": options["trust_remote_code"]}
-    if takes_images(model.config):
-        if isinstance(processor := load_processor(source.name, {}, **trust, **source.options), ProcessorMixin):
-            return processor
-        log.warning(f"Only text can be trained: {processor}.")
-    with as_input_errors(f"the tokenizer of {source.name}"):
-        return AutoTokenizer.from_pretrained(source.name, **trust, **source.options)
+    info = load_info(source.name, trusted=options["trust_remote_code"], **source.options)
+    if takes_images(model.config) and not info.processor:
+        log.warning(f"Only text can be trained: {info.why_no_processor}.")
+    return info.processor or info.tokenizer
 
 
 @running()
@@ -157,22 +131,10 @@ def load_teacher(name: str, args: Config, dtype: str) -> Model:
     """Load a frozen teacher for distillation, in the student's compute dtype."""
     options = loading_options(args, "teacher_model_init_kwargs")
     options.setdefault("revision", args.teacher_model_revision)
-    settings = ModelSettings.model_construct(dtype=dtype)
     options["dtype"] = dtype
-    return load_model(name, settings, device_for(args), **options).requires_grad_(False)
-
-
-def info_of(model: Model, processor: Any) -> ModelInfo:
-    """Describe a loaded model and its tokenizer or processor: its stop tokens, context length and image support."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if not takes_images(model.config):
-        processor = NO_VISION
-    elif processor is tokenizer:
-        processor = "processing_class is a tokenizer, and images need the model's processor"
-    info = describe_model(model.config, model.generation_config, tokenizer, processor)
-    if info.context_length and has_virtual_tokens(model):
-        return replace(info, context_length=info.context_length - model.active_peft_config.num_virtual_tokens)
-    return info
+    return load_model(name, ModelSettings.model_construct(dtype=dtype), device_for(args), **options).requires_grad_(
+        False
+    )
 
 
 def set_up_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, args: Config) -> None:

@@ -1,5 +1,6 @@
 """The base class of all trainers, which has the methods and attributes that TRL scripts use."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,7 @@ from grouptune.engine.parallel.unsharding import is_sharded, unsharded_afterward
 from grouptune.engine.parallel.workers import launched_workers, propagating_failures
 from grouptune.export.card import as_list, write_card
 from grouptune.methods.protocol import Evaluator, timed_evaluation
-from grouptune.models.loading.pretrained import ModelInfo
+from grouptune.models.loading.loaded import info_of
 from grouptune.models.lora.adapters import is_quantised, unwrap_model
 from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.saving import save_model
@@ -37,7 +38,6 @@ from grouptune.training.folder_lock import locked_for_all
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
 from grouptune.training.run_context import running
-from grouptune.trl.configs.classes import Config
 from grouptune.trl.configs.fsdp import Fsdp
 from grouptune.trl.configs.options import refuse_unsupported, warn_of_idle_options
 from grouptune.trl.configs.translate import Tables, recipe_of
@@ -48,21 +48,31 @@ from grouptune.trl.run.host import CallbackHost
 from grouptune.trl.run.hub import Hub
 from grouptune.trl.run.optimizer import ScriptOptimizer
 
-Arguments = Mapping[str, Any]  # of a trainer's constructor, by name
+Arguments = dict[str, Any]  # of a trainer's constructor, by name
 
 TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_token", "_prepare_dataset")
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
+
+
+def signature_of(names: str) -> inspect.Signature:
+    """Build a constructor's signature from its arguments' names, in TRL's order. A "!" marks a required one."""
+    parameters = []
+    for name in names.split():
+        default = inspect.Parameter.empty if name.endswith("!") else (None, None) if name == "optimizers" else None
+        parameters.append(inspect.Parameter(name.rstrip("!"), inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)
 
 
 class Trainer(ABC):
     """Runs grouptune's training loop on a script's model, rows and callbacks, behind the interface of TRL's trainers.
 
     The script owns the model. Each `train` or `evaluate` translates the config into a recipe, lends the model to a new
-    engine, and takes it back. A subclass declares TRL's signature, passes it to `_set_up`, and defines `_tables`.
+    engine, and takes it back. A subclass declares its `__signature__`, its `_config` and its `_tables`.
     """
 
+    __signature__: ClassVar[inspect.Signature]
     _method: ClassVar[str]
-    _config: ClassVar[type[Config]]
+    _config: ClassVar[Any]  # the class of its config
     _engine: TokenEngine | None = None  # while the loop has the model
     _last_engine: TokenEngine | None = None  # of the last run, for its fp32 masters and its KL reference
     _spare_copy: Path | None = None  # of the trained model, until the script saves that itself
@@ -96,6 +106,7 @@ class Trainer(ABC):
     train_dataset = property(lambda self: self._read("train"), lambda self, rows: self._assign("train", rows))
     eval_dataset = property(lambda self: self._read("eval"), lambda self, rows: self._assign("eval", rows))
     _tokenizer = property(lambda self: getattr(self.processing_class, "tokenizer", self.processing_class))
+    _info = property(lambda self: info_of(self.model, self.processing_class))
 
     def __init_subclass__(cls) -> None:
         for name, value in () if cls.__module__.startswith("grouptune.") else vars(cls).items():
@@ -103,8 +114,10 @@ class Trainer(ABC):
             if callable(value) and inherited and name not in OVERRIDABLE:
                 raise InputError(f"{cls.__name__} overrides {name}, which grouptune's loop would never call")
 
-    def _set_up(self, given: Arguments) -> None:
-        """Check the constructor's arguments, and only then load the model and set up the callbacks."""
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        """Check the arguments and the config, and only then load the model and set up the callbacks."""
+        (bound := self.__signature__.bind(*positional, **named)).apply_defaults()
+        given: Arguments = bound.arguments
         refuse_unsupported({name: value for name, value in given.items() if value is not None})
         self.model, kind = given["model"], self._config
         folder = f"{Path(models.name_of(self.model)).name}-{kind.__name__.removesuffix('Config')}"
@@ -123,7 +136,7 @@ class Trainer(ABC):
         warn_of_idle_options(args, self._method, recipe.samples_answers)
 
         self.processing_class: Any = given["processing_class"] or given.get("tokenizer")
-        self._load(recipe, self._adapter(given["peft_config"]), given["quantization_config"])
+        self._load(recipe, given["peft_config"], given["quantization_config"])
         self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
         self.aux_loss_enabled = self.router_aux_loss_coef != 0
         self.accelerator, self._hub = Accelerator(args, self._workers, self._dtype), Hub(args)
@@ -142,10 +155,6 @@ class Trainer(ABC):
 
     def _after_loading(self, given: Arguments) -> None:  # noqa: B027
         """Finish the part of this kind of trainer's set-up that needs the model or the tokenizer."""
-
-    def _adapter(self, config: PeftConfig | None) -> PeftConfig | None:
-        """Return the config of the adapter to train, given the script's `peft_config`."""
-        return config
 
     @abstractmethod
     def _tables(self) -> Tables:
@@ -307,10 +316,6 @@ class Trainer(ABC):
         recipe, table = self._recipe_and_table(table)
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={key: table})})
         return Job(recipe, self._info, key == "train", self._workers)
-
-    @property
-    def _info(self) -> ModelInfo:
-        return models.info_of(self.model, self.processing_class)
 
     @contextmanager
     def _open_engine(self, job: Job, token_budget: int | None = None) -> Iterator[TokenEngine]:

@@ -2,10 +2,8 @@
 
 import copy
 from collections import defaultdict
-from typing import Any
 
-from peft import PeftConfig
-from transformers import GenerationConfig, TrainerCallback, TrainingArguments
+from transformers import GenerationConfig
 
 from grouptune.core.errors import InputError
 from grouptune.data.sources.table import Table
@@ -18,32 +16,22 @@ from grouptune.trl.configs.classes import DPOConfig, KTOConfig, RewardConfig
 from grouptune.trl.configs.translate import Tables, given_answer_tables, meaning_of
 from grouptune.trl.rows.tables import labelled_table
 from grouptune.trl.run.models import set_up_tokens
-from grouptune.trl.trainers.base import Arguments, Trainer
+from grouptune.trl.trainers.base import Arguments, Trainer, signature_of
 
 
 class _ReferenceTrainer(Trainer):
     """Trains against `ref_model`, or else against the model as it was before this trainer first trained it."""
 
-    def __init__(
-        self,
-        model: str | Model,
-        ref_model: str | Model | None = None,
-        args: TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        compute_metrics: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-        tokenizer: Any = None,
-    ) -> None:
-        if ref_model is model and not isinstance(model, str):
+    __signature__ = signature_of("""
+        model! ref_model args data_collator train_dataset eval_dataset processing_class compute_metrics callbacks
+        optimizers quantization_config peft_config tokenizer
+    """)
+
+    def _before_loading(self, given: Arguments) -> None:
+        _refuse_padded_batches(given)
+        self.ref_model = given["ref_model"]
+        if self.ref_model is self.model and not isinstance(self.model, str):
             raise InputError("ref_model is the model itself. Leave it out, and the reference is the starting model")
-        self.ref_model = ref_model
-        self._set_up(locals())
 
 
 class DPOTrainer(_ReferenceTrainer):
@@ -52,7 +40,7 @@ class DPOTrainer(_ReferenceTrainer):
     _method, _config = "dpo", DPOConfig
 
     def _before_loading(self, given: Arguments) -> None:
-        _refuse_padded_batches(given)
+        super()._before_loading(given)
         check_dpo_losses(self._recipe().preference)
 
     def _tables(self) -> Tables:
@@ -78,7 +66,7 @@ class KTOTrainer(_ReferenceTrainer):
     _method, _config = "kto", KTOConfig
 
     def _before_loading(self, given: Arguments) -> None:
-        _refuse_padded_batches(given)
+        super()._before_loading(given)
         kto_loss_name((recipe := self._recipe()).preference, recipe.run.prompts_per_step)
 
     def _tables(self) -> Tables:
@@ -96,36 +84,19 @@ class RewardTrainer(Trainer):
     """Trains a classifier to score `chosen` answers above `rejected` ones, as TRL's `RewardTrainer` does."""
 
     _method, _config = "reward", RewardConfig
-
-    def __init__(
-        self,
-        model: str | Model,
-        args: TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        compute_metrics: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: Any = None,
-        preprocess_logits_for_metrics: Any = None,
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-        tokenizer: Any = None,
-    ) -> None:
-        self._set_up(locals())
+    __signature__ = signature_of("""
+        model! args data_collator train_dataset eval_dataset processing_class compute_metrics callbacks optimizers
+        optimizer_cls_and_kwargs preprocess_logits_for_metrics quantization_config peft_config tokenizer
+    """)
 
     def _before_loading(self, given: Arguments) -> None:
         _refuse_padded_batches(given)
+        given["peft_config"] = given["peft_config"] and with_trained_head(copy.deepcopy(given["peft_config"]))
         if not isinstance(self.model, Model):
             options = self.args.model_init_kwargs
             self.args.model_init_kwargs = (options if isinstance(options, dict) else {}) | {"num_labels": 1}
         elif not is_classifier(unwrap_model(self.model)):
             raise InputError("a reward model is loaded with AutoModelForSequenceClassification, and num_labels=1")
-
-    def _adapter(self, config: PeftConfig | None) -> PeftConfig | None:
-        return config and with_trained_head(copy.deepcopy(config))
 
     def _after_loading(self, given: Arguments) -> None:
         # A classifier has none, and the loop reads the stop tokens there.

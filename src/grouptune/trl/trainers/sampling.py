@@ -2,24 +2,23 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from peft import PeftConfig
-from torch import nn
-from transformers import TrainerCallback, TrainingArguments
+import torch
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import callable_name
 from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.models.lora.adapters import Model
+from grouptune.rollouts.custom import Writer
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.training.job import second_model
-from grouptune.trl.configs.classes import Config, DistillationConfig, GRPOConfig, RLOOConfig
+from grouptune.trl.configs.classes import DistillationConfig, GRPOConfig, RLOOConfig
 from grouptune.trl.configs.translate import UNLIMITED, Tables, sampling_tables
 from grouptune.trl.run.models import load_teacher
-from grouptune.trl.trainers.base import Arguments, Trainer
-from grouptune.trl.trainers.user_functions import ModelRewardFunction, RolloutCaller
+from grouptune.trl.trainers.base import Arguments, Trainer, signature_of
+from grouptune.trl.trainers.user_functions import ModelRewardFunction
 
 log = logging.getLogger(__name__)
 
@@ -28,28 +27,13 @@ class GRPOTrainer(Trainer):
     """Samples a group of answers to each prompt and reinforces those with higher rewards, as TRL's trainer does."""
 
     _method = "grpo"
-    _config: ClassVar[type[Config]] = GRPOConfig
+    _config: ClassVar[Any] = GRPOConfig
     _context_length: int | None = UNLIMITED  # until the model is loaded
-
-    def __init__(
-        self,
-        model: str | Model,
-        reward_funcs: Any = None,
-        args: TrainingArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-        tools: Any = None,
-        rollout_func: Any = None,
-        environment_factory: Any = None,
-        tokenizer: Any = None,
-    ) -> None:
-        self._set_up(locals())
+    _write: Writer | None = None  # the sampler, while rollout_func runs
+    __signature__ = signature_of("""
+        model! reward_funcs args train_dataset eval_dataset processing_class reward_processing_classes callbacks
+        optimizers quantization_config peft_config tools rollout_func environment_factory tokenizer
+    """)
 
     @property
     def reward_func_names(self) -> list[str]:
@@ -68,10 +52,10 @@ class GRPOTrainer(Trainer):
         if len(tokenizers) != len(sources):
             raise InputError(f"there are {len(sources)} reward_funcs and {len(tokenizers)} reward_processing_classes")
         self.reward_funcs = [
-            ModelRewardFunction(source, own, args) if isinstance(source, str | nn.Module) else source
+            ModelRewardFunction(source, own, args) if isinstance(source, str | torch.nn.Module) else source
             for source, own in zip(sources, tokenizers, strict=True)
         ]
-        self.rollout_func, self._rollout_caller = given.get("rollout_func"), RolloutCaller(self)
+        self.rollout_func: Any = given.get("rollout_func")
         self.tools, self._pool = list(given.get("tools") or ()), Pool(factory) if factory else None
         if self.train_dataset is None and factory:  # the environment makes the tasks
             if args.max_steps <= 0 or isinstance(factory, dict):
@@ -82,30 +66,28 @@ class GRPOTrainer(Trainer):
         self._context_length = self._info.context_length
 
     def _tables(self) -> Tables:
-        rollout = self._rollout_caller if self.rollout_func else None
+        rollout = self._roll_out if self.rollout_func else None
         return sampling_tables(self.args, self.reward_funcs, self._context_length, self.tools, self._pool, rollout)
+
+    @torch.no_grad()
+    def _roll_out(self, prompts: Sequence[Any], write: Writer) -> Mapping[str, Any]:
+        """Call the script's `rollout_func` as TRL does, and lend it the sampler during the call."""
+        self.model.eval()
+        self._write = write
+        try:
+            return self.rollout_func(prompts, self)
+        finally:
+            self._write = None
 
 
 class RLOOTrainer(GRPOTrainer):
     """Reinforces each sampled answer against the mean reward of the rest of its group, as TRL's trainer does."""
 
     _method, _config = "rloo", RLOOConfig
-
-    def __init__(
-        self,
-        model: str | Model,
-        reward_funcs: Any,
-        args: TrainingArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-    ) -> None:
-        self._set_up(locals())
+    __signature__ = signature_of("""
+        model! reward_funcs! args train_dataset eval_dataset processing_class reward_processing_classes callbacks
+        optimizers quantization_config peft_config
+    """)
 
     def _tables(self) -> Tables:
         tables, args = super()._tables(), self.args
@@ -117,23 +99,10 @@ class DistillationTrainer(GRPOTrainer):
     """Trains a student to match a teacher's token probabilities on the student's own answers, as TRL's trainer does."""
 
     _method, _config = "distill", DistillationConfig
-
-    def __init__(
-        self,
-        model: str | Model,
-        teacher_model: str | Model | None = None,
-        args: TrainingArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
-        peft_config: PeftConfig | None = None,
-        tools: Any = None,
-        environment_factory: Any = None,
-    ) -> None:
-        self._set_up(locals())
+    __signature__ = signature_of("""
+        model! teacher_model args train_dataset eval_dataset processing_class callbacks optimizers quantization_config
+        peft_config tools environment_factory
+    """)
 
     def _before_loading(self, given: Arguments) -> None:
         teacher = self.args.teacher_model_name_or_path if given["teacher_model"] is None else given["teacher_model"]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grouptune.core.episodes import Chat
@@ -11,7 +10,6 @@ from grouptune.core.errors import InputError
 from grouptune.core.samples import content_text
 from grouptune.models.loading.sources import without_place
 from grouptune.models.reward_model import RewardModel
-from grouptune.rollouts.custom import Writer
 from grouptune.trl.configs.classes import Config
 from grouptune.trl.configs.translate import SAMPLING_KEYS
 from grouptune.trl.run.models import device_for, loading_options, name_of
@@ -40,23 +38,6 @@ class ModelRewardFunction:
         return tuple(tokenizer.encode(exchange, add_special_tokens=False))
 
 
-class RolloutCaller:
-    """Calls `trainer.rollout_func` as TRL does, and lends it the trainer's sampler during the call."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.write: Writer | None = None
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Any], write: Writer) -> Mapping[str, Any]:
-        self._trainer.model.eval()
-        self.write = write
-        try:
-            return self._trainer.rollout_func(prompts, self._trainer)
-        finally:
-            self.write = None
-
-
 def generate_rollout_completions(
     trainer: Any,
     prompts: Sequence[Any],
@@ -68,7 +49,7 @@ def generate_rollout_completions(
 
     Each has `prompt_ids`, `completion_ids`, `logprobs` and `text`. A prompt's own type says whether it is a chat.
     """
-    if (write := trainer._rollout_caller.write) is None:
+    if (write := trainer._write) is None:
         raise InputError("generate_rollout_completions works only while the trainer is calling its rollout_func")
     if unknown := sorted((overrides := generation_overrides or {}).keys() - OVERRIDES.keys()):
         raise InputError(f"generation_overrides[{unknown[0]!r}] is not supported. These are: {', '.join(OVERRIDES)}")
