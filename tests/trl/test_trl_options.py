@@ -19,6 +19,7 @@ from grouptune.trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from grouptune.trl.configs import options as fates
 from grouptune.trl.configs.fsdp import Fsdp
 from grouptune.trl.configs.options import REFUSED
+from grouptune.trl.configs.translate import OBJECTIVE_KEYS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "reference/trl-options.md").read_text(encoding="utf-8")
 KINDS = "(GRPO|SFT|DPO|KTO|Reward|RLOO|Distillation)(Config|Trainer)"
@@ -80,7 +81,7 @@ def test_every_honoured_option_is_read():
     }
     unread = [name for name in HONOURED - arguments if not re.search(rf'(args|self|config)\.{name}\b|"{name}"', code)]
     always_so, for_scripts = {"disable_dropout", "enable_jit_checkpoint"}, {"do_train", "do_eval", "do_predict"}
-    assert set(unread) - always_so - for_scripts <= {
+    assert set(unread) - OBJECTIVE_KEYS - always_so - for_scripts <= {
         "activation_checkpointing",
         "optim_args",
         "tf32",
