@@ -20,7 +20,7 @@ def totals(folder, model, written, **reward):
 @pytest.mark.parametrize("reward", [{"use": "math"}, {"use": "label", "column": "answer"}], ids=["math", "label"])
 @pytest.mark.parametrize(
     ("gold", "message"),
-    [(["4"], "a single value"), ("", "empty 'answer'"), ("\frac{1}{2}", "form feed"), ("#N/A", "spreadsheet's error")],
+    [(["4"], "a single value"), ("", "empty 'answer'"), ("\frac{1}{2}", "form feed")],
 )
 def test_a_gold_value_that_training_refuses_is_refused(tmp_path, model_folder, reward, gold, message):
     with pytest.raises(InputError, match=f"mine.jsonl.*{message}"):

@@ -72,7 +72,10 @@ def test_an_episode_with_tools_is_what_the_template_writes(tmp_path, tool_model,
         {"role": "tool", "content": "{'error': 'out of order'}"},
         {"role": "assistant", "content": "5"},
     ]
-    expected = run.job.codec.tokenizer.apply_chat_template(chat, tools=[add, fail], return_dict=False)
+    schemas = [get_json_schema(tool) for tool in (add, fail)]
+    for schema in schemas:
+        del schema["function"]["return"]
+    expected = run.job.codec.tokenizer.apply_chat_template(chat, tools=schemas, return_dict=False)
     assert list(batch.episodes[0].tokens) == expected[:-1]  # without the newline after the end
     assert (batch.metrics["tools/call_frequency"], batch.metrics["tools/failure_frequency"]) == (2, 0.5)
     assert (batch.metrics["reward"], batch.metrics["stops/stop_token"]) == (4, 1)
