@@ -7,7 +7,7 @@ from pathlib import Path
 
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.live import Watch
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.log import RunLog
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from simulated import FAULTS, HEALTHY, rescaled, simulate

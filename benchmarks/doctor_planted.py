@@ -18,7 +18,7 @@ from planted_training import Trial, trained
 
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.doctor.readers.trainer_state import read_log
+from grouptune.doctor.readers import read_log
 
 FIRST_TEST_SEED = 200  # the doctor was tuned on lower ones
 SEEDS_PER_MODEL = 100  # each hundred has its own starting models

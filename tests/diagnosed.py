@@ -3,7 +3,8 @@
 import numpy as np
 
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
+from grouptune.doctor.log import RunLog
+from grouptune.doctor.readers import read_log
 
 
 def rows_of(columns, every=1):

@@ -11,10 +11,12 @@ from simulated import FAULTS, HEALTHY, RL_FAULTS, rescaled, simulate
 
 from grouptune.core.validation import known_keys
 from grouptune.doctor import statistics
-from grouptune.doctor.advice import OPTIONS
-from grouptune.doctor.diagnose import CODES, diagnose
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
+from grouptune.doctor.checks import CHECKS, MODULES
+from grouptune.doctor.diagnose import diagnose
+from grouptune.doctor.findings import CATALOGUE, CODES, OPTIONS, finding
+from grouptune.doctor.log import RunLog, Series
+from grouptune.doctor.readers import read_log
+from grouptune.doctor.settings import KnownSettings
 from grouptune.recipe.settings import Recipe
 from grouptune.report.page import write_report
 
@@ -55,8 +57,8 @@ def test_real_logs_are_read_and_meet_their_labels(real_logs):
         f"{file.parent.name}/{file.name}": diagnose(read_log(file)).findings for file in real_logs.glob("*/*.json")
     }
     for name, label in json.loads((real_logs / "expected.json").read_text()).items():
-        notes = {finding.code for finding in found[name] if finding.severity == "info"}
-        problems = {finding.code for finding in found[name]} - notes
+        notes = {own.code for own in found[name] if own.severity == "info"}
+        problems = {own.code for own in found[name]} - notes
         for any_of in label.get("must", []):
             assert (problems | (notes & {"saturated", "overfitting", "gradient_scale"})) & set(any_of), name
         assert not (problems | notes) & set(label.get("must_not", [])), name
@@ -108,7 +110,7 @@ def test_noise_is_the_error_of_long_means_whatever_the_trend(correlation):
 
 def test_advice_uses_the_option_names_of_the_trainer():
     state = state_of({"reward": RISING, "completions/clipped_ratio": 0.9, "completions/max_length": 8})
-    ours = findings(state, dialect="recipe", settings={"max_tokens": 16})["truncation"]
+    ours = findings(state, dialect="recipe", settings=KnownSettings(max_tokens=16))["truncation"]
     theirs = findings(state)["truncation"]
     assert ("cap of 16 tokens" in ours.evidence, "sampling.max_tokens" in ours.advice) == (True, True)
     assert ("cap of 8 tokens" in theirs.evidence, "max_completion_length" in theirs.advice) == (True, True)
@@ -119,6 +121,19 @@ def test_every_recipe_key_in_the_advice_exists_and_every_code_is_in_the_manual()
     assert keys - set(known_keys(Recipe)) == set()
     manual = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[2].glob("docs/*/doctor*.md"))
     assert [code for code in CODES if f"| `{code}` |" not in manual] == []
+
+
+def test_the_catalogue_and_the_checks_match():
+    assert sorted(check.__name__ for check in CHECKS) == sorted(CODES)
+    source = "".join(Path(module.__file__).read_text(encoding="utf-8") for module in MODULES)
+    variants = set(re.findall(rf'"((?:{"|".join(CODES)})/\w+)"', source))
+    variants |= {
+        f"nonfinite/{case}{end}" for case in ("lasting", "survived", "held_out") for end in ("", "_without_fp16")
+    }
+    assert variants == CATALOGUE.keys() - set(CODES)
+    log = RunLog.from_state({"log_history": []}, "run")
+    for case in CATALOGUE.keys() - {"nonfinite", "length_drift"}:  # these have only variants
+        assert set(finding(log, case, "info", (0, 0), "").explains) <= set(CODES)
 
 
 def test_a_normal_grpo_loss_is_no_finding():
@@ -142,7 +157,7 @@ def test_the_kl_of_ppo_is_for_a_whole_answer():
 )
 def test_only_a_reward_that_should_fire_can_be_dead(name, value, weights, is_dead):
     state = state_of({"reward": RISING, "rewards/task": RISING, f"rewards/{name}": value})
-    assert ("dead_reward" in findings(state, settings={"reward_weights": weights})) == is_dead
+    assert ("dead_reward" in findings(state, settings=KnownSettings(reward_weights=weights))) == is_dead
 
 
 def test_a_rare_reward_that_takes_off_is_not_dead():
@@ -160,7 +175,7 @@ def test_old_logs_show_ties_and_truncation_without_their_metrics():
 @pytest.mark.parametrize(("cap", "ties", "severity"), [(4, 0.3, "info"), (4, 1, "warning"), (8, 0.3, "warning")])
 def test_a_cap_of_one_word_is_deliberate_if_the_rewards_still_differ(cap, ties, severity):
     state = state_of({"reward": RISING[:3], "frac_reward_zero_std": ties, "completions/clipped_ratio": 1})
-    assert findings(state, settings={"max_tokens": cap})["truncation"].severity == severity
+    assert findings(state, settings=KnownSettings(max_tokens=cap))["truncation"].severity == severity
 
 
 def test_a_held_out_reward_that_stays_behind_is_a_proxy_winning():
@@ -232,7 +247,7 @@ def test_a_missing_metric_is_reported_and_not_taken_for_health():
     unjudged = diagnose(RunLog.from_state(state, "run")).unjudged
     assert unjudged["kl"] == ("reference_mismatch", "kl_dominates")
     assert "frac_reward_zero_std" not in unjudged
-    assert "kl" not in diagnose(RunLog.from_state(state, "run", settings={"beta": 0})).unjudged
+    assert "kl" not in diagnose(RunLog.from_state(state, "run", settings=KnownSettings(beta=0))).unjudged
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -258,4 +273,4 @@ def test_no_mix_of_odd_values_breaks_a_diagnosis(seed, tmp_path):
         ]
         log = RunLog.from_state({"log_history": history}, "run")
         assert all(0 <= found.steps[0] <= found.steps[1] <= log.steps for found in diagnose(log).findings)
-    write_report([(log, diagnose(log))], tmp_path / "report.html")
+    write_report([diagnose(log)], tmp_path / "report.html")

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from written_runs import write_run
 
-from grouptune.doctor.checks.levels import BUILT_IN, task_levels
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
-from grouptune.report.wording import remarks, tone, verdict
+from grouptune.doctor.levels import BUILT_IN, task_levels
+from grouptune.doctor.log import RunLog
+from grouptune.doctor.readers import read_log
+from grouptune.doctor.settings import KnownSettings
+from grouptune.report.wording import remarks, verdict
 from grouptune.rewards import registry
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -45,7 +47,7 @@ def rows_of(rewards, every=1, is_old=False):
 
 
 def log_of(rows, **settings):
-    return RunLog.from_state({"log_history": rows}, "run", settings=settings)
+    return RunLog.from_state({"log_history": rows}, "run", settings=KnownSettings(**settings))
 
 
 def found_in(rows, **settings):
@@ -134,7 +136,7 @@ def test_a_built_in_reward_has_its_known_top_under_any_name(tmp_path):
     rows = rows_of({"style": 0.2 * passes(ramp(0.1, 1))})
     run = write_run(tmp_path / "run", rows, {"rewards.0.use": "iou", "rewards.0.name": "style"})
     diagnosis = diagnose(read_log(run))
-    assert verdict(diagnosis) == "Stuck at a low reward"
+    assert verdict(diagnosis)[0] == "Stuck at a low reward"
     assert "style ends at 0.2 of a possible 1." in diagnosis.findings[0].evidence
     assert registry.BUILT_IN.keys() <= BUILT_IN.keys()
 
@@ -194,7 +196,7 @@ def test_too_short_names_only_what_is_lacking(rows, every, lacks, advice):
 def test_a_short_run_leads_with_a_clear_held_out_gain(last, expected):
     rows = [{"step": 0, "eval_reward": 0.36, "eval_reward_stderr": 0.05}, {"step": 30, **last}]
     diagnosis = diagnose(log_of(rows + rows_of({"grader": passes(ramp(0.3, 0.9, 30))}, every=5)))
-    assert (verdict(diagnosis), tone(diagnosis)) == expected
+    assert verdict(diagnosis) == expected
 
 
 def test_a_held_out_gain_in_form_alone_does_not_lead():
@@ -202,9 +204,9 @@ def test_a_held_out_gain_in_form_alone_does_not_lead():
     for step, form in ((0, 0.1), (20, 1)):
         held_out = {"reward": 0.2 + form, "rewards/accuracy/mean": 0.2, "rewards/format/mean": form}
         rows.append({"step": step, **{f"eval_{name}": value for name, value in held_out.items()}})
-    diagnosis = diagnose(log := log_of(rows))
-    assert verdict(diagnosis) == "Too short to judge"
-    assert any(remark.startswith("accuracy ends at 0.") for remark in remarks(log, diagnosis))
+    diagnosis = diagnose(log_of(rows))
+    assert verdict(diagnosis)[0] == "Too short to judge"
+    assert any(remark.startswith("accuracy ends at 0.") for remark in remarks(diagnosis))
 
 
 @pytest.mark.parametrize(("first", "has_reference", "is_wrong"), [(0, True, False), (2, True, True), (0, False, False)])
@@ -279,13 +281,13 @@ def test_a_cap_that_the_model_learned_to_fit_is_told(until, severity):
 def test_a_short_run_that_made_the_model_worse_says_so():
     rows = [{"step": step, "eval_reward": score, "eval_reward_stderr": 0.03} for step, score in ((0, 0.65), (8, 0.37))]
     diagnosis = diagnose(log_of(rows + rows_of({"grader": passes(ramp(0.6, 0.4, 8))})))
-    assert verdict(diagnosis) == "Training made the model worse"
+    assert verdict(diagnosis)[0] == "Training made the model worse"
 
 
 def test_a_rise_that_leaves_held_out_rows_as_they_were_does_not_reassure():
     rows = [{"step": step, "eval_reward": 0.65, "eval_reward_stderr": 0.03} for step in (0, 40)]
     diagnosis = diagnose(log_of(rows + rows_of({"accuracy": passes(ramp(0.4, 0.7, 40, over=40))})))
-    assert (verdict(diagnosis), tone(diagnosis)) == ("No fault found, but no gain on held-out rows", "info")
+    assert verdict(diagnosis) == ("No fault found, but no gain on held-out rows", "info")
 
 
 def test_early_kl_in_a_recipes_run_is_not_blamed_on_the_reference():

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from grouptune.core.errors import InputError
+from grouptune.doctor.log import Metric, RunLog
+from grouptune.doctor.readers import read_log
 from grouptune.doctor.readers import trainer_state as reading
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
 
 STATE = {"global_step": 2, "max_steps": 9, "log_history": [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.5e-3}]}
 RECIPE = {
@@ -60,13 +60,10 @@ def test_the_recipe_of_a_run_gives_the_dialect_and_the_settings(tmp_path, part):
     weights = {"label": 1, "label_2": 0, "brevity": 0.2, "rhyme": 2, "tags": 0.5}
     assert (log.dialect, log.folder) == ("recipe", tmp_path)
     uses = dict(zip(weights, (reward["use"] for reward in RECIPE["rewards"]), strict=True))
-    assert log.settings == {
-        "max_tokens": 8,
-        "beta": 0.04,
-        "dtype": "auto",
-        "reward_weights": weights,
-        "reward_uses": uses,
-    }
+    known = log.settings
+    assert (known.max_tokens, known.beta, known.dtype) == (8, 0.04, "auto")
+    assert (known.reward_weights, known.reward_uses) == (weights, uses)
+    assert (known.recipe["rewards.label_2.weight"], known.recipe["sampling.max_tokens"]) == (0, 8)
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"recipe": {"rewards": 3}}'])

@@ -19,7 +19,8 @@ import grouptune
 import grouptune.trl
 from grouptune import InputError
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
+from grouptune.doctor.log import RunLog
+from grouptune.doctor.readers import read_log
 from grouptune.engine.scoring.scorers import TreeScorer
 from grouptune.methods.distillation import batch as distillation
 from grouptune.models.head import Head
@@ -349,7 +350,7 @@ def test_the_doctor_does_not_read_these_logs_as_grpos():
     def codes(row):
         history = [{"step": step, "grad_norm": 1.0, **row(step)} for step in range(1, 61)]
         found = diagnose(RunLog.from_state({"log_history": history}, "run"))
-        return found.kind, [finding.code for finding in found.findings]
+        return found.log.kind, [finding.code for finding in found.findings]
 
     def distilled(step):
         lengths = {"completions/mean_length": 100 - step, "completions/clipped_ratio": 0.9}

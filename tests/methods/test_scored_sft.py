@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import grouptune
 from grouptune.data.layouts.template import CompletionTemplate
-from grouptune.doctor.readers.trainer_state import read_log
+from grouptune.doctor.readers import read_log
 
 SCORED = 'rewards=[{use="label"}]', "sampling.max_tokens=2"
 

@@ -17,10 +17,9 @@ import grouptune
 from grouptune.commands import app
 from grouptune.core.episodes import Prompt
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.log import RunLog, Series
+from grouptune.report.command import sparkline
 from grouptune.report.live import LiveReport
-from grouptune.report.summary import sparkline
 from grouptune.report.wording import describe_finding
 from grouptune.rollouts.previews import gold_answer
 

@@ -21,7 +21,8 @@ import grouptune
 from grouptune.commands import app
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.trainer_state import RunLog, read_log
+from grouptune.doctor.log import RunLog
+from grouptune.doctor.readers import read_log
 from grouptune.report.page import write_report
 from grouptune.runs.samples import write_samples
 
@@ -73,7 +74,7 @@ def show(browser, tmp_path):
 
     def show(*logs, **options):
         if logs:
-            write_report([(log, diagnose(log)) for log in logs], file)
+            write_report([diagnose(log) for log in logs], file)
         pages.append(page := browser.new_page(offline=True, **options))
         page.on("console", lambda message: "willReadFrequently" in message.text or complaints.append(message.text))
         page.on("pageerror", complaints.append)
@@ -375,7 +376,7 @@ def test_the_same_held_out_rows_before_and_after_are_one_press_from_the_top(show
 def test_a_page_from_a_web_server_follows_the_run_too(browser, tmp_path):
     def write(steps):
         log = with_rewards(steps, x=1)
-        write_report([(log, diagnose(log))], tmp_path / "report.html", is_training=True)
+        write_report([diagnose(log)], tmp_path / "report.html", is_training=True)
 
     write(5)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
@@ -394,7 +395,7 @@ def test_an_open_page_follows_the_run_and_keeps_the_readers_place(show, tmp_path
         for step in range(1, steps + 1, 7):
             write_samples(tmp_path, "train", step, [answered(row, f"at {step}", 0) for row in range(6)])
         log = replace(with_rewards(steps, x=1, dead=0), folder=tmp_path)
-        write_report([(log, diagnose(log))], tmp_path / "report.html", is_training=is_training)
+        write_report([diagnose(log)], tmp_path / "report.html", is_training=is_training)
 
     train_to(12)
     page = show(viewport={"width": 1000, "height": 400})
@@ -497,5 +498,5 @@ def test_markup_in_place_of_an_image_stays_text(tmp_path):
     group = SavedGroup(0, "Q", [SavedAnswer("A", 1, "length", 0, {}, {})], [f'">{MARKUP}'])
     file = tmp_path / "page.html"
     log = run_with_samples(tmp_path, [group])
-    write_report([(log, diagnose(log))], file)
+    write_report([diagnose(log)], file)
     assert "<img src=x" not in file.read_text(encoding="utf-8")

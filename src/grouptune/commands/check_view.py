@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from statistics import fmean
 
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.core.state import Metrics
-from grouptune.doctor.preflight import count_ties, tally
+from grouptune.doctor.preflight import count_ties, scores_by_reward
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable, quoted
 from grouptune.report.wording import describe_finding
@@ -84,10 +85,12 @@ def _sample_statistics(groups: Sequence[SavedGroup], metrics: Metrics) -> str:
 
 
 def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
+    answers = sum(len(group.answers) for group in groups)
     return [
-        f"Reward {reward.name}: fired on {reward.fired:,} of {reward.answers:,} answers, mean {reward.mean:.3g}"
-        + (f", {unscored:,} unscored" if (unscored := reward.answers - len(reward.scored)) else "")
-        for reward in tally(groups)
+        f"Reward {name}: fired on {sum(map(bool, scores)):,} of {answers:,} answers, "
+        f"mean {fmean(scores or [math.nan]):.3g}"
+        + (f", {answers - len(scores):,} unscored" if len(scores) < answers else "")
+        for name, scores in scores_by_reward(groups).items()
     ]
 
 

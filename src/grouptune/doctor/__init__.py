@@ -1,1 +1,1 @@
-"""Says why a run is not learning, from its log alone. Nothing here imports torch."""
+"""Find out from a training log why a run is not learning. Nothing here imports torch."""

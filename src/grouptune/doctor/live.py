@@ -3,39 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
-from grouptune.doctor.checks.progress import AMPLE_STEPS
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
-from grouptune.doctor.readers.trainer_state import NO_SETTINGS, Dialect, RunLog
+from grouptune.doctor.log import Dialect, RunLog
+from grouptune.doctor.settings import UNKNOWN, KnownSettings
+from grouptune.doctor.statistics import AMPLE_STEPS
 
 # A check reads the whole log. Checking when it has grown by a fixed share keeps the total cost linear.
 GROWTH_BETWEEN_CHECKS = 1.04
 
-# Among many checks, some see a trend by chance. These must hold at every check while the run grows by a share.
-TRENDS = {
-    "reward_flat",
-    "loss_flat",
-    "proxy_wins",
-    "kl_dominates",
-    "saturated",
-    "length_drift",
-    "gradient_growth",
-    "overfitting",
-}
-GROWTH_TO_CONFIRM = 1.2
 # These say that something has not happened, which early in a run means little.
 ABSENCES = {"reward_flat", "loss_flat", "proxy_wins", "kl_dominates"}
+# Among many checks, some see a trend by chance. These must hold at every check while the run grows by a share.
+TRENDS = ABSENCES | {"saturated", "length_drift", "gradient_growth", "overfitting"}
+GROWTH_TO_CONFIRM = 1.2
 
 
 class Watch:
-    def __init__(self, dialect: Dialect | None = None, settings: Mapping[str, Any] = NO_SETTINGS) -> None:
+    """Diagnoses a growing log from time to time, and reports each finding once, when it is confirmed."""
+
+    def __init__(self, dialect: Dialect = "trl", settings: KnownSettings = UNKNOWN) -> None:
         self._dialect, self._settings = dialect, settings
         self._next_check = 0.0  # in rows
         self._seen_since: dict[str, int] = {}
         self._reported: set[str] = set()
 
     def new_findings(self, state: Mapping[str, Any]) -> list[Finding]:
-        """The findings not yet returned, each code once at most. Call with `vars(trainer_state)` after each row.
+        """Return the findings that no earlier call returned. Call this with `vars(trainer_state)` after each row.
 
         Those of severity "info" are left to the final diagnosis, except `saturated`, which is a reason to stop.
         """

@@ -1,57 +1,37 @@
-"""What a few batches of answers show before any training."""
+"""Find the problems that a few trial batches show before any training."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
 
 from grouptune.core.samples import SavedGroup
-from grouptune.doctor.advice import finding
-from grouptune.doctor.checks.levels import role_of
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.findings import Finding
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.findings import Finding, finding
+from grouptune.doctor.levels import should_pay
+from grouptune.doctor.log import RunLog
 
-# The diagnoses of a log that need no trend.
-IMMEDIATE = ("nonfinite", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")
-
-
-@dataclass(frozen=True)
-class RewardTally:
-    name: str
-    answers: int
-    scored: list[float]
-
-    @property
-    def fired(self) -> int:
-        return sum(value != 0 for value in self.scored)
-
-    @property
-    def mean(self) -> float:
-        return fmean(self.scored) if self.scored else math.nan
+NEED_NO_TREND = ("nonfinite", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")
 
 
-def tally(groups: Sequence[SavedGroup]) -> list[RewardTally]:
-    answers = [answer for group in groups for answer in group.answers]
-    return [
-        RewardTally(name, len(answers), [a.rewards[name] for a in answers if not math.isnan(a.rewards[name])])
-        for name in (answers[0].rewards if answers else ())
-    ]
+def scores_by_reward(groups: Sequence[SavedGroup]) -> dict[str, list[float]]:
+    """Return each reward function's scores for the answers of these groups, without the unscored ones."""
+    rows = [answer.rewards for group in groups for answer in group.answers]
+    return {name: [row[name] for row in rows if not math.isnan(row[name])] for name in (rows[0] if rows else ())}
 
 
 def count_ties(groups: Sequence[SavedGroup]) -> int:
+    """Count the groups in which all scored answers have the same reward."""
     return sum(len({a.reward for a in group.answers if not math.isnan(a.reward)}) <= 1 for group in groups)
 
 
 def preflight(log: RunLog, groups: Sequence[SavedGroup]) -> list[Finding]:
-    """The findings from a trial before training. `log` has a row for each trial batch, and `groups` their answers."""
-    findings = [found for found in diagnose(log).findings if found.code in IMMEDIATE]
-    weights, steps = log.settings.get("reward_weights", {}), (1, log.steps)
-    paying = [r for r in tally(groups) if weights.get(r.name, 1) > 0 and role_of(log, r.name) != "penalty"]
-    if dead := [reward for reward in paying if not reward.fired]:
-        evidence = " ".join(f"{reward.name} fired on none of {reward.answers:,} answers." for reward in dead)
-        findings.append(finding(log, "dead_reward", "error" if dead == paying else "warning", steps, evidence))
-    if groups and count_ties(groups) > 0.8 * len(groups) and not (dead and dead == paying):
+    """Diagnose a trial before training. `log` has a row for each trial batch, and `groups` holds their answers."""
+    findings = [found for found in diagnose(log).findings if found.code in NEED_NO_TREND]
+    answers, steps = sum(len(group.answers) for group in groups), (1, log.steps)
+    paying = {name: scores for name, scores in scores_by_reward(groups).items() if should_pay(log, name)}
+    if dead := [name for name, scores in paying.items() if not any(scores)]:
+        evidence = " ".join(f"{name} fired on none of {answers:,} answers." for name in dead)
+        findings.append(finding(log, "dead_reward", "error" if dead == [*paying] else "warning", steps, evidence))
+    if groups and count_ties(groups) > 0.8 * len(groups) and not (dead and dead == [*paying]):
         evidence = f"In {count_ties(groups)} of {len(groups)} groups every answer has the same reward."
         findings.append(finding(log, "no_signal", "warning", steps, evidence))
     return findings

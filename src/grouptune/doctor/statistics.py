@@ -1,4 +1,4 @@
-"""Trends and level shifts, judged against a curve's own noise. No result depends on the curve's unit or origin.
+"""Test a curve for trends and level shifts against its own noise. No result depends on the curve's unit or origin.
 
 The distributions come from scipy.special, because importing scipy.stats takes longer than a whole diagnosis may.
 """
@@ -10,31 +10,36 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import stdtr, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
-from grouptune.doctor.readers.series import Series, Values
+from grouptune.doctor.log import Series, Values
 
 MIN_ROWS = 10  # fewer say too little about the noise
+AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
+PATIENCE = 15  # steps; anything may fail to happen in the first few batches
 MAD_TO_DEVIATION = 1.4826
 MAX_CORRELATION = 0.8
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimated quantity with its standard error and degrees of freedom, for t-tests."""
+
     value: float
     error: float
     freedom: float
 
     def exceeds(self, bound: float, p: float) -> bool:
-        """True if the value is above `bound` by a one-sided t-test at significance level `p`."""
+        """Return whether the value is above `bound` by a one-sided t-test at significance level `p`."""
         if self.error == 0:
             return self.value > bound
         return bool(stdtr(self.freedom, (bound - self.value) / self.error) < p)
 
     def upper_bound(self, p: float) -> float:
+        """Return the upper end of the one-sided confidence interval at significance level `p`."""
         return float(self.value - stdtrit(self.freedom, p) * self.error)
 
 
 def noise(values: Values) -> float:
-    """The noise scale s, such that a mean of n neighbouring rows has the standard error s / sqrt(n).
+    """Estimate a curve's noise s, such that a mean of n neighbouring rows has the standard error s / sqrt(n).
 
     Differences remove the trend. For AR(1) noise, those two rows apart have 1 + r times the variance of those one row
     apart, which gives the correlation r, and r the variance that neighbours do not average away.
@@ -53,11 +58,12 @@ def robust_deviation(values: Values) -> float:
 
 
 def level(series: Series) -> Estimate:
+    """Estimate the mean of a series, with an error that allows for correlation between neighbouring rows."""
     return Estimate(series.mean, noise(series.values) / math.sqrt(len(series)), max(1, len(series) - 1))
 
 
 def shift(before: Series, after: Series) -> Estimate:
-    """The mean of `after` minus the mean of `before`. As in Welch's test, each has its own noise."""
+    """Estimate the mean of `after` minus the mean of `before`. As in Welch's test, each has its own noise."""
     first, second = level(before), level(after)
     return Estimate(
         second.value - first.value, math.hypot(first.error, second.error), min(first.freedom, second.freedom)
@@ -65,7 +71,7 @@ def shift(before: Series, after: Series) -> Estimate:
 
 
 def trend(series: Series) -> Estimate:
-    """The rise of the least-squares line from the first row to the last."""
+    """Estimate the rise of a series' least-squares line from the first row to the last."""
     time = (series.steps - series.steps.mean()) / np.ptp(series.steps)
     rise = time @ (series.values - series.mean) / (time @ time)
     residuals = series.values - rise * time
@@ -73,7 +79,7 @@ def trend(series: Series) -> Estimate:
 
 
 def rises(series: Series, p: float = 0.05) -> bool:
-    """True if the series rises significantly: steadily, in its first rows, or in its last. The tests share `p`."""
+    """Return whether a series rises significantly: steadily, in its first rows, or in its last. The tests share `p`."""
     rows = len(series)
     if rows < 4 or _is_constant(series.values):
         return False
@@ -84,29 +90,29 @@ def rises(series: Series, p: float = 0.05) -> bool:
 
 
 def falls(series: Series, p: float = 0.05) -> bool:
-    return rises(series.with_values(-series.values), p)
+    return rises(-series, p)
 
 
 def change_point(values: Values, margin: int = 1) -> int:
-    """The index at which the best two-level fit changes level, at least `margin` rows from either end."""
+    """Return the index at which a step function fits the values best, at least `margin` rows from either end."""
     cuts = np.arange(margin, len(values) - margin + 1)
     sums = np.cumsum(values - values.mean())[cuts - 1]
     return int(cuts[np.argmax(sums**2 / (cuts * (len(values) - cuts)))])
 
 
 def rolling_mean(values: Values, width: int) -> Values:
-    """The mean of each window `values[i : i + width]`."""
+    """Return the mean of each window `values[i : i + width]`."""
     sums = np.cumsum(np.concatenate([[0], values - values[0]]))
     return (sums[width:] - sums[:-width]) / width + values[0]
 
 
 def local_median(values: Values, width: int) -> Values:
-    """The median of the window of `width` rows centred on each row. `width` must be odd."""
+    """Return the median of the window of `width` rows centred on each row. `width` must be odd."""
     return np.median(sliding_window_view(np.pad(values, width // 2, mode="reflect"), width), axis=1)
 
 
 def _trimmed_mean_deviation(differences: Values) -> float:
-    """The mean absolute deviation without the largest tenth, where a level shift would pass for correlation."""
+    """Return the mean absolute deviation without the largest tenth, where a level shift would pass for correlation."""
     sizes = np.sort(np.abs(differences - differences.mean()))
     return float(sizes[: math.ceil(0.9 * len(sizes))].mean())
 
@@ -121,7 +127,7 @@ def _step_up(values: Values, cut: int) -> Estimate:
 
 
 def _residual_noise(residuals: Values) -> float:
-    """Like `noise`, but from the residuals of a fitted trend, which give a steadier estimate of the correlation."""
+    """Estimate a curve's noise from the residuals of a fit, which give a steadier correlation than differences do."""
     centred = residuals - residuals.mean()
     if not (power := centred @ centred):
         return 0.0
@@ -130,5 +136,5 @@ def _residual_noise(residuals: Values) -> float:
 
 
 def _is_constant(values: Values) -> bool:
-    """True if the values are equal up to the rounding of fp32, in which trainers compute their metrics."""
+    """Return whether the values are equal up to the rounding of fp32, in which trainers compute their metrics."""
     return bool(np.ptp(values) <= 2e-7 * np.abs(values).max())

@@ -1,1 +1,1 @@
-"""What the user sees of a run. Nothing here imports torch."""
+"""Show a run and its diagnosis in the terminal and as an HTML page. Nothing here imports torch."""

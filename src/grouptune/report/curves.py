@@ -1,16 +1,14 @@
-"""Which curves of a log share a chart. Every logged metric has a place, and NaN stays in the curves."""
+"""Arrange the metrics of a log into titled charts, for the terminal and the page."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grouptune.doctor.readers.names import REWARD_FAILURES, Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.report.results import held_out_rewards, standard_error_names
+from grouptune.doctor.log import REWARD_FAILURES, Metric, RunLog, Series
+from grouptune.doctor.scores import held_out_rewards, standard_error_names
 
-MOST_REWARD_CHARTS = 64  # further rewards are among the other metrics
+MAX_REWARD_CHARTS = 64  # further rewards are among the other metrics
 HELD_OUT = ", held out"  # ends a label
 SCORES = {
     "mean_token_accuracy": "Token accuracy",
@@ -23,6 +21,8 @@ SCORES = {
 
 @dataclass(frozen=True)
 class Chart:
+    """A title and the curves of one run that are drawn together under it."""
+
     title: str
     curves: dict[str, Series]  # by label: one from training, one from held-out rows, or both
     logarithmic: bool = False
@@ -30,23 +30,25 @@ class Chart:
 
 
 def charts_of(log: RunLog, with_each_reward: bool | None = None) -> list[Chart]:
-    """The main charts for which the log has data, the most informative first.
+    """Return the main charts for which the log has data, the most informative first.
 
     By default each reward has a chart beside the total's, unless it is the total.
     """
     logged, names = log.as_logged, reward_names(log)
     is_one_reward = has_one_reward(log)
-    each = names[:MOST_REWARD_CHARTS] if (not is_one_reward if with_each_reward is None else with_each_reward) else []
-    total = _with_held_out(
-        names[0] if is_one_reward else "reward", logged(Metric.REWARD), logged(Metric.HELD_OUT_REWARD)
-    )
+    each = names[:MAX_REWARD_CHARTS] if (not is_one_reward if with_each_reward is None else with_each_reward) else []
+    label = names[0] if is_one_reward else "reward"
+    total = {label: logged(Metric.REWARD), label + HELD_OUT: logged(Metric.HELD_OUT_REWARD)}
     failures = (log[f"rewards/{name}/{suffix}"] for name in names for suffix in REWARD_FAILURES)
     inferred_ties = {"all tied": log.ties} if not log[Metric.TIES] and log.ties.values.any() else {}
     accuracy = Metric.PREFERENCE_ACCURACY.value[0]
+    sets = [curve.name for curve in log.held_out_losses if curve.name != "eval_loss"]
+    losses = [Chart("Loss", _metric(log, "loss", "loss"), is_result=True)]
+    losses += [Chart(f"Loss: {name}", {name: logged(name)}, is_result=True) for name in sets]
     charts = [
         Chart("Reward", total, is_result=True),
         *(Chart(f"Reward: {name}", _reward(log, name), is_result=not is_one_reward) for name in each),
-        *([] if log.kind == "rl" else _loss_charts(log)),
+        *([] if log.kind == "rl" else losses),
         Chart("Preferred answer wins", _metric(log, accuracy, "accuracy"), is_result=True),
         *(Chart(title, _metric(log, name, name), is_result=True) for name, title in SCORES.items()),
         Chart("Same likeliest token as the teacher", _metric(log, Metric.TEACHER_AGREEMENT.value[0], "agreement")),
@@ -57,7 +59,7 @@ def charts_of(log: RunLog, with_each_reward: bool | None = None) -> list[Chart]:
         Chart("Answer length", {"length": logged(Metric.LENGTH)}),
         Chart("Answers cut off", {"cut off": logged(Metric.TRUNCATED)}),
         Chart("KL to the reference", {"kl": logged(Metric.KL) or logged(Metric.SEQUENCE_KL)}),
-        Chart("Entropy", {"entropy": logged(Metric.ENTROPY) or _negated(logged(Metric.NEGATIVE_ENTROPY))}),
+        Chart("Entropy", {"entropy": logged(Metric.ENTROPY) or -logged(Metric.NEGATIVE_ENTROPY)}),
         Chart("Gradient norm", {"grad_norm": logged(Metric.GRADIENT_NORM)}, logarithmic=True),
         *([Chart("Policy loss", {"loss": logged(Metric.LOSS)})] if log.kind == "rl" else []),
         Chart("Learning rate", {"learning_rate": logged(Metric.LEARNING_RATE)}),
@@ -66,22 +68,15 @@ def charts_of(log: RunLog, with_each_reward: bool | None = None) -> list[Chart]:
         Chart("Gap between sampler and trainer", {"sampler gap": logged(Metric.SAMPLER_GAP)}),
         *(Chart(f"Failures: {curve.name}", {curve.name: curve}) for curve in failures if curve.values.any()),
     ]
-    return [
-        replace(chart, curves=curves)
-        for chart in charts
-        if (curves := {label: curve for label, curve in chart.curves.items() if curve})
-    ]
+    charts = [replace(chart, curves={label: own for label, own in chart.curves.items() if own}) for chart in charts]
+    return [chart for chart in charts if chart.curves]
 
 
 def other_metrics(log: RunLog, charts: Iterable[Chart]) -> list[Series]:
-    """All that the log holds and `charts` do not show, by name."""
+    """Return the metrics of a log that none of the given charts shows, sorted by name."""
     shown = {curve.name for chart in charts for curve in chart.curves.values()}
     errors = {error for name in log.metrics for error in standard_error_names(name)}  # drawn with their curves
     return [log.metrics[name] for name in sorted(log.metrics.keys() - shown - errors)]
-
-
-def is_held_out(curve: Series) -> bool:
-    return curve.name.startswith("eval_")
 
 
 def reward_names(log: RunLog) -> Sequence[str]:
@@ -89,7 +84,7 @@ def reward_names(log: RunLog) -> Sequence[str]:
 
 
 def has_one_reward(log: RunLog) -> bool:
-    """True if the log has a single reward function, whose values are those of the total."""
+    """Return whether the log has a single reward function, whose values are those of the total."""
     if len(names := reward_names(log)) != 1:
         return False
     totals = log.as_logged(Metric.REWARD), log.as_logged(Metric.HELD_OUT_REWARD)
@@ -100,26 +95,10 @@ def has_one_reward(log: RunLog) -> bool:
     )
 
 
-def _with_held_out(label: str, training: Series, held_out: Series) -> dict[str, Series]:
-    return {label: training, label + HELD_OUT: held_out}
-
-
 def _metric(log: RunLog, name: str, label: str) -> dict[str, Series]:
-    return _with_held_out(label, log.as_logged(name), log.as_logged(f"eval_{name}"))
+    return {label: log.as_logged(name), label + HELD_OUT: log.as_logged(f"eval_{name}")}
 
 
 def _reward(log: RunLog, name: str) -> dict[str, Series]:
-    training = log.as_logged(log.rewards[name].name) if name in log.rewards else Series()
-    return _with_held_out(name, training, log.as_logged(held_out_rewards(log).get(name, f"eval_rewards/{name}/mean")))
-
-
-def _loss_charts(log: RunLog) -> list[Chart]:
-    sets = [curve.name for curve in log.held_out_losses if curve.name != "eval_loss"]
-    return [
-        Chart("Loss", _metric(log, "loss", "loss"), is_result=True),
-        *(Chart(f"Loss: {name}", {name: log.as_logged(name)}, is_result=True) for name in sets),
-    ]
-
-
-def _negated(curve: Series) -> Series:
-    return curve.with_values(-curve.values)
+    training, held_out = log.rewards.get(name, Series()).name, held_out_rewards(log).get(name)
+    return {name: log.as_logged(training), name + HELD_OUT: log.as_logged(held_out) if held_out else Series()}

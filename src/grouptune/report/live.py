@@ -1,4 +1,4 @@
-"""The report of a run that is still training."""
+"""Keep the HTML report of a run up to date while it trains."""
 
 import time
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from grouptune.core.errors import InputError
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.log import RunLog
 from grouptune.report.page import write_report
 
 TIME_SHARE = 0.01  # of the run's time, at most, goes into writes that are only due to a new row
 
 
 class LiveReport:
-    """Rewrites a report as the log grows. A failure is told once and stops nothing: the report can be made again."""
+    """Rewrites a run's HTML report as its log grows. A failed write gives one warning and does not stop the run."""
 
     def __init__(self, file: Path, read_log: Callable[[], RunLog], warn: Callable[[str], None]) -> None:
         self._file, self._read_log, self._warn = file, read_log, warn
@@ -26,7 +26,7 @@ class LiveReport:
     def write(self, is_training: bool = True) -> None:
         start, log = time.monotonic(), self._read_log()
         try:
-            write_report([(log, diagnose(log))], self._file, is_training=is_training)
+            write_report([diagnose(log)], self._file, is_training=is_training)
         except InputError as error:
             if str(error) != self._last_warning:
                 self._warn(f"warning: {error}")

@@ -1,72 +1,65 @@
-"""Charts as the page draws them: the rows to draw, smoothed lines, marks of findings, and what cannot be drawn."""
+"""Turn charts into the data that the page draws: thinned and smoothed lines, marks of findings, and notes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.doctor.diagnose import Diagnosis
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series, Values
-from grouptune.doctor.readers.trainer_state import LARGEST_VALUE, RunLog
-from grouptune.report import results, wording
-from grouptune.report.curves import HELD_OUT, Chart, is_held_out
+from grouptune.doctor.log import LARGEST_VALUE, Metric, Series, Values
+from grouptune.doctor.scores import standard_errors
+from grouptune.report import wording
+from grouptune.report.curves import HELD_OUT, Chart
 
-MOST_POINTS = 2000  # of one curve
+MAX_POINTS = 2000  # of one curve
 MIN_ROWS_TO_SMOOTH = 40
 GOLDEN_ANGLE = 137.5  # between hues, which keeps any number of them apart
+
+Plot = dict[str, Any]  # what assets/chart.html shows. Its "data" goes to charts.js, and holds no text from the log
 
 
 @dataclass(frozen=True)
 class ShownRun:
+    """A diagnosed run with the label and the colour that it has on the page."""
+
     label: str
-    log: RunLog
     diagnosis: Diagnosis
     colour: str | None  # None for a report's only run, in whose charts colours tell training from held-out rows
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     run: ShownRun
     label: str
     curve: Series
     colour: str
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    lines: list[Line]
-    notes: list[str]
-    data: dict[str, Any]  # for charts.js. It holds no text from the log
-
-
 def colour(index: int) -> str:
     return f"var(--line-{index}, hsl({index * GOLDEN_ANGLE % 360:.0f} 55% 50%))"
 
 
-def step_range(runs: Sequence[ShownRun]) -> tuple[int, int]:
-    spans = [curve.span for run in runs for curve in run.log.metrics.values()] or [(0, 1)]
+def _step_range(runs: Sequence[ShownRun]) -> tuple[int, int]:
+    spans = [curve.span for run in runs for curve in run.diagnosis.log.metrics.values()] or [(0, 1)]
     first, last = min(span[0] for span in spans), max(span[1] for span in spans)
     return (first, last) if first < last else (max(0, first - 1), last + 1)
 
 
-def plot_of(run: ShownRun, chart: Chart, finding: int | None = None, most_points: int = MOST_POINTS) -> Plot:
-    """A chart of one run. It marks the finding with that index, or else all that concern its curves."""
-    lines = [Line(run, label, own, run.colour or colour(int(is_held_out(own)))) for label, own in chart.curves.items()]
+def plot_of(run: ShownRun, chart: Chart, finding: int | None = None, most_points: int = MAX_POINTS) -> Plot:
+    """Prepare one chart of one run, marking the finding with the given index or else all that concern its curves."""
+    lines = [Line(run, label, own, run.colour or colour(int(own.is_held_out))) for label, own in chart.curves.items()]
     marks = [
         {"number": index + 1, "severity": found.severity, "steps": found.steps}
         for index, found in enumerate(run.diagnosis.findings)
         if finding in (None, index) and any(line.curve.name in found.metrics for line in lines)
     ]
-    return _plot(chart.title, lines, chart.logarithmic, step_range([run]), marks, most_points)
+    return _plot(chart.title, lines, chart.logarithmic, [run], marks, most_points)
 
 
-def compared(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_points: int = MOST_POINTS) -> list[Plot]:
-    """The charts of all runs, overlaid. A plot has at most one line of each run, so its colour names the run."""
+def overlay(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_points: int = MAX_POINTS) -> list[Plot]:
+    """Lay the charts of all runs over each other, with at most one line of each run in a plot."""
     if len(runs) == 1:
         return [plot_of(runs[0], chart, None, most_points) for chart in charts[0]]
     lines: dict[str, list[Line]] = {}
@@ -75,27 +68,26 @@ def compared(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_p
         place = len(titles)  # a chart that earlier runs lack goes before the one that it precedes in this run
         for chart in reversed(own):
             for label, curve in reversed(chart.curves.items()):
-                title = chart.title + HELD_OUT * (is_held_out(curve) and label.endswith(HELD_OUT))
+                title = chart.title + HELD_OUT * (curve.is_held_out and label.endswith(HELD_OUT))
                 if title not in lines:
                     titles.insert(place, title)
                 place = titles.index(title)
                 lines.setdefault(title, []).append(Line(run, label, curve, run.colour or ""))
-    logarithmic, steps = {chart.title for own in charts for chart in own if chart.logarithmic}, step_range(runs)
-    return [_plot(title, lines[title], title in logarithmic, steps, [], most_points) for title in titles]
+    logarithmic = {chart.title for own in charts for chart in own if chart.logarithmic}
+    return [_plot(title, lines[title], title in logarithmic, runs, [], most_points) for title in titles]
 
 
-def _plot(
-    title: str, lines: list[Line], logarithmic: bool, steps: tuple[int, int], marks: list[Any], most_points: int
-) -> Plot:
+def _plot(title: str, lines: list[Line], logarithmic: bool, runs: Sequence[ShownRun], marks: Any, most: int) -> Plot:
     values = np.concatenate([line.curve.values[np.isfinite(line.curve.values)] for line in lines])
     logarithmic = logarithmic and bool((values > 0).any() and (values >= 0).all())
-    drawn = [_line_data(line, logarithmic, most_points) for line in lines]
+    drawn = [_line_data(line, logarithmic, most) for line in lines]
     notes = [
         (f"{line.run.label}: " if line.run.colour else "") + note
         for line, data in zip(lines, drawn, strict=True)
         for note in _notes(line, logarithmic, len(data["steps"]))
     ]
-    return Plot(title, lines, notes, {"logarithmic": logarithmic, "range": steps, "marks": marks, "lines": drawn})
+    data = {"logarithmic": logarithmic, "range": _step_range(runs), "marks": marks, "lines": drawn}
+    return {"title": title, "lines": lines, "notes": notes, "data": data}
 
 
 def _notes(line: Line, logarithmic: bool, drawn: int) -> list[str]:
@@ -113,12 +105,12 @@ def _line_data(line: Line, logarithmic: bool, most_points: int) -> dict[str, Any
     curve = line.curve
     is_drawable = np.isfinite(curve.values) & ((curve.values > 0) | (not logarithmic))
     rows = _rows_to_draw(curve.values, is_drawable, most_points)
-    is_exact = is_held_out(curve) or curve.name in (*Metric.LEARNING_RATE.value, "epoch")
+    is_exact = curve.is_held_out or curve.name in (*Metric.LEARNING_RATE.value, "epoch")
     is_noisy = np.count_nonzero(is_drawable) >= MIN_ROWS_TO_SMOOTH and not is_exact
-    errors = results.standard_errors(line.run.log, curve[rows]).values
+    errors = np.array(standard_errors(line.run.diagnosis.log, curve[rows]))
     return {
-        "heldOut": is_held_out(curve),
-        "runEnd": line.run.log.steps,
+        "heldOut": curve.is_held_out,
+        "runEnd": line.run.diagnosis.log.steps,
         "interval": float(np.median(np.diff(curve.steps))) if len(curve) > 1 else 0,
         "steps": curve.steps[rows].tolist(),
         "values": _rounded(curve.values[rows]),
@@ -128,7 +120,7 @@ def _line_data(line: Line, logarithmic: bool, most_points: int) -> dict[str, Any
 
 
 def _rows_to_draw(values: Values, is_drawable: NDArray[np.bool_], most: int) -> NDArray[np.bool_]:
-    """Of each short stretch: the lowest and the highest row, and where it stops and starts being drawable."""
+    """Thin a long curve to the lowest and highest row of each short stretch, and the rows at the edges of its gaps."""
     if len(values) <= most:
         return np.ones(len(values), bool)
     width = math.ceil(2 * len(values) / most)
@@ -143,7 +135,7 @@ def _rows_to_draw(values: Values, is_drawable: NDArray[np.bool_], most: int) -> 
 
 
 def _smooth(values: Values, is_drawable: NDArray[np.bool_], logarithmic: bool) -> Values:
-    """A centred moving average whose window narrows towards the first row, where curves are steepest.
+    """Return a centred moving average whose window narrows towards the first row, where curves are steepest.
 
     It passes over single rows that cannot be drawn, and is NaN in longer stretches of them.
     """
@@ -160,7 +152,7 @@ def _smooth(values: Values, is_drawable: NDArray[np.bool_], logarithmic: bool) -
 
 
 def _rounded(values: Values, digits: int = 6) -> list[float | str]:
-    """For JSON. A value that is not finite becomes the text from which JavaScript's Number() reads it."""
+    """Round values for JSON, writing those that are not finite as text that JavaScript's Number() can read."""
     return [
         float(f"{value:.{digits}g}") if math.isfinite(value) else f"{value}".replace("inf", "Infinity")
         for value in values.tolist()

@@ -1,11 +1,10 @@
-"""Progress and evaluations in the terminal, or as plain lines when the output is a file."""
+"""Print progress, evaluations and sampled answers, with any text from models or users made safe for a terminal."""
 
 import math
 import re
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console
@@ -28,16 +27,22 @@ SMOOTHING = 0.8
 
 
 def escaped(text: str) -> str:
-    """`text` with each control character written as in Python, such as \\x1b or \\u202e."""
+    """Write out each control character in a text as Python would, such as \\x1b or \\u202e."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped and secrets redacted, so that it is safe to print in a terminal."""
+    """Make text safe to print in a terminal, by escaping its control characters and hiding its secrets."""
     return escaped(redacted(text))
 
 
+def one_line(text: str) -> str:
+    """Make text safe to print on a single line, by also escaping its line ends and tabs."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def describe_evaluation(metrics: Mapping[str, float]) -> str:
+    """Summarise an evaluation in one line, with each score and its standard error."""
     lines = []
     for key, value in metrics.items():
         if key.startswith("eval_baselines/"):  # the doctor speaks of these, if there is cause
@@ -56,7 +61,7 @@ def describe_evaluation(metrics: Mapping[str, float]) -> str:
 
 
 def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
-    """The first `count` answers as text, each under its prompt, indented so that none can pass for our own output."""
+    """Format the first `count` answers under their prompts, indented so that none can pass for our own output."""
     lines = []
     for group in groups:
         if not (shown := group.answers[:count]):
@@ -77,7 +82,7 @@ def quoted(text: str) -> str:
 
 
 class ProgressView:
-    """A progress bar, or plain lines outside a terminal, on standard error. Standard output is left to results."""
+    """Shows training progress on standard error, as a bar in a terminal and as plain lines elsewhere."""
 
     def __init__(self, done: int, total: int, quiet: bool = False) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
@@ -98,7 +103,7 @@ class ProgressView:
             self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
 

@@ -20,9 +20,9 @@ from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import check_cells, load_source
 from grouptune.data.sources.table import Table
 from grouptune.doctor.findings import Finding
+from grouptune.doctor.log import RunLog
 from grouptune.doctor.preflight import preflight
-from grouptune.doctor.readers.recipe_facts import recipe_facts
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.settings import KnownSettings
 from grouptune.engine.startup.starting import load_engine
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
@@ -58,7 +58,7 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     job = Job(recipe, model_info(recipe))
     trial = run_trial(job, load_engine(job.engine_plan()))
     groups = trial.groups if recipe.uses_rewards else ()  # a student's samples are not judged by their rewards
-    facts, is_classifier = recipe_facts(recipe.model_dump()), recipe.method_spec.head == "score"
+    facts, is_classifier = KnownSettings.of_recipe(recipe.model_dump()), recipe.method_spec.head == "score"
     return CheckResult(
         findings=preflight(RunLog.from_state({"log_history": trial.log_history}, "the trial", "recipe", facts), groups),
         metrics=merge_rows(trial.log_history),

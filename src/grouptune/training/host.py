@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from transformers import TrainerControl
 
 from grouptune.core.state import TrainerState
-from grouptune.doctor.readers.trainer_state import Dialect
+from grouptune.doctor.log import Dialect
 from grouptune.methods.protocol import Evaluator
 from grouptune.training.job import Job
 from grouptune.training.settings import RunSettings

@@ -19,7 +19,7 @@ from grouptune.data.order import EndlessOrder, RowOrder
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.loading import load_tables
 from grouptune.data.sources.row_hashes import pictures_digest
-from grouptune.doctor.diagnose import CODES
+from grouptune.doctor.findings import CODES
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.second_model import require_same_tokens

@@ -9,8 +9,8 @@ from pathlib import Path
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import TrainerState
 from grouptune.doctor.live import Watch
-from grouptune.doctor.readers.recipe_facts import recipe_facts
-from grouptune.doctor.readers.trainer_state import Dialect, RunLog
+from grouptune.doctor.log import Dialect, RunLog
+from grouptune.doctor.settings import KnownSettings
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import ProgressView, describe_samples
 from grouptune.report.wording import describe_finding
@@ -27,7 +27,7 @@ class Reporter:
     def __init__(self, job: Job, state: TrainerState, dialect: Dialect) -> None:
         self._state, self._run = state, Path(job.recipe.output_dir)
         self._samples_to_print = job.recipe.run.print_samples
-        self._dialect, self._facts = dialect, recipe_facts(job.recipe.model_dump())
+        self._dialect, self._facts = dialect, KnownSettings.of_recipe(job.recipe.model_dump())
         self._watch = Watch(dialect, self._facts)
         self._next_write = 0.0
         self._workers = job.workers

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from grouptune.core.episodes import is_missing
 from grouptune.core.errors import Outage
 from grouptune.core.state import Metrics, TrainerState
-from grouptune.doctor.readers.trainer_state import Dialect
+from grouptune.doctor.log import Dialect
 from grouptune.rewards.registry import reward_names
 from grouptune.training.job import Job
 

@@ -8,9 +8,10 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from grouptune.core.errors import InputError, suggestion
-from grouptune.doctor.diagnose import CODES
+from grouptune.doctor.findings import CODES
 from grouptune.doctor.live import Watch
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.log import RunLog
+from grouptune.doctor.settings import KnownSettings
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import printable
 from grouptune.report.wording import describe_finding
@@ -60,6 +61,5 @@ def _say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def _log_settings(args: TrainingArguments) -> dict[str, Any]:
-    facts = {"max_tokens": getattr(args, "max_completion_length", None), "beta": getattr(args, "beta", None)}
-    return {name: value for name, value in facts.items() if value is not None}
+def _log_settings(args: TrainingArguments) -> KnownSettings:
+    return KnownSettings(max_tokens=getattr(args, "max_completion_length", None), beta=getattr(args, "beta", None))

@@ -1,11 +1,14 @@
-"""Checks that the model uses its input, from the baselines of the last evaluation."""
+"""Check that the model uses its input, and name the training rows that teach it nothing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import fields
 
 from grouptune.core.baselines import LOSS, MIN_ROWS, Comparison
-from grouptune.doctor.advice import diagnosis, finding
-from grouptune.doctor.findings import Finding, figure
-from grouptune.doctor.readers.baselines import final_comparisons
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.findings import Finding, figure, finding
+from grouptune.doctor.log import RunLog
 from grouptune.doctor.statistics import Estimate
+from grouptune.runs.tied_rows import LEVELS, TIED_ROWS_FILE, TiedRow, TiedRows
 
 # A gain that would show the input to matter, as a share of `Comparison.scale`.
 WORTHWHILE_REWARD, WORTHWHILE_LOSS = 1 / 3, 0.05
@@ -15,39 +18,20 @@ WORDING = {
     "shuffled_images": "with the images shuffled among the rows",
     "constant_answer": "for one constant answer",
 }
+GAIN = re.compile(rf"(eval_baselines/(.+)/({'|'.join(WORDING)})/)gain", re.DOTALL)
+NAMED_ROWS = 5  # of each level
+LEVEL_NAMES = {"bottom": "at the bottom", "middle": "short of the top", "top": "at the top"}
 
 
-@diagnosis(
-    "No better than a model that ignores its input",
-    rank=87,
-    explains=("saturated",),
-    usual=(
-        "The model has learned what answers look like and which are common, but not how they follow from the input. "
-        "Or the score does not need the input.",
-        "Check that the prompt holds the input, and that the gold answers belong to their rows. Then {balance}, train "
-        "for longer, or teach the task with SFT first.",
-    ),
-    images=(
-        "The model answers from the text and from what is usual, and does not use the picture.",
-        "Check that the gold answers belong to their pictures. Then train for longer, on more pictures or with SFT "
-        "first, or {tower}.",
-    ),
-    weak=(
-        "The answers do follow the input, but are too often wrong to beat the commonest one.",
-        "Train for longer. If rare labels matter most, judge by the recall of each label instead.",
-    ),
-)
 def ignores_input(log: RunLog) -> Finding | None:
-    by_baseline: dict[str, dict[str, Comparison]] = {}
-    for (measure, baseline), comparison in final_comparisons(log).items():
-        if comparison.rows >= MIN_ROWS:
-            by_baseline.setdefault(baseline, {})[measure] = comparison
+    """Detect a model that scores no better on held-out rows than with shuffled inputs or one constant answer."""
+    by_baseline: dict[str, dict[str, Comparison]] = {baseline: {} for baseline in WORDING}
+    for match in filter(None, map(GAIN.fullmatch, log.metrics)):
+        final = [log[match[1] + field.name].between(log.steps, log.steps) for field in fields(Comparison)]
+        if all(final) and (comparison := Comparison(*(row.mean for row in final))).rows >= MIN_ROWS:
+            by_baseline[match[3]][match[2]] = comparison
     # One measure that gains is enough to show that the input is used.
-    unbeaten = {
-        baseline: by_baseline[baseline]
-        for baseline in WORDING
-        if baseline in by_baseline and not any(_gains(*item) for item in by_baseline[baseline].items())
-    }
+    unbeaten = {name: own for name, own in by_baseline.items() if own and not any(map(_gains, own, own.values()))}
     shuffled = [baseline for baseline in unbeaten if baseline != "constant_answer"]
     if not shuffled and not (unbeaten and all(own.gain <= 0 for own in unbeaten["constant_answer"].values())):
         return None
@@ -62,6 +46,29 @@ def ignores_input(log: RunLog) -> Finding | None:
     evidence += "" if is_sure else " More held-out rows are needed to rule out a worthwhile gain."
     case = "ignores_input/images" if "shuffled_images" in shuffled else "ignores_input"
     return finding(log, case, "warning" if is_sure else "info", (log.steps, log.steps), evidence)
+
+
+def tied_rows(log: RunLog) -> Finding | None:
+    """Name the training rows whose answers all get the same reward each time that the row is drawn."""
+    saved = TiedRows.read(log.folder) if log.folder else None
+    if saved is None or not 1 <= saved.step <= log.steps:  # the log may be that of an earlier checkpoint
+        return None
+    by_level = {level: [row for row in saved.rows if row.level == level] for level in LEVELS}
+    counts = [f"{len(rows):,} {LEVEL_NAMES[level]} ({_places(rows)})" for level, rows in by_level.items() if rows]
+    if not counts:
+        return None
+    evidence = (
+        f"Of {saved.redrawn:,} rows that were drawn more than once, these keep tying: {'; '.join(counts)}. The run's "
+        f"rewards range from {figure(saved.lowest)} to {figure(saved.highest)}. {TIED_ROWS_FILE} lists every such row."
+    )
+    return finding(log, "tied_rows", "info", (1, saved.step), evidence)
+
+
+def _places(rows: Sequence[TiedRow]) -> str:
+    """List the rows that were drawn most often, naming their file once, as in "train.jsonl, line 7, line 9"."""
+    first, *others = (row.place for row in sorted(rows, key=lambda row: -row.draws)[:NAMED_ROWS])
+    file = first.rpartition(", ")[0] + ", "
+    return ", ".join([first, *(place.removeprefix(file) for place in others), *["…"] * (len(rows) > NAMED_ROWS)])
 
 
 def _worthwhile(measure: str, comparison: Comparison) -> float:

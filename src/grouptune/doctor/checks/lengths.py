@@ -1,35 +1,15 @@
-"""Checks on answer length: truncation at the cap, and drift."""
+"""Check whether answers are cut off at the length cap, and whether their length drifts."""
 
-from grouptune.doctor.advice import Case, diagnosis, finding
-from grouptune.doctor.checks.signal import PATIENCE
-from grouptune.doctor.findings import Finding, Severity, figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.doctor.statistics import MIN_ROWS, change_point, level, rises, shift
+from grouptune.doctor.findings import Finding, Severity, figure, finding
+from grouptune.doctor.log import Metric, RunLog, Series
+from grouptune.doctor.statistics import MIN_ROWS, PATIENCE, change_point, level, rises, shift
 
 ONE_WORD = 6  # tokens; such a cap ends the answer on purpose, provided that the rewards can tell answers apart
 SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and have no reasoning to lose
 
 
-@diagnosis(
-    "The length cap cuts off most answers",
-    rank=70,
-    usual=(
-        "The task needs more tokens than the cap allows, or the model never writes its stop token.",
-        "Raise {cap}, or ask for shorter answers. If they are complete and run on, check the chat template.",
-    ),
-    outgrown=Case(
-        "The model's own answers did not fit, so it had to learn shorter ones before anything else.",
-        "Read {answers}. If they have lost their reasoning, raise {cap} and start again.",
-        title="The length cap cut off most answers at first",
-    ),
-    deliberate=(
-        "A cap this small is probably meant to end the answer after a word or a number, and rewards still differ.",
-        "Nothing, if so. The model is not learning to stop by itself; for that, raise {cap}.",
-    ),
-)
 def truncation(log: RunLog) -> Finding | None:
+    """Detect a length cap that cuts off most answers, now or early in the run."""
     if log.kind == "distillation":  # the teacher judges every token, of a cut answer too
         return None
     truncated = log[Metric.TRUNCATED]
@@ -50,19 +30,8 @@ def truncation(log: RunLog) -> Finding | None:
     return finding(log, "truncation", "error" if is_fatal else "warning", cut.span, evidence, truncated)
 
 
-@diagnosis(
-    "Answer length drifts",
-    rank=180,
-    shorter=(
-        "The reward favours short answers. That is harmless if padding went, and not if the reasoning did.",
-        'Read {answers}. If they lost substance, reward it, and try {loss} = "dr_grpo".',
-    ),
-    longer=(
-        "The reward pays for length, or the loss punishes long wrong answers less than short ones.",
-        "Read {answers}. Raise {cap} if the length is useful; if not, add a length penalty or set {mask}.",
-    ),
-)
 def length_drift(log: RunLog) -> Finding | None:
+    """Detect answers that have become much shorter or much longer during the run."""
     length = log[Metric.LENGTH]
     if log.kind == "distillation" or len(length) < MIN_ROWS or length.values.min() <= 0:
         return None
@@ -107,10 +76,10 @@ def _cut_off_at_first(log: RunLog, truncated: Series) -> Finding | None:
 
 
 def _length_cap(log: RunLog) -> int | None:
-    """The length cap from the settings, or else the longest answer of a run in which some were truncated."""
+    """Return the length cap from the settings, or else the longest answer of a run in which some were cut off."""
     longest = log[Metric.LONGEST]
     shown = round(longest.values.max()) if longest and log[Metric.TRUNCATED].values.any() else None
-    return log.settings.get("max_tokens") or shown
+    return log.settings.max_tokens or shown
 
 
 def _mean_length_at_the_cap(log: RunLog) -> Finding | None:

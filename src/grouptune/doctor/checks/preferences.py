@@ -1,12 +1,9 @@
-"""Checks on preference runs: falling log-probs, a margin that does not generalise, and a preference for length."""
+"""Check preference runs for falling log-probs, a margin that does not generalise, and a bias for length."""
 
 import math
 
-from grouptune.doctor.advice import diagnosis, finding
-from grouptune.doctor.findings import Finding, Severity, figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.findings import Finding, Severity, figure, finding
+from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.statistics import Estimate, falls, level, noise, rises
 
 MIN_ROWS = 6
@@ -18,17 +15,8 @@ ONE_SIDED = 0.85  # the share of pairs that length must decide
 OTHER_SIDE = {"longer": "shorter", "shorter": "longer"}
 
 
-@diagnosis(
-    "Chosen answers grow less likely, along with rejected ones",
-    rank=145,
-    usual=(
-        "The loss only asks for a gap, and gets it by lowering both answers. The probability goes to other text. "
-        "Pairs whose answers are much alike, and large updates, make it worse.",
-        "Read some of the model's answers. In DPO, also train on the chosen ones: {likelihood}. Or raise "
-        "{preference_beta} or lower {rate}, and drop pairs that hardly differ.",
-    ),
-)
 def logps_falling(log: RunLog) -> Finding | None:
+    """Detect a preference run in which the chosen answers grow less likely along with the rejected ones."""
     chosen, rejected = log["logps/chosen"], log["logps/rejected"]
     if log.kind != "preference" or min(len(chosen), len(rejected)) < MIN_ROWS:
         return None
@@ -47,16 +35,8 @@ def logps_falling(log: RunLog) -> Finding | None:
     return finding(log, "logps_falling", severity, chosen.span, evidence, chosen, rejected)
 
 
-@diagnosis(
-    "The margin grows, but held-out accuracy does not",
-    rank=147,
-    usual=(
-        "The model is memorising the training pairs. Their labels may be noisy, or unlike the held-out ones.",
-        "Check some labels, and that both sets come from one source. Add pairs, lower {steps}, and keep the best "
-        "checkpoint with {keep_best}.",
-    ),
-)
 def margin_only(log: RunLog) -> Finding | None:
+    """Detect a preference margin that grows on the training pairs without a gain on held-out ones."""
     margin = log[Metric.PREFERENCE_MARGIN]
     if log.kind != "preference" or len(margin) < MIN_ROWS or not rises(margin, 0.01):
         return None
@@ -66,20 +46,8 @@ def margin_only(log: RunLog) -> Finding | None:
     return _held_out_margin_stays(log, margin, log[f"eval_{margin.name}"])
 
 
-@diagnosis(
-    "Length alone explains the preference",
-    rank=143,
-    usual=(
-        "The chosen answers differ from the rejected ones in length, which is easier to learn than what they say.",
-        "Unless length is the aim, add pairs of equal length and pairs that go the other way. In DPO, {by_token} "
-        "also helps.",
-    ),
-    model=(
-        "The model ranks answers by their length, and hardly by what they say.",
-        "Add pairs of equal length and pairs that go the other way. In DPO, {by_token} also helps.",
-    ),
-)
 def length_explains(log: RunLog) -> Finding | None:
+    """Detect preference labels, or a trained model, that mostly follow the length of the answers."""
     for side, other in OTHER_SIDE.items():
         if found := _labels_follow_length(log, side, other) or _model_follows_length(log, side, other):
             return found
@@ -100,7 +68,7 @@ def _held_out_rows(log: RunLog) -> float:
 
 
 def _share(value: float, count: float) -> Estimate:
-    """A share of `count` trials. Its error is that of Agresti and Coull, which does not vanish at 0 and 1."""
+    """Estimate a share of `count` trials, with the error of Agresti and Coull, which does not vanish at 0 and 1."""
     centre = (min(max(value, 0), 1) * count + 2) / (count + 4)
     return Estimate(value, math.sqrt(centre * (1 - centre) / (count + 4)), count + 4)
 
@@ -136,7 +104,7 @@ def _accuracy_stays(log: RunLog, margin: Series, trained: Series, held_out: Seri
 
 
 def _held_out_margin_stays(log: RunLog, margin: Series, held_out: Series) -> Finding | None:
-    """For KTO, which has no pairs and so no accuracy."""
+    """Detect a margin that grows only on the training rows. This is for KTO, which logs no accuracy."""
     if not held_out or len(margin := margin.between(0, held_out.span[1])) < MIN_ROWS:
         return None
     final = held_out.tail(0.25).mean
@@ -150,7 +118,7 @@ def _held_out_margin_stays(log: RunLog, margin: Series, held_out: Series) -> Fin
 
 
 def _held_out_accuracy(log: RunLog, side: str) -> Estimate | None:
-    """At the last evaluation after training began, on the pairs whose chosen answer is on this `side`."""
+    """Estimate the last held-out accuracy on the pairs whose chosen answer is the longer, or else the shorter."""
     share, accuracy = log[f"eval_lengths/chosen_{side}"], log[f"eval_lengths/accuracy_if_{side}"]
     if not share or not accuracy or not accuracy.span[1]:
         return None

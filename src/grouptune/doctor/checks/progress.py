@@ -1,37 +1,23 @@
-"""Checks on progress: a flat reward or loss, saturation and overfitting."""
+"""Check for a reward or loss that does not improve, has levelled off, or improves on something other than the task."""
 
 import numpy as np
 
-from grouptune.doctor.advice import Case, diagnosis, finding
-from grouptune.doctor.checks.gains import held_out_gain
-from grouptune.doctor.checks.levels import UNEARNED, Level, describe_levels, failed_tasks, standing
-from grouptune.doctor.findings import Finding, Severity, figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.doctor.statistics import MIN_ROWS, falls, noise, rises, rolling_mean, trend
+from grouptune.doctor.findings import Finding, Severity, figure, finding
+from grouptune.doctor.levels import UNEARNED, Level, describe_levels, failed_tasks, role_of, standing, task_levels
+from grouptune.doctor.log import Metric, RunLog, Series
+from grouptune.doctor.scores import held_out_fall, held_out_gain
+from grouptune.doctor.statistics import AMPLE_STEPS, MIN_ROWS, falls, noise, rises, rolling_mean, trend
 
 MIN_STEPS = 30
-AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
 AMPLE_ROWS = 30
+WORTHWHILE = 0.15  # the smallest gain that matters, as a share of a reward's top
 SURE_OF_SMALL_GAIN = 0.002  # the p-value that a gain needs once it is known to be less than worthwhile
 
 
-@diagnosis(
-    "Too short to judge trends",
-    rank=220,
-    usual=(
-        "A trend cannot be told from noise in so few steps.",
-        "Train for longer.",
-    ),
-    rows=(
-        "A trend cannot be told from noise in so few rows.",
-        "Lower {log_every}.",
-    ),
-)
 def too_short(log: RunLog) -> Finding | None:
+    """Detect a log with too few rows or steps to show a trend."""
     curve = log.as_logged(Metric.REWARD if log.kind == "rl" else Metric.LOSS)
-    if is_long_enough_for_trends(curve):
+    if _can_show_trends(curve):
         return None
     has_steps, lacks = (curve.duration if len(curve) > 1 else log.steps), []
     if len(curve) < MIN_ROWS:
@@ -43,30 +29,10 @@ def too_short(log: RunLog) -> Finding | None:
     return finding(log, case, "info", (min(1, log.steps), log.steps), evidence)
 
 
-@diagnosis(
-    "The reward is not improving",
-    rank=160,
-    usual=(
-        "The updates are too small or too noisy, or the reward does not tell better answers from worse.",
-        "Read {answers} to see that better ones score higher, and that the gold answers belong to their rows. "
-        "Then raise {rate} 3 to 10 times, or raise {batch}.",
-    ),
-    unlearned=Case(
-        "Right answers are too rare to learn from: the task is beyond the model, or its reward misses them.",
-        "Read {answers} to see that right ones are paid. Teach the task with SFT first, or start with easier "
-        "prompts or a stronger model.",
-        title="The task was never learned",
-    ),
-    top=Case(
-        "The model could answer these prompts before the run began.",
-        "Use harder prompts or a stricter reward.",
-        title="The reward starts near its top",
-        explains=("no_signal",),
-    ),
-)
 def reward_flat(log: RunLog) -> Finding | None:
+    """Detect a reward that has not risen beyond its noise, in training or on held-out rows."""
     reward, spread = log[Metric.REWARD], log[Metric.REWARD_SPREAD]
-    if not is_long_enough_for_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
+    if not _can_show_trends(reward) or _is_warming_up(log) or (spread and not spread.values.any()):
         return None
     # Some trainers log a normalised total, which stays level while its only function rises.
     witnesses = [reward, *(log.rewards.values() if len(log.rewards) == 1 else ())]
@@ -74,58 +40,31 @@ def reward_flat(log: RunLog) -> Finding | None:
     p = SURE_OF_SMALL_GAIN if is_small else 0.05
     if any(rises(curve, p) for curve in witnesses) or rises(log[Metric.HELD_OUT_REWARD], 0.01) or held_out_gain(log):
         return None
-    if unlearned_tasks(log):
+    if _unlearned_tasks(log):
         return finding(log, "reward_flat/unlearned", "warning", reward.span, describe_levels(log), reward)
     case = "reward_flat/top" if standing(log) == "top" else "reward_flat"
     return _flat_finding(log, case, reward, is_small)
 
 
-@diagnosis(
-    "The loss is not improving",
-    rank=170,
-    usual=(
-        "The learning rate is too low, few weights are trainable, or the model fits these rows already.",
-        "Raise {rate} 3 to 10 times. Check which weights are trainable and which tokens are trained on.",
-    ),
-)
 def loss_flat(log: RunLog) -> Finding | None:
+    """Detect a supervised or preference loss that has not fallen beyond its noise."""
     loss = log[Metric.LOSS]
-    if log.kind == "rl" or not is_long_enough_for_trends(loss) or _is_warming_up(log):
+    if log.kind == "rl" or not _can_show_trends(loss) or _is_warming_up(log):
         return None
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
         return None
-    largest_gain = trend(loss.with_values(-loss.values)).upper_bound(0.05)
+    largest_gain = trend(-loss).upper_bound(0.05)
     is_unmoved = any(len(curve) > 2 and np.ptp(curve.values) < 0.005 * curve.mean for curve in log.held_out_losses)
     if falls(loss) and not (is_unmoved and largest_gain < 0.15 * abs(loss.mean)):
         return None
     return _flat_finding(log, "loss_flat", loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
 
 
-@diagnosis(
-    "Learning ended long before the run did",
-    rank=100,
-    explains=("no_signal", "entropy_collapse"),
-    usual=(
-        "The model has learned what these prompts and rewards can teach it.",
-        "Lower {steps} and keep an early checkpoint. To gain more, add harder prompts or a stricter reward.",
-    ),
-    short=Case(
-        "The model has stopped gaining, with some of the task still undone.",
-        "Read {answers} that score low. If they can be bettered, lower {rate} or raise {temperature} or {group}; "
-        "if not, lower {steps}.",
-        title="The reward levelled off short of its top",
-    ),
-    unknown=Case(
-        "The model has either solved the task or got stuck, and these numbers look the same in both cases.",
-        "Read {answers}. If they are right, lower {steps} or add harder prompts. If not, lower {rate} or raise "
-        "{temperature}.",
-        title="The reward levelled off; cannot tell whether this is the top",
-    ),
-)
 def saturated(log: RunLog) -> Finding | None:
+    """Detect a reward that made nearly all of its gain in the first quarter of the run."""
     reward = log[Metric.REWARD]
-    if not is_long_enough_for_trends(reward) or not rises(reward, 0.001):
+    if not _can_show_trends(reward) or not rises(reward, 0.001):
         return None
     final, scatter = reward.tail(0.25).mean, noise(reward.tail(0.5).values)
     # The fewest first rows that show the gain clearly, since more would already hold a part of it.
@@ -144,9 +83,11 @@ def saturated(log: RunLog) -> Finding | None:
         return None
     # While answers still differ as much as before, this may be a plateau that the run will leave.
     exhausted = _answers_agree(log, after)
-    if standing(log) == "low" and (exhausted or unlearned_tasks(log)):  # `no_signal` and `proxy_wins` tell of these
+    if standing(log) == "low" and (exhausted or _unlearned_tasks(log)):  # `no_signal` and `proxy_wins` report these
         return None
-    if after.duration < (20 if exhausted else 2 * AMPLE_STEPS) or _rises_on_held_out_rows(log, after, gain):
+    held_out = log[Metric.HELD_OUT_REWARD].between(*after.span)
+    still_gains = len(held_out) >= 4 and trend(held_out).exceeds(0.2 * gain, 0.05)
+    if after.duration < (20 if exhausted else 2 * AMPLE_STEPS) or still_gains:
         return None
     evidence = (
         f"The reward went from {figure(start)} to about {figure(after[: max(width, 10)].mean)} "
@@ -158,23 +99,31 @@ def saturated(log: RunLog) -> Finding | None:
     return finding(log, case, severity, (int(reward.steps[learned]), after.span[1]), evidence, reward)
 
 
-@diagnosis(
-    "Held-out loss is past its best",
-    rank=150,
-    usual=(
-        "The model is memorising the training rows.",
-        "Use the checkpoint of the best step ({keep_best}). Lower {steps}, add data, or raise {decay}.",
-    ),
-)
+def proxy_wins(log: RunLog) -> Finding | None:
+    """Detect a total reward that rises while the task's own reward, or the held-out one, does not."""
+    reward = log[Metric.REWARD]
+    if len(reward) < 5 or not rises(reward):  # no stricter than `reward_flat`, so that no run falls between the two
+        return None
+    found = _task_was_traded(log, reward) or _task_was_never_learned(log, reward)
+    if not found and (fall := held_out_fall(log)):
+        held_out = log[Metric.HELD_OUT_REWARD]
+        evidence = f"{fall} The training reward is {_start_and_end(reward)}."
+        return finding(log, "proxy_wins/held_out", "warning", held_out.span, evidence, held_out)
+    if found or not _can_show_trends(reward):
+        return found
+    return _only_form_rises(log, reward) or _only_training_reward_rises(log, reward)
+
+
 def overfitting(log: RunLog) -> Finding | None:
+    """Detect a held-out loss that has risen from its best while the training loss still falls."""
     if log.kind == "rl":  # a policy loss measures nothing
         return None
     findings = [found for curve in log.held_out_losses if (found := _held_out_loss_rose(log, curve))]
     return max(findings, key=lambda found: found.is_at_least("warning"), default=None)
 
 
-def unlearned_tasks(log: RunLog) -> list[Level]:
-    """The task's rewards that end next to nothing and are not taking off. One that is always 0 is `dead_reward`."""
+def _unlearned_tasks(log: RunLog) -> list[Level]:
+    """Return the task's rewards that end near 0 and are not rising. One that is always 0 is left to `dead_reward`."""
     return [
         level
         for level in failed_tasks(log, lambda level: level.share < UNEARNED)
@@ -184,11 +133,11 @@ def unlearned_tasks(log: RunLog) -> list[Level]:
     ]
 
 
-def is_long_enough_for_trends(curve: Series) -> bool:
+def _can_show_trends(curve: Series) -> bool:
     return len(curve) >= MIN_ROWS and curve.duration >= MIN_STEPS
 
 
-def is_ample(curve: Series) -> bool:
+def _is_ample(curve: Series) -> bool:
     return len(curve) >= AMPLE_ROWS and curve.duration >= AMPLE_STEPS
 
 
@@ -197,16 +146,16 @@ def _is_warming_up(log: RunLog) -> bool:
     return len(rate) > 1 and bool(rate[-1] > rate[:-1].max())
 
 
-def start_and_end(curve: Series) -> str:
+def _start_and_end(curve: Series) -> str:
     return f"{figure(curve.head(0.25).mean)} in the first quarter and {figure(curve.tail(0.25).mean)} in the last"
 
 
 def _flat_finding(log: RunLog, case: str, curve: Series, rules_out_a_gain: bool) -> Finding:
     evidence = (
-        f"The {case.partition('_')[0]} is {start_and_end(curve)} of {curve.duration:,} steps, "
+        f"The {case.partition('_')[0]} is {_start_and_end(curve)} of {curve.duration:,} steps, "
         f"and varies by {figure(curve.values.std())} from row to row."
     )
-    is_sure = is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
+    is_sure = _is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
     return finding(log, case, "warning" if is_sure else "info", curve.span, evidence, curve)
 
 
@@ -214,11 +163,6 @@ def _answers_agree(log: RunLog, after: Series) -> bool:
     ties, spread = log.ties.between(*after.span), log[Metric.REWARD_SPREAD]
     early, late = spread[spread.steps < after.span[0]], spread.between(*after.span)
     return bool((ties and ties.mean >= 0.75) or (early and late and late.mean < 0.4 * early.mean))
-
-
-def _rises_on_held_out_rows(log: RunLog, after: Series, gain: float) -> bool:
-    held_out = log[Metric.HELD_OUT_REWARD].between(*after.span)
-    return len(held_out) >= 4 and trend(held_out).exceeds(0.2 * gain, 0.05)
 
 
 def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
@@ -235,10 +179,8 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     if rise <= 0.0025 * abs(lowest) or not (is_clean_turn or rise > luck):
         return None
     loss = log[Metric.LOSS]
-    then, now = (
-        loss[loss.steps <= held_out.steps[best]].tail(0.2, 3),
-        loss.between(held_out.steps[best] + 1, later.span[1]).tail(0.3),
-    )
+    then = loss.between(0, held_out.steps[best]).tail(0.2, 3)
+    now = loss.between(held_out.steps[best] + 1, later.span[1]).tail(0.3)
     if not then or not now or now.mean >= then.mean:
         return None
     is_clear = rise > max(luck + 2 * scatter, (0.03 if len(later) > 1 else 0.1) * abs(lowest))
@@ -249,3 +191,69 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     )
     steps = (int(held_out.steps[best]), later.span[1])
     return finding(log, "overfitting", "warning" if is_clear else "info", steps, evidence, held_out)
+
+
+def _rising_proxy(log: RunLog, p: float) -> str | None:
+    """Return the name of the reward that rose most, among those that do not score the task."""
+    tasks = {level.name for level in task_levels(log)}
+    gains = {
+        name: log.settings.weight(name) * (curve.tail(0.25).mean - curve.head(0.1).mean)
+        for name, curve in log.rewards.items()
+        if name not in tasks and log.settings.weight(name) > 0 and rises(curve, p)
+    }
+    return max(gains, key=gains.__getitem__, default=None)
+
+
+def _describe_both(log: RunLog, proxy: str, task: Level) -> str:
+    return f"{proxy} is {_start_and_end(log.rewards[proxy])}, while {task.name} is {_start_and_end(task.curve)}."
+
+
+def _task_was_traded(log: RunLog, total: Series) -> Finding | None:
+    lost = [level for level in task_levels(log) if level.role == "task" and _has_lost_half(level)]
+    if not lost or not (proxy := _rising_proxy(log, 0.001)):
+        return None
+    task, gamed = lost[0], log.rewards[proxy]
+    evidence = (
+        f"{proxy} rose from {figure(gamed.head(0.1).mean)} to {figure(gamed.tail(0.15).mean)}, while {task.name} "
+        f"fell from {figure(task.curve.head(0.1).mean)} to {figure(task.final)}."
+    )
+    return finding(log, "proxy_wins/gamed", "warning", total.span, evidence, gamed, task.curve)
+
+
+def _has_lost_half(level: Level) -> bool:
+    floor = min(0.0, level.curve.values.min())
+    return falls(level.curve, 0.01) and level.final - floor < 0.5 * (level.curve.head(0.1).mean - floor)
+
+
+def _task_was_never_learned(log: RunLog, total: Series) -> Finding | None:
+    if not (tasks := _unlearned_tasks(log)) or not (proxy := _rising_proxy(log, 0.01)):
+        return None
+    evidence = " ".join([_describe_both(log, proxy, tasks[0]), *map(str, tasks)])
+    return finding(log, "proxy_wins/unlearned", "warning", total.span, evidence, tasks[0].curve, log.rewards[proxy])
+
+
+def _only_form_rises(log: RunLog, total: Series) -> Finding | None:
+    varying = [level for level in task_levels(log) if len(level.curve) >= MIN_ROWS and np.ptp(level.curve.values)]
+    tasks = [level for level in varying if level.role != "form"]
+    form = [name for name, curve in log.rewards.items() if role_of(log, name) == "form" and rises(curve, 0.001)]
+    improves = (rises(task.curve) or rises(log[f"eval_{task.curve.name}"]) for task in tasks)
+    if not form or not tasks or standing(log) == "top" or any(improves):
+        return None
+    is_flat = all(task.is_top_sure and trend(task.curve).upper_bound(0.05) < WORTHWHILE * task.top for task in tasks)
+    severity: Severity = "warning" if _is_ample(total) or (len(total) >= AMPLE_ROWS and is_flat) else "info"
+    evidence = f"{_describe_both(log, form[0], tasks[0])} {tasks[0]}"
+    return finding(log, "proxy_wins", severity, total.span, evidence, log.rewards[form[0]], tasks[0].curve)
+
+
+def _only_training_reward_rises(log: RunLog, total: Series) -> Finding | None:
+    held_out = log[Metric.HELD_OUT_REWARD]
+    if len(held_out) < 4 or len(seen := total.between(*held_out.span)) < MIN_ROWS:
+        return None
+    # Greedy evaluation can start at the ceiling that sampling only then climbs to.
+    if seen.tail(0.25).mean <= held_out.tail(0.25).mean:
+        return None
+    gain = trend(seen)
+    if not gain.exceeds(0, 0.001) or rises(held_out) or trend(held_out).upper_bound(0.05) > 0.25 * gain.value:
+        return None
+    evidence = f"The training reward is {_start_and_end(seen)}, while the held-out one is {_start_and_end(held_out)}."
+    return finding(log, "proxy_wins/held_out", "warning" if _is_ample(seen) else "info", seen.span, evidence, held_out)

@@ -1,52 +1,20 @@
-"""Checks on the learning signal: tied groups, entropy collapse, constant answers, and dead or failing rewards."""
+"""Check the learning signal for tied groups, entropy collapse, constant answers, and dead or failing rewards."""
 
 import numpy as np
 
-from grouptune.doctor.advice import Case, diagnosis, finding
-from grouptune.doctor.checks.levels import describe_levels, role_of, standing, task_levels
-from grouptune.doctor.checks.progress import AMPLE_STEPS
-from grouptune.doctor.findings import Finding, Severity, figure
-from grouptune.doctor.readers.names import REWARD_FAILURES, Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
-from grouptune.doctor.statistics import change_point, level, rises
-
-PATIENCE = 15  # steps; a reward may well miss the first few batches
+from grouptune.doctor.findings import Finding, Severity, figure, finding
+from grouptune.doctor.levels import describe_levels, should_pay, standing, task_levels
+from grouptune.doctor.log import REWARD_FAILURES, Metric, RunLog, Series
+from grouptune.doctor.statistics import AMPLE_STEPS, PATIENCE, change_point, level, rises
 
 
-@diagnosis(
-    "Most groups have nothing to learn from",
-    rank=120,
-    usual=(
-        "Answers with equal rewards all have an advantage of 0. The prompts are too easy or too hard, the reward is "
-        "too coarse, or the answers are all alike.",
-        "Read {answers}. Raise {temperature} or {group}, give partial credit, and drop prompts that always tie.",
-    ),
-    learned=(
-        "Groups tie because the model has learned these prompts, and answers each the same way every time.",
-        "Stop here, or go on with harder prompts.",
-    ),
-    settled=Case(
-        "The model answers each prompt the same way every time, right or wrong, and so no longer gains.",
-        "Read {answers}. If they are right, stop here or go on with harder prompts. If not, lower {rate} or raise "
-        "{temperature} or {group}.",
-        title="The groups have come to tie, perhaps short of the top",
-    ),
-    stuck=Case(
-        "The policy settled on answers that earn little, and with nothing to choose between them it cannot leave. "
-        "Large updates do this early, and so does a reward that pays for less than the task.",
-        "Read {answers}. Start again, and lower {rate} 3 to 10 times. If right answers were always rare, teach the "
-        "task with SFT first.",
-        title="Stuck at a low reward",
-        explains=("saturated", "reward_flat"),
-    ),
-)
 def no_signal(log: RunLog) -> Finding | None:
+    """Detect a run in which most groups have equal rewards, and so give no gradient."""
     return _stuck_at_a_low_reward(log) or _groups_tie(log)
 
 
 def _stuck_at_a_low_reward(log: RunLog) -> Finding | None:
-    """Answers that once differed have come to agree, far below what the task's reward could be."""
+    """Detect groups whose answers once differed and now tie, far below the top of the task's reward."""
     if standing(log) != "low" or len(ties := _agreement(log)) < 5:
         return None
     tied = ties[change_point(ties.values) :]
@@ -61,7 +29,7 @@ def _stuck_at_a_low_reward(log: RunLog) -> Finding | None:
 
 
 def _agreement(log: RunLog) -> Series:
-    """The share of groups that tie. For logs that lack it, 1 where the spread is a small part of its early size."""
+    """Return the share of groups that tie. If it is not logged, return 1 where the rewards' spread has collapsed."""
     if log[Metric.TIES] or not (spread := log[Metric.REWARD_SPREAD]):
         return log.ties
     return spread.with_values((spread.values <= 0.15 * np.quantile(spread.head(0.25).values, 0.9)).astype(float))
@@ -91,26 +59,8 @@ def _groups_tie(log: RunLog) -> Finding | None:
     return finding(log, "no_signal", "warning", tied.span, evidence, ties)
 
 
-@diagnosis(
-    "Entropy collapsed",
-    rank=110,
-    explains=("reward_flat",),  # whose advice, a higher rate, would make it worse
-    usual=(
-        "The policy became certain too early and stopped exploring, usually from a learning rate that is too high.",
-        "Go back to a checkpoint before it. Lower {rate}, and raise {temperature} or {beta}.",
-    ),
-    sudden=Case(
-        "A few updates were so large that they left the policy one answer to each prompt. Faults that begin at the "
-        "same step follow from this.",
-        "Start again, and lower {rate} 10 times.",
-        rank=35,
-    ),
-    risen=(
-        "The policy grew certain as its reward rose, and now seldom tries anything new.",
-        "Nothing, while the reward still rises. If it stalls too low, raise {temperature} or {beta}, or lower {rate}.",
-    ),
-)
 def entropy_collapse(log: RunLog) -> Finding | None:
+    """Detect entropy that has fallen to a fraction of its start while most groups tie."""
     entropy = log.entropy
     if log.kind != "rl" or len(entropy) < 8:
         return None
@@ -131,48 +81,25 @@ def entropy_collapse(log: RunLog) -> Finding | None:
     if not is_sudden and rises(log[Metric.REWARD], 0.01) and standing(log) != "low":
         return finding(log, "entropy_collapse/risen", _severity_after_a_rise(log, low), low.span, evidence, entropy)
     case = "entropy_collapse/sudden" if is_sudden else "entropy_collapse"
-    return finding(
-        log, case, "error" if is_sudden and standing(log) == "low" else "warning", low.span, evidence, entropy
-    )
+    severity: Severity = "error" if is_sudden and standing(log) == "low" else "warning"
+    return finding(log, case, severity, low.span, evidence, entropy)
 
 
-@diagnosis(
-    "One answer to everything",
-    rank=90,
-    explains=("reward_flat", "no_signal", "entropy_collapse", "saturated"),
-    usual=(
-        "The policy settled on one safe answer, such as the commonest label. A high learning rate does this early.",
-        "Lower {rate}, {balance}, and check that the prompt holds the question. Raise {temperature} or {beta}.",
-    ),
-)
 def constant_answer(log: RunLog) -> Finding | None:
+    """Detect a policy that gives the same answer to nearly every prompt."""
     share = log[Metric.COMMONEST_ANSWER]
-    varied = np.flatnonzero(share.values < 0.75)
     # The prompts of one step may share their right answer by chance, but not those of a dozen steps in a row.
-    same = share[varied[-1] + 1 :] if len(varied) else share
+    same = share.trailing(share.values >= 0.75)
     if len(same) < 3 or same.duration < max(12, share.duration / 10) or same.mean < 0.9:
         return None
     evidence = f"{same.mean:.0%} of each step's answers are the same text, although the prompts differ."
     return finding(log, "constant_answer", "warning", same.span, evidence, share)
 
 
-@diagnosis(
-    "A reward almost never fires",
-    rank=80,
-    usual=(
-        "Its pattern does not match what the model writes, or the model cannot yet do what it asks.",
-        "Read {answers} and run the function on one. Mend the pattern or the prompt, give partial credit, or teach "
-        "the format with SFT first.",
-    ),
-)
 def dead_reward(log: RunLog) -> Finding | None:
-    weights = log.settings.get("reward_weights", {})
-    # A penalty that never applies is good news, and a function without weight is only watched.
-    paying = {
-        name: curve
-        for name, curve in (log.rewards or {"reward": log[Metric.REWARD]}).items()
-        if curve and weights.get(name, 1) > 0 and role_of(log, name) != "penalty"
-    }
+    """Detect a reward function that almost always gives 0."""
+    curves = log.rewards or {"reward": log[Metric.REWARD]}
+    paying = {name: curve for name, curve in curves.items() if curve and should_pay(log, name)}
     dead = {name: curve for name, curve in paying.items() if _is_dead(log, name, curve)}
     if not dead:
         return None
@@ -182,24 +109,12 @@ def dead_reward(log: RunLog) -> Finding | None:
         for name, curve in dead.items()
     )
     severity: Severity = "error" if len(dead) == len(paying) and log.ties and log.ties.mean > 0.9 else "warning"
-    curves = [*dead.values(), *([log[Metric.REWARD]] if len(log.rewards) == 1 else [])]
-    return finding(log, "dead_reward", severity, curves[0].span, evidence, *curves)
+    shown = [*dead.values(), *([log[Metric.REWARD]] if len(log.rewards) == 1 else [])]
+    return finding(log, "dead_reward", severity, shown[0].span, evidence, *shown)
 
 
-@diagnosis(
-    "A reward function fails",
-    rank=60,
-    usual=(
-        "The function meets answers or rows that it cannot handle, and these teach nothing.",
-        "Read {answers}. Return a low score for a malformed answer, and mend the rows that have no gold value.",
-    ),
-    silent=Case(
-        "It returns None or NaN for every answer, as when the column that it reads is empty or it divides by zero.",
-        "Run the function on one of {answers}. Return a number, and keep None for rows that it does not apply to.",
-        title="A reward function never gives a score",
-    ),
-)
 def reward_errors(log: RunLog) -> Finding | None:
+    """Detect a reward function or an environment that raises, times out or gives no score."""
     failures = {
         f"{name} {verb}": counts
         for name in log.rewards
@@ -224,7 +139,7 @@ def reward_errors(log: RunLog) -> Finding | None:
 
 
 def _function_without_scores(log: RunLog) -> Finding | None:
-    """Detect one that the total hides. If the total is NaN too, `nonfinite` tells of it."""
+    """Detect a reward function that never gives a score, while the total reward is still a number."""
     silent = {name: log.as_logged(curve.name) for name, curve in log.rewards.items() if not curve}
     if not silent or not log[Metric.REWARD] or (longest := max(silent.values(), key=len)).duration < PATIENCE:
         return None
@@ -233,10 +148,7 @@ def _function_without_scores(log: RunLog) -> Finding | None:
 
 
 def _severity_after_a_rise(log: RunLog, stretch: Series) -> Severity:
-    """Severity "warning" if `stretch` is much of the run and the reward stalls in it, else "info".
-
-    Ties and low entropy are normal once a task is learned.
-    """
+    """Rate a stretch of ties or low entropy, which are normal after learning unless they stall much of the run."""
     is_long = stretch.duration >= max(AMPLE_STEPS, log.steps / 2)
     return "warning" if is_long and not rises(log[Metric.REWARD].between(*stretch.span)) else "info"
 
@@ -252,7 +164,7 @@ def _is_dead(log: RunLog, name: str, curve: Series) -> bool:
         return False
     if np.array_equal(spread.steps, curve.steps) and len(curve) == curve.duration:
         # A reward of 0 or c that fires on a share q of the answers has mean² / (mean² + variance) = q.
-        fired = curve[curve.values > 0].values ** 2
+        fired = curve.positive.values**2
         return bool(np.sum(fired / (fired + spread.values[curve.values > 0] ** 2)) / len(curve) < 0.01)
     total_spread = log[Metric.REWARD_SPREAD]
     is_negligible = bool(total_spread) and curve.mean < 0.02 * total_spread.mean

@@ -1,63 +1,84 @@
-"""Checks on stability: divergence and spikes."""
+"""Check for values that are not finite, for divergence and for spikes."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from grouptune.doctor.advice import Case, diagnosis, finding
-from grouptune.doctor.checks.gains import held_out_fall
-from grouptune.doctor.findings import Finding, figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.findings import SEVERITIES, Finding, figure, finding
+from grouptune.doctor.log import Metric, RunLog, Series
+from grouptune.doctor.scores import held_out_fall
 from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
 
+LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a loss scale
+FREQUENT_ROWS = 5  # and at least a tenth of all rows
 SUSTAINED_ROWS = 5
 RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
 
 
-@diagnosis(
-    "Training diverged",
-    rank=30,
-    explains=(
-        "reward_flat",
-        "loss_flat",
-        "spike",
-        "gradient_growth",
-        "kl_dominates",
-        "saturated",
-        "proxy_wins",
-        "entropy_collapse",
-    ),
-    usual=(
-        "The updates are too large for this model, or the data changed at that point.",
-        "Go back to a checkpoint before it. Lower {rate} 3 to 10 times, raise {warmup} and check {clip}.",
-    ),
-    held_out=Case(
-        "The updates are too large for this model.",
-        "Start again. Lower {rate} 3 to 10 times, and raise {warmup}.",
-        title="Training made the model worse",
-    ),
-)
+def nonfinite(log: RunLog) -> Finding | None:
+    """Detect NaN or infinity in the loss, reward, KL or gradient norm, and report the gravest case."""
+    logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
+    logged += map(log.as_logged, (curve.name for curve in log.held_out_losses))
+    broken = [curve for curve in logged if not np.isfinite(curve.values).all()]
+    findings = [_nonfinite(log, curve) for curve in broken]
+    # The gravest, and of those the first to appear. A NaN reward makes a NaN loss in the same step.
+    findings.sort(key=lambda f: (-SEVERITIES.index(f.severity), f.steps[0], f.metrics[0] not in Metric.REWARD.value))
+    return _loss_dropped_to_zero(log) or next(iter(findings), None)
+
+
+def _loss_dropped_to_zero(log: RunLog) -> Finding | None:
+    """Detect a loss that drops abruptly to 0, which is how the Trainer logs NaN. A real loss nears 0 first."""
+    loss = log[Metric.LOSS]
+    zeros = loss.trailing(loss.values == 0)
+    if log.kind == "rl" or not 3 <= len(zeros) < len(loss) or (before := loss[: -len(zeros)][-3:].median) < 0.1:
+        return None
+    if log.kind == "preference" and len(log[Metric.PREFERENCE_MARGIN].between(*zeros.span)) == len(zeros):
+        return None  # the model's numbers are finite, and a hinge loss does reach 0
+    evidence = f"The loss drops from {figure(before)} to exactly 0 and stays there, which is how the Trainer logs NaN."
+    return finding(log, _nonfinite_case(log, loss, "lasting"), "error", zeros.span, evidence, loss)
+
+
+def _nonfinite(log: RunLog, curve: Series) -> Finding:
+    is_finite = np.isfinite(curve.values)
+    bad, ending = curve[~is_finite], curve.trailing(~is_finite)
+    evidence = f"{curve.name} is NaN, infinite or null in {len(bad):,} of {len(curve):,} rows"
+    if curve.is_held_out:
+        case = _nonfinite_case(log, curve, "held_out")
+        return finding(log, case, "warning" if ending else "info", bad.span, f"{evidence}.", curve)
+    is_fatal, case = len(ending) >= 2, _nonfinite_case(log, curve, "lasting")
+    if curve.name in Metric.GRADIENT_NORM.value:
+        loss = log[Metric.LOSS].tail(0, 2)
+        # The Trainer logs a NaN loss as 0. With a real loss, a norm that is never there was just not measured.
+        is_loss_gone = log.kind != "rl" and not loss.values.any()
+        is_fatal &= is_loss_gone or (ending.duration >= LOSS_SCALE_STEPS and len(bad) < len(curve))
+    if is_fatal:
+        return finding(log, case, "error", ending.span, f"{evidence}, and in all from step {ending.span[0]:,}.", curve)
+    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(FREQUENT_ROWS, len(curve) / 10)
+    if is_frequent or (ending and curve.name in Metric.LOSS.value):
+        return finding(log, case, "warning", bad.span, f"{evidence}.", curve)
+    return finding(log, _nonfinite_case(log, curve, "survived"), "info", bad.span, f"{evidence}.", curve)
+
+
+def _nonfinite_case(log: RunLog, curve: Series, case: str) -> str:
+    """Choose the catalogue's text for a NaN, blaming fp16 only where the run may use it and the metric is no reward."""
+    if curve.name in Metric.REWARD.value:
+        return "nonfinite/unscored"
+    return f"nonfinite/{case}{'_without_fp16' * (log.settings.dtype in ('float32', 'bfloat16'))}"
+
+
 def divergence(log: RunLog) -> Finding | None:
+    """Detect a run that got clearly worse, by its loss or, in RL, by its reward, KL or entropy."""
     if log.kind != "rl":
         return _loss_jumped_at_the_start(log) or _loss_rose(log)
     checks = _reward_fell, _collapsed_in_first_steps, _forgot_to_stop, _kl_exploded, _entropy_exploded, _held_out_fell
     return next(filter(None, (check(log) for check in checks)), None)
 
 
-@diagnosis(
-    "Isolated spikes",
-    rank=210,
-    usual=(
-        "An unusual batch, or a rare token.",
-        "Nothing, as the run recovered. If they grow frequent, lower {rate} or {clip}.",
-    ),
-)
 def spike(log: RunLog) -> Finding | None:
+    """Detect single rows in which the gradient norm, KL or loss jumps far above its neighbours."""
     # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
     factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20} | ({} if log.kind == "rl" else {Metric.LOSS: 3})
-    spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric], factor))]
+    spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric].positive, factor))]
     if not spikes:
         return None
     evidence = " ".join(
@@ -70,14 +91,13 @@ def spike(log: RunLog) -> Finding | None:
 
 
 def _loss_rose(log: RunLog) -> Finding | None:
-    loss = log[Metric.LOSS]
-    loss = loss[loss.values > 0]
+    loss = log[Metric.LOSS].positive
     if len(loss) < MIN_ROWS:
         return None
     start = loss[:3].median
 
     def is_large(good: Series, bad: Series) -> bool:
-        """True if the loss rose by half and undid some of its gain. One near 0 doubles too easily to count alone."""
+        """Return whether the loss rose by half and undid some of its gain. A loss near 0 doubles too easily."""
         return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
 
     return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
@@ -111,16 +131,16 @@ def _reward_fell(log: RunLog) -> Finding | None:
         return None
 
     def is_large(good: Series, bad: Series) -> bool:
-        """True if the fall is large relative to both the gain so far and the spread of rewards between answers."""
+        """Return whether the fall is large beside both the gain so far and the spread between answers."""
         fall = min(good.median - bad.median, good.mean - bad.mean)
         before = spread[spread.steps <= good.span[1]]
         return fall >= max(0.4 * (good.mean - reward.head(0.05, 3).mean), 0.5 * before.mean if before else 0)
 
-    return _relapse(log, reward, reward.with_values(-reward.values), is_large)
+    return _relapse(log, reward, -reward, is_large)
 
 
 def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Series, Series], bool]) -> Finding | None:
-    """A divergence finding if the worst stretch of `curve` is significantly worse than the best one before it.
+    """Detect a stretch of `curve` that is significantly worse than the best one before it.
 
     `cost` is `curve` transformed so that higher is worse and the noise is even.
     """
@@ -211,13 +231,13 @@ def _entropy_exploded(log: RunLog) -> Finding | None:
     limit = max(2 * start, start + 1)
     if start >= limit or entropy.tail(0.05, SUSTAINED_ROWS).values.min() < limit or rises(log[Metric.REWARD], 0.01):
         return None
-    high = entropy[np.flatnonzero(entropy.values < limit)[-1] + 1 :]
+    high = entropy.trailing(entropy.values >= limit)
     evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."
     return finding(log, "divergence", "error", high.span, evidence, entropy)
 
 
 def _held_out_fell(log: RunLog) -> Finding | None:
-    """Detect harm in a run that is too short for a trend. If the training reward rises, `proxy_wins` tells of it."""
+    """Detect harm in a run that is too short for a trend. If the training reward rises, `proxy_wins` reports it."""
     if not (evidence := held_out_fall(log)) or rises(log[Metric.REWARD]):
         return None
     held_out = log[Metric.HELD_OUT_REWARD]
@@ -225,7 +245,6 @@ def _held_out_fell(log: RunLog) -> Finding | None:
 
 
 def _spikes(curve: Series, factor: float) -> Series:
-    curve = curve[curve.values > 0]
     if len(curve) < MIN_ROWS:
         return Series()
     logs = np.log(curve.values)

@@ -1,26 +1,15 @@
-"""Checks on the updates: frozen weights, reference and sampler mismatch, the KL penalty and the gradient norm."""
+"""Check the updates for frozen weights, a wrong reference or sampler, the KL penalty and the gradient norm."""
 
 import numpy as np
 
-from grouptune.doctor.advice import diagnosis, finding
-from grouptune.doctor.checks.finiteness import LOSS_SCALE_STEPS
-from grouptune.doctor.findings import Finding, figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.checks.stability import LOSS_SCALE_STEPS
+from grouptune.doctor.findings import Finding, figure, finding
+from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.statistics import MIN_ROWS, change_point, rises, robust_deviation, shift
 
 
-@diagnosis(
-    "The weights do not change",
-    rank=20,
-    explains=("reward_flat", "loss_flat", "kl_dominates"),
-    usual=(
-        "The learning rate is 0, or so small that every update rounds to nothing.",
-        "Raise {rate}: about 1e-6 to 1e-5 for all weights, and ten times that for an adapter.",
-    ),
-)
 def weights_frozen(log: RunLog) -> Finding | None:
+    """Detect weights that do not change, although there is a gradient."""
     rate, change, norm = log[Metric.LEARNING_RATE], log[Metric.WEIGHT_CHANGE], log[Metric.GRADIENT_NORM]
     # The Trainer's schedule waits at 0 while fp16 skips its first steps.
     if rate and not rate.values.any() and rate.duration > (4 if change else LOSS_SCALE_STEPS):
@@ -29,7 +18,7 @@ def weights_frozen(log: RunLog) -> Finding | None:
     # Nothing need move without a gradient, or at the two ends of a schedule.
     due = np.intersect1d(norm.steps[norm.values > 0], rate.steps[rate.values >= 0.1 * rate.values.max(initial=0)])
     change = change[np.isin(change.steps, due)]
-    still = change[change.values.nonzero()[0].max(initial=-1) + 1 :]
+    still = change.trailing(change.values == 0)
     if len(still) < 5:
         return None
     evidence = (
@@ -39,22 +28,8 @@ def weights_frozen(log: RunLog) -> Finding | None:
     return finding(log, "weights_frozen", "error", still.span, evidence, change)
 
 
-@diagnosis(
-    "The reference is not the starting policy",
-    rank=40,
-    explains=("kl_dominates",),
-    usual=(
-        "The reference is another model, as when the policy has an SFT adapter and the reference does not. The "
-        "penalty then undoes the earlier training.",
-        "{reference}. KL should start near 0.",
-    ),
-    pairs=(
-        "The reference is another model than the one that training starts from. Pairs that it ranks worse then "
-        "count as learned already, and teach little.",
-        "{pair_reference}, unless you mean it. The rewards should start at 0.",
-    ),
-)
 def reference_mismatch(log: RunLog) -> Finding | None:
+    """Detect a reference model that differs from the policy before the first update."""
     if log.kind == "preference":  # KTO logs its baseline as kl, which is no penalty
         return _rewards_start_off_zero(log)
     if not (kl := log[Metric.KL]):
@@ -72,15 +47,8 @@ def reference_mismatch(log: RunLog) -> Finding | None:
     return finding(log, "reference_mismatch", "error", (step, step), evidence, kl)
 
 
-@diagnosis(
-    "Sampler and trainer disagree",
-    rank=50,
-    usual=(
-        "Answers are drawn from another distribution than the one that is trained: other weights or less precision.",
-        "Try {full_precision} for a few steps. If the gap closes, sample and train in the same precision.",
-    ),
-)
 def sampler_mismatch(log: RunLog) -> Finding | None:
+    """Detect a gap between the sampler's and the trainer's log-probs that rounding cannot explain."""
     gap = log[Metric.SAMPLER_GAP]
     if not gap or (recent := gap.tail(0.25, 3).median) < 0.1:
         return None
@@ -88,15 +56,8 @@ def sampler_mismatch(log: RunLog) -> Finding | None:
     return finding(log, "sampler_mismatch", "warning", gap[gap.values >= 0.1].span, evidence, gap)
 
 
-@diagnosis(
-    "The KL penalty drives the updates",
-    rank=130,
-    usual=(
-        "The penalty is too strong beside the reward's signal, and holds the policy at the reference.",
-        "Lower {beta} 10 times, or set it to 0.",
-    ),
-)
 def kl_dominates(log: RunLog) -> Finding | None:
+    """Detect a KL penalty that outweighs the reward's gradient while the reward does not rise."""
     kl = log[Metric.KL]
     late = kl.tail(0.5, MIN_ROWS)
     if log.kind == "preference" or len(kl) < 2 * MIN_ROWS or late.median < 0.01 or rises(log[Metric.REWARD], 0.01):
@@ -118,16 +79,8 @@ def kl_dominates(log: RunLog) -> Finding | None:
     return None
 
 
-@diagnosis(
-    "The gradient norm has grown",
-    rank=190,
-    explains=("spike",),
-    usual=(
-        "Training is becoming unstable, or the policy is so certain that its rare other tokens dominate the gradient.",
-        "Compare with a checkpoint before it. Lower {rate} and keep {clip} on.",
-    ),
-)
 def gradient_growth(log: RunLog) -> Finding | None:
+    """Detect a gradient norm that has moved to several times its earlier level and stayed there."""
     _, norm = _norms_by_signal(log)
     if len(norm) < MIN_ROWS:
         return None
@@ -137,28 +90,17 @@ def gradient_growth(log: RunLog) -> Finding | None:
     cut = settled + change_point(logs.values[settled:], margin=max(4, len(norm) // 12))
     before, after = slice(settled, cut), slice(cut, None)
     low, high = norm[before].median, norm[after].tail(0.5, 4).median
-    if (
-        high < 5 * low
-        or high < 2 * norm.head(0.1).median
-        or not shift(logs[before], logs[after]).exceeds(np.log(2), 0.02)
-    ):
+    is_large = high >= 5 * low and high >= 2 * norm.head(0.1).median
+    if not is_large or not shift(logs[before], logs[after]).exceeds(np.log(2), 0.02):
         return None
     onset = np.flatnonzero(norm[:cut].values <= low * (high / low) ** 0.2)[-1] + 1
     evidence = f"The gradient norm rose {high / low:,.0f}-fold, from {figure(low)} to {figure(high)}, and stayed there."
     return finding(log, "gradient_growth", "warning", norm[onset:].span, evidence, norm)
 
 
-@diagnosis(
-    "The gradient norm is on a strange scale",
-    rank=200,
-    usual=(
-        "The norm was probably taken with fp16 loss scaling still in. If clipping sees it too, it clips every step.",
-        "Unscale the gradients before {clip} is applied, or use {precision}.",
-    ),
-)
 def gradient_scale(log: RunLog) -> Finding | None:
-    norm, loss = log[Metric.GRADIENT_NORM], log[Metric.LOSS]
-    norm = norm[norm.values > 0]
+    """Detect a steady, huge gradient norm beside a normal loss, as fp16 loss scaling leaves it."""
+    norm, loss = log[Metric.GRADIENT_NORM].positive, log[Metric.LOSS]
     if len(norm) < 5 or not loss or abs(loss.median) > 20:
         return None
     if min(norm.head(0.25).median, norm.tail(0.25).median) < 5e3 or robust_deviation(np.log(norm.values)) > 1:
@@ -168,7 +110,7 @@ def gradient_scale(log: RunLog) -> Finding | None:
 
 
 def _rewards_start_off_zero(log: RunLog) -> Finding | None:
-    """An answer's reward is beta x log(policy / reference). So it starts at 0."""
+    """Detect a preference run whose rewards, which are beta x log(policy / reference), do not start at 0."""
     reward, logprob = log["rewards/chosen"], log["logps/chosen"]
     if len(reward) < 3 or not logprob or abs(first := reward.values[0]) < 0.25:  # rounding gives about 0.02
         return None
@@ -186,20 +128,19 @@ def _rewards_start_off_zero(log: RunLog) -> Finding | None:
 
 
 def _norms_by_signal(log: RunLog) -> tuple[Series, Series]:
-    """The gradient norms of the steps in which every group tied, and of the others."""
-    norm = log[Metric.GRADIENT_NORM]
-    norm = norm[norm.values > 0]
+    """Return the gradient norms of the steps in which every group tied, and of the others."""
+    norm = log[Metric.GRADIENT_NORM].positive
     is_tied = np.isin(norm.steps, log.ties.steps[log.ties.values == 1])
     return norm[is_tied], norm[~is_tied]
 
 
 def _beta(log: RunLog) -> float:
-    """The KL coefficient from the settings, or else inferred from the log, or else 0.
+    """Return the KL coefficient from the settings, or else inferred from the log, or else 0.
 
     It can be inferred when the loss equals beta x KL, as it does when each group's advantages cancel.
     """
-    if "beta" in log.settings:
-        return float(log.settings["beta"])
+    if log.settings.beta is not None:
+        return log.settings.beta
     loss, kl = log[Metric.LOSS], log[Metric.KL]
     kl = kl[(kl.values > 0) & np.isin(kl.steps, loss.steps)]
     if not kl:

@@ -11,7 +11,7 @@ from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from grouptune.core.errors import InputError
 from grouptune.core.state import TrainerState
-from grouptune.doctor.readers.trainer_state import Dialect
+from grouptune.doctor.log import Dialect
 from grouptune.methods.protocol import Evaluator
 from grouptune.runs.checkpoints import Checkpoint
 from grouptune.training.host import BestRule

@@ -1,17 +1,15 @@
-"""How high each reward ends, beside the most that it could be."""
+"""Judge how high each reward ends, compared with the most that it could be."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
 
 from grouptune.doctor.findings import figure
-from grouptune.doctor.readers.names import Metric
-from grouptune.doctor.readers.series import Series
-from grouptune.doctor.readers.trainer_state import RunLog
+from grouptune.doctor.log import Metric, RunLog, Series
 
 Role = Literal["task", "form", "penalty", "other"]
 Standing = Literal["top", "short", "low", "unknown"]
@@ -37,6 +35,8 @@ BUILT_IN: dict[str, tuple[Role, float | None]] = {
 
 @dataclass(frozen=True)
 class Level:
+    """Where one reward ends, and the highest value that it can have, which is called its top."""
+
     name: str
     role: Role
     curve: Series
@@ -47,7 +47,7 @@ class Level:
 
     @property
     def share(self) -> float:
-        """From 0 at the floor to 1 at the top. The floor is 0, unless a row's mean has been lower."""
+        """How far the reward got, from 0 at its floor to 1 at its top. The floor is 0, or the lowest row if below."""
         floor = min(0.0, self.curve.values.min())
         if self.top <= floor:  # never anything but 0, or but one fine
             return 0.0 if self.final == 0 else 1.0
@@ -55,6 +55,7 @@ class Level:
 
     @property
     def standing(self) -> Standing:
+        """Return how high the run ends on its task. "top" needs evidence for every reward of the task."""
         if self.share < (LOW if self.is_top_sure else LOW_BESIDE_BEST):
             return "low"
         if not self.is_top_sure:
@@ -73,29 +74,36 @@ class Level:
 
 
 def role_of(log: RunLog, name: str) -> Role:
-    """What a reward function is for: known for a built-in one, and otherwise guessed from its name."""
+    """Return whether a reward function scores the task, the format or a fault, guessing from its name if need be."""
     if built_in := _built_in(log, name):
         return built_in[0]
     patterns: dict[Role, re.Pattern[str]] = {"penalty": PENALTY, "form": FORM, "task": TASK}
     return next((role for role, pattern in patterns.items() if pattern.search(name)), "other")
 
 
+def should_pay(log: RunLog, name: str) -> bool:
+    """Return whether a reward function is meant to be earned, unlike a penalty or a function without weight."""
+    return log.settings.weight(name) > 0 and role_of(log, name) != "penalty"
+
+
 @lru_cache(maxsize=1)  # several checks ask about one log
 def task_levels(log: RunLog) -> tuple[Level, ...]:
-    """The levels of the rewards that stand for the task. Without any, those of the nearest kind, or of the total."""
+    """Return the levels of the rewards that score the task, or else those of the nearest role, or else the total's."""
     curves = {name: curve for name, curve in log.rewards.items() if curve}
-    weights = log.settings.get("reward_weights", {})
     for role in ("task", "other", "form"):
         # A task's reward that has no weight is there to be watched.
-        names = [n for n in curves if role_of(log, n) == role and weights.get(n, 1) >= 0]
-        if names := [name for name in names if role == "task" or weights.get(name, 1) > 0]:
+        weights = {name: log.settings.weight(name) for name in curves if role_of(log, name) == role}
+        if names := [name for name, weight in weights.items() if weight > 0 or (weight == 0 and role == "task")]:
             return tuple(_level(log, name, curves[name]) for name in names)
     total = log[Metric.REWARD]
     return (_level(log, "The reward", total),) if total and log.kind == "rl" and not curves else ()
 
 
 def failed_tasks(log: RunLog, has_failed: Callable[[Level], bool]) -> list[Level]:
-    """The task's rewards that have failed. Where no name shows the task, all must have: one may be a rare bonus."""
+    """Return the task's rewards for which `has_failed` holds.
+
+    If no name shows which reward is the task's, all must have failed, because one of them may be a rare bonus.
+    """
     levels = task_levels(log)
     failed = list(filter(has_failed, levels))
     return failed if len(failed) == len(levels) or levels[0].role == "task" else []
@@ -114,38 +122,31 @@ def describe_levels(log: RunLog) -> str:
 
 
 def _built_in(log: RunLog, name: str) -> tuple[Role, float | None] | None:
-    return BUILT_IN.get(log.settings.get("reward_uses", {}).get(name))
+    return BUILT_IN.get(log.settings.reward_uses.get(name, ""))
 
 
 def _level(log: RunLog, name: str, curve: Series) -> Level:
     role, final, best = role_of(log, name), curve.tail(0.15, min(3, len(curve) // 3 + 1)).mean, curve.values.max()
-
-    def with_top(top: float, basis: str, is_sure: bool) -> Level:
-        return Level(name, role, curve, final, float(top), basis, is_sure)
-
+    with_top = partial(Level, name, role, curve, final)
     if (built_in := _built_in(log, name)) and built_in[1] is not None:
         return with_top(built_in[1], "", True)
     spread = log[f"rewards/{name}/std"]
     has_spread = np.array_equal(spread.steps, curve.steps) and curve.values.min() >= 0 < best
-    if has_spread and (prize := _pass_mark(curve, spread)):
+    if has_spread and (prize := _binary_reward(curve, spread)):
         # Any other value may be partial credit, beside a full mark that was never earned.
-        return with_top(
-            prize, " (its spread shows that answers earn that or 0)", prize == 1 or (role == "task" and prize > 1)
-        )
-    if role == "task" and not built_in and curve.values.min() >= 0 and best <= 1 and _has_usual_scale(log):
+        is_sure = prize == 1 or (role == "task" and prize > 1)
+        return with_top(prize, " (its spread shows that answers earn that or 0)", is_sure)
+    # If all rewards are tiny, they were probably scaled down, and then a name says nothing of the top.
+    has_usual_scale = any(other.values.max(initial=0) >= 0.1 for other in log.rewards.values())
+    if role == "task" and not built_in and curve.values.min() >= 0 and best <= 1 and has_usual_scale:
         return with_top(1, " (going by its name)", True)
     if has_spread and (rare := _rare_prize(curve, spread, final)) > best:
         return with_top(rare, " (as its spread shows)", False)
     return with_top(best, f" (the mean at step {curve.steps[curve.values.argmax()]:,})", False)
 
 
-def _has_usual_scale(log: RunLog) -> bool:
-    """False if all rewards are so small that they were probably scaled down, and their names say nothing of a top."""
-    return any(curve and curve.values.max() >= 0.1 for curve in log.rewards.values())
-
-
-def _pass_mark(curve: Series, spread: Series) -> float | None:
-    """The value c of a reward that gives 0 or c, if the rows fit that: their variance is then mean x (c - mean)."""
+def _binary_reward(curve: Series, spread: Series) -> float | None:
+    """Return c if a reward seems to give only 0 or c, which makes each row's variance mean x (c - mean)."""
     means, variances = curve.values, spread.values**2
     if np.count_nonzero(variances) < 5:
         return None
@@ -158,9 +159,9 @@ def _pass_mark(curve: Series, spread: Series) -> float | None:
 
 
 def _rare_prize(curve: Series, spread: Series, final: float) -> float:
-    """What a few answers earned, in rows whose spread is far above their mean, if the run settled for much less.
+    """Estimate a high score that only a few answers earned, from rows whose spread is far above their mean.
 
-    For rewards of 0 or more, the highest is at least the mean square over the mean. Returns 0 without such rows.
+    For rewards of 0 or more, the highest is at least the mean square over the mean. Without such rows, return 0.
     """
     is_skewed = (spread.values > 2 * curve.values) & (curve.values > 0)
     if is_skewed.sum() < 3:
