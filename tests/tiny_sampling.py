@@ -30,8 +30,9 @@ def limited(**limits):
     """In this block, a tree sampler has these limits in place of those that it works out from the free memory."""
 
     def start(runner, *arguments):
-        own(runner, *arguments)
+        tables = own(runner, *arguments)
         vars(runner).update(limits)
+        return tables
 
     own = ModelRunner.start
     with mock.patch.object(ModelRunner, "start", start):

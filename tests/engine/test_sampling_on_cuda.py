@@ -2,14 +2,20 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from pretend_gpu import PretendGpu
 from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from grouptune.backends.cuda import graphs, tracing
 from grouptune.backends.cuda.runtime import CudaRuntime
 from grouptune.backends.protocol import FastPath
 from grouptune.engine.sampling import scheduler
@@ -45,7 +51,8 @@ def test_in_bf16_the_sampler_follows_a_small_adapter_as_closely_as_the_scorer():
     model.zero_grad()
     exact, engine = copy.deepcopy(adapter), tiny.engine(model, merging_backend(torch.bfloat16))
     episodes = sample(engine.sampler, [Request(LONG[:5], 32, key) for key in range(32)], Distribution(), NEVER, 32)
-    assert engine.sampler._runner._merged.replaced_modules >= set(merging.mergeable_layers(model.model))
+    merged = {layer for group in engine.sampler._runner._merged._groups for layer in group.layers}
+    assert merged == set(merging.mergeable_layers(model.model))
 
     scored = log_probs(lambda each: tiny.logprobs(engine, each))
     effect = log_probs(lambda each: tiny.stock_logprobs(exact.base_model.model, each))
@@ -129,18 +136,58 @@ def test_a_job_that_needs_twice_the_free_memory_gives_the_same_samples(
     assert bool(engine.backend.capture.replays) == bool(burst_rows)
 
 
-@pytest.mark.parametrize("has_room", [True, False])
-def test_weights_that_move_for_every_call_are_captured_once_more_and_never_again(monkeypatch, has_room):
-    """FSDP frees a gathered weight's memory after sampling, and takes other memory for the next step."""
-    model, backend, captures, earlier = tiny.make_model(), tiny.backend(), [], []
+@pytest.mark.parametrize(("keeps_storage", "follows"), [(True, True), (True, False), (False, True)])
+def test_a_step_is_traced_again_only_if_it_cannot_follow_weights_that_move(monkeypatch, keeps_storage, follows):
+    """FSDP frees a gathered weight's storage after sampling, and gives it other memory for the next step."""
+    model, backend, captures, earlier = tiny.make_model(), bursting_backend() if follows else tiny.backend(), [], []
     engine, capture = tiny.engine(model, backend), type(backend.capture).record
     monkeypatch.setattr(type(backend.capture), "record", lambda *given: captures.append(step) or capture(*given))
-    if not has_room:
-        monkeypatch.setattr("grouptune.engine.sampling.decode_steps.COPIES_SHARE", 0)
-    for step in range(4):
+    for step in range(3):
         for parameter in model.parameters():
             earlier.append(parameter.data)
-            parameter.data = parameter.data + 0.01 * torch.randn_like(parameter)
+            changed = parameter.data + 0.01 * torch.randn_like(parameter)
+            if keeps_storage:
+                parameter.untyped_storage().resize_(parameter.untyped_storage().nbytes() + 64)
+                parameter.data.copy_(changed)
+            else:
+                parameter.data = changed
         episodes = sample(engine.sampler, [Request(LONG, 5, step)], Distribution(), NEVER, 1)
         torch.testing.assert_close(recorded(episodes), tiny.stock_logprobs(model, episodes), atol=1e-4, rtol=0)
-    assert captures == ([0, 1] if has_room else [0, 1, 2, 3])
+    assert captures == ([0] if keeps_storage and follows else [0, 1, 2])
+
+
+def test_under_fsdp_a_graph_is_recorded_again_from_its_trace_when_the_weights_have_moved(monkeypatch, tmp_path):
+    def step():
+        runs.append(None)
+        output.copy_(layer(inputs))
+
+    layer, inputs, output, runs, taken = nn.Linear(4, 4), torch.ones(4), torch.zeros(4), [], []
+    made = [mock.Mock() for _ in range(3)]
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock(side_effect=made))
+    for name in ("current_stream", "stream", "get_sync_debug_mode", "set_sync_debug_mode"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        fully_shard(layer, mesh=init_device_mesh("cpu", (1,)), mp_policy=MixedPrecisionPolicy(torch.float32))
+        layer._forward_pre_hooks.clear(), layer._forward_hooks.clear()
+        layer.unshard()
+        with torch.no_grad():
+            trace = tracing.trace(step)
+            replay = graphs.capture_graph(tracing.runnable(trace), mock.Mock(), tracing.constants(trace))
+            for value in (1.0, 2.0):
+                replay()
+                address = layer.weight.data_ptr()
+                layer.reshard()
+                layer.weight.to_local().fill_(value), layer.bias.to_local().zero_()
+                layer.unshard()
+                while layer.weight.data_ptr() == address:  # the allocator gave the same memory back
+                    layer.reshard()
+                    taken.append(torch.empty(4, 4))
+                    layer.unshard()
+                replay()
+                assert output.tolist() == [4 * value] * 4  # these graphs hold nothing, so recording has computed it
+    finally:
+        dist.destroy_process_group()
+    assert len(runs) == 1
+    assert [graph.replay.call_count for graph in made] == [1, 2, 1]
+    assert [graph.capture_begin.call_args.kwargs["pool"] for graph in made] == [None, made[0].pool(), made[1].pool()]

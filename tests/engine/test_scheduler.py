@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend, limited
 
 from grouptune.core.episodes import Stop
+from grouptune.core.errors import InputError
 from grouptune.engine.sampling import scheduler
 from grouptune.engine.sampling.bursts import Burst
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
@@ -138,6 +139,12 @@ def test_running_out_of_memory_in_any_stage_changes_no_conversation(monkeypatch,
     monkeypatch.setattr(ModelRunner, name, run_out)
     assert_same_episodes(Conversations(3, 2, 12).play(engine, SOMETIMES), expected)
     assert caplog.text.count("ran out of memory") == 1
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [(LONG, 0), (LONG, -3), ((), 4)])
+def test_a_request_that_no_burst_could_end_is_refused(prompt, max_tokens):
+    with pytest.raises(InputError, match="at least one token, and room for one more"):
+        Request(prompt, max_tokens, 0)
 
 
 def test_a_lack_of_memory_for_one_answer_is_raised(monkeypatch):

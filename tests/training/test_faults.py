@@ -119,7 +119,10 @@ def run_out_on_a_gpu():
 @pytest.mark.parametrize("run_out", [run_out_on_a_gpu, lambda: torch.empty(2**50), lambda: np.empty(2**50)])
 @pytest.mark.parametrize(
     ("owner", "name", "retry"),
-    [(GrpoBatch, "loss", "Trying again with micro-batches of 35 tokens"), (ModelRunner, "compute", "Sampling goes on")],
+    [
+        (GrpoBatch, "loss", "Trying again with micro-batches of 35 tokens"),
+        (ModelRunner, "compute", "answers at a time"),
+    ],
 )
 def test_running_out_of_memory_halves_the_size_and_repeats(project, monkeypatch, caplog, owner, name, retry, run_out):
     def arm(*_):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from grouptune.tree.packing import batched
 from grouptune.tree.prefix_tree import Run
 
 BLOCK_QUERIES = 128
@@ -38,7 +39,9 @@ def plan_blocks(runs: Sequence[Run]) -> list[Block]:
     """Cut the new nodes of `runs` into blocks for the attention kernel. Sorted sequences give the smallest blocks."""
     if all(run.new_count == 1 for run in runs):
         return list(_decode_blocks(runs))
-    return [_block([pieces]) for pieces in _merge(piece for run in runs for piece in _cut(run))]
+    pieces = (piece for run in runs for piece in _cut(run))
+    bundles = batched(pieces, lambda piece: piece.new_count, lambda _, queries: queries <= BLOCK_QUERIES)
+    return [_block([bundle]) for bundle in bundles]
 
 
 def _decode_blocks(runs: Sequence[Run]) -> Iterator[Block]:
@@ -79,15 +82,3 @@ def _cut(run: Run) -> Iterator[Run]:
         end = start + max(BLOCK_QUERIES, start // 2) if start else len(run.path)
         yield Run(run.path[:end], start)
         start = end
-
-
-def _merge(pieces: Iterator[Run]) -> Iterator[list[Run]]:
-    block: list[Run] = []
-    queries = 0
-    for piece in pieces:
-        if block and queries + piece.new_count > BLOCK_QUERIES:
-            yield block
-            block, queries = [], 0
-        block.append(piece)
-        queries += piece.new_count
-    yield block

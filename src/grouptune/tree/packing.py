@@ -1,16 +1,17 @@
 """Cuts episodes into micro-batches, and packs each micro-batch for one forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
+from math import inf
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.core.episodes import Episode, Image
-from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
+from grouptune.tree.prefix_tree import PrefixTree, Run, common_length, count_nodes
 
+T = TypeVar("T")
 # Takes tokens, their images and a length, and returns [axes, length] position ids, or None if these are the depths.
 Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
 
@@ -39,7 +40,7 @@ def pack_tree(episodes: Sequence[Episode], positions: Positions) -> PackedTree:
     previous, path = tuple[int, ...](), np.empty(0, dtype=np.int64)
     images = {episode.context: episode.images for episode in episodes}
     for context in sorted(images):  # in this order, a context shares most with the one before it
-        shared = sum(takewhile(bool, map(eq, previous, context)))
+        shared = common_length(previous, context)
         previous, path = context, np.append(path[:shared], np.arange(len(context) - shared) + len(tokens))
         runs[context] = Run(path, shared, positions(context, images[context], len(context)))
         tokens += context[shared:]
@@ -70,24 +71,14 @@ def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
 
     batches: list[list[int]] = []
     tree = PrefixTree()
-    pending = list(reversed(groups.values()))
-    while pending:
-        members = pending.pop()
-        before = len(tree)
-        paths = [tree.extend(ROOT, episodes[index].context)[0] for index in members]
-        if batches and len(tree) <= max(budget, before):
+    for group in groups.values():
+        is_small = count_nodes(episodes[index].context for index in group) <= budget
+        for members in [group] if is_small else [[index] for index in group]:
+            contexts, before = [episodes[index].context for index in members], len(tree)
+            if not batches or len(tree.add_all(contexts)) > max(budget, before):
+                tree = PrefixTree().add_all(contexts)
+                batches.append([])
             batches[-1] += members
-            continue
-        fresh = PrefixTree()
-        for index in members:
-            fresh.extend(ROOT, episodes[index].context)
-        if len(fresh) <= budget or len(members) == 1:
-            batches.append(members)
-            tree = fresh
-        else:
-            for path in paths:
-                tree.release(path[-1])
-            pending += [[index] for index in reversed(members)]
     return batches
 
 
@@ -96,16 +87,27 @@ def cut_padded(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
 
     The sequences of a micro-batch have the same images.
     """
-    batches: list[list[int]] = []
     images = [[image.token for image in episode.images] for episode in episodes]
-    for index in sorted(range(len(episodes)), key=lambda index: (images[index], -len(episodes[index].context))):
-        first = batches[-1][0] if batches else index
-        if (
-            batches
-            and images[index] == images[first]
-            and (len(batches[-1]) + 1) * len(episodes[first].context) <= budget
-        ):
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches
+    lengths = [len(episode.context) for episode in episodes]
+
+    def fits(batch: Sequence[int], _: int) -> bool:
+        return images[batch[0]] == images[batch[-1]] and len(batch) * lengths[batch[0]] <= budget
+
+    return list(
+        batched(sorted(range(len(episodes)), key=lambda n: (images[n], -lengths[n])), lengths.__getitem__, fits)
+    )
+
+
+def batched(
+    items: Iterable[T], size: Callable[[T], int], fits: Callable[[Sequence[T], int], bool], most: float = inf
+) -> Iterator[list[T]]:
+    """Cut items into consecutive batches of up to `most`. Each grows while `fits` accepts it with its total size."""
+    batch, total = list[T](), 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if len(batch) > 1 and (len(batch) > most or not fits(batch, total)):
+            yield batch[:-1]
+            batch, total = [item], size(item)
+    if batch:
+        yield batch

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from operator import eq
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,6 +107,12 @@ class PrefixTree:
         self.release(parent)
         return [*known, *new], len(new)
 
+    def add_all(self, sequences: Iterable[Sequence[int]]) -> Self:
+        """Add token sequences below the root, and return the tree."""
+        for tokens in sequences:
+            self.extend(ROOT, tokens)
+        return self
+
     def hold(self, node: int) -> None:
         """Keep a node and its ancestors in the tree until the node is released."""
         self._references[node] += 1
@@ -143,5 +152,10 @@ class PrefixTree:
 
 def count_nodes(sequences: Iterable[Sequence[int]]) -> int:
     """Count the distinct non-empty prefixes of some token sequences, which is the size of their prefix tree."""
-    tree = PrefixTree()
-    return sum(tree.extend(ROOT, tokens)[1] for tokens in sequences)
+    ordered = sorted(map(tuple, sequences))  # each shares most with the one before it
+    return sum(len(tokens) - common_length(earlier, tokens) for earlier, tokens in pairwise([(), *ordered]))
+
+
+def common_length(left: Iterable[int], right: Iterable[int]) -> int:
+    """Count the leading tokens that two sequences have in common."""
+    return sum(takewhile(bool, map(eq, left, right)))

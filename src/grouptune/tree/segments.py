@@ -1,11 +1,11 @@
 """Cuts a pass's tokens into unbranched segments, for layers that carry a state from each token to the next."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from grouptune.tree.packing import batched
 from grouptune.tree.prefix_tree import EMPTY_SLOT, Run, new_nodes
 
 FREE_PADDING = 256  # tokens. Below this, another call would cost more than the padding does
@@ -45,19 +45,11 @@ def cut_segments(runs: Sequence[Run]) -> list[Segment]:
 
 def batch_segments(segments: Sequence[Segment]) -> list[list[int]]:
     """Group the indices of segments into batches of one depth and similar lengths, with parents before children."""
-    by_depth = defaultdict(list)
-    for index in sorted(range(len(segments)), key=lambda index: -len(segments[index].tokens)):
-        by_depth[segments[index].depth].append(index)
-    return [batch for depth in sorted(by_depth) for batch in _little_padding(segments, by_depth[depth])]
+    depths, lengths = [each.depth for each in segments], [len(each.tokens) for each in segments]
 
+    def fits(batch: Sequence[int], tokens: int) -> bool:
+        return depths[batch[0]] == depths[batch[-1]] and len(batch) * lengths[batch[0]] <= 1.5 * tokens + FREE_PADDING
 
-def _little_padding(segments: Sequence[Segment], longest_first: Sequence[int]) -> Iterator[list[int]]:
-    batch, tokens = list[int](), 0
-    for index in longest_first:
-        length = len(segments[index].tokens)
-        if batch and (len(batch) + 1) * len(segments[batch[0]].tokens) > 1.5 * (tokens + length) + FREE_PADDING:
-            yield batch
-            batch, tokens = [], 0
-        batch.append(index)
-        tokens += length
-    yield batch
+    return list(
+        batched(sorted(range(len(segments)), key=lambda n: (depths[n], -lengths[n])), lengths.__getitem__, fits)
+    )

@@ -16,7 +16,7 @@ from grouptune.backends.cuda.fusion import fuse
 from grouptune.backends.cuda.graphs import capture_graph
 from grouptune.backends.cuda.movable import is_movable
 from grouptune.backends.cuda.runtime import CudaRuntime
-from grouptune.backends.cuda.tracing import NotCapturableError, runnable, trace
+from grouptune.backends.cuda.tracing import NotCapturableError, constants, runnable, trace
 from grouptune.backends.protocol import AttentionPlan, DecodePlan, Draws, FastPath
 from grouptune.backends.reference.kernels import Kernels
 from grouptune.tree.prefix_tree import Run
@@ -104,8 +104,8 @@ class CudaCapture:
     def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
         try:
             fuse(graph := trace(step))
-            fused = runnable(graph)
-            return capture_graph(fused, self._stream) if self._runtime.device.type == "cuda" else fused
+            fused, is_gpu = runnable(graph), self._runtime.device.type == "cuda"
+            return capture_graph(fused, self._stream, constants(graph)) if is_gpu else fused
         except NotCapturableError as obstacle:
             if (notice := f"{FastPath.CAPTURE} is not used, because {obstacle}.") not in self._notices:
                 self._notices.add(notice)

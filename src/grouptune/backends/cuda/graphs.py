@@ -1,57 +1,65 @@
 """Captures a function as a CUDA graph."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from grouptune.backends.cuda.tracing import NotCapturableError
 
 
-def capture_graph(step: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
-    """Capture `step` as a CUDA graph on `stream`, and return a function that replays it."""
-    own = torch.cuda.current_stream()
-    stream.wait_stream(own)
+def capture_graph(
+    step: Callable[[], None], stream: torch.cuda.Stream, constants: Sequence[Tensor] = ()
+) -> Callable[[], None]:
+    """Capture `step` as a CUDA graph on `stream`, and return a function that replays it.
+
+    The graph holds the addresses of the `constants` that the step reads. FSDP gives a weight's storage new memory each
+    time that it gathers it, and then only the launches are recorded again, in one more run of `step`.
+    """
+    with _capturing_on(stream):
+        step()  # kernels are compiled, and cuBLAS makes its workspace for this stream
+        _refuse_waits(step)
+        graph, addresses = _record(step), [*map(Tensor.data_ptr, constants)]
+
+    def replay() -> None:
+        nonlocal graph, addresses
+        if (present := [*map(Tensor.data_ptr, constants)]) != addresses:
+            with _capturing_on(stream):  # in the old graph's memory pool, or each step would leave one behind
+                graph, addresses = _record(step, pool=graph.pool()), present
+        graph.replay()
+
+    return replay
+
+
+def _record(step: Callable[[], None], pool: Any = None) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # NCCL has threads of its own
     try:
-        with _without_garbage(), torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
-            step()  # kernels are compiled, and cuBLAS makes its workspace for this stream
-            _refuse_waits(step)
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(capture_error_mode="thread_local")  # NCCL has threads of its own
-            try:
-                step()
-            except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
+        step()
+    except BaseException:
+        with suppress(RuntimeError):
             graph.capture_end()
-    finally:
-        own.wait_stream(stream)
-    return _Captured(graph, step)
-
-
-@dataclass(frozen=True)
-class _Captured:
-    graph: torch.cuda.CUDAGraph
-    step: Callable[[], None]  # holds the tensors whose addresses the graph has
-
-    def __call__(self) -> None:
-        self.graph.replay()
+        raise
+    graph.capture_end()
+    return graph
 
 
 @contextmanager
-def _without_garbage() -> Iterator[None]:
-    """Collect garbage first and none in this block, since freeing an old CUDA graph spoils a capture in progress."""
-    was_enabled = gc.isenabled()
-    gc.collect()
+def _capturing_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run this block on `stream`, without collecting garbage, since freeing an old CUDA graph spoils a capture."""
+    own, collects = torch.cuda.current_stream(), gc.isenabled()
+    stream.wait_stream(own)
     gc.disable()
     try:
-        yield
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
+            yield
     finally:
-        if was_enabled:
+        if collects:
             gc.enable()
+        own.wait_stream(stream)
 
 
 def _refuse_waits(step: Callable[[], None]) -> None:

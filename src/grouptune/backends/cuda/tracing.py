@@ -51,6 +51,12 @@ def runnable(graph: fx.Graph) -> Callable[[], None]:
     return interpreter.run
 
 
+def constants(graph: fx.Graph) -> list[Tensor]:
+    """Return the tensors, such as weights, that the graph does not make and whose addresses its kernels are given."""
+    arguments = tree_leaves([(node.args, node.kwargs) for node in graph.nodes])
+    return [each for each in arguments if isinstance(each, Tensor) and not is_movable(each)]
+
+
 def one_operation(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a function that launches Triton kernels, so that a trace records the call as one operation."""
 

@@ -25,10 +25,6 @@ class Drawer:
         self.backend, self.rules, self.weights_version = policy.backend, rules, weights_version
         self.how = replace(how, banned=placeholders(policy.model.config))
 
-    def advance(self, completions: Sequence[Completion], logits: Tensor, rows: Sequence[int]) -> None:
-        """Add one token to each completion, drawing that of completion i from logits[rows[i]]."""
-        Burst(self, completions, 1, logits, rows).read()
-
 
 class Burst:
     """Keeps the next `length` tokens of some completions on the device until all of them are drawn.

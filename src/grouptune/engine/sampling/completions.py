@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from grouptune.core.episodes import Episode, Image, Stop
-from grouptune.core.errors import TrainingError
+from grouptune.core.errors import InputError, TrainingError
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class Request:
     max_tokens: int
     key: int
     images: tuple[Image, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.prompt or self.max_tokens < 1:
+            found = f"this one has {len(self.prompt)} tokens and room for {self.max_tokens}"
+            raise InputError(f"a prompt needs at least one token, and room for one more in its answer; {found}")
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,13 @@ class StopRules:
 
         If none does, the length is the whole answer's and the reason is None.
         """
-        # Decoding is slow, so all new tokens are first searched at once. A broken character may hide its neighbours.
-        text = self._text(answer, start + 1, len(answer)) if len(answer) > start + 1 else None
-        may_have_string = text is None or "\N{REPLACEMENT CHARACTER}" in text or self._has_string(text)
+        # Decoding is slow, so several new tokens are first searched at once. A broken character may hide a string.
+        signs = (*self.strings, "\N{REPLACEMENT CHARACTER}")
+        may_have_string = len(answer) == start + 1 or self._shows(signs, answer, start + 1, len(answer))
         for end in range(start + 1, len(answer) + 1):
             if answer[end - 1] in self.ids:
                 return end, Stop.TOKEN
-            if may_have_string and self._has_string(self._text(answer, end, end)):
+            if may_have_string and self._shows(self.strings, answer, end, end):
                 return end, Stop.STRING
         return len(answer), None
 
@@ -47,14 +52,12 @@ class StopRules:
         # A string spans at most one token for each of its bytes, and a decoder may trim the first token.
         return 1 + max(len(string.encode()) for string in self.strings)
 
-    def _text(self, answer: Sequence[int], first_end: int, last_end: int) -> str:
-        """Decode enough of an answer to show any stop string that ends between two of its lengths."""
+    def _shows(self, signs: Sequence[str], answer: Sequence[int], first_end: int, last_end: int) -> bool:
+        """Tell whether any of `signs` is in the text in which a stop string could end between two lengths."""
         if not self.strings or not self.decode:
-            return ""
-        return self.decode(answer[max(0, first_end - self._span) : last_end])
-
-    def _has_string(self, text: str) -> bool:
-        return any(string in text for string in self.strings)
+            return False
+        text = self.decode(answer[max(0, first_end - self._span) : last_end])
+        return any(sign in text for sign in signs)
 
 
 class Completion:

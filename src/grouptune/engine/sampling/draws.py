@@ -12,6 +12,9 @@ from grouptune.backends.backend import Backend
 from grouptune.backends.protocol import Draws
 from grouptune.backends.reference.draws import noise_width
 
+# The constants of SplitMix64, as signed integers.
+GAMMA, FIRST_MIXER, SECOND_MIXER = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
 
 @dataclass(frozen=True)
 class Distribution:
@@ -43,17 +46,13 @@ def draw(
     if seen is not None:
         logits, rows = logits[rows], torch.arange(len(rows), device=rows.device)
         allowed = RepetitionPenaltyLogitsProcessor(float(how.repetition_penalty))(seen, logits)
-    allowed = _without(how.banned, allowed)
+    if banned := tuple(token for token in how.banned if token < logits.shape[1]):
+        allowed = allowed.index_fill(1, token_ids(banned, logits.device), -torch.inf)
     if how.temperature:
         candidates = _filter(allowed / how.temperature, how)
     else:
         candidates = torch.full_like(logits, -torch.inf).scatter_(1, allowed.argmax(-1, keepdim=True), 0.0)
     return backend.kernels.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise)
-
-
-def _without(banned: tuple[int, ...], logits: Tensor) -> Tensor:
-    columns = tuple(token for token in banned if token < logits.shape[1])
-    return logits.index_fill(1, token_ids(columns, logits.device), -torch.inf) if columns else logits
 
 
 @lru_cache(16)
@@ -79,9 +78,9 @@ def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
     """
     count = noise_width(vocabulary)
     counters = positions[..., None] * count + torch.arange(count, device=keys.device)
-    bits = keys[..., None] + counters * _signed(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shift(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shift(bits, 27)) * _signed(0x94D049BB133111EB)
+    bits = keys[..., None] + counters * GAMMA
+    bits = (bits ^ _shift(bits, 30)) * FIRST_MIXER
+    bits = (bits ^ _shift(bits, 27)) * SECOND_MIXER
     uniform = (_shift(bits, 41).float() + 0.5) / 2**23  # 23 bits are exact in fp32: never 0 or 1
     return -uniform.log()
 
@@ -89,7 +88,3 @@ def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
 def _shift(bits: Tensor, by: int) -> Tensor:
     """Shift signed 64-bit integers right as if they were unsigned, for which torch has no arithmetic."""
     return (bits >> by) & ((1 << (64 - by)) - 1)
-
-
-def _signed(constant: int) -> int:
-    return constant - 2**64

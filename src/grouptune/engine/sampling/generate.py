@@ -1,7 +1,7 @@
 """Implements the `Sampler` for models that cannot use the prefix tree, by steering their own `generate`."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from functools import partial, wraps
 from typing import Any
@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from grouptune.backends.budget import Budget
-from grouptune.engine.sampling.bursts import Drawer
-from grouptune.engine.sampling.completions import Completion, StopRules
-from grouptune.engine.sampling.draws import Distribution
-from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed
+from grouptune.engine.sampling.bursts import Burst, Drawer
+from grouptune.engine.sampling.completions import Completion
+from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed, Sampler
 from grouptune.models.loading.pretrained import context_limit
 from grouptune.models.lora.adapters import has_virtual_tokens
 from grouptune.models.patches.install import Patch, Stage, patched, replacing
 from grouptune.models.policy import Policy
+from grouptune.tree.packing import batched
 
 FREE_PADDING = 4096  # tokens. Beyond these, a batch may hold as much padding as text
 
@@ -32,19 +32,15 @@ class Batching(Flag):
     LEFT_PADDING = auto()  # prompts of different lengths go together
 
 
-class GenerateSampler:
+class GenerateSampler(Sampler):
     """Generates answers with the model's own `generate` and cache, but with the same draws as the tree sampler."""
 
     def __init__(self, policy: Policy, batching: Batching) -> None:
-        self._policy, self.backend, self.batching = policy, policy.backend, batching
-        self._context = context_limit(policy.model.config.get_text_config())
-        self._weights_version = 0
+        super().__init__(policy)
+        self.batching, self._context = batching, context_limit(policy.model.config.get_text_config())
         self._most_rows = 1 if batching is Batching.SINGLE else sys.maxsize  # lowered when memory runs out
 
-    @torch.inference_mode()
-    def generate(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
-        self._policy.model.eval()
-        drawer = Drawer(self._policy, how, rules, self._weights_version)
+    def _serve(self, feed: Feed, drawer: Drawer, batch_size: int) -> None:
         while completions := feed.take(LONGEST_PATIENCE)[0]:
             rows = Budget(wanted := min(batch_size, self._most_rows, len(completions)), "{:,} answers at a time")
             rows.fit(self.backend, partial(self._finish, completions, drawer))
@@ -52,36 +48,20 @@ class GenerateSampler:
             for completion in completions:
                 feed.give(completion)
 
-    def weights_changed(self, version: int) -> None:
-        self._weights_version = version
-
-    def release_memory(self) -> None:
-        """Do nothing, since this sampler keeps no memory between calls."""
-
     def _finish(self, completions: Sequence[Completion], drawer: Drawer, batch_size: int) -> None:
         """Generate until all completions have ended. One that was interrupted goes on from the tokens that it has."""
-        for batch in self._batches([each for each in completions if not each.stop], batch_size):
+        unfinished = sorted((each for each in completions if not each.stop), key=_shape)  # for little padding
+        for batch in batched(unfinished, lambda each: _shape(each)[1], self._go_together, batch_size):
             self._generate(batch, drawer)
 
-    def _batches(self, completions: Sequence[Completion], batch_size: int) -> Iterator[list[Completion]]:
-        """Cut completions into batches from the shortest prompt to the longest, so that each needs little padding."""
-        batch: list[Completion] = []
-        for completion in sorted(completions, key=_shape):
-            if batch and (len(batch) == batch_size or not self._go_together([*batch, completion])):
-                yield batch
-                batch = []
-            batch.append(completion)
-        if batch:
-            yield batch
-
-    def _go_together(self, batch: Sequence[Completion]) -> bool:
-        """Tell whether completions, sorted by images and length, can share one call of `generate`."""
+    def _go_together(self, batch: Sequence[Completion], text: int) -> bool:
+        """Tell whether completions with `text` tokens in all, sorted by shape, can share one call of `generate`."""
         first, last = batch[0], batch[-1]
         if _shape(first) == _shape(last):
             return True
         if Batching.LEFT_PADDING not in self.batching or last.request.images:  # the trial of padding has no images
             return False
-        width, text = len(last.tokens), sum(len(completion.tokens) for completion in batch)
+        width = len(last.tokens)
         # A row that has ended is still fed tokens until all have.
         final_width = width + max(completion.room for completion in batch)
         return final_width <= (self._context or final_width) and width * len(batch) - text <= text + FREE_PADDING
@@ -118,7 +98,8 @@ class _Chooser(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if rows := [row for row, completion in enumerate(self._completions) if not completion.stop]:
-            self._drawer.advance([self._completions[row] for row in rows], scores[:, : self._vocabulary].float(), rows)
+            running = [self._completions[row] for row in rows]
+            Burst(self._drawer, running, 1, scores[:, : self._vocabulary].float(), rows).read()
         tokens = torch.tensor([completion.answer[-1:] for completion in self._completions], device=scores.device)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 

@@ -1,12 +1,16 @@
 """Defines the interface of a sampler, and of the feed from which it takes its work."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-from grouptune.backends.backend import Backend
+import torch
+
 from grouptune.core.episodes import Episode
+from grouptune.engine.sampling.bursts import Drawer
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
 from grouptune.engine.sampling.draws import Distribution
+from grouptune.models.policy import Policy
 
 LONGEST_PATIENCE = 0.05  # seconds that a sampler waits for the other environments of a batch
 
@@ -25,22 +29,31 @@ class Feed(Protocol):
         """Receive a completion that the sampler has finished."""
 
 
-class Sampler(Protocol):
+class Sampler(ABC):
     """Generates answers from the policy. One sampler serves a whole run, and owns whatever it caches."""
 
-    backend: Backend
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.backend, self._weights_version = policy, policy.backend, 0
 
+    @torch.inference_mode()
     def generate(self, feed: Feed, how: Distribution, rules: StopRules, batch_size: int) -> None:
         """Finish the feed's completions, at most `batch_size` at a time, until it has no more.
 
         If memory is short it runs fewer at a time, and keeps the tokens that it has drawn.
         """
+        self._policy.model.eval()
+        self._serve(feed, Drawer(self._policy, how, rules, self._weights_version), batch_size)
 
     def weights_changed(self, version: int) -> None:
         """Tell the sampler that the weights changed, so that new episodes record `version`."""
+        self._weights_version = version
 
-    def release_memory(self) -> None:
-        """Free the memory that the sampler keeps between calls. The next call builds its contents again."""
+    def release_memory(self) -> None:  # noqa: B027
+        """Free any memory that the sampler keeps between calls. The next call builds its contents again."""
+
+    @abstractmethod
+    def _serve(self, feed: Feed, drawer: Drawer, batch_size: int) -> None:
+        """Finish the feed's completions, with the tokens that `drawer` draws."""
 
 
 class _SingleTurns:

@@ -9,15 +9,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Image
 from grouptune.engine.sampling.bursts import Burst
-from grouptune.engine.sampling.decode_steps import (
-    ACTIVATION_ROWS,
-    NODES,
-    POSITIONS,
-    TOKENS,
-    DecodeStep,
-    DecodeSteps,
-    pass_inputs,
-)
+from grouptune.engine.sampling.decode_steps import DecodeStep, DecodeSteps, Row, pass_inputs
 from grouptune.engine.sampling.kv_cache import FIRST_SLOTS, CacheWriter, KvCache
 from grouptune.engine.sampling.state_slots import StateSlots
 from grouptune.models.mixers.protocol import MixerPlan
@@ -48,18 +40,18 @@ class ModelRunner:
         self._states: StateSlots | None = None
         self.most_sequences = self.most_nodes = self.most_states = 0
 
-    def new_states(self) -> StateSlots | None:
-        """Return an empty table of recurrent states, or None if the model has no recurrent layers."""
-        return StateSlots() if self._model.is_recurrent else None
+    def start(self, batch_size: int) -> tuple[PrefixTree, StateSlots | None]:
+        """Divide up the memory, and return an empty tree to compute with the model's present weights.
 
-    def start(self, tree: PrefixTree, states: StateSlots | None, batch_size: int) -> None:
-        """Prepare to compute the nodes of an empty tree with the model's present weights, and divide up the memory."""
-        self._tree, self._states = tree, states
-        tree.reserve(ROOT, tree.page_size)  # the first page, where padding is written
+        A model with recurrent layers also gets an empty table of their states.
+        """
+        self._tree = PrefixTree(self._backend.runtime.page_size)
+        self._tree.reserve(ROOT, self._tree.page_size)  # the first page, where padding is written
+        self._states = StateSlots() if self._model.is_recurrent else None
         self._merged.refresh()
         if not self._cache.by_node.tensors:
             self._measure()
-        self._steps.follow_weights(self._merged.replaced_modules)
+        self._steps.follow_weights()
 
         by_node, by_slot, logit_bytes = self._cache.by_node, self._cache.by_slot, 4 * LOGIT_COPIES * self._vocabulary
         memory = int(self._memory_share * (self._backend.runtime.free_memory() + self._cache.nbytes))
@@ -70,6 +62,7 @@ class ModelRunner:
         self.most_nodes = (memory - self.most_states * by_slot.peak_row_bytes) // by_node.peak_row_bytes
         by_slot.set_limit(self.most_states)
         by_node.set_limit(self.most_nodes)
+        return self._tree, self._states
 
     def finish(self) -> None:
         """End a call of the sampler, and free the KV cache unless keeping it is cheap and saves captures."""
@@ -79,7 +72,7 @@ class ModelRunner:
 
     def release_memory(self) -> None:
         """Free the cache, the captured steps and all copies of weights. The next call builds them again."""
-        self._steps.release_memory()
+        self._steps.discard()
         self._cache = KvCache(self._backend)
         self._merged.release_memory()
         self._activations.release_memory()
@@ -126,9 +119,9 @@ class ModelRunner:
         plan = np.zeros((*step.inputs.shape, steps), dtype=np.int64)  # each step's inputs. Zeros are padding
         unknown = np.zeros(counts.sum(), dtype=np.int64)
         plan[:, np.arange(steps) < counts[:, None]] = pass_inputs(padded, unknown, unknown)
-        tokens, nodes = step.inputs[TOKENS, :count], step.inputs[NODES, :count]
+        tokens, nodes = step.inputs[Row.TOKENS, :count], step.inputs[Row.NODES, :count]
         rows = torch.arange(count, device=nodes.device)
-        is_idle = torch.zeros_like(step.inputs[NODES], dtype=torch.bool)
+        is_idle = torch.zeros_like(step.inputs[Row.NODES], dtype=torch.bool)
         for drawn, inputs in enumerate(self._backend.runtime.upload(plan.transpose(2, 0, 1).copy()), 1):
             step.inputs.copy_(inputs)
             tokens.copy_(burst.latest)
@@ -144,9 +137,8 @@ class ModelRunner:
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
         """Return the logits that follow each of some computed nodes, perhaps with rows of padding after them."""
-        return self._logits(
-            self._backend.runtime.upload(np.resize(nodes, self._backend.runtime.padded_size(len(nodes))))
-        )
+        runtime = self._backend.runtime
+        return self._logits(runtime.upload(np.resize(nodes, runtime.padded_size(len(nodes)))))
 
     def remember(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
         """Record where a finished sequence's activations are kept, so that the update can reuse them."""
@@ -178,7 +170,9 @@ class ModelRunner:
         return self._steps.get(sequences, self._padding, self._forward)
 
     def _forward(self, inputs: Tensor, plans: Sequence[MixerPlan], images: Sequence[Image] = ()) -> None:
-        cache = CacheWriter(self._cache, inputs[NODES])
-        positions = inputs[POSITIONS:] if len(inputs) == POSITIONS + 1 else inputs[POSITIONS:, None]
-        with self._merged.in_use() as merging, self._activations.recording(inputs[ACTIVATION_ROWS]) as recording:
-            cache.write(self._model.features(inputs[TOKENS], positions, plans, images, cache, [*merging, *recording]))
+        cache = CacheWriter(self._cache, inputs[Row.NODES])
+        positions = inputs[Row.POSITIONS :] if len(inputs) == Row.POSITIONS + 1 else inputs[Row.POSITIONS :, None]
+        with self._merged.in_use() as merging, self._activations.recording(inputs[Row.ACTIVATION_ROWS]) as recording:
+            cache.write(
+                self._model.features(inputs[Row.TOKENS], positions, plans, images, cache, [*merging, *recording])
+            )

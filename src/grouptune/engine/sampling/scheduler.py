@@ -4,25 +4,25 @@ A node is computed when a path first reaches it. So a common prefix is prefilled
 computes only the tokens that are new.
 """
 
-import gc
-import logging
+import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grouptune.backends.reference.runtime import is_out_of_memory
+from grouptune.backends.budget import Budget
 from grouptune.core.episodes import Image, Stop
 from grouptune.engine.sampling.bursts import Burst, Drawer
 from grouptune.engine.sampling.completions import Completion
+from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed
 from grouptune.engine.sampling.runner import ModelRunner
-from grouptune.engine.sampling.state_slots import PROMPT_STATES
+from grouptune.engine.sampling.state_slots import PROMPT_STATES, StateSlots
 from grouptune.models.policy import Policy
 from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 
-log = logging.getLogger(__name__)
-
+PATIENCE = 0.1  # the share of a step's time for which to wait for the other environments of a batch
 PREFILL_TOKENS = 1024  # a pass takes no more prompts once it has this many new tokens
 HEADROOM = 64  # tokens by which all running answers must be able to grow, after an admission or a pause
 # Two bursts are under way at a time. The row of an answer that ends in the first is idle until the second ends.
@@ -75,26 +75,35 @@ class _Sequence:
 
 
 class Scheduler:
-    """Owns the queues and the prefix tree of one call of the sampler. Give it work with `add`, then call `step`.
+    """Owns the queues and the prefix tree of one call of the sampler.
 
     A completion waits until there is room, runs until it ends, and then keeps its nodes until it is released. When the
     cache is full, a running completion is paused: it keeps its tokens, gives up its nodes, and waits again.
     """
 
+    _tree: PrefixTree
+    _states: StateSlots | None
+
     def __init__(self, policy: Policy, runner: ModelRunner, drawer: Drawer, batch_size: int) -> None:
         self._policy, self._runner, self._drawer, self._batch_size = policy, runner, drawer, batch_size
         self._waiting = deque[Completion]()
         self._released: list[Completion] = []
-        self._ended: list[Completion] = []  # in this step
+        self._ended = deque[Completion]()  # and not yet given back
         self._has_turns = False  # whether new completions have come in place of finished ones, as in conversations
         self._clear()
 
-    @property
-    def has_work(self) -> bool:
-        """Tell whether any completion is running or waiting to run."""
-        return bool(self._running or self._waiting)
+    def serve(self, feed: Feed) -> None:
+        """Decode the feed's completions and give each back when it has ended, until the feed has no more."""
+        self._add(*feed.take(LONGEST_PATIENCE))
+        while self._running or self._waiting:
+            start, rows = time.perf_counter(), Budget(2, "{:,} answers at a time")  # 2 allows one more try
+            rows.fit(self._policy.backend, lambda _: self._advance(), partial(self._start_over, rows))
+            patience = min(LONGEST_PATIENCE, PATIENCE * (time.perf_counter() - start))
+            while self._ended:
+                feed.give(self._ended.popleft())
+            self._add(*feed.take(patience))
 
-    def add(self, new: Sequence[Completion], released: Sequence[Completion]) -> None:
+    def _add(self, new: Sequence[Completion], released: Sequence[Completion]) -> None:
         """Queue new completions, and note the finished ones whose nodes no later completion will need."""
         self._released += released
         self._has_turns |= bool(new and released)
@@ -105,26 +114,8 @@ class Scheduler:
             is_next_turn = any(completion.request.prompt[:length] in histories for length in lengths)
             (self._waiting.appendleft if is_next_turn else self._waiting.append)(completion)
 
-    def step(self) -> list[Completion]:
-        """Admit waiting completions, decode the running ones a little further, and return those that have ended."""
-        is_last_try = False
-        while not self._try_to_advance(is_last_try):
-            self._start_over()  # only here, outside the handler, has the traceback let go of its tensors
-            is_last_try = self._batch_size == 1
-        ended, self._ended = self._ended, []
-        return ended
-
-    def _try_to_advance(self, is_last_try: bool) -> bool:
-        try:
-            self._advance()
-        except Exception as error:
-            if is_last_try or not is_out_of_memory(error):
-                raise
-            return False
-        return True
-
     def _clear(self) -> None:
-        self._tree, self._states = PrefixTree(self._policy.backend.runtime.page_size), self._runner.new_states()
+        self._has_started = False
         self._running: list[_Sequence] = []
         self._held: dict[Completion, _Sequence] = {}  # those that have ended, and that a next turn may continue
         self._last_prompt: tuple[tuple[int, ...], NDArray[np.int64]] | None = None  # held until the next is admitted
@@ -133,23 +124,23 @@ class Scheduler:
         self._tokens: list[int] = []
         self._images: list[Image] = []
 
-    def _start_over(self) -> None:
-        """Recover from a lack of memory: pause all running completions, free everything, and halve the batch."""
+    def _start_over(self, rows: Budget) -> None:
+        """Recover from a lack of memory: pause all running completions, free everything, and halve their number."""
         if self._in_flight:
             self._in_flight[0].read()
         running = [sequence.completion for sequence in self._running]
         self._ended += [each for each in running if each.stop and each not in self._ended]
         self._waiting.extendleft(each for each in reversed(running) if not each.stop)
-        self._batch_size = max(1, (len(running) or self._batch_size) // 2)
+        rows.size = max(2, len(running) or self._batch_size)
+        self._batch_size = rows.size // 2
         self._clear()
         self._runner.use_less_memory()
-        gc.collect()
-        self._policy.backend.runtime.release_memory()
-        log.warning(f"The device ran out of memory. Sampling goes on with a batch size of {self._batch_size:,}.")
 
     def _advance(self) -> None:
-        if not self._tree.capacity:  # the first step, or the first after running out of memory
-            self._runner.start(self._tree, self._states, self._batch_size)
+        """Admit waiting completions, and decode the running ones a little further."""
+        if not self._has_started:
+            self._tree, self._states = self._runner.start(self._batch_size)
+            self._has_started = True
         self._admit()
         while self._released:  # only now, when the turns that continue them hold their nodes
             if sequence := self._held.pop(self._released.pop(), None):

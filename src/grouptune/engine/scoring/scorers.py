@@ -22,7 +22,7 @@ from grouptune.models.patches.layers import source_modules
 from grouptune.models.policy import Policy
 from grouptune.models.tree_model import TreeModel
 from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
-from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run, new_positions
+from grouptune.tree.prefix_tree import PrefixTree, Run, new_positions
 
 # In training, mamba-ssm's kernels for a whole layer read its projections' weights. Giving None declines.
 WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
@@ -137,16 +137,12 @@ class TreeScorer(Scorer):
         return cut_tree(episodes, budget)
 
     def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
-        def size_with(tree: PrefixTree, group: Sequence[Episode]) -> int:
-            for episode in group:
-                tree.extend(ROOT, episode.context)
-            return len(tree)
-
         parts: list[list[int]] = []
         tree = PrefixTree()
         for index in sorted(range(len(groups)), key=lambda index: groups[index][0].context):
-            if not parts or size_with(tree, groups[index]) > budget:
-                size_with(tree := PrefixTree(), groups[index])
+            contexts = [episode.context for episode in groups[index]]
+            if not parts or len(tree.add_all(contexts)) > budget:
+                tree = PrefixTree().add_all(contexts)
                 parts.append([])
             parts[-1].append(index)
         return parts

@@ -30,11 +30,6 @@ class MergedProjections:
         self._mergeable = mergeable_layers(trunk) if FastPath.MERGING in backend.fast_paths else []
         self._groups: list[_MergedLayers] | None = None
 
-    @property
-    def replaced_modules(self) -> set[nn.Module]:
-        """Return the modules whose own weights a forward pass no longer reads."""
-        return {part for group in self._groups or () for layer in group.layers for part in layer.modules()}
-
     @contextmanager
     def in_use(self) -> Iterator[list[Patch]]:
         """Wrap one forward pass, and yield the patches that the pass must install."""
