@@ -23,7 +23,6 @@ nav:
       - guide/workers.md
       - guide/checking.md
       - guide/doctor.md
-      - guide/doctor-runs.md
       - guide/report.md
       - guide/serving.md
   - Reference:
@@ -31,6 +30,7 @@ nav:
       - reference/recipes.md
       - reference/keys.md
       - reference/runs.md
+      - reference/findings.md
       - reference/models.md
       - reference/cpu.md
       - reference/devices.md

@@ -1,4 +1,4 @@
-"""How often the doctor finds a planted fault, and how often it warns of a healthy run. See docs/guide/doctor.md."""
+"""Measure how often the doctor finds planted faults and warns of healthy runs. See docs/reference/findings.md."""
 
 import argparse
 import sys

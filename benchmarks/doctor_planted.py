@@ -1,7 +1,7 @@
 """Real tiny trainings with one planted cause each, and their healthy twins, under grouptune and TRL.
 
 Prints how often the doctor finds the cause, how often it warns of the twin, and whether its advice helps.
-Logs are kept in --cache, so a change to the doctor needs no new training. See docs/guide/doctor.md.
+Logs are kept in --cache, so a change to the doctor needs no new training. See docs/reference/findings.md.
 """
 
 import argparse

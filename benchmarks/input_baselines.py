@@ -1,4 +1,4 @@
-"""How often `ignores_input` is found for simulated policies, by the number of rows. See docs/guide/doctor-runs.md."""
+"""Measure how often `ignores_input` is found for simulated policies. See docs/reference/findings.md."""
 
 import sys
 from collections import Counter

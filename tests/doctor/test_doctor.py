@@ -119,7 +119,7 @@ def test_advice_uses_the_option_names_of_the_trainer():
 def test_every_recipe_key_in_the_advice_exists_and_every_code_is_in_the_manual():
     keys = {key for ours, _ in OPTIONS.values() for key in re.findall(r"[a-z]+\.[a-z_]+", ours)}
     assert keys - set(known_keys(Recipe)) == set()
-    manual = "".join(page.read_text(encoding="utf-8") for page in Path(__file__).parents[2].glob("docs/*/doctor*.md"))
+    manual = (Path(__file__).parents[2] / "docs/reference/findings.md").read_text(encoding="utf-8")
     assert [code for code in CODES if f"| `{code}` |" not in manual] == []
 
 

@@ -63,6 +63,13 @@ def test_scores_that_measure_different_things_are_not_ranked_together(tmp_path, 
     assert re.findall("The runs differ in: (.*).", text) == [obstacle] * bool(obstacle)
 
 
+def test_held_out_losses_of_different_sft_objectives_are_not_ranked_together(tmp_path):
+    runs = [
+        write_run(tmp_path / loss, evaluations([2, 1], "eval_loss"), {"sft": {"loss": loss}}) for loss in ("nll", "dft")
+    ]
+    assert "The runs differ in: the loss." in describe_ranking(runs)
+
+
 def test_other_trainers_logs_unscored_runs_and_unreadable_paths_are_all_accounted_for(tmp_path):
     rows = [{"step": 1, "loss": 2.5, "learning_rate": 1e-4}]
     runs = [write_run(tmp_path / name, rows + evaluations([2, n], "eval_loss")) for n, name in enumerate("ab")]

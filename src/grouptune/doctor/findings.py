@@ -26,7 +26,7 @@ OPTIONS = {
     "mask": ("objective.mask_truncated", "mask_truncated_completions"),
     "loss": ("objective.loss", "loss_type"),
     "weights": ("its weight in [[rewards]]", "its entry in reward_weights"),
-    "steps": ("run.steps", "max_steps"),
+    "steps": ("run.steps or run.epochs", "max_steps or num_train_epochs"),
     "batch": ("run.prompts_per_step", "gradient_accumulation_steps"),
     "log_every": ("run.log_every", "logging_steps"),
     "keep_best": ("run.keep_best", "load_best_model_at_end"),

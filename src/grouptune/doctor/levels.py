@@ -55,7 +55,6 @@ class Level:
 
     @property
     def standing(self) -> Standing:
-        """Return how high the run ends on its task. "top" needs evidence for every reward of the task."""
         if self.share < (LOW if self.is_top_sure else LOW_BESIDE_BEST):
             return "low"
         if not self.is_top_sure:
@@ -110,7 +109,7 @@ def failed_tasks(log: RunLog, has_failed: Callable[[Level], bool]) -> list[Level
 
 
 def standing(log: RunLog) -> Standing:
-    """Where the run ends on its task. "top" needs evidence for every reward of the task."""
+    """Return how high a run ends on its task. It is "top" only if every reward of the task is known to be."""
     if failed_tasks(log, lambda level: level.standing == "low"):
         return "low"
     standings = {level.standing for level in task_levels(log)}
@@ -118,6 +117,7 @@ def standing(log: RunLog) -> Standing:
 
 
 def describe_levels(log: RunLog) -> str:
+    """Say in sentences where each reward of the task ends, compared with its highest possible value."""
     return " ".join(map(str, task_levels(log)))
 
 

@@ -75,6 +75,7 @@ class Series:
         return type(self)(self.name, self.steps, values)
 
     def head(self, share: float, at_least: int = 1) -> Self:
+        """Return the first rows, given as a share of all rows."""
         return self[: max(at_least, round(share * len(self)))]
 
     def tail(self, share: float, at_least: int = 1) -> Self:
@@ -161,7 +162,7 @@ class RunLog:
             return "preference"
         if any(name.endswith("teacher_agreement") for name in names):  # its rewards only measure
             return "distillation"
-        # Only SFT's loss has a standard error. Held-out rewards beside it measure the model, and do not train it.
+        # Beside a held-out loss with a standard error, as in SFT, held-out rewards only measure the model.
         held_out = () if "eval_loss_stderr" in names else Metric.HELD_OUT_REWARD.value
         if any(name in names for name in (*Metric.REWARD.value, *held_out, *Metric.LENGTH.value)):
             return "rl"

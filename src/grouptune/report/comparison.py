@@ -12,7 +12,7 @@ from grouptune.doctor.scores import held_out_rewards
 ABSENT = "-"  # for a key that a run does not have
 # These keys affect how answers are obtained, and not what counts as a good one.
 OPERATIONAL = {"name", "timeout", "max_outage", "threads", "max_turns", "max_tokens", "headers", "concurrency"}
-LOSS_KEYS = ("method", "data.completion", "data.text_column", "data.train_on", "preference.", "distillation.")
+LOSS_KEYS = ("method", "data.completion", "data.text_column", "data.train_on", "sft.", "preference.", "distillation.")
 
 Settings = Mapping[str, Any]
 

@@ -24,6 +24,7 @@ class LiveReport:
             self.write()
 
     def write(self, is_training: bool = True) -> None:
+        """Write the report now, and put off the next routine write in proportion to the time that it took."""
         start, log = time.monotonic(), self._read_log()
         try:
             write_report([diagnose(log)], self._file, is_training=is_training)

@@ -31,6 +31,8 @@ class ShownRun:
 
 
 class Line(NamedTuple):
+    """One curve of one run, with its label and colour in a plot."""
+
     run: ShownRun
     label: str
     curve: Series

@@ -25,6 +25,8 @@ LONGEST_VALUE = 40  # in the terminal
 
 @dataclass
 class Row:
+    """One run's line in a table of runs."""
+
     run: int  # its place among the logs
     label: str
     log: RunLog
