@@ -22,7 +22,6 @@ from tiny_agents import FORGETFUL_TEMPLATE, TOOL_TEMPLATE
 import grouptune
 import grouptune.trl
 from grouptune.core.errors import InputError
-from grouptune.data import progress
 from grouptune.data.chat.codec import Codec
 from grouptune.data.images.gold_boxes import read_boxes, with_boxes, write_boxes
 from grouptune.data.layouts.examples import Examples
@@ -445,7 +444,7 @@ def test_a_script_is_told_how_many_of_its_evaluation_rows_it_trains_on(model_fol
 
 
 def test_a_slow_pass_over_the_rows_shows_its_progress(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "FIRST_REPORT", -1)
+    monkeypatch.setattr("grouptune.data.sources.table.FIRST_REPORT", -1)
     with caplog.at_level(logging.INFO, "grouptune"):
         assert list(load_table(ROWS).indices()) == [0, 1]
     assert [record.message for record in caplog.records] == ["the list of rows: tokenizing: 1 of 2 rows"]

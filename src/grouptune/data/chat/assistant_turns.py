@@ -12,7 +12,7 @@ from grouptune.core.errors import InputError
 from grouptune.data.chat.chat_template import after, shared_length
 from grouptune.data.chat.codec import Codec, TemplateInputs
 from grouptune.data.chat.messages import REASONING_FIELDS, reasoning_of, with_text_appended
-from grouptune.data.chat.reasoning import ABOUT_REASONING
+from grouptune.data.chat.template_marks import ABOUT_REASONING
 
 ANCHOR = "qzxAnchor"
 

@@ -12,13 +12,11 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from grouptune.core.episodes import Chat, Image, ReasoningMarks
+from grouptune.core.episodes import THINK_TAGS, Chat, Image, ReasoningMarks
 from grouptune.core.errors import InputError
 from grouptune.data.chat.chat_template import TAG, ChatTemplate
-from grouptune.data.chat.long_texts import deciding_part
-from grouptune.data.chat.messages import images_in, without_images
-from grouptune.data.chat.reasoning import find_reasoning_marks
-from grouptune.data.chat.turn_frames import any_token_pattern, find_turn_ends, other_framing_text, plain_framing_text
+from grouptune.data.chat.messages import FALLBACK_ROLES, ROLES, images_in, with_reasoning_as_field, without_images
+from grouptune.data.chat.template_marks import any_token_pattern, find_reasoning_marks, find_turn_ends, framing_tokens
 from grouptune.data.images.placeholders import ImageCodec
 
 log = logging.getLogger(__name__)
@@ -27,6 +25,9 @@ log = logging.getLogger(__name__)
 # that token. It is removed before the text is split into ordinary tokens.
 BREAK = "\ufdd0"
 MEDIA_OR_END = re.compile(r"(?:[be]o[sia]|pad|.*(?:image|video|audio).*)_token")  # as tokenizers name them
+FIRST_TRY = 2**15  # characters, of a text that may be far over a limit
+LARGEST_JUMP = 32  # from one try to the next. A text may start with far fewer tokens than it goes on with
+SPARE_TOKENS = 1024  # a cut can change the tokens of the word that it falls in, so these many lie beyond the limit
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,25 @@ class Codec:
             return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         return value
 
+    def adapted(self, chat: Chat, is_prompt: bool = False) -> Chat:
+        """Return the chat with the roles and the marks of reasoning that the model's chat template knows."""
+        if not self.has_chat_template:
+            raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
+        template, chat = self.template, list(chat)
+        for place, message in enumerate(chat):
+            if (role := message["role"]).casefold() in FALLBACK_ROLES:
+                role = role.casefold()
+                chat[place] = {**message, "role": role if template.tests_for_role(role) else FALLBACK_ROLES[role]}
+            elif role not in ROLES and not template.names_role(role):
+                raise InputError(
+                    f"message {place + 1} has the role {role!r:.60}, which the chat template does not know. "
+                    f"The usual ones are {', '.join(ROLES)}"
+                )
+        if (marks := self.reasoning_marks) and THINK_TAGS.end not in marks.end:
+            finished = len(chat) - is_prompt  # a prompt's last message is continued as it stands
+            chat[:finished] = map(with_reasoning_as_field, chat[:finished])
+        return chat
+
     def render(self, chat: Chat, as_prompt: bool, may_continue: bool = True, inputs: TemplateInputs = NO_INPUTS) -> str:
         """Apply the chat template to `chat`, and return the text.
 
@@ -130,8 +150,17 @@ class Codec:
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def shortened(self, text: str, limit: int | None, images: Sequence[Image] = (), from_end: bool = False) -> str:
-        """Return the start or end of a text that is far over `limit` tokens, to save tokenizing it all."""
-        part = deciding_part(text, limit, self._ids, from_end) if limit else text
+        """Return the start or end of a text that is several times over `limit` tokens, or else the whole text.
+
+        Tokenizing it all takes seconds and gigabytes. The part is over the limit too, and up to there its tokens are
+        the text's. Characters alone would prove nothing: a token may have any length, and white space may be dropped.
+        """
+        size, part = FIRST_TRY, text
+        while limit and 4 * size < len(text):
+            if (count := len(self._ids(trial := text[-size:] if from_end else text[:size]))) > limit + SPARE_TOKENS:
+                part = trial
+                break
+            size = int(size * min(LARGEST_JUMP, 1.25 * (limit + SPARE_TOKENS) / max(1, count)))
         if len(part) < len(text) and any(part.count(image.text) < text.count(image.text) for image in images):
             raise InputError(f"the text has {len(text):,} characters, and keeping {limit} tokens would cut an image")
         return part
@@ -179,9 +208,8 @@ class Codec:
     @cached_property
     def control_tokens(self) -> set[str]:
         """Return the tokens that data must not write: those that frame turns or texts, or stand for images."""
-        tokens = {*self._any_tag.findall(plain_framing_text(self.template))}
         images = self._images.sample_text() if self._images else ""
-        tokens |= {*self._any_tag.findall(other_framing_text(self.template) + images)} & self._special
+        tokens = framing_tokens(self.template, self._any_tag, self._special, images)
         if marks := self.reasoning_marks:  # reasoning is either a message of its own, or a block inside a turn
             own = {*self._any_tag.findall(marks.start + marks.end)}
             tokens = tokens | own if marks.bridge else tokens - own

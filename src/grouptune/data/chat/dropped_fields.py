@@ -14,7 +14,7 @@ from grouptune.core.episodes import THINK_TAGS, Chat
 from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec, TemplateInputs
 from grouptune.data.chat.messages import REASONING_FIELDS, ROLES, reasoning_of
-from grouptune.data.chat.reasoning import reasoning_switch
+from grouptune.data.chat.template_marks import reasoning_switch
 from grouptune.data.settings import DataSettings
 from grouptune.data.sources.table import Table
 

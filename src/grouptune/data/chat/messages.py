@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from grouptune.core.episodes import Chat, Image, is_missing
@@ -24,20 +25,36 @@ FALLBACK_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"} 
 # The fields by which other trainers mark a message, each with the value that means "train on it".
 LOSS_FLAGS = dict.fromkeys(["weight", "train", "training", "trainable", "loss", "loss_mask"], 1) | {"masked": 0}
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-WRITTEN_CHAT = re.compile(r"""\s*(?:\[\s*){0,2}\{\s*["'](?:role|content|from|value)["']""")
+TEXT_PARTS = ("text", "input_text", "output_text")
+BLOCKS = ("thinking", "tool_use", "tool_result")  # which Anthropic's format has among the parts of a content
+WRITTEN_CHAT = re.compile(r"""\s*(?:\[\s*){0,2}\{\s*["'](role|content|from|value)?""")
 WRITTEN_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join(ROLE_ALIASES)})["']""", re.IGNORECASE)
 
 
+def parse_written(cell: Any) -> Any:
+    """Parse a list or an object that is written as JSON or Python text, as in a CSV file. Return other cells as is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell.strip())
+    return cell
+
+
 def parse_written_chat(cell: Any, column: str) -> Any:
-    """Parse a cell that holds messages as JSON or Python text, as a CSV file has them. Return any other cell as is."""
-    if not isinstance(cell, str) or not WRITTEN_CHAT.match(cell) or not WRITTEN_ROLE.search(cell):
+    """Parse a cell that holds messages as JSON or Python text. Return any other cell as is, other JSON included."""
+    if not isinstance(cell, str) or not (start := WRITTEN_CHAT.match(cell)) or not WRITTEN_ROLE.search(cell):
         return cell
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise InputError(f"{column!r} starts like a list of messages, but is not valid JSON: {cell!r:.60}")
+    if (parsed := parse_written(cell)) is cell and start[1]:
+        raise InputError(f"{column!r} starts like a list of messages, but is not valid JSON: {cell!r:.60}")
+    return parsed if holds_messages(parsed) else cell
+
+
+def holds_messages(cell: Any) -> bool:
+    """Return True if a cell is a message, or a list that starts with one."""
+    if isinstance(cell, list):
+        return bool(cell) and holds_messages(cell[0])
+    keys = cell.keys() if isinstance(cell, Mapping) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
 def read_messages(messages: Any, column: str) -> Chat:
@@ -45,7 +62,22 @@ def read_messages(messages: Any, column: str) -> Chat:
     messages = [messages] if isinstance(messages, Mapping) else messages
     if not isinstance(messages, list) or not messages:
         raise InputError(f"{column!r} must be a list of messages, not {messages!r:.60}")
-    return [_read_message(given, f"message {number} of {column!r}") for number, given in enumerate(messages, 1)]
+    numbered = ((number, own) for number, given in enumerate(messages, 1) for own in _without_blocks(given))
+    return [_read_message(given, f"message {number} of {column!r}") for number, given in numbered]
+
+
+def _without_blocks(message: Any) -> list[Any]:
+    """Turn a content's blocks of reasoning and tool calls into fields, and its tools' results into messages."""
+    if not isinstance(message, Mapping) or not isinstance(parts := message.get("content"), list):
+        return [message]
+    thoughts, calls, results = ([p for p in parts if isinstance(p, Mapping) and p.get("type") == k] for k in BLOCKS)
+    own = {**message, "content": [part for part in parts if part not in (*thoughts, *calls, *results)]}
+    if thoughts:
+        own["thinking"] = "\n\n".join(str(block.get("thinking") or "") for block in thoughts)
+    if calls:
+        own["tool_calls"] = [{"id": c.get("id"), "name": c.get("name"), "arguments": c.get("input")} for c in calls]
+    tools = [{"role": "tool", "tool_call_id": r.get("tool_use_id"), "content": r.get("content", "")} for r in results]
+    return tools if tools and not own["content"] else [*tools, own]
 
 
 def _read_message(given: Any, name: str) -> dict[str, Any]:
@@ -86,7 +118,7 @@ def _read_content(content: Any, name: str) -> str | list[dict[str, Any]]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind and (flag := next((key for key, on in LOSS_FLAGS.items() if part.get(key) not in (None, on)), None)):
             raise InputError(f"{name} has {flag!r} in a part of its content, but only whole messages can be marked")
-        if kind == "text" and isinstance(part.get("text"), str):
+        if kind in TEXT_PARTS and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         elif kind == "image":
             source = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
@@ -122,18 +154,13 @@ def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any]
     The row's images fill the empty image parts. Without such parts they take the places of the <image> marks if
     `at_marks` is set, and without those they open the first user message.
     """
-    contents = [_as_parts(message["content"]) for message in chat]
+    has_parts = any(isinstance(message["content"], list) for message in chat)
+    contents = [_as_parts(own["content"], at_marks and not has_parts and own["role"] != "assistant") for own in chat]
     places = [part for parts in contents for part in parts if "image" in part]
     for part in places:
         part["image"] = None if part["image"] is None else read_image(part["image"])
     if places and [part["image"] for part in places] == list(images):  # the column repeats the messages' own
         images = ()
-    if at_marks and not places:
-        contents = [
-            parts if message["role"] == "assistant" else _split_at_marks(message["content"])
-            for message, parts in zip(chat, contents, strict=True)
-        ]
-        places = [part for parts in contents for part in parts if "image" in part]
     if images and not places:
         if (first := next((place for place, message in enumerate(chat) if message["role"] == "user"), None)) is None:
             raise InputError("there is no user message to show the image in")
@@ -151,12 +178,12 @@ def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any]
     ]
 
 
-def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else [dict(part) for part in content]
-
-
-def _split_at_marks(text: str) -> list[dict[str, Any]]:
-    pieces = [piece for piece in re.split(f"({IMAGE_MARK})", text) if piece] or [""]
+def _as_parts(content: str | list[dict[str, Any]], at_marks: bool) -> list[dict[str, Any]]:
+    if isinstance(content, list):
+        return [dict(part) for part in content]
+    if not at_marks or IMAGE_MARK not in content:
+        return [{"type": "text", "text": content}]
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
     return [{"type": "image", "image": None} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
 
 

@@ -1,6 +1,6 @@
 """Name the columns of the known layouts, and tell the user when rows were meant for another method."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from grouptune.core.errors import InputError
 from grouptune.core.image_settings import ImageSettings
@@ -11,7 +11,7 @@ from grouptune.data.sources.table import Table
 CHATS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "question", "problem", "query", "input")
 INSTRUCTION_INPUTS = ("input", "context")  # Alpaca's and Dolly's, which follow the instruction
-SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction")
 COMPLETIONS = ("completion", "output", "response", "answer", "solution", "target")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response")
@@ -39,22 +39,16 @@ def image_columns(columns: Iterable[str], settings: ImageSettings) -> list[str]:
 
 def require_column(table: Table, kind: RowKind, column: str, purpose: str) -> None:
     """Raise InputError if the table lacks the column, and name the right method if the rows are meant for another."""
-    if column not in table.columns and (actual := _kind_of_rows(table.columns)) and actual != kind:
-        found = ", ".join(map(repr, table.columns[:6]))
-        raise InputError(
-            f"{table.name}: there is no column {column!r}, which {purpose} needs. "
-            f"These rows ({found}) {ADVICE[actual]}."
-        )
+    if column not in table.columns and (actual := _kind_of_rows({*table.columns})) not in (None, kind):
+        found = f"These rows ({', '.join(map(repr, table.columns[:6]))}) {ADVICE[actual or kind]}."
+        raise InputError(f"{table.name}: there is no column {column!r}, which {purpose} needs. {found}")
     table.require(column, purpose)
 
 
-def _kind_of_rows(columns: Collection[str]) -> RowKind | None:
+def _kind_of_rows(names: set[str]) -> RowKind | None:
     """Guess from the column names which methods the rows were made for. Return None if a name may just be misspelt."""
-    names = set(columns)
     if RANKED in names or names >= {*PAIR} or names >= {*TOKENIZED_PAIR}:
         return "rankings"
-    if names & {*PAIR}:
-        return None
-    if names & {"completion", "input_ids", *CHATS}:
+    if names & {"completion", "input_ids", *CHATS} and not names & {*PAIR}:
         return "labels" if "label" in names else "answers"
     return "prompts" if names == {"prompt"} else None

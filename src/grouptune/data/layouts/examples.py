@@ -10,26 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from grouptune.core.boxes import Box
-from grouptune.core.episodes import THINK_TAGS, Chat, Image, Prompt, Row
-from grouptune.core.errors import InputError, RowError
+from grouptune.core.episodes import Chat, Image, Prompt, Row
+from grouptune.core.errors import InputError
 from grouptune.core.image_settings import ImageSettings
 from grouptune.data.chat.chat_template import ASKING
 from grouptune.data.chat.codec import BREAK, Codec, TemplateInputs
 from grouptune.data.chat.dropped_fields import NO_TOOLS, LeftOut, Part, Rendering
-from grouptune.data.chat.messages import (
-    FALLBACK_ROLES,
-    ROLES,
-    images_in,
-    place_images,
-    with_reasoning_as_field,
-    with_text_appended,
-    without_images,
-)
+from grouptune.data.chat.messages import images_in, place_images, with_text_appended, without_images
 from grouptune.data.chat.turn_separators import plain_text
 from grouptune.data.images.augmentation import Augmentation
 from grouptune.data.images.gold_boxes import read_boxes, with_boxes, write_boxes
 from grouptune.data.layouts.columns import image_columns
-from grouptune.data.layouts.layout import Content, Example, Layout, is_blank, require_text
+from grouptune.data.layouts.layout import Content, Example, Layout, as_prompt, is_blank, require_text
 from grouptune.data.settings import DataSettings, RowKind
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.table import Table
@@ -49,6 +41,7 @@ class Source:
     images: tuple[Image, ...]
     boxes: tuple[Box, ...] | None
     max_length: int | None  # in tokens. What lies beyond it need not be tokenized
+    inputs: TemplateInputs  # the example's tools and variables
 
 
 class Examples:
@@ -99,7 +92,7 @@ class Examples:
         has_own = bool(self._layout.templates or continues or not observation)
         with self._reading(index, needs_prompt=has_own) as source:
             own = self._prompt_content(source) if has_own else []
-            chat = [{"role": "user", "content": own.replace(BREAK, "")}] if isinstance(own, str) else own
+            chat = as_prompt(own.replace(BREAK, "") if isinstance(own, str) else own)
             if chat and observation and (continues or chat[-1]["role"] == observation[0]["role"]):
                 first, *observation = observation
                 chat[-1] = with_text_appended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
@@ -107,7 +100,7 @@ class Examples:
             if not self._codec.has_chat_template and not tools and not source.images:
                 return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
             if not images_in(chat):  # an environment's text has no marks for images
-                chat = self._adapted(self._with_images(source, chat, at_marks=False), is_prompt=True)
+                chat = self._codec.adapted(self._with_images(source, chat, at_marks=False), is_prompt=True)
             return self._tokenized_prompt(source, chat, *self._render(source, chat, tools))
 
     def row(self, index: int) -> Row:
@@ -195,8 +188,7 @@ class Examples:
             # An image needs a message, and the rows without one must match.
             if not source.images and (not self._image_columns or self._layout.templates):
                 return prompt
-            prompt = [{"role": "user", "content": prompt}]
-        return self._adapted(self._with_images(source, prompt), is_prompt=True)
+        return self._codec.adapted(self._with_images(source, as_prompt(prompt)), is_prompt=True)
 
     def _plain_prompt(self, source: Source, text: str) -> str:
         """Return the text of a prompt that is no chat, after refusing or counting what only a chat could show."""
@@ -210,25 +202,6 @@ class Examples:
     def _with_images(self, source: Source, chat: Chat, at_marks: bool = True) -> Chat:
         at_marks &= bool(self._image_columns) and self._settings.layout != "literal"
         return place_images(chat, source.images, lambda cell: self._shown(self._image(source.index, cell))[0], at_marks)
-
-    def _adapted(self, chat: Chat, is_prompt: bool = False) -> Chat:
-        """Return the chat with the roles and the marks of reasoning that the model's chat template knows."""
-        if not self._codec.has_chat_template:
-            raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
-        template, chat = self._codec.template, list(chat)
-        for place, message in enumerate(chat):
-            if (role := message["role"]).casefold() in FALLBACK_ROLES:
-                role = role.casefold()
-                chat[place] = {**message, "role": role if template.tests_for_role(role) else FALLBACK_ROLES[role]}
-            elif role not in ROLES and not template.names_role(role):
-                raise InputError(
-                    f"message {place + 1} has the role {role!r:.60}, which the chat template does not know. "
-                    f"The usual ones are {', '.join(ROLES)}"
-                )
-        if (marks := self._codec.reasoning_marks) and THINK_TAGS.end not in marks.end:
-            finished = len(chat) - is_prompt  # a prompt's last message is continued as it stands
-            chat[:finished] = map(with_reasoning_as_field, chat[:finished])
-        return chat
 
     def _image(self, index: int, cell: Any) -> Image:
         self.has_images = True
@@ -248,11 +221,8 @@ class Examples:
         """Yield the parsed row, and add the row's file and line to any InputError that the block raises."""
         if self.kind == "prompts" and needs_prompt and not self._layout.has_prompts:
             self._layout.require_columns()
-        row = self.row(index)
-        try:
-            yield (source := self._source(index, row, max_length, needs_prompt))
-        except InputError as error:
-            raise RowError(f"{self.table.place(index)}: {error}") from None
+        with self.table.blaming(index):
+            yield (source := self._source(index, self.row(index), max_length, needs_prompt))
         self._read_columns |= source.example.columns
 
     def _source(self, index: int, row: Row, max_length: int | None, needs_prompt: bool) -> Source:
@@ -274,4 +244,5 @@ class Examples:
         for name in example.template_kwargs:
             if self._codec.has_chat_template and not self._codec.template.mentions(name):
                 self.left_out.note(index, Part(f"{name!r} of {KWARGS!r}, which the chat template does not use", name))
-        return Source(index, row, example, tuple(images), boxes, max_length)
+        inputs = TemplateInputs(example.tools, example.template_kwargs)
+        return Source(index, row, example, tuple(images), boxes, max_length, inputs)

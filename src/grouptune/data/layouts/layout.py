@@ -1,14 +1,15 @@
 """Turn a row of any known layout into one kind of example, for every method and for rewards."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grouptune.core.episodes import Chat, Episode, Row, is_missing, label_text
-from grouptune.core.errors import InputError, RowError
+from grouptune.core.errors import InputError
 from grouptune.data.chat.messages import (
     LOSS_FLAGS,
+    holds_messages,
+    parse_written,
     parse_written_chat,
     read_messages,
     read_objects,
@@ -22,7 +23,7 @@ from grouptune.data.settings import DataSettings, RowKind
 from grouptune.data.sources.column_names import folded, with_wanted_names
 from grouptune.data.sources.table import Table
 
-VERDICTS = {"true": True, "1": True, "false": False, "0": False}
+VERDICTS = dict.fromkeys(["true", "1", "good"], True) | dict.fromkeys(["false", "0", "bad"], False)
 Content = str | Chat
 
 
@@ -95,6 +96,12 @@ class Layout:
         first = [*self._prompts, *self._chats, *self._questions, *wholes][:1]
         return first + self._inputs * (first == self._find("instruction"))
 
+    @property
+    def answer_columns(self) -> list[str]:
+        """Return the columns from which the method takes its answers as they stand."""
+        single = [self._answer] if self._answer and self._kind in ("answers", "labels") and not self._completion else []
+        return [*self._pair[0], *self._pair[1]] if self._kind == "rankings" else single
+
     def require_columns(self, needs_prompt: bool = True) -> None:
         """Raise InputError if the table lacks a column that the templates or the method need."""
         table, kind, settings = self._table, self._kind, self._settings
@@ -127,11 +134,8 @@ class Layout:
 
     def example_at(self, index: int) -> Example:
         """Return the example of the table's row with this index, or raise RowError with the row's file and line."""
-        row = self._table[index]
-        try:
-            return self.example(row)
-        except InputError as error:
-            raise RowError(f"{self._table.place(index)}: {error}") from None
+        with self._table.blaming(index):
+            return self.example(self._table[index])
 
     def example(self, row: Row, needs_prompt: bool = True) -> Example:
         """Return what the row says. Raise InputError if it is malformed."""
@@ -158,27 +162,15 @@ class Layout:
             self._read_template_inputs(row, example)
         return example
 
-    def margin(self, row: Row) -> float:
-        """Return the least difference that a reward model's scores of the row's answers should have."""
-        given: Any = None if "margin" in self._settings.ignore else row.get("margin")
-        try:
-            margin = 0.0 if is_blank(given) else float(given)
-        except (TypeError, ValueError):
-            margin = math.nan
-        if not math.isfinite(margin):
-            raise InputError(f"'margin' must be a number, not {given!r:.60}")
-        return margin
-
     def _read_answer(self, row: Row, example: Example) -> None:
         """Read a row with one answer: a prompt and a completion, a whole chat, or a plain text."""
         chat, column = _first_filled(row, self._chats), self._answer
-        is_pair = column and (not is_blank(row.get(column)) or not chat)
         if self._completion:
             example.answers["completion"] = ""
             self._read_prompt(row, example)
             escape = self._escape if isinstance(example.prompt, str) else str
             example.answers["completion"] = self._completion.fill(row, escape)
-        elif column and is_pair:
+        elif column and not (chat and is_blank(row.get(column))):
             example.answers[column] = self._content(row.get(column), column)
             example.columns.add(column)
             self._read_prompt(row, example)
@@ -204,7 +196,9 @@ class Layout:
         example.columns |= {*pair, names.RANKED}
         answers = list(example.answers.values())
         chats = [answer for answer in answers if isinstance(answer, list)]
-        if len(chats) == len(answers) and (chats[0][0]["role"] != "assistant" or shared_start(chats)):
+        # Answers that open with the assistant's message may only begin alike.
+        opens = len(chats) == len(answers) and chats[0][0]["role"]
+        if opens and (opens != "assistant" or (shared_start(chats) and not self.has_prompts)):
             self._split_whole_chats(row, chats, example)
         elif self.has_prompts and not self._all_hold_question(row, answers):
             self._read_prompt(row, example)
@@ -218,9 +212,6 @@ class Layout:
 
     def _split_whole_chats(self, row: Row, chats: list[Chat], example: Example) -> None:
         """Take the messages that all the answers start with as the prompt."""
-        if chats[0][0]["role"] == "assistant" and self.has_prompts:  # they only begin alike
-            self._read_prompt(row, example)
-            return
         if self.templates:
             raise InputError("the answers are whole chats, which leave no place for data.prompt")
         length = shared_start(chats)
@@ -261,19 +252,20 @@ class Layout:
             self._read_whole_chat(row, column, example)
         else:
             cell = row.get(column)
-            if isinstance(cell, Mapping) and "messages" in cell:  # OpenAI's `input`
-                example.tools, cell = read_objects(cell, "tools"), cell["messages"]
+            request = parse_written(cell) if column == "input" and self._kind == "rankings" else cell
+            if isinstance(request, Mapping) and "messages" in request:  # as in OpenAI's pairs
+                example.tools, cell = read_objects(request, "tools"), request["messages"]
             prompt = "" if is_missing(cell) else self._content(cell, column)
             example.columns.add(column)
             if isinstance(prompt, str) and column not in self._prompts:
                 if folded(column) == "instruction" and (more := _first_filled(row, self._inputs)):
                     prompt += "\n\n" + require_text(row[more], repr(more))
                     example.columns.add(more)
-                prompt = self._as_prompt(require_text(prompt, repr(column)))
+                prompt = (as_prompt if self._has_chat_template else self._escape)(require_text(prompt, repr(column)))
             example.prompt = prompt
             self._add_earlier_messages(row, example, is_standard=column in self._prompts)
         if isinstance(example.prompt, str) and any(isinstance(answer, list) for answer in example.answers.values()):
-            example.prompt = [{"role": "user", "content": example.prompt}]
+            example.prompt = as_prompt(example.prompt)
 
     def _filled_prompt(self, row: Row) -> Content:
         if not isinstance(self._settings.prompt, str):
@@ -282,37 +274,31 @@ class Layout:
         [(_, template)] = self.templates
         if self._infers and self._settings.prompt == f"{{{''.join(template.columns)}}}":  # it only names the column
             cell = parse_written_chat(row.get(column := template.columns[0]), column)
-            if isinstance(cell, list) and cell and isinstance(cell[0], Mapping) and cell[0].keys() & {"role", "from"}:
+            if isinstance(cell, list) and holds_messages(cell):
                 return self._chat(cell, column)
-        if self._has_chat_template:
-            return [{"role": "user", "content": template.fill(row)}]
-        return template.fill(row, self._escape)
-
-    def _as_prompt(self, question: str) -> Content:
-        return [{"role": "user", "content": question}] if self._has_chat_template else self._escape(question)
+        return as_prompt(template.fill(row)) if self._has_chat_template else template.fill(row, self._escape)
 
     def _add_earlier_messages(self, row: Row, example: Example, is_standard: bool) -> None:
         """Put the system message and the earlier turns that a row has in columns of their own before its prompt."""
         if is_standard and not self._settings.is_strict:  # TRL reads neither beside its own columns
             return
-        prompt, before = example.prompt, []
+        prompt, before = [] if example.prompt is None else example.prompt, []
         if self._infers and (column := _first_filled(row, self._histories)):
-            if not _are_exchanges(history := row[column]):
+            if (turns := _earlier_turns(parse_written(row[column]), column)) is None:
                 return  # the check for unread columns names it
-            before = [
-                {"role": role, "content": text}
-                for pair in history
-                for role, text in zip(("user", "assistant"), pair, strict=True)
-            ]
+            before += turns
             example.columns.add(column)
-        column = _first_filled(row, self._systems if self._infers else self._find("system"))
-        if column and isinstance(system := row[column], str) and not _has_system_message(prompt, system):
-            before.insert(0, {"role": "system", "content": system})
-            example.columns.add(column)
+        if column := _first_filled(row, self._systems if self._infers else self._find("system")):
+            system = row[column]
+            if self._infers and isinstance(system, list):  # of parts
+                system = read_messages({"role": "system", "content": system}, column)[0]["content"]
+            if isinstance(system, str) and not _has_system_message(prompt, system):
+                before.insert(0, {"role": "system", "content": system})
+                example.columns.add(column)
         if before and isinstance(prompt, str) and not self._has_chat_template:
             example.prompt = "\n\n".join([*(self._escape(message["content"]) for message in before), prompt])
         elif before:
-            chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+            chat = as_prompt(prompt)
             own = sum(message["role"] == "system" for message in chat[:1])
             example.prompt = [*chat[:own], *before, *chat[own:]]
 
@@ -329,7 +315,8 @@ class Layout:
                 raise
             return
         if self._kind != "prompts" or all("name" in tool.get("function", tool) for tool in tools):
-            example.tools = tools
+            keys = {"input_schema": "parameters"} if self._settings.is_strict else {}  # Anthropic's name for them
+            example.tools = [{keys.get(key, key): value for key, value in tool.items()} for tool in tools]
             example.columns.add(column)
 
     def _content(self, cell: Any, column: str) -> Content:
@@ -396,18 +383,26 @@ def _first_filled(row: Row, columns: Sequence[str]) -> str | None:
     return next((column for column in columns if not is_blank(row.get(column))), None)
 
 
+def as_prompt(prompt: Content) -> Chat:
+    """Return a prompt as a list of messages, in which a text is the user's."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def as_answer(answer: Content) -> Chat:
     """Return an answer as a list of messages, in which a text is the assistant's."""
     return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
 
 
-def _are_exchanges(history: Any) -> bool:
-    return isinstance(history, list) and all(
-        isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair) for pair in history
-    )
+def _earlier_turns(history: Any, column: str) -> Chat | None:
+    """Read a history of messages, or of question and answer pairs. Return None if it is neither."""
+    if holds_messages(history):
+        return read_messages(history, column)
+    if isinstance(history, list) and all(isinstance(own, list) and [*map(type, own)] == [str, str] for own in history):
+        return [message for question, answer in history for message in (*as_prompt(question), *as_answer(answer))]
+    return None
 
 
-def _has_system_message(prompt: Content | None, text: str) -> bool:
+def _has_system_message(prompt: Content, text: str) -> bool:
     if isinstance(prompt, str):  # one that its author has rendered already
         return text in prompt
-    return any(message["role"] in ("system", "developer") or message["content"] == text for message in prompt or ())
+    return any(message["role"] in ("system", "developer") or message["content"] == text for message in prompt)

@@ -1,13 +1,16 @@
 """Tokenize a table's rows as the episodes of answers that are ranked, or marked as good or bad."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from grouptune.core.episodes import Chat, Episode
 from grouptune.core.errors import InputError
 from grouptune.data.chat.messages import has_loss, reasoning_of
 from grouptune.data.layouts.examples import Source
-from grouptune.data.layouts.layout import Content, as_answer, shared_start
+from grouptune.data.layouts.layout import Content, is_blank, shared_start
 from grouptune.data.layouts.supervised import AnswerExamples, trained_from, truncate
 
 
@@ -111,7 +114,11 @@ class RewardExamples(RankedExamples):
         ends = [max((place for place, token in enumerate(ids) if token != pad), default=0) + 1 for ids in texts]
         episodes = [Episode(ids, (end,)) for ids, end in zip(texts, ends, strict=True)]
         source.example.columns.add("margin")
-        return Judged(episodes, margin=self._layout.margin(source.row))
+        margin: Any = None if "margin" in self._settings.ignore else source.row.get("margin")
+        with suppress(TypeError, ValueError):
+            if math.isfinite(number := 0.0 if is_blank(margin) else float(margin)):
+                return Judged(episodes, margin=number)
+        raise InputError(f"'margin' must be a number, not {margin!r:.60}")
 
     def _texts(self, source: Source) -> list[tuple[int, ...]]:
         example = source.example
@@ -121,11 +128,9 @@ class RewardExamples(RankedExamples):
             start = self._plain_prompt(source, prompt or "")
             texts = [f"{start}{answer}" for answer in example.answers.values()]
             return [self._with_eos(self._codec.encode(text, limit=source.max_length)) for text in texts]
-        if not example.is_whole_chat and any(
-            as_answer(each)[0]["role"] != "assistant" for each in example.answers.values()
-        ):
-            raise InputError("after the prompt, each answer must go on with the assistant's message")
         chats = [[*prompt, *self._answer_messages(answer, column)] for column, answer in example.answers.items()]
+        if not example.is_whole_chat and any(chat[len(prompt)]["role"] != "assistant" for chat in chats):
+            raise InputError("after the prompt, each answer must go on with the assistant's message")
         return [self._whole_chat(source, chat, first_trained=len(chat) - 1) for chat in chats]
 
     def _within(self, episode: Episode, length: int) -> Episode:

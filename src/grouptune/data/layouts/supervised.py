@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from grouptune.core.episodes import Chat, Episode, Image
-from grouptune.core.errors import InputError, RowError
+from grouptune.core.errors import InputError
 from grouptune.data.chat.assistant_turns import Exchange, TurnWriter
 from grouptune.data.chat.codec import TemplateInputs
 from grouptune.data.chat.dropped_fields import REASONING, Part, Rendering
@@ -27,7 +27,7 @@ class AnswerExamples(Examples):
     def _answer_messages(self, answer: Content, column: str) -> Chat:
         if images_in(messages := as_answer(answer)):
             raise InputError(f"{column!r} holds an image after the prompt; only a prompt or a whole chat can hold one")
-        return self._adapted(messages)
+        return self._codec.adapted(messages)
 
     def _trained_spans(self, chat: Chat, first: int, by_turns: bool = False) -> list[tuple[int, int]]:
         """Return the start and end of each run of messages to train on, from the message `first` on.
@@ -44,7 +44,7 @@ class AnswerExamples(Examples):
 
     def _whole_chat(self, source: Source, chat: Chat, first_trained: int = 0) -> tuple[int, ...]:
         """Return the tokens of a finished chat, as its template renders it."""
-        whole, inputs = partial(self._whole_rendering, first_trained), _template_inputs(source)
+        whole, inputs = partial(self._whole_rendering, first_trained), source.inputs
         text = whole(chat, inputs).text
         self.left_out.check(source.index, chat, inputs, whole, first_trained)
         return self._codec.encode(text, images_in(chat), source.max_length)
@@ -73,15 +73,13 @@ class AnswerExamples(Examples):
         def last_prompt() -> tuple[int, ...]:
             return self._codec.encode(self._codec.render(chat[: spans[-1][0]], True, False, inputs), limit=limit)
 
-        inputs = _template_inputs(source)
+        inputs = source.inputs
         limit = None if images_in(chat) else source.max_length  # an image beyond the limit must be refused
         episodes: list[Episode] = []
         for count, ((start, end), exchange) in enumerate(zip(spans, exchanges(chat, inputs), strict=True), 1):
             prompt = self._codec.encode(exchange.prompt, images := images_in(chat[:start]), source.max_length)
-            written = self._with_chat_eos(
-                self._codec.encode_after(exchange.prompt, exchange.written, source.max_length)
-            )
-            episode = trained_from(len(prompt), prompt + written, images)
+            written = self._codec.encode_after(exchange.prompt, exchange.written, source.max_length)
+            episode = trained_from(len(prompt), prompt + self._with_chat_eos(written), images)
             if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                 episode = replace(episode, loss_positions=episodes.pop().loss_positions + episode.loss_positions)
             episodes.append(episode)
@@ -113,11 +111,8 @@ class SupervisedExamples(AnswerExamples):
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """Return a row's episodes, usually one, without those whose trained tokens all lie beyond `max_length`."""
-        whole = self.uncut_episodes(index, max_length)
-        try:
-            cut = [truncate(episode, max_length or len(episode.tokens)) for episode in whole]
-        except InputError as error:
-            raise RowError(f"{self.table.place(index)}: {error}") from None
+        with self.table.blaming(index):
+            cut = [truncate(each, max_length or len(each.tokens)) for each in self.uncut_episodes(index, max_length)]
         return [episode for episode in cut if episode.loss_positions]
 
     def uncut_episodes(self, index: int, max_length: int | None) -> list[Episode]:
@@ -142,8 +137,8 @@ class SupervisedExamples(AnswerExamples):
 
     def _conversation(self, source: Source) -> list[Episode]:
         example, train_on = source.example, self._settings.train_on
-        parts = [example.prompt or [], *example.answers.values()]
-        chat = self._adapted(self._with_images(source, [message for part in parts for message in as_answer(part)]))
+        messages = [own for part in (example.prompt or [], *example.answers.values()) for own in as_answer(part)]
+        chat = self._codec.adapted(self._with_images(source, messages))
         if train_on == "completion":
             return self._assistant_turns(source, chat, max(1, len(chat) - 1))
         if self._has_excluded_messages(chat) or train_on == "assistant" or self._loses_reasoning(source, chat):
@@ -162,7 +157,7 @@ class SupervisedExamples(AnswerExamples):
         if self._settings.train_on != "auto" or not self.left_out.is_refused(REASONING) or len(chat) < 3:
             return False
         whole = partial(self._whole_rendering, 0)
-        return REASONING in self.left_out.missing(chat, _template_inputs(source), whole, 0)
+        return REASONING in self.left_out.missing(chat, source.inputs, whole, 0)
 
     def _prompt_completion(self, source: Source) -> list[Episode]:
         prompt, [(column, answer)] = self._prompt_content(source), source.example.answers.items()
@@ -185,10 +180,6 @@ class SupervisedExamples(AnswerExamples):
         return self._exchanges(source, chat, spans, may_continue=False) if spans else []
 
 
-def _template_inputs(source: Source) -> TemplateInputs:
-    return TemplateInputs(source.example.tools, source.example.template_kwargs)
-
-
 def trained_from(start: int, tokens: tuple[int, ...], images: tuple[Image, ...] = ()) -> Episode:
     """Return an episode that trains on the tokens from `start` on, except image tokens, which are input only."""
     return Episode(tokens, tuple(place for place in range(start, len(tokens)) if tokens[place] >= 0), images=images)
@@ -198,11 +189,8 @@ def truncate(episode: Episode, length: int) -> Episode:
     """Cut an episode to its first `length` tokens. Raise InputError if that would cut an image."""
     if min(episode.tokens[length:], default=0) < 0:
         raise InputError(f"the row has {len(episode.tokens)} tokens, and keeping {length} would cut an image")
-    return replace(
-        episode,
-        tokens=episode.tokens[:length],
-        loss_positions=episode.loss_positions[: bisect.bisect_left(episode.loss_positions, length)],
-    )
+    trained = episode.loss_positions[: bisect.bisect_left(episode.loss_positions, length)]
+    return replace(episode, tokens=episode.tokens[:length], loss_positions=trained)
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:

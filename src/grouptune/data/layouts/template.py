@@ -2,8 +2,8 @@
 
 import json
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from string import Formatter
 from typing import Any
@@ -20,9 +20,7 @@ JSON_START = re.compile(r"[{\[]")
 
 def as_text(value: Any) -> str:
     """Return a cell as text, with a list or an object written as JSON."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
 class Template:
@@ -36,6 +34,7 @@ class Template:
         if any(column == "" or spec or conversion for _, column, spec, conversion in parts):
             raise InputError(f"{key}: a field must be a bare column name, as in {{text}}. {BRACES}")
         self._parts = [(literal, column) for literal, column, _, _ in parts]
+        self._writers: list[Callable[[Any], str]] = [as_text] * len(parts)  # of each part's value
         self.key = key
         self.columns = [column for _, column in self._parts if column]
 
@@ -43,13 +42,8 @@ class Template:
         """Return the text with the row's values in its fields, each passed through `escape`."""
         if empty := [column for column in self.columns if is_missing(row.get(column))]:
             raise InputError(f"there is no value for {empty[0]!r}, which {self.key} needs")
-        return "".join(
-            literal + (escape(self._text(part, row[column])) if column else "")
-            for part, (literal, column) in enumerate(self._parts)
-        )
-
-    def _text(self, part: int, value: Any) -> str:
-        return as_text(value)
+        parts = zip(self._parts, self._writers, strict=True)
+        return "".join(literal + (escape(write(row[name])) if name else "") for (literal, name), write in parts)
 
 
 class CompletionTemplate(Template):
@@ -58,23 +52,14 @@ class CompletionTemplate(Template):
     def __init__(self, text: str) -> None:
         super().__init__(text, "data.completion")
         pieces = [literal + STAND_IN * bool(column) for literal, column in self._parts]
-        ends, self._quoted, self._bare = list(accumulate(map(len, pieces))), set[int](), set[int]()
-        fields = {end - 1: part for part, end in enumerate(ends) if self._parts[part][1]}
-        places, sample = list(fields), "".join(pieces)
-
-        def between(start: int, end: int) -> set[int]:
-            return {fields[place] for place in places[bisect_left(places, start) : bisect_left(places, end)]}
-
+        ends, sample = list(accumulate(map(len, pieces))), "".join(pieces)
+        writers: list[Callable[[Any], str]] = [as_text] * len(sample)  # for a field at each place in the sample
         for start, end in _json_spans(sample):
-            for string in JSON_STRING.finditer(sample, start, end):
-                self._quoted |= between(*string.span())
             if '"' in sample[start:end]:  # or it may be "[{label}]", which was not meant as JSON
-                self._bare |= between(start, end) - self._quoted
-
-    def _text(self, part: int, value: Any) -> str:
-        if part in self._quoted:
-            return json.dumps(as_text(value), ensure_ascii=False)[1:-1]
-        return _json_value(value) if part in self._bare else as_text(value)
+                writers[start:end] = [_json_value] * (end - start)
+            for string in JSON_STRING.finditer(sample, start, end):
+                writers[string.start() : string.end()] = [_inside_json_string] * len(string[0])
+        self._writers = [writers[end - 1] for end in ends]
 
 
 def prompt_templates(settings: DataSettings) -> list[tuple[str, Template]]:
@@ -102,13 +87,15 @@ def _json_spans(text: str) -> Iterator[tuple[int, int]]:
             end = found.end()
 
 
+def _inside_json_string(cell: Any) -> str:
+    return json.dumps(as_text(cell), ensure_ascii=False)[1:-1]
+
+
 def _json_value(cell: Any) -> str:
     """Write a cell as a JSON value. Text that spells one, as a CSV file's "12.5" or "TRUE" does, gets no quotes."""
     if isinstance(cell, str):
         spelt = cell.strip().lower() if cell.strip().lower() in ("true", "false") else cell.strip() or "null"
-        try:
+        with suppress(ValueError, RecursionError):
             json.loads(spelt, parse_constant=int)  # which refuses NaN and Infinity
             return spelt
-        except (ValueError, RecursionError):
-            pass
     return json.dumps(cell, ensure_ascii=False, default=str)

@@ -23,9 +23,8 @@ def read_token_row(row: Row, drops_padding: bool) -> Episode:
     masks = [[label != IGNORED_LABEL for label in labels]] if labels else []
     masks += [row[column] for column in (*MASK_COLUMNS, *["loss_mask"] * drops_padding) if row.get(column)]
     shown = (drops_padding and row.get("attention_mask")) or [1] * len(tokens)
-    if not all(isinstance(token, int) and token >= 0 for token in tokens) or {*map(len, [shown, *masks])} - {
-        len(tokens)
-    }:
+    are_ids = all(isinstance(token, int) and token >= 0 for token in tokens)
+    if not are_ids or any(len(mask) != len(tokens) for mask in (shown, *masks)):
         raise InputError("'input_ids' must be token ids, and their labels and masks as many")
     if any(label not in (IGNORED_LABEL, token) for label, token in zip(labels, tokens, strict=False)):
         raise InputError(f"each of the 'labels' must be its own token or {IGNORED_LABEL}")

@@ -2,18 +2,15 @@
 
 import logging
 import re
-from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from grouptune.core.episodes import Row, label_text
+from grouptune.core.episodes import label_text
 from grouptune.core.errors import InputError
 from grouptune.data.chat.dropped_fields import MEDIA_FIELDS
-from grouptune.data.chat.messages import REASONING_FIELDS, parse_written_chat
+from grouptune.data.chat.messages import REASONING_FIELDS, parse_written
 from grouptune.data.layouts import columns as names
-from grouptune.data.layouts.layout import VERDICTS, Example, Layout, is_blank
+from grouptune.data.layouts.layout import VERDICTS, Example, Layout, is_blank, shared_start
 from grouptune.data.layouts.template import template_fields
 from grouptune.data.settings import DataRequest
 from grouptune.data.sources.column_names import folded
@@ -22,16 +19,18 @@ from grouptune.data.sources.table import Table
 
 log = logging.getLogger(__name__)
 
-MATERIAL = ("history", "contexts", "passage", "passages", "document", "documents", "article", "choices", "options")
-PROMPT_PARTS = ("prompt", "text", *names.QUESTIONS, *names.INSTRUCTION_INPUTS, *names.SYSTEM, *MATERIAL)
-ANSWER_PARTS = ("completion", *REASONING_FIELDS, "rationale", "cot", "complex_cot", "tool_calls")
-WEIGHTS = ("weight", "weights", "sample_weight", "loss_weight")
+MATERIAL = ("contexts", "passage", "passages", "document", "documents", "article", "schema")
+OPTIONS = ("choices", "options", "option a", "choice a")
+PROMPT_PARTS = ("prompt", "text", *names.QUESTIONS, *names.INSTRUCTION_INPUTS, *MATERIAL, *OPTIONS)
+ANSWER_PARTS = ("completion", *REASONING_FIELDS, "rationale", "cot", "complex cot", "tool calls")
+NEUTRAL = {"weight": "1", "weights": "1", "sample weight": "1", "loss weight": "1", "margin": "0"}
 MEDIA = tuple(name for name in MEDIA_FIELDS if name not in names.IMAGE_COLUMNS)
 METADATA = re.compile(
     r"\b(?:u?u?id|idx|index|source|origin|data ?set|subset|split|category|topic|tags?|model|author|annotator|"
     r"licen[cs]e|url|date|time|timestamp|language|notes?|comments?|meta|metadata)\b"
 )
 PROSE = re.compile(r"\w\s+\w|[^\x00-\u2dff]{3}")  # several words, also in a script without spaces
+REFERENCE = re.compile(r"https?://\S+|\S+\.[a-z]{2,4}|\d+")  # says where a text is from, and is not the text
 
 
 def check_unread_columns(table: Table, request: DataRequest) -> None:
@@ -40,107 +39,102 @@ def check_unread_columns(table: Table, request: DataRequest) -> None:
     A column is fine if the example already has its text, or if the recipe names it. Where a script or the user's own
     code may read it, this only warns.
     """
-    data = request.data
-    if data.layout == "literal" or request.has_environment:
+    if request.data.layout == "literal" or request.has_environment:
         return
-    layout = Layout(table, data, request.kind)
-    named = {*data.ignore, *template_fields(data), *request.reward_columns, data.balance, request.images.boxes}
-    named |= {*names.image_columns(table.columns, request.images)}
-    first = layout.example_at(0)
-    columns = [column for column in table.columns if column not in named]
-    lacks_prompt = request.kind == "rankings" and first.prompt is None
-    suspects = _suspects(columns, request, first) + [
-        column for column in columns if lacks_prompt and not METADATA.search(folded(str(column)))
-    ]
-    suspects = [column for column in dict.fromkeys(suspects) if column not in first.answers]
-    is_prompt_alone = len(suspects) == 1 and suspects[0] in first.columns & {"prompt", *names.CHATS, *names.QUESTIONS}
-    if not suspects or is_prompt_alone or first.tokenized:
-        return
-    for index in table.indices("checking the columns"):
+    layout = Layout(table, request.data, request.kind)
+    suspects = _suspects(table, request, layout)
+    for index in table.indices("checking the columns") if suspects else ():
         row, example = table[index], layout.example_at(index)
-        for column in [column for column in suspects if column not in example.columns]:
-            if not _is_lost(column, row, example, needs_prose=lacks_prompt):
+        for column, is_known in list(suspects.items()):
+            if column in example.columns or not _is_lost(folded(column), row.get(column), example, is_known):
                 continue
             fault = f"{table.place(index)}: the column {column!r} does not reach the model"
-            if not data.is_strict or request.has_own_code:
-                log.warning(f"{fault}.")
-                suspects.remove(column)
-                continue
-            is_text = folded(column) not in map(folded, (*WEIGHTS, *MEDIA, "margin"))
-            use = f"Use it as {{{column}}} in data.prompt or data.completion, or" if is_text else "It is not supported:"
-            raise InputError(f"{fault}. {use} add {column!r} to data.ignore to go on without it.")
+            if request.data.is_strict and not request.has_own_code:
+                use = f"Use it as {{{column}}} in data.prompt or data.completion, or"
+                use = "It is not supported:" if folded(column) in (*NEUTRAL, *MEDIA) else use
+                raise InputError(f"{fault}. {use} add {column!r} to data.ignore to go on without it.")
+            log.warning(f"{fault}.")
+            del suspects[column]
 
 
-def _suspects(columns: list[str], request: DataRequest, first: Example) -> list[str]:
-    """Return the columns whose names say that they belong to the prompt, the answer or the loss."""
-    data, kind = request.data, request.kind
-    known = [*MEDIA, *WEIGHTS * (kind != "prompts"), *["margin"] * (kind == "rankings" and not request.has_score_head)]
-    if not data.prompt:  # which says what the prompt is made of
-        known += [*PROMPT_PARTS, *names.CHATS * (kind != "prompts")]
+def _named_columns(request: DataRequest) -> set[str | None]:
+    data = request.data
+    return {*data.ignore, *template_fields(data), *request.reward_columns, data.balance, request.images.boxes}
+
+
+def _suspects(table: Table, request: DataRequest, layout: Layout) -> dict[str, bool]:
+    """Return the columns that may belong to the prompt, the answer or the loss, and whether their names say so."""
+    data, kind, first = request.data, request.kind, layout.example_at(0)
+    known = [*MEDIA] if first.prompt is not None else []
+    known += [name for name in NEUTRAL if name != "margin" and kind != "prompts"]
+    known += ["margin"] * (kind == "rankings" and not request.has_score_head)
+    if not any(role == "system" for role, _ in layout.templates):
+        known += [*names.SYSTEM, "history"]
+    if not data.prompt:
+        known += [*PROMPT_PARTS, *names.CHATS * (kind != "prompts"), *"ab" * ({"A", "B"} <= {*table.columns})]
+    elif "instruction" in map(folded, template_fields(data)):  # else the template says what the prompt is made of
+        known += ["input"]
     if kind in ("answers", "labels") and not data.completion:
         known += [*ANSWER_PARTS, *names.COMPLETIONS * (not first.answers or first.prompt is None)]
-    return [column for column in columns if folded(str(column)) in map(folded, known)]
+    named = _named_columns(request) | {*names.image_columns(table.columns, request.images), *first.answers}
+    own = {name: folded(name) in map(folded, known) for name in map(str, table.columns) if name not in named}
+    lacks_prompt = kind == "rankings" and first.prompt is None  # which may then be under any name
+    own = {name: own[name] for name in own if own[name] or (lacks_prompt and not METADATA.search(folded(name)))}
+    is_prompt_alone = len(own) == 1 and own.keys() <= first.columns & {"prompt", *names.CHATS, *names.QUESTIONS}
+    return {} if is_prompt_alone or first.tokenized else own
 
 
-def _is_lost(column: str, row: Row, example: Example, needs_prose: bool) -> bool:
-    name, cell = folded(column), row.get(column)
-    if is_blank(cell):
-        return False
-    if name in map(folded, (*WEIGHTS, "margin")):
-        return label_text(cell) not in (("0", "0.0") if name == "margin" else ("1", "1.0"))
-    with suppress(InputError):
-        cell = parse_written_chat(cell, column)
-    shown = [*_texts([example.prompt, *example.answers.values()])]
-    own = [text for text in _texts(cell) if not needs_prose or PROSE.search(text) or name in PROMPT_PARTS]
+def _is_lost(name: str, cell: Any, example: Example, is_known: bool) -> bool:
+    """Return True if the cell of a column that was not read holds something which the example lacks."""
+    if is_blank(cell) or name in MEDIA:
+        return not is_blank(cell)
+    if name in NEUTRAL:
+        number = label_text(cell).removesuffix(".0")  # "12 kg" is the weight of something else
+        return number != NEUTRAL[name] and not re.fullmatch(r"[\d.]+ ?[a-z]+", number)
+    own, shown = [*_texts(parse_written(cell))], [*_texts([example.prompt, *example.answers.values()])]
+    if not is_known:  # a remark is far shorter than the prompt that whole texts start with
+        start = shared_start([str(answer) for answer in example.answers.values()])
+        own = [text for text in own if PROSE.search(text) and ("?" in text or 2 * len(text) > start)]
     copied = shown if name == "text" else [*_texts(example.prompt)] if name == "prompt" else []
-    if own and any(copied) and all(text in own[0] for text in copied):  # the same row, as its author rendered it
+    if any(copied) and all(text in " ".join(own) for text in copied):  # the same row, as its author rendered it
         return False
-    everything = "\n".join(shown)
-    return name in MEDIA or any(text not in everything for text in own)
+    everything = " ".join(shown)
+    return any(text not in everything and not (name in MATERIAL and REFERENCE.fullmatch(text)) for text in own)
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yield each text in a cell, in lower case and with single spaces. The roles of messages are not texts."""
+    """Yield each paragraph in a cell, in lower case and with single spaces. The roles of messages are not texts."""
     if isinstance(value, str):
-        yield " ".join(value.casefold().split())
+        yield from (" ".join(paragraph.split()) for paragraph in value.casefold().split("\n\n"))
     elif isinstance(value, Mapping):
         is_message = bool(value.keys() & {"role", "from"})
-        keys = ("content", "value", *REASONING_FIELDS) if is_message else value.keys() - {"type"}
-        yield from _texts([value.get(key) for key in keys])
+        keys = ("content", "value", "parts", *REASONING_FIELDS) if is_message else value.keys() - {"type"}
+        yield from (text for key in keys for text in _texts(value.get(key)))
     elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
+        yield from (text for item in value for text in _texts(str(item) if isinstance(item, int | float) else item))
 
 
 def without_bad_answers(table: Table, request: DataRequest) -> Table:
     """Leave out the rows whose `label` says that their answer is bad, for a method that imitates every answer."""
-    data = request.data
-    named = {*data.ignore, *template_fields(data), *request.reward_columns, data.balance}
-    column = next((name for name in table.columns if folded(str(name)) in map(folded, names.LABELS)), None)
-    if request.kind != "answers" or data.layout == "literal" or column is None or column in named:
+    data, column = request.data, next((name for name in table.columns if label_text(name) in names.LABELS), None)
+    if request.kind != "answers" or data.layout == "literal" or column is None or column in _named_columns(request):
         return table
-    if Layout(table, data, request.kind).example_at(0).prompt is None:  # the label of a plain text is its class
+    if (layout := Layout(table, data, request.kind)).example_at(0).prompt is None:  # a plain text's label is its class
         return table
-    good, bad = array("q"), None
-    for index in table.indices("reading the labels"):
-        label = table[index].get(column)
-        is_class = label_text(label) not in VERDICTS or (data.completion and label_text(label).isdigit())
-        if is_class and not is_blank(label):
-            return table
-        if VERDICTS.get(label_text(label), True):
-            good.append(table.kept[index])
-        elif bad is None:
-            bad = index, label
-    if bad is None:
+    labels = [label_text(row.get(column)) for row in table]
+    bad = [index for index, label in enumerate(labels) if not VERDICTS.get(label, True)]
+    if not bad or any(label not in VERDICTS or (data.completion and label.isdigit()) for label in {*labels} - {""}):
         return table
-    other = f"If {column!r} means something else, add it to data.ignore."
-    if not good or label_text(bad[1]) == "0" or data.completion or isinstance(table, EndlessTable):
+    if all([*_texts([*layout.example_at(row).answers.values()])] == [labels[row]] for row in bad):  # it is the answer
+        return table
+    place, other = table.place(bad[0]), f"If {column!r} means something else, add it to data.ignore."
+    if len(bad) == len(table) or labels[bad[0]] != "false" or data.completion or isinstance(table, EndlessTable):
         raise InputError(
-            f"{table.place(bad[0])}: {column!r} is {bad[1]!r}, so SFT may be about to teach a bad answer. Remove such "
+            f"{place}: {column!r} is {table[bad[0]][column]!r}, so SFT may be about to teach a bad answer. Remove such "
             f'rows, or learn from both kinds with method = "kto" (KTOTrainer). {other}'
         )
     log.warning(
-        f"{len(table) - len(good):,} of {len(table):,} rows are left out because their {column!r} is false, the first "
-        f'at {table.place(bad[0])}. To learn from bad answers too, use method = "kto" (KTOTrainer). {other}'
+        f"{len(bad):,} of {len(table):,} rows are left out because their {column!r} is false, the first at {place}. "
+        f'To learn from bad answers too, use method = "kto" (KTOTrainer). {other}'
     )
-    return replace(table, kept=good)
+    return table.without(bad)

@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache, reduce
 from operator import getitem
 from typing import Any
 
+from grouptune.core.errors import InputError
+
 USUAL_NAMES = ("prompt", "completion", "messages", "text", "label")
+KNOWN_NAMES = ("instruction", "question", "problem", "query", "input", "output", "response", "answer", "solution")
 LONGEST_NAME = 200
 DEFAULT_SPLITS = ("train", "test")
 TRAINING_NAMES = {"train", "training"}
@@ -58,9 +61,18 @@ def names_a_split(name: str) -> bool:
     return bool(_words(name) & (TRAINING_NAMES | HELD_OUT_NAMES))
 
 
-def may_stand_in(name: str, split: str) -> bool:
-    """Return True if a sheet or key may replace a missing default split, because it is not named for the other one."""
-    return split in DEFAULT_SPLITS and not _words(name) & (HELD_OUT_NAMES if split == "train" else TRAINING_NAMES)
+def choose_split(names: Collection[str], split: str, fit: Callable[[str], Any], missing: str) -> str:
+    """Return the sheet or key that is named `split`, or raise InputError that starts with the text `missing`.
+
+    For a default split, the one name with the best `fit` stands in, unless it is named for the other split.
+    """
+    if named := [name for name in names if folded(name) == folded(split)]:
+        return named[0]
+    fits, others = {name: fit(name) for name in names}, HELD_OUT_NAMES if split == "train" else TRAINING_NAMES
+    best, *tied = [name for name in names if fits[name] == max(fits.values())]
+    if tied or split not in DEFAULT_SPLITS or _words(best) & others:
+        raise InputError(f"{missing} {split!r}. Name one of {[*names]!r:.200} in data.train_split or data.eval_split.")
+    return best
 
 
 def _words(name: str) -> set[str]:

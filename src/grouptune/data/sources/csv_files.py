@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -16,7 +17,6 @@ from grouptune.data.sources.table import MAX_ROW_CHARACTERS, TOO_LONG, Table
 from grouptune.data.sources.text_files import format_suffix, read_lines
 
 SEPARATORS = ",;\t|"
-SNIFFED_CHARACTERS = 16_000
 QUOTED_CELL = re.compile(r'\s*"[^"]*+(?:""[^"]*+)*+"\s*')
 
 
@@ -31,9 +31,10 @@ def read_csv(path: Path, encoding: str, wanted: Collection[str], settings: DataS
         return ("\n" if stated and not index else line for index, line in enumerate(read_lines(path, encoding)))
 
     heads = {separator: head_of(_loose_rows(lines(), separator)) for separator in delimiter or SEPARATORS}
-    usual = "\t" if format_suffix(path) == ".tsv" else ","
-    delimiter = delimiter or _choose_separator(heads, lines, wanted, usual)
-    header = heads[delimiter][find_header(heads[delimiter], wanted)] if heads[delimiter] else GridRow(1, [])
+    if not (headers := {separator: head[find_header(head, wanted)] for separator, head in heads.items() if head}):
+        headers = {delimiter or ",": GridRow(1, [])}
+    delimiter = _choose_separator(headers, lines, wanted, "\t" if format_suffix(path) == ".tsv" else ",")
+    header = headers[delimiter]
     written = next(islice(lines(), header.number - 1, None), "").strip()
     spaced = written.count(delimiter) == written.count(f"{delimiter} ") > 0  # then the space is part of the separator
 
@@ -94,28 +95,18 @@ def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
 
 
 def _choose_separator(
-    heads: dict[str, list[GridRow]], lines: Callable[[], Iterable[str]], wanted: Collection[str], usual: str
+    headers: dict[str, GridRow], lines: Callable[[], Iterable[str]], wanted: Collection[str], usual: str
 ) -> str:
-    """Return the separator under which there is a header with the wanted names. The sniffer decides among several.
+    """Return the separator that gives a header with the wanted names, and among several the one with the evenest rows.
 
-    It is not asked first because it goes by frequency, and prose is full of commas.
+    `csv.Sniffer` would not do: it goes by frequency, and prose is full of commas.
     """
-    headers = {separator: head[find_header(head, wanted)] for separator, head in heads.items() if head}
+
+    def evenness(separator: str) -> float:
+        header, rows = headers[separator], _loose_rows(lines(), separator)
+        widths = Counter(len(row.cells) for row in rows if row.number > header.number and row.extent)
+        return max((count / widths.total() for width, count in widths.items() if width >= header.extent), default=0)
+
     ranks = {s: (count_wanted(row.cells, wanted), len(row.cells) > 1, -row.number) for s, row in headers.items()}
-    best = sorted((s for s, rank in ranks.items() if rank == max(ranks.values())), key=lambda s: s != usual)
-    if len(best) < 2:
-        return best[0] if best else usual
-    first, header = best[0], headers[best[0]]
-
-    def widths(separator: str) -> set[int]:
-        return {len(row.cells) for row in _loose_rows(islice(lines(), header.number, None), separator) if row.extent}
-
-    if len(header.cells) == 1:
-        # Where Excel separates by semicolons, it leaves the commas of a lone column unquoted. But if every row has
-        # as many commas as the next, the header more likely lacks a name.
-        return first if len(widths(first)) < 2 else next((s for s in best if widths(s) == {1}), first)
-    # Separators inside quotes say nothing, and the sniffer's search for quotes takes more than linear time.
-    sample = re.sub(r"\"[^\"]*\"?|'", "", "".join(islice(lines(), header.number - 1, heads[first][-1].number)))
-    with suppress(csv.Error):
-        return csv.Sniffer().sniff(sample[:SNIFFED_CHARACTERS], "".join(best)).delimiter
-    return first
+    best = sorted((s for s in ranks if ranks[s] == max(ranks.values())), key=lambda s: s != usual)
+    return best[0] if len(best) == 1 or evenness(best[0]) == 1 else max(best, key=evenness)

@@ -45,7 +45,7 @@ def load_table(
         tables = [load_table(item, split, settings, wanted) for item in source]
         table = JoinedTable.of(tables) if len(tables) > 1 else tables[0]
     elif isinstance(source, list):
-        table = Table("the list of rows", source, decode=lambda row: row, kept=range(len(source)))
+        table = Table("the list of rows", source, kept=range(len(source)))
     elif not isinstance(source, str):
         raise InputError(f"data must be a file, a hub id, a Dataset or a list of rows, not {source!r:.60}")
     else:
@@ -53,9 +53,8 @@ def load_table(
             if (path := Path(source)).is_absolute():
                 table = replace(_from_file(path, split, settings, wanted), folder=path.parent)
             else:
-                table = _from_dataset(
-                    f"{source} ({split})", datasets.load_dataset(source, settings.subset, split=split)
-                )
+                dataset = datasets.load_dataset(source, settings.subset, split=split)
+                table = _from_dataset(f"{source} ({split})", dataset)
     if not len(table):
         raise InputError(f"{table.name}: there are no rows")
     return replace(table, wanted=tuple(wanted))
@@ -81,7 +80,9 @@ def _from_file(path: Path, split: str, settings: DataSettings, wanted: Sequence[
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data itself. Fetch the data with `git lfs pull`.")
     if suffix == ".parquet":
-        return _from_dataset(str(path), _read_parquet(path))
+        with path.open("rb") as file:  # `datasets` would key its cache on the time, which is constant in archives
+            cache = cache_folder() / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return _from_dataset(str(path), datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(cache)))
     if suffix in (".xlsx", ".xlsm"):
         return read_workbook(path, wanted, split, settings.keep_summary_rows)
     if suffix in (".csv", ".tsv"):
@@ -89,13 +90,6 @@ def _from_file(path: Path, split: str, settings: DataSettings, wanted: Sequence[
     if suffix == ".txt":
         return table_of_lines(path, encoding, lambda line: {"text": line})
     return read_json(path, encoding, wanted, split)
-
-
-def _read_parquet(path: Path) -> datasets.Dataset:
-    # `datasets` would key its cache on the file's time, which is constant in archives and container images.
-    with path.open("rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    return datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(cache_folder() / content))
 
 
 def _from_dataset(name: str, dataset: datasets.Dataset) -> Table:
@@ -119,9 +113,8 @@ def _as_input_errors(source: str, encoding: str) -> Iterator[None]:
     except RecursionError:
         raise InputError(f"{source}: {TOO_DEEP}") from None
     except Exception as error:  # `datasets` passes on the errors of Arrow and the hub's client
-        if fault := cache_fault(
-            error, HF_DATASETS_CACHE=datasets.config.HF_DATASETS_CACHE, HF_HUB_CACHE=constants.HF_HUB_CACHE
-        ):
+        caches = {"HF_DATASETS_CACHE": datasets.config.HF_DATASETS_CACHE, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+        if fault := cache_fault(error, **caches):
             raise InputError(f"{source}: {fault}") from error
         wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
         cause = error.__cause__ if wrapped and error.__cause__ else error

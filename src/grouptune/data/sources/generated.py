@@ -1,18 +1,23 @@
-"""Make tables of the rows that a function returns: all at once, or from seeds and without end."""
+"""Make tables of the rows of a function or a reasoning-gym task: all at once, or from seeds and without end."""
 
+import importlib.util
 import inspect
+import logging
+import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError, RowError, first_line, suggestion
 from grouptune.core.fields import GYM_PREFIX, callable_name
 from grouptune.data.settings import DataSettings
-from grouptune.data.sources.gym_tasks import gym_task
 from grouptune.data.sources.table import Table
 from grouptune.usercode.calling import Aborted, Importer, contained
+
+log = logging.getLogger(__name__)
 
 # Held-out rows take their seeds below SEEDS_PER_RUN, and training rows from there up, so the two never share one.
 SEEDS_PER_RUN = 100_000_000
@@ -20,6 +25,10 @@ FIRST_HELD_OUT_SEEDS = {"test": 0, "validation": SEEDS_PER_RUN // 2}
 HELD_OUT_ROWS = 200  # if the recipe does not say
 CHECKED_ROWS = 64
 REMEMBERED_SEEDS = 64
+# Sets are small, as some of reasoning-gym's tasks make all their entries at once. Others read files for each set.
+SEEDS_PER_SET = 64
+# These draw from sets of strings, whose order differs from one process to the next.
+HASH_DEPENDENT_TASKS = ("isomorphic_strings", "polynomial_multiplication", "ransom_note", "word_ladder")
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class SeededRows:
         self._name, self._make, self._first_seed = name, make, first_seed
         self._remembered = lru_cache(REMEMBERED_SEEDS)(self._rows_of)
         first, again = self._remembered(first_seed), self._rows_of(first_seed)
-        if _digest(name, first) != _digest(name, again):
+        if len({Table(name, rows, kept=range(len(rows))).digest() for rows in (first, again)}) > 1:
             raise InputError(
                 f"{name} gave different rows for the same seed, so workers and resumed runs would not agree. "
                 "Draw all that is random from random.Random(seed) or numpy.random.default_rng(seed)."
@@ -82,12 +91,10 @@ def generated_table(data: DataSettings, seed: int, key: Literal["train", "eval"]
     """
     name, make, folder = _find_function(getattr(data, key), data.source_kwargs)
     if "seed" not in inspect.signature(make).parameters:
-        rows = _call(name, lambda: _listed(make()))
-        if not isinstance(rows, list):
-            raise InputError(
-                f"{name} has no parameter 'seed', so it must return a list of all the rows, not {rows!r:.60}"
-            )
-        return Table(name, rows, lambda row: row, kept=range(len(rows)), folder=folder)
+        if isinstance(made := _call(name, make), str | Mapping) or not isinstance(made, Iterable):
+            raise InputError(f"{name} has no parameter 'seed', so it must return a list of all the rows: {made!r:.60}")
+        rows = _call(name, partial(list, made))
+        return Table(name, rows, kept=range(len(rows)), folder=folder)
 
     kind = SeededTable
     if is_held_out:
@@ -100,7 +107,7 @@ def generated_table(data: DataSettings, seed: int, key: Literal["train", "eval"]
     else:
         first_seed, count = (seed + 1) * SEEDS_PER_RUN, data.train_rows or CHECKED_ROWS
         kind = SeededTable if data.train_rows else EndlessTable
-    return kind(name, SeededRows(name, make, first_seed), lambda row: row, kept=range(count), folder=folder)
+    return kind(name, SeededRows(name, make, first_seed), kept=range(count), folder=folder)
 
 
 def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callable[..., Any], Path]:
@@ -110,7 +117,7 @@ def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callabl
     if callable(source):
         name, function, folder = f"the function {callable_name(source)}", source, Path()
     elif source.startswith(GYM_PREFIX):
-        return source, gym_task(source.removeprefix(GYM_PREFIX), kwargs), Path()
+        return source, _gym_task(source.removeprefix(GYM_PREFIX), kwargs), Path()
     else:
         name, function, folder = source, Importer().find(source), Path(source.rpartition(":")[0]).parent
     signature = inspect.signature(function)
@@ -123,6 +130,37 @@ def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callabl
     return name, partial(function, **kwargs), folder
 
 
+def _gym_task(task: str, options: Mapping[str, Any]) -> Callable[[int], Row]:
+    """Return a function that makes a reasoning-gym task's row from a seed. `options` go into the task's config."""
+    if importlib.util.find_spec("reasoning_gym") is None:
+        raise InputError(f"the task {task!r} needs reasoning-gym: install grouptune with the extra 'reasoning-gym'")
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    if task not in DATASETS:
+        raise InputError(f"reasoning-gym has no task {task!r}. {suggestion(task, DATASETS)}")
+    known = [field.name for field in fields(DATASETS[task][1]) if field.name not in ("seed", "size")]
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"data.source_kwargs: {task} has no option {unknown[0]!r}. {suggestion(unknown[0], known)}")
+
+    if task in HASH_DEPENDENT_TASKS and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        log.warning(f"The rows of {task} differ between processes. To resume or use workers, set PYTHONHASHSEED=0.")
+
+    @lru_cache(1)
+    def entries_from(first_seed: int) -> Any:
+        return create_dataset(task, seed=first_seed, size=SEEDS_PER_SET, **options)
+
+    try:
+        entries_from(0)
+    except (AssertionError, TypeError, ValueError) as error:  # a config is validated by assertions
+        raise InputError(f"data.source_kwargs: {task} refuses these options: {first_line(error)}") from None
+
+    def row(seed: int) -> Row:
+        place = seed % SEEDS_PER_SET  # an entry is drawn from its set's seed plus its index
+        return {**entries_from(seed - place)[place], "task": task, "options": dict(options)}
+
+    return row
+
+
 def _call(place: str, function: Callable[[], Any]) -> Any:
     try:
         return contained(function)
@@ -130,11 +168,3 @@ def _call(place: str, function: Callable[[], Any]) -> Any:
         raise RowError(f"{place}: {first_line(error)}") from error
     except Exception as error:
         raise RowError(f"{place}: it raised {type(error).__name__}: {first_line(error)}") from error
-
-
-def _listed(rows: Any) -> Any:
-    return list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else rows
-
-
-def _digest(name: str, rows: list[Any]) -> str:
-    return Table(name, rows, lambda row: row, kept=range(len(rows))).digest()

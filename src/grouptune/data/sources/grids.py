@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
-from grouptune.data.sources.column_names import LONGEST_NAME, USUAL_NAMES, count_wanted, folded
-from grouptune.data.sources.summary_rows import SummaryRows
+from grouptune.data.sources.column_names import KNOWN_NAMES, LONGEST_NAME, USUAL_NAMES, count_wanted, folded
+from grouptune.data.sources.summary_rows import summary_rows
 from grouptune.data.sources.table import Table
 from grouptune.data.sources.text_files import BYTE_ORDER_MARK, TextsOnDisk
 
@@ -48,6 +48,8 @@ def find_header(head: Sequence[GridRow], wanted: Collection[str]) -> int:
             ranks[index] = (named, row.extent > 1)
     if ranks:
         return max(ranks, key=ranks.__getitem__)
+    if known := [index for index, row in enumerate(head) if count_wanted(row.cells, KNOWN_NAMES) > 1]:
+        return known[0]
     wide = [index for index, row in enumerate(head) if row.extent > 1]
     return wide[0] if len(wide) > 1 and 2 * len(wide) > len(head) - wide[0] + 1 else 0
 
@@ -88,7 +90,7 @@ def grid_table(
     if start:
         log.info(f"{name}: the header is in {unit} {header.number}, and what is above it is left out.")
     names = _column_names(name, header, head[start + 1 : start + 2], from_sheet=not delimiter)
-    order, repeats, summaries = list(names), list[int](), SummaryRows(len(names))
+    order, repeats = list(names), list[int]()
     header_names = {folded(header.cells[place]): place for place in names if header.cells[place].strip()}
     numbers, known_orders = array("q"), {tuple(order)}
 
@@ -115,14 +117,12 @@ def grid_table(
                 )
             cells = [row.cells[place] if place < len(row.cells) else "" for place in order]
             if any(map(str.strip, cells)):
-                summaries.see(cells)
                 numbers.append(row.number)
                 yield json.dumps(cells)
 
     records = TextsOnDisk(name, data_rows())
     if repeats:
         log.info(f"{name}, {unit} {repeats[0]}: a repeated header or title is left out ({len(repeats)} in all).")
-    kept = range(len(numbers)) if keeps_summaries else _data_rows(summaries, numbers, f"{name}, {unit}")
 
     def as_saved(record: str) -> Row:
         return dict(zip(names.values(), json.loads(record), strict=True))
@@ -131,21 +131,21 @@ def grid_table(
         row = as_saved(record)
         return {key: re.sub("\r\n?", "\n", cell) for key, cell in row.items()} if "\\r" in record else row
 
-    return Table(name, records, decode, unit, kept=kept, numbers=numbers, digest_decode=as_saved)
+    table = Table(name, records, decode, unit, kept=range(len(numbers)), numbers=numbers, digest_decode=as_saved)
+    return table if keeps_summaries else _without_summaries(table)
 
 
-def _data_rows(summaries: SummaryRows, numbers: Sequence[int], place: str) -> Sequence[int]:
-    """Return the indices of the rows that hold no units or totals. Raise InputError for a row that may be either."""
+def _without_summaries(table: Table) -> Table:
+    """Leave out the rows that hold units or totals. Raise InputError for a row that may be either those or data."""
     keep = "data.keep_summary_rows = true uses every row as data."
-    if not (found := list(summaries.found())):
-        return range(len(numbers))
+    found = sorted(summary_rows(lambda index: json.loads(table.records[index]), len(table)))
     for row, kind, is_sure in found:
         if not is_sure:
-            raise InputError(f"{place} {numbers[row]} looks like a row of {kind}. Remove it if it is one. {keep}")
-    first, count = found[0], f" ({len(found)} rows of units or totals in all)" * (len(found) > 1)
-    log.warning(f"{place} {numbers[first.row]} is a row of {first.kind}, and is left out{count}. {keep}")
-    dropped = {finding.row for finding in found}
-    return array("q", (index for index in range(len(numbers)) if index not in dropped))
+            raise InputError(f"{table.place(row)} looks like a row of {kind}. Remove it if it is one. {keep}")
+    for row, kind, _ in found[:1]:
+        count = f" ({len(found)} rows of units or totals in all)" * (len(found) > 1)
+        log.warning(f"{table.place(row)} is a row of {kind}, and is left out{count}. {keep}")
+    return table.without([row for row, _, _ in found])
 
 
 def _column_names(name: str, header: GridRow, below: Sequence[GridRow], from_sheet: bool) -> dict[int, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
-from grouptune.data.sources.column_names import count_wanted, folded, may_stand_in, names_a_split
+from grouptune.data.sources.column_names import choose_split, count_wanted, folded, names_a_split
 from grouptune.data.sources.table import TOO_DEEP, Table, describe_json_error
 from grouptune.data.sources.text_files import BYTE_ORDER_MARK, format_suffix, open_text, read_lines, table_of_lines
 
@@ -28,7 +28,7 @@ def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) ->
         text = file.read(MAX_DOCUMENT_BYTES + 1) if path.stat().st_size <= MAX_DOCUMENT_BYTES else None
     if text is None or len(text) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path}: JSON may have up to 1 GB, unless each line holds one row. Save it in that way.")
-    line = text.count("\n", 0, _next_value(text, 0)) + 1
+    line = text.count("\n", 0, found.start() if (found := NOT_BLANK.search(text)) else 0) + 1
     try:
         values = list(_values(text))
     except json.JSONDecodeError as error:
@@ -42,7 +42,7 @@ def read_json(path: Path, encoding: str, wanted: Collection[str], split: str) ->
             return Table(str(path), values, unit="line", first_number=line, kept=range(1))
     else:
         rows = [row for value in values for row in (value if isinstance(value, list) else [value])]
-    return Table(str(path), rows, decode=lambda row: row, unit="item", kept=range(len(rows)))
+    return Table(str(path), rows, unit="item", kept=range(len(rows)))
 
 
 def _has_an_object_on_each_line(path: Path, encoding: str) -> bool:
@@ -61,14 +61,10 @@ def _has_an_object_on_each_line(path: Path, encoding: str) -> bool:
 
 def _values(text: str) -> Iterator[Any]:
     """Yield the JSON values that follow one another in `text`, as `jq` writes them."""
-    decoder, position = json.JSONDecoder(), 0
-    while (position := _next_value(text, position)) < len(text):
-        value, position = decoder.raw_decode(text, position)
+    decoder, end = json.JSONDecoder(), 0
+    while found := NOT_BLANK.search(text, end):
+        value, end = decoder.raw_decode(text, found.start())
         yield value
-
-
-def _next_value(text: str, position: int) -> int:
-    return found.start() if (found := NOT_BLANK.search(text, position)) else len(text)
 
 
 def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str, path: Path) -> list[Any] | None:
@@ -90,15 +86,10 @@ def _rows_of_split(document: dict[str, Any], wanted: Collection[str], split: str
         rows = parts[key] if isinstance(parts[key], list) else _rows_inside(parts[key], wanted, path)
         return [parts[key]] if rows is None else rows
 
-    if named := [key for key in parts if folded(key) == folded(split)]:
-        return rows_under(named[0])
-    fitting = [key for key in parts if any(count_wanted(row, wanted) for row in rows_under(key)[:1])] or list(parts)
-    if len(fitting) > 1 or not may_stand_in(fitting[0], split):
-        raise InputError(
-            f"{path}: there is no split {split!r}, and there are rows under {list(parts)!r:.200}. "
-            "Choose with data.train_split or data.eval_split."
-        )
-    return rows_under(fitting[0])
+    def has_columns(key: str) -> bool:
+        return any(count_wanted(row, wanted) for row in rows_under(key)[:1])
+
+    return rows_under(choose_split(parts, split, has_columns, f"{path}: there is no split"))
 
 
 def _rows_inside(
@@ -116,11 +107,8 @@ def _rows_inside(
         return [dict(zip(names, cells, strict=True)) for cells in data]
 
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    if any(_is_one_rows_list(key, value) for key, value in lists.items()):
-        return None
-    if is_line and not count_wanted(lists, TEXT_COLUMNS):
-        return None
-    if not lists or len(lists) < len(document):
+    is_row = any(_is_one_rows_list(*item) for item in lists.items()) or len(lists) < max(1, len(document))
+    if is_row or (is_line and not count_wanted(lists, TEXT_COLUMNS)):
         return None
     if len(lengths := {len(value): key for key, value in lists.items()}) > 1:
         sizes = " and ".join(f"{key!r:.80} has {length}" for length, key in islice(lengths.items(), 2))

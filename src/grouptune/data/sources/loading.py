@@ -2,16 +2,16 @@
 
 import logging
 import re
-from array import array
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
+from grouptune.core.tables import texts_in
 from grouptune.data.layouts.columns import PAIR, RANKED
 from grouptune.data.layouts.layout import Layout, with_chats_split
 from grouptune.data.layouts.template import template_fields
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 SWALLOWED_BACKSLASH = re.compile(r"\x08(?:oxed|egin|eta|inom|ar|ig)|\f(?:rac|orall)\b")  # JSON's \boxed and \frac
 MISREAD_UTF8 = re.compile("[ÂÃÐÑ][\x80-\xbf]|â€")  # accents, Cyrillic and curly quotes, read as cp1252 or Latin-1
+ERROR_CELL = "holds a spreadsheet's error in place of a value"
 LITERAL = 'If the cell is meant as it stands, set data.layout = "literal".'
 
 
@@ -37,18 +38,18 @@ def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, 
     """
     data, train, held_out = request.data, None, None
     training_episodes, held_out_episodes = request.episodes
-    if training_episodes:
-        train = _empty_rows("training", training_episodes)
+    if training_episodes:  # the environment makes its tasks from seeds alone, so the rows are empty
+        train = Table("training", [{}] * training_episodes, unit="episode", kept=range(training_episodes))
     elif for_training or data.eval is None:
         train = load_source(request, "train")
         if data.hold_out and isinstance(train, SeededTable):
-            held_out = _generated(request, "train", is_held_out=True)
+            held_out = load_source(request, "train", is_held_out=True)
         elif data.hold_out:
             train, held_out = train.split(data.hold_out)
     if data.eval is not None:
         held_out = load_source(request, "eval")
     elif held_out_episodes:
-        held_out = _empty_rows("evaluation", held_out_episodes)
+        held_out = Table("evaluation", [{}] * held_out_episodes, unit="episode", kept=range(held_out_episodes))
 
     train = _checked(train, request, data.train_rows) if train and for_training else None
     held_out = held_out and _checked(held_out, request, data.eval_rows)
@@ -57,23 +58,19 @@ def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, 
     return {key: table for key, table in (("data.train", train), ("data.eval", held_out)) if table}
 
 
-def load_source(request: DataRequest, key: Literal["train", "eval"]) -> Table:
+def load_source(request: DataRequest, key: Literal["train", "eval"], is_held_out: bool = False) -> Table:
     """Return all the rows of `data.train` or `data.eval`, with their columns spelt as the recipe spells them."""
-    data = request.data
+    data, wanted = request.data, _wanted_columns(request)
     source, split = (data.train, data.train_split) if key == "train" else (data.eval, data.eval_split)
     if is_generated(source):
-        source = _generated(request, key, is_held_out=key == "eval")
-    return _without_needless_renames(load_table(source, split, data, _wanted_columns(request)), request)
-
-
-def _generated(request: DataRequest, key: Literal["train", "eval"], is_held_out: bool) -> Table:
-    table = generated_table(request.data, request.seed, key, is_held_out)
-    return _without_needless_renames(replace(table, wanted=tuple(_wanted_columns(request))), request)
-
-
-def _empty_rows(name: str, count: int) -> Table:
-    """Return a table of empty rows, for an environment that makes its tasks from seeds alone."""
-    return Table(name, [{}] * count, unit="episode", kept=range(count))
+        source = replace(generated_table(data, request.seed, key, is_held_out or key == "eval"), wanted=(*wanted,))
+    table = load_table(source, split, data, wanted)
+    if request.kind == "answers" and "messages" in table.wanted and not data.prompt and not data.completion:
+        # A column such as "Completion" must not replace a text or a chat that the rows have under its exact name.
+        own = replace(table, wanted=())[0]
+        if "completion" not in own and {"messages", data.text_column} & own.keys():
+            return replace(table, wanted=tuple(n for n in wanted if n not in ("prompt", "completion", "messages")))
+    return table
 
 
 def _wanted_columns(request: DataRequest) -> list[str]:
@@ -90,19 +87,6 @@ def _wanted_columns(request: DataRequest) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _without_needless_renames(table: Table, request: DataRequest) -> Table:
-    """Keep a column such as "Completion" from replacing a text or a chat that SFT's rows have under its exact name."""
-    data = request.data
-    if request.kind != "answers" or "messages" not in table.wanted or data.prompt or data.completion:
-        return table
-    own = replace(table, wanted=())[0]
-    if "completion" in own or not {"messages", data.text_column} & own.keys():
-        return table
-    return replace(
-        table, wanted=tuple(name for name in table.wanted if name not in ("prompt", "completion", "messages"))
-    )
-
-
 def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     """Pick `count` of the rows that the method can learn from, and check their cells."""
     if request.has_environment and not table.columns:
@@ -111,7 +95,11 @@ def _checked(table: Table, request: DataRequest, count: int | None) -> Table:
     table = without_bad_answers(table, request).sample(count, request.data.balance)
     if request.kind == "prompts" and "completion" in request.reward_columns:  # the gold is a chat's last answer
         table = with_chats_split(table, request.data)
-    table = _without_error_cells(table, request, check_cells(table, request))
+    if (with_errors := check_cells(table, request)) and request.data.is_strict:
+        if len(with_errors) == len(table) or isinstance(table, EndlessTable):
+            raise InputError(f"{table.place(with_errors[0])}: a spreadsheet's error cannot be trained on. {LITERAL}")
+        log.warning(f"{table.name}: the rows with a spreadsheet's error are neither trained on nor scored.")
+        table = table.without(with_errors)
     check_unread_columns(table, request)
     return table
 
@@ -120,14 +108,21 @@ def without_trained_rows(
     held_out: Table, train: Table | None, earlier: Mapping[str, RowHashes], request: DataRequest
 ) -> Table:
     """Leave out the held-out rows that are among the training rows of this run or an earlier one, and say so."""
-    has_own = train is not None and not isinstance(train, EndlessTable)  # whose seeds are never held out
-    if not (earlier or has_own) or not (hashes := hash_rows(held_out, request)):
+    # Generated held-out rows are a fair sample of their task, repeats included, and their seeds are never trained on.
+    if isinstance(train, EndlessTable) and isinstance(held_out, SeededTable):
+        train = None
+    if not (earlier or train) or not (hashes := hash_rows(held_out, request)):
         return held_out
-    own = hash_rows(train, request) if train and has_own else None
+    own = hash_rows(train, request) if train else None
     is_new = np.ones(len(held_out), bool)
     for run, trained in [*([("this run", own)] if own else []), *earlier.items()]:
         if not (found := hashes.found_in(trained, by_answers=not request.has_rewards) & is_new).any():
             continue
+        if run == "this run" and isinstance(train, EndlessTable) and not request.data.eval_trained_rows:
+            raise InputError(
+                f"{held_out.place(int(found.argmax()))} is among the first rows of {train.name}, so later ones may be "
+                "held-out rows too. Take a fixed number with data.train_rows, or set data.eval_trained_rows = true."
+            )
         is_new &= ~found
         result = (
             "Their scores flatter the model."
@@ -141,55 +136,34 @@ def without_trained_rows(
             f"{found.sum():,} of the {len(held_out):,} held-out rows are among the training rows of {run}, such as "
             f"{held_out.place(int(found.argmax()))}. {result}"
         )
-    if is_new.all() or request.data.eval_trained_rows:
-        return held_out
-    return replace(held_out, kept=array("q", compress(held_out.kept, is_new)))
+    return held_out if request.data.eval_trained_rows else held_out.without(np.flatnonzero(~is_new).tolist())
 
 
 def check_cells(table: Table, request: DataRequest) -> list[int]:
     """Refuse garbled text, warn of empty template fields, and return the rows that hold a spreadsheet's error."""
-    data, columns = request.data, [name for name in _wanted_columns(request) if name in table.columns]
-    fields, with_errors = template_fields(data), []
-    found: dict[tuple[str, str], tuple[int, int]] = {}  # the first row and the count
+    data, layout = request.data, Layout(table, request.data, request.kind)
+    used = [*_wanted_columns(request), *layout.question_columns, *layout.answer_columns]
+    columns, fields = [name for name in table.columns if name in used], template_fields(data)
+    found: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, row in enumerate(table):
         for column in columns:
-            cell = row.get(column)
-            if (fault := _garbling(cell, data.encoding)) and data.is_strict:
+            if (fault := _garbling(cell := row.get(column), data.encoding)) and data.is_strict:
                 raise InputError(f"{table.place(index)}: {column!r} {fault}. {LITERAL}")
             if isinstance(cell, str) and cell in SPREADSHEET_ERRORS:
-                fault = "holds a spreadsheet's error in place of a value"
-                with_errors.append(index)
+                fault = ERROR_CELL
             elif column in fields and isinstance(cell, str) and not cell.strip():
                 fault = "is empty, which leaves a gap in the template"
             if fault:
-                first, count = found.get((column, fault), (index, 0))
-                found[column, fault] = first, count + 1
-    for (column, fault), (first, count) in found.items():
-        log.warning(f"{table.place(first)}: {column!r} {fault}. Rows like this: {count} of {len(table)}.")
-    return with_errors
-
-
-def _without_error_cells(table: Table, request: DataRequest, with_errors: list[int]) -> Table:
-    if not with_errors or not request.data.is_strict:
-        return table
-    if not len(kept := np.delete(table.kept, with_errors)) or isinstance(table, EndlessTable):
-        raise InputError(f"{table.place(with_errors[0])}: a spreadsheet's error cannot be trained on. {LITERAL}")
-    log.warning(f"{table.name}: the rows with a spreadsheet's error are neither trained on nor scored.")
-    return replace(table, kept=array("q", kept))
+                found[column, fault].append(index)
+    for (column, fault), rows in found.items():
+        log.warning(f"{table.place(rows[0])}: {column!r} {fault}. Rows like this: {len(rows)} of {len(table)}.")
+    return sorted({row for (_, fault), rows in found.items() if fault == ERROR_CELL for row in rows})
 
 
 def _garbling(cell: Any, encoding: str | None) -> str | None:
-    for text in _texts(cell):
+    for _, text in texts_in(cell):
         if encoding and not encoding.casefold().startswith("utf") and MISREAD_UTF8.search(text):
             return f"looks like UTF-8 that was read as {encoding}. data.encoding applies to all of a recipe's files"
         if SWALLOWED_BACKSLASH.search(text):
             return r"holds a backspace or a form feed. In JSON, \boxed and \frac must be written \\boxed and \\frac"
     return None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)

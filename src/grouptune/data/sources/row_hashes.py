@@ -92,12 +92,8 @@ def _hash_rows(table: Table, request: DataRequest) -> RowHashes:
         row, folder = table[index], table.folder_of(index)
         for column in columns:
             cell = row.get(column)
-            text = (
-                ""
-                if isinstance(cell, str) and column not in pictures
-                else " ".join(_pictures(cell, folder, column in pictures))
-            )
-            hashes[column].append(_hash(text if column in pictures else f"{_question(cell)} {text}"))
+            found = " ".join(_pictures(cell, folder, column in pictures))
+            hashes[column].append(_hash(found if column in pictures else f"{_question(cell)} {found}"))
         if asked:
             filled = {column: "-" if is_missing(row.get(column)) else row[column] for column in columns}
             hashes[FILLED].append(_hash(" ".join(template.fill(filled) for template in asked)))
@@ -127,11 +123,12 @@ def _written(content: Content | None) -> str:
 
 def _pictures(value: Any, folder: Path, is_picture: bool) -> Iterator[str]:
     """Yield a hash of each picture in a cell. Text counts as a path in an image column and in a chat's image part."""
+    if isinstance(value, str) and not is_picture:
+        return
     if isinstance(value, PIL.Image.Image | bytes):
         yield xxhash.xxh3_64_hexdigest(value if isinstance(value, bytes) else value.tobytes())
     elif isinstance(value, list):
-        for item in value:
-            yield from _pictures(item, folder, is_picture)
+        yield from (found for item in value for found in _pictures(item, folder, is_picture))
     elif isinstance(value, Mapping) and (is_picture or value.get("type") == "image"):
         yield from _pictures(next(filter(None, map(value.get, ("bytes", *IMAGE_KEYS))), None), folder, True)
     elif isinstance(value, Mapping):
@@ -152,11 +149,8 @@ def _question(cell: Any) -> str:
     if is_missing(cell) or isinstance(cell, PIL.Image.Image | bytes):
         return ""
     messages = [item for item in cell if isinstance(item, Mapping)] if isinstance(cell, list) else []
-    turns = [
-        message.get("content", message.get("value"))
-        for message in messages
-        if ROLE_ALIASES.get(str(message.get("role", message.get("from"))).casefold()) == "user"
-    ]
+    asked = [own for own in messages if ROLE_ALIASES.get(str(own.get("role", own.get("from"))).casefold()) == "user"]
+    turns = [message.get("content", message.get("value")) for message in asked]
     parts = (part for turn in turns for part in (turn if isinstance(turn, list) else [turn]))
     texts = (part.get("text") or "" if isinstance(part, Mapping) else part for part in parts)
     return " ".join(map(str, texts)) if turns else as_text(cell)

@@ -4,15 +4,18 @@ import bisect
 import hashlib
 import itertools
 import json
+import logging
 import re
 import sys
+import time
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -20,10 +23,13 @@ import PIL.Image
 from grouptune.core.episodes import Row, label_text
 from grouptune.core.errors import InputError, RowError, first_line, json_fault, suggestion
 from grouptune.data.images.photos import UNREADABLE
-from grouptune.data.progress import with_progress
 from grouptune.data.sources.arrow_nulls import without_added_nulls
 from grouptune.data.sources.column_names import with_wanted_names
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+FIRST_REPORT, LATER_REPORTS = 2.0, 10.0  # seconds
 MAX_ROW_CHARACTERS = 16_000_000  # some four million tokens
 MAX_NESTING = 64
 TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
@@ -36,7 +42,7 @@ class Table:
 
     name: str
     records: Any  # indexable; a file's records stay on disk
-    decode: Callable[[Any], Any] = dict  # makes a row of a record
+    decode: Callable[[Any], Any] = lambda record: record  # makes a row of a record
     unit: str = "row"
     first_number: int = 1  # of record 0, as the user's editor counts
     kept: Sequence[int] = ()  # the indices of the records that are its rows
@@ -50,25 +56,21 @@ class Table:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> Row:
-        try:
-            record = self.records[self._record_number(index)]
-            if self.arrow_features is not None:
-                record = without_added_nulls(record, self.arrow_features)
-            row = with_wanted_names(self.decode(record), self.wanted)
-        except RowError:  # it names the row already
-            raise
-        except InputError as error:
-            raise RowError(f"{self.place(index)}: {error}") from None
-        except json.JSONDecodeError as error:
-            raise RowError(f"{self.place(index)}: {describe_json_error(error)}") from None
-        except RecursionError:
-            raise RowError(f"{self.place(index)}: {TOO_DEEP}") from None
-        except UNREADABLE as error:  # `datasets` decodes an image when its row is read
-            raise RowError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
-        if not isinstance(row, dict | Mapping):
-            raise RowError(f"{self.place(index)}: a row must be an object with named fields, not {row!r:.60}")
-        if _may_exceed_limits(record) and (excess := _limit_violation(row)):
-            raise RowError(f"{self.place(index)}: {excess}")
+        with self.blaming(index):
+            try:
+                record = self.records[self._record_number(index)]
+                if self.arrow_features is not None:
+                    record = without_added_nulls(record, self.arrow_features)
+                row = with_wanted_names(self.decode(record), self.wanted)
+            except InputError:
+                raise
+            except json.JSONDecodeError as error:
+                raise InputError(describe_json_error(error)) from None
+            except RecursionError:
+                raise InputError(TOO_DEEP) from None
+            except UNREADABLE as error:  # `datasets` decodes an image when its row is read
+                raise InputError(f"cannot be read: {first_line(error)}") from error
+            _check_row(row, record)
         return row
 
     def __iter__(self) -> Iterator[Row]:
@@ -82,6 +84,16 @@ class Table:
         """Say where a row is in the words of the user's editor, such as "train.jsonl, line 7"."""
         record = self.kept[index]
         return f"{self.name}, {self.unit} {self.numbers[record] if self.numbers else record + self.first_number}"
+
+    @contextmanager
+    def blaming(self, index: int) -> Iterator[None]:
+        """Add the row's file and line to any InputError that the block raises."""
+        try:
+            yield
+        except RowError:  # it names its row already
+            raise
+        except InputError as error:
+            raise RowError(f"{self.place(index)}: {error}") from None
 
     def folder_of(self, index: int) -> Path:
         """Return the folder at which the relative paths in a row start."""
@@ -139,6 +151,10 @@ class Table:
         picked = self.sample(count)
         return replace(self, kept=array("q", np.setdiff1d(self.kept, picked.kept))), picked
 
+    def without(self, indices: Sequence[int]) -> Self:
+        """Return a table without the rows that have these indices."""
+        return replace(self, kept=array("q", np.delete(self.kept, indices))) if len(indices) else self
+
     def with_rows(self, rows: Sequence[Row]) -> "Table":
         """Return a table of other rows that has this table's name and line numbers."""
         records = dict(zip(self.kept, rows, strict=True))
@@ -158,29 +174,25 @@ class JoinedTable(Table):
 
     @classmethod
     def of(cls, tables: Sequence[Table]) -> "JoinedTable":
-        """Join the tables in the given order."""
-        name = f"{tables[0].name} and {len(tables) - 1} more"
-        return cls(name, _JoinedRows(tables), kept=range(sum(map(len, tables))), folder=tables[0].folder)
+        """Join the tables in the given order. A record is one of the tables, and the index of a row in it."""
+        name, records = f"{tables[0].name} and {len(tables) - 1} more", _JoinedRecords(tables)
+        return cls(name, records, lambda at: at[0][at[1]], kept=range(records.starts[-1]), folder=tables[0].folder)
 
     def place(self, index: int) -> str:
-        table, own = self.records.find(self.kept[index])
+        table, own = self.records[self.kept[index]]
         return table.place(own)
 
     def folder_of(self, index: int) -> Path:
-        return self.records.find(self.kept[index])[0].folder
+        return self.records[self.kept[index]][0].folder
 
 
-class _JoinedRows:
+class _JoinedRecords:
     def __init__(self, tables: Sequence[Table]) -> None:
-        self._tables, self._starts = tables, [0, *itertools.accumulate(map(len, tables))]
+        self._tables, self.starts = tables, [0, *itertools.accumulate(map(len, tables))]
 
-    def find(self, index: int) -> tuple[Table, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
-        return self._tables[number], index - self._starts[number]
-
-    def __getitem__(self, index: int) -> Row:
-        table, own = self.find(index)
-        return table[own]
+    def __getitem__(self, index: int) -> tuple[Table, int]:
+        number = bisect.bisect_right(self.starts, index) - 1
+        return self._tables[number], index - self.starts[number]
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
@@ -192,22 +204,31 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
     )
 
 
-def _may_exceed_limits(record: Any) -> bool:
-    """Return False if a record is a text too short to hold too long or too deep a row. That is quick to see."""
-    is_text = isinstance(record, str)
-    return not is_text or len(record) > MAX_ROW_CHARACTERS or record.count("[") + record.count("{") > MAX_NESTING
+def with_progress(items: Iterable[T], activity: str, total: int | None = None) -> Iterator[T]:
+    """Yield the items, and log how many are done if the loop over them takes more than a few seconds."""
+    due = time.monotonic() + FIRST_REPORT
+    for count, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) > due:
+            log.info(f"{activity}: {count:,}" + (f" of {total:,}" if total else "") + " rows")
+            due = now + LATER_REPORTS
 
 
-def _limit_violation(row: Row) -> str | None:
+def _check_row(row: Any, record: Any) -> None:
+    """Raise InputError unless a row is an object within the limits. A short text as its record proves that quickly."""
+    if not isinstance(row, dict | Mapping):
+        raise InputError(f"a row must be an object with named fields, not {row!r:.60}")
+    is_short = isinstance(record, str) and len(record) <= MAX_ROW_CHARACTERS
+    if is_short and record.count("[") + record.count("{") <= MAX_NESTING:
+        return
     level, characters = list(row.values()), 0
     for _ in range(MAX_NESTING):
         characters += sum(len(value) for value in level if isinstance(value, str))
-        inner = (
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        )
+        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
         if not (level := list(itertools.chain.from_iterable(inner))):
-            return TOO_LONG if characters > MAX_ROW_CHARACTERS else None
-    return TOO_DEEP
+            break
+    if level or characters > MAX_ROW_CHARACTERS:
+        raise InputError(TOO_DEEP if level else TOO_LONG)
 
 
 def _stable_text(value: Any) -> str:

@@ -17,8 +17,7 @@ import datasets
 import pyarrow
 
 from grouptune.core.errors import InputError
-from grouptune.data.progress import with_progress
-from grouptune.data.sources.table import MAX_ROW_CHARACTERS, TOO_LONG, Table
+from grouptune.data.sources.table import MAX_ROW_CHARACTERS, TOO_LONG, Table, with_progress
 
 MAX_LINE = 6 * MAX_ROW_CHARACTERS  # JSON may spell a character with six
 BYTE_ORDER_MARK = "\ufeff"

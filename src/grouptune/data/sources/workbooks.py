@@ -11,39 +11,26 @@ import numpy as np
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from grouptune.core.errors import InputError
-from grouptune.data.sources.column_names import DEFAULT_SPLITS, count_wanted, folded, may_stand_in
+from grouptune.data.sources.column_names import DEFAULT_SPLITS, choose_split, count_wanted
 from grouptune.data.sources.grids import GridRow, find_header, grid_table, head_of
 from grouptune.data.sources.table import Table
 
 
 def read_workbook(path: Path, wanted: Collection[str], split: str, keeps_summaries: bool) -> Table:
     """Return the rows of the sheet that is named `split`, or else of the only sheet that has the wanted columns."""
+
+    def fit(title: str) -> tuple[int, bool, bool]:
+        head = head_of(_rows(sheets[title]))
+        header = head[find_header(head, wanted)].cells if head else []
+        return count_wanted(header, wanted), sheets[title].sheet_state == "visible", len(head) > 1
+
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
-        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        sheet = _choose_sheet(sheets, wanted, split, path)
-        name = f"{path}, sheet {sheet.title!r}" if len(sheets) > 1 else str(path)
-        return grid_table(name, _rows(sheet), wanted, keeps_summaries)
-
-
-def _choose_sheet(sheets: list[Any], wanted: Collection[str], split: str, path: Path) -> Any:
-    if named := [sheet for sheet in sheets if folded(sheet.title) == folded(split)]:
-        return named[0]
-    if len(sheets) == 1 and split in DEFAULT_SPLITS:
-        return sheets[0]
-    ranks = {}
-    for sheet in sheets:
-        head = head_of(_rows(sheet))
-        header = head[find_header(head, wanted)].cells if head else []
-        ranks[sheet] = (count_wanted(header, wanted), sheet.sheet_state == "visible", len(head) > 1)
-    best = [sheet for sheet in sheets if ranks[sheet] == max(ranks.values())]
-    if len(best) > 1 or not may_stand_in(best[0].title, split):
-        titles = [sheet.title for sheet in sheets]
-        raise InputError(
-            f"{path}: there is no sheet {split!r}. Name one of {titles!r:.200} in data.train_split or data.eval_split."
-        )
-    return best[0]
+        sheets = {each.title: each for each in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets}
+        if len(sheets) == 1 and split in DEFAULT_SPLITS:
+            return grid_table(str(path), _rows(*sheets.values()), wanted, keeps_summaries)
+        title = choose_split(sheets, split, fit, f"{path}: there is no sheet")
+        return grid_table(f"{path}, sheet {title!r}", _rows(sheets[title]), wanted, keeps_summaries)
 
 
 def _rows(sheet: Any) -> Iterator[GridRow]:

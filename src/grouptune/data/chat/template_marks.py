@@ -1,7 +1,8 @@
-"""Find how a chat template marks reasoning, from what it writes for stand-in messages."""
+"""Find how a chat template frames and ends turns and marks reasoning, from what it writes around stand-in messages."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -9,9 +10,12 @@ from grouptune.core.episodes import ReasoningMarks
 from grouptune.data.chat.chat_template import (
     ANSWER,
     ANSWERING,
+    ARGUMENT,
     ASKING,
     CALLING,
     QUESTION,
+    RESULT,
+    RETURNING,
     TAG,
     ChatTemplate,
     after,
@@ -21,6 +25,67 @@ from grouptune.data.chat.chat_template import (
 THOUGHT = "qzxThought"
 ABOUT_REASONING = re.compile(r"\b\w*(?:think|thought|reason)\w*", re.IGNORECASE)
 OPENING_TAG = re.compile(r"(<[\w:-]+>|\[[A-Z_]+\])(\s*)\Z")
+
+
+@dataclass(frozen=True)
+class TurnEnds:
+    """The text and the stop tokens with which a chat template ends an assistant's turn. A missing token is empty."""
+
+    closing: str = ""  # all that the template writes after the last answer of a chat
+    answer: str = ""  # the token at which sampling must stop after an answer
+    call: str = ""  # and after a tool call
+
+    @property
+    def before_stop(self) -> str:
+        """Return the text between an answer and its stop token, such as "<|END_RESPONSE|>"."""
+        return self.closing.partition(self.answer)[0].strip() if self.answer else ""
+
+
+def find_turn_ends(template: ChatTemplate, special: Collection[str]) -> TurnEnds:
+    """Find how a template ends an answer and a tool call. `special` holds the tokens that could do so."""
+    token = any_token_pattern(special)
+    exchange = template.attempt([ASKING, ANSWERING])
+    closing, call_closing = after(ANSWER, exchange), after(ARGUMENT, template.attempt([ASKING, CALLING]))
+    to_question = after(ANSWER, template.attempt([ASKING, ANSWERING, ASKING]))
+    to_result = after(ARGUMENT, template.attempt([ASKING, CALLING, RETURNING]))
+
+    if not closing.strip():  # nothing closes a turn, so it ends at the token that opens the next message
+        rests = (to_question.lstrip(), to_result[shared_length(call_closing, to_result) :].lstrip())
+        answer, call = (opening[0] if (opening := token.match(rest)) else "" for rest in rests)
+        return TurnEnds(closing, answer, call or answer)
+    if not (tokens := token.findall(closing)):
+        return TurnEnds(closing)
+    if exchange == template.attempt([ASKING, ANSWERING], open_turn=True) and closing == after(
+        QUESTION, template.attempt([ASKING])
+    ):  # it opens another turn whether or not it is asked to
+        answer = tokens[0]
+    else:  # an earlier token may only end a part of the turn, and a token that only the last turn gets ends the text
+        answer = (token.findall(closing[: shared_length(closing, to_question)]) or tokens)[-1]
+    last = token.findall(call_closing)[-1:]
+    has_own_end = last and answer not in call_closing and call_closing.rstrip().endswith(last[0])
+    return TurnEnds(closing, answer, last[0] if has_own_end else answer)
+
+
+def framing_tokens(template: ChatTemplate, tag: re.Pattern[str], special: set[str], images: str) -> set[str]:
+    """Return the tags that a template writes around messages, and the special ones around results and media.
+
+    `images` is a text with the tokens that the model's processor writes for an image.
+    """
+    chats = [[{"role": role, "content": "?"}, ASKING] for role in ("system", "developer")]
+    chats += [[ASKING, ANSWERING], [ASKING, ANSWERING, ASKING]]
+    plain = "\n".join(template.attempt(chat, chat[-1] is ASKING) for chat in chats)
+    other = [template.attempt([{"role": "user", "content": [{"type": kind}]}]) for kind in ("image", "video", "audio")]
+    # The tags of a call are left out: they are inside a turn, and data sets write them in answers.
+    called, returned = template.attempt([ASKING, CALLING]), template.attempt([ASKING, CALLING, RETURNING], True)
+    if RESULT in returned:
+        called, returned = after(ARGUMENT, called), after(ARGUMENT, returned) or after(QUESTION, returned)
+        other.append(returned[shared_length(called, returned) :])
+    return {*tag.findall(plain)} | ({*tag.findall("\n".join(other) + images)} & special)
+
+
+def any_token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of these tokens, and prefers the longest."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def find_reasoning_marks(template: ChatTemplate) -> ReasoningMarks | None:
