@@ -358,8 +358,10 @@ def test_scripts_shard_by_their_config(recipe, tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_scripts_shard_by_accelerates_config(recipe, tmp_path, version):
-    accelerate(fsdp_config(version), *scripts(recipe, tmp_path, names := ["loaded", "lora"]))
-    assert_scripts_as_one_process(recipe, tmp_path, names, is_sharded=True)
+    accelerate(fsdp_config(version), *scripts(recipe, tmp_path, ["loaded", "lora", "unsaved"]))
+    assert_scripts_as_one_process(recipe, tmp_path, ["loaded", "lora"], is_sharded=True)
+    spare, saved = (load_plain_model(str(tmp_path / name)).state_dict() for name in ("unsaved/_last-model", "loaded"))
+    assert_close(spare, saved, atol=1e-5, rtol=0)
 
 
 def test_a_script_under_accelerates_multi_gpu_mode_keeps_whole_models(recipe, tmp_path):

@@ -111,6 +111,11 @@ def resumed(model, folder, **options):
         return trained(trainer, resume_from_checkpoint=True)
 
 
+def unsaved(model, folder, **options):
+    """Trains the same model as `loaded`, without checkpoints, and never saves."""
+    SFTTrainer(model, config(SFTConfig, folder, save_strategy="no", **options), train_dataset=ROWS).train()
+
+
 def eight_bit(model, folder, **options):
     try:
         SFTTrainer("no/model", config(SFTConfig, folder, optim="adamw_8bit", **options), train_dataset=ROWS)
