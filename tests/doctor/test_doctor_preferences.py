@@ -107,7 +107,8 @@ def test_the_shares_of_longer_and_shorter_answers_are_logged(tmp_path, model_fol
     lengths = [(10, 2), (10, 2), (3, 10), (10, 9)]
     pairs = [{"prompt": f"{n}:", "chosen": "x" * good, "rejected": "y" * bad} for n, (good, bad) in enumerate(lengths)]
     rows = singly(pairs) if method == "kto" else pairs
-    history = grouptune.train(recipe(tmp_path, model_folder, method, rows, rows, 1), "run.token_budget=40").log_history
+    source = recipe(tmp_path, model_folder, method, rows, rows, 1)
+    history = grouptune.train(source, "run.token_budget=40", "data.eval_trained_rows=true").log_history
     # KTO compares each of the good lengths 10, 10, 3 and 10 with each of the bad ones.
     expected = [6 / 16, 2 / 16] if method == "kto" else [2 / 4, 1 / 4]
     for row, prefix in ((history[1], ""), (history[2], "eval_")):
@@ -159,7 +160,8 @@ def test_falling_logprobs_are_found_in_a_run_and_the_advice_mends_them(tmp_path,
     start = grouptune.train(recipe(tmp_path / "sft", model_folder, "sft", answers, answers[:4], 40, 1e-2)).model_dir
     source, ends = recipe(tmp_path / "plain", start, "dpo", pairs, pairs[:16], 20, 1e-2), {}
     for name, changes in (("plain", []), ("mended", ["preference.loss={ sigmoid = 1.0, sft = 1.0 }"])):
-        ends[name] = grouptune.train(source, f"output_dir={tmp_path / name}", *changes).log_history[-2]
+        overrides = [f"output_dir={tmp_path / name}", "data.eval_trained_rows=true", *changes]
+        ends[name] = grouptune.train(source, *overrides).log_history[-2]
     assert severity(found := in_run(tmp_path / "plain"), "logps_falling") == "warning"
     assert "{ sigmoid = 1.0, sft = 1.0 }" in found["logps_falling"].advice
     assert "logps_falling" not in in_run(tmp_path / "mended")
