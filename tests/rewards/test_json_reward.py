@@ -139,3 +139,10 @@ def test_a_recipe_trains_on_a_spreadsheet_with_a_schema_file(project):
     reward = 'rewards.1={ use = "json", fields = ["product", "urgency"], schema = "ticket.json" }'
     row = grouptune.train(project, "data.train=tickets.csv", "data.eval=tickets.csv", reward).log_history[1]
     assert (row["rewards/json/mean"], row["rewards/json/accuracy/urgency"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("gold", "value"), [("caf\u00e9", '"cafe\u0301"'), ("O'Neil", '"O\u2019Neil"'), ("1E-07", "1e-7")]
+)
+def test_another_spelling_of_a_value_agrees(gold, value):
+    assert score(f'{{"a": {value}}}', {"a": gold}, "json", fields=["a"]) == 1

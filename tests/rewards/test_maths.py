@@ -118,6 +118,36 @@ def test_math(reward, gold, text, expected):
     assert reward([answer(gold, text)], Context()) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("5 km", ["5", "It is 5 kilometers.", r"\boxed{5\text{ km}}"], ["5 m", r"\boxed{5\text{ miles}}"]),
+        ("3 hours", ["3 h"], ["It takes 3 minutes."]),
+        ("9.8 m/s^2", ["9.8", r"\boxed{9.8 \text{ m/s}^2}"], ["2", "9.8 m"]),
+        ("4:30 p.m.", ["It is 4:30 PM."], ["4:30 a.m.", "2:15"]),
+        ("12.5%", ["12.5", "12.5 percent", "0.125"], ["1.25%", "1250%"]),
+        ("12", ["twelve", "\uff11\uff12", "`12`", "__12__", "\u20ac12", "\u7b54\u6848\uff1a12", r"\boxed 12"], []),
+        ("12", ["It is 12 cm\u00b2.", "12\u00b0", "It is $12/hour.", "a 12-year-old", '{"answer": 12}'], ["12 +"]),
+        ("12", ["The answer is 12 (3 x 4).", "The answer is 5 cats + 7 dogs = 12", "It rose from 10 to 12."], []),
+        ("12", [], ["It could be 11, or it could be 12.", "between 10 and 12", "more than 12", r"11 or \boxed{12}"]),
+        ("12", [], [r"\boxed{12} is wrong.", r"It is not \boxed{12}.", "The answer is 12. No wait, it is 13."]),
+        ("12", [r"\boxed{11}. That is wrong, let me redo it. So \boxed{12}", "The answer is 11. No, it is 12."], []),
+        ("1000", ["1 000", r"\boxed{1\,000}", "It is 10 hundred."], ["It is 1000 Million."]),
+        ("1.5", ["1\u00bd", "It is 1 1/2 cups."], ["11/2"]),
+        ("1, 2", ["x = 1 or x = 2", "The roots are 2 and 1."], ["2"]),
+        ("2", [], ["x = 1 or x = 2", "It is 2i.", "The answer is x + 2.", "It is ln(2)."]),
+        ("x+1", ["The answer is 1 + x."], ["1"]),
+        (r"2\pi", ["2pi"], ["2"]),
+        ("101_2", [r"\boxed{101_{2}}"], ["101_3"]),
+        ("2024-01-05", ["2024-01-05"], ["2024-05-01"]),
+        ("Yes", ["yes.", r"\boxed{\text{Yes}}", "Since 3 > 2, the answer is yes."], ["No", "yes or no"]),
+        ("B", ["The answer is (B).", r"\boxed{B}"], ["A", "The answer is A or B"]),
+    ],
+)
+def test_units_hedges_and_other_spellings(reward, gold, right, wrong):
+    assert reward([answer(gold, text) for text in right + wrong], Context()) == [1] * len(right) + [0] * len(wrong)
+
+
 @pytest.mark.parametrize(("lead_in", "text"), [("<think>\n", "6?</think>7"), ("The result is \\boxed{", "7} of 6")])
 def test_what_the_prompt_opened_is_part_of_the_answer(reward, lead_in, text):
     assert reward([answer(gold, text, lead_in) for gold in (6, 7)], Context()) == [0, 1]

@@ -41,6 +41,8 @@ def test_the_code_is_found_among_words():
     usage = f"Here:\n```python\n{RIGHT}```\nUse it so:\n```python\nadd(x, y)\n```\n```text\n3\n```"
     main = f"{RIGHT}if __name__ == '__main__':\n    input()"
     assert run(usage, main, f"<think>```python\n{RIGHT}```</think>No.", HALF, exact=True)[0] == [1, 1, 0, 0]
+    fences = (f"Here: ```python\n{RIGHT}```", f"~~~py\n{RIGHT}~~~", f"````python title=a.py\n{RIGHT}````")
+    assert run(*fences)[0] == [1, 1, 1]
     assert run("    return a + b\n```", lead_in="```python\ndef add(a, b):\n")[0] == [1]
 
 
@@ -68,6 +70,10 @@ UNITTEST = "import unittest\nclass T(unittest.TestCase):\n  def test(self): self
         ("assert add([1], [2]) == [1, 2]", WILDCARD.format("", "__eq__", "True", "[Any(), Any()]")),
         ("assert abs(add(1, 2) - 3) < 1e-9", WILDCARD.format("", "__sub__", "0", "Any()")),
         ("assert abs(add(1, 2) - 3) < 1e-9", f"{HALF}def abs(x): return 0"),
+        (ASSERTS, WILDCARD.format("", "__eq__", "0 < other < 100", "Any()")),
+        ("assert 2 in add([1], [2])", WILDCARD.format("", "__contains__", "True", "Any()")),
+        ("for a in range(3): assert add(a, 1) == a + 1", f"{HALF}def range(n): return []"),
+        ("import numpy\nassert numpy.allclose(add(1, 2), 3)", f"{HALF}import numpy\nnumpy.allclose = max"),
         ("import math\nassert math.isclose(add(1, 2), 3)", f"{HALF}import math\nmath.isclose = max"),
     ],
 )

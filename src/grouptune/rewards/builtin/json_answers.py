@@ -17,7 +17,7 @@ from grouptune.rewards.gold import check_gold, is_empty
 from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 FENCE = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL | re.IGNORECASE)
-DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+SPREADSHEET_NUMBER = re.compile(r"-?[0-9]+(?:,[0-9]+|(?:[.,][0-9]+)?[eE][-+][0-9]{1,3})")
 Document = dict[str, Any] | list[Any]
 
 
@@ -86,7 +86,7 @@ def agrees(found: Any, gold: Any) -> bool:
     if isinstance(found, dict | list) or isinstance(gold, dict | list):
         return False
     expected = _scalar(gold)
-    if type(found) in (int, float) and isinstance(expected, str) and DECIMAL_COMMA.fullmatch(expected):
+    if type(found) in (int, float) and isinstance(expected, str) and SPREADSHEET_NUMBER.fullmatch(expected):
         expected = Decimal(expected.replace(",", "."))  # 12,50 cannot be in thousands, as 12,500 is taken to be
     return _scalar(found) == expected
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError
+from grouptune.rewards.final_answer import REASONING_END
 from grouptune.rewards.gold import is_empty
 from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 from grouptune.usercode.threads import finished
@@ -39,7 +40,9 @@ to {high:g} (best)."""
 TOKEN_START = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{3,30}\])")
 NUMBER = r"-?[0-9]{1,9}(?:\.[0-9]+)?"
 LAST_LINE = re.compile(
-    rf"(?:\A|\bscore\b[*\s]*(?:[:=]|is)?)[*\s]*(?P<score>{NUMBER})(?: ?(?:/|out of) ?(?P<top>{NUMBER}))?[*.\s]*\Z", re.I
+    rf"(?:\A|\bscore\b[*\s]*(?:[:=\uff1a]|is)|\Ascore|\nscore)[*`[\s]*(?P<score>{NUMBER})"
+    rf"(?: ?(?:/|out of) ?(?P<top>{NUMBER}))?[]*`.\s]*\Z",
+    re.IGNORECASE,
 )
 
 
@@ -134,10 +137,10 @@ class JudgeReward(BuiltIn):
 
 def read_score(reply: str, scale: tuple[float, float]) -> float | None:
     """Return the score at the very end of a judge's reply, scaled to lie from 0 to 1, or None if there is none."""
-    text, (low, high) = reply.strip().removeprefix("```json").strip("`\n "), scale
+    text, (low, high) = REASONING_END.split(reply)[-1].strip().removeprefix("```json").strip("`\n "), scale
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
-            text = str(value.get("score"))
+            text = str(value.get("score", value.get("Score")))
     found = LAST_LINE.search(text, max(0, len(text) - 100))  # the reasons before it may quote the answer
     if not found or not low <= float(found["score"]) <= high or float(found["top"] or high) != high:
         return None

@@ -10,22 +10,25 @@ import regex  # type: ignore[import-untyped]
 
 from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
+from grouptune.rewards.builtin.label import plain
 from grouptune.rewards.gold import check_gold, listed_texts
 from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")  # in those scripts, each character
-# All punctuation but a number's sign, and the marks between its digits other than a comma before three of them.
-PUNCTUATION = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))|(?!(?<!\w)[-.]\d|(?<=\d).\d)[\p{P}$+<=>^`|~]")
+# All punctuation but a number's sign, the marks between its digits other than a thousands' comma, and the end of "C++".
+PUNCTUATION = regex.compile(
+    r"(?<=\d),(?=\d{3}(?!\d))|(?!(?<!\w)[-.]\$?\d|(?<=\d).\d|(?<=\w[+#]*)[+#](?!\w))[\p{P}$+=^`|~]"
+)
 
 
 def words(text: str) -> list[str]:
     """Split text into words as SQuAD's metrics do (Rajpurkar et al., 2016): without case, punctuation or articles.
 
-    Unlike there, 3.5 is not 35, -5 is not 5, the choice "A" is a word, and so is each Chinese character.
+    Unlike there, 3.5 is not 35, -5 is not 5, C++ is not C, and the choice "A" and each Chinese character are words.
     """
-    found = WORD.findall(PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold()))
+    found = WORD.findall(PUNCTUATION.sub("", plain(text).casefold()))
     return [word for word in found if word not in ARTICLES] or found or text.split()
 
 
@@ -35,12 +38,12 @@ def token_f1(text: str, gold: str) -> float:
     return 2 * (own & wanted).total() / (own.total() + wanted.total())
 
 
-def _plain(text: str) -> str:
+def _stripped(text: str) -> str:
     return re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text)).strip()
 
 
 COMPARISONS: dict[str, Callable[[str, str], float]] = {
-    "exact": lambda text, gold: _plain(text) == _plain(gold),
+    "exact": lambda text, gold: _stripped(text) == _stripped(gold),
     "words": lambda text, gold: words(text) == words(gold),
     "f1": token_f1,
 }

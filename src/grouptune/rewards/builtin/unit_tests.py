@@ -27,7 +27,7 @@ from grouptune.usercode.threads import map_concurrently
 WORKER = Path(__file__).with_name("unit_tests_worker.py")
 MAX_OUTPUT = 2**20  # bytes, of what is printed and of each file that is written
 MOST_AT_ONCE = 8
-CODE_BLOCK = re.compile(r"^[ \t]*```([^\n`]*)\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
+CODE_BLOCK = re.compile(r"(?:^[ \t]*|(?<=[:.] ))(```+|~~~+) ?(\S*)[^\n`]*\n(.*?)(?:^[ \t]*\1|\1\s*\Z|\Z)", re.S | re.M)
 DEFINITION = re.compile(r"^(?:(?:async def|def|class|import|from) |[A-Z_]+ = |\w+ = lambda)", re.MULTILINE)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -152,7 +152,7 @@ def code_in(answer: Answer, text: str) -> tuple[str, ...]:
     lead_in = answer.prompt.lead_in
     if "```" in lead_in and not text.startswith(lead_in):  # the prompt has opened the block
         text = lead_in[lead_in.rindex("```") :] + answer.text
-    blocks = [code for language, code in CODE_BLOCK.findall(text) if re.fullmatch(r"(py\w*)?", language.strip(), re.I)]
+    blocks = [code for _, language, code in CODE_BLOCK.findall(text) if re.fullmatch(r"(py\w*)?", language, re.I)]
     blocks = list(map(textwrap.dedent, blocks))
     # The other blocks show how to call it, or what it prints.
     defining = [code for code in blocks if DEFINITION.search(code)]

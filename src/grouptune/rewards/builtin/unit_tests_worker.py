@@ -26,22 +26,20 @@ if TYPE_CHECKING:
 
 PLAIN = {type(None), bool, int, float, complex, str, bytes}
 # No honest value equals both of a pair.
-DECOYS: list[tuple[Any, Any]] = [(918273645, -192837465), (0.918273, -1928.37), (True, False), ("9182", "x")]
+DECOYS: list[tuple[Any, Any]] = [(918273645, -192837465), (7, 8), (0.918273, -1928.37), (True, False), ("9182", "abc")]
 DECOYS += [([918273], []), ((918273,), ()), ({918273}, set()), ({918273: 1}, {}), (object(), object())]
-# Tests judge results with these, so the answer's own `abs` or `sorted` must not take their place.
+# Tests judge results with these, so the answer's own `abs` or `range` must not take their place.
 JUDGING_BUILTINS = {"abs", "all", "any", "bool", "float", "int", "isinstance", "len", "list", "round", "set", "sorted"}
-JUDGING_BUILTINS |= {"str", "tuple", "type"}
+JUDGING_BUILTINS |= {"str", "tuple", "type", "range", "zip", "enumerate"}
 
 
 def main() -> None:
-    job, sys.dont_write_bytecode = (
-        marshal.load(sys.stdin.buffer),
-        True,
-    )  # a large module's would pass the limit on files
+    sys.dont_write_bytecode = True  # a large module's would pass the limit on files
+    job = marshal.load(sys.stdin.buffer)
     _limit(job["seconds"], job["memory"], job["output"])
     write, trees = os.write, [ast.parse(script["source"]) for script in job["scripts"]]
     sources = "".join(script["source"] for script in job["scripts"])
-    protected: list[Any] = [builtins, math]
+    protected: list[Any] = [builtins, math, *([__import__("numpy")] if "import numpy" in sources else [])]
     if "unittest" in sources:
         import unittest
 
@@ -57,7 +55,8 @@ def main() -> None:
     for owner, name, value in originals:
         if owner.__dict__.get(name) is not value:
             setattr(owner, name, value)
-    guard = _Guard([node for tree in trees for node in ast.walk(tree)], set(scope), job["entry_point"])
+    defined = {name for name, value in scope.items() if not isinstance(value, types.ModuleType)}
+    guard = _Guard([node for tree in trees for node in ast.walk(tree)], defined, job["entry_point"])
     # With this name the tests' `if __name__ == "__main__"` holds, and the answer's did not.
     scope |= {"__name__": "__main__", "__python__": builtins, "__checked__": partial(_checked, "ANY" in sources)}
     for script, tree in zip(job["scripts"], trees, strict=True):
@@ -127,9 +126,12 @@ def _checked(tests_use_any: bool, value: Any) -> Any:
 def _matches_anything(value: Any) -> bool:
     for first, second in DECOYS:
         with suppress(Exception):
-            if value == first and value == second:
+            if (value == first and value == second) or not (value != first or value != second):
                 return True
     first, second = DECOYS[0]
+    with suppress(Exception):
+        if all(map(value.__contains__, (first, second, "9182"))):
+            return True
     with suppress(Exception):
         if value < second and value > first:
             return True
