@@ -63,7 +63,7 @@ def test_the_card_has_the_prompt_the_recipes_and_the_results_of_the_kept_step(pr
     card = ModelCard.load(folder / "README.md")
     assert (card.data.tags, card.data.base_model) == (["grouptune", "sft", "grpo"], None)
     assert f"\n````text\n{prompt}\n````\n" in card.text
-    assert '`{"enable_thinking" = true}`' in card.text
+    assert '`{"enable_thinking": true}`' in card.text
     first, second = (tomllib.loads(text) for _, text in re.findall(r"(`{3,})toml\n(.*?)\n\1\n", card.text, re.DOTALL))
     assert (first["method"], first["data"]["train"], first["run"]["steps"]) == ("sft", "train.jsonl", 2)
     assert second["rewards"] == [{"use": "my_rewards.py:letters"}, {"use": "label", "weight": 0.5}]

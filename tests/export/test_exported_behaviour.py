@@ -80,6 +80,21 @@ def test_the_recipes_system_message_and_template_arguments_are_the_templates_def
     assert tokenizer.apply_chat_template(own, **options, enable_thinking=False) == trained("Mine.")
 
 
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_begins_with_one_bos_token_whether_or_not_the_template_wrote_it(tmp_path, start):
+    own = tiny.make_tokenizer(start + tiny.CHAT_TEMPLATE, bos=True)
+    grouptune.export(tiny.save_model(tmp_path / "start", tokenizer=own), tmp_path / "out")
+    grouptune.export(tmp_path / "out", tmp_path / "again")
+    codec = Codec(own, frozenset([2]))
+    trained = list(codec.encode(codec.render(QUESTION, as_prompt=True)))
+    assert trained.count(own.bos_token_id) == 1
+    for name in ("out", "again"):
+        served = AutoTokenizer.from_pretrained(tmp_path / name).apply_chat_template(
+            QUESTION, add_generation_prompt=True
+        )
+        assert served["input_ids"] == trained
+
+
 def test_a_processors_template_gets_the_system_message_too(photo_project):
     prompt = 'data.prompt=[{role="system", content="Look."}, {role="user", content="Find it."}]'
     folder = exported(photo_project.with_stem("sft"), prompt)
@@ -103,11 +118,15 @@ def test_a_plain_generate_call_stops_at_the_recipes_stop_texts(project):
     assert load_info(str(folder)).stop_ids == {2}  # a later run's rewards must still see "b"
 
 
-def test_a_stop_text_that_a_plain_prompt_may_end_with_does_not_force_an_empty_answer(tmp_path):
+@pytest.mark.parametrize(
+    ("prompt", "kept"), [("{text}", {"##"}), ("{text} ##", {"\n\n"}), ("{text} Answer:", {"\n\n", "##"})]
+)
+def test_a_stop_text_that_a_plain_prompt_may_end_with_does_not_force_an_empty_answer(tmp_path, prompt, kept):
     tiny.save_model(tmp_path)
-    write_stop_texts(tmp_path, Codec(tiny.make_tokenizer(), frozenset([2])), Usage(False, stop=["\n\n", "##"]))
+    usage = Usage(False, [{"role": "user", "content": prompt}], stop=["\n\n", "##"])
+    write_stop_texts(tmp_path, Codec(tiny.make_tokenizer(), frozenset([2])), usage)
     forced = json.loads((tmp_path / "generation_config.json").read_text())["sequence_bias"]
-    assert [tiny.make_tokenizer().decode(ids) for ids, _ in forced] == ["##<|im_end|>"]
+    assert {tiny.make_tokenizer().decode(ids) for ids, _ in forced} == {f"{text}<|im_end|>" for text in kept}
 
 
 def test_a_base_model_stops_where_its_new_template_ends_a_turn(tmp_path):

@@ -9,12 +9,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import grouptune
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.generate import Batching
 from grouptune.models.lora.adapters import add_adapter
+from grouptune.models.lora.targets import require_same_settings
 from grouptune.models.saving import ADAPTER_FILE
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -106,6 +107,8 @@ LLAMAS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_
     [
         ("lfm2", {"target_modules": LLAMAS}, "names down_proj, gate_proj, o_proj, up_proj, .* among in_proj, out_proj"),
         ("phi3", {"target_modules": LLAMAS}, "names gate_proj, k_proj, q_proj, up_proj, v_proj, .*qkv_proj"),
+        ("mixtral", {"target_modules": LLAMAS}, "names down_proj, gate_proj, up_proj, "),  # no expert would learn
+        ("gpt_oss", {"target_modules": LLAMAS}, "names down_proj, gate_proj, up_proj, "),
         ("llama", {"target_modules": ["q_proj", "v_porj"]}, "names v_porj, "),
         ("llama", {"target_modules": ["q_proj", "v_proj"], "exclude_modules": ".*v_proj"}, "names v_proj, "),
         ("jamba", {"target_modules": ["q_proj", "dt_proj"]}, "names dt_proj, "),  # it would never be called
@@ -138,3 +141,20 @@ def test_a_recipe_is_refused_for_a_missing_layer_unless_it_opts_out(project):
         grouptune.train(*settings)
     saved = load_file(grouptune.train(*settings, "adapter.strict=false").model_dir / ADAPTER_FILE)
     assert {name.split(".")[-3] for name in saved} == {"o_proj", "down_proj"}
+
+
+def test_one_config_serves_two_reward_models(model_folder):
+    config = LoraConfig(r=2, task_type="SEQ_CLS", target_modules=LLAMAS)
+    for _ in range(2):  # peft adds the names of all families' heads to the config
+        model = add_adapter(AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1), config)
+        assert model.score.modules_to_save.default.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    "change", [{"modules_to_save": ["lm_head"]}, {"target_modules": ".*_proj"}, {"use_dora": True}], ids=str
+)
+def test_no_setting_for_an_adapter_that_is_trained_further_is_ignored(change):
+    saved = {"r": 2, "target_modules": ["q_proj"]}
+    require_same_settings("mine", LoraConfig(**saved), LoraConfig(**saved))
+    with pytest.raises(InputError, match=f"mine is an adapter with {next(iter(change))} = "):
+        require_same_settings("mine", LoraConfig(**saved), LoraConfig(**saved | change))

@@ -3,10 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from huggingface_hub import ModelCard, ModelCardData
 
 from grouptune.core.redaction import HIDDEN, redacted
@@ -20,6 +22,8 @@ TEXT_KEYS = ("prompt", "completion", "content", "stop", "pattern")  # their text
 ADDRESS = re.compile(r"[a-z][a-z0-9+.-]{1,20}://[^\s'\"]+")
 LOCAL_PATH = re.compile(r"(?<![^\s'\"=(,])(?:~|[A-Za-z]:|[/\\][^\s/\\'\"]+)(?:[/\\][^\s/\\'\"]+)+")
 SPEEDS = ("runtime", "samples_per_second", "steps_per_second")
+
+_json = partial(json.dumps, ensure_ascii=False)
 
 
 def write_card(
@@ -65,7 +69,7 @@ def export_sections(source: Path, stages: Sequence[SavedRun], usage: Usage, has_
     for number, run in enumerate(stages, 1):
         yield f"## Recipe of stage {number}" if len(stages) > 1 else "## Recipe"
         yield "Defaults are left out. Paths are cut to their last part, and addresses and secrets are hidden."
-        yield _block("toml", _toml(_public({"method": run.recipe["method"]} | run.as_written())))
+        yield _block("toml", tomli_w.dumps(_public({"method": run.recipe["method"]} | run.as_written())).rstrip())
 
 
 def _prompt(usage: Usage) -> Iterator[str]:
@@ -79,12 +83,12 @@ def _prompt(usage: Usage) -> Iterator[str]:
     if usage.completion:
         yield from ("It was trained to answer:", _block("text", usage.completion))
     if kwargs := usage.template_kwargs:
-        yield f"The chat template has the defaults {_code(_value(_public(kwargs)))}."
+        yield f"The chat template has the defaults {_code(_json(_public(kwargs)))}."
     if usage.stop:
-        yield f"Its answers end at {_code(_value(list(usage.stop)))}. Outside transformers, pass that as `stop`."
+        yield f"Its answers end at {_code(_json(usage.stop))}. Outside transformers, pass that as `stop`."
     if usage.tools:
         yield from ("## Tools", "It was trained with these. Pass them as `tools` with each request.")
-        yield _block("json", json.dumps(usage.tools, indent=2, ensure_ascii=False))
+        yield _block("json", _json(usage.tools, indent=2))
 
 
 def _results(source: Path) -> Iterator[str]:
@@ -120,30 +124,12 @@ def _public(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _public(item, name) for name, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_public(item, key) for item in value]
+        return [_public(item, key) for item in value if item is not None]
     if not isinstance(value, str) or key in TEXT_KEYS:
         return value
     if os.path.isabs(value):
         return Path(value).name
     return redacted(LOCAL_PATH.sub(lambda path: re.split(r"[/\\]", path[0])[-1], ADDRESS.sub(HIDDEN, value)))
-
-
-def _toml(recipe: Mapping[str, Any]) -> str:
-    def lines(table: Mapping[str, Any]) -> list[str]:
-        return [f"{key} = {_value(value)}" for key, value in table.items()]
-
-    text = lines({key: value for key, value in recipe.items() if not isinstance(value, dict | list)})
-    for key, value in recipe.items():
-        for table in value if isinstance(value, list) else [value] * isinstance(value, dict):
-            text += ["", f"[[{key}]]" if isinstance(value, list) else f"[{key}]", *lines(table)]
-    return "\n".join(text)
-
-
-def _value(value: Any) -> str:
-    """Write a value as TOML on one line."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(_value, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
 
 
 def _ticks(text: str, least: int) -> str:

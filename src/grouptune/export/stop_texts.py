@@ -39,9 +39,11 @@ def write_stop_texts(folder: Path, codec: Codec, usage: Usage) -> None:
     ends = config.eos_token_id = [*sorted(codec.stop_ids), *singles] or None
     # The bias also looks at the prompt's last tokens, and must not end an answer before it has begun.
     if usage.is_chat:
-        prompt = codec.encode(codec.template.attempt([ASKING], open_turn=True))
+        ending = codec.template.attempt([ASKING], open_turn=True)
     else:
-        prompt, texts = (), [text for text in texts if text.strip()]
+        ending = usage.prompt[-1]["content"].rpartition("}")[2] if usage.prompt else ""
+    prompt = codec.encode_after("a", ending)
+    texts = [text for text in texts if ending or text.strip()]  # a row's own text may well end in white space
     sequences = [
         ids
         for ids in sorted(set(_spellings(codec, texts)))

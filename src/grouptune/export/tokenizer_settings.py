@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,34 +18,27 @@ from grouptune.models.loading.pretrained import ModelInfo
 
 
 def set_chat_defaults(info: ModelInfo, usage: Usage) -> None:
-    """Make the run's system message and template arguments the defaults of the model's chat template."""
-    own = info.tokenizer.chat_template
+    """Make the chat template write what training added to it: a system message, template arguments and a BOS token."""
     if not usage.is_chat:
         return
+    own, codec = info.tokenizer.chat_template, Codec(info.tokenizer, info.stop_ids)
     prelude = "".join(
-        f"{{%- if {key} is not defined or {key} is none %}}{_assignment(key, value)}{{%- endif %}}"
-        for key, value in usage.template_kwargs.items()
-        if key.isidentifier()
+        f"{{%- if {key} is not defined or {key} is none %}}{assignment}{{%- endif %}}"
+        for key, assignment in _assignments(usage).items()
     )
     if (content := usage.system) is not None:
         parts = [{"type": "text", "text": content}]
-        system = {"role": "system", "content": parts if _drops_plain_text(info) else content}
+        system = {"role": "system", "content": parts if codec.template._needs_parts else content}
         prelude += (
             "{%- if messages[0]['role'] not in ['system', 'developer'] %}"
             f"{{%- set messages = [{_literal(system)}] + messages %}}{{%- endif %}}"
         )
-    prelude += "{{- '' }}" if prelude else ""  # or Jinja would trim a line end at the start of the template
+    # `apply_chat_template` adds no BOS by itself. Even an empty text keeps Jinja from trimming the template's start.
+    bos = codec.show(codec.encode(""))
+    lacking = "" if codec.template.attempt([ASKING]).startswith(bos) else bos
+    prelude += f"{{{{- {_literal(lacking)} }}}}" if prelude or lacking else ""
     new = {name: prelude + text for name, text in own.items()} if isinstance(own, dict) else prelude + own
-    info.tokenizer.chat_template = new
-    if info.processor:
-        info.processor.chat_template = new
-
-
-def _drops_plain_text(info: ModelInfo) -> bool:
-    """Return whether the chat template reads a message's content only as a list of parts, as some for images do."""
-    with suppress(Exception):  # a template may fail in any way
-        return ASKING["content"] not in info.tokenizer.apply_chat_template([ASKING], tokenize=False)
-    return True
+    info.tokenizer.chat_template = (info.processor or info.tokenizer).chat_template = new
 
 
 def gguf_chat_template(codec: Codec, usage: Usage) -> str:
@@ -54,12 +46,13 @@ def gguf_chat_template(codec: Codec, usage: Usage) -> str:
     if not usage.is_chat:
         return "{% for message in messages %}{{ message['content'] }}{% endfor %}"
     # Defaults are not enough: llama.cpp and Ollama pass their own `enable_thinking` with every request.
-    fixed = (_assignment(key, value) for key, value in usage.template_kwargs.items() if key.isidentifier())
-    return "".join(fixed) + codec.tokenizer.get_chat_template()
+    return "".join(_assignments(usage).values()) + codec.tokenizer.get_chat_template()
 
 
-def _assignment(name: str, value: Any) -> str:
-    return f"{{%- set {name} = {_literal(value)} %}}"
+def _assignments(usage: Usage) -> dict[str, str]:
+    """Return by name the Jinja statements that set the run's template arguments."""
+    kwargs = usage.template_kwargs
+    return {key: f"{{%- set {key} = {_literal(value)} %}}" for key, value in kwargs.items() if key.isidentifier()}
 
 
 def _literal(value: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, inject_adapter_in_model
+from peft.peft_model import CLASSIFIER_MODULE_NAMES
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
@@ -40,7 +41,7 @@ def fitted_config(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
     """
     is_checked = not isinstance(config, LenientLoraConfig)
     config = _excluding(config, _tower_wrappers(model, config))
-    if is_checked or str(config.target_modules).lower() == "all-linear":
+    if is_checked or _is_all_linear(config):
         unadaptable = unadaptable_layers(model)
         if not isinstance(config.target_modules, str | None):
             unadaptable = [name for name in unadaptable if _is_named(name, config.target_modules)]
@@ -54,10 +55,16 @@ def require_same_settings(name: str, saved: PeftConfig, asked: PeftConfig) -> No
     """Raise InputError if the adapter that is asked for differs from the saved one, which is what will be trained."""
     if isinstance(asked, LenientLoraConfig):
         return
-    keys = ["peft_type", "r", "lora_alpha", "lora_dropout"]
+    keys = ["peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "bias", "lora_bias"]
     # peft saves "all-linear" as a list, and the names of fused experts as parameters.
-    if isinstance(getattr(asked, "target_modules", None), set) and not getattr(saved, "target_parameters", None):
+    if (
+        not _is_all_linear(asked)
+        and getattr(asked, "target_modules", None)
+        and not vars(saved).get("target_parameters")
+    ):
         keys.append("target_modules")
+    if _whole_layers(asked) - _whole_layers(saved):
+        keys.append("modules_to_save")
     for key in keys:
         if (own := getattr(saved, key, None)) != (wanted := getattr(asked, key, None)):
             raise InputError(
@@ -69,7 +76,7 @@ def require_same_settings(name: str, saved: PeftConfig, asked: PeftConfig) -> No
 def _require_matches(model: PreTrainedModel, config: LoraConfig) -> None:
     """Raise InputError if a LoRA config lists a name that matches no layer, which peft would ignore in silence."""
     modules = dict(model.named_modules())
-    for name in config.modules_to_save or ():
+    for name in sorted(_whole_layers(config)):
         if not any(path.endswith(name) for path in modules):
             raise InputError(f"modules_to_save names {name!r}, and the model has no such layer")
     if isinstance(config.target_modules, str | None):
@@ -84,11 +91,24 @@ def _require_matches(model: PreTrainedModel, config: LoraConfig) -> None:
     head = model.get_output_embeddings()
     linear = [path for path in allowed if isinstance(modules[path], nn.Linear | Conv1D) and modules[path] is not head]
     # A list that is written for several families loses nothing if it covers all of this model's layers.
-    if unmatched and not all(_is_named(path, config.target_modules) for path in linear):
+    has_bare_experts = not config.target_parameters and any(
+        values.ndim == 3 and "expert" in name for name, values in model.named_parameters()
+    )
+    if unmatched and (has_bare_experts or not all(_is_named(path, config.target_modules) for path in linear)):
         raise InputError(
             f"target_modules names {', '.join(sorted(unmatched))}, and this model has no such layer that LoRA can "
-            f'adapt. Choose among {", ".join(dict.fromkeys(map(_own_name, linear)))}, or give "all-linear".'
+            f"adapt. Delete those names, choose among {', '.join(dict.fromkeys(map(_own_name, linear)))}, or give "
+            '"all-linear".'
         )
+
+
+def _is_all_linear(config: PeftConfig) -> bool:
+    return str(getattr(config, "target_modules", None)).lower() == "all-linear"
+
+
+def _whole_layers(config: PeftConfig) -> set[str]:
+    """Return a config's `modules_to_save`, without the names of classifiers' heads that peft adds to it."""
+    return {*(getattr(config, "modules_to_save", None) or ())} - {*CLASSIFIER_MODULE_NAMES}
 
 
 def _is_named(path: str, names: Iterable[str]) -> bool:
