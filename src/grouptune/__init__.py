@@ -10,7 +10,8 @@ from grouptune.core.errors import InputError, TrainingError
 from grouptune.export import export  # at once, or importing that package later would hide the function
 
 if TYPE_CHECKING:
-    from grouptune.loops.engine import Engine, TextEpisode
+    from grouptune.loops.engine import Engine
+    from grouptune.loops.episodes import TextEpisode
     from grouptune.training.api import check, evaluate, generate, train
 
 __all__ = ["Engine", "InputError", "TextEpisode", "TrainingError", "check", "evaluate", "export", "generate", "train"]

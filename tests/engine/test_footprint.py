@@ -17,7 +17,7 @@ from grouptune.engine.engine import TokenEngine
 from grouptune.engine.optimizer import Optimizer
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.startup import fit
-from grouptune.engine.startup.footprint import ModelPlan, StatePlan, count_weights, state_bytes
+from grouptune.engine.startup.footprint import StatePlan, count_weights, state_bytes
 from grouptune.engine.startup.memory import spare_memory
 from grouptune.recipe.loading import load_recipe
 from grouptune.trl import GRPOConfig, GRPOTrainer
@@ -111,7 +111,7 @@ def test_a_saved_adapter_is_counted_with_its_base(project, monkeypatch):
 
 
 def test_the_count_is_the_published_one(large):
-    assert count_weights(ModelPlan(str(large))).trainable == 7_615_616_512
+    assert count_weights(StatePlan(name=str(large))).trainable == 7_615_616_512
 
 
 def test_a_run_is_refused_only_beyond_the_last_byte(project, monkeypatch):
@@ -169,5 +169,5 @@ def test_on_a_gpu_the_limit_is_what_is_free_or_this_processs_own():
 def test_each_optimizer_is_charged_its_own_state(name, kwargs, size):
     model, backend, settings = tiny.make_model(), tiny.backend(), OptimizerSettings(name=name, kwargs=kwargs)
     backend.runtime.free_memory = lambda: 0
-    charged = -spare_memory(model, backend, StatePlan(torch.float32, settings, has_reference=False, samples=False))
+    charged = -spare_memory(model, backend, StatePlan(name="tiny", optimizer=settings))
     assert charged / model.num_parameters() == pytest.approx(4 + size, abs=0.1)  # with the gradient

@@ -24,7 +24,7 @@ def build(dtype=torch.float32, steps=10, **settings):
 
 def push(model, optimizer, gradient):
     """Give each of the final norm's 32 weights this gradient."""
-    optimizer.scale(model.model.norm.weight.float().sum() * gradient).backward()
+    (model.model.norm.weight.float().sum() * gradient * optimizer.loss_scale).backward()
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,27 @@
 
 import copy
 import random
+import signal
 import subprocess
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import tiny_vision
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from pretend_gpu import PretendGpu
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grouptune import Engine, InputError, TrainingError
-from grouptune.engine.scoring.scorers import TreeScorer
+from grouptune.backends.protocol import FastPath
+from grouptune.engine.scoring.scorers import PaddedScorer, TreeScorer
 
 ROOT = Path(__file__).parents[2]
 # One step of this moves each weight by minus its gradient.
@@ -186,6 +193,126 @@ def test_images_reach_the_model_and_train_its_tower(tmp_path):
     assert not tower.equal(before)
 
 
+def test_a_loaded_vision_model_is_adapted_and_frozen_as_a_named_one_is(tmp_path):
+    def trained(model, **keys):
+        return {name: weight.requires_grad for name, weight in Engine(model, **keys).model.named_parameters()}
+
+    folder = tiny_vision.save_model(tmp_path)
+    for keys in ({"adapter": {}}, {"optimizer": {"connector_learning_rate": 0.1}}):
+        assert trained(AutoModelForImageTextToText.from_pretrained(folder), **keys) == trained(folder, **keys)
+
+
+def test_a_loop_that_only_scores_keeps_no_images(tmp_path):
+    engine = Engine(tiny_vision.save_model(tmp_path), dtype="float32")
+    engine.logprobs([engine.encode({"prompt": "What is it?", "image": tiny_vision.photo(0)}, "A cat")])
+    assert engine._engine.policy.vision.tower._outputs == {}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_the_callers_modes_change_nothing(tmp_path, mode, family):
+    stock = AutoModelForCausalLM.from_pretrained(folder := tiny.save_model(tmp_path, family))
+    with mode():
+        engine = Engine(folder, dtype="float32", optimizer=PLAIN)
+        episodes = flat(engine.sample(PROMPTS, n=2, max_tokens=3))
+        start = engine.logprobs(episodes, reference=True)
+        engine.forward_backward(episodes, lambda own, index: (own * start[index]).mean() / 20, per_episode=True)
+    scores = stock_scores(stock, episodes)
+    assert_stepped_as_stock(engine, stock, sum((own * own.detach()).mean() / 20 for own in scores))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_ratios_on_replayed_episodes_of_several_calls_have_the_stock_gradient(model_folder, stock, on_gpu):
+    def clipped(logprobs):
+        ratios = [(own - own.new_tensor(item.logprobs)).exp() for own, item in zip(logprobs, replay, strict=True)]
+        return sum((index - 3) * each.clamp(0.5, 2).mean() for index, each in enumerate(ratios)) / 9
+
+    with PretendGpu() if on_gpu else nullcontext():
+        engine, replay = Engine(model_folder, dtype="float32", optimizer=PLAIN, token_budget=30), []
+        for temperature in (1.0, 0.6):
+            replay += flat(engine.sample(PROMPTS[:2], n=2, max_tokens=3, temperature=temperature))
+            replay += flat(engine.sample(PROMPTS[2:], max_tokens=3))
+            stock.load_state_dict({name: values.cpu() for name, values in engine.model.state_dict().items()})
+            engine.forward_backward(replay, clipped)
+            norm = engine.step(learning_rate=0.01)["grad_norm"]
+    clipped(stock_scores(stock, replay)).backward()
+    expected = torch.nn.utils.get_total_norm([each.grad for each in stock.parameters()]).item()
+    assert norm == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_edit_of_the_model_after_sampling_is_what_is_trained(model_folder, stock, through_data):
+    engine = Engine(model_folder, dtype="float32", optimizer=PLAIN)
+    engine.step()  # the first step checks the sampler, and so reuses less of its work
+    episodes = flat(engine.sample(PROMPTS, n=2, max_tokens=3))
+    with torch.no_grad():
+        for weight in (model.model.layers[0].mlp.up_proj.weight for model in (engine.model, stock)):
+            (weight.data if through_data else weight[0, 1]).add_(0.5)
+    engine.forward_backward(episodes, entangled)
+    assert_stepped_as_stock(engine, stock, entangled(stock_scores(stock, episodes)))
+
+
+def test_an_untouched_model_reuses_the_samplers_work_and_an_edit_in_bf16_outlives_a_step(model_folder, monkeypatch):
+    engine, features, reuses = Engine(model_folder, dtype="bfloat16"), TreeScorer.features, []
+    monkeypatch.setattr(TreeScorer, "features", lambda *a: reuses.append(features(*a)) or reuses[-1])
+    engine.model.model.norm.weight.data.fill_(3)
+    engine.step()
+    episodes = flat(engine.sample(PROMPTS, n=2, max_tokens=3))
+    engine.logprobs(episodes, reference=True)
+    engine.forward_backward(episodes, entangled)
+    assert ([each.are_samplers for each in reuses], engine.model.model.norm.weight.min()) == ([False, True], 3)
+
+
+@pytest.mark.parametrize("budget", [1000, 20])
+def test_in_fp16_a_loss_may_use_the_models_weights_and_parameters_of_its_own(model_folder, budget):
+    engine = Engine(model_folder, dtype="float16", optimizer=PLAIN, token_budget=budget)
+    own, weight = torch.ones((), requires_grad=True), engine.model.model.norm.weight
+    episodes = [engine.encode(prompt, "red") for prompt in PROMPTS]
+    engine.forward_backward(episodes, lambda logprobs: 0 * logprobs[0].sum() + 2 * own + weight.sum() / 8)
+    assert (own.grad, engine.step()["grad_norm"]) == (2, pytest.approx(32**0.5 / 8))
+
+
+def test_ctrl_c_waits_for_the_end_of_a_step(stock):
+    own = torch.optim.SGD(stock.parameters(), lr=0.1)
+    own.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    engine, before = Engine(stock, optimizer=own), stock.lm_head.weight.clone()
+    engine.forward_backward([engine.encode("Once", " upon")], lambda logprobs: -logprobs[0].mul_(2).sum())
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert (engine.steps_taken, stock.lm_head.weight.grad, stock.lm_head.weight.equal(before)) == (1, None, False)
+
+
+def test_steps_that_could_not_learn_are_refused(stock):
+    stock.lm_head.requires_grad_(False)
+    engine = Engine(stock, optimizer={"schedule": "linear"}, steps=np.int64(1), dtype=torch.float32)
+    engine.step()
+    with pytest.raises(InputError, match="schedule ended after step 1"):
+        engine.step()
+    stock.lm_head.requires_grad_()
+    with pytest.raises(InputError, match=r"lm_head\.weight became trainable"):
+        engine.step(learning_rate=0.1)
+
+
+def test_a_model_that_an_adapter_was_put_into_is_taken_only_with_its_wrapper(stock):
+    wrapped = get_peft_model(stock, LoraConfig(lora_dropout=0.5, init_lora_weights=False))
+    with pytest.raises(InputError, match="load the model again"):
+        Engine(stock, adapter={})
+    episodes = [(engine := Engine(wrapped)).encode("Once", " upon")]
+    assert_close(engine.logprobs(episodes), stock_scores(wrapped.eval(), episodes), atol=1e-4, rtol=0)
+
+
+def test_the_cpus_head_kernel_stands_back_under_autocast(engine, stock):
+    episodes = [engine.encode("Once", " upon a time")]
+    with torch.autocast("cpu"), torch.no_grad():
+        policy = engine._engine.policy
+        scorer = PaddedScorer(policy.on(policy.backend.with_fast_paths([FastPath.HEAD])))
+        assert_close([scorer.score(episodes).logprobs], stock_scores(stock, episodes), atol=0.1, rtol=0)
+
+
+def test_the_head_can_be_kept_in_fp32(model_folder):
+    assert Engine(model_folder, dtype="bfloat16", fp32_head=True)._engine.policy.head.in_fp32
+
+
 def test_a_loss_that_raises_leaves_no_gradient_behind(model_folder):
     engine = Engine(model_folder, dtype="float32", token_budget=20)
     episodes = [engine.encode(prompt, "red") for prompt in PROMPTS]
@@ -228,6 +355,18 @@ def test_a_lack_of_memory_splits_the_batch_but_never_loses_gradients_in_silence(
             lambda e: e.forward_backward([e.encode("a", "b")], lambda logprobs: logprobs[0].sum().detach()),
             "no gradient",
         ),
+        (
+            lambda e: e.forward_backward([e.encode("a", "b")], lambda *_: torch.ones(()), per_episode=True),
+            "no gradient",
+        ),
+        (lambda e: e.logprobs(e.encode("a", "b")), "Put a single episode"),
+        (lambda e: e.logprobs([replace(e.encode("a", "b"), loss_positions=(0, 1))]), "after the first"),
+        (lambda e: Engine("any", adapter={"dropout": 0.1}), "would do nothing"),
+        (lambda e: Engine("any", adapter=LoraConfig()), "get_peft_model"),
+        (lambda e: Engine("any", images={"augment": ["crop"]}), "in your loop"),
+        (lambda e: Engine("any", optimizer={"tower_learning_rate": 0.1}), "trained"),
+        (lambda e: Engine(e.model, images={}), "takes no images"),
+        (lambda e: Engine("any", token_budgt=9), "Did you mean 'token_budget'"),
         (lambda e: Engine("any", dtpye="float32"), "Did you mean 'dtype'"),
         (lambda e: Engine("any", optimizer={"name": "adamm"}), "adam"),
         (lambda e: Engine("any", optimizer={"schedule": "cosine"}), "`steps`"),

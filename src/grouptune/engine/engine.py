@@ -22,8 +22,7 @@ from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.batch import LossBatch
 from grouptune.engine.scoring.load_balancing import WholeEpisode, choose_balancing
 from grouptune.engine.scoring.scorers import Reader, TokenScores
-from grouptune.engine.startup.assembly import assemble
-from grouptune.engine.startup.second_model import load_second_scorer, read_with
+from grouptune.engine.startup.assembly import assemble, assemble_second
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.models.loading.classifiers import as_language_model
 from grouptune.models.lora.adapters import Model, has_virtual_tokens, is_quantised, unwrap_model
@@ -77,9 +76,12 @@ class TokenEngine:
         if isinstance(model, PeftModel):
             base_fingerprint(model)  # noted now, for the saves that follow
         self._balancing = choose_balancing(network, balancing)
-        self.second_scorer = load_second_scorer(plan)  # first, so that the token budget allows for its memory
+        # The teacher or other reference comes first, so that the token budget allows for its memory.
+        self.second = None if plan.second_model is None else assemble_second(plan)
         self.executor = executor = assemble(plan, network, shard)
         self.policy, self.backend, self.weights = executor.policy, executor.backend, executor.weights
+        if self.second:
+            self.second.budget = executor.budget
 
     @property
     def weights_version(self) -> int:
@@ -101,7 +103,8 @@ class TokenEngine:
         if is_quantised(self.policy.model) and not isinstance(self.model, PeftModel):
             raise InputError(f"model {plan.model.name}: quantised weights cannot be trained, so it needs an adapter")
         if not self.weights.tensors:
-            raise InputError(f"model {plan.model.name}: it has no trainable parameters")
+            hint = ". Load an adapter with is_trainable=True" * isinstance(self.model, PeftModel)
+            raise InputError(f"model {plan.model.name}: it has no trainable parameters{hint}")
         _ = self.start
         if self.backend.runtime.reserves_gradients:
             self.weights.reserve_gradients(self.backend)
@@ -137,13 +140,9 @@ class TokenEngine:
         `read` may ask the model for more than log-probs. Episodes with the same group id share a micro-batch. `owners`
         names the rank that must score each episode, if only that one has its pictures. The results are on the CPU.
         """
-        weights: AbstractContextManager[None] = nullcontext()
-        if as_reference and self.second_scorer:
-            read = partial(read_with, self.second_scorer, read)
-        elif as_reference:
-            assert self.start.reference is not None
-            weights = self.executor.on_reference(self.start.reference)
-        with weights:
+        if as_reference and self.second:
+            return self.second.read_each(read, episodes, group_ids, owners)
+        with self.executor.on_reference(self.start.reference or {}) if as_reference else nullcontext():
             return self.executor.read_each(read, episodes, group_ids, owners)
 
     def batch_logprobs(self, batch: LossBatch, as_reference: bool = False) -> dict[int, Tensor]:
@@ -165,7 +164,7 @@ class TokenEngine:
         """Add the gradient of the batch's loss to those gathered since the last step, and return its metrics."""
         watch = watch or Stopwatch(self.backend)
         backward = BackwardPass(
-            self.executor, batch, watch, self.start.reference, self._balancing, self.optimizer.scale
+            self.executor, batch, watch, self.start.reference, self._balancing, self.optimizer.loss_scale
         )
         return backward.run()
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
+ENDLESS_SCHEDULES = "constant", "inverse_sqrt"  # which do not depend on the length of training
 FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**12, 2000
 
 
@@ -53,12 +54,8 @@ class Optimizer:
         self._groups = [group for optimizer in self.inner for group in optimizer.param_groups]
         self._first_groups = [dict(group) for group in self._groups]
         # fp16 gradients underflow unless the loss is scaled up. GradScaler would judge each worker's slices alone.
-        self._scales_loss, self._scale = scale_loss, FIRST_SCALE if scale_loss else 1.0
+        self._scales_loss, self.loss_scale = scale_loss, FIRST_SCALE if scale_loss else 1.0
         self._skips = self._good_steps = 0
-
-    def scale(self, loss: Tensor) -> Tensor:
-        """Scale a loss up before its backward pass, if the model computes in fp16."""
-        return loss * self._scale if self._scales_loss else loss
 
     def step(
         self, step: int, before_update: Callable[[], None] = lambda: None, learning_rate: float | None = None
@@ -70,7 +67,7 @@ class Optimizer:
         rate = self._set_rates(step, learning_rate)
         for gradient in self._weights.gradients().values():
             if self._scales_loss:
-                gradient /= self._scale
+                gradient /= self.loss_scale
         before_update()
         norm = self._sum_gradients()
         finite = math.isfinite(norm.item())
@@ -83,7 +80,7 @@ class Optimizer:
             self._weights.refresh_model()
         if self._scales_loss:
             self._good_steps = (self._good_steps + 1) % STEPS_TO_DOUBLE if finite else 0
-            self._scale *= 1 if self._good_steps else 2 if finite else 0.5
+            self.loss_scale *= 1 if self._good_steps else 2 if finite else 0.5
         self._weights.drop_gradients()
         if self._given:
             self._given.zero_grad()  # it may hold parameters that are not the model's
@@ -139,7 +136,7 @@ class Optimizer:
                 key for key, value in group.items() if isinstance(value, int | float) and value != first.get(key)
             )
             tensors |= {f"{number}:{key}": _as_tensor(group[key]) for key in changed if "lr" not in key.split("_")}
-        tensors["counters"] = torch.tensor([self._skips, self._scale, self._good_steps], dtype=torch.float64)
+        tensors["counters"] = torch.tensor([self._skips, self.loss_scale, self._good_steps], dtype=torch.float64)
 
         def join(entry: str, values: Tensor) -> Tensor:
             return self._weights.joined(entry.rpartition(":")[0], values)
@@ -161,7 +158,7 @@ class Optimizer:
             if entry == "counters":
                 skips, scale, good_steps = stored.tolist()
                 self._skips, self._good_steps = int(skips), int(good_steps)
-                self._scale = scale if self._scales_loss and (good_steps or scale != 1) else self._scale
+                self.loss_scale = scale if self._scales_loss and (good_steps or scale != 1) else self.loss_scale
             elif name.isdigit():
                 self._groups[int(name)][key] = stored.item()
             elif (tensor := self._weights.tensors.get(name)) in owners:  # loading leaves out idle adapter layers
@@ -179,7 +176,7 @@ class Optimizer:
             self._skips = 0
             return
         log.warning(f"Step {step}: the gradient is not finite, so the update was skipped.")
-        self._skips += self._scale <= 1
+        self._skips += self.loss_scale <= 1
         if self._skips >= MAX_SKIPS:
             raise TrainingError(
                 f"The gradient was not finite in {MAX_SKIPS} steps in a row. Lower optimizer.learning_rate, "
@@ -195,7 +192,7 @@ def check_optimizer(settings: OptimizerSettings, total_steps: int | None) -> Non
 
 def _schedule(settings: OptimizerSettings, peak_rate: float, total_steps: int | None) -> Callable[[int], float]:
     """Return a function from the number of steps taken to the share of the peak rate."""
-    if total_steps is None and (settings.schedule not in ("constant", "inverse_sqrt") or 0 < settings.warmup_steps < 1):
+    if total_steps is None and (settings.schedule not in ENDLESS_SCHEDULES or 0 < settings.warmup_steps < 1):
         raise InputError("this schedule depends on the length of training; give that as `steps`")
     asked = settings.warmup_steps
     warmup = int(asked) if asked >= 1 else math.ceil((total_steps or 0) * asked)

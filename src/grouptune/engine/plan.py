@@ -3,10 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from grouptune.core.image_settings import ImageSettings
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.settings import OptimizerSettings
+from grouptune.engine.startup.footprint import StatePlan
+from grouptune.models.loading.classifiers import with_trained_head
 from grouptune.models.loading.pretrained import ModelInfo
+from grouptune.models.lora.adapters import lora_config
 from grouptune.models.settings import AdapterSettings, ModelSettings
 from grouptune.models.vision.parts import Part
 
@@ -25,7 +30,6 @@ class EnginePlan:
 
     samples: bool = True
     has_images: bool = False
-    fp32_head: bool = False  # the output head computes in fp32, whatever the model does
     is_classifier: bool = False  # the model has a head with one output, as a reward model does
     longest_episode: int = 0  # in tokens
     vocabulary: int | None = None  # how many ids the policy may choose from, if not all of its head's
@@ -51,3 +55,20 @@ class EnginePlan:
         if settings.connector_learning_rate is not None:
             rates[Part.CONNECTOR] = settings.connector_learning_rate
         return {part: rate for part, rate in rates.items() if rate} or rates  # a dry run has gradients, and no rate
+
+    def state(self, dtype: torch.dtype = torch.float32, may_shard: bool = False) -> StatePlan:
+        """Describe how the model is loaded and trained, for loading it and for counting its bytes."""
+        adapter = lora_config(self.adapter) if self.adapter else None
+        return StatePlan(
+            name=self.model.name,
+            adapter=with_trained_head(adapter) if adapter and self.is_classifier else adapter,
+            bits=4 if self.model.quantization else None,
+            options={"trust_remote_code": self.model.trust_remote_code, "revision": self.model.revision},
+            frozen_parts=set(Part) - self.peak_rates.keys(),
+            dtype=dtype,
+            optimizer=self.optimizer,
+            has_reference=self.keeps_reference,
+            needs_reference=self.needs_reference,
+            samples=self.samples,
+            shards=self.workers.count if may_shard else 1,
+        )

@@ -62,6 +62,19 @@ class MasterWeights:
             if parameter is not self.tensors[name]:
                 parameter.copy_(self.tensors[name])
 
+    def fingerprint(self) -> object:
+        """Return a value that changes when the model's trainable weights are edited, frozen or thawed."""
+        own = list(self.parameters.values())
+        # A tensor's version counts all edits but those through `.data`, which a sample shows unless they are sparse.
+        return [(each._version, each.requires_grad) for each in own], own and _sample(own).cpu().numpy().tobytes()
+
+    @torch.no_grad()
+    def adopt_edits(self) -> None:
+        """Copy into the master weights those of the model's values that are no longer their rounded copies."""
+        for name, parameter in self.parameters.items():
+            if (master := self.tensors[name]) is not parameter:
+                master.copy_(master.where(master.to(parameter.dtype) == parameter, parameter))
+
     def reserve_gradients(self, backend: Backend) -> None:
         """Allocate the gradients' memory once for the whole run, so that steps do not fragment the heap."""
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]

@@ -139,7 +139,6 @@ class Answerer:
             images=self.images,
             workers=workers,
             has_images=examples.has_images or expects_images,
-            fp32_head=model.fp32_head,
             longest_episode=self._rollouts.longest_prompt + self.sampling.max_tokens,
             vocabulary=max(self.codec.tokenizer.get_vocab().values()) + 1,
         )

@@ -22,9 +22,9 @@ from grouptune.data.sources.row_hashes import pictures_digest
 from grouptune.doctor.findings import CODES
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
-from grouptune.engine.startup.second_model import require_same_tokens
 from grouptune.methods.distillation.teacher import end_tokens
 from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, load_info
+from grouptune.models.loading.vocabularies import require_same_tokens
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import check_reward
@@ -119,7 +119,6 @@ class Job:
             seed=recipe.seed,
             samples=method.uses_sampler,
             has_images=self.has_images,
-            fp32_head=recipe.model.fp32_head,
             is_classifier=recipe.method_spec.head == "score",
             longest_episode=method.longest_episode,
             vocabulary=method.vocabulary,

@@ -145,7 +145,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         library = self._kernels(FastPath.HEAD, features, head.weight)
         is_plain = head.bias is None and head.softcap is None and head.scale > 0 and head.weight.is_contiguous()
-        if not library or not is_plain or tokens.max() >= head.vocabulary:
+        # Under autocast, PyTorch's product would hand the kernel logits of another dtype, and it would write past them.
+        if not library or not is_plain or tokens.max() >= head.vocabulary or torch.is_autocast_enabled("cpu"):
             return super().logprobs(head, features, rows, tokens, temperature, known)
         products = self._products if FastPath.LINEAR in self.fast_paths else TorchProducts()
         kernel_head = KernelHead(library, products, head.weight, head.vocabulary, head.scale / temperature)

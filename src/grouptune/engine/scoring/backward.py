@@ -1,7 +1,7 @@
 """Computes the gradient of a batch's loss, one micro-batch at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -30,7 +30,7 @@ class BackwardPass:
         watch: Stopwatch,
         reference: Mapping[str, Tensor] | None = None,
         balancing: Balancing | None = None,
-        scale: Callable[[Tensor], Tensor] = lambda loss: loss,
+        scale: float = 1.0,  # of the loss, against underflow in fp16
     ) -> None:
         if balancing:
             batch = replace(batch, episodes=[WholeEpisode(**vars(episode)) for episode in batch.episodes])
@@ -118,7 +118,7 @@ class BackwardPass:
                     record["aux_loss"] = balancing.loss(routing, step_load)[None]
                     loss = loss + balancing.coefficient * record["aux_loss"].sum()
                 if loss.requires_grad:  # not for text alone, under a frozen language model
-                    self._scale(loss).backward()
+                    (loss * self._scale).backward()
                 if vision := executor.policy.vision:
                     vision.tower.finish(image for image, last in last_use.items() if last == number)
             record["computed"] = torch.tensor([scores.computed])

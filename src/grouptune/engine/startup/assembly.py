@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from grouptune.backends.backend import Backend, reference_backend
+from grouptune.backends.backend import reference_backend
 from grouptune.backends.budget import Budget
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.backends.protocol import FastPath
@@ -20,14 +20,15 @@ from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.sampling.tree_sampler import TreeSampler
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer
-from grouptune.engine.startup.footprint import StatePlan
 from grouptune.engine.startup.memory import activation_bytes, can_merge, choose_token_budget, spare_memory
 from grouptune.engine.startup.probe import probe
 from grouptune.engine.startup.timed_paths import timed_backend
 from grouptune.engine.startup.verification import safe_batching, verified_backend
 from grouptune.models.head import Head
-from grouptune.models.lora.adapters import has_virtual_tokens, leading_virtual_tokens
+from grouptune.models.loading.pretrained import load_model
+from grouptune.models.lora.adapters import has_virtual_tokens, is_quantised, leading_virtual_tokens, unwrap_model
 from grouptune.models.policy import Policy, transformer_blocks
+from grouptune.models.settings import ModelSettings
 from grouptune.models.tree_model import TreeModel
 from grouptune.models.vision.families import SHARING_FAMILIES, takes_images
 from grouptune.models.vision.inputs import Vision
@@ -60,13 +61,18 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     backend = choose_backend(choose_device(plan.model.device) if shard else model.device, plan.model.dtype)
     # A model that will be sharded is still on the CPU.
     plain = reference_backend(model.device, backend.dtype) if shard else backend.with_fast_paths(())
-    state = StatePlan.of(plan, backend.dtype, workers.count if shard else 1)
-    vision = vision_for(plan, model, plain, spare_memory(model, plain, state) // 3 if keeps_activations else 0)
+    state = plan.state(backend.dtype, shard)
+    if plan.has_images and not takes_images(model.config):
+        raise InputError(f"adapter {plan.model.name}: it was made for the model without its vision tower")
+    vision = None
+    if plan.info.processor and (plan.has_images or model.config.model_type in SHARING_FAMILIES):
+        graph_bytes = spare_memory(model, plain, state) // 3 if keeps_activations else 0
+        vision = Vision(model, plan.info.processor, plain, plan.images.cache_gb * 1e9, graph_bytes)
     blocks = transformer_blocks(model) if is_checkpointed else ()
     policy, shares = probe(Policy(model, plain, Head.of(model, plan.vocabulary), vision, blocks))
-    if plan.fp32_head:
+    if plan.model.fp32_head:
         if type(model.get_output_embeddings()) is not torch.nn.Linear:
-            raise InputError("cast_lm_head_to_fp32 needs a plain output head, with no adapter on it")
+            raise InputError("fp32_head (cast_lm_head_to_fp32 in a script) needs an output head with no adapter on it")
         policy = replace(policy, head=replace(policy.head, in_fp32=True))
     path: Path = tree_path
     if not shares:
@@ -84,24 +90,38 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
                 backend = backend.with_fast_paths(set(backend.fast_paths) - {FastPath.MERGING})
             for trial in (verified_backend, timed_backend) if shares else (verified_backend,):
                 backend = trial(backend, lambda each: path(policy.on(each), None), workers, plan.samples)
-            size = activation_bytes(path(replace(policy.on(backend), checkpointed_blocks=()), None)[0], is_checkpointed)
+            plain_scorer = path(replace(policy.on(backend), checkpointed_blocks=()), None)[0]
+            size = 0 if plan.token_budget else activation_bytes(plain_scorer, is_checkpointed)
     except BaseException:
         weights.release()
         raise
 
     reuses_sampling = shares and keeps_activations and plan.samples
-    chosen = choose_token_budget(model, backend, state, size, plan.longest_episode, reuses_sampling)
-    budget = Budget(plan.token_budget or min(workers.gather(chosen)), "micro-batches of {:,} tokens")
+    tokens = plan.token_budget or choose_token_budget(
+        model, backend, state, size, plan.longest_episode, reuses_sampling
+    )
+    budget = Budget(min(workers.gather(tokens)), "micro-batches of {:,} tokens")
     return Executor(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 
 
-def vision_for(plan: EnginePlan, model: PreTrainedModel, backend: Backend, graph_bytes: int) -> Vision | None:
-    """Return what turns images into the model's inputs, or None if the plan needs no such thing."""
-    if plan.has_images and not takes_images(model.config):
-        raise InputError(f"adapter {plan.model.name}: it was made for the model without its vision tower")
-    if plan.info.processor and (plan.has_images or model.config.model_type in SHARING_FAMILIES):
-        return Vision(model, plan.info.processor, backend, plan.images.cache_gb * 1e9, graph_bytes)
-    return None
+def assemble_second(plan: EnginePlan) -> Executor:
+    """Load the plan's teacher or other reference, whole on each worker, and check it as the policy is checked.
+
+    The caller gives it the policy's token budget, once that is known.
+    """
+    model, settings = plan.second_model, plan.model
+    backend = choose_backend(choose_device(settings.device), settings.dtype)
+    if isinstance(model, str):  # the revision and the quantisation describe the policy's own files
+        other = {"name": model, "quantization": None, "revision": None}
+        model = settings if model == settings.name else settings.model_copy(update=other)
+    if isinstance(model, ModelSettings):
+        model = load_model(model.name, model, backend.device, dtype=backend.dtype, revision=model.revision)
+    network = unwrap_model(model).requires_grad_(False)
+    if not is_quantised(network):
+        network.to(backend.device)
+    plan = replace(plan, model=settings.model_copy(update={"fp32_head": False}), activation_checkpointing=False)
+    has_images = plan.has_images and takes_images(network.config)
+    return assemble(replace(plan, samples=False, has_images=has_images, token_budget=1), network, shard=False)
 
 
 @torch.no_grad()

@@ -1,16 +1,18 @@
 """Refuses a run whose training state cannot fit on the device, and names the settings with which it would."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from typing import Any
 
 import torch
 
 from grouptune.backends.backend import Backend
 from grouptune.core.errors import InputError
 from grouptune.engine.settings import OptimizerSettings
-from grouptune.engine.startup.footprint import FP32, ModelPlan, StatePlan, WeightCounts, count_weights, state_bytes
+from grouptune.engine.startup.footprint import StatePlan, WeightCounts, count_weights, state_bytes
 from grouptune.engine.startup.memory import STATE_SHARE
 from grouptune.models.lora.adapters import lora_config
 from grouptune.models.settings import AdapterSettings
@@ -27,73 +29,65 @@ RECIPE_WORDING = {
 }
 
 
-def require_fit(
-    model: ModelPlan, state: StatePlan, backend: Backend, wording: Mapping[str, str] = RECIPE_WORDING
-) -> None:
+def require_fit(plan: StatePlan, backend: Backend, wording: Mapping[str, str] = RECIPE_WORDING) -> None:
     """Raise InputError if the training state alone exceeds the device's memory. No weights are read.
 
-    `state.shards` is the number of workers over which the run may shard. `wording` says how to ask for each remedy.
+    `plan.shards` is the number of workers over which the run may shard. `wording` says how to ask for each remedy.
     """
-    if (weights := count_weights(model)) is None:
+    if (weights := _counts_if_known(plan)) is None:
         return
-    needed, limit = _least_bytes(weights, state), backend.runtime.memory_limit()
+    needed, limit = _least_bytes(weights, plan), backend.runtime.memory_limit()
     if needed <= limit:
         return
-    parts = f"weights, gradients{', KL reference' * state.has_reference} and optimizer"
-    remedies = [f"\n  {line}" for line in _remedies(model, weights, state, STATE_SHARE * limit, wording)]
+    parts = f"weights, gradients{', KL reference' * plan.has_reference} and optimizer"
+    remedies = [f"\n  {line}" for line in _remedies(plan, weights, STATE_SHARE * limit, wording)]
     advice = "Any one of these lines would fit:" if remedies else "No setting would leave room; take a smaller model."
     raise InputError(
-        f"model {model.name} does not fit: its {parts} need {_gigabytes(needed)} on each device, and "
+        f"model {plan.name} does not fit: its {parts} need {_gigabytes(needed)} on each device, and "
         f"{backend.device} has {_gigabytes(limit)} to give. {advice}{''.join(remedies)}"
     )
 
 
-def _least_bytes(weights: WeightCounts, state: StatePlan) -> int:
-    whole = state_bytes(weights, replace(state, shards=1))
-    return min(whole, state_bytes(weights, state)) if _can_shard(weights, state) else whole
+def _counts_if_known(plan: StatePlan) -> WeightCounts | None:
+    with suppress(Exception):  # loading says what is wrong, if anything is
+        return count_weights(plan)
+    return None
 
 
-def _can_shard(weights: WeightCounts, state: StatePlan) -> bool:
-    return not weights.quantised_bytes and state.optimizer.name == "adamw"
+def _least_bytes(weights: WeightCounts, plan: StatePlan) -> int:
+    shard_counts = (1, plan.shards) if _can_shard(weights, plan) else (1,)
+    return min(state_bytes(weights, replace(plan, shards=shards)) for shards in shard_counts)
 
 
-def _remedies(
-    model: ModelPlan, weights: WeightCounts, state: StatePlan, room: float, wording: Mapping[str, str]
-) -> Iterator[str]:
+def _can_shard(weights: WeightCounts, plan: StatePlan) -> bool:
+    return not weights.quantised_bytes and plan.optimizer.name == "adamw"
+
+
+def _remedies(plan: StatePlan, weights: WeightCounts, room: float, wording: Mapping[str, str]) -> Iterator[str]:
     """Yield a line for each smallest set of changes to the settings that brings the state within `room` bytes."""
-    is_open = {
-        "reference": state.has_reference and not state.needs_reference,
-        "moments": state.optimizer.name == "adamw",
-        "adapter": not weights.has_adapter,
-        "dtype": state.dtype.itemsize == FP32,
-        "bits": not weights.quantised_bytes,
-        "shards": True,
+    # A change that makes no difference is in no smallest set.
+    changes: dict[str, dict[str, Any]] = {
+        "reference": {"has_reference": plan.needs_reference},
+        "moments": {"optimizer": OptimizerSettings(name="adamw_8bit")} if plan.optimizer.name == "adamw" else {},
+        "adapter": {} if weights.has_adapter else {"adapter": lora_config(AdapterSettings())},
+        "dtype": {"dtype": torch.bfloat16},
+        "bits": {} if weights.quantised_bytes else {"bits": 4},
+        "shards": {},
     }
 
-    @cache
-    def counted(adds_adapter: bool, rounds: bool) -> WeightCounts | None:
-        adapter = lora_config(AdapterSettings()) if adds_adapter else model.adapter
-        return count_weights(replace(model, adapter=adapter, bits=4 if rounds else model.bits))
+    def changed(names: Iterable[str]) -> StatePlan:
+        return replace(plan, **{key: value for name in names for key, value in changes[name].items()})
 
+    counted = cache(lambda names: _counts_if_known(changed(names)))
     found: list[set[str]] = []
-    options = [name for name in is_open if is_open[name]]
-    for changes in (chosen for size in range(len(options)) for chosen in combinations(options, size + 1)):
-        changed = counted("adapter" in changes, "bits" in changes)
-        if not changed or (changed.quantised_bytes and not changed.has_adapter):
+    for names in (chosen for size in range(len(changes)) for chosen in combinations(changes, size + 1)):
+        own, counts = changed(names), counted(frozenset(names) & {"adapter", "bits"})
+        if not counts or (counts.quantised_bytes and not counts.has_adapter) or any(few <= {*names} for few in found):
             continue
-        if any(smaller <= set(changes) for smaller in found):
-            continue
-        plan = replace(
-            state,
-            has_reference=state.has_reference and "reference" not in changes,
-            optimizer=OptimizerSettings(name="adamw_8bit") if "moments" in changes else state.optimizer,
-            dtype=torch.bfloat16 if "dtype" in changes else state.dtype,
-        )
-        counts = [count for count in SHARD_COUNTS if count >= state.shards] if "shards" in changes else [state.shards]
-        for shards in counts:
-            if (needed := _least_bytes(changed, replace(plan, shards=shards))) <= room:
-                found.append(set(changes))
-                named = [*changes, *["whole"] * (state.shards > 1 and not _can_shard(changed, plan))]
+        for shards in [count for count in SHARD_COUNTS if count >= plan.shards] if "shards" in names else [plan.shards]:
+            if (needed := _least_bytes(counts, replace(own, shards=shards))) <= room:
+                found.append(set(names))
+                named = [*names, *["whole"] * (plan.shards > 1 and not _can_shard(counts, own))]
                 yield f"{' and '.join(wording[name].format(shards) for name in named)} ({_gigabytes(needed)})"
                 break
 

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,30 +12,37 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from grouptune.core.errors import InputError
-from grouptune.engine.plan import EnginePlan
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.engine.torch_optimizers import build_optimizers
 from grouptune.models.loading.sources import Source, without_place
 from grouptune.models.lora.adapters import add_adapter, saved_quantization
-from grouptune.models.vision.families import takes_images, tower_parameters, tower_pattern
-from grouptune.models.vision.parts import Part, parameters_of
+from grouptune.models.vision.families import takes_images, tower_parameters
+from grouptune.models.vision.parts import Part, freeze_parts
 
 FP32 = 4
 MOMENT_BLOCK = 256  # values of an 8-bit moment that share one fp32 scale
 TRIAL_SHAPE = 64, 256
 
 
-@dataclass(frozen=True)
-class ModelPlan:
-    """Describes a model as it will be loaded, so that its weights can be counted beforehand."""
+@dataclass(frozen=True, kw_only=True)
+class StatePlan:
+    """Holds all that decides the size of a run's training state: how its model is loaded, and how it is trained."""
 
     name: str
     adapter: PeftConfig | None = None
-    bits: int | None = None  # to which bitsandbytes will round it
-    freezes_tower: bool = False
-    options: Mapping[str, Any] = field(default_factory=dict)  # for `AutoConfig.from_pretrained`
-    frozen_parts: Collection[Part] = ()  # frozen after loading, with any adapter in them
+    bits: int | None = None  # to which bitsandbytes will round the model
+    options: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`
+    frozen_parts: Collection[Part] = ()  # with any adapter in them
+    dtype: torch.dtype = torch.float32  # to compute in
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    has_reference: bool = False
+    needs_reference: bool = False  # the method cannot do without it
+    samples: bool = False
+    shards: int = 1
+
+    @property
+    def freezes_tower(self) -> bool:
+        return Part.ENCODER in self.frozen_parts and Part.CONNECTOR in self.frozen_parts
 
 
 @dataclass(frozen=True)
@@ -53,22 +59,6 @@ class WeightCounts:
         """Count the weights of a loaded model. Quantised ones count as frozen."""
         trainable = model.num_parameters(only_trainable=True)
         return cls(trainable, model.num_parameters() - trainable, has_adapter=hasattr(model, "peft_config"))
-
-
-@dataclass(frozen=True)
-class StatePlan:
-    """Holds the settings that decide how many bytes each weight takes in training."""
-
-    dtype: torch.dtype  # to compute in
-    optimizer: OptimizerSettings
-    has_reference: bool
-    samples: bool
-    shards: int = 1
-    needs_reference: bool = False  # the method cannot do without it
-
-    @classmethod
-    def of(cls, plan: EnginePlan, dtype: torch.dtype, shards: int) -> "StatePlan":
-        return cls(dtype, plan.optimizer, plan.keeps_reference, plan.samples, shards, plan.needs_reference)
 
 
 def state_bytes(weights: WeightCounts, plan: StatePlan) -> int:
@@ -112,25 +102,8 @@ def quantised_bits(settings: Mapping[str, Any]) -> int:
     return settings.get("bits") or (8 if settings.get("load_in_8bit") else 4 if settings.get("load_in_4bit") else 2)
 
 
-def count_weights(plan: ModelPlan) -> WeightCounts | None:
-    """Count a model's weights from its config, without fetching them. Return None if it cannot be built that way."""
-    with suppress(Exception):  # loading says what is wrong, if anything is
-        return _count_weights(plan)
-    return None
-
-
-def require_fitting_adapter(plan: ModelPlan) -> None:
-    """Raise the InputError that loading would for a new adapter, such as one whose targets the model lacks."""
-    if plan.adapter is None or Source.of(plan.name, plan.options).base():
-        return
-    try:
-        _count_weights(plan)
-    except Exception as error:
-        if isinstance(error, InputError):  # loading reports any other
-            raise
-
-
-def _count_weights(plan: ModelPlan) -> WeightCounts:
+def count_weights(plan: StatePlan) -> WeightCounts:
+    """Count a model's weights from its config, without fetching them. Some models raise when they are built so."""
     adapter, bits = plan.adapter, plan.bits
     if base := (source := Source.of(plan.name, plan.options)).base():
         adapter = replace(PeftConfig.from_pretrained(source.adapter_folder()), inference_mode=False)
@@ -144,27 +117,20 @@ def _count_weights(plan: ModelPlan) -> WeightCounts:
         network = kind.from_config(config, trust_remote_code=options["trust_remote_code"])
         quantised = _quantised_weights(network, is_stored=bool(stored)) if stored or bits else set()
         if adapter:
-            _add_empty_adapter(network, adapter, plan.freezes_tower)
+            empty: Any = copy.deepcopy(adapter)  # peft fills it in
+            empty.init_lora_weights = False  # some initialisations read the model's values
+            add_adapter(network, empty, plan.freezes_tower)
     if stored:
         bits = quantised_bits(stored)
-    tower = set(tower_parameters(network))
-    counted = set(network.parameters()) - (tower if base else set())  # a saved adapter may do without the tower
-    frozen = {weight for weight in counted if not weight.requires_grad or (plan.freezes_tower and weight in tower)}
-    frozen |= counted & set(parameters_of(network, plan.frozen_parts).values())
+    freeze_parts(network, plan.frozen_parts)
+    counted = set(network.parameters()) - set(tower_parameters(network) if base else ())  # an adapter may not load it
+    frozen = {weight for weight in counted if not weight.requires_grad}
     return WeightCounts(
         _size(counted - frozen - quantised),
         _size(frozen - quantised),
         _size(counted & quantised) * (bits or 0) // 8,
         has_adapter=adapter is not None,
     )
-
-
-def _add_empty_adapter(network: PreTrainedModel, adapter: PeftConfig, freezes_tower: bool) -> None:
-    config: Any = copy.deepcopy(adapter)  # peft fills it in
-    config.init_lora_weights = False  # some initialisations read the model's values
-    if freezes_tower:
-        config.exclude_modules = tower_pattern(network)
-    add_adapter(network, config)
 
 
 def _quantised_weights(network: PreTrainedModel, is_stored: bool) -> set[nn.Parameter]:

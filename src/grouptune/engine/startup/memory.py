@@ -2,7 +2,6 @@
 
 import gc
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from grouptune.backends.backend import Backend
 from grouptune.backends.protocol import FastPath
 from grouptune.core.episodes import Episode
 from grouptune.engine.scoring.scorers import Scorer
-from grouptune.engine.startup.footprint import StatePlan, WeightCounts, state_bytes, training_bytes
+from grouptune.engine.startup.footprint import StatePlan, WeightCounts, training_bytes
 from grouptune.engine.startup.verification import ordinary_tokens
 from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.models.patches.merging import mergeable_layers
@@ -27,11 +26,6 @@ MEASURED_TOKENS = 128
 
 class _AllKindsMeasured(Exception):
     """Ends a measuring pass once the remaining blocks are all like some that it has run."""
-
-
-def fits_unsharded(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> bool:
-    """Return whether one worker can hold the whole training state, with room for activations."""
-    return state_bytes(WeightCounts.of(model), replace(plan, shards=1)) <= STATE_SHARE * backend.runtime.total_memory()
 
 
 def spare_memory(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> int:

@@ -1,6 +1,6 @@
-"""Loads a plan's model by its name, whole on each worker or sharded over them, and starts an engine on it."""
+"""Gets a plan's model ready, whole on each worker or sharded over them, and starts an engine on it."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from transformers import set_seed
@@ -11,85 +11,82 @@ from grouptune.core.errors import InputError
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.fit import require_fit
-from grouptune.engine.startup.footprint import ModelPlan, StatePlan, require_fitting_adapter
-from grouptune.engine.startup.memory import fits_unsharded
-from grouptune.models.loading.classifiers import with_trained_head
+from grouptune.engine.startup.footprint import StatePlan, WeightCounts, count_weights, state_bytes
+from grouptune.engine.startup.memory import STATE_SHARE
+from grouptune.models.loading.loaded import disable_stock_checkpointing, take_over
 from grouptune.models.loading.pretrained import load_model
-from grouptune.models.lora.adapters import Model, is_quantised, lora_config, unwrap_model
+from grouptune.models.loading.sources import Source
+from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.vision.families import tower_parameters
-from grouptune.models.vision.parts import Part, parameters_of
+from grouptune.models.vision.parts import Part, freeze_parts, parameters_of
 
 
 def check_start(plan: EnginePlan) -> None:
     """Raise InputError if the model cannot fit or take its adapter, as far as that shows without reading weights."""
-    _fitting_state(plan)
-    require_fitting_adapter(_model_plan(plan))
+    _, state = _fitting_state(plan)
+    if state.adapter and not Source.of(state.name, state.options).base():
+        try:
+            count_weights(state)
+        except Exception as error:
+            if isinstance(error, InputError):  # loading reports any other
+                raise
 
 
 def load_engine(plan: EnginePlan) -> TokenEngine:
     """Load the plan's model for training, and start an engine on it. It is sharded if it must be, or if asked."""
     backend, state = _fitting_state(plan)
     if state.shards > 1:
-        model = _starting_model(plan, None)  # which reads next to nothing
-        network = unwrap_model(model)
-        can_shard = not is_quantised(network) and plan.optimizer.name == "adamw"
+        model = _with_frozen_parts(plan, _load(plan, None))  # which reads next to nothing
+        can_shard = not is_quantised(model) and plan.optimizer.name == "adamw"
         if plan.shard and not can_shard:
             raise InputError("run.shard does not work with quantised weights, or with another optimizer than adamw")
-        fits = all(plan.workers.gather(fits_unsharded(network, backend, state)))
+        whole = state_bytes(WeightCounts.of(unwrap_model(model)), replace(state, shards=1))
+        fits = all(plan.workers.gather(whole <= STATE_SHARE * backend.runtime.total_memory()))
         if plan.shard or (can_shard and not fits):
             return TokenEngine(plan, model, shard=True)
-        del model, network
-    return TokenEngine(plan, _starting_model(plan, backend.device))
+        del model
+    return TokenEngine(plan, _with_frozen_parts(plan, _load(plan, backend.device)))
 
 
 def load_frozen_engine(plan: EnginePlan) -> TokenEngine:
     """Start an engine on the plan's model, only to sample from it and to score with it."""
-    settings = plan.model
-    options = {"revision": settings.revision, **_head_options(plan)}
-    model = load_model(settings.name, settings, choose_device(settings.device), freeze_tower=True, **options)
+    model = _load(replace(plan, adapter=None), choose_device(plan.model.device))
     return TokenEngine(plan, model.requires_grad_(False))
+
+
+def engine_on(plan: EnginePlan, model: Model) -> TokenEngine:
+    """Start an engine on a model that the user has loaded. It stays where it is, unless the plan names another kind."""
+    set_seed(plan.seed % 2**32)  # for a new adapter's weights
+    state, stays = plan.state(), plan.model.device == model.device.type
+    disable_stock_checkpointing(model)
+    device = model.device if stays else choose_device(plan.model.device)
+    return TokenEngine(plan, _with_frozen_parts(plan, take_over(model, device, state.adapter, state.freezes_tower)))
 
 
 def _fitting_state(plan: EnginePlan) -> tuple[Backend, StatePlan]:
     """Return the plan's backend and training state, or raise InputError if that state cannot fit on the device."""
     backend = choose_backend(choose_device(plan.model.device), plan.model.dtype)
-    state = StatePlan.of(plan, backend.dtype, 1 if plan.shard is False else plan.workers.count)
-    plan.workers.run_on_all(lambda: require_fit(_model_plan(plan), state, backend))
+    state = plan.state(backend.dtype, may_shard=plan.shard is not False)
+    plan.workers.run_on_all(lambda: require_fit(state, backend))
     return backend, state
 
 
-def _head_options(plan: EnginePlan) -> dict[str, Any]:
-    return {"num_labels": 1} if plan.is_classifier else {}
+def _load(plan: EnginePlan, device: torch.device | None) -> Model:
+    set_seed(plan.seed % 2**32)  # for a new adapter's weights, or a classifier's head
+    state, head = plan.state(), {"num_labels": 1} if plan.is_classifier else {}
+    return load_model(state.name, plan.model, device, state.adapter, state.freezes_tower, **state.options, **head)
 
 
-def _model_plan(plan: EnginePlan) -> ModelPlan:
-    adapter = lora_config(plan.adapter) if plan.adapter else None
-    frozen = set(Part) - plan.peak_rates.keys()
-    return ModelPlan(
-        plan.model.name,
-        with_trained_head(adapter) if adapter and plan.is_classifier else adapter,
-        4 if plan.model.quantization else None,
-        frozen >= {Part.ENCODER, Part.CONNECTOR},
-        {"trust_remote_code": plan.model.trust_remote_code, "revision": plan.model.revision},
-        frozen,
-    )
-
-
-def _starting_model(plan: EnginePlan, device: torch.device | None) -> Model:
-    set_seed(plan.seed % 2**32)  # for a new adapter's weights
-    own = _model_plan(plan)
-    model = load_model(
-        own.name, plan.model, device, own.adapter, own.freezes_tower, **own.options, **_head_options(plan)
-    )
-    network = unwrap_model(model)
-    for parameter in parameters_of(network, own.frozen_parts).values():
-        parameter.requires_grad_(False)
+def _with_frozen_parts(plan: EnginePlan, model: Model) -> Model:
+    """Freeze the parts of the model that have no learning rate. Raise InputError if another has nothing to train."""
+    network, state = unwrap_model(model), plan.state()
+    freeze_parts(network, state.frozen_parts)
     if plan.optimizer.connector_learning_rate:
         connector = parameters_of(network, [Part.CONNECTOR]).values()
         if not any(parameter.requires_grad for parameter in connector):
             cause = "the adapter has no layer in the connector" if connector else "the model has no known connector"
             raise InputError(f"optimizer.connector_learning_rate is set, but {cause}")
     tower = tower_parameters(network)
-    if tower and not own.freezes_tower and not any(parameter.requires_grad for parameter in tower):
-        raise InputError('images.tower is "trained", but the adapter has no layer in the tower')
+    if tower and not state.freezes_tower and not any(parameter.requires_grad for parameter in tower):
+        raise InputError('images.tower is "trained", but the tower is frozen, or the adapter has no layer in the tower')
     return model

@@ -61,6 +61,6 @@ class GivenDistillation(Sft):
 
 
 def _batch(engine: TokenEngine, episodes: Sequence[Episode], temperature: float, beta: float) -> DistillationBatch:
-    teacher, weights = engine.second_scorer, equal_token_weights(episodes)
-    assert teacher is not None
+    assert engine.second
+    teacher, weights = engine.second.scorer, equal_token_weights(episodes)
     return DistillationBatch(episodes=episodes, weights=weights, temperature=temperature, teacher=teacher, beta=beta)

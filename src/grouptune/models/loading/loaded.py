@@ -12,7 +12,7 @@ from grouptune.models.lora.adapters import Model, add_adapter, has_virtual_token
 from grouptune.models.vision.families import takes_images
 
 
-def take_over(model: Model, device: torch.device, adapter: PeftConfig | None) -> Model:
+def take_over(model: Model, device: torch.device, adapter: PeftConfig | None, skips_tower: bool = False) -> Model:
     """Move a loaded model to the device and add any new adapter, or raise InputError if it cannot be trained so."""
     if isinstance(model, PeftModel) and adapter is not None:
         raise InputError("the model has an adapter already. Ask for no new one to train that one, or merge it first")
@@ -22,7 +22,7 @@ def take_over(model: Model, device: torch.device, adapter: PeftConfig | None) ->
         raise InputError("the model is spread over several devices; load it without device_map")
     if not is_quantised(model):
         model.to(device)
-    return model if adapter is None else add_adapter(model, adapter)
+    return model if adapter is None else add_adapter(model, adapter, skips_tower)
 
 
 def disable_stock_checkpointing(model: Model) -> bool:

@@ -53,7 +53,6 @@ from grouptune.models.vision.families import (
     placeholders,
     takes_images,
     tower_parameters,
-    tower_pattern,
 )
 
 log = logging.getLogger(__name__)
@@ -211,9 +210,7 @@ def load_model(
         model = _with_adapter(network, source, is_trainable=True)
         model.active_peft_config.revision = base.options.get("revision")
     elif adapter:
-        model = add_adapter(
-            network, replace(adapter, exclude_modules=tower_pattern(network)) if freeze_tower else adapter
-        )
+        model = add_adapter(network, adapter, freeze_tower)
     else:
         model = network
     for parameter in tower_parameters(network) if freeze_tower else ():

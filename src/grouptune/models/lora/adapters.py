@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import json
 import logging
+from dataclasses import replace
 from typing import TypeAlias
 
 import torch
@@ -17,6 +18,7 @@ from grouptune.models.loading.sources import Source
 from grouptune.models.lora.targets import LenientLoraConfig, fitted_config
 from grouptune.models.patches.install import Stage, patched, replacing
 from grouptune.models.settings import AdapterSettings
+from grouptune.models.vision.families import tower_pattern
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +77,10 @@ def lora_config(settings: AdapterSettings) -> LoraConfig:
     )
 
 
-def add_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
+def add_adapter(model: PreTrainedModel, config: PeftConfig, skips_tower: bool = False) -> PeftModel:
     """Wrap a model in a new peft adapter, or raise InputError if the adapter does not fit its layers."""
     import_bitsandbytes()
+    config = replace(config, exclude_modules=tower_pattern(model)) if skips_tower else config
     try:
         fitted = fitted_config(unwrap_model(model), config) if isinstance(config, LoraConfig) else config
         return get_peft_model(model, fitted)

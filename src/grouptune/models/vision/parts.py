@@ -30,6 +30,12 @@ def connector_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     return found
 
 
+def freeze_parts(model: PreTrainedModel, parts: Collection[Part]) -> None:
+    """Stop training the given parts of a vision-language model, with any adapter in them."""
+    for parameter in parameters_of(model, parts).values():
+        parameter.requires_grad_(False)
+
+
 def parameters_of(model: PreTrainedModel, parts: Collection[Part]) -> dict[str, nn.Parameter]:
     """Return by name the parameters in the given parts of a vision-language model, with any adapter's."""
     tower, connector = (

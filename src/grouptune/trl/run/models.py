@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 from grouptune.backends.choice import choose_backend, choose_device
 from grouptune.core.errors import InputError
 from grouptune.engine.startup.fit import require_fit
-from grouptune.engine.startup.footprint import ModelPlan, StatePlan, quantised_bits
+from grouptune.engine.startup.footprint import StatePlan, quantised_bits
 from grouptune.models.loading.loaded import disable_stock_checkpointing, take_over
 from grouptune.models.loading.pretrained import load_info, load_model, read_chat_template
 from grouptune.models.loading.sources import Source, without_place
@@ -78,8 +79,9 @@ def require_script_fit(recipe: Recipe, args: Config, adapter: PeftConfig | None,
     dtype = backend.dtype if requested_dtype(args) == "auto" else dtype  # only its width counts
     needs_reference = recipe.method in ("dpo", "kto")
     has_reference = needs_reference or (recipe.samples_answers and recipe.objective.beta > 0)
-    state = StatePlan(dtype, recipe.optimizer, has_reference, recipe.samples_answers, shards, needs_reference)
-    require_fit(ModelPlan(recipe.model.name, adapter, bits, options=options), state, backend, WORDING)
+    plan = StatePlan(name=recipe.model.name, adapter=adapter, bits=bits, options=options, dtype=dtype, shards=shards)
+    plan = replace(plan, has_reference=has_reference, needs_reference=needs_reference, samples=recipe.samples_answers)
+    require_fit(replace(plan, optimizer=recipe.optimizer), backend, WORDING)
 
 
 def prepare_model(

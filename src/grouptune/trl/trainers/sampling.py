@@ -9,7 +9,7 @@ import torch
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import callable_name
-from grouptune.engine.startup.second_model import require_same_tokens
+from grouptune.models.loading.vocabularies import require_same_tokens
 from grouptune.models.lora.adapters import Model
 from grouptune.rollouts.custom import Writer
 from grouptune.rollouts.environments.pool import Pool
