@@ -9,6 +9,11 @@ BASE_FILE = "base_fingerprint.json"  # in an adapter's folder
 KEPT_PREFIX = "kept-"
 
 
+def is_inner_model(folder: Path) -> bool:
+    """Return whether `folder` is named like a run's final model, one of its checkpoints or a model that it kept."""
+    return folder.name == "final" or folder.name.startswith(("checkpoint-", KEPT_PREFIX))
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """A hash for each part of a model, such as its weights and its config. A part that is unknown is left out."""
@@ -25,8 +30,9 @@ class Fingerprint:
         return replace(self, parts={name: digest for name, digest in self.parts.items() if name not in names})
 
     def kept_folder(self, model: str | Path) -> Path:
-        """Return where a run keeps the weights with this fingerprint, which were saved in its folder `model`."""
-        return Path(model).parent / f"{KEPT_PREFIX}{self.parts.get('weights')}"
+        """Return where the weights with this fingerprint are kept, which were saved in the folder `model`."""
+        run = Path(model).parent if is_inner_model(Path(model)) else Path(model)  # a script saves in its run's folder
+        return run / f"{KEPT_PREFIX}{self.parts.get('weights')}"
 
 
 class Fingerprinter(NamedTuple):

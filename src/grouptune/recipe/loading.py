@@ -1,5 +1,6 @@
 """Reads a recipe from a TOML file or a mapping, applies overrides, and checks it."""
 
+import fnmatch
 import json
 import os
 import re
@@ -41,12 +42,13 @@ def build_recipe(
 ) -> Recipe:
     """Check the tables that were read from `source`, and return them as a recipe whose paths start at `folder`.
 
-    `defaults`, by dotted key, replace the usual defaults of the keys that `values` leave out.
+    `defaults`, by dotted key, replace the usual defaults of the keys that `values` leave out. A key may have a `*`.
     """
     try:
         recipe = validate_settings(Recipe, values, folder=folder)
         usual = unset_values(recipe) if defaults else {}
-        if other := [(key, value) for key, value in defaults.items() if usual.get(key, value) != value]:
+        wanted = {key: value for pattern, value in defaults.items() for key in fnmatch.filter(usual, pattern)}
+        if other := [(key, value) for key, value in wanted.items() if usual[key] != value]:
             recipe = _with_given_keys(validate_settings(Recipe, recipe_values(values, other), folder=folder), recipe)
     except InputError as error:
         raise InputError(f"{'recipe' if isinstance(source, Mapping) else source}: {error}") from None

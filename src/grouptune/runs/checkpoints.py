@@ -5,7 +5,8 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,18 +43,13 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / f"checkpoint-{step}"
 
 
-def write_manifest(
-    folder: Path, token_budget: int, start_digest: str, stopped_by: str | None = None, keeps_best: bool = False
-) -> None:
-    """Write a model folder's engine.json, with each file's size and checksum so that damage is found later."""
+def write_manifest(folder: Path, **facts: Any) -> None:
+    """Write a model folder's engine.json, with the given facts and each file's checksum, which shows damage later."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes.pop(BASE_FILE, None)  # which the user may delete
     manifest = {
         "format_version": FORMAT_VERSION,
-        "token_budget": token_budget,
-        "start_digest": start_digest,
-        "stopped_by": stopped_by,
-        "keeps_best": keeps_best,
+        **facts,
         "supersedes": [checksum(file) for file in folder.parent.glob(WEIGHT_FILES)],
         "files": sizes,
         "checksums": {name: checksum(folder / name) for name in sizes},
@@ -89,6 +85,14 @@ def open_checkpoint(folder: Path, watched: str = "*") -> Checkpoint | None:
         problem = f"{ENGINE_FILE} cannot be read"
     log.warning(f"{folder} is damaged ({problem}), so it is passed over.")
     return None
+
+
+def recorded_defaults(checkpoints: Iterable[Path]) -> dict[str, Any]:
+    """Return the defaults that the run of these checkpoints began with, by dotted key, without reading any weights."""
+    for folder in checkpoints:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # opening it will name the damage
+            return dict(upgraded("manifest", json.loads((folder / ENGINE_FILE).read_bytes()), folder)["defaults"])
+    return {}
 
 
 def _find_damage(folder: Path, manifest: dict[str, Any], watched: str) -> str | None:

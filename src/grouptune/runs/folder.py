@@ -20,7 +20,7 @@ from grouptune.core.state import STATE_FILE, TrainerState
 from grouptune.core.tables import dotted_keys, map_texts, texts_in
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
-from grouptune.runs.lineage import keep_model
+from grouptune.runs.lineage import keep_before_replacing, keep_model
 from grouptune.runs.output_paths import require_possible_folder
 from grouptune.runs.record import RECIPE_FILE, SavedRun, is_run
 
@@ -125,8 +125,7 @@ class RunFolder:
         recorded = self._require_same_models(origins)
         for origin in origins:
             keep_model(origin.name, origin.fingerprint)
-        if self.final.is_dir() and (kept := keep_model(self.final, self._fingerprinter.model(str(self.final), None))):
-            log.info(f"The final model so far stays in {kept}. You may delete that if no other model is built on it.")
+        keep_before_replacing(self.final, self._fingerprinter)
         record = replace(
             self._wanted,
             data_digests=digests,

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from grouptune.core.files import PARTIAL
-from grouptune.core.fingerprints import KEPT_PREFIX, Fingerprint, Fingerprinter
-from grouptune.runs.checkpoints import ENGINE_FILE, FINAL_FOLDER, PROGRESS_FILE
+from grouptune.core.fingerprints import Fingerprint, Fingerprinter, is_inner_model
+from grouptune.runs.checkpoints import ENGINE_FILE, PROGRESS_FILE
 from grouptune.runs.fingerprints import START, find_changes, find_origins, model_folder
 from grouptune.runs.record import SavedRun, is_run
 
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 
 def is_model_of_run(folder: Path) -> bool:
-    """Return whether `folder` is named like a run's final model, one of its checkpoints or a model that it kept."""
-    return (folder.name == FINAL_FOLDER or folder.name.startswith(("checkpoint-", KEPT_PREFIX))) and not is_run(folder)
+    """Return whether `folder` is one of the models inside a run, and not a run that is named like one."""
+    return is_inner_model(folder) and not is_run(folder)
 
 
 def run_of(name: str) -> SavedRun | None:
@@ -36,27 +36,39 @@ def stages(name: str) -> Iterator[SavedRun]:
         name = run.settings[START]
 
 
-def keep_model(name: str | Path, fingerprint: Fingerprint) -> Path | None:
-    """Give a run's model a second, lasting folder in that run, so that extending or pruning the run cannot lose it.
-
-    Returns that folder, or None if `name` is no model of a run. The weights are hard links where the file system has
-    them, so they take no room until the original is gone.
-    """
+def keep_model(name: str, fingerprint: Fingerprint) -> None:
+    """Keep a lasting copy of the model `name` if a run saved it, because that run may be extended or pruned."""
     folder = model_folder(name)
-    if "weights" not in fingerprint.parts or not is_model_of_run(folder) or not is_run(folder.parent):
+    # A read-only run cannot be extended either.
+    if is_model_of_run(folder) and (folder / ENGINE_FILE).is_file() and os.access(folder.parent, os.W_OK):
+        _keep(folder, fingerprint)
+
+
+def keep_before_replacing(folder: Path, fingerprinter: Fingerprinter) -> None:
+    """Keep a lasting copy of the model in `folder`, if there is one, and tell the user where."""
+    if folder.is_dir() and (kept := _keep(folder, fingerprinter.model(str(folder.absolute()), None))):
+        log.info(f"The model so far in {folder} stays in {kept}. You may delete that if no other model is built on it.")
+
+
+def _keep(folder: Path, fingerprint: Fingerprint) -> Path | None:
+    """Copy a model to the folder that its fingerprint names. The weights are hard links, which take no room."""
+    if "weights" not in fingerprint.parts:
         return None
-    kept = fingerprint.kept_folder(folder)
-    if not kept.is_dir() and os.access(folder.parent, os.W_OK):  # a read-only run cannot be extended either
+    if not (kept := fingerprint.kept_folder(folder)).is_dir():
         # Several later stages may start at once, so each fills a folder of its own, and the first rename wins.
-        with tempfile.TemporaryDirectory(PARTIAL, kept.name, folder.parent) as partial:
-            for_resuming = shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*")
-            copy = shutil.copytree(folder, Path(partial, "model"), ignore=for_resuming, copy_function=_link_or_copy)
+        with tempfile.TemporaryDirectory(PARTIAL, kept.name, kept.parent) as partial:
+            copy = shutil.copytree(folder, Path(partial, "model"), ignore=_not_of_model, copy_function=_link_or_copy)
             try:
                 copy.rename(kept)
             except OSError:
                 if not kept.is_dir():
                     raise
     return kept
+
+
+def _not_of_model(folder: str, names: list[str]) -> set[str]:
+    inner = {name for name in names if os.path.isdir(os.path.join(folder, name))} - {"additional_chat_templates"}
+    return inner | shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*", ".*", "*.html")(folder, names)
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -19,6 +19,7 @@ from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
 from grouptune.engine.engine import TokenEngine
 from grouptune.methods.protocol import Batch, timed_evaluation
+from grouptune.recipe.loading import unset_values
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
 from grouptune.runs.samples import write_samples
@@ -261,10 +262,15 @@ class Loop:
 
     def write_manifest(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a saved model's folder, and then the manifest that marks the folder as whole."""
-        budget = min(self._workers.gather(self._engine.executor.budget.size))
+        facts = {
+            "token_budget": min(self._workers.gather(self._engine.executor.budget.size)),
+            "start_digest": self._engine.start.digest,
+            "stopped_by": stopped_by,
+            "keeps_best": bool(self._host.best and self._host.best.restore),
+            "defaults": unset_values(self._job.recipe),
+        }
         self._workers.on_rank_zero(lambda: self.state.write(folder))
-        digest, keeps_best = self._engine.start.digest, bool(self._host.best and self._host.best.restore)
-        self._workers.on_rank_zero(lambda: write_manifest(folder, budget, digest, stopped_by, keeps_best))
+        self._workers.on_rank_zero(lambda: write_manifest(folder, **facts))
 
     def _restore_best(self, metric: str, recorded: Path) -> None:
         """Load the weights of the best checkpoint, so that they become the final model."""

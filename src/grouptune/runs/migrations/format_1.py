@@ -16,23 +16,25 @@ Json = dict[str, Any]
 # Format 1 hid whatever looked like a secret, under any key.
 HIDDEN_TEXT = re.compile(r"://\*\*\*@|[?&][\w-]+=\*\*\*|^(?:Bearer )?\*\*\*$")
 
+# The keys that format 1 lacked and whose defaults change a result, with the values under which a run goes on as it did.
+ADDED_KEYS = {
+    "data.layout": "literal",
+    "data.keep_summary_rows": True,
+    "data.eval_trained_rows": True,
+    "objective.sampler_correction": "none",
+    "distillation.stop_at_teacher_end": False,
+    "adapter.strict": False,
+    "environment.on_failure": "unscored",
+    "environment.trl_tools": True,
+    "rewards.*.on_failure": "unscored",
+}
 
-def added_keys(recipe: Json) -> Json:
-    """Return the keys that format 1 lacked, with the values under which a run behaves as it did then.
 
-    A key whose default already does so is not listed.
-    """
-    keys: Json = {"data.layout": "literal", "data.keep_summary_rows": True, "data.eval_trained_rows": True}
-    if recipe["method"] in ("grpo", "rloo"):
-        keys["objective.sampler_correction"] = "none"
-    if recipe["method"] == "distill":
-        keys["distillation.stop_at_teacher_end"] = False
-    if recipe["adapter"]:
-        keys["adapter.strict"] = False
-    if recipe["environment"]:
-        keys |= {"environment.on_failure": "unscored", "environment.trl_tools": True}
+def _added_keys(recipe: Json) -> Json:
+    """Return the added keys of the tables that a recipe has, with each reward's under its own number."""
+    keys = {key: value for key, value in ADDED_KEYS.items() if isinstance(recipe[key.partition(".")[0]], dict)}
     for place, reward in enumerate(recipe["rewards"]):
-        keys[f"rewards.{place}.on_failure"] = "unscored"
+        keys[f"rewards.{place}.on_failure"] = ADDED_KEYS["rewards.*.on_failure"]
         if reward["use"] == "detection":
             keys[f"rewards.{place}.labels"] = False
     return keys
@@ -59,7 +61,7 @@ def upgrade_record(record: Json, run: Path) -> Json:
         for (key, old), (_, new) in zip(texts_in(recipe), texts_in(safe), strict=True)
         if old != new or (HIDDEN_TEXT.search(old) and (old != HIDDEN or key.startswith("environment")))
     ]
-    added = {"recipe": safe, "defaults": defaults | added_keys(recipe), "hidden": hidden, "ignored": ignored}
+    added = {"recipe": safe, "defaults": defaults | _added_keys(recipe), "hidden": hidden, "ignored": ignored}
     return {"origins": {}, "plain_prompts": False} | record | added
 
 
@@ -77,7 +79,7 @@ def _never_scored(run: Path) -> bool:
 
 
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
-    """Add to an engine.json what decides whether a script's checkpoint or its saved model is exported."""
+    """Add to an engine.json the defaults that a script resumes with, and whether its checkpoint or its model is exported."""
     run, best = folder.parent, TrainerState.read(folder).best_global_step
     saved_by_script = list(run.glob("*model*.safetensors"))
     if saved_by_script and (state := TrainerState.find(run)) and state.has_ended:
@@ -87,7 +89,8 @@ def upgrade_manifest(manifest: Json, folder: Path) -> Json:
     else:
         supersedes = list(map(checksum, saved_by_script))
     checksums = manifest.get("checksums") or dict.fromkeys(manifest["files"])
-    return manifest | {"checksums": checksums, "keeps_best": best is not None, "supersedes": supersedes}
+    added = {"keeps_best": best is not None, "supersedes": supersedes, "defaults": ADDED_KEYS}
+    return manifest | added | {"checksums": checksums}
 
 
 def _checksums_in(manifest: Path) -> list[str]:

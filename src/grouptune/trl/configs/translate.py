@@ -1,12 +1,13 @@
 """Translates a TRL config into the recipe that means the same."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import LARGEST, LONGEST_WAIT, Schedule
 from grouptune.methods.grpo.losses import LOSSES
-from grouptune.recipe.loading import load_recipe
+from grouptune.recipe.loading import build_recipe, recipe_values
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.configs.classes import Config, DistillationConfig
@@ -116,9 +117,10 @@ def sft_tables(args: Config) -> Tables:
     return tables
 
 
-def recipe_of(args: Config, method: str, *parts: Tables) -> Recipe:
+def recipe_of(args: Config, method: str, defaults: Mapping[str, Any], *parts: Tables) -> Recipe:
     """Build a recipe from the options that all trainers share and from further tables, of which later ones win.
 
+    `defaults` are those that a resumed run began with, by dotted key.
     The recipe has no rows yet. When to log, evaluate and save is left to transformers' own callback.
     """
     optimizer = {
@@ -137,12 +139,13 @@ def recipe_of(args: Config, method: str, *parts: Tables) -> Recipe:
         "activation_checkpointing": bool(args.gradient_checkpointing),
     }
     objective = {"router_aux_loss_coef": args.router_aux_loss_coef, **_moving_reference(args)}
-    data = {"train": None, "seed": args.data_seed, "layout": "trl", "eval_trained_rows": True}
+    data = {"train": None, "seed": args.data_seed, "eval_trained_rows": True}
     model = {"fp32_head": getattr(args, "cast_lm_head_to_fp32", False)}
     tables: Tables = {"model": model, "data": data, "objective": objective, "optimizer": optimizer, "run": run}
     for part in parts:
         tables |= {name: tables[name] | table if name in tables else table for name, table in part.items()}
-    return load_recipe({"method": method, "output_dir": args.output_dir, "seed": args.seed, **tables})
+    values = recipe_values({"method": method, "output_dir": args.output_dir, "seed": args.seed, **tables})
+    return build_recipe(values, values, Path(), {"data.layout": "trl", **defaults})
 
 
 def _moving_reference(args: Config) -> dict[str, Any]:

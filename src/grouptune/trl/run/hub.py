@@ -21,7 +21,7 @@ from grouptune.trl.configs.classes import Config
 log = logging.getLogger(__name__)
 
 HOW_TO_PUBLISH = "set hub_private_repo=False"
-LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "samples/*", REPORT_FILE, TIED_ROWS_FILE]
+LOCAL_ONLY = ["_*", ".lock", "checkpoint-*", "kept-*", "samples/*", REPORT_FILE, TIED_ROWS_FILE]
 # A sharded run writes its tensors in numbered parts, with an index.
 FOR_RESUMING = [PROGRESS_FILE, ENGINE_FILE, *(f"{Path(name).stem}*" for name in (OPTIMIZER_FILE, REFERENCE_FILE))]
 

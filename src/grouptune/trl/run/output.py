@@ -9,14 +9,21 @@ from grouptune.core.errors import InputError, first_line
 from grouptune.core.files import remove_folder, writing_folder
 from grouptune.core.state import STATE_FILE
 from grouptune.engine.engine import TokenEngine
+from grouptune.models.loading.pretrained import FINGERPRINTER
 from grouptune.models.lora.adapters import ADAPTER_CONFIG
 from grouptune.runs.checkpoints import ENGINE_FILE, Checkpoint, latest_checkpoint, open_checkpoint
+from grouptune.runs.lineage import keep_before_replacing
 from grouptune.runs.record import is_run
 from grouptune.runs.samples import SAMPLES_FOLDER
 
 log = logging.getLogger(__name__)
 
 SPARE_FOLDER = "_last-model"
+
+
+def checkpoints_meant(run: Path, resume: str | os.PathLike[str] | bool | None) -> list[Path]:
+    """Return the folders that a script's `resume_from_checkpoint` may stand for."""
+    return list(run.glob("checkpoint-*")) if resume is True else [Path(resume)] if resume else []
 
 
 def checkpoint_to_resume(
@@ -35,7 +42,7 @@ def checkpoint_to_resume(
         if checkpoints:
             _set_aside(run, [*checkpoints, run / SAMPLES_FOLDER, run / STATE_FILE])
         return None
-    candidates = list(run.glob("checkpoint-*")) if resume is True else [Path(resume)]
+    candidates = checkpoints_meant(run, resume)
     foreign = [path for path in candidates if (path / "optimizer.pt").exists() and not (path / ENGINE_FILE).exists()]
     if foreign:
         raise InputError(
@@ -65,10 +72,18 @@ def remove_spare_copy(spare: Path | None, saved_to: Path) -> None:
         remove_folder(spare)
 
 
-def move_old_adapter_aside(folder: Path, base: str | None) -> None:
-    """Move an old adapter out of `folder` before a full model is saved there, or it would be loaded instead."""
+def make_room(folder: Path, base: str | None, is_own: bool) -> None:
+    """Prepare `folder` for a model, or for an adapter on `base`. `is_own` says that this trainer last saved there.
+
+    An old adapter would be loaded in place of a full model, so it is moved aside. An old full model may be the base of
+    someone's adapter, so it is kept.
+    """
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))
+    if base is None and not is_own and (weights := [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*")]):
+        keep_before_replacing(folder, FINGERPRINTER)
+        for file in weights:  # so that the new ones are never written through a hard link
+            file.unlink()
 
 
 def _set_aside(folder: Path, paths: list[Path]) -> None:

@@ -30,10 +30,13 @@ from grouptune.export.card import as_list, write_card
 from grouptune.methods.protocol import Evaluator, timed_evaluation
 from grouptune.models.loading.loaded import info_of
 from grouptune.models.lora.adapters import is_quantised, unwrap_model
+from grouptune.models.lora.base_models import base_fingerprint
 from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.saving import save_model
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
+from grouptune.runs.checkpoints import recorded_defaults
+from grouptune.runs.lineage import keep_model
 from grouptune.training.folder_lock import locked_for_all
 from grouptune.training.job import Job
 from grouptune.training.loop import Loop
@@ -76,6 +79,8 @@ class Trainer(ABC):
     _engine: TokenEngine | None = None  # while the loop has the model
     _last_engine: TokenEngine | None = None  # of the last run, for its fp32 masters and its KL reference
     _spare_copy: Path | None = None  # of the trained model, until the script saves that itself
+    _defaults: Mapping[str, Any] = {}  # that the resumed run began with
+    _saved_in: frozenset[Path] = frozenset()  # the folders whose model this trainer wrote
 
     is_deepspeed_enabled = is_fsdp_xla_enabled = False
     deepspeed = None
@@ -164,7 +169,7 @@ class Trainer(ABC):
         """Return the recipe that the config amounts to now, without its rows."""
         device = "cpu" if self.args.use_cpu else "auto"
         model = {"name": models.name_of(self.model) or "in memory", "dtype": self._dtype, "device": device}
-        return recipe_of(self.args, self._method, {"model": model}, self._tables(), *changes)
+        return recipe_of(self.args, self._method, self._defaults, {"model": model}, self._tables(), *changes)
 
     def _recipe_and_table(self, table: Table) -> tuple[Recipe, Table]:
         """Return the recipe for a table of the script's rows, and that table in the form that the recipe reads."""
@@ -226,6 +231,8 @@ class Trainer(ABC):
         """Train the model, or resume from a checkpoint. When this returns, the trained weights are also on disk."""
         args, host, workers, base = self.args, self._host, self._workers, models.adapter_base(self.model)
         self._review_late_changes()
+        wanted = resume_from_checkpoint or args.resume_from_checkpoint
+        self._defaults = recorded_defaults(output.checkpoints_meant(Path(args.output_dir), wanted))
         job = self._job("train", self._training_table())
         held_out = self._evaluation_jobs(self._rows["eval"], "eval") if self._rows["eval"] is not None else {}
         for other in held_out.values():  # this only counts them: as in TRL, every row of an eval_dataset is scored
@@ -235,9 +242,10 @@ class Trainer(ABC):
         models.stop_generation_at(self.model, job.codec.stop_ids)
         self.callback_handler.optimizer = self.callback_handler.lr_scheduler = None  # frees the last run's moments
         optimizer, run = self._optimizer.for_engine(self.model), Path(job.recipe.output_dir)
-        wanted = resume_from_checkpoint or args.resume_from_checkpoint
         with propagating_failures(workers), locked_for_all(run, workers):
             host.resumed = resume = workers.on_rank_zero(lambda: output.checkpoint_to_resume(run, wanted, base))
+            if base:
+                workers.on_rank_zero(lambda: keep_model(base, base_fingerprint(self.model)))
             with self._open_engine(job, resume.token_budget if resume else None) as engine:
                 if resume and self._last_engine:
                     engine.start = self._last_engine.start
@@ -367,12 +375,14 @@ class Trainer(ABC):
         The signature is that of transformers' private method, which many scripts call.
         """
         folder, base = Path(output_dir or self.args.output_dir), models.adapter_base(self.model)
+        make_room = partial(output.make_room, folder, base, is_own=folder.resolve() in self._saved_in)
+        self._saved_in |= {folder.resolve()}
         if self.is_fsdp_enabled and self._engine:
-            self._workers.on_rank_zero(partial(output.move_old_adapter_aside, folder, base))
+            self._workers.on_rank_zero(make_room)
             self._engine.save(folder)
         elif self._workers.is_first:
             self._require_whole_model()
-            output.move_old_adapter_aside(folder, base)
+            make_room()
             last, info = None if self.is_fsdp_enabled else self._last_engine, self._info
             unrounded = last.weights.unrounded if last else nullcontext
             with self._engine.weights.in_full_precision() if self._engine else unrounded():
