@@ -140,6 +140,26 @@ def test_an_adapter_that_no_recipe_made_keeps_its_base_too(sft):
     assert weights_of(after) == weights_of(before)
 
 
+@pytest.mark.parametrize("base", ["", "checkpoint-1"])
+def test_a_script_that_runs_again_in_its_folder_leaves_an_adapter_its_base(sft, base):
+    def script(model, folder, rate, **more):
+        args = SFTConfig(str(sft.with_name(folder)), use_cpu=True, bf16=False, max_steps=1, learning_rate=rate)
+        trainer = SFTTrainer(str(model), args, train_dataset=[{"text": "some text"}], **more)
+        trainer.train()
+        trainer.save_model()
+        trainer.save_model()
+
+    script(sft.with_name("start"), "full", 1e-2)
+    assert not list(sft.with_name("full").glob("kept-*"))
+    script(sft.with_name("full") / base, "lora", 1e-2, peft_config=LoraConfig(r=2, target_modules=["q_proj"]))
+    grouptune.export(sft.with_name("lora"), before := sft.with_name("before"))
+    old = weights_of(sft.with_name("full"))
+    script(sft.with_name("start"), "full", 3e-2)
+    assert weights_of(sft.with_name("full")) != old
+    grouptune.export(sft.with_name("lora"), after := sft.with_name("after"))
+    assert weights_of(after) == weights_of(before)
+
+
 CHANGES = {
     "config": lambda folder: edit(folder / "config.json", rms_norm_eps=0.1),
     "chat template": lambda folder: (folder / "chat_template.jinja").write_text(f"Hi {tiny.CHAT_TEMPLATE}"),

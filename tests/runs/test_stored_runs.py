@@ -5,10 +5,13 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import datasets
 import pytest
+from transformers import TrainerCallback
 from typer.testing import CliRunner
 
 import grouptune
+from grouptune import trl
 from grouptune.commands import app
 from grouptune.training.recipes import open_recipe
 
@@ -27,6 +30,31 @@ def test_a_stored_run_resumes_with_the_numbers_of_an_unbroken_one(recipe, source
     for name, expected in json.loads((project / "unbroken.json").read_text())[recipe.stem].items():
         tolerance = {"rel": 1e-2} if name == "weight_change" else {"rel": 1e-4, "abs": 2e-6}
         assert [row[name] for row in steps] == pytest.approx(expected, **tolerance), name
+
+
+class StopAtStep4(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = control.should_save = state.global_step == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "options"), [("SFT", "chats.jsonl", {"assistant_only_loss": True}), ("DPO", "turns.jsonl", {})]
+)
+def test_a_stored_script_resumes_twice_with_the_defaults_that_it_began_with(kind, file, options, tmp_path):
+    """The release ran this script to step 3. It trained on turns of weight 0, and on a user's turn in `chosen`."""
+    project = shutil.copytree(STORED / "format-1-scripts", tmp_path / "project")
+    rows = datasets.Dataset.from_list(list(map(json.loads, (project / file).read_text().splitlines())))
+    options = options | {"learning_rate": 1e-2, "adam_epsilon": 1e-2, "use_cpu": True, "bf16": False}
+    args = getattr(trl, f"{kind}Config")(
+        str(project / "runs" / kind.lower()), max_steps=6, logging_steps=1, per_device_train_batch_size=2, **options
+    )
+    for callbacks, last_step in (([StopAtStep4], 4), ([], 6)):
+        model = str(STORED / "format-1" / "model")
+        trainer = getattr(trl, f"{kind}Trainer")(model, args=args, train_dataset=rows, callbacks=callbacks)
+        assert trainer.train(resume_from_checkpoint=True).global_step == last_step
+    steps = [row for row in trainer.state.log_history if "grad_norm" in row]
+    for name, expected in json.loads((project / "unbroken.json").read_text())[kind.lower()].items():
+        assert [row[name] for row in steps] == pytest.approx(expected, rel=1e-4, abs=2e-6), name
 
 
 @pytest.fixture

@@ -24,9 +24,9 @@ Override = str | tuple[str, Any]  # "key=value", or the two parsed
 MAX_RECIPE_BYTES = 10_000_000
 
 
-def load_recipe(source: RecipeSource, overrides: Sequence[Override] = ()) -> Recipe:
+def load_recipe(source: RecipeSource, overrides: Sequence[Override] = (), defaults: Mapping[str, Any] = {}) -> Recipe:
     """Return the recipe in a TOML file or a mapping, or raise an InputError that names its first mistake."""
-    return build_recipe(recipe_values(source, overrides), source, paths_start(source))
+    return build_recipe(recipe_values(source, overrides), source, paths_start(source), defaults)
 
 
 def recipe_values(source: RecipeSource, overrides: Sequence[Override] = ()) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _never_scored(run: Path) -> bool:
 
 
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
-    """Add to an engine.json the defaults that a script resumes with, and whether its checkpoint or its model is exported."""
+    """Add to an engine.json the defaults that a script resumes with, and what decides which model is exported."""
     run, best = folder.parent, TrainerState.read(folder).best_global_step
     saved_by_script = list(run.glob("*model*.safetensors"))
     if saved_by_script and (state := TrainerState.find(run)) and state.has_ended:

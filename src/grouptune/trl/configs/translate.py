@@ -1,13 +1,12 @@
 """Translates a TRL config into the recipe that means the same."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import LARGEST, LONGEST_WAIT, Schedule
 from grouptune.methods.grpo.losses import LOSSES
-from grouptune.recipe.loading import build_recipe, recipe_values
+from grouptune.recipe.loading import load_recipe
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.trl.configs.classes import Config, DistillationConfig
@@ -144,8 +143,8 @@ def recipe_of(args: Config, method: str, defaults: Mapping[str, Any], *parts: Ta
     tables: Tables = {"model": model, "data": data, "objective": objective, "optimizer": optimizer, "run": run}
     for part in parts:
         tables |= {name: tables[name] | table if name in tables else table for name, table in part.items()}
-    values = recipe_values({"method": method, "output_dir": args.output_dir, "seed": args.seed, **tables})
-    return build_recipe(values, values, Path(), {"data.layout": "trl", **defaults})
+    tables |= {"method": method, "output_dir": args.output_dir, "seed": args.seed}
+    return load_recipe(tables, defaults={"data.layout": "trl", **defaults})
 
 
 def _moving_reference(args: Config) -> dict[str, Any]:
