@@ -79,7 +79,9 @@ def overlay(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_po
     return [_plot(title, lines[title], title in logarithmic, runs, [], most_points) for title in titles]
 
 
-def _plot(title: str, lines: list[Line], logarithmic: bool, runs: Sequence[ShownRun], marks: Any, most: int) -> Plot:
+def _plot(
+    title: str, lines: list[Line], logarithmic: bool, runs: Sequence[ShownRun], marks: list[Any], most: int
+) -> Plot:
     values = np.concatenate([line.curve.values[np.isfinite(line.curve.values)] for line in lines])
     logarithmic = logarithmic and bool((values > 0).any() and (values >= 0).all())
     drawn = [_line_data(line, logarithmic, most) for line in lines]
