@@ -1,6 +1,5 @@
 """The base class of all trainers, which has the methods and attributes that TRL scripts use."""
 
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -29,6 +28,7 @@ from grouptune.engine.parallel.workers import launched_workers, propagating_fail
 from grouptune.export.card import as_list, write_card
 from grouptune.methods.protocol import Evaluator, timed_evaluation
 from grouptune.models.loading.loaded import info_of
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.lora.adapters import is_quantised, unwrap_model
 from grouptune.models.lora.base_models import base_fingerprint
 from grouptune.models.patches.routers import balancing_coefficient
@@ -57,23 +57,14 @@ TRL_INTERNALS = ("_generate", "_calculate_rewards", "_compute_loss", "_get_per_t
 OVERRIDABLE = ("__init__", "train", "evaluate", "save_model", "push_to_hub", "create_model_card", "predict", "end")
 
 
-def signature_of(names: str) -> inspect.Signature:
-    """Build a constructor's signature from its arguments' names, in TRL's order. A "!" marks a required one."""
-    parameters = []
-    for name in names.split():
-        default = inspect.Parameter.empty if name.endswith("!") else (None, None) if name == "optimizers" else None
-        parameters.append(inspect.Parameter(name.rstrip("!"), inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default))
-    return inspect.Signature(parameters)
-
-
 class Trainer(ABC):
     """Runs grouptune's training loop on a script's model, rows and callbacks, behind the interface of TRL's trainers.
 
     The script owns the model. Each `train` or `evaluate` translates the config into a recipe, lends the model to a new
-    engine, and takes it back. A subclass declares its `__signature__`, its `_config` and its `_tables`.
+    engine, and takes it back. A subclass has TRL's constructor, and gives its `_config` and its `_tables`.
     """
 
-    __signature__: ClassVar[inspect.Signature]
+    processing_class: Any
     _method: ClassVar[str]
     _config: ClassVar[Any]  # the class of its config
     _engine: TokenEngine | None = None  # while the loop has the model
@@ -100,18 +91,76 @@ class Trainer(ABC):
     get_num_trainable_parameters = trainer_pt_utils.get_num_trainable_parameters
     get_optimizer_group = trainer_pt_utils.get_optimizer_group
 
-    state = property(lambda self: self._host.state)
-    control = property(lambda self: self._host.control)
-    is_in_train = property(lambda self: self._engine is not None)
-    hub_model_id = property(lambda self: self._hub.model_id)
-    model_wrapped = property(lambda self: self.model)
-    optimizer = property(lambda self: self._optimizer.present, lambda self, own: self._optimizer.use(own))
-    lr_scheduler = property(lambda self: self._optimizer.scheduler, lambda self, own: self._optimizer.use_schedule(own))
-    tokenizer = property(lambda self: self.processing_class, lambda self, own: setattr(self, "processing_class", own))
-    train_dataset = property(lambda self: self._read("train"), lambda self, rows: self._assign("train", rows))
-    eval_dataset = property(lambda self: self._read("eval"), lambda self, rows: self._assign("eval", rows))
-    _tokenizer = property(lambda self: getattr(self.processing_class, "tokenizer", self.processing_class))
-    _info = property(lambda self: info_of(self.model, self.processing_class))
+    @property
+    def state(self) -> transformers.TrainerState:
+        return self._host.state
+
+    @property
+    def control(self) -> transformers.TrainerControl:
+        return self._host.control
+
+    @property
+    def is_in_train(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def hub_model_id(self) -> str | None:
+        return self._hub.model_id
+
+    @property
+    def model_wrapped(self) -> Any:
+        return self.model
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer of the present or last run. Assign one to train with it."""
+        return self._optimizer.present
+
+    @optimizer.setter
+    def optimizer(self, value: Any) -> None:
+        self._optimizer.use(value)
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """The learning-rate scheduler of the present or last run. Assign one to train with it."""
+        return self._optimizer.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, value: Any) -> None:
+        self._optimizer.use_schedule(value)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The name that earlier versions of transformers had for `processing_class`."""
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, value: Any) -> None:
+        self.processing_class = value
+
+    @property
+    def train_dataset(self) -> Any:
+        return self._read("train")
+
+    @train_dataset.setter
+    def train_dataset(self, value: Any) -> None:
+        self._assign("train", value)
+
+    @property
+    def eval_dataset(self) -> Any:
+        return self._read("eval")
+
+    @eval_dataset.setter
+    def eval_dataset(self, value: Any) -> None:
+        self._assign("eval", value)
+
+    @property
+    def _tokenizer(self) -> Any:
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
+
+    @property
+    def _info(self) -> ModelInfo:
+        return info_of(self.model, self.processing_class)
 
     def __init_subclass__(cls) -> None:
         for name, value in () if cls.__module__.startswith("grouptune.") else vars(cls).items():
@@ -119,10 +168,9 @@ class Trainer(ABC):
             if callable(value) and inherited and name not in OVERRIDABLE:
                 raise InputError(f"{cls.__name__} overrides {name}, which grouptune's loop would never call")
 
-    def __init__(self, *positional: Any, **named: Any) -> None:
-        """Check the arguments and the config, and only then load the model and set up the callbacks."""
-        (bound := self.__signature__.bind(*positional, **named)).apply_defaults()
-        given: Arguments = bound.arguments
+    def _set_up(self, arguments: Arguments) -> None:
+        """Check a constructor's arguments and the config, and only then load the model and set up the callbacks."""
+        given = {name: value for name, value in arguments.items() if name != "self"}
         refuse_unsupported({name: value for name, value in given.items() if value is not None})
         self.model, kind = given["model"], self._config
         folder = f"{Path(models.name_of(self.model)).name}-{kind.__name__.removesuffix('Config')}"
@@ -140,7 +188,7 @@ class Trainer(ABC):
         check_method_keys(recipe := self._recipe())
         warn_of_idle_options(args, self._method, recipe.samples_answers)
 
-        self.processing_class: Any = given["processing_class"] or given.get("tokenizer")
+        self.processing_class = given["processing_class"] or given.get("tokenizer")
         self._load(recipe, given["peft_config"], given["quantization_config"])
         self.router_aux_loss_coef = balancing_coefficient(self.model.config, args.router_aux_loss_coef)
         self.aux_loss_enabled = self.router_aux_loss_coef != 0

@@ -2,8 +2,10 @@
 
 import copy
 from collections import defaultdict
+from typing import Any
 
-from transformers import GenerationConfig
+from peft import PeftConfig
+from transformers import BitsAndBytesConfig, GenerationConfig, TrainerCallback, TrainingArguments
 
 from grouptune.core.errors import InputError
 from grouptune.data.sources.table import Table
@@ -16,16 +18,29 @@ from grouptune.trl.configs.classes import DPOConfig, KTOConfig, RewardConfig
 from grouptune.trl.configs.translate import Tables, given_answer_tables, meaning_of
 from grouptune.trl.rows.tables import labelled_table
 from grouptune.trl.run.models import set_up_tokens
-from grouptune.trl.trainers.base import Arguments, Trainer, signature_of
+from grouptune.trl.trainers.base import Arguments, Trainer
 
 
 class _ReferenceTrainer(Trainer):
     """Trains against `ref_model`, or else against the model as it was before this trainer first trained it."""
 
-    __signature__ = signature_of("""
-        model! ref_model args data_collator train_dataset eval_dataset processing_class compute_metrics callbacks
-        optimizers quantization_config peft_config tokenizer
-    """)
+    def __init__(
+        self,
+        model: str | Model,
+        ref_model: str | Model | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self._set_up(locals())
 
     def _before_loading(self, given: Arguments) -> None:
         _refuse_padded_batches(given)
@@ -84,10 +99,25 @@ class RewardTrainer(Trainer):
     """Trains a classifier to score `chosen` answers above `rejected` ones, as TRL's `RewardTrainer` does."""
 
     _method, _config = "reward", RewardConfig
-    __signature__ = signature_of("""
-        model! args data_collator train_dataset eval_dataset processing_class compute_metrics callbacks optimizers
-        optimizer_cls_and_kwargs preprocess_logits_for_metrics quantization_config peft_config tokenizer
-    """)
+
+    def __init__(
+        self,
+        model: str | Model,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self._set_up(locals())
 
     def _before_loading(self, given: Arguments) -> None:
         _refuse_padded_batches(given)

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from peft import PeftConfig
+from transformers import BitsAndBytesConfig, TrainerCallback, TrainingArguments
 
 from grouptune.core.errors import InputError
 from grouptune.core.fields import callable_name
@@ -17,7 +19,7 @@ from grouptune.training.job import second_model
 from grouptune.trl.configs.classes import DistillationConfig, GRPOConfig, RLOOConfig
 from grouptune.trl.configs.translate import UNLIMITED, Tables, sampling_tables
 from grouptune.trl.run.models import load_teacher
-from grouptune.trl.trainers.base import Arguments, Trainer, signature_of
+from grouptune.trl.trainers.base import Arguments, Trainer
 from grouptune.trl.trainers.user_functions import ModelRewardFunction
 
 log = logging.getLogger(__name__)
@@ -30,10 +32,26 @@ class GRPOTrainer(Trainer):
     _config: ClassVar[Any] = GRPOConfig
     _context_length: int | None = UNLIMITED  # until the model is loaded
     _write: Writer | None = None  # the sampler, while rollout_func runs
-    __signature__ = signature_of("""
-        model! reward_funcs args train_dataset eval_dataset processing_class reward_processing_classes callbacks
-        optimizers quantization_config peft_config tools rollout_func environment_factory tokenizer
-    """)
+
+    def __init__(
+        self,
+        model: str | Model,
+        reward_funcs: Any = None,
+        args: TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self._set_up(locals())
 
     @property
     def reward_func_names(self) -> list[str]:
@@ -84,10 +102,22 @@ class RLOOTrainer(GRPOTrainer):
     """Reinforces each sampled answer against the mean reward of the rest of its group, as TRL's trainer does."""
 
     _method, _config = "rloo", RLOOConfig
-    __signature__ = signature_of("""
-        model! reward_funcs! args train_dataset eval_dataset processing_class reward_processing_classes callbacks
-        optimizers quantization_config peft_config
-    """)
+
+    def __init__(
+        self,
+        model: str | Model,
+        reward_funcs: Any,
+        args: TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+    ) -> None:
+        self._set_up(locals())
 
     def _tables(self) -> Tables:
         tables, args = super()._tables(), self.args
@@ -99,10 +129,23 @@ class DistillationTrainer(GRPOTrainer):
     """Trains a student to match a teacher's token probabilities on the student's own answers, as TRL's trainer does."""
 
     _method, _config = "distill", DistillationConfig
-    __signature__ = signature_of("""
-        model! teacher_model args train_dataset eval_dataset processing_class callbacks optimizers quantization_config
-        peft_config tools environment_factory
-    """)
+
+    def __init__(
+        self,
+        model: str | Model,
+        teacher_model: str | Model | None = None,
+        args: TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        self._set_up(locals())
 
     def _before_loading(self, given: Arguments) -> None:
         teacher = self.args.teacher_model_name_or_path if given["teacher_model"] is None else given["teacher_model"]

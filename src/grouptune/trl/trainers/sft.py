@@ -7,6 +7,8 @@ from typing import Any
 
 import datasets
 import numpy as np
+from peft import PeftConfig
+from transformers import BitsAndBytesConfig, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PredictionOutput
 
 from grouptune.core.errors import InputError
@@ -15,6 +17,7 @@ from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.data.layouts.token_rows import MASK_COLUMNS
 from grouptune.data.sources.table import Table
 from grouptune.methods.protocol import Evaluator
+from grouptune.models.lora.adapters import Model
 from grouptune.recipe.settings import Recipe
 from grouptune.training.job import Job, make_codec
 from grouptune.training.run_context import running
@@ -24,18 +27,34 @@ from grouptune.trl.rows import token_rows as tokens
 from grouptune.trl.rows.predictions import Predictor
 from grouptune.trl.rows.tables import supervised_table, table_of
 from grouptune.trl.run.models import set_up_tokens
-from grouptune.trl.trainers.base import Arguments, Trainer, signature_of
+from grouptune.trl.trainers.base import Arguments, Trainer
 
 
 class SFTTrainer(Trainer):
     """Fine-tunes a model on given texts or chats, as TRL's `SFTTrainer` does."""
 
     _method, _config = "sft", SFTConfig
-    __signature__ = signature_of("""
-        model! args data_collator train_dataset eval_dataset processing_class compute_loss_func compute_metrics
-        callbacks optimizers optimizer_cls_and_kwargs preprocess_logits_for_metrics quantization_config peft_config
-        formatting_func tokenizer
-    """)
+
+    def __init__(
+        self,
+        model: str | Model,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        formatting_func: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self._set_up(locals())
 
     def _after_loading(self, given: Arguments) -> None:
         self._formatting_func, self.compute_metrics = given["formatting_func"], given["compute_metrics"]
