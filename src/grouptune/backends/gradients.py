@@ -33,6 +33,8 @@ def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
 
 
 class _Embedding(torch.autograd.Function):
+    """Gives autograd an embedding lookup that adds to the table's gradient in place."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
         ctx.ids, ctx.weight, ctx.padding = ids, weight, -1 if padding is None else padding

@@ -33,6 +33,7 @@ def recomputable(output: Tensor, compute: Callable[..., Tensor], *inputs: Tensor
 
 
 def is_recomputable(tensor: Tensor) -> bool:
+    """Return whether a backward pass can rebuild this tensor, so that it need not be saved."""
     return _recipe_of(tensor)[0].compute is not None
 
 
@@ -43,6 +44,7 @@ def save_for_backward(ctx: Any, *tensors: Tensor) -> None:
 
 
 def saved_tensors(ctx: Any) -> list[Tensor]:
+    """Return the tensors given to `save_for_backward`, and rebuild those that were not kept."""
     kept = list(ctx.saved_tensors)
     return [recipe.build(kept) for recipe in ctx.recipes]
 

@@ -73,6 +73,8 @@ class DecodePathPlan(PathPlan):
 
 
 class _Attention(torch.autograd.Function):
+    """Gives autograd the C kernels for attention and its gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: PathPlan, options: AttentionOptions

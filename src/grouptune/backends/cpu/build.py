@@ -53,10 +53,12 @@ def source_digest() -> str:
 
 
 def library_name(instructions: InstructionSet, dtype: str) -> str:
+    """Return the file name of the library that the present sources give for this instruction set and dtype."""
     return f"{instructions.name.lower()}-{dtype}-{source_digest()}.so"
 
 
 def compile_library(folder: Path, instructions: InstructionSet, dtype: str, compiler: Sequence[str]) -> Path:
+    """Compile the kernels for one instruction set and dtype into `folder`, or raise BuildError."""
     file = folder / library_name(instructions, dtype)
     options = [*FLAGS, *instructions.flags, f"-DBF16={int(dtype == 'bfloat16')}", "-o", str(file)]
     sources = map(str, sorted(SOURCE_FOLDER.glob("*.c")))

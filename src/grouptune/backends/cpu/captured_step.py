@@ -61,6 +61,7 @@ class _Pool:
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size
 
     def lend(self, like: Tensor) -> Tensor:
+        """Return a tensor laid out as `like` is, whose memory goes back to the pool when it is freed."""
         size = like.untyped_storage().nbytes()
         buffer = self._free[size].pop() if self._free[size] else torch.empty(size, dtype=torch.uint8)
         self._buffers[buffer.data_ptr()] = buffer
@@ -79,6 +80,8 @@ def _view_like(buffer: Tensor, like: Tensor) -> Tensor:
 
 
 class _Recorder(TorchDispatchMode):
+    """Notes each operation of a step as a call on fixed memory, and whether all of them can be repeated."""
+
     def __init__(self) -> None:
         super().__init__()
         self.is_repeatable = True

@@ -24,6 +24,8 @@ def apply_recomputably(function: Any, settings: tuple[object, ...], *inputs: Ten
 
 
 class RmsNorm(torch.autograd.Function):
+    """Computes the RMS norm and its gradients with the C kernels."""
+
     @staticmethod
     def forward(ctx: Any, library: Library, epsilon: float, offset: float, inputs: Tensor, weight: Tensor) -> Tensor:
         result, width = temporary_like(inputs), len(weight)
@@ -64,6 +66,8 @@ class Activation(torch.autograd.Function):
 
 
 class Rotation(torch.autograd.Function):
+    """Applies the rotary embedding, and its transpose for the gradient, with the C kernels."""
+
     @staticmethod
     def forward(ctx: Any, library: Library, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if ctx:

@@ -76,6 +76,7 @@ def usable_instruction_sets() -> list[InstructionSet]:
 
 
 def open_library(instructions: InstructionSet, dtype: torch.dtype) -> Library:
+    """Load the compiled kernels for one instruction set and dtype, or raise OSError."""
     name = build.library_name(instructions, str(dtype).removeprefix("torch."))
     return Library(build.LIBRARY_FOLDER / name, instructions, dtype)
 

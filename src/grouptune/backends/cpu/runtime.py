@@ -72,6 +72,7 @@ def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def temporary_like(tensor: Tensor) -> Tensor:
+    """Return an uninitialised, contiguous `temporary` of this tensor's shape and dtype."""
     return temporary(tensor.shape, tensor.dtype)
 
 

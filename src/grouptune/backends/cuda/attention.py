@@ -160,6 +160,8 @@ def _output(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, cal
 
 
 class _Attention(torch.autograd.Function):
+    """Gives autograd the Triton kernels for attention and its gradients."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Tensor:
         output, normalisers = _forward(query, key, value, sinks, call)

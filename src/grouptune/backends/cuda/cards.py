@@ -22,6 +22,7 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
+        """Read the properties of the given GPU."""
         found: Any = torch.cuda.get_device_properties(device)
         shared_memory = ROCM_SHARED_MEMORY if torch.version.hip else found.shared_memory_per_block_optin
         return cls(10 * found.major + found.minor, shared_memory, found.multi_processor_count)

@@ -22,6 +22,7 @@ BUCKETS_AT_ONCE = 8
 
 @one_operation
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """Compute `Kernels.rms_norm` in one kernel, without a backward pass."""
     return _rms_norm(inputs, None, None, weight, epsilon, offset)
 
 
@@ -94,6 +95,7 @@ def scatter_rows(targets: Sequence[Tensor], places: Tensor, sources: Sequence[Te
 @writes_in_place
 @one_operation
 def convolve_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor) -> Tensor:
+    """Compute a causal convolution for one new token of each row, as `Kernels.convolve_step` does."""
     output, (channels, taps) = inputs.new_empty(inputs.shape), weight.shape
     recurrence.convolve_step[len(inputs), cdiv(channels, COLUMNS)](
         *strided_rows(inputs), weight.contiguous(), bias, handle(states), slots, output, channels, taps, COLUMNS
@@ -113,6 +115,7 @@ def recur_step(
     slots: Tensor,
     is_delta_rule: bool,
 ) -> Tensor:
+    """Update and read each row's linear-attention state, as `Kernels.recur_step` does."""
     output, (rows, heads, size), (_, key_heads, key_size) = value.new_empty(value.shape), value.shape, key.shape
     recurrence.recur_step[rows, heads, cdiv(size, STATE_COLUMNS)](
         *(part for each in (query, key, value) for part in strided_rows(each.flatten(1))),

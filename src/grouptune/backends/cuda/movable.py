@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def movable(tensor: Tensor) -> Tensor:
+    """Give a tensor a cell on the device that holds its address, and return the tensor."""
     vars(tensor)["address"] = torch.full((1,), tensor.data_ptr(), dtype=torch.int64, device=tensor.device)
     return tensor
 

@@ -51,6 +51,7 @@ def most_tiles(queries: int, layout: Layout) -> int:
 
 
 def make_tables(listing: KeyListing, layout: Layout, cuts: NDArray[np.int64]) -> Tables:
+    """Work out which blocks of keys each tile of queries reads. `cuts` are the borders between the tiles."""
     starts = np.arange(0, listing.keys.shape[1], layout.block)
     _, depths, first_queries, end_queries = listing.keys
     first_row = np.minimum.reduceat(first_queries, starts) * layout.ratio

@@ -77,10 +77,13 @@ def writes_in_place(operation: Callable[P, T]) -> Callable[P, T]:
 
 
 def mutates(function: Any) -> bool:
+    """Return whether a traced operation changes one of its arguments."""
     return function._schema.is_mutable if hasattr(function, "_schema") else hasattr(function, "writes_in_place")
 
 
 class _RefuseHostReads(TorchFunctionMode):
+    """Raises NotCapturableError when traced code reads a tensor's value into Python."""
+
     def __torch_function__(
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -90,6 +93,8 @@ class _RefuseHostReads(TorchFunctionMode):
 
 
 class _Tracer(TorchDispatchMode):
+    """Adds each PyTorch operation that runs to an FX graph."""
+
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()

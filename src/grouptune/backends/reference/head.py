@@ -22,6 +22,8 @@ MIN_CHUNK_COLUMNS = 256
 
 @dataclass(frozen=True)
 class _Chunk:
+    """Holds the logits of one slice of the vocabulary, and where the wanted tokens are in it."""
+
     span: slice  # of the vocabulary
     logits: Tensor  # [rows, columns], after the temperature
     columns: Tensor  # [tokens]: where each wanted token is, if it is `inside` this chunk

@@ -1,1 +1,1 @@
-"""The workers of a run, and sharding applied from outside the model."""
+"""Runs the engine in several processes, each with the whole model or with a shard of it."""

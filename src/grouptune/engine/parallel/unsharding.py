@@ -15,6 +15,7 @@ from grouptune.models.saving import full_tensor
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Return whether FSDP has split any of the model's parameters between the workers."""
     return any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 

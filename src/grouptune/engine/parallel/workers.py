@@ -1,7 +1,6 @@
-"""The ranks of one run. All take the same steps, each on its share of the groups, and rank 0 writes the files."""
+"""Lets the processes of a run exchange values and fail together. Each such worker has a number, its rank."""
 
 import atexit
-import heapq
 import os
 import sys
 import threading
@@ -25,14 +24,17 @@ from grouptune.engine.parallel.launchers import adopt_mpi_ranks, launched_world_
 
 T = TypeVar("T")
 
-LONGEST_WAIT = timedelta(days=1)  # for a worker that is slow; one that fails says so, and one that dies is noticed
+LONGEST_WAIT = timedelta(days=1)  # only a slow worker is waited for: failures and deaths are noticed sooner
 BUCKET_BYTES = 2**26
 POLL_SECONDS, GRACE_SECONDS = 1.0, 20.0
 
 
 @dataclass(frozen=True)
 class Workers:
-    """Collectives over the run's ranks. All ranks must make the same calls in order. With one rank they are free."""
+    """Exchanges values between the workers of a run. Each must make the same calls in the same order.
+
+    With a single worker the calls cost nothing, so no other code needs to ask how many there are.
+    """
 
     rank: int = 0
     count: int = 1
@@ -44,6 +46,7 @@ class Workers:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, in the order of the ranks. The values of the others are pickled copies."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, self._gloo_group())
@@ -79,26 +82,27 @@ class Workers:
             self.on_rank_zero(stack.close)
 
     def assign_ranks(self, costs: Sequence[int]) -> list[int]:
-        """The rank for each item of `costs`, assigned greedily: the largest first, to the least loaded rank."""
-        loads, owners = [(0, rank) for rank in range(self.count)], [0] * len(costs)
+        """Return a rank for each piece of work, so that the `costs` are shared about evenly. The largest go first."""
+        loads, owners = [0] * self.count, [0] * len(costs)
         for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
-            load, owners[piece] = loads[0]
-            heapq.heapreplace(loads, (load + costs[piece], owners[piece]))
+            owners[piece] = loads.index(min(loads))
+            loads[owners[piece]] += costs[piece]
         return owners
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Sum each tensor over all ranks, in place (all-reduce)."""
+        """Sum each tensor over all ranks, in place."""
         self._in_buckets(tensors, dist.all_reduce)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank the values that rank 0 has in these tensors, which must be on the run's device."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
     def broadcast_from_cpu(self, tensors: Iterable[Tensor]) -> None:
-        """As `broadcast`, for tensors of any dtypes that may be on the CPU, where NCCL cannot reach them."""
+        """Give every rank the values that rank 0 has in these tensors, which may be on the CPU and of mixed dtypes."""
         for tensor in tensors if self.count > 1 else ():
             values = tensor.detach().contiguous() if self.is_first else tensor.new_empty(tensor.shape)
             dist.broadcast(values.view(-1).view(torch.uint8), 0, self._gloo_group())
-            if not self.is_first and not torch.equal(tensor, values):  # equal pages stay shared with their file
+            if not self.is_first and not torch.equal(tensor, values):  # or a memory-mapped tensor would be copied
                 tensor.data = values
 
     @torch.no_grad()
@@ -119,7 +123,7 @@ ALONE = Workers()
 
 
 def launched_workers(device_name: str = "auto") -> Workers:
-    """The ranks that torchrun or accelerate started, or ALONE. Initialises the process group if needed."""
+    """Connect to the other workers that torchrun or accelerate started, and return them all, or else ALONE."""
     if not dist.is_available() or (not dist.is_initialized() and launched_world_size() == 1):
         return ALONE
     load_weights_on_every_worker()
@@ -139,7 +143,7 @@ def _joined_workers() -> Workers:
 
 
 def _destroy_group(group: Callable[[], Any]) -> None:
-    """Join gloo's threads. One that frees its last tensor while Python shuts down would abort the process."""
+    """End gloo's threads before Python shuts down, since one that freed a tensor later would abort the process."""
     if dist.is_initialized() and group() is not None:
         dist.destroy_process_group(group())
 
@@ -154,7 +158,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
     has_ended = threading.Event()
 
     def failure() -> str | None:
-        with suppress(dist.DistError):  # the store may have gone with the worker
+        with suppress(dist.DistError):  # the failed worker may have hosted the store
             return store.get(key).decode() if store.check([key]) else None
         return None
 
@@ -170,7 +174,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
         yield
     except Exception as error:
         if not isinstance(error, InputError | TrainingError) and (message := failure()):
-            raise TrainingError(message) from error  # ours is only the lost connection
+            raise TrainingError(message) from error  # this rank's own error is only the lost connection
         if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
             raise TrainingError("Another worker has died. The run can resume from its last checkpoint.") from error
         with suppress(dist.DistError):
@@ -182,6 +186,7 @@ def propagating_failures(workers: Workers) -> Iterator[None]:
 
 
 def _error_for_other_ranks(error: BaseException, rank: int) -> BaseException:
+    """Return an error that can be sent to the other ranks, and that says which worker failed."""
     if isinstance(error, Interrupted):
         return error
     if type(error) in (InputError, RowError, TrainingError, Outage):

@@ -17,6 +17,7 @@ def sum_buckets(
     BUCKET: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
+    """Summarise the softmax over a few buckets of one row's logits, so that `race` can choose between buckets."""
     row, buckets = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     tokens = buckets[:, None] * BUCKET + tl.arange(0, BUCKET)[None, :]
     scores = _scores(logits + row * stride, tokens, temperature, VOCABULARY)
@@ -48,6 +49,7 @@ def race(
     BUCKET: tl.constexpr,
     WIDTH: tl.constexpr,  # the power of two that holds the buckets
 ) -> None:
+    """Draw one answer's token, first its bucket and then a token in it, and write its log-prob and entropy."""
     answer, buckets, members = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, BUCKET)
     row, own_noise = tl.load(rows + answer), noise + answer * (BUCKET + BUCKETS)
     highest, weights, _ = _bucket_weights(candidate_sums + row * (3 * BUCKETS), buckets, BUCKETS)

@@ -20,6 +20,7 @@ def rms_norm(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Compute the RMS norm of one row, after adding a residual to it if there is one."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     places, inside = row * SIZE + columns, columns < SIZE
     values = tl.load(inputs + row * stride + columns, inside, 0.0).to(tl.float32)
@@ -126,6 +127,7 @@ def scatter_rows(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Copy part of one row of each source to its place in the target."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     dtype = source.dtype.element_ty
     inside, offsets = columns < SIZE, tl.load(places + row) * SIZE + columns

@@ -19,6 +19,7 @@ def convolve_step(
     TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Convolve some channels of one row's new token with its earlier inputs, and shift its state."""
     row, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside, kept = channels < CHANNELS, resolve(states, inputs.dtype.element_ty) + channels
     source = kept + tl.load(slots + row) * ((TAPS - 1) * CHANNELS)
