@@ -272,6 +272,40 @@ def test_in_fp16_a_loss_may_use_the_models_weights_and_parameters_of_its_own(mod
     assert (own.grad, engine.step()["grad_norm"]) == (2, pytest.approx(32**0.5 / 8))
 
 
+def test_a_loss_may_score_but_not_sample(tmp_path):
+    engine = Engine(tiny_vision.save_model(tmp_path), dtype="float32", images={"tower": "trained"}, optimizer=PLAIN)
+    episodes = [engine.encode({"prompt": "What is it?", "image": tiny_vision.photo(0)}, "A cat")]
+    [start] = engine.logprobs(episodes, reference=True)
+    engine.forward_backward(episodes, lambda own: own[0] @ start)
+    expected = engine.step(learning_rate=0)["grad_norm"]
+    engine.forward_backward(episodes, lambda own: own[0] @ engine.logprobs(episodes, reference=True)[0])
+    assert engine.step(learning_rate=0)["grad_norm"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(InputError, match="the loss may not"):
+        engine.forward_backward(episodes, lambda _: engine.sample(["a"]))
+
+
+def test_a_users_optimizer_steps_only_through_its_engine_while_that_lives(stock):
+    engine = Engine(stock, optimizer=(own := torch.optim.SGD(stock.parameters(), lr=0.1)))
+    with pytest.raises(InputError, match=r"engine\.step"):
+        own.step()
+    assert engine.step()["learning_rate"] == 0.1
+    del engine
+    own.step()
+
+
+def test_resuming_on_the_trained_model_is_refused_before_anything_is_loaded(model_folder, tmp_path):
+    first = Engine(model_folder, dtype="float32", optimizer=PLAIN)
+    for name in ("first", "second"):
+        first.forward_backward([first.encode("Once", " upon")], lambda logprobs: logprobs[0].mean())
+        first.step()
+        first.save(tmp_path / name, optimizer=True)
+    engine = Engine(tmp_path / "first", dtype="float32", optimizer=PLAIN)
+    before = engine.model.lm_head.weight.clone()
+    with pytest.raises(InputError, match="same model as before"):
+        engine.load(tmp_path / "second")
+    assert engine.model.lm_head.weight.equal(before)
+
+
 def test_ctrl_c_waits_for_the_end_of_a_step(stock):
     own = torch.optim.SGD(stock.parameters(), lr=0.1)
     own.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))

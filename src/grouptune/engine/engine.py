@@ -210,15 +210,17 @@ class TokenEngine:
 
         Raises InputError if the reference is the starting model, and that no longer matches `start_digest`.
         """
+        reference, is_stored = self.start.reference or {}, bool(stored_parts(folder / REFERENCE_FILE))
+        if reference and not is_stored and self.start.digest != start_digest:
+            raise InputError(
+                f"model {self.plan.model.name} has changed since the run began, and it is the run's KL reference. "
+                "To resume, start from the same model as before, and not from a trained one"
+            )
         self.load(folder)
         self.optimizer.load(folder)
-        if self.start.reference and stored_parts(folder / REFERENCE_FILE):
-            for name, values in read_tensors(folder / REFERENCE_FILE):
-                if name in self.start.reference:  # `load` leaves out idle adapter layers
-                    self.start.reference[name].copy_(self.weights.own_part(name, values))
-        elif self.start.reference and self.start.digest != start_digest:
-            name = self.plan.model.name
-            raise InputError(f"model {name} has changed since the run began, and it is the run's KL reference")
+        for name, values in read_tensors(folder / REFERENCE_FILE):
+            if name in reference:  # `load` leaves out idle adapter layers
+                reference[name].copy_(self.weights.own_part(name, values))
         self.executor.weights_changed(steps_taken)
 
     def release(self) -> None:

@@ -1,8 +1,6 @@
 """The public engine: it takes text, chats and images, and hands their tokens to the engine that recipes use."""
 
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -18,6 +16,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.state import Metrics
 from grouptune.engine.optimizer import ENDLESS_SCHEDULES
 from grouptune.loops.episodes import EpisodeMaker, PromptInput, TextEpisode, as_batch
+from grouptune.loops.guards import OwnOptimizerGuard, holding_ctrl_c
 from grouptune.loops.passes import Passes
 from grouptune.loops.saves import resume_from, write_save
 from grouptune.loops.settings import EngineOptions, SampleOptions, StepOptions, checked
@@ -75,6 +74,7 @@ class Engine:
         self._engine, codec = start(options, loaded, tokenizer)
         self._engine.start_training(options.steps, own)
         self._maker, self._passes = EpisodeMaker(self._engine, codec), Passes(self._engine)
+        self._guard = OwnOptimizerGuard(own)
         self._last_step = None if options.optimizer.schedule in ENDLESS_SCHEDULES else options.steps
         self._weights_seen = self._engine.weights.fingerprint()
 
@@ -124,7 +124,7 @@ class Engine:
         if reference and not self._engine.plan.keeps_reference:
             raise InputError("this engine was made with keep_reference=False, so it has no reference")
         batch = as_batch(episodes)
-        with self._computing():
+        with self._computing(allowed_in_loss=self._engine.workers.count == 1):
             return self._passes.logprobs(batch, reference)
 
     def forward_backward(
@@ -157,7 +157,7 @@ class Engine:
         network = self._engine.policy.model
         if late := [name for name, weight in network.named_parameters() if weight.requires_grad and name not in known]:
             raise InputError(f"{late[0]} became trainable after the engine was made. Make a new one on `engine.model`")
-        with self._changing_weights():
+        with self._changing_weights(), self._guard.stepping():
             return self._engine.step(learning_rate=rate)
 
     def save(self, folder: str | os.PathLike[str], *, optimizer: bool = False) -> None:
@@ -175,8 +175,10 @@ class Engine:
             self._engine.weights.drop_gradients()
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _computing(self, allowed_in_loss: bool = False) -> Iterator[None]:
         """Shield a block from the caller's no_grad, inference_mode and autocast, and adopt any edits to the model."""
+        if self._passes.is_in_loss and not allowed_in_loss:
+            raise InputError("the loss may not make this call to the engine. Make it before `forward_backward`")
         weights = self._engine.weights
         with torch.inference_mode(False), torch.autocast(self._engine.backend.device.type, enabled=False):
             if weights.fingerprint() != self._weights_seen:
@@ -187,16 +189,10 @@ class Engine:
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
-        """Hold back Ctrl-C until the end of a block that changes the weights, so that they are never half updated."""
-        is_main, pressed = threading.current_thread() is threading.main_thread(), []
-        with self._computing():
-            handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True)) if is_main else None
+        """Run a block that changes the weights. Ctrl-C waits for its end, so that they are never half updated."""
+        with self._computing(), holding_ctrl_c():
             try:
                 yield
             finally:
                 self._passes.forget_sampling()
                 self._weights_seen = self._engine.weights.fingerprint()
-                if is_main:
-                    signal.signal(signal.SIGINT, handler or signal.SIG_DFL)
-                if pressed:
-                    signal.raise_signal(signal.SIGINT)

@@ -27,6 +27,7 @@ class Passes:
 
     def __init__(self, engine: TokenEngine) -> None:
         self._engine, self._reuse = engine, ExitStack()
+        self.is_in_loss = False  # the user's loss is running, perhaps between a forward pass and its backward pass
         self.forget_sampling()
 
     def forget_sampling(self) -> None:
@@ -43,8 +44,8 @@ class Passes:
         """Return each episode's log-probs on the device, without gradients."""
         engine = self._engine
         scores = engine.logprobs(episodes, self._read, as_reference=as_reference)
-        if engine.policy.vision and not self._are_latest(episodes):  # a loop that only scores would keep every image
-            engine.policy.vision.tower.forget()
+        if engine.policy.vision and not self.is_in_loss and not self._are_latest(episodes):
+            engine.policy.vision.tower.forget()  # or a loop that only scores would keep every image
         return [each.logprobs.to(engine.backend.device) for each in scores]
 
     def add_sum(self, episodes: Sequence[TextEpisode], loss: Callable[[Tensor, int], Any]) -> float:
@@ -83,7 +84,11 @@ class Passes:
     def _differentiate(self, loss: Callable[[ByIndex], Tensor], copies: int, logprobs: ByIndex) -> Slopes:
         """Call a user's loss, of which `copies` workers compute the same, and run its own backward pass."""
         leaves = {index: own.detach().requires_grad_() for index, own in logprobs.items()}
-        value = loss({index: leaf.clone() for index, leaf in leaves.items()})  # which it may change in place
+        self.is_in_loss = True
+        try:
+            value = loss({index: leaf.clone() for index, leaf in leaves.items()})  # which it may change in place
+        finally:
+            self.is_in_loss = False
         # A term on the model's weights themselves joins gradients that are scaled for fp16, and summed over workers.
         factor = self._engine.optimizer.loss_scale / copies
         with ExitStack() as hooks:
