@@ -86,6 +86,8 @@ SHAREGPT = [{"from": "human", "value": Q["content"]}]
             "rejected": {"from": "gpt", "value": "Quito"},
         },
         {name: json.dumps(cell) for name, cell in PAIR.items()},
+        {"input": json.dumps({"messages": [Q]}), "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"prompt": json.dumps([{"id": 1, **Q}]), **TEXTS},
         {"prompt": Q["content"], "chosen": [Q, GOOD], "rejected": [Q, BAD], "messages": [Q, GOOD], "score_chosen": 9},
     ],
 )
@@ -101,6 +103,12 @@ def test_every_layout_of_a_pair_gives_the_same_episodes(method, row):
         {"system_prompt": "Be brief.", "prompt": "A\n\nB", "completion": "C"},
         {"system": "Be brief.", "instruction": "A", "input": "B", "output": "C"},
         {"system": "Be brief.", "instruction": "A", "context": "B", "response": "C", "category": "open qa"},
+        {"system": [{"type": "text", "text": "Be brief."}], "prompt": [user("A\n\nB")], "completion": "C"},
+        {
+            "system_instruction": "Be brief.",
+            "prompt": [user([{"type": "input_text", "text": "A\n\nB"}])],
+            "output": "C",
+        },
         {"system": "Be brief.", "question": "A\n\nB", "answer": "C"},
         {"system": "Be brief.", "messages": [user("A\n\nB")], "completion": "C"},
         {"prompt": repr([SYSTEM, user("A\n\nB")]), "completion": json.dumps(assistant("C")), "context": "b"},
@@ -110,8 +118,9 @@ def test_columns_beside_a_prompt_join_it(method, row):
     assert read(method, row) == read(method, {"prompt": [SYSTEM, user("A\n\nB")], "completion": [assistant("C")]})
 
 
-def test_a_history_column_gives_the_earlier_turns():
-    row = {"instruction": "A", "output": "B", "history": [["Hi", "Yes?"]], "system": "Be brief."}
+@pytest.mark.parametrize("history", [[["Hi", "Yes?"]], '[["Hi", "Yes?"]]', [user("Hi"), assistant("Yes?")]])
+def test_a_history_column_gives_the_earlier_turns(history):
+    row = {"instruction": "A", "output": "B", "history": history, "system": "Be brief."}
     assert read("sft", row) == read(
         "sft", {"prompt": [SYSTEM, user("Hi"), assistant("Yes?"), user("A")], "completion": "B"}
     )
@@ -126,6 +135,10 @@ def test_a_history_column_gives_the_earlier_turns():
         ("dpo", {**PAIR, "margin": 2}, "margin"),
         ("grpo", {"prompt": "Summarise it.", "context": "A long story."}, "context"),
         ("grpo", {"question": "Which?", "choices": ["red", "blue"]}, "choices"),
+        ("grpo", {"question": "Which?", "choices": [7, 8]}, "choices"),
+        ("grpo", {"prompt": "Be brief.", "messages": [SYSTEM, Q, GOOD]}, "messages"),
+        ("sft", {"question": "Who?", "schema": "CREATE TABLE a", "answer": "SELECT"}, "schema"),
+        ("dpo", {"chosen": "It lies in Lima", "rejected": "It lies in Quito", "frage": "Wo ist es?"}, "frage"),
         ("kto", {"prompt": "Q", "completion": "A", "label": True, "input": "more"}, "input"),
         ("sft", {"messages": [SYSTEM, Q, GOOD], "system": "Be rude."}, "system"),
         ("sft", {"messages": [Q], "output": "Lima"}, "output"),
@@ -153,6 +166,49 @@ def test_columns_that_only_repeat_the_row_or_describe_it_are_allowed():
     assert read("sft", {"messages": [Q, GOOD], **extra}) == read("sft", {"messages": [Q, GOOD]})
     wholes = {"chosen": "Q: Why? A: So.", "rejected": "Q: Why? A: No."}
     assert read("dpo", {**wholes, "question": "Why?", "source": "the web"}) == read("dpo", wholes)
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "metadata"),
+    [
+        ("grpo", {"instruction": "Add", "input": "3 4"}, {"text": "### Instruction: Add ### Input: 3 4 ### Response:"}),
+        ("grpo", {"prompt": Q["content"]}, {"messages": [Q, GOOD, user("And of Chile?")]}),
+        ("sft", {"prompt": "Q", "completion": "A"}, {"document": "manual.pdf", "weight": "12 kg", "history": "[]"}),
+        ("sft", {"text": "A transcript."}, {"video": "talk.mp4"}),
+        ("dpo", {"chosen": "Q: Why is it so? A: So.", "rejected": "Q: Why is it so? A: No."}, {"kind": "open qa"}),
+    ],
+)
+def test_ordinary_metadata_changes_nothing(method, row, metadata):
+    assert read(method, row | metadata) == read(method, row)
+
+
+@pytest.mark.parametrize("column", ["system", "history", "input"])
+def test_a_column_that_would_join_the_prompt_is_refused_if_a_template_leaves_it_out(column):
+    row, templates = {"instruction": "A", "output": "B"}, {"prompt": "{instruction}", "completion": "{output}"}
+    with pytest.raises(InputError, match=f"the column '{column}' does not reach the model"):
+        read("sft", row | {column: "More."}, **templates)
+    assert read("sft", row | {column: "", "context": "Left out on purpose."}, **templates) == read("sft", row)
+
+
+@pytest.mark.parametrize("columns", [("question", "answer"), ("instruction", "output")])
+def test_the_cells_of_every_known_layout_are_checked(columns):
+    good, error, garbled = (dict(zip(columns, ("Q", answer), strict=True)) for answer in ("A", "#N/A", "\frac{1}{2}"))
+    assert read("sft", [error, good]) == read("sft", good)
+    with pytest.raises(InputError, match=f"row 2: '{columns[1]}' holds a backspace or a form feed"):
+        read("sft", [good, garbled])
+
+
+def test_anthropics_blocks_and_schemas_mean_the_same_as_openais():
+    schema, call = {"type": "object", "properties": {"city": {"type": "string"}}}, {"id": "c", "name": "weather"}
+    blocks = [{"type": "text", "text": "Wait."}, {"type": "tool_use", **call, "input": {"city": "Oslo"}}]
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "Wet."}]}
+    given = [Q, assistant(blocks), user([result]), GOOD]
+    usual = [Q, CALLING | {"content": "Wait."}, {"role": "tool", "content": "Wet."}, GOOD]
+    assert read("sft", {"messages": given, "tools": [{"name": "weather", "input_schema": schema}]}) == read(
+        "sft", {"messages": usual, "tools": [{"name": "weather", "parameters": schema}]}
+    )
+    with pytest.raises(InputError, match="would not get an assistant's reasoning"):
+        read("sft", {"messages": [Q, assistant([{"type": "thinking", "thinking": "Hm."}, blocks[0]])]})
 
 
 def test_a_column_that_the_users_reward_may_read_only_gets_a_warning(caplog):
@@ -198,6 +254,9 @@ def test_sft_asks_what_a_label_of_0_means_and_leaves_classes_alone():
     with pytest.raises(InputError, match=r"row 2: 'label' is 0.*data\.ignore"):
         read("sft", rows[:2])
     assert len(read("sft", rows)) == 3
+    assert len(read("sft", [{"prompt": "Q", "completion": str(label), "label": label} for label in (True, False)])) == 2
+    with pytest.raises(InputError, match="row 2: 'label' is 'bad'"):
+        read("sft", [{"messages": [Q, GOOD], "label": label} for label in ("good", "bad")])
     assert len(read("sft", rows[:2], ignore=["label"])) == len(read("sft", rows[:2], completion="{label}")) == 2
 
 
@@ -348,8 +407,8 @@ def test_a_chat_in_a_csv_cell_is_a_chat(tmp_path):
     assert read("grpo", str(path)) == read("grpo", str(path), prompt="{prompt}") == read("grpo", ROWS)
     with pytest.raises(InputError, match="row 1: 'prompt' starts like a list of messages, but is not valid JSON"):
         read("grpo", {"prompt": '[{"role": "user", "content": "cats}]'})
-    answer = '[{"role": "admin", "content": "a JSON answer"}]'
-    assert trained(read("sft", {"prompt": "Q", "completion": answer})[0]) == [f"{answer}<|im_end|>"]
+    for answer in ('[{"role": "admin", "content": "a JSON answer"}]', '{"role": "user", "name": "Ada"}'):
+        assert trained(read("sft", {"prompt": "Q", "completion": answer})[0]) == [f"{answer}<|im_end|>"]
 
 
 @pytest.mark.parametrize("column", [None, "reward_model.ground_truth"])
@@ -421,6 +480,16 @@ def test_a_question_that_many_rows_share_does_not_make_them_one_row():
     assert held_out("sft", jokes[:2], jokes[1:]) == jokes[2:]
     stories = [{"prompt": [SYSTEM | {"content": text}, user("Summarise it.")]} for text in "abc"]
     assert held_out("grpo", stories[:2], stories[1:]) == stories[2:]
+
+
+def test_endless_rows_that_repeat_a_held_out_file_are_refused():
+    def rows(seed):
+        return {"prompt": f"Q{seed % 10}"}
+
+    with pytest.raises(InputError, match=r"row 2 is among the first rows of the function .*data\.train_rows"):
+        held_out("grpo", rows, [{"prompt": "Q"}, {"prompt": "Q3"}])
+    assert held_out("grpo", rows, [{"prompt": "Q"}, {"prompt": "Q3"}], train_rows=20) == [{"prompt": "Q"}]
+    assert len(held_out("grpo", rows, rows, eval_rows=5)) == 5
 
 
 def test_a_whole_copy_trains_without_a_held_out_score(project, caplog):

@@ -85,11 +85,12 @@ def test_a_csv_file_with_one_reading_gives_the_clean_rows(read, content, caplog)
     [
         ("Report\nq;a\n1;2, 3\n4;5\n", [{"q": "1", "a": "2, 3"}, {"q": "4", "a": "5"}]),
         ("q;a, EUR\n1;2\n4;5\n", [{"q": "1", "a, EUR": "2"}, {"q": "4", "a, EUR": "5"}]),
+        ("Exported,today\nquestion,answer\na,b\n", [{"question": "a", "answer": "b"}]),
         ("q\nHi; you\nno\nyes\n", [{"q": "Hi; you"}, {"q": "no"}, {"q": "yes"}]),
         ("q\n" + "no\n" * 60 + "Hi, you\n", [{"q": "no"}] * 60 + [{"q": "Hi, you"}]),
         (",q\n0,x\n1,y\n", [{"column 1": "0", "q": "x"}, {"column 1": "1", "q": "y"}]),
     ],
-    ids=["title", "two separators", "one column", "a late comma", "pandas' index"],
+    ids=["title", "two separators", "known names", "one column", "a late comma", "pandas' index"],
 )
 def test_a_header_without_a_wanted_name_is_found_by_its_shape(read, content, rows):
     assert list(read("a.csv", content)) == rows
@@ -210,6 +211,8 @@ def test_units_and_totals_are_left_out_with_a_notice(read, caplog, rows, line):
         ("a,x,1\nSubtotal,,2\nb,y,5\n", "line 3 looks like a row of totals"),
         ("a,x,1\nb,y,5\nTotal,,7\n", "line 4 looks like a row of totals"),
         ("a,x,1\nb,y,5\nc,x,2.5\nYhteensä,kaikki,8.5\n", "line 5 looks like a row of totals"),
+        ("a,x,1\nb,y,6\nAverage,,3.5\n", "line 4 looks like a row of totals"),
+        ("m,h,s\nmetre,hour,second\n", "line 2 looks like a row of units"),
         ("words,name,kg\na,x,1\nb,y,5\n", "line 2 looks like a row of units"),
     ],
 )
@@ -227,6 +230,11 @@ def test_a_row_that_may_or_may_not_be_data_is_refused_with_its_line(read, rows, 
         "half of x,x/2\n1 + 2,3\n2 + 2,4\n",
         "[a],[b]\n[c],[d]\n",
         "joy,2\nTotal joy,1\n",
+        "Alien,1\nTotal Recall,1\nUp,0\n",
+        "awful,0\nbad,0\nTotal junk,0\n",
+        "nice,1\nbad,0\nTotal fun,1\n",
+        "good,2\nbad,0\nmean,1\nfine,2\n",
+        "hello,-\nhi,1\nyo,2\n",
     ],
 )
 def test_rows_that_only_resemble_totals_or_units_are_data(read, rows):

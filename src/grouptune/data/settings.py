@@ -86,13 +86,9 @@ class DataSettings(Section):
         return self.layout == "auto"
 
     @model_validator(mode="after")
-    def _check_packing(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.packing and (self.balance or not self.max_length):
             raise ValueError("packing needs max_length, and cannot be combined with balance")
-        return self
-
-    @model_validator(mode="after")
-    def _check_source_kwargs(self) -> Self:
         if self.source_kwargs and not is_generated(self.train) and not is_generated(self.eval):
             raise ValueError("source_kwargs is for rows from a function or from reasoning-gym")
         return self

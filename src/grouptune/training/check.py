@@ -98,7 +98,7 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     golds = {name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)}
     rows = _with_borrowed_columns(written, train, borrowed, needs_own_row=bool(golds & set(borrowed)))
     borrows_image = {recipe.images.column, *IMAGE_COLUMNS} & set(borrowed)
-    table = replace(written.with_rows(rows), folder=(train if borrows_image else written).folder)
+    table = replace(written.with_rows(rows), folder=(train if borrows_image else written).folder_of(0))
     examples, answers = Examples(table, data, codec, recipe.images), []
     for index, row in enumerate(written):
         text = row.get(column) and require_text(row[column], f"{table.place(index)}: {column!r}")

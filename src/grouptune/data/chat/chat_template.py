@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from grouptune.core.episodes import Chat
 from grouptune.core.errors import InputError, first_line
-from grouptune.data.chat.messages import REASONING_FIELDS, reasoning_of
+from grouptune.data.chat.messages import REASONING_FIELDS, as_parts, reasoning_of
 
 # Stand-in messages. What a template writes around their texts shows how it frames a real message.
 QUESTION, ANSWER, ARGUMENT, RESULT, TOOL_NAME = "qzxQuestion", "qzxAnswer", "qzxArgument", "qzxResult", "qzxTool"
@@ -72,13 +72,8 @@ class ChatTemplate:
             raise InputError(f"chat_template_kwargs cannot set {reserved[0]!r}")
         if any("function" not in tool for tool in tools) and not self._reads_bare_schemas:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        messages = [self._adapted(message) for message in chat]
-        return self._render(
-            messages,
-            **{"tools": list(tools) or None, **kwargs},
-            add_generation_prompt=open_turn,
-            continue_final_message=continued,
-        )
+        options = {"add_generation_prompt": open_turn, "continue_final_message": continued}
+        return self._render([*map(self._adapted, chat)], **{"tools": list(tools) or None, **kwargs}, **options)
 
     def attempt(self, chat: Chat, open_turn: bool = False, kwargs: Mapping[str, Any] | None = None) -> str:
         """Render a chat, or return an empty text if the template refuses it."""
@@ -88,10 +83,7 @@ class ChatTemplate:
 
     def _render(self, messages: Chat, **options: Any) -> str:
         if self._needs_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
-                for m in messages
-            ]
+            messages = [{**message, "content": as_parts(message["content"])} for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
@@ -145,12 +137,8 @@ def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
 
 def shared_length(first: str, second: str) -> int:
     """Count the characters that two texts start with alike, without splitting a tag or a word."""
-    length = 0
-    for one, other in zip(PIECE.finditer(first), PIECE.finditer(second), strict=False):
-        if one[0] != other[0]:
-            break
-        length = one.end()
-    return length
+    pairs = zip(PIECE.finditer(first), PIECE.finditer(second), strict=False)
+    return next((one.start() for one, other in pairs if one[0] != other[0]), min(len(first), len(second)))
 
 
 def after(marker: str, text: str) -> str:

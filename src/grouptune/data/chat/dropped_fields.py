@@ -5,6 +5,7 @@ template may quote it, and a short one is found anywhere.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,7 +56,7 @@ class LeftOut:
 
     def __init__(self, table: Table, codec: Codec, settings: DataSettings) -> None:
         self._table, self._codec, self._settings = table, codec, settings
-        self._rows: dict[Part, bytearray] = {}  # a flag for each row
+        self._rows: dict[Part, bytearray] = defaultdict(lambda: bytearray(len(table)))  # a flag for each row
         self._by_shape: dict[tuple[Any, ...], list[Part]] = {}
 
     def check(self, index: int, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> None:
@@ -95,12 +96,8 @@ class LeftOut:
         """Count a part that the row `index` loses, or raise InputError if the settings do not allow that."""
         if self.is_refused(part):
             remedy = f"To go on without it, add {part.name!r} to data.ignore"
-            raise InputError(
-                " ".join(filter(None, [f"the model would not get {part.description}.", part.advice, remedy]))
-            )
+            raise InputError(f"the model would not get {part.description}. {part.advice}".strip() + f" {remedy}")
         if index < len(self._table):  # of rows without end, only those that are read at the start are reported
-            if part not in self._rows:
-                self._rows[part] = bytearray(len(self._table))
             self._rows[part][index] = 1
 
     def describe(self) -> list[str]:

@@ -33,7 +33,7 @@ WRITTEN_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join(ROLE
 
 def parse_written(cell: Any) -> Any:
     """Parse a list or an object that is written as JSON or Python text, as in a CSV file. Return other cells as is."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{", "(")):
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell.strip())
@@ -53,8 +53,13 @@ def holds_messages(cell: Any) -> bool:
     """Return True if a cell is a message, or a list that starts with one."""
     if isinstance(cell, list):
         return bool(cell) and holds_messages(cell[0])
-    keys = cell.keys() if isinstance(cell, Mapping) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
+    return bool(role_of(cell) and cell.keys() & {"content", "value", "tool_calls"})
+
+
+def role_of(message: Any) -> str:
+    """Return the usual name of the role of a message as a row has it, or nothing if this is no message."""
+    role = message.get("role") or message.get("from") if isinstance(message, Mapping) else None
+    return ROLE_ALIASES.get(role.strip().casefold(), role) if isinstance(role, str) else ""
 
 
 def read_messages(messages: Any, column: str) -> Chat:
@@ -155,7 +160,7 @@ def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any]
     `at_marks` is set, and without those they open the first user message.
     """
     has_parts = any(isinstance(message["content"], list) for message in chat)
-    contents = [_as_parts(own["content"], at_marks and not has_parts and own["role"] != "assistant") for own in chat]
+    contents = [as_parts(own["content"], at_marks and not has_parts and own["role"] != "assistant") for own in chat]
     places = [part for parts in contents for part in parts if "image" in part]
     for part in places:
         part["image"] = None if part["image"] is None else read_image(part["image"])
@@ -178,7 +183,8 @@ def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any]
     ]
 
 
-def _as_parts(content: str | list[dict[str, Any]], at_marks: bool) -> list[dict[str, Any]]:
+def as_parts(content: str | list[dict[str, Any]], at_marks: bool = False) -> list[dict[str, Any]]:
+    """Return a content as a new list of parts. With `at_marks`, each <image> in a text becomes an empty image part."""
     if isinstance(content, list):
         return [dict(part) for part in content]
     if not at_marks or IMAGE_MARK not in content:

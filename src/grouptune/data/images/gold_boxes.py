@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from grouptune.core.boxes import LABEL_KEYS, Box, Size, rescale
 from grouptune.core.episodes import Image
 from grouptune.core.errors import InputError
+from grouptune.data.chat.messages import parse_written
 
 OVERHANG = 1.0  # pixels; published boxes are rounded
 
@@ -21,7 +21,7 @@ def read_boxes(cell: Any, box_format: str, size: Size) -> tuple[Box, ...]:
 def write_boxes(cell: Any, boxes: Sequence[Box], image: Image, with_labels: bool) -> str:
     """Return the JSON that the model should write for a cell's boxes, with any names of classes that the cell has."""
     written: list[Any] = [[round(value) for value in rescale(box, image.size, image.frame)] for box in boxes]
-    if with_labels and len(labels := _labels(_from_text(cell))) == len(written):
+    if with_labels and len(labels := _labels(parse_written(cell))) == len(written):
         written = [{"bbox_2d": box, "label": label} for box, label in zip(written, labels, strict=True)]
     return json.dumps(written[0] if _parse_cell(cell)[1] else written, ensure_ascii=False)
 
@@ -29,7 +29,7 @@ def write_boxes(cell: Any, boxes: Sequence[Box], image: Image, with_labels: bool
 def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
     """Return a copy of a cell in which other boxes take the place of its own, written in the same form."""
     if isinstance(cell, str):
-        return json.dumps(with_boxes(_from_text(cell), boxes, box_format))
+        return json.dumps(with_boxes(parse_written(cell), boxes, box_format))
     if isinstance(cell, Mapping):
         return {**cell, "bbox": with_boxes(cell["bbox"], boxes, box_format)}
     values = [[x1, y1, x2, y2] if box_format == "xyxy" else [x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes]
@@ -46,23 +46,13 @@ def _labels(cell: Any) -> list[str]:
     return [label for label in (value if isinstance(value, list) else [value]) if isinstance(label, str)]
 
 
-def _from_text(cell: Any) -> Any:
-    """Parse a cell that is text, as all in a CSV file are, and return any other as it is."""
-    if not isinstance(cell, str):
-        return cell
-    for text in (cell, cell.replace("(", "[").replace(")", "]")):
-        with suppress(ValueError):
-            return json.loads(text)
-    raise InputError(f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}")
-
-
 def _parse_cell(cell: Any) -> tuple[list[Any], bool]:
     """Return a cell's boxes as a list, and whether the cell held just one bare box."""
-    cell = _from_text(cell)
+    cell = parse_written(cell)
     if isinstance(cell, Mapping):  # the "objects" column of detection sets on the hub
         cell = cell.get("bbox", cell)
     if not isinstance(cell, list | tuple):
-        raise InputError(f"gold boxes must be a list, not {cell!r:.60}")
+        raise InputError(f"gold boxes must be written as [x, y, x, y] or a list of such, not {cell!r:.60}")
     if cell and not isinstance(cell[0], list | tuple | Mapping):
         return [cell], True
     return [item.get("bbox", item) if isinstance(item, Mapping) else item for item in cell], False

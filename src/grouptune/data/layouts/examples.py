@@ -155,7 +155,7 @@ class Examples:
         own = self._shown_tools(source)
         last = own if self._settings.is_strict else ()
         by_name = {str(tool.get("function", tool)["name"]): tool for tool in (*own, *tools, *last)}
-        text = render(chat, inputs := TemplateInputs(list(by_name.values()), source.example.template_kwargs)).text
+        text = render(chat, inputs := TemplateInputs(list(by_name.values()), source.inputs.kwargs)).text
         self.left_out.check(source.index, chat, inputs, render)
         return text, inputs.tools
 

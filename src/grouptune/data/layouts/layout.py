@@ -77,30 +77,23 @@ class Layout:
         completions = self._find(*names.COMPLETIONS)
         is_clear = len(completions) == 1 and not self._text and not self._chats
         self._answer = completions[0] if is_clear else "completion" if "completion" in completions else None
-        is_templated = settings.prompt or settings.completion
-        self._is_tokenized = (kind == "answers" and "input_ids" in table.columns and not is_templated) or (
-            kind == "rankings" and {*names.TOKENIZED_PAIR} <= {*table.columns}
-        )
+        has_ids = kind == "answers" and "input_ids" in table.columns and not (settings.prompt or settings.completion)
+        self._is_tokenized = has_ids or (kind == "rankings" and {*names.TOKENIZED_PAIR} <= {*table.columns})
+
+        self._prompt_columns = [*self._prompts, *self._chats, *self._questions]
+        self.has_prompts = bool(self.templates or self._prompt_columns)
+        wholes = [*self._pair[0], *self._find(names.RANKED, "input_ids", settings.text_column)]
+        first = [*self._prompt_columns, *wholes][:1]
+        first += self._inputs * (first == self._find("instruction"))
+        # These say which question a row asks, so that equal questions can be found in other files.
+        self.question_columns = [name for _, own in self.templates for name in own.columns] if self.templates else first
+        single = [self._answer] if self._answer and kind != "prompts" and not self._completion else []
+        self.answer_columns = [*self._pair[0], *self._pair[1]] if kind == "rankings" else single
 
     def _find(self, *known: str) -> list[str]:
         """Return the table's columns that have one of these names, in any letter case, and are not ignored."""
         own = [column for column in self._table.columns if column not in self._settings.ignore]
         return [column for name in known for column in own if folded(str(column)) == folded(name)]
-
-    @property
-    def question_columns(self) -> list[str]:
-        """Return the columns that say which question a row asks, by which equal questions are found in other files."""
-        if self.templates:
-            return [column for _, template in self.templates for column in template.columns]
-        wholes = [*self._pair[0], *self._find(names.RANKED, "input_ids", self._settings.text_column)]
-        first = [*self._prompts, *self._chats, *self._questions, *wholes][:1]
-        return first + self._inputs * (first == self._find("instruction"))
-
-    @property
-    def answer_columns(self) -> list[str]:
-        """Return the columns from which the method takes its answers as they stand."""
-        single = [self._answer] if self._answer and self._kind in ("answers", "labels") and not self._completion else []
-        return [*self._pair[0], *self._pair[1]] if self._kind == "rankings" else single
 
     def require_columns(self, needs_prompt: bool = True) -> None:
         """Raise InputError if the table lacks a column that the templates or the method need."""
@@ -111,10 +104,8 @@ class Layout:
         if self._is_tokenized:
             return
         has_answer = self._completion or self._answer or (self._chats and not settings.prompt)
-        if kind == "rankings" and names.RANKED not in table.columns:
-            for own, column in zip(self._pair, names.PAIR, strict=True):
-                if not own:
-                    names.require_column(table, kind, column, f"a table without {names.RANKED!r}")
+        if kind == "rankings" and names.RANKED not in table.columns and not all(self._pair):
+            names.require_column(table, kind, names.PAIR[self._pair.index([])], f"a table without {names.RANKED!r}")
         elif kind in ("answers", "labels") and not has_answer:
             if kind == "labels" or settings.prompt:
                 names.require_column(table, kind, "completion", "a recipe without data.completion")
@@ -126,11 +117,6 @@ class Layout:
             names.require_column(table, kind, "label", "KTO")
         if needs_prompt and kind != "rankings" and not self.has_prompts:
             names.require_column(table, kind, "prompt", "a recipe without data.prompt")
-
-    @property
-    def has_prompts(self) -> bool:
-        """Return True if `data.prompt` or one of the table's columns can give a row its prompt."""
-        return bool(self.templates or self._prompts or self._chats or self._questions)
 
     def example_at(self, index: int) -> Example:
         """Return the example of the table's row with this index, or raise RowError with the row's file and line."""
@@ -245,10 +231,9 @@ class Layout:
 
     def _read_prompt(self, row: Row, example: Example) -> None:
         """Read the prompt from `data.prompt` or else from the first column that holds one."""
-        candidates = [*self._prompts, *self._chats, *self._questions]
         if self.templates:
             example.prompt = self._filled_prompt(row)
-        elif (column := _first_filled(row, candidates) or candidates[0]) in self._chats:
+        elif (column := _first_filled(row, self._prompt_columns) or self._prompt_columns[0]) in self._chats:
             self._read_whole_chat(row, column, example)
         else:
             cell = row.get(column)

@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from grouptune.core.episodes import label_text
 from grouptune.core.errors import InputError
 from grouptune.data.chat.dropped_fields import MEDIA_FIELDS
-from grouptune.data.chat.messages import REASONING_FIELDS, parse_written
+from grouptune.data.chat.messages import REASONING_FIELDS, parse_written, role_of
 from grouptune.data.layouts import columns as names
 from grouptune.data.layouts.layout import VERDICTS, Example, Layout, is_blank, shared_start
 from grouptune.data.layouts.template import template_fields
@@ -23,7 +24,7 @@ MATERIAL = ("contexts", "passage", "passages", "document", "documents", "article
 OPTIONS = ("choices", "options", "option a", "choice a")
 PROMPT_PARTS = ("prompt", "text", *names.QUESTIONS, *names.INSTRUCTION_INPUTS, *MATERIAL, *OPTIONS)
 ANSWER_PARTS = ("completion", *REASONING_FIELDS, "rationale", "cot", "complex cot", "tool calls")
-NEUTRAL = {"weight": "1", "weights": "1", "sample weight": "1", "loss weight": "1", "margin": "0"}
+NEUTRAL = {"weight": "1", "weights": "1", "sample weight": "1", "loss weight": "1", "margin": "0"}  # no effect
 MEDIA = tuple(name for name in MEDIA_FIELDS if name not in names.IMAGE_COLUMNS)
 METADATA = re.compile(
     r"\b(?:u?u?id|idx|index|source|origin|data ?set|subset|split|category|topic|tags?|model|author|annotator|"
@@ -71,27 +72,32 @@ def _suspects(table: Table, request: DataRequest, layout: Layout) -> dict[str, b
     if not any(role == "system" for role, _ in layout.templates):
         known += [*names.SYSTEM, "history"]
     if not data.prompt:
-        known += [*PROMPT_PARTS, *names.CHATS * (kind != "prompts"), *"ab" * ({"A", "B"} <= {*table.columns})]
+        known += [*PROMPT_PARTS, *names.CHATS]
+        known += ["A", "B"] if {"A", "B"} <= {*table.columns} else []  # the options of a multiple-choice question
     elif "instruction" in map(folded, template_fields(data)):  # else the template says what the prompt is made of
         known += ["input"]
     if kind in ("answers", "labels") and not data.completion:
         known += [*ANSWER_PARTS, *names.COMPLETIONS * (not first.answers or first.prompt is None)]
     named = _named_columns(request) | {*names.image_columns(table.columns, request.images), *first.answers}
-    own = {name: folded(name) in map(folded, known) for name in map(str, table.columns) if name not in named}
+    is_known = {name: folded(name) in map(folded, known) for name in map(str, table.columns) if name not in named}
     lacks_prompt = kind == "rankings" and first.prompt is None  # which may then be under any name
-    own = {name: own[name] for name in own if own[name] or (lacks_prompt and not METADATA.search(folded(name)))}
-    is_prompt_alone = len(own) == 1 and own.keys() <= first.columns & {"prompt", *names.CHATS, *names.QUESTIONS}
-    return {} if is_prompt_alone or first.tokenized else own
+    own = [name for name in is_known if is_known[name] or (lacks_prompt and not METADATA.search(folded(name)))]
+    is_prompt_alone = len(own) == 1 and own[0] in first.columns & {"prompt", *names.CHATS, *names.QUESTIONS}
+    return {} if is_prompt_alone or first.tokenized else {name: is_known[name] for name in own}
 
 
 def _is_lost(name: str, cell: Any, example: Example, is_known: bool) -> bool:
     """Return True if the cell of a column that was not read holds something which the example lacks."""
-    if is_blank(cell) or name in MEDIA:
-        return not is_blank(cell)
+    if is_blank(cell):
+        return False
+    if name in MEDIA:
+        return True
     if name in NEUTRAL:
         number = label_text(cell).removesuffix(".0")  # "12 kg" is the weight of something else
         return number != NEUTRAL[name] and not re.fullmatch(r"[\d.]+ ?[a-z]+", number)
-    own, shown = [*_texts(parse_written(cell))], [*_texts([example.prompt, *example.answers.values()])]
+    if isinstance(cell := parse_written(cell), list) and name in names.CHATS and not example.answers:
+        cell = [*takewhile(lambda message: role_of(message) != "assistant", cell)]  # a prompt ends there
+    own, shown = [*_texts(cell)], [*_texts([example.prompt, *example.answers.values()])]
     if not is_known:  # a remark is far shorter than the prompt that whole texts start with
         start = shared_start([str(answer) for answer in example.answers.values()])
         own = [text for text in own if PROSE.search(text) and ("?" in text or 2 * len(text) > start)]
@@ -107,8 +113,7 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield from (" ".join(paragraph.split()) for paragraph in value.casefold().split("\n\n"))
     elif isinstance(value, Mapping):
-        is_message = bool(value.keys() & {"role", "from"})
-        keys = ("content", "value", "parts", *REASONING_FIELDS) if is_message else value.keys() - {"type"}
+        keys = ("content", "value", "parts", *REASONING_FIELDS) if role_of(value) else value.keys() - {"type"}
         yield from (text for key in keys for text in _texts(value.get(key)))
     elif isinstance(value, list):
         yield from (text for item in value for text in _texts(str(item) if isinstance(item, int | float) else item))

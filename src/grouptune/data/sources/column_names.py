@@ -37,23 +37,21 @@ def with_wanted_names(row: Any, wanted: tuple[str, ...]) -> Any:
     """
     if not wanted or not isinstance(row, dict | Mapping):
         return row
-    renames, paths = _sources(tuple(row), wanted)
-    if renames:
-        kept = {name: value for name, value in row.items() if name in wanted or name not in renames.values()}
-        row = kept | {name: row[source] for name, source in renames.items()}
-    for name, path in paths.items():
+    found = {}
+    for name, path in (paths := _paths(tuple(row), wanted)).items():
         with suppress(KeyError, TypeError):
-            row = {**row, name: reduce(getitem, path, row)}
-    return row
+            found[name] = reduce(getitem, path, row)
+    if not found:
+        return row
+    return {own: row[own] for own in row if own in wanted or [own] not in paths.values()} | found
 
 
 @lru_cache(maxsize=64)
-def _sources(names: tuple[Any, ...], wanted: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """For the wanted columns that are missing, find a column in another spelling, or else a path into an object."""
+def _paths(names: tuple[Any, ...], wanted: tuple[str, ...]) -> dict[str, list[Any]]:
+    """Return the keys that lead to each missing column: its name in another spelling, or a path into an object."""
     fits = {name: [own for own in names if folded(str(own)) == folded(name)] for name in wanted if name not in names}
-    paths = {name: (VERL_GOLD if name in GOLD_NAMES else name).split(".") for name, own in fits.items() if not own}
-    renames = {name: own[0] for name, own in fits.items() if len(own) == 1}
-    return renames, {name: path for name, path in paths.items() if path[0] in names}
+    paths = {name: own or (VERL_GOLD if name in GOLD_NAMES else name).split(".") for name, own in fits.items()}
+    return {name: path for name, path in paths.items() if path[0] in names and len(fits[name]) < 2}
 
 
 def names_a_split(name: str) -> bool:

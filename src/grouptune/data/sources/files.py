@@ -19,7 +19,7 @@ from grouptune.core.fields import DATA_SUFFIXES
 from grouptune.data.settings import DataSettings
 from grouptune.data.sources.csv_files import read_csv
 from grouptune.data.sources.json_files import read_json
-from grouptune.data.sources.table import TOO_DEEP, JoinedTable, Table
+from grouptune.data.sources.table import TOO_DEEP, Table, joined
 from grouptune.data.sources.text_files import DECOMPRESSORS, cache_folder, format_suffix, table_of_lines
 from grouptune.data.sources.workbooks import read_workbook
 
@@ -43,7 +43,7 @@ def load_table(
         if repeated := [name for name, count in Counter(source).items() if count > 1]:
             raise InputError(f"{repeated[0]} is in the list of files twice")
         tables = [load_table(item, split, settings, wanted) for item in source]
-        table = JoinedTable.of(tables) if len(tables) > 1 else tables[0]
+        table = joined(tables) if len(tables) > 1 else tables[0]
     elif isinstance(source, list):
         table = Table("the list of rows", source, kept=range(len(source)))
     elif not isinstance(source, str):

@@ -35,9 +35,6 @@ HASH_DEPENDENT_TASKS = ("isomorphic_strings", "polynomial_multiplication", "rans
 class SeededTable(Table):
     """A table whose rows a function makes from consecutive seeds, each when it is read."""
 
-    def place(self, index: int) -> str:
-        return self.records.place(self._record_number(index))
-
 
 @dataclass(frozen=True)
 class EndlessTable(SeededTable):
@@ -54,7 +51,8 @@ class SeededRows:
         self._name, self._make, self._first_seed = name, make, first_seed
         self._remembered = lru_cache(REMEMBERED_SEEDS)(self._rows_of)
         first, again = self._remembered(first_seed), self._rows_of(first_seed)
-        if len({Table(name, rows, kept=range(len(rows))).digest() for rows in (first, again)}) > 1:
+        digests = {Table(name, rows, kept=range(len(rows))).digest() for rows in (first, again)}
+        if len(digests) > 1:
             raise InputError(
                 f"{name} gave different rows for the same seed, so workers and resumed runs would not agree. "
                 "Draw all that is random from random.Random(seed) or numpy.random.default_rng(seed)."
@@ -107,7 +105,8 @@ def generated_table(data: DataSettings, seed: int, key: Literal["train", "eval"]
     else:
         first_seed, count = (seed + 1) * SEEDS_PER_RUN, data.train_rows or CHECKED_ROWS
         kind = SeededTable if data.train_rows else EndlessTable
-    return kind(name, SeededRows(name, make, first_seed), kept=range(count), folder=folder)
+    records = SeededRows(name, make, first_seed)
+    return kind(name, records, kept=range(count), folder=folder, place_of=records.place)
 
 
 def _find_function(source: Any, kwargs: Mapping[str, Any]) -> tuple[str, Callable[..., Any], Path]:

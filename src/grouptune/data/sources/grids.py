@@ -3,9 +3,9 @@
 import json
 import logging
 import re
-from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from grouptune.core.errors import InputError
 from grouptune.data.sources.column_names import KNOWN_NAMES, LONGEST_NAME, USUAL_NAMES, count_wanted, folded
 from grouptune.data.sources.summary_rows import summary_rows
 from grouptune.data.sources.table import Table
-from grouptune.data.sources.text_files import BYTE_ORDER_MARK, TextsOnDisk
+from grouptune.data.sources.text_files import BYTE_ORDER_MARK, table_on_disk
 
 log = logging.getLogger(__name__)
 
@@ -92,9 +92,9 @@ def grid_table(
     names = _column_names(name, header, head[start + 1 : start + 2], from_sheet=not delimiter)
     order, repeats = list(names), list[int]()
     header_names = {folded(header.cells[place]): place for place in names if header.cells[place].strip()}
-    numbers, known_orders = array("q"), {tuple(order)}
+    known_orders = {tuple(order)}
 
-    def data_rows() -> Iterator[str]:
+    def data_rows() -> Iterator[tuple[int, str]]:
         for row in chain(head[start + 1 :], rows):
             if not row.extent:
                 continue
@@ -117,12 +117,7 @@ def grid_table(
                 )
             cells = [row.cells[place] if place < len(row.cells) else "" for place in order]
             if any(map(str.strip, cells)):
-                numbers.append(row.number)
-                yield json.dumps(cells)
-
-    records = TextsOnDisk(name, data_rows())
-    if repeats:
-        log.info(f"{name}, {unit} {repeats[0]}: a repeated header or title is left out ({len(repeats)} in all).")
+                yield row.number, json.dumps(cells)
 
     def as_saved(record: str) -> Row:
         return dict(zip(names.values(), json.loads(record), strict=True))
@@ -131,7 +126,9 @@ def grid_table(
         row = as_saved(record)
         return {key: re.sub("\r\n?", "\n", cell) for key, cell in row.items()} if "\\r" in record else row
 
-    table = Table(name, records, decode, unit, kept=range(len(numbers)), numbers=numbers, digest_decode=as_saved)
+    table = replace(table_on_disk(name, data_rows(), decode, unit), digest_decode=as_saved)
+    if repeats:
+        log.info(f"{name}, {unit} {repeats[0]}: a repeated header or title is left out ({len(repeats)} in all).")
     return table if keeps_summaries else _without_summaries(table)
 
 

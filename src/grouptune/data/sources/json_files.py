@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -96,43 +95,32 @@ def _rows_inside(
     document: dict[str, Any], wanted: Collection[str], path: Path, is_line: bool = False
 ) -> list[Any] | None:
     """Return the rows of a JSON object of columns, or None if it is one row. `is_line` is for a line of JSONL."""
-    values = list(document.values())
-    if values and all(isinstance(value, dict) for value in values):
-        return _rows_of_nested_objects(document, wanted, path)
-    columns, data = document.get("columns"), document.get("data")
-    if isinstance(columns, list) and isinstance(data, list) and all(isinstance(cells, list) for cells in data):
-        names = list(map(str, columns))  # pandas' orient="split"
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list) and all(isinstance(cells, list) for cells in data):
+        names = list(map(str, names))  # pandas' orient="split"
         if len(set(names)) < len(names) or any(len(cells) != len(names) for cells in data):
             raise InputError(f"{path}: 'columns' must name each value of each list in 'data' once")
         return [dict(zip(names, cells, strict=True)) for cells in data]
 
-    lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    is_row = any(_is_one_rows_list(*item) for item in lists.items()) or len(lists) < max(1, len(document))
-    if is_row or (is_line and not count_wanted(lists, TEXT_COLUMNS)):
-        return None
-    if len(lengths := {len(value): key for key, value in lists.items()}) > 1:
-        sizes = " and ".join(f"{key!r:.80} has {length}" for length, key in islice(lengths.items(), 2))
-        raise InputError(f"{path}: its columns must be equally long, but {sizes}. If it is one row, put it in [ ].")
-    return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
-
-
-def _rows_of_nested_objects(document: dict[str, dict[str, Any]], wanted: Collection[str], path: Path) -> list[Any]:
-    """Return the rows of {column: {index: value}}, which is pandas' default, or of {index: {column: value}}."""
-    inner = dict.fromkeys(key for value in document.values() for key in value)
-
     def as_columns(names: Collection[str]) -> tuple[int, bool]:
         return count_wanted(names, wanted), not all(name.isdigit() for name in names)
 
-    if inner and as_columns(inner) > as_columns(document):
+    if (kinds := {type(value) for value in document.values()}) == {list}:
+        is_row = any(_is_one_rows_list(*column) for column in document.items())
+        if is_row or (is_line and not count_wanted(document, TEXT_COLUMNS)):
+            return None
+        document = {column: dict(enumerate(cells, 1)) for column, cells in document.items()}
+    elif kinds != {dict}:
+        return None
+    inner = dict.fromkeys(key for value in document.values() for key in value)
+    if kinds == {dict} and inner and as_columns(inner) > as_columns(document):  # {index: {column: value}}
         return list(document.values())
-    for column, cells in document.items():
-        if len(cells) < len(inner):
-            index = next(index for index in inner if index not in cells)
-            raise InputError(
-                f"{path}: the column {column!r:.80} has no row {index!r:.80}, which another column has. "
-                "If the file is one row, put it in [ ]."
-            )
-    return [{column: cells[index] for column, cells in document.items()} for index in inner]
+    try:
+        return [{column: cells[index] for column, cells in document.items()} for index in inner]
+    except KeyError as error:
+        [column, *_] = [name for name, cells in document.items() if error.args[0] not in cells]
+        fault = f"its columns must be equally long, but {column!r:.80} has no row {error!s:.80}"
+        raise InputError(f"{path}: {fault}. If the file is one row, put it in [ ].") from None
 
 
 def _is_one_rows_list(key: str, items: list[Any]) -> bool:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from grouptune.core.episodes import is_missing
 from grouptune.core.errors import InputError
-from grouptune.data.chat.messages import IMAGE_KEYS, ROLE_ALIASES, parse_written_chat, without_images
+from grouptune.data.chat.messages import IMAGE_KEYS, parse_written_chat, role_of, without_images
 from grouptune.data.layouts.columns import image_columns
 from grouptune.data.layouts.layout import Content, Example, Layout
 from grouptune.data.layouts.template import as_text
@@ -148,8 +148,7 @@ def _question(cell: Any) -> str:
         cell = cell["messages"]
     if is_missing(cell) or isinstance(cell, PIL.Image.Image | bytes):
         return ""
-    messages = [item for item in cell if isinstance(item, Mapping)] if isinstance(cell, list) else []
-    asked = [own for own in messages if ROLE_ALIASES.get(str(own.get("role", own.get("from"))).casefold()) == "user"]
+    asked = [item for item in cell if role_of(item) == "user"] if isinstance(cell, list) else []
     turns = [message.get("content", message.get("value")) for message in asked]
     parts = (part for turn in turns for part in (turn if isinstance(turn, list) else [turn]))
     texts = (part.get("text") or "" if isinstance(part, Mapping) else part for part in parts)

@@ -10,7 +10,7 @@ TOTAL_WORD = r"(?:(?:sub-?)?totals?|gesamt|(?:zwischen)?summe|totale|totaal|ит
 TOTAL = re.compile(rf"(?:grand )?{TOTAL_WORD}(?: rows)?\W*\d*", re.IGNORECASE)
 MAY_BE_TOTAL = re.compile(rf"(?:[\w.]+ )?(?:{TOTAL_WORD}|sum|somme|suma)(?: for)?(?: \w+)?\W*\d*", re.IGNORECASE)
 STATISTIC = re.compile(r"(?:average|avg|mean|count)\W*", re.IGNORECASE)  # these are common words too
-REMARK = re.compile(r"[(\[<][^\d()\[\]<>]{1,22}[)\]>]|[-\u2013:]{3,}|")
+REMARK = re.compile(r"[(\[<][^\d()\[\]<>]{1,22}[)\]>]|[-\u2013:]{3,}|")  # "(free text)", "---" or a blank
 UNIT = re.compile(
     rf"{REMARK.pattern}|[%$€£]|str(?:ing)?|text|int(?:eger)?|float|number|category|bool(?:ean)?|"
     r"[kcm]?m|[km]?g|m?[ls]|sec|min|h|°[CF]|usd|eur|gbp|pcs|points|years",
@@ -41,7 +41,8 @@ def summary_rows(cells_of: Callable[[int], list[str]], count: int) -> Iterator[t
         label = texts[0] if texts and len(texts[0]) <= LONGEST_LABEL and (numbers or len(texts) == 1) else ""
         is_statistic = len(texts) == 1 and bool(STATISTIC.fullmatch(label))
         if _adds_up(label, numbers, last_total is not None) or (is_statistic and last_total == index - 1):
-            yield (last_total := index), "totals", True
+            yield index, "totals", True
+            last_total = index
             for column in columns:
                 column.subtotal = 0.0
             continue

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -46,7 +46,8 @@ class Table:
     unit: str = "row"
     first_number: int = 1  # of record 0, as the user's editor counts
     kept: Sequence[int] = ()  # the indices of the records that are its rows
-    folder: Path = Path()  # where the relative paths in its rows start
+    folder: Path | Callable[[int], Path] = Path()  # where the relative paths in all records start, or in one
+    place_of: Callable[[int], str] | None = None  # names a record, if its unit and number do not
     arrow_features: Mapping[str, Any] | None = None  # if the records come from Arrow; empty if the types are unknown
     numbers: Sequence[int] | None = None  # of each record, if they do not simply count up from `first_number`
     wanted: tuple[str, ...] = ()  # a column whose name is a near miss of one of these is renamed
@@ -56,21 +57,21 @@ class Table:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> Row:
-        with self.blaming(index):
-            try:
-                record = self.records[self._record_number(index)]
-                if self.arrow_features is not None:
-                    record = without_added_nulls(record, self.arrow_features)
-                row = with_wanted_names(self.decode(record), self.wanted)
-            except InputError:
-                raise
-            except json.JSONDecodeError as error:
-                raise InputError(describe_json_error(error)) from None
-            except RecursionError:
-                raise InputError(TOO_DEEP) from None
-            except UNREADABLE as error:  # `datasets` decodes an image when its row is read
-                raise InputError(f"cannot be read: {first_line(error)}") from error
-            _check_row(row, record)
+        try:
+            record = self.records[self._record_number(index)]
+            if self.arrow_features is not None:
+                record = without_added_nulls(record, self.arrow_features)
+            _check_row(row := with_wanted_names(self.decode(record), self.wanted), record)
+        except RowError:  # it names the row already
+            raise
+        except InputError as error:
+            raise RowError(f"{self.place(index)}: {error}") from None
+        except json.JSONDecodeError as error:
+            raise RowError(f"{self.place(index)}: {describe_json_error(error)}") from None
+        except RecursionError:
+            raise RowError(f"{self.place(index)}: {TOO_DEEP}") from None
+        except UNREADABLE as error:  # `datasets` decodes an image when its row is read
+            raise RowError(f"{self.place(index)}: cannot be read: {first_line(error)}") from error
         return row
 
     def __iter__(self) -> Iterator[Row]:
@@ -82,7 +83,9 @@ class Table:
 
     def place(self, index: int) -> str:
         """Say where a row is in the words of the user's editor, such as "train.jsonl, line 7"."""
-        record = self.kept[index]
+        record = self._record_number(index)
+        if self.place_of:
+            return self.place_of(record)
         return f"{self.name}, {self.unit} {self.numbers[record] if self.numbers else record + self.first_number}"
 
     @contextmanager
@@ -97,7 +100,7 @@ class Table:
 
     def folder_of(self, index: int) -> Path:
         """Return the folder at which the relative paths in a row start."""
-        return self.folder
+        return self.folder(self._record_number(index)) if callable(self.folder) else self.folder
 
     def _record_number(self, index: int) -> int:
         return int(self.kept[index])
@@ -168,31 +171,16 @@ class Table:
         return content.hexdigest()
 
 
-@dataclass(frozen=True)
-class JoinedTable(Table):
-    """The rows of several files, one file after another. Each row keeps its own file, line and folder."""
+def joined(tables: Sequence[Table]) -> Table:
+    """Return the rows of several tables, one table after another. Each row keeps its own file, line and folder."""
+    starts, name = [0, *itertools.accumulate(map(len, tables))], f"{tables[0].name} and {len(tables) - 1} more"
 
-    @classmethod
-    def of(cls, tables: Sequence[Table]) -> "JoinedTable":
-        """Join the tables in the given order. A record is one of the tables, and the index of a row in it."""
-        name, records = f"{tables[0].name} and {len(tables) - 1} more", _JoinedRecords(tables)
-        return cls(name, records, lambda at: at[0][at[1]], kept=range(records.starts[-1]), folder=tables[0].folder)
+    def ask(method: Callable[[Table, int], T], record: int) -> T:
+        number = bisect.bisect_right(starts, record) - 1
+        return method(tables[number], record - starts[number])
 
-    def place(self, index: int) -> str:
-        table, own = self.records[self.kept[index]]
-        return table.place(own)
-
-    def folder_of(self, index: int) -> Path:
-        return self.records[self.kept[index]][0].folder
-
-
-class _JoinedRecords:
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self._tables, self.starts = tables, [0, *itertools.accumulate(map(len, tables))]
-
-    def __getitem__(self, index: int) -> tuple[Table, int]:
-        number = bisect.bisect_right(self.starts, index) - 1
-        return self._tables[number], index - self.starts[number]
+    records, place, folder = range(starts[-1]), partial(ask, Table.place), partial(ask, Table.folder_of)
+    return Table(name, records, partial(ask, Table.__getitem__), kept=records, folder=folder, place_of=place)
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:

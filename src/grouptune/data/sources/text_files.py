@@ -8,7 +8,8 @@ import mmap
 import tempfile
 import zipfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -64,16 +65,21 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str
 
 def table_of_lines(path: Path, encoding: str, parse: Callable[[str], Any]) -> Table:
     """Return a table with the row `parse(line)` for each line that is not blank."""
-    numbers = array("q")
+    lines = ((number, line.rstrip("\r\n")) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
+    return table_on_disk(str(path), lines, parse, "line")
 
-    def lines() -> Iterator[str]:
-        for number, line in enumerate(read_lines(path, encoding), 1):
-            if line.strip():
-                numbers.append(number)
-                yield line.rstrip("\r\n")
 
-    records = TextsOnDisk(str(path), lines())
-    return Table(str(path), records, parse, "line", kept=range(len(numbers)), numbers=numbers)
+def table_on_disk(name: str, texts: Iterable[tuple[int, str]], parse: Callable[[str], Any], unit: str) -> Table:
+    """Return a table with the row `parse(text)` for each numbered text. The texts go into a temporary file."""
+    cache_folder().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        numbers, ends = array("q"), array("q", [file.write(b" ")])  # an empty file cannot be mapped
+        for number, text in with_progress(texts, f"{name}: reading"):
+            numbers.append(number)
+            ends.append(ends[-1] + file.write(text.encode(errors="surrogatepass")))
+        file.flush()
+        records = _MappedTexts(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), ends)
+    return Table(name, records, parse, unit, kept=range(len(numbers)), numbers=numbers)
 
 
 def cache_folder() -> Path:
@@ -81,17 +87,10 @@ def cache_folder() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE) / "grouptune"
 
 
-class TextsOnDisk:
-    """A read-only list of texts that is kept in a temporary file, so that a large table takes little memory."""
-
-    def __init__(self, name: str, texts: Iterable[str]) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
-        with tempfile.TemporaryFile(dir=cache_folder()) as file:
-            self._ends = array("q", [file.write(b" ")])  # an empty file cannot be mapped
-            for text in with_progress(texts, f"{name}: reading"):
-                self._ends.append(self._ends[-1] + file.write(text.encode(errors="surrogatepass")))
-            file.flush()
-            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+@dataclass(frozen=True)
+class _MappedTexts:
+    content: mmap.mmap
+    ends: Sequence[int]
 
     def __getitem__(self, index: int) -> str:
-        return self._bytes[self._ends[index] : self._ends[index + 1]].decode(errors="surrogatepass")
+        return self.content[self.ends[index] : self.ends[index + 1]].decode(errors="surrogatepass")
