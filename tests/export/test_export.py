@@ -88,6 +88,21 @@ def test_the_card_has_the_tools_that_the_model_was_shown_without_running_their_f
     assert "tool_calls" in AutoTokenizer.from_pretrained(folder).response_template["fields"]
 
 
+def test_the_card_has_the_tools_that_the_rows_of_an_sft_run_share(tmp_path):
+    def tool(name):
+        return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": {}}}}
+
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = [{"messages": chat, "tools": [tool("now"), tool(f"only_in_{number}")]} for number in range(2)]
+    (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    model = {"name": tiny.save_model(tmp_path / "start", max_position_embeddings=2048), "chat_template": "with-tools"}
+    grouptune.train({"method": "sft", "output_dir": tmp_path / "run", "model": model, "data": {"train": str(file)}})
+    file.unlink()
+    grouptune.export(tmp_path / "run", tmp_path / "plain")
+    card = (tmp_path / "plain" / "README.md").read_text()
+    assert json.loads(re.search(r"```json\n(.*?)```", card, re.DOTALL)[1]) == [tool("now")]
+
+
 def test_no_file_of_an_export_has_a_secret_a_local_path_or_an_address(project, model_folder):
     run = grouptune.train(project, "adapter.rank=2", "run.steps=1").model_dir.parent
     saved = json.loads((run / "recipe.json").read_text())

@@ -38,7 +38,7 @@ class Usage:
             data["chat_template_kwargs"],
             run.recipe["sampling"]["stop"],
             (run.recipe.get("environment") or {}).get("response_template"),
-            _shared_tools(run.path),
+            _sampled_tools(run.path) or run.tools,
         )
 
     @property
@@ -50,8 +50,8 @@ class Usage:
         return None if template.columns else template.fill({})
 
 
-def _shared_tools(run: Path) -> list[Any]:
-    """Return the schemas of the tools that a run's latest saved prompts all offered. A row's own tools are its data."""
+def _sampled_tools(run: Path) -> list[Any]:
+    """Return the schemas of the tools that a run's latest saved prompts all offered, an environment's included."""
     try:
         with max((run / SAMPLES_FOLDER).glob("*.jsonl")).open("rb") as lines:
             offers = [tools for line in islice(lines, SHOWN_GROUPS) if (tools := json.loads(line).get("tools"))]

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -116,7 +116,7 @@ class RunFolder:
         if pictures := [key for key in changed if key in saved]:
             raise self._mismatch(f"the {' and the '.join(pictures)} have changed")
 
-    def record(self, digests: dict[str, str], has_plain_prompts: bool = False) -> None:
+    def record(self, digests: dict[str, str], has_plain_prompts: bool = False, tools: Sequence[Any] = ()) -> None:
         """Write recipe.json, and keep the models that this run starts from or is about to replace.
 
         Call this under the lock, once the models are loaded: only then is it known what a hub id stands for today.
@@ -131,6 +131,7 @@ class RunFolder:
             data_digests=digests,
             origins=recorded | {origin.key: origin.fingerprint for origin in origins},
             has_plain_prompts=has_plain_prompts,
+            tools=list(tools),
         )
         if is_run(self.path) and has_progress(self.path):
             saved = SavedRun.read(self.path)

@@ -46,6 +46,7 @@ class SavedRun:
     data_digests: dict[str, str] = field(default_factory=dict)
     origins: dict[str, Fingerprint] = field(default_factory=dict)  # by the key that names each model or file
     has_plain_prompts: bool = False
+    tools: list[Any] = field(default_factory=list)  # the JSON schemas that the training rows have in common
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
@@ -64,9 +65,8 @@ class SavedRun:
             origins = {key: Fingerprint(**found) for key, found in saved["origins"].items()}
             lists = (list(saved["hidden"]), list(saved["ignored"]))
             digests = dict(saved["data_digests"])
-            record = cls(
-                run, saved["recipe"], dict(saved["defaults"]), *lists, digests, origins, saved["plain_prompts"]
-            )
+            prompts = saved["plain_prompts"], list(saved.get("tools", ()))
+            record = cls(run, saved["recipe"], dict(saved["defaults"]), *lists, digests, origins, *prompts)
             os.fspath(record.settings["output_dir"])
         except InputError:
             raise

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
@@ -35,6 +36,8 @@ from grouptune.training.method_setup import build_method
 from grouptune.training.trained_rows import earlier_trained_rows
 
 log = logging.getLogger(__name__)
+
+TOOL_SAMPLE_ROWS = 32
 
 
 def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
@@ -153,6 +156,15 @@ class Job:
             return False
         text = first_plain_text(self.tables["data.train"], self.recipe.data, self.recipe.method_spec.rows)
         return text is not None and self.codec.escape(text) == text
+
+    def shared_tools(self) -> list[dict[str, Any]]:
+        """Return the schemas of the tools that a sample of the training rows all offer, leaving out rows with none."""
+        offers, rows = [], len(self.tables["data.train"])
+        for row in range(0, rows, max(1, rows // TOOL_SAMPLE_ROWS)):
+            with suppress(InputError):  # a row that training leaves out
+                if self._examples[0] and (tools := self._examples[0].tools(row)):
+                    offers.append(tools)
+        return [tool for tool in offers[0] if all(tool in offer for offer in offers)] if offers else []
 
     def first_row_episodes(self) -> list[Episode]:
         """Return the episodes of the first usable training row, or none if the method samples its own."""

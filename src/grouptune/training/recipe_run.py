@@ -130,7 +130,7 @@ class RecipeRun:
         state.best_model_checkpoint = str(checkpoint_path(path, best[0])) if best else None
 
     def _record_start(self, is_resumed: bool) -> None:
-        self.folder.record(self._digests, self.job.has_plain_prompts())
+        self.folder.record(self._digests, self.job.has_plain_prompts(), self.job.shared_tools())
         record_trained_rows(self.job.tables["data.train"], self.job.recipe, is_resumed)
 
 
