@@ -6,9 +6,10 @@ from typing import Any, Self
 import torch
 from peft import PeftModel, TaskType
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
 from grouptune.core.errors import InputError
-from grouptune.models.loading.pretrained import load_model, tokenizer_source
+from grouptune.models.loading.pretrained import load_model
 from grouptune.models.loading.sources import Source, as_input_errors
 from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.settings import ModelSettings
@@ -48,7 +49,7 @@ class RewardModel:
                     f'{name} is not a reward model: it has no trained head. Train one with method "reward"'
                 )
         if tokenizer is None:
-            source = tokenizer_source(Source.of(name, options))
+            source = Source.of(name, options).holder(TOKENIZER_CONFIG_FILE)
             with as_input_errors(f"the tokenizer of {name}"):
                 tokenizer = AutoTokenizer.from_pretrained(
                     source.name, trust_remote_code=trust_remote_code, **source.options

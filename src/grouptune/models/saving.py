@@ -9,18 +9,16 @@ from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
-from transformers.dynamic_module_utils import custom_object_save
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from grouptune.core.errors import InputError
 from grouptune.models.loading.pretrained import FIXED_OPTIONS, refuse_pickles
 from grouptune.models.loading.sources import Source, cached_source
 from grouptune.models.lora.adapters import QUANTIZATION_FILE, Model, has_virtual_tokens
-from grouptune.models.lora.base_models import base_fingerprint, record_base, require_same_base
+from grouptune.models.lora.base_models import base_fingerprint, base_source, record_base, require_same_base
 from grouptune.models.vision.families import copy_processor_files, takes_images
 
-MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 ENCODER_FILE = "prompt_encoder.safetensors"  # peft saves only its output, from which training could not go on
 
@@ -35,88 +33,69 @@ def save_model(
 ) -> None:
     """Write a model, or only its adapter if it has one, to a folder with its tokenizer and stop tokens."""
     if isinstance(model, PeftModel):
-        model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state, **_tables_rule(model))
-        _add_resized_tables(folder / ADAPTER_FILE, model, state)
-        record_base(folder, model)
-        if has_virtual_tokens(model):
-            save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
+        _save_adapter(folder, model, state)
     else:
-        # Many published configs fail the validation that saving does.
-        own_config, model.generation_config = model.generation_config, GenerationConfig()
-        try:
-            model.save_pretrained(folder, state_dict=state and dict(state))
-        finally:
-            model.generation_config = own_config
-    save_settings(folder, model, tokenizer, stop_ids, processor)
-
-
-def _tables_rule(model: PeftModel) -> dict[str, bool | str]:
-    """Return the argument that stops peft from saving embedding tables which are still the base model's.
-
-    Left to find that out itself, peft would ask the Hub at every save, with no token and for the wrong revision.
-    """
-    network = model.get_base_model()
-    layers = (network.get_input_embeddings(), network.get_output_embeddings())
-    is_adapted = any(type(layer).__module__.startswith("peft") for layer in layers)
-    return {"save_embedding_layers": "auto" if is_adapted or _is_resized(model) is not False else False}
-
-
-def _add_resized_tables(file: Path, model: PeftModel, state: Mapping[str, Tensor] | None) -> None:
-    """Add enlarged embedding tables to an adapter's file, or loading would draw their new rows at random."""
-    if tables := _resized_tables(model):
-        saved, state = load_file(file), state or model.state_dict()
-        if missing := {name: state[name] for name in tables if name not in saved}:
-            copies = {name: values.to("cpu", copy=True) for name, values in (saved | missing).items()}
-            save_file(copies, file, {"format": "pt"})
-
-
-def _is_resized(model: PeftModel) -> bool | None:
-    """Return whether the vocabulary differs in size from the base model's, or None if that is not known here."""
-    network = model.get_base_model()
-    options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
-    try:
-        stored = type(network.config).from_pretrained(network.name_or_path, **options)
-    except (OSError, ValueError):
-        return None
-    return len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, network.config)}) > 1
-
-
-def _resized_tables(model: PeftModel) -> list[str]:
-    """Return the parameter names of the frozen embedding tables if they were resized, and else an empty list."""
-    if not _is_resized(model):
-        return []
-    network = model.get_base_model()
-    layers = (network.get_input_embeddings(), network.get_output_embeddings())
-    frozen = {id(values) for layer in layers for values in layer.parameters() if not values.requires_grad}
-    return [name for name, values in model.named_parameters() if id(values) in frozen]
-
-
-def save_settings(
-    folder: Path,
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    stop_ids: frozenset[int],
-    processor: ProcessorMixin | None,
-) -> None:
-    """Write a model's config, tokenizer and special token ids to a folder that already has its weights."""
+        _save_whole(folder, model, state)
     GenerationConfig(
         bos_token_id=model.generation_config.bos_token_id,
         pad_token_id=tokenizer.pad_token_id,
         eos_token_id=sorted(stop_ids) or None,
     ).save_pretrained(folder)
-    if not isinstance(model, PeftModel):
-        if any(parameter.dtype == torch.float32 for parameter in model.parameters()):
-            model.config.dtype = torch.float32  # loading rounds every weight to this dtype
-        model.config.save_pretrained(folder)
-        if model.is_remote_code():
-            custom_object_save(model, folder, config=model.config)
-    elif isinstance(quantization := getattr(model.config, "quantization_config", None), BitsAndBytesConfig):
-        quantization.to_json_file(folder / QUANTIZATION_FILE)
     (processor or tokenizer).save_pretrained(folder)
     if processor is None and takes_images(model.config):
         copy_processor_files(cached_source(model), folder)
     for file in folder.glob("*.safetensors"):  # safetensors ignores the umask, and lets only the owner read
         shutil.copymode(folder / GENERATION_CONFIG_NAME, file)
+
+
+def _save_whole(folder: Path, model: PreTrainedModel, state: Mapping[str, Tensor] | None) -> None:
+    # Many published generation configs fail the validation that saving does.
+    own_config, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=state and dict(state))
+    finally:
+        model.generation_config = own_config
+    if any(parameter.dtype == torch.float32 for parameter in model.parameters()):
+        model.config.dtype = torch.float32  # loading rounds every weight to this dtype
+        model.config.save_pretrained(folder)
+
+
+def _save_adapter(folder: Path, model: PeftModel, state: Mapping[str, Tensor] | None) -> None:
+    rule, resized = _embedding_tables(model)
+    model.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state, save_embedding_layers=rule)
+    if resized:  # peft leaves some out, and loading would draw their new rows at random
+        tensors = _adapter_part(model, state or model.state_dict())
+        copies = {name: values.to("cpu", copy=True).contiguous() for name, values in tensors.items()}
+        save_file(copies, folder / ADAPTER_FILE, {"format": "pt"})
+    record_base(folder, model)
+    if has_virtual_tokens(model):
+        save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
+    if isinstance(quantization := getattr(model.config, "quantization_config", None), BitsAndBytesConfig):
+        quantization.to_json_file(folder / QUANTIZATION_FILE)
+
+
+def _embedding_tables(model: PeftModel) -> tuple[bool | str, list[str]]:
+    """Return peft's `save_embedding_layers` for an adapter, and the names of the frozen tables that were resized.
+
+    Left to decide by itself, peft would ask the Hub at every save, with no token and for the wrong revision.
+    """
+    base, network = base_source(model), model.get_base_model()
+    try:
+        stored = type(network.config).from_pretrained(base.name, **base.options)
+    except (OSError, ValueError):
+        return "auto", []
+    layers = [layer for layer in (network.get_input_embeddings(), network.get_output_embeddings()) if layer is not None]
+    if len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, network.config)}) == 1:
+        is_adapted = any(type(layer).__module__.startswith("peft") for layer in layers)
+        return "auto" if is_adapted else False, []
+    frozen = {values for layer in layers for values in layer.parameters() if not values.requires_grad}
+    return "auto", [name for name, values in model.named_parameters() if values in frozen]
+
+
+def _adapter_part(model: PeftModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Select from a model's state dict the tensors that its adapter's file holds, under their names there."""
+    rule, resized = _embedding_tables(model)
+    return get_peft_model_state_dict(model, state, save_embedding_layers=rule) | {name: state[name] for name in resized}
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -141,8 +120,7 @@ def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     # peft only selects here, from empty stand-ins, so that the gathering is the same on every worker.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-    wanted = {id(tensor) for tensor in get_peft_model_state_dict(model, shapes, **_tables_rule(model)).values()}
-    wanted |= {id(shapes[name]) for name in _resized_tables(model)}
+    wanted = {id(tensor) for tensor in _adapter_part(model, shapes).values()}
     return {name: full_tensor(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}
 
 
@@ -158,10 +136,8 @@ def load_into(model: Model, folder: Path) -> None:
         return
     if isinstance(model, PeftModel):
         saved = load_file(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else {}
-        state = model.state_dict()
-        tables = {name: state[name] for name in _resized_tables(model) if name in saved}
-        own = get_peft_model_state_dict(model, **_tables_rule(model)) | tables
-        _require_same_shapes(folder, saved, own)
+        own = _adapter_part(model, model.state_dict())
+        _require_same_shapes(folder, {name: own[name] for name in _embedding_tables(model)[1]} | saved, own)
         with model.register_load_state_dict_pre_hook(_shard_state_like_model):
             set_peft_model_state_dict(model, saved)
         return

@@ -15,6 +15,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from grouptune.core.files import checksum
 from grouptune.core.fingerprints import Fingerprint
 from grouptune.models.loading.sources import Source
 
@@ -30,7 +31,7 @@ def model_fingerprint(source: Source) -> Fingerprint:
 
     The result is empty if the weights are not on this machine.
     """
-    source = _offline(source)
+    source = source.offline()
     try:
         if base := source.base():
             if not (file := source.file(SAFETENSORS_WEIGHTS_NAME)):
@@ -46,12 +47,12 @@ def model_fingerprint(source: Source) -> Fingerprint:
 
 def network_fingerprint(source: Source) -> Fingerprint:
     """Hash a model's weights and config only. The result is empty if they are not on this machine."""
-    source = _offline(source)
+    source = source.offline()
     try:
         files, config = _weight_files(source), source.file("config.json")
         if not files or not config:
             return Fingerprint()
-        settings = {key: value for key, value in _read_json(config).items() if key not in IDLE_CONFIG_KEYS}
+        settings = {key: value for key, value in source.read_json("config.json").items() if key not in IDLE_CONFIG_KEYS}
         return Fingerprint({"weights": _hash_weights(files), "config": hash_value(settings)}, _commit(config))
     except UNREADABLE:
         return Fingerprint()
@@ -61,17 +62,12 @@ def hash_value(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def _offline(source: Source) -> Source:
-    return replace(source, options={**source.options, "local_files_only": True, "force_download": False})
-
-
 def _weight_files(source: Source) -> list[Path]:
     """Return all of a model's safetensors files, or an empty list if any of them is missing."""
     if single := source.file(SAFE_WEIGHTS_NAME):
         return [single]
-    index = source.file(SAFE_WEIGHTS_INDEX_NAME)
-    files = [index.with_name(name) for name in set(_read_json(index)["weight_map"].values())] if index else []
-    return files if all(map(Path.is_file, files)) else []
+    files = [source.file(name) for name in {*source.read_json(SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {}).values()}]
+    return [file for file in files if file] if all(files) else []
 
 
 def _hash_weights(files: list[Path]) -> str:
@@ -95,21 +91,15 @@ def _hash_weights(files: list[Path]) -> str:
 
 def _text_parts(source: Source) -> dict[str, str]:
     """Hash a model's tokenizer, chat template and stop tokens, leaving out those that it has no file for."""
-    settings, vocabulary = source.file("tokenizer_config.json"), source.file("tokenizer.json")
-    template, generation = source.file("chat_template.jinja"), source.file("generation_config.json")
     parts = {}
-    if vocabulary:
-        parts["tokenizer"] = xxhash.xxh3_64_hexdigest(vocabulary.read_bytes())
-    if settings:
-        text = template.read_text(encoding="utf-8") if template else _read_json(settings).get("chat_template")
-        parts["chat template"] = hash_value(text)
-    if generation:
-        parts["stop tokens"] = hash_value(_read_json(generation).get("eos_token_id"))
+    if vocabulary := source.file("tokenizer.json"):
+        parts["tokenizer"] = checksum(vocabulary)
+    if settings := source.read_json("tokenizer_config.json"):
+        file = source.file("chat_template.jinja")
+        parts["chat template"] = hash_value(file.read_text(encoding="utf-8") if file else settings.get("chat_template"))
+    if generation := source.read_json("generation_config.json"):
+        parts["stop tokens"] = hash_value(generation.get("eos_token_id"))
     return parts
-
-
-def _read_json(file: Path) -> Any:
-    return json.loads(file.read_bytes())
 
 
 def _commit(file: Path) -> str | None:

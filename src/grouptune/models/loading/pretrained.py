@@ -1,6 +1,5 @@
 """Loads a model, its tokenizer and its processor, with errors that name the cause."""
 
-import json
 import logging
 import os
 import warnings
@@ -24,6 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from grouptune.backends.choice import choose_device, choose_dtype
@@ -94,7 +94,7 @@ def load_info(
         raise InputError(f"model {name}: {'no config.json there' if Path(name).exists() else 'no such folder'}")
     source = Source.of(name, hub)
     base = source.base() or source
-    words, pictures = tokenizer_source(source), processor_source(source)
+    words, pictures = source.holder(TOKENIZER_CONFIG_FILE), source.holder(*PROCESSOR_FILES)
     with as_input_errors(f"model {base.name}"):
         config = AutoConfig.from_pretrained(base.name, trust_remote_code=trusted, **base.options)
         tokenizer = AutoTokenizer.from_pretrained(words.name, trust_remote_code=trusted, **words.options)
@@ -117,7 +117,7 @@ def load_info(
         )
         if not isinstance(processor, str):
             processor.chat_template = tokenizer.chat_template
-    holder = _holder(source, GENERATION_CONFIG_NAME)
+    holder = source.holder(GENERATION_CONFIG_NAME)
     if holder.file(GENERATION_CONFIG_NAME):  # it is optional, but one that cannot be read would lose stop tokens
         with as_input_errors(f"model {holder.name}"):
             generation = GenerationConfig.from_pretrained(holder.name, **holder.options)
@@ -125,20 +125,6 @@ def load_info(
         generation = GenerationConfig.from_model_config(config)
     info = describe_model(config, generation, tokenizer, processor)
     return info if base is source else replace(info, embedded=max(info.embedded or 0, len(tokenizer)))
-
-
-def tokenizer_source(source: Source) -> Source:
-    return _holder(source, "tokenizer_config.json")
-
-
-def processor_source(source: Source) -> Source:
-    return _holder(source, *PROCESSOR_FILES)
-
-
-def _holder(source: Source, *files: str) -> Source:
-    """Return `source`, or its base model if it is an adapter that has none of these files."""
-    base = source.base()
-    return source if base is None or any(map(source.file, files)) else base
 
 
 def describe_model(
@@ -204,8 +190,7 @@ def load_model(
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
         "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(source, dtype),
     }
-    options = defaults | without_place(options) | dict((base or source).options)
-    network = load_network((base or source).name, device, bool(base) and _is_text_only_adapter(source), **options)
+    network = _load_base(source, device, **defaults | without_place(options))
     if base:
         model = _with_adapter(network, source, is_trainable=True)
         model.active_peft_config.revision = base.options.get("revision")
@@ -220,20 +205,29 @@ def load_model(
 
 def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
     """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
-    base = (source := Source(name)).base()
-    network = load_network(
-        (base or source).name,
+    source = Source(name)
+    network = _load_base(
+        source,
         torch.device("cpu"),
-        bool(base) and _is_text_only_adapter(source),
         dtype=torch.float32,
         num_labels=1 if holds_classifier(name) else None,
         trust_remote_code=trusted,
         quantization_config=saved_quantization(source, torch.float32),
-        **(base or source).options,
     )
     if is_quantised(network):
         network = network.dequantize(torch.float32)
-    return merged(_with_adapter(network, source, torch_device="cpu")) if base else network
+    return merged(_with_adapter(network, source, torch_device="cpu")) if source.base() else network
+
+
+def _load_base(source: Source, device: torch.device | None, **options: Any) -> PreTrainedModel:
+    """Load a model, or an adapter's base model with or without its vision tower, as the adapter was trained on it."""
+    if not (base := source.base()):
+        return load_network(source.name, device, **options | dict(source.options))
+    with as_input_errors(f"adapter {source.name}"):
+        text_alone = not any(
+            "language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu")
+        )
+    return load_network(base.name, device, text_alone, **options | dict(base.options))
 
 
 def load_network(name: str, device: torch.device | None, text_alone: bool = False, **options: Any) -> PreTrainedModel:
@@ -283,9 +277,7 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
 def refuse_pickles(source: Source, config: PreTrainedConfig) -> None:
     """Raise InputError if a model's files point to pickled weights, which transformers would then load."""
     named = getattr(config, "transformers_weights", None) or SAFE_WEIGHTS_INDEX_NAME
-    files = [named]
-    if named.endswith(".json"):
-        files = json.loads(index.read_bytes()).get("weight_map", {}).values() if (index := source.file(named)) else []
+    files = source.read_json(named).get("weight_map", {}).values() if named.endswith(".json") else [named]
     if pickled := [file for file in files if not file.endswith(".safetensors")]:
         raise InputError(f"model {source.name}: its weights are in {pickled[0]}. {NO_PICKLES}")
     if source.file(ADAPTER_CONFIG):  # transformers also loads an adapter that lies beside the model
@@ -308,15 +300,6 @@ def _with_adapter(network: PreTrainedModel, source: Source, **options: Any) -> P
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with untrained ones
             return PeftModel.from_pretrained(network, folder, **options)
-
-
-def _is_text_only_adapter(source: Source) -> bool:
-    """Return whether an adapter was trained on a model that had been loaded without a vision tower.
-
-    Some models load with or without their tower, and an adapter fits only the form that it was trained on.
-    """
-    with as_input_errors(f"adapter {source.name}"):
-        return not any("language_model" in key for key in load_peft_weights(source.adapter_folder(), device="cpu"))
 
 
 def base_model_name(name: str, revision: str | None = None) -> str | None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,9 @@ class Source:
             name = str(Path(name, own.pop("subfolder")))
         return cls(name, own)
 
-    def other(self, name: str, revision: str | None = None) -> "Source":
-        """Return a source for another repository or folder, which uses the same token and cache."""
-        return Source.of(name, without_place(self.options) | {"revision": revision})
+    def offline(self) -> "Source":
+        """Return this source restricted to the files that are on this machine."""
+        return Source(self.name, {**self.options, "local_files_only": True, "force_download": False})
 
     def file(self, name: str) -> Path | None:
         """Return the local path of one of the model's files, downloading it if needed, or None if it is absent."""
@@ -55,12 +55,16 @@ class Source:
             )
         return Path(path) if path else None
 
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Return the content of one of the model's JSON files, which is empty if the file is absent."""
+        with as_input_errors(f"model {self.name}"):
+            return json.loads(file.read_bytes()) if (file := self.file(name)) else {}
+
     def base(self) -> "Source | None":
         """Return the source of this adapter's base model at the recorded revision, or None if it is no adapter."""
         if not (file := self.file(CONFIG_NAME)):
             return None
-        with as_input_errors(f"model {self.name}"):
-            config = json.loads(file.read_text(encoding="utf-8"))
+        config = self.read_json(CONFIG_NAME)
         if not (name := config.get("base_model_name_or_path")):
             raise InputError(
                 f"adapter {self.name}: its base model was never saved. Save that, and name it in {CONFIG_NAME}"
@@ -70,7 +74,12 @@ class Source:
             name = str(kept) if kept.is_dir() else name
         # A folder has no revisions, so one that is given with it can only mean its base's.
         given = self.options.get("revision") if Path(self.name).is_dir() else None
-        return self.other(name, config.get("revision") or given)
+        return Source.of(name, without_place(self.options) | {"revision": config.get("revision") or given})
+
+    def holder(self, *files: str) -> "Source":
+        """Return this source, or its base model's if it is an adapter that has none of these files."""
+        base = self.base()
+        return self if base is None or any(map(self.file, files)) else base
 
     def adapter_folder(self) -> str:
         """Return a local folder with the adapter's config and safetensors weights, downloading them if needed.
@@ -93,8 +102,7 @@ def without_place(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def cached_source(model: PreTrainedModel) -> Source:
     """Return the source that a model was loaded from, restricted to files that are on this machine."""
-    source = Source(model.config.name_or_path, getattr(model, "_grouptune_source", {}))
-    return replace(source, options={**source.options, "local_files_only": True})
+    return Source(model.config.name_or_path, getattr(model, "_grouptune_source", {})).offline()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import json
 import logging
 from dataclasses import replace
 from typing import TypeAlias
@@ -19,8 +18,6 @@ from grouptune.models.lora.targets import LenientLoraConfig, fitted_config
 from grouptune.models.patches.install import Stage, patched, replacing
 from grouptune.models.settings import AdapterSettings
 from grouptune.models.vision.families import tower_pattern
-
-log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 # An adapter fits the rounded weights that it was trained on, so its folder says how they were rounded.
@@ -60,10 +57,10 @@ def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
 
 def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig | None:
     """Return the quantisation of the base model that a saved adapter was trained on, or None if it had none."""
-    if not source.file(ADAPTER_CONFIG) or not (file := source.file(QUANTIZATION_FILE)):
+    if not source.file(ADAPTER_CONFIG) or not (saved := source.read_json(QUANTIZATION_FILE)):
         return None
     require_bitsandbytes(f"the adapter {source.name}")
-    return BitsAndBytesConfig.from_dict(json.loads(file.read_text()) | {"bnb_4bit_compute_dtype": dtype})
+    return BitsAndBytesConfig.from_dict(saved | {"bnb_4bit_compute_dtype": dtype})
 
 
 def lora_config(settings: AdapterSettings) -> LoraConfig:

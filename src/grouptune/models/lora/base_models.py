@@ -16,16 +16,21 @@ from grouptune.models.loading.sources import Source, cached_source
 _noted: WeakKeyDictionary[PeftModel, Fingerprint] = WeakKeyDictionary()
 
 
+def base_source(model: PeftModel) -> Source:
+    """Return the source of a loaded adapter's base model, restricted to files that are on this machine."""
+    network = model.get_base_model()
+    options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
+    return Source.of(network.name_or_path, options)
+
+
 def base_fingerprint(model: PeftModel) -> Fingerprint:
     """Return the fingerprint of an adapter's base model, as its files were at the first call.
 
     The result is cached because those files may be replaced while the run goes on.
     """
     if model not in _noted:
-        network = model.get_base_model()
-        options = {"revision": model.active_peft_config.revision, **cached_source(network).options}
-        name = network.name_or_path  # empty for weights that are only in memory
-        _noted[model] = network_fingerprint(Source.of(name, options)) if name else Fingerprint()
+        base = base_source(model)  # which has no name if the weights are only in memory
+        _noted[model] = network_fingerprint(base) if base.name else Fingerprint()
     return _noted[model]
 
 

@@ -55,9 +55,8 @@ class DeltaRuleMixer(RecurrentMixer):
         **_: Any,
     ) -> tuple[Tensor, None]:
         inputs = query[0], key[0], value[0], g[0].float(), beta[0].float()
-        return self.backend.kernels.recur_step(*inputs, _states(cache, key, value), plan.slots, is_delta_rule=True)[
-            None
-        ], None
+        output = self.backend.kernels.recur_step(*inputs, _states(cache, key, value), plan.slots, is_delta_rule=True)
+        return output[None], None
 
 
 def _states(cache: NodeCache, key: Tensor, value: Tensor) -> Tensor:

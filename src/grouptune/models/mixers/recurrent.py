@@ -70,9 +70,8 @@ class StepPlan:
 
     def update(self, runs: Sequence[Run]) -> None:
         targets = [run.slots.get(run.path[run.start], SPARE_SLOT) if run.new_count else SPARE_SLOT for run in runs]
-        self.slots.copy_(
-            self._mixer.backend.runtime.upload(np.array([[run.source or EMPTY_SLOT for run in runs], targets]))
-        )
+        sources = [run.source or EMPTY_SLOT for run in runs]
+        self.slots.copy_(self._mixer.backend.runtime.upload(np.array([sources, targets])))
 
     def pause(self, is_idle: Tensor) -> None:
         self.slots[1].masked_fill_(is_idle, SPARE_SLOT)
@@ -138,17 +137,14 @@ class _Batches:
         self.starts: list[tuple[slice | None, Tensor]] = []  # the batches of the depth above, and rows there or slots
         self.saves: list[Tensor] = []  # [2, kept]: rows of the batch, and their slots
         for number, (batch, depth) in enumerate(zip(batches, depths, strict=True)):
-            members, earlier = (
-                [segments[index] for index in batch],
-                sum(map(len, batches[depths.index(depth) : number])),
-            )
+            members = [segments[index] for index in batch]
+            earlier = sum(map(len, batches[depths.index(depth) : number]))
             row_in_depth |= {index: earlier + row for row, index in enumerate(batch)}
             for segment in members:
                 tokens += [*segment.tokens, *[-1] * (len(members[0].tokens) - len(segment.tokens))]
             rows = [each.source if each.parent is None else row_in_depth[each.parent] for each in members]
-            self.starts.append(
-                (slice(depths.index(depth - 1), depths.index(depth)) if depth else None, on_device(rows))
-            )
+            above = slice(depths.index(depth - 1), depths.index(depth)) if depth else None
+            self.starts.append((above, on_device(rows)))
             kept = [(row, each.target) for row, each in enumerate(members) if each.target is not None]
             self.saves.append(on_device(np.reshape(kept, (-1, 2)).T.copy()))
         self.counts = [len(batch) for batch in batches]
