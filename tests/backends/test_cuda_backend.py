@@ -198,7 +198,7 @@ def _shares_memory(result, args):
         ),
     ],
 )
-def test_a_token_on_28_layers_takes_400_launches_and_four_more_a_layer_with_lora(monkeypatch, captures, family, lora):
+def test_a_token_on_28_layers_takes_400_launches_and_eight_more_a_layer_with_lora(monkeypatch, captures, family, lora):
     engine = tiny.engine(make_model(family, lora, num_hidden_layers=28), tiny_cuda.backend(torch.bfloat16))
     counts = Counts(monkeypatch)
 
@@ -211,7 +211,7 @@ def test_a_token_on_28_layers_takes_400_launches_and_four_more_a_layer_with_lora
     short, long = counted(8), counted(24)
     per_token = (long["launches"] - short["launches"]) / 16
     print(f"{family}, LoRA {lora}: {per_token} launches for a token")
-    assert 28 * 9 < per_token <= (400 if family == "gemma3_text" else 330) + 28 * 4 * lora
+    assert 28 * 9 < per_token <= (400 if family == "gemma3_text" else 330) + 28 * (8 + (family == "qwen2")) * lora
     assert (short["waits"], short["downloads"], long["waits"], long["downloads"]) == (0, 2, 0, 6)
     with counts.counting() as seen:
         Conversations(1, 3, 8).play(engine)

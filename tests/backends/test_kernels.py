@@ -84,7 +84,7 @@ def bench(library, monkeypatch):
 LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("bias", [None, "one", "by token"])
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"),
     [
@@ -97,8 +97,9 @@ LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
         (101, 9, 1801),  # and along the outputs
     ],
 )
-def test_a_linear_layer(bench, tokens, inputs, outputs, has_bias):
-    tensors = bench.numbers(1, tokens, inputs), bench.numbers(outputs, inputs), *[bench.numbers(outputs)] * has_bias
+def test_a_linear_layer(bench, tokens, inputs, outputs, bias):
+    shapes = [(1, tokens, inputs), (outputs, inputs), {"one": (outputs,), "by token": (1, tokens, outputs)}.get(bias)]
+    tensors = [bench.numbers(*shape) for shape in shapes if shape]
     bench.compare(lambda backend, x, weight, bias=None: backend.kernels.linear(x, weight, bias), tensors, LINEAR)
 
 

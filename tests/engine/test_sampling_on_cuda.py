@@ -22,7 +22,7 @@ from grouptune.engine.sampling import scheduler
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import sample
-from grouptune.models.patches import merging
+from grouptune.models.patches import layers, merging
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE.type != "cpu", reason="the backends that stand in for CUDA are the CPU's")
 
@@ -37,33 +37,61 @@ def recorded(episodes):
     return torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
 
 
-def test_in_bf16_the_sampler_follows_a_small_adapter_as_closely_as_the_scorer():
-    def log_probs(score):
-        with torch.no_grad():
-            return score(episodes)
+def followed_shares(family, backend):
+    """Return the shares of a very small adapter's fp32 effect in the sampler's and the scorer's bf16 log-probs."""
 
-    model = tiny.make_model(hidden_size=128, initializer_range=0.02).bfloat16().float()
+    def exact_and_scored():
+        with torch.no_grad():
+            return tiny.stock_logprobs(exact.base_model.model, episodes), tiny.logprobs(engine, episodes)
+
+    model = tiny.make_model(family, hidden_size=128, initializer_range=0.02).bfloat16().float()
     adapter = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
     tiny.stock_logprobs(model, tiny.random_episodes(0)).sum().backward()
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # as after ten of Adam's steps at 1e-5
-            parameter.data = 1e-4 * parameter.grad.sign()
+        if "lora_B" in name:  # as after three of Adam's steps at 1e-5
+            parameter.data = 3e-5 * parameter.grad.sign()
     model.zero_grad()
-    exact, engine = copy.deepcopy(adapter), tiny.engine(model, merging_backend(torch.bfloat16))
-    episodes = sample(engine.sampler, [Request(LONG[:5], 32, key) for key in range(32)], Distribution(), NEVER, 32)
-    merged = {layer for group in engine.sampler._runner._merged._groups for layer in group.layers}
-    assert merged == set(merging.mergeable_layers(model.model))
-
-    scored = log_probs(lambda each: tiny.logprobs(engine, each))
-    effect = log_probs(lambda each: tiny.stock_logprobs(exact.base_model.model, each))
+    exact, engine = copy.deepcopy(adapter), tiny.engine(model, backend)
+    episodes = sample(engine.sampler, [Request(LONG[:5], 32, key) for key in range(160)], Distribution(), NEVER, 32)
+    true, scored = exact_and_scored()
     with adapter.disable_adapter(), exact.disable_adapter():
-        base = log_probs(lambda each: tiny.logprobs(engine, each))
-        effect -= log_probs(lambda each: tiny.stock_logprobs(exact.base_model.model, each))
-    sampler_share, scorer_share = (
-        float((each - base) @ effect / (effect @ effect)) for each in (recorded(episodes), scored)
+        true_base, base = exact_and_scored()
+    effect = true - true_base
+    return engine, [float((each - base) @ effect / (effect @ effect)) for each in (recorded(episodes), scored)]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("merges", [True, False])
+def test_in_bf16_sampler_and_scorer_follow_an_adapter_that_peft_would_round_away(family, merges):
+    engine, shares = followed_shares(
+        family, merging_backend(torch.bfloat16) if merges else tiny.backend(True, "bfloat16")
     )
-    assert scorer_share > 0.6
-    assert sampler_share == pytest.approx(scorer_share, abs=0.05)
+    assert shares == pytest.approx([1, 1], abs=0.15)
+    merged = {layer for group in engine.sampler._runner._merged._groups for layer in group.layers}
+    assert merged == set(merging.mergeable_layers(engine.policy.model.model) if merges else ())
+
+
+def test_peft_rounds_that_adapter_away(monkeypatch):
+    monkeypatch.setattr(layers, "lora_patches", lambda *_: [])
+    assert max(followed_shares("llama", tiny.backend(True, "bfloat16"))[1]) < 0.6
+
+
+@pytest.mark.parametrize("budget", [1000, 10])  # with 10, the activation cache lacks most tokens
+@pytest.mark.parametrize("tuned", [True, False])
+def test_lora_in_bf16_has_the_stock_models_gradient_with_the_samplers_activations(tuned, budget):
+    model = tiny.make_model("qwen2").bfloat16().float()
+    get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, bias="all"))
+    exact, engine = copy.deepcopy(model), tiny.engine(model, tiny.backend(tuned, "bfloat16"), budget=budget)
+    with engine.one_step(1):
+        episodes = sample(engine.sampler, [Request(LONG[:5], 16, key) for key in range(8)], Distribution(), NEVER, 8)
+        scores = engine.scorer.score(episodes)
+        scores.logprobs.sum().backward()
+    assert scores.are_samplers
+    tiny.stock_logprobs(exact, episodes).sum().backward()
+    found, expected = (
+        torch.cat([each.grad.flatten() for each in own.parameters() if each.requires_grad]) for own in (model, exact)
+    )
+    assert (found - expected).norm() < 0.08 * expected.norm()
 
 
 def test_merged_layers_follow_biases_several_adapters_and_their_switches():

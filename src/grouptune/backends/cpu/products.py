@@ -34,7 +34,8 @@ class KernelProducts(TorchProducts):
         if ("decode" if tokens <= DECODE_TOKENS else "forward") in self.left_to_torch:
             return super().forward(inputs, weight, bias)
         result = temporary((*inputs.shape[:-1], outputs), inputs.dtype)
-        self._library.call("linear", inputs.contiguous(), weight, bias, result, tokens, width, outputs)
+        by_token = bias is not None and bias.ndim > 1
+        self._library.call("linear", inputs.contiguous(), weight, bias, result, tokens, width, outputs, by_token)
         return result
 
     def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:

@@ -47,7 +47,8 @@ class Kernels:
         self, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Callable[[], Tensor] | None = None
     ) -> Tensor:
         """Compute a linear layer. If `known` gives its output already, only the backward pass multiplies."""
-        return Linear.apply(inputs, weight, bias, known, TorchProducts()) if known else F.linear(inputs, weight, bias)
+        products = TorchProducts()
+        return Linear.apply(inputs, weight, bias, known, products) if known else products.forward(inputs, weight, bias)
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         """Divide the inputs by their root mean square over the last axis, and multiply by `weight + offset`."""

@@ -15,7 +15,12 @@ class TorchProducts:
     """Computes a linear layer's output and its two gradients in PyTorch. A backend may override any of them."""
 
     def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(inputs, weight, bias)
+        """Return a linear layer's output, rounded only once. The bias may also have the output's own shape."""
+        if bias is None or bias.ndim == 1:
+            return F.linear(inputs, weight, bias)
+        return torch.addmm(bias.reshape(-1, len(weight)), inputs.reshape(-1, weight.shape[1]), weight.T).view(
+            bias.shape
+        )
 
     def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
         """Return the gradient of a linear layer's inputs, given that of its outputs."""
@@ -56,6 +61,7 @@ class Linear(torch.autograd.Function):
     ) -> Tensor:
         save_for_backward(ctx, *[inputs] * ctx.needs_input_grad[1])
         ctx.weight, ctx.products = weight, products  # the weight itself: a saved copy would not have its `.grad`
+        ctx.bias_is_by_token = bias is not None and bias.ndim > 1
         outputs = known() if known else products.forward(inputs, weight, bias)
         return outputs.detach()  # autograd would not let the model change a view in place
 
@@ -67,7 +73,7 @@ class Linear(torch.autograd.Function):
         return (
             ctx.products.input_gradient(flat, weight).view(*upstream.shape[:-1], width) if needs_inputs else None,
             ctx.products.accumulate(weight, flat, saved_tensors(ctx)[0].reshape(-1, width)) if needs_weight else None,
-            flat.sum(0) if needs_bias else None,
+            (upstream if ctx.bias_is_by_token else flat.sum(0)) if needs_bias else None,
             None,
             None,
         )

@@ -71,8 +71,8 @@ class ActivationCache:
         """Yield patches that store the linear layers' outputs of one sampling pass in the given cache rows."""
         calls = Counter[nn.Linear]()
 
-        def record(layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-            output = forward(inputs)
+        def record(layer: nn.Linear, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+            output = forward(*inputs)
             is_by_token = output.shape[:-1] == (1, len(rows))
             calls[layer] += 1 if is_by_token else 2
             if is_by_token:
@@ -112,15 +112,19 @@ class ActivationCache:
         """Return a sequence's cache rows, with the spare row for a last token that the sampler never read."""
         return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
 
-    def _replay(self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        linear, outputs = (
-            partial(self._backend.kernels.linear, weight=layer.weight, bias=layer.bias),
-            self._outputs[layer],
-        )
+    def _replay(
+        self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor, update: Tensor | None = None
+    ) -> Tensor:
+        """Return a layer's stored outputs, with the gradients of computing them. LoRA's `update` replaces its bias."""
+        linear, outputs = self._backend.kernels.linear, self._outputs[layer]
+        bias = layer.bias if update is None else update
 
         def gather() -> Tensor:
             return self._backend.kernels.gather_rows(outputs, rows)[None]
 
-        if not len(missing):
-            return recomputable(linear(inputs, known=gather), gather)
-        return linear(inputs, known=lambda: gather().index_copy_(1, missing, linear(inputs.index_select(1, missing))))
+        def completed() -> Tensor:
+            own_bias = bias if update is None else update.index_select(1, missing)
+            return gather().index_copy_(1, missing, linear(inputs.index_select(1, missing), layer.weight, own_bias))
+
+        result = linear(inputs, layer.weight, bias, completed if len(missing) else gather)
+        return result if len(missing) else recomputable(result, gather)

@@ -18,6 +18,7 @@ from grouptune.backends.backend import Backend, reference_backend
 from grouptune.backends.gradients import embedding
 from grouptune.backends.protocol import FastPath
 from grouptune.models.patches.install import Patch, Stage, wrapping
+from grouptune.models.patches.low_rank import lora_patches
 
 ROTATION = "apply_rotary_pos_emb"
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -48,6 +49,7 @@ def kernel_patches(model: nn.Module, backend: Backend) -> list[Patch]:
         for finder in finders
         if (forward := finder(layer, backend))
     ]
+    patches += lora_patches(model, backend)
     return [*patches, *_rotation_patches(model, backend)] if FastPath.ROTATION in backend.fast_paths else patches
 
 

@@ -1,7 +1,7 @@
 """Speeds up sampling by computing the linear layers that read the same input in one matrix product.
 
 A decode step is limited by kernel launches and not by arithmetic. With LoRA, a block's seven projections take 42
-launches, and merged they take eight.
+launches, and merged they take twelve.
 """
 
 from collections import Counter
@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
-from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from grouptune.backends.backend import Backend
 from grouptune.backends.protocol import FastPath
 from grouptune.models.patches.install import Patch, Stage, replacing
 from grouptune.models.patches.layers import plain_linear_layers
+from grouptune.models.patches.low_rank import active_adapters, plain_lora_layers
 
 ALIGNMENT = 8  # columns. cuBLAS uses its fastest kernels on rows that start at multiples of 16 bytes
 
@@ -38,9 +38,7 @@ class MergedProjections:
             return
         siblings, calls, latest = list[list[nn.Module]](), Counter[nn.Module](), None
 
-        def observe(
-            layer: nn.Module, forward: Callable[..., Tensor], inputs: Tensor, *args: Any, **more: Any
-        ) -> Tensor:
+        def observe(layer: nn.Module, forward: Callable[..., Any], inputs: Tensor, *args: Any, **more: Any) -> Any:
             nonlocal latest
             if inputs is not latest:
                 siblings.append([])
@@ -65,14 +63,8 @@ class MergedProjections:
 
 def mergeable_layers(trunk: nn.Module) -> list[nn.Module]:
     """Return the linear layers that can be merged: plain ones and those with plain LoRA, but not 4-bit ones or DoRA."""
-    adapted = [layer for layer in trunk.modules() if isinstance(layer, BaseTunerLayer)]
-    inner = {part for layer in adapted for part in layer.modules()}
-    return [*(layer for layer in plain_linear_layers(trunk) if layer not in inner), *filter(_is_plain_lora, adapted)]
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    is_linear = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear
-    return is_linear and not layer.lora_variant and not any(layer.lora_bias.values())
+    inner = {part for layer in trunk.modules() if isinstance(layer, BaseTunerLayer) for part in layer.modules()}
+    return [*(layer for layer in plain_linear_layers(trunk) if layer not in inner), *plain_lora_layers(trunk)]
 
 
 def _is_worth_merging(layers: Sequence[Any]) -> bool:
@@ -81,18 +73,18 @@ def _is_worth_merging(layers: Sequence[Any]) -> bool:
 
 
 class _MergedLayers:
-    """Computes several linear layers on one input in one product, and all their LoRA adapters in one more.
+    """Computes several linear layers on one input in one product, and all their LoRA adapters in two more.
 
-    The adapters' A matrices are extra rows of the merged weight, and their B matrices form one block-diagonal matrix.
-    BA is never added to the weight, because in bf16 that would round most of a young adapter away.
+    The adapters' A matrices are stacked, and their B matrices form one block-diagonal matrix. As in the scorer, the
+    layers' product adds the update before it rounds. BA is never added to the weight, which would round it away.
     """
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self.layers, self._widths = layers, [len(layer.weight) for layer in layers]
         ranks = sum(len(down.weight) for layer in layers for down in getattr(layer, "lora_A", {}).values())
         first, width, ranks = layers[0].weight, sum(self._widths), ranks + -ranks % ALIGNMENT
-        self._weight = first.new_zeros(width + ranks, first.shape[1])
-        self._bias = first.new_zeros(width + ranks) if any(layer.bias is not None for layer in layers) else None
+        self._weight, self._down = (first.new_zeros(rows, first.shape[1]) for rows in (width, ranks))
+        self._bias = first.new_zeros(width) if any(layer.bias is not None for layer in layers) else None
         self._up = first.new_zeros(width, ranks)
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}  # the outputs for those inputs, by the layer's index
@@ -103,25 +95,28 @@ class _MergedLayers:
             yield replacing(Stage.MERGING, layer, "forward", partial(self._output, index))
 
     def refresh(self) -> None:
-        downs, row, rank = self._weight[len(self._up) :], 0, 0
+        row = rank = 0
         self._up.zero_()
         for layer in self.layers:
             rows = slice(row, row := row + len(layer.weight))
             self._weight[rows] = layer.weight
             if self._bias is not None and layer.bias is not None:
                 self._bias[rows] = layer.bias
-            if isinstance(layer, lora.Linear) and not layer.disable_adapters and not layer.merged:
-                for name in filter(layer.lora_A.__contains__, layer.active_adapters):
-                    ranks = slice(rank, rank := rank + len(layer.lora_A[name].weight))
-                    downs[ranks] = layer.lora_A[name].weight
-                    self._up[rows, ranks] = layer.lora_B[name].weight * layer.scaling[name]
+            for name in active_adapters(layer):
+                ranks = slice(rank, rank := rank + len(layer.lora_A[name].weight))
+                self._down[ranks] = layer.lora_A[name].weight
+                self._up[rows, ranks] = layer.lora_B[name].weight * layer.scaling[name]
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        if not len(self._down):
+            return F.linear(inputs, self._weight, self._bias)
+        flat = inputs.reshape(-1, inputs.shape[-1])
+        outputs = (flat @ self._down.T @ self._up.T).addmm_(flat, self._weight.T).view(*inputs.shape[:-1], -1)
+        return outputs if self._bias is None else outputs + self._bias
 
     def _output(self, index: int, inputs: Tensor) -> Tensor:
         if inputs is not self._inputs or index not in self._unclaimed:
-            outputs, low_rank = F.linear(inputs, self._weight, self._bias).split(list(self._up.shape), dim=-1)
-            if self._up.numel():
-                outputs.view(-1, len(self._up)).addmm_(low_rank.flatten(0, -2), self._up.T)
-            self._inputs, self._unclaimed = inputs, dict(enumerate(outputs.split(self._widths, dim=-1)))
+            self._inputs, self._unclaimed = inputs, dict(enumerate(self._product(inputs).split(self._widths, -1)))
         output = self._unclaimed.pop(index)
         if not self._unclaimed:
             self._inputs = None

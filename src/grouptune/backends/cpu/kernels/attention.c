@@ -10,11 +10,11 @@
 
 #define KEY_BLOCK 128
 #define ROW_BLOCK 96
-#define SCORE_STRIDE (KEY_BLOCK + 16)  // with a power of two, a column would fall into a few sets of the cache
-#define VALUE_CHUNK 64  // of a head's size, whose sums stay in registers while decoding
+#define SCORE_STRIDE (KEY_BLOCK + 16)  // no power of two, or a column's values would compete for a few cache sets
+#define VALUE_CHUNK 64  // the columns of a head whose sums stay in registers while decoding
 #define NO_SCORE -1e30f  // finite, so that a row that has seen no key yet gives no NaN
 
-// The queries from `token` on. They are the last `queries` nodes of the path nodes[offset:][:length].
+// A run of queries on one path, nodes[offset:][:length]. They are its last `queries` nodes, and start at row `token`.
 typedef struct { long offset, length, token, queries; } Piece;
 
 typedef struct {
@@ -28,10 +28,10 @@ typedef struct {
     const element *upstream;
     element *query_gradient;
     float *key_gradient, *value_gradient;
-    atomic_long next_task, next_decode_task, *next_to_add;  // the last is a piece for each key head
+    atomic_long next_task, next_decode_task, *next_to_add;  // the last: for each key head, whose turn it is to add gradients
 } Attention;
 
-// One piece under some key heads. Its rows are the piece's queries, each under the `heads` that share those key heads.
+// A thread's unit of work: one piece and some key heads. It has a row for each query and each of their `heads` query heads.
 typedef struct { Piece piece; long number, key_head, heads, rows, keys; Rows key, value; } Task;
 
 // Takes the next task from `counter`, with up to `span` key heads. Returns false when there are no more.
@@ -47,7 +47,7 @@ static bool take_task(const Attention *a, atomic_long *counter, long span, Task 
     return true;
 }
 
-// The most rows and the most keys of any task, which size a thread's buffers.
+// Returns the most rows and the most keys of any task, which decide the size of a thread's buffers.
 static Task largest_task(const Attention *a) {
     Task most = {.rows = a->heads};
     for (long i = 0; i < a->piece_count; i++) {
@@ -57,7 +57,7 @@ static Task largest_task(const Attention *a) {
     return most;
 }
 
-// A row's index in [tokens][heads].
+// Returns the index of a task's row in [tokens][heads].
 INLINE long head_of(const Attention *a, const Task *t, long row) {
     return (t->piece.token + row / t->heads) * a->heads + t->key_head * (a->heads / a->key_heads) + row % t->heads;
 }
@@ -67,7 +67,7 @@ INLINE Range keys_seen(const Attention *a, const Task *t, long row) {
     return (Range){a->window ? MAX(0, end - a->window) : 0, end};
 }
 
-// How many keys of the block from `start` on must be scored for these rows. It is 0 or less if they see none.
+// Returns how many keys of the block at `start` must be scored for these rows, or 0 or less if they see none.
 INLINE long span_of(const Attention *a, const Task *t, long first_row, long rows, long start) {
     if (keys_seen(a, t, first_row).start >= start + KEY_BLOCK) return 0;
     return MIN(KEY_BLOCK, keys_seen(a, t, first_row + rows - 1).end - start);
@@ -87,7 +87,7 @@ static Left gather_rows(const Attention *a, const Task *t, const element *tensor
 
 INLINE Left rows_from(Left left, long row) { return (Left){left.data + row * left.row_stride, left.row_stride, left.step_stride}; }
 
-// Hides what a row does not see among the `span` keys from `start` on, up to the end of the last vector.
+// Masks the scores that a row may not see among the `span` keys from `start` on, and the padding of the last vector.
 INLINE void mask_row(Range seen, long start, long span, float *scores) {
     for (long key = 0; key < MIN(span, seen.start - start); key++) scores[key] = -INFINITY;
     for (long key = MAX(0, MIN(span, seen.end - start)); key < ROUND_UP(span, LANES); key++) scores[key] = -INFINITY;
@@ -121,8 +121,8 @@ INLINE void add_values(int vectors, long n, Rows value, long column, const float
     UNROLLED for (int v = 0; v < vectors; v++) *(floats *)(sums + column + v * LANES) = own[v];
 }
 
-// Decoding. Packing would cost more than it saves, so keys and values are read in place. A few nodes at a time serve all
-// heads, and a prompt that the previous row has read is still in the cache.
+// Attends for a task with one query, as in decoding. Packing would cost more than it saves, so keys and values are read in
+// place. All heads use a few nodes at a time, and a prompt that the previous task has read is still in the CPU's cache.
 static void attend_one_query(const Attention *a, const Task *t, float *scores, float *sums, Softmax *softmax) {
     long size = a->size, whole = size / LANES * LANES, stride = ROUND_UP(t->keys, LANES), width = ROUND_UP(size, PANEL);
     long group = a->heads / a->key_heads;
@@ -162,7 +162,7 @@ static void attend_one_query(const Attention *a, const Task *t, float *scores, f
     }
 }
 
-// A task of several queries: the keys are packed a block at a time, and each row's softmax is carried along.
+// Attends for a task with several queries. The keys are packed a block at a time, and each row has a running softmax.
 static void attend_in_blocks(const Attention *a, const Task *t, const Buffers *b) {
     long size = a->size, steps = STEPS(size), width = ROUND_UP(size, PANEL);
     Left query = gather_rows(a, t, a->query, b->queries);
@@ -220,13 +220,14 @@ static void forward(void *job, Thread *thread) {
         }
 }
 
-// The transpose of [rows][span], as a left operand. In bf16 a word must pair two rows, which takes a copy.
+// Returns the transpose of [rows][span] as a left operand. In bf16 a word must pair two rows, which takes a copy.
 static Left transposed(const element *by_key, long rows, long span, word *copy) {
     if (BF16) pack_rows((Rows){by_key, SCORE_STRIDE, rows}, span, SCORE_STRIDE, copy);
     return (Left){BF16 ? (const element *)copy : by_key, PER_WORD, SCORE_STRIDE * PER_WORD};
 }
 
-// Pieces share nodes. They add to them in their own order, so that the sums do not depend on which thread is first.
+// Adds a task's key and value gradients to its nodes. Pieces share nodes, so they take turns in a fixed order, and the
+// rounding does not depend on which thread is first.
 static void add_in_order(Attention *a, const Task *t, const float *key_sums, const float *value_sums, long width) {
     while (atomic_load(a->next_to_add + t->key_head) != t->number) sched_yield();
     for (long key = 0; key < t->keys; key++) {

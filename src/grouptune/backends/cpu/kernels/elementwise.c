@@ -21,7 +21,7 @@ static void norm_rows(void *job, Thread *thread) {
     for (long start = rows.start * p.width; start < rows.end * p.width; start += p.width) {
         float factor = inverse_rms(p.x + start, p.width, p.epsilon);
         FOR_VECTORS(i, n, p.width) {
-            floats unit = load(p.x + start + i, n) * factor;  // Gemma's norm, which has the offset, does not round it
+            floats unit = load(p.x + start + i, n) * factor;  // with an offset, as in Gemma, this is not rounded
             store(p.result + start + i, (load(p.weight + i, n) + p.offset) * (p.offset ? unit : rounded(unit)), n);
         }
     }
@@ -59,7 +59,7 @@ KERNEL rms_norm_backward(
     return run_threads(norm_gradient_rows, &norm, rows * width > WORTH_THREADS);
 }
 
-// With `upstream`, the results are the gradients of x and of `up`.
+// Computes an activation, or with `upstream` the gradients of x and of `up`.
 typedef struct { const element *x, *up, *upstream; element *result, *up_result; long count; } Activation;
 
 static void swiglu_values(void *job, Thread *thread) {

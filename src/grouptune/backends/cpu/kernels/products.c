@@ -17,6 +17,7 @@ typedef struct {
     element *result;  // or else:
     float *sums;
     bool adds;
+    long bias_stride;  // from one row's bias to the next's, so 0 if all have the same
 } Product;
 
 // How many ways to cut the columns. The rows are cut by the remaining factor of the threads.
@@ -77,7 +78,7 @@ static void blocked_product(void *job, Thread *thread) {
         for (long row = 0; row < own_rows && (buffer || p->bias); row++)
             FOR_VECTORS(i, n, width) {
                 floats values = load_floats(sums + row * stride + i, n);
-                if (p->bias) values += load(p->bias + column + i, n);
+                if (p->bias) values += load(p->bias + (rows.start + row) * p->bias_stride + column + i, n);
                 store(p->result + (rows.start + row) * p->columns + column + i, values, n);
             }
     }
@@ -115,13 +116,15 @@ static void streaming_product(void *job, Thread *thread) {
         }
         multiply(left, height - row, panels, steps, stride, steps, sums + row * stride, stride, false);
         FOR_VECTORS(i, n, height) {
-            floats bias = p->bias ? load(p->bias + output + i, n) : splat(0);
             FOR_VECTORS(token, count, tokens) {
                 words square[LANES];
                 UNROLLED for (int r = 0; r < LANES; r++) square[r] = *(words *)(sums + (i + r) * stride + token);
                 transpose(square);
                 UNROLLED for (int t = 0; t < LANES; t++)
-                    if (t < count) store(p->result + (token + t) * p->columns + output + i, (floats)square[t] + bias, n);
+                    if (t < count) {
+                        floats bias = p->bias ? load(p->bias + (token + t) * p->bias_stride + output + i, n) : splat(0);
+                        store(p->result + (token + t) * p->columns + output + i, (floats)square[t] + bias, n);
+                    }
             }
         }
     }
@@ -131,10 +134,10 @@ static bool run_product(Work *work, Product product) {
     return run_threads(work, &product, MAX(product.rows, LANES) * product.columns * product.depth > WORTH_THREADS_PRODUCT);
 }
 
-// y = x weight^T + bias, where the bias may be NULL
-KERNEL linear(const element *x, const element *weight, const element *bias, element *y, long tokens, long inputs, long outputs) {
+// y = x weight^T + bias, rounded once. The bias may be NULL, or with `by_token` have a row for each token
+KERNEL linear(const element *x, const element *weight, const element *bias, element *y, long tokens, long inputs, long outputs, long by_token) {
     Work *work = tokens <= FEW_TOKENS && inputs % PER_WORD == 0 ? streaming_product : blocked_product;
-    return run_product(work, (Product){x, weight, bias, false, true, tokens, outputs, inputs, .result = y});
+    return run_product(work, (Product){x, weight, bias, false, true, tokens, outputs, inputs, .result = y, .bias_stride = by_token ? outputs : 0});
 }
 
 // gradient = upstream weight

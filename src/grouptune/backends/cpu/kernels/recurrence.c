@@ -1,9 +1,9 @@
-// One token of the recurrent layers. `slots` is [2][rows]: where each row's state is read, and where it is written.
+// The recurrent layers' step for one new token. `slots` is [2][rows]: where each row's state is read, and where it is written.
 //
 // Rows that are padding all write one spare slot, in any order. Nothing that is kept depends on it.
 #include "threads.h"
 
-#define STRIP 4  // vectors of a state's row. A strip of all its rows stays in the first cache between the two passes
+#define STRIP 4  // vectors: the width of a strip of a state's columns, which stays in the L1 cache between the two passes
 #define NORM_EPSILON 1e-6f
 
 typedef struct {
@@ -56,7 +56,7 @@ typedef struct {
     bool is_delta_rule;
 } Recurrence;
 
-// Widens a query or a key. The delta rule's get this `length`.
+// Converts a query or a key to fp32. For the delta rule, it is also normalised to `length`.
 INLINE void widen(float *to, const element *from, long size, bool is_normalised, float length) {
     floats squares = splat(0);
     FOR_VECTORS(i, n, size) squares += load(from + i, n) * load(from + i, n);
@@ -64,7 +64,7 @@ INLINE void widen(float *to, const element *from, long size, bool is_normalised,
     FOR_VECTORS(i, n, size) store_floats(to + i, load(from + i, n) * factor, n);
 }
 
-// `vectors` vectors of `n` columns each, in all rows of one head's state.
+// Updates and reads one strip of a head's state: all its rows, and `vectors` vectors of `n` columns each.
 INLINE void recur_strip(
     const Recurrence *p, const float *query, const float *key, const float *source, float *target,
     const element *value, element *output, float decay, float rate, int vectors, long n
@@ -94,7 +94,7 @@ static void recur_heads(void *job, Thread *thread) {
         widen(key, p.keys + shared, p.key_size, p.is_delta_rule, 1);
         const float *source = p.states + (p.slots[row] * p.heads + head) * size;
         float *target = p.states + (p.slots[p.rows + row] * p.heads + head) * size, decay = expf(p.log_decays[at]);
-        // The state comes from main memory. Read in strips, the prefetcher would lose it.
+        // The state comes from main memory, and the hardware's prefetcher cannot follow a read in strips.
         for (long i = 0; i < size; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(source + i);
         const element *value = p.values + at * p.value_size;
         element *output = p.outputs + at * p.value_size;

@@ -1,4 +1,4 @@
-// Passes over logits, [rows][width]. `scale` is one over the temperature.
+// Softmax and log-normalisers of logits, [rows][width]. `scale` is one over the temperature.
 #include "threads.h"
 
 #define SUMMED_AT_ONCE 1024  // a running sum over a whole vocabulary would round the many tiny terms away
@@ -11,14 +11,14 @@ typedef struct {
     float scale;
 } Softmax;
 
-// A vector of a row, with -inf in the lanes beyond it.
+// Loads one vector of a row's logits, with -inf in the lanes past the row's end.
 INLINE floats load_logits(bool is_fp32, const void *logits, long i, long n) {
     floats values = is_fp32 ? load_floats((const float *)logits + i, n) : load((const element *)logits + i, n);
     for (long lane = n; lane < LANES; lane++) values[lane] = -INFINITY;
     return values;
 }
 
-// For the sampler, the logits are fp32, and the weights and entropies are wanted too.
+// Computes each row's log-normaliser. For the sampler, whose logits are fp32, it also writes the weights and entropies.
 INLINE void normalise_rows(bool for_sampler, const Softmax p, Range rows) {
     for (long row = rows.start; row < rows.end; row++) {
         floats most = splat(-INFINITY), total = splat(0), moment = splat(0);
@@ -57,17 +57,17 @@ static void probability_rows(void *job, Thread *thread) {
 
 static bool run_softmax(Work *work, Softmax softmax) { return run_threads(work, &softmax, softmax.rows * softmax.width > WORTH_THREADS); }
 
-// Each row's log of the sum of exponentials.
+// Writes each row's log of the sum of exponentials.
 KERNEL log_normalisers(element *logits, float *normalisers, long rows, long width, double scale) {
     return run_softmax(scorer_rows, (Softmax){logits, normalisers, .rows = rows, .width = width, .scale = scale});
 }
 
-// In place: each row's probabilities, times its factor.
+// Overwrites each row of logits with its probabilities, times the row's factor.
 KERNEL scaled_probabilities(element *logits, float *normalisers, const float *factors, long rows, long width, double scale) {
     return run_softmax(probability_rows, (Softmax){logits, normalisers, .factors = factors, .rows = rows, .width = width, .scale = scale});
 }
 
-// Weights in proportion to the probabilities, with each row's normaliser and entropy.
+// Writes weights in proportion to the probabilities, and each row's normaliser and entropy.
 KERNEL weigh_tokens(float *logits, float *weights, float *normalisers, float *entropies, long rows, long width, double scale) {
     return run_softmax(sampler_rows, (Softmax){logits, normalisers, weights, entropies, .rows = rows, .width = width, .scale = scale});
 }

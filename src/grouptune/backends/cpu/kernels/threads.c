@@ -14,7 +14,7 @@ static __thread struct { void *memory; long bytes; } kept[MOST_BUFFERS];
 
 typedef struct { Work *work; void *job; bool in_parallel; _Atomic bool has_failed; } Launch;
 
-// Takes GOMP_parallel, omp_get_thread_num and omp_get_num_threads. Until then, kernels use one thread.
+// Receives torch's GOMP_parallel, omp_get_thread_num and omp_get_num_threads. Until this call, kernels use one thread.
 KERNEL use_openmp(void *parallel, void *thread_index, void *thread_count) {
     openmp.parallel = parallel, openmp.thread_index = thread_index, openmp.thread_count = thread_count;
     return true;

@@ -1,6 +1,6 @@
 #include "tiles.h"
 
-#define ROWS_AHEAD 8  // that packing prefetches: each may lie on another page, where the processor does not look
+#define ROWS_AHEAD 8  // rows that packing prefetches: each may be on another page, which the hardware does not prefetch
 
 INLINE void prefetch_row(Rows rows, long row, long width) {
     if (row >= rows.count) return;
@@ -48,7 +48,7 @@ void pack_rows(Rows rows, long width, long panel, word *panels) {
     }
 }
 
-// Tiles of up to TILE_ROWS rows, side by side over `count` panels.
+// Computes one tile of up to TILE_ROWS rows for each of `count` panels.
 static __attribute__((noinline)) void tile_row(long rows, Left left, const word *panels, long panel_steps, long count, long steps, float *result, long stride, bool adds) {
 #define CASE(n) \
     case n: for (long i = 0; i < count; i++) tile(n, TILE_VECTORS, false, left, panels + i * panel_steps * PANEL, steps, result + i * PANEL, stride, adds, (Prefetch){0}); break;

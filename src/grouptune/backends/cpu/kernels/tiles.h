@@ -16,15 +16,15 @@ typedef struct { const element *data; long stride, count; const long *index; } R
 // The left operand. Its word for a row and a step is at data + row * row_stride + step * step_stride.
 typedef struct { const element *data; long row_stride, step_stride; } Left;
 
-// Memory to fetch while a tile is computed: `stride` bytes more with each step.
+// Memory to prefetch while a tile is computed. The address moves on by `stride` bytes at each step.
 typedef struct { const char *data; long stride; } Prefetch;
 
 INLINE const element *row_of(Rows rows, long i) { return rows.data + rows.stride * (rows.index ? rows.index[i] : i); }
 
-// For a product that sums along each row, over `depth` values. The rows become the panels' columns. Padding is zero.
+// Packs an operand whose product sums along each row, over `depth` values. The rows become the panels' columns. Padding is zero.
 void pack_transposed(Rows rows, long depth, word *panels);
 
-// For a product that sums over the rows, which have `width` values. The panels are `panel` wide. Padding is zero.
+// Packs an operand whose product sums over its rows of `width` values. The panels are `panel` wide. Padding is zero.
 void pack_rows(Rows rows, long width, long panel, word *panels);
 
 // result[rows][columns] = left x panels, or +=. Each panel holds `panel_steps` steps, and the first `steps` are used.
@@ -45,7 +45,7 @@ INLINE void tile(int rows, int vectors, bool prefetches, Left left, const word *
             UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], right[v], own);
         }
         lower += left.step_stride;
-        // Hidden from the optimizer, two addresses let twelve rows share six offsets, which is all that x86 can hold.
+        // x86 has registers for six row offsets, so twelve rows use two base addresses. This keeps the compiler from merging them.
         if (rows > TILE_ROWS) __asm__("" : "+r"(left.data), "+r"(lower));
     }
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) {

@@ -11,7 +11,7 @@
 #include <immintrin.h>
 #endif
 
-// Called from Python, with pointers, longs and doubles only. Returns false if it ran out of memory.
+// Marks a function that Python calls. It takes only pointers, longs and doubles, and returns false if it ran out of memory.
 #define KERNEL __attribute__((visibility("default"))) int
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -21,7 +21,7 @@
 #define ROUND_UP(n, unit) (CEIL_DIV(n, unit) * (unit))
 #define CACHE_LINE 64
 
-// Steps `i` through `count` values a vector at a time. `n` of the lanes are in use, which is all but at the end.
+// Steps `i` through `count` values a vector at a time. `n` lanes are in use: all of them, except in the last vector.
 #define FOR_VECTORS(i, n, count) for (long i = 0, n; (n = MIN(LANES, (count) - i)) > 0; i += LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -54,7 +54,7 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 
 INLINE floats widened(halves values) { return (floats)(__builtin_convertvector(values, words) << 16); }
 
-// To nearest, ties to even.
+// Rounds to the nearest bf16, with ties to even.
 INLINE halves narrowed(floats values) {
 #ifdef __AVX512BF16__
     return (halves)_mm512_cvtneps_pbh((__m512)values);
@@ -76,12 +76,12 @@ INLINE void store(element *to, floats values, long n) {
     else memcpy(to, &(halves[]){narrowed(values)}, 2 * n);
 }
 
-// As if the values had been stored. The model's own code rounds between its operations.
+// Rounds values to the tensors' dtype, as the model's own code does between its operations.
 INLINE floats rounded(floats values) { return widened(narrowed(values)); }
 
 INLINE words broadcast_word(const element *from) { return (words){0} + *(const word *)from; }
 
-// Each lane's sum, plus the dot product of its two words.
+// Adds to each lane's sum the dot product of that lane's two words.
 INLINE floats add_products(floats sums, words a, words b) {
 #ifdef __AVX512BF16__
     return (floats)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
@@ -101,7 +101,7 @@ INLINE words broadcast_word(const element *from) { return (words)splat(*(const a
 INLINE floats add_products(floats sums, words a, words b) { return sums + (floats)a * (floats)b; }
 #endif
 
-// The lanes that interleave the low halves, and the high halves, of two vectors.
+// The shuffle patterns that interleave the low halves, and the high halves, of two vectors.
 #if LANES == 4
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
@@ -154,7 +154,7 @@ INLINE float lane_max(floats v) {
 // Below this, `exponential` gives 0 in place of 1e-26 or less, which keeps slow subnormal numbers out of later products.
 #define LEAST_EXPONENT -60.f
 
-// For x <= 88. exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven terms of the series are good to 2e-7. NaN stays NaN.
+// Needs x <= 88. exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven terms of the series are good to 2e-7. NaN stays NaN.
 INLINE floats exponential(floats x) {
     const float shift = 0x1.8p23f;  // adding it rounds to a whole number, which lands in the lowest bits
     floats shifted = x * 1.44269504f + shift, n = shifted - shift;
