@@ -103,3 +103,21 @@ def test_a_key_that_was_set_and_is_now_left_out_is_a_change(project):
     grouptune.train(project, "optimizer.adam_beta2=0.5")
     with pytest.raises(InputError, match=r"optimizer\.adam_beta2 was 0\.5 and is now 0\.999"):
         grouptune.train(project)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "stored"),
+    [
+        ("openai_key", "a1b2c3d4e5f6g7h8i9j0k1", "***"),
+        ("slack_token", "xoxb-1234567890-abcdefghij", "***"),
+        ("pwd", "hunter2", "***"),
+        ("database", "Server=db;Password=hunter2;Port=1", "Server=db;Password=***;Port=1"),
+        ("dsn", "host=db password=hunter2 port=1", "host=db password=*** port=1"),
+        ("sort_key", "time_of_the_last_purchase", "time_of_the_last_purchase"),
+        ("eos_token", "<|reserved_special_token_12|>", "<|reserved_special_token_12|>"),
+    ],
+)
+def test_a_credential_under_a_name_of_the_users_own_is_hidden_and_a_setting_is_not(name, text, stored):
+    record = SavedRun.of({"output_dir": "run", "environment": {"kwargs": {name: text}}}, {})
+    assert record.recipe["environment"]["kwargs"][name] == stored
+    assert record.hidden == ([] if stored == text else [f"environment.kwargs.{name}"])

@@ -13,16 +13,19 @@ SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SHORTEST_SECRET = 12  # a shorter value is more likely a setting, and would be found in innocent text
 # The end of a name that says that its value is a credential. "sort_key" and "eos_token" do not.
 SECRET_NAME = (
-    r"(?:(?:api|access|auth|secret|private|subscription)[_-]?key|secret|password|passwd|credentials?|cookie"
-    r"|authorization|(?:(?<![\w-])|(?:access|api|auth|bearer|github|hf|hub|id|refresh|security|session)[_-]?)token)"
+    r"(?:(?:api|access|auth|secret|private|subscription)[_-]?key|secret|password|passwd|passphrase|pwd|credentials?"
+    r"|cookie|authorization|(?:(?<![\w-])|(?:access|api|auth|bearer|github|hf|hub|id|refresh|security|session)[_-]?)token)"
 )
 SECRETS = re.compile(
     rf"""(?<=://)[^/\s@'"]{{1,500}}(?=@)  # the user and password of an address
     | (?<=[?&])(?P<name>(?:key|sig|[\w-]{{0,40}}(?:signature|{SECRET_NAME}))=)[^&\s'"{{][^&\s'"]*
+    | (?<=password=)[^\s;&'"{{]+ | (?<=pwd=)[^\s;&'"{{]+  # in a database's connection string
     | (?<=Bearer\ )[\w.~+/=-]{{16,}}
     | \bhf_[a-z0-9]{{30,}} | \bsk-[\w-]{{30,}}""",
     re.VERBOSE | re.IGNORECASE,
 )
+# Under any other name that ends in "key" or "token", such as "openai_key", a credential is known by its random look.
+RANDOM_TEXT = re.compile(r"(?=.*\d)[\w.~+/=:-]{20,}", re.ASCII)
 # The recipe's keys that may hold a credential: addresses, and tables that are passed on to other code.
 ADDRESS_KEYS = re.compile(r"environment\.use|rewards\.\d+\.base_url|data\.(train|eval)(\.\d+)?")
 PASSED_ON_KEYS = re.compile(r"(environment\.(kwargs|headers)|rewards\.\d+\.options|data\.source_kwargs)\..*")
@@ -56,8 +59,9 @@ def without_secrets(recipe: dict[str, Any]) -> dict[str, Any]:
     def clean(key: str, text: str) -> str:
         if not PASSED_ON_KEYS.fullmatch(key):
             return redacted(text) if ADDRESS_KEYS.fullmatch(key) and "://" in text else text
-        names_a_variable = "${" in text
-        return HIDDEN if re.search(f"{SECRET_NAME}$", key, re.IGNORECASE) and not names_a_variable else redacted(text)
+        is_random_key = key.lower().endswith(("key", "token")) and RANDOM_TEXT.fullmatch(text)
+        is_secret = is_random_key or re.search(f"{SECRET_NAME}$", key, re.IGNORECASE)
+        return HIDDEN if is_secret and "${" not in text else redacted(text)  # "${NAME}" only names a variable
 
     cleaned: dict[str, Any] = map_texts(clean, recipe)
     return cleaned

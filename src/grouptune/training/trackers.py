@@ -176,7 +176,7 @@ def send_samples(callback: Any, groups: Sequence[SavedGroup], step: int, each: i
             "prompt": group.prompt if isinstance(group.prompt, str) else to_json(group.prompt),
             "completion": answer.text,
             **answer.rewards,
-            **answer.extra,
+            **redacted(answer.extra),
             "reward": answer.reward,
         }
         for group in groups
