@@ -16,7 +16,7 @@ import grouptune
 from grouptune.core.samples import SavedAnswer, SavedGroup
 from grouptune.data.sources.table import Table
 from grouptune.report.terminal import printable
-from grouptune.training.predictions import records, write_predictions
+from grouptune.training.inference.predictions import records, write_predictions
 
 TEXTS = ["one", "two, or 2", 'the "third"']
 SYSTEM = {"role": "system", "content": "Be brief."}

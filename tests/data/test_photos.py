@@ -21,7 +21,8 @@ from grouptune.data.images.photos import open_photo
 from grouptune.models.loading.pretrained import describe_model
 from grouptune.recipe.loading import load_recipe
 from grouptune.rewards.protocol import Context
-from grouptune.training.check import check_recipe, score_answers
+from grouptune.training.checking.dry_run import check_recipe
+from grouptune.training.checking.written_answers import score_answers
 from grouptune.training.job import Job, model_info
 
 CLEAN = tiny_vision.photo(0, (120, 72))

@@ -26,7 +26,7 @@ from grouptune.methods.distillation import batch as distillation
 from grouptune.models.head import Head
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
-from grouptune.training.loop import Loop
+from grouptune.training.loop.loop import Loop
 
 PAIRS = [
     {"prompt": f"Question {n}, at some length:", "chosen": " yes" * n, "rejected": f" no {n}"} for n in range(1, 6)

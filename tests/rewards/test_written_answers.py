@@ -6,7 +6,7 @@ import pytest
 
 from grouptune.core.errors import InputError
 from grouptune.recipe.loading import load_recipe
-from grouptune.training.check import score_answers
+from grouptune.training.checking.written_answers import score_answers
 
 ROWS = [{"prompt": "Peru?", "answer": "Lima"}, {"prompt": "Chad?", "answer": "N'Djamena"}]
 

@@ -340,3 +340,18 @@ def test_a_run_of_format_1_is_watched_once_it_has_resumed(tmp_path):
     edit(project / "model" / "config.json", rms_norm_eps=0.1)
     with pytest.raises(InputError, match=r"starting model and KL reference .* in its config"):
         grouptune.train(project / "recipe.toml", "run.steps=4")
+
+
+@pytest.mark.parametrize("base", ["start", "sft"])
+def test_an_adapter_finds_its_base_after_the_project_has_moved(sft, base, tmp_path_factory):
+    if base == "sft":
+        grouptune.train(sft)
+    grouptune.train(sft, f"model.name={base}", "adapter.rank=2", "output_dir=lora")
+    grouptune.export(sft.with_name("lora"), sft.with_name("before"))
+    moved = sft.parent.rename(tmp_path_factory.mktemp("elsewhere") / "project")
+    grouptune.export(moved / "lora", moved / "after")
+    assert weights_of(moved / "after") == weights_of(moved / "before")
+    if base == "start":
+        nudge(moved / "start")
+        with pytest.raises(InputError, match="has changed since the adapter was trained"):
+            grouptune.export(moved / "lora", moved / "wrong")

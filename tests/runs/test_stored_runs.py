@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import grouptune
 from grouptune import trl
 from grouptune.commands import app
-from grouptune.training.recipes import open_recipe
+from grouptune.training.recipes import open_recipe, open_sweep
 
 STORED = Path(__file__).parents[1] / "stored"
 RECIPES = sorted(STORED.glob("format-*/*.toml"))
@@ -95,3 +95,13 @@ def test_a_prompt_that_format_1_rewrote_is_never_used_and_its_recipe_file_mends_
         grouptune.train(release / "sft-csv.toml", "data.prompt=POST /items?q={text}")
     grouptune.train(release / "sft-csv.toml")
     assert open_recipe(run).data.prompt == "GET /items?q={text}"
+
+
+def test_the_new_runs_of_a_stored_sweep_get_the_defaults_of_its_first(release):
+    def settings():
+        recipes = open_sweep(release / "sft-lora.toml", ["seed=0,1"])
+        return [(recipe.optimizer.learning_rate, recipe.data.layout) for recipe in recipes]
+
+    assert settings() == [(5e-4, "auto")] * 2
+    shutil.copytree(release / "runs/sft-lora", release / "runs/sft-lora-sweep/seed=0")
+    assert settings() == [(1e-5, "literal")] * 2

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
 import grouptune
 from grouptune.engine.startup import starting
-from grouptune.training.loop import Loop
+from grouptune.training.loop.loop import Loop
 
 bit_exact = pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU is deterministic")
 

@@ -2,20 +2,33 @@
 
 import os
 import threading
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from grouptune.commands import diagnosis, environments, exporting, inference, training
+from grouptune.commands import environments, results, training
+from grouptune.commands.console import report_errors
 from grouptune.core.interrupts import GIVE_UP, SIGNALS
 
+
+class _Commands(TyperGroup):
+    """Runs every command with its notices printed, and its errors turned into a message and an exit status."""
+
+    def invoke(self, ctx: Any) -> Any:
+        with report_errors():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Post-train Hugging Face models with SFT, preferences, distillation and GRPO.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (training, diagnosis, inference, exporting, environments):
+for commands in (training, results, environments):
     app.add_typer(commands.app)
 
 

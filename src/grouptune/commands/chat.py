@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from grouptune.commands.keyboard import read_text
+from grouptune.commands.console import read_text
 from grouptune.core.episodes import Answer, Chat, Row
 from grouptune.core.errors import InputError
 from grouptune.core.samples import prompt_text
@@ -16,9 +16,8 @@ from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.template import prompt_templates, template_fields
 from grouptune.data.sources.table import Table
 from grouptune.report.terminal import printable
-from grouptune.training.generation import Answerer
-from grouptune.training.run_context import running
-from grouptune.training.saved_model import changed
+from grouptune.training.context import running
+from grouptune.training.inference.generation import Answerer
 
 MESSAGE = "message"  # what is asked for if no template has a field
 CLEAR, QUIT = "/clear", ("/exit", "/quit")
@@ -44,11 +43,11 @@ class ChatSession:
             raise InputError("--history needs a model that was trained on chats, and this one goes on with plain text")
         self.keeps_history = self._is_chat and not self._is_task if keeps_history is None else keeps_history
 
-        model.images = changed(model.images, column=self._image_column or "", boxes=None)
-        model.sampling = changed(model.sampling, eval_group_size=1)
+        model.images = model.images.changed(column=self._image_column or "", boxes=None)
+        model.sampling = model.sampling.changed(eval_group_size=1)
         if model.environment and model.environment.use:  # the user takes its place. Tools alone stay
             model.environment = None
-        self._untemplated = changed(model.data, prompt=None)
+        self._untemplated = model.data.changed(prompt=None)
         greeting = Examples(_table({"prompt": "Hello"}), self._untemplated, model.codec)
         model.load(greeting, expects_images=bool(self._image_column))
         self._history: Chat = []

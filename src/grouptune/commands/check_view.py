@@ -11,7 +11,7 @@ from grouptune.doctor.preflight import count_ties, scores_by_reward
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable, quoted
 from grouptune.report.wording import describe_finding
-from grouptune.training.check import CLOSE, OPEN, CheckResult
+from grouptune.training.checking.dry_run import CLOSE, OPEN, CheckResult
 
 SHOWN_ANSWERS = 4
 STARTING_VALUES = {

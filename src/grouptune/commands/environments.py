@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grouptune.commands.keyboard import read_text
-from grouptune.commands.messages import report_errors
+from grouptune.commands.console import read_text
 from grouptune.core.errors import InputError
 from grouptune.report.terminal import printable
 
@@ -39,15 +38,14 @@ def serve(
     from grouptune.rollouts.environments.registry import environment_factory
     from grouptune.usercode.calling import Importer
 
-    with report_errors():
-        table, _ = _open_environment(environment, settings or [])
-        make = None if is_address(table.use) else environment_factory(table, Importer(), log.warning)
-        if make is None or table.tools:
-            raise InputError("only a class without tools can be served, and no address")
-        require_openenv()
-        from grouptune.rollouts.environments import openenv_server
+    table, _ = _open_environment(environment, settings or [])
+    make = None if is_address(table.use) else environment_factory(table, Importer(), log.warning)
+    if make is None or table.tools:
+        raise InputError("only a class without tools can be served, and no address")
+    require_openenv()
+    from grouptune.rollouts.environments import openenv_server
 
-        openenv_server.serve(make, host, port, sessions)
+    openenv_server.serve(make, host, port, sessions)
 
 
 @app.command()
@@ -58,25 +56,24 @@ def play(
     row: Annotated[int, typer.Option(min=1, help="Of data.train, counting from 1.")] = 1,
 ) -> None:
     """Play one episode yourself, with no model. Each line is a turn, and one that ends in \\ goes on."""
-    with report_errors():
-        table, recipe = _open_environment(environment, settings or [])
-        from grouptune.core.libraries import quiet_libraries
-        from grouptune.data.settings import DataSettings
-        from grouptune.data.sources.loading import load_source
-        from grouptune.rollouts.environments.interactive import InteractiveEpisode
+    table, recipe = _open_environment(environment, settings or [])
+    from grouptune.core.libraries import quiet_libraries
+    from grouptune.data.settings import DataSettings
+    from grouptune.data.sources.loading import load_source
+    from grouptune.rollouts.environments.interactive import InteractiveEpisode
 
-        fields = {}
-        if recipe and recipe.data.train is not None:
-            with quiet_libraries():
-                rows = load_source(recipe.data_request, "train")
-            if row > len(rows):
-                raise InputError(f"--row is {row}, and {rows.name} has {len(rows)} rows")
-            fields = {**dict.fromkeys(rows.columns), **rows[row - 1]}
-        data = recipe.data if recipe else DataSettings()
-        game = InteractiveEpisode(table, data, lambda text: typer.echo(printable(text)))
-        game.play(table.eval_seed if seed is None else seed, fields, iter(read_text, None))
-        if recipe and recipe.rewards:
-            typer.echo("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
+    fields = {}
+    if recipe and recipe.data.train is not None:
+        with quiet_libraries():
+            rows = load_source(recipe.data_request, "train")
+        if row > len(rows):
+            raise InputError(f"--row is {row}, and {rows.name} has {len(rows)} rows")
+        fields = {**dict.fromkeys(rows.columns), **rows[row - 1]}
+    data = recipe.data if recipe else DataSettings()
+    game = InteractiveEpisode(table, data, lambda text: typer.echo(printable(text)))
+    game.play(table.eval_seed if seed is None else seed, fields, iter(read_text, None))
+    if recipe and recipe.rewards:
+        typer.echo("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
 
 
 def _open_environment(name: str, settings: list[str]) -> "tuple[EnvironmentSettings, Recipe | None]":

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from grouptune.commands.arguments import one_recipe, split_recipes_and_overrides
-from grouptune.commands.messages import is_first_worker, report_errors
+from grouptune.commands.console import is_first_worker
 from grouptune.core.errors import TrainingError
+from grouptune.core.state import STATE_FILE
 from grouptune.recipe.starter import STARTERS, summary, write_starter
 
 app = typer.Typer()
@@ -20,8 +21,7 @@ def init(task: Annotated[str | None, typer.Argument(help="Leave it out to list t
         width = max(map(len, STARTERS))
         typer.echo("\n".join(f"{name:<{width}}  {summary(name)}" for name in STARTERS))
         return
-    with report_errors():
-        written = write_starter(task, Path())
+    written = write_starter(task, Path())
     typer.echo(f"Wrote {', '.join(map(str, written.recipes + written.code))}")
     if written.samples:
         typer.echo(f"Wrote sample data, to replace with your own: {', '.join(map(str, written.samples))}")
@@ -41,15 +41,15 @@ def check(
     """Sample a few groups, diagnose them, and estimate time and memory. Nothing is trained or written."""
     from grouptune.training.recipes import open_recipe
 
-    with report_errors():
-        recipe = open_recipe(*one_recipe(arguments))
-        from grouptune.commands.check_view import describe_check, describe_scored_answers
-        from grouptune.training.check import check_recipe, score_answers
+    recipe = open_recipe(*one_recipe(arguments))
+    from grouptune.commands.check_view import describe_check, describe_scored_answers
+    from grouptune.training.checking.dry_run import check_recipe
+    from grouptune.training.checking.written_answers import score_answers
 
-        if answers:
-            typer.echo(describe_scored_answers(score_answers(recipe, answers)))
-        else:
-            typer.echo(describe_check(check_recipe(recipe), recipe))
+    if answers:
+        typer.echo(describe_scored_answers(score_answers(recipe, answers)))
+    else:
+        typer.echo(describe_check(check_recipe(recipe), recipe))
 
 
 @app.command()
@@ -57,32 +57,28 @@ def train(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE... [key
     """Run recipes in order. The same command, or `train RUN` with the run's folder, resumes a run that was stopped."""
     from grouptune.training.recipes import open_recipe, start_of_paths
 
-    with report_errors():
-        sources, overrides = split_recipes_and_overrides(arguments)
-        recipes = [open_recipe(source, overrides) for source in sources]  # find typos before torch is imported
-        from grouptune.training.api import train
-        from grouptune.training.stages import PlannedRun, check_stages
+    sources, overrides = split_recipes_and_overrides(arguments)
+    recipes = [open_recipe(source, overrides) for source in sources]  # find typos before torch is imported
+    from grouptune.training.api import train
+    from grouptune.training.stages import PlannedRun, check_stages
 
-        if len(sources) > 1:
-            check_stages(list(map(PlannedRun, sources, recipes, map(start_of_paths, sources))))
-        for source in sources:
-            train(source, *overrides)  # it is read again, since a name that was a hub id may now be a folder
+    if len(sources) > 1:
+        check_stages(list(map(PlannedRun, sources, recipes, map(start_of_paths, sources))))
+    for source in sources:
+        train(source, *overrides)  # it is read again, since a name that was a hub id may now be a folder
 
 
 @app.command()
 def sweep(arguments: Annotated[list[str], typer.Argument(metavar="RECIPE key=a,b... [key=value ...]")]) -> None:
     """Train RECIPE with each combination of the listed values, and rank the runs. The same command resumes."""
-    from grouptune.recipe.sweeps import sweep_recipes
     from grouptune.report.ranking import describe_ranking
-    from grouptune.training.recipes import open_recipe
+    from grouptune.training.recipes import open_sweep
 
-    with report_errors():
-        source, overrides = one_recipe(arguments)
-        recipes = sweep_recipes(lambda chosen: open_recipe(source, chosen), overrides)
-        from grouptune.training.sweep import run_sweep
+    recipes = open_sweep(*one_recipe(arguments))
+    from grouptune.training.stages import run_sweep
 
-        swept = run_sweep(recipes)
-        if is_first_worker():
-            typer.echo(describe_ranking(swept.runs))
-        if swept.failed:
-            raise TrainingError(f"{len(swept.failed)} of {len(recipes)} runs failed: {'; '.join(swept.failed)}")
+    failed, runs = run_sweep(recipes), [Path(recipe.output_dir) for recipe in recipes]
+    if is_first_worker():
+        typer.echo(describe_ranking([run for run in runs if (run / STATE_FILE).is_file()]))
+    if failed:
+        raise TrainingError(f"{len(failed)} of {len(recipes)} runs failed: {'; '.join(failed)}")

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationInfo, field_validator
 
@@ -94,15 +94,11 @@ def callable_name(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
 
 
-def _serialize_object(value: Any) -> str | None:
-    """Return the placeholder that a saved recipe shows for a function or for rows in memory."""
-    if value is None or isinstance(value, str):
+def _serialize_object(value: Any) -> Any:
+    """Return the placeholder that a saved recipe shows for a function or for rows in memory. Names stay as they are."""
+    if value is None or isinstance(value, str) or _is_list_of_files(value):
         return value
     return f"<function {callable_name(value)}>" if callable(value) else "<rows in memory>"
-
-
-def _serialize_source(value: Any) -> str | list[str] | None:
-    return value if _is_list_of_files(value) else _serialize_object(value)
 
 
 def _name_or_model(value: Any) -> Any:
@@ -146,7 +142,7 @@ Encoding = Annotated[Text, AfterValidator(_text_encoding)]
 MessageText = Annotated[str, AfterValidator(_template_text)]
 Location = Annotated[Text, AfterValidator(_path_or_hub_id)]
 DataSource = Annotated[
-    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_source)
+    Any, AfterValidator(_without_escapes), AfterValidator(_data_source), PlainSerializer(_serialize_object)
 ]
 SecondModel = Annotated[
     Any, AfterValidator(_name_or_model), AfterValidator(_path_or_hub_id), PlainSerializer(_serialize_model)
@@ -158,6 +154,10 @@ class Section(BaseModel):
     """One table of a recipe. It is immutable, converts no types, and refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    def changed(self, **values: Any) -> Self:
+        """Return a copy with some values replaced. The new values are not checked."""
+        return self.model_copy(update=values)
 
     @field_validator("*")
     @classmethod

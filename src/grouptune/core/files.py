@@ -34,11 +34,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def write_file(path: Path, text: str) -> None:
-    """Write a UTF-8 text file atomically, and make its folder if need be."""
+def write_file(path: Path, content: str | bytes) -> None:
+    """Write bytes or UTF-8 text to a file atomically, and make its folder if need be."""
     partial = path.with_name(path.name + PARTIAL)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     _fsync_file(partial)
     partial.replace(path)
 

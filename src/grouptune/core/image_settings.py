@@ -4,12 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from grouptune.core.fields import (
-    Count,
-    NonNegative,
-    Section,
-    Text,
-)
+from grouptune.core.fields import Count, NonNegative, Section, Text
 
 
 class ImageSettings(Section):

@@ -6,10 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
 
 from grouptune.core.errors import suggestion
-from grouptune.core.fields import (
-    LocalPath,
-    Section,
-)
+from grouptune.core.fields import LocalPath, Section
 from grouptune.core.image_settings import ImageSettings
 from grouptune.data.settings import DataRequest, DataSettings
 from grouptune.engine.settings import OptimizerSettings
@@ -94,16 +91,6 @@ class Recipe(Section):
         named = (spec for spec in METHODS if spec.name == self.method)
         return next(spec for spec in named if spec.when.items() <= vars(getattr(self, spec.table)).items())
 
-    @property
-    def uses_rewards(self) -> bool:
-        """Return True if the method learns from rewards."""
-        return self.method_spec.needs_rewards
-
-    @property
-    def samples_answers(self) -> bool:
-        """Return True if the method trains on answers that the model writes."""
-        return self.method_spec.samples
-
     @field_validator("data", mode="before")
     @classmethod
     def _check_one_data_table(cls, data: Any) -> Any:
@@ -133,11 +120,11 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_method_settings(self) -> Self:
-        if self.environment and not self.samples_answers:
+        if self.environment and not self.method_spec.samples:
             raise ValueError('[environment] is for method = "grpo"')
-        if self.uses_rewards and not self.rewards and not (self.environment and self.environment.use):
+        if self.method_spec.needs_rewards and not self.rewards and not (self.environment and self.environment.use):
             raise ValueError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
-        if self.uses_rewards and self.sampling.group_size < 2:
+        if self.method_spec.needs_rewards and self.sampling.group_size < 2:
             raise ValueError("sampling.group_size: an answer is weighed against its group, which needs at least 2")
         if missing := [key for key in self.method_spec.required if attrgetter(key)(self) is None]:
             raise ValueError(f"the key {missing[0]!r} is missing")

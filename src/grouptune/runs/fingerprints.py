@@ -61,11 +61,6 @@ def model_folder(name: str | Path) -> Path:
     return final if os.path.isabs(name) and os.path.isdir(final) else Path(name)
 
 
-def find_origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> list[Origin]:
-    """Fingerprint the models and files that a recipe's dotted keys name, except those not on this machine."""
-    return [origin for origin in _origins(settings, fingerprinter) if origin.fingerprint.parts]
-
-
 def find_changes(recorded: Mapping[str, Fingerprint], origins: list[Origin]) -> list[Change]:
     """Return a change for each model or file whose fingerprint differs from the recorded one."""
     return [
@@ -75,9 +70,9 @@ def find_changes(recorded: Mapping[str, Fingerprint], origins: list[Origin]) -> 
     ]
 
 
-def is_same(recorded: Fingerprint, now: Fingerprint) -> bool:
-    """Return whether a model is on this machine and matches its recorded fingerprint."""
-    return bool(now.parts) and not recorded.changes(now)
+def find_origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> list[Origin]:
+    """Fingerprint the models and files that a recipe's dotted keys name, except those not on this machine."""
+    return [origin for origin in _origins(settings, fingerprinter) if origin.fingerprint.parts]
 
 
 def _origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> Iterator[Origin]:

@@ -1,7 +1,6 @@
 """A run's folder as training uses it: its lock, and the checks that it holds this run and no other."""
 
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE, TrainerState
 from grouptune.core.tables import dotted_keys, map_texts, texts_in
 from grouptune.runs.checkpoints import FINAL_FOLDER
-from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins, is_same
+from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins
 from grouptune.runs.lineage import keep_before_replacing, keep_model
 from grouptune.runs.output_paths import require_possible_folder
 from grouptune.runs.record import RECIPE_FILE, SavedRun, is_run
@@ -84,12 +83,6 @@ class RunFolder:
     def __init__(self, wanted: SavedRun, fingerprinter: Fingerprinter) -> None:
         self.path, self.final = wanted.path, wanted.path / FINAL_FOLDER
         self._wanted, self._settings, self._fingerprinter = wanted, dotted_keys(wanted.recipe), fingerprinter
-        self._warned: set[str] = set()
-
-    def check(self, digests: dict[str, str]) -> None:
-        """Raise InputError unless the folder is new, or holds a run of this recipe on the same models and rows."""
-        self.check_settings()
-        self.check_data(digests)
 
     def check_settings(self) -> None:
         """Raise InputError unless the folder is new, or holds a run of this recipe on the same models."""
@@ -102,10 +95,7 @@ class RunFolder:
         saved, origins = SavedRun.read(self.path), find_origins(self._settings, self._fingerprinter)
         if has_progress(self.path) and (changes := self._changed_keys(saved, origins)):
             raise self._mismatch("; ".join(changes))
-        for change in map(str, find_changes(self._require_same_models(origins), origins)):
-            if change not in self._warned:
-                self._warned.add(change)
-                log.warning(f"{self.path}: {change}. The steps so far were taken with the old one.")
+        self._require_same_models(origins)
 
     def check_data(self, digests: dict[str, str]) -> None:
         """Raise InputError if the run in the folder has trained on other rows or images than those of `digests`."""
@@ -123,6 +113,8 @@ class RunFolder:
         """
         origins = find_origins(self._settings, self._fingerprinter)
         recorded = self._require_same_models(origins)
+        for change in find_changes(recorded, origins):
+            log.warning(f"{self.path}: {change}. The steps so far were taken with the old one.")
         for origin in origins:
             keep_model(origin.name, origin.fingerprint)
         keep_before_replacing(self.final, self._fingerprinter)
@@ -164,14 +156,14 @@ class RunFolder:
 
     def _is_unchanged(self, key: str, old: Any, saved: SavedRun) -> bool:
         """Compare a key's stored value with the recipe's, allowing for hidden secrets and for a moved project."""
-        old_texts = dict(texts_in(old, key))
+        old_texts, moved_texts = dict(texts_in(old, key)), dict(texts_in(saved.settings.get(key), key))
 
         def as_stored(place: str, text: str) -> str:
             before = old_texts.get(place, text)
             if place in saved.hidden:
                 is_alike = bool(re.fullmatch(".*".join(map(re.escape, before.split(HIDDEN))), text, re.DOTALL))
             else:
-                is_alike = _relative(before, saved.recipe["output_dir"]) == _relative(text, self.path)
+                is_alike = text == moved_texts.get(place)
             return before if is_alike or before == redacted(text) else text
 
         return bool(map_texts(as_stored, self._settings.get(key), key) == old)
@@ -179,7 +171,7 @@ class RunFolder:
     def _renamed_models(self, saved: SavedRun, origins: list[Origin]) -> set[str]:
         """Return the keys that may have another value, because it names the same model or template as before."""
         known = (origin for origin in origins if origin.is_fixed and origin.key in saved.origins)
-        keys = {origin.key for origin in known if is_same(saved.origins[origin.key], origin.fingerprint)}
+        keys = {origin.key for origin in known if not saved.origins[origin.key].changes(origin.fingerprint)}
         commit = saved.origins.get(START, Fingerprint()).commit
         is_same_start = START in keys or (commit and commit == self._settings["model.revision"])
         return keys | {"model.revision"} if is_same_start else keys
@@ -200,8 +192,3 @@ class RunFolder:
         return InputError(
             f"{self.path} holds a different run: {difference}. Undo the change to resume it, or set another output_dir."
         )
-
-
-def _relative(text: str, run: str | Path) -> str:
-    """Return an absolute path relative to `run`, so that it compares equal after the whole project has moved."""
-    return os.path.relpath(text, run) if os.path.isabs(text) else text

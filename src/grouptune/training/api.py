@@ -6,10 +6,11 @@ from typing import overload
 
 from grouptune.core.samples import SavedAnswer
 from grouptune.recipe.loading import RecipeSource
-from grouptune.training.check import CheckResult, check_recipe, score_answers
-from grouptune.training.evaluation import evaluate_model
-from grouptune.training.generation import Answerer, Rows
-from grouptune.training.predictions import Record
+from grouptune.training.checking.dry_run import CheckResult, check_recipe
+from grouptune.training.checking.written_answers import score_answers
+from grouptune.training.inference.evaluation import evaluate_model
+from grouptune.training.inference.generation import Answerer, Rows
+from grouptune.training.inference.predictions import Record
 from grouptune.training.recipe_run import Result as Result
 from grouptune.training.recipe_run import run_recipe
 from grouptune.training.recipes import open_recipe

@@ -21,15 +21,19 @@ from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.loading import load_tables
 from grouptune.data.sources.row_hashes import pictures_digest
 from grouptune.doctor.findings import CODES
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
+from grouptune.engine.startup.starting import load_engine
 from grouptune.methods.distillation.teacher import end_tokens
 from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, load_info
 from grouptune.models.loading.vocabularies import require_same_tokens
+from grouptune.models.lora.adapters import Model
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import check_reward
 from grouptune.rollouts.text import codec_for
+from grouptune.runs.checkpoints import Checkpoint
 from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import warn_of_changed_origins
 from grouptune.training.method_setup import build_method
@@ -77,13 +81,15 @@ def check_names(recipe: Recipe) -> None:
 class Job:
     """Holds a recipe with its rows read, its tokenizer loaded and its method built, ready to be given an engine.
 
-    Making one refuses bad input early, since it needs no weights. `engine_plan` describes the engine to start, `draws`
-    gives each step's rows, and `steps` the length of the run. With `for_training` off, only held-out rows are kept.
+    Recipes, `check` and TRL scripts all set a run up by making one and calling `start_engine`. Making one refuses bad
+    input early, since it needs no weights. With `for_training` off, only held-out rows are kept.
     """
 
-    def __init__(self, recipe: Recipe, info: ModelInfo, for_training: bool = True, workers: Workers = ALONE) -> None:
+    def __init__(
+        self, recipe: Recipe, info: ModelInfo | None = None, for_training: bool = True, workers: Workers = ALONE
+    ) -> None:
         check_names(recipe)
-        self.workers = workers
+        self.workers, info = workers, info or model_info(recipe)
         self.recipe, self._info, data = recipe, info, recipe.data
         earlier = earlier_trained_rows(info.tokenizer.name_or_path) if recipe.has_held_out else {}
         self.tables = load_tables(recipe.data_request, for_training, earlier)
@@ -109,11 +115,19 @@ class Job:
         if info.placeholders and not self.has_images and recipe.images.column is None:
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
-    def engine_plan(self, token_budget: int | None = None, model_name: str | None = None) -> EnginePlan:
-        """Describe the engine that this job needs. `token_budget` is the one that a resumed run had."""
+    def start_engine(
+        self, resume: Checkpoint | None = None, loaded: Model | None = None, shard: bool = False
+    ) -> TokenEngine:
+        """Start the engine on the recipe's model, or on a script's `loaded` one, with a resumed run's token budget."""
+        plan = self.engine_plan()
+        plan = replace(plan, token_budget=plan.token_budget or (resume.token_budget if resume else None))
+        return load_engine(plan) if loaded is None else TokenEngine(plan, loaded, shard)
+
+    def engine_plan(self, model_name: str | None = None) -> EnginePlan:
+        """Describe the engine that this job needs, for the recipe's model or for the model `model_name`."""
         recipe, method = self.recipe, self.method
         return EnginePlan(
-            model=recipe.model.model_copy(update={"name": model_name or model_source(recipe.model.name)}),
+            model=recipe.model.changed(name=model_name or model_source(recipe.model.name)),
             info=replace(self._info, stop_ids=self.codec.stop_ids),
             adapter=recipe.adapter,
             optimizer=recipe.optimizer,
@@ -127,11 +141,11 @@ class Job:
             vocabulary=method.vocabulary,
             router_aux_loss_coef=recipe.objective.router_aux_loss_coef,
             keeps_reference=method.uses_reference,
-            needs_reference=not recipe.uses_rewards,
+            needs_reference=not recipe.method_spec.needs_rewards,
             moves_reference=recipe.objective.reference_sync_every is not None,
             second_model=second_model(recipe)[1],
             activation_checkpointing=recipe.run.activation_checkpointing,
-            token_budget=recipe.run.token_budget or token_budget,
+            token_budget=recipe.run.token_budget,
             shard=None if recipe.run.shard == "auto" else recipe.run.shard,
         )
 

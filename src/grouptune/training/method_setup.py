@@ -76,5 +76,5 @@ def _questions(recipe: Recipe, codec: Codec, held_out: Table | None) -> Examples
         log.warning("The recipe's rewards will score nothing, because there are no held-out rows.")
     if not (recipe.rewards and held_out):
         return None
-    data = recipe.data.model_copy(update={"max_length": None, "cut_prompts": False})  # a prompt is read whole
+    data = recipe.data.changed(max_length=None, cut_prompts=False)  # a prompt is read whole
     return Examples(with_chats_split(held_out, data), data, codec, recipe.images)

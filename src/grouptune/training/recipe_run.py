@@ -1,16 +1,13 @@
 """Trains a recipe in its output folder: checks that the two belong together, resumes, and saves the final model."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from grouptune.core.errors import InputError
 from grouptune.core.files import writing_folder
 from grouptune.core.state import TrainerState
-from grouptune.engine.parallel.workers import Workers, launched_workers, propagating_failures
-from grouptune.engine.startup.starting import load_engine
+from grouptune.engine.parallel.workers import Workers
 from grouptune.models.loading.pretrained import FINGERPRINTER, ModelInfo, base_model_name
 from grouptune.recipe.loading import unset_values
 from grouptune.recipe.settings import Recipe
@@ -24,13 +21,12 @@ from grouptune.runs.checkpoints import (
 )
 from grouptune.runs.folder import RunFolder, has_progress, model_source
 from grouptune.runs.record import SavedRun
-from grouptune.training.folder_lock import locked_for_all
-from grouptune.training.host import BestRule, RecipeHost
+from grouptune.training.context import locked_for_all, on_workers
 from grouptune.training.job import Job, model_info
-from grouptune.training.loop import Loop
-from grouptune.training.reporter import REPORT_FILE
-from grouptune.training.run_context import running
-from grouptune.training.trackers import Trackers, tracker_callbacks
+from grouptune.training.loop.host import BestRule, RecipeHost
+from grouptune.training.loop.loop import Loop
+from grouptune.training.loop.reporter import REPORT_FILE
+from grouptune.training.loop.trackers import Trackers, tracker_callbacks
 from grouptune.training.trained_rows import record_trained_rows
 
 log = logging.getLogger(__name__)
@@ -55,13 +51,6 @@ def run_recipe(recipe: Recipe) -> Result:
     return Result(run.folder.final, TrainerState.read(run.folder.final).log_history)
 
 
-@contextmanager
-def on_workers(recipe: Recipe) -> Iterator[Workers]:
-    """Join the workers that were launched for a recipe, and stop them all if one fails in this block."""
-    with running(), propagating_failures(workers := launched_workers(recipe.model.device)):
-        yield workers
-
-
 class RecipeRun:
     """Pairs a recipe's job with its output folder. All workers make one, and call the same methods on it.
 
@@ -75,8 +64,7 @@ class RecipeRun:
         if info is None:
             info = model_info(recipe)
             if workers.on_rank_zero(lambda: _begins_on_an_adapter(recipe)):
-                optimizer = recipe.optimizer.or_rate(recipe.method_spec.learning_rates[1])
-                recipe = recipe.model_copy(update={"optimizer": optimizer})
+                recipe = recipe.changed(optimizer=recipe.optimizer.or_rate(recipe.method_spec.learning_rates[1]))
         self.folder, self.job = _output_folder(recipe), Job(recipe, info, workers=workers)
         self._digests, self._steps = self.job.digests(), self.job.steps
         workers.on_rank_zero(lambda: self.folder.check_data(self._digests))
@@ -102,12 +90,13 @@ class RecipeRun:
         job, folder, workers = self.job, self.folder, self._workers
         callbacks = tracker_callbacks(job.recipe) if workers.is_first else []
         with locked_for_all(folder.path, workers):
-            workers.on_rank_zero(lambda: folder.check(self._digests))  # another run may have used it meanwhile
+            workers.on_rank_zero(folder.check_settings)  # another run may have used it meanwhile
+            workers.on_rank_zero(lambda: folder.check_data(self._digests))
             self._final = workers.on_rank_zero(lambda: final_model(folder.final))
             if self.has_finished():
                 return
             resume = self.resume_point()
-            engine = load_engine(job.engine_plan(resume.token_budget if resume else None))
+            engine = job.start_engine(resume)
             trackers = Trackers(job.recipe, callbacks, engine.model)
             loop = Loop(job, engine, host := RecipeHost(job, trackers), resume)
             self._recall_best(loop.state, host.best)

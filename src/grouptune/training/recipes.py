@@ -3,12 +3,22 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError
-from grouptune.recipe.loading import Override, RecipeSource, build_recipe, paths_start, recipe_values
+from grouptune.recipe.loading import (
+    Override,
+    RecipeSource,
+    build_recipe,
+    load_recipe,
+    paths_start,
+    recipe_values,
+    unset_values,
+)
 from grouptune.recipe.settings import Recipe
+from grouptune.recipe.sweeps import sweep_recipes
 from grouptune.runs.folder import has_progress
 from grouptune.runs.lineage import replaced_models
 from grouptune.runs.record import RECIPE_FILE, SavedRun, named_run
@@ -16,10 +26,13 @@ from grouptune.runs.record import RECIPE_FILE, SavedRun, named_run
 log = logging.getLogger(__name__)
 
 
-def open_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, runnable: bool = True) -> Recipe:
+def open_recipe(
+    source: RecipeSource, overrides: Sequence[Override] = (), *, runnable: bool = True, defaults: Mapping[str, Any] = {}
+) -> Recipe:
     """Return the recipe that `source` names. If its run has begun, keys that it leaves out keep that run's defaults.
 
     With `runnable` off, a run's recipe may lack what only training needs and could not be saved, such as its rewards.
+    `defaults`, by dotted key, are for a run that has not begun.
     """
     if run := named_run(source):
         stored = SavedRun.read(run)
@@ -32,11 +45,27 @@ def open_recipe(source: RecipeSource, overrides: Sequence[Override] = (), *, run
         values = recipe_values(source, overrides)
     folder = start_of_paths(source)
     if (begun := _begun_run(values.get("output_dir"), folder)) is None:
-        return build_recipe(values, source, folder)
+        return build_recipe(values, source, folder, defaults)
     for key in begun.ignored:
         if values.pop(key, None):
             log.info(f"The recipe's {key} are left out, because this run has never used them.")
     return build_recipe(values, source, folder, begun.defaults)
+
+
+def open_sweep(source: RecipeSource, overrides: Sequence[str]) -> list[Recipe]:
+    """Return the recipes of a sweep. If a default has changed since the sweep began, its new runs get the old one."""
+    recipes = sweep_recipes(partial(open_recipe, source), overrides)
+    folders = sorted(Path(recipes[0].output_dir).parent.glob("*"))
+    if not (begun := next(filter(None, (_begun_run(str(folder), Path()) for folder in folders)), None)):
+        return recipes
+    today = load_recipe(begun.as_written())
+    usual = unset_values(today)
+    outdated = {key: value for key, value in begun.defaults.items() if usual.get(key, value) != value}
+    if outdated.get("optimizer.learning_rate") == today.method_spec.learning_rates[1]:
+        del outdated[
+            "optimizer.learning_rate"
+        ]  # that run goes on training an adapter, for which it is still the default
+    return sweep_recipes(partial(open_recipe, source, defaults=outdated), overrides)
 
 
 def start_of_paths(source: RecipeSource) -> Path:

@@ -1,10 +1,11 @@
-"""Checks all the recipes of a command before the first one starts, as far as that needs no weights.
+"""Handles a command with several recipes, such as a sweep. All are checked, without weights, before any starts.
 
 A later recipe may start from a model that an earlier one has yet to train. That model will have the tokenizer and the
 shape of the one that its own run starts from, so the check reads those.
 """
 
 import difflib
+import gc
 import logging
 import os
 import re
@@ -15,9 +16,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from grouptune.core.errors import InputError, suggestion
+from grouptune.core.errors import InputError, TrainingError, suggestion
 from grouptune.data.sources.loading import load_tables
 from grouptune.engine.optimizer import check_optimizer
+from grouptune.engine.parallel.launchers import launched_world_size
 from grouptune.engine.parallel.workers import Workers
 from grouptune.engine.startup.starting import check_start
 from grouptune.models.loading.classifiers import holds_classifier
@@ -28,10 +30,10 @@ from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import reward_names
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.folder import model_source
+from grouptune.training.context import on_workers
 from grouptune.training.job import check_names
-from grouptune.training.recipe_run import RecipeRun, on_workers
-from grouptune.training.saved_model import changed
-from grouptune.training.trackers import tracker_callbacks
+from grouptune.training.loop.trackers import tracker_callbacks
+from grouptune.training.recipe_run import RecipeRun, run_recipe
 
 log = logging.getLogger(__name__)
 
@@ -54,27 +56,26 @@ class _Shape:
     is_classifier: bool
 
 
-@contextmanager
-def _without_repeated_warnings() -> Iterator[None]:
-    """Print each warning only once in this block, because the runs of a sweep would all give the same ones."""
-    seen: set[str] = set()
+def run_sweep(recipes: Sequence[Recipe]) -> list[str]:
+    """Check all the recipes and train each to its end. Return the names of those that failed, which stop no other."""
+    if not all(recipe.has_held_out for recipe in recipes):
+        raise InputError("a sweep ranks its runs on held-out rows; set data.eval or data.hold_out")
+    stages = [PlannedRun(Path(recipe.output_dir).name, recipe) for recipe in recipes]
+    check_stages(stages)
+    failed = []
+    for number, stage in enumerate(stages, 1):
+        log.info(f"Run {number} of {len(stages)}: {stage.name}")
+        try:
+            run_recipe(stage.recipe)
+        except TrainingError as error:
+            if launched_world_size() > 1:  # the workers may have stopped at different places
+                raise
+            log.warning(f"{stage.name} failed: {error}")
+            failed.append(stage.name)
+        gc.collect()  # the next run's token budget is chosen from the memory that is free
+    return failed
 
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in seen
-        seen.add(record.getMessage())
-        return not known
 
-    handlers = logging.getLogger("grouptune").handlers[:1]
-    for handler in handlers:
-        handler.addFilter(is_new)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(is_new)
-
-
-@_without_repeated_warnings()
 def check_stages(stages: Sequence[PlannedRun]) -> None:
     """Raise InputError for the first mistake in any of several recipes, and name the recipe that has it."""
     runs = [Path(stage.recipe.output_dir) for stage in stages]
@@ -111,7 +112,7 @@ def _check(stage: PlannedRun, shape: _Shape, pending: Mapping[Path, _Shape], wor
     run.resume_point()
     workers.on_rank_zero(lambda: len(tracker_callbacks(recipe)))
     _check_model_files(name, shape)
-    check_start(replace(run.job.engine_plan(model_name=name), model=changed(model, name=name), adapter=shape.adapter))
+    check_start(replace(run.job.engine_plan(model_name=name), model=model.changed(name=name), adapter=shape.adapter))
     check_optimizer(recipe.optimizer, run.job.steps)
     _check_best_metric(recipe)
     return None
@@ -124,7 +125,7 @@ def _shape(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> _Shape:
         return _Shape(own, recipe.adapter, is_classifier)
     first = pending[run].model
     inherited = {key: getattr(own, key) or getattr(first, key) for key in ("quantization", "chat_template")}
-    model = changed(own, name=first.name, revision=first.revision, **inherited)
+    model = own.changed(name=first.name, revision=first.revision, **inherited)
     return _Shape(model, pending[run].adapter or recipe.adapter, is_classifier)
 
 
@@ -156,9 +157,8 @@ def _maker(
 
 def _is_for_lack_of(run: Path, error: BaseException, folder: Path) -> bool:
     """Return whether an error is about a missing file that the earlier run `run` will write."""
-    if f"{run}{os.sep}" in str(error) and not str(error).startswith(
-        "model "
-    ):  # a model would have been found by `_maker`
+    is_about_model = str(error).startswith("model ")  # which `_maker` would have found
+    if f"{run}{os.sep}" in str(error) and not is_about_model:
         return True
     names = "|".join(re.escape(name) for name in {os.path.relpath(run, folder), os.path.relpath(run)})
     cause = error.__cause__
@@ -182,7 +182,7 @@ def _check_best_metric(recipe: Recipe) -> None:
     if not (metric := recipe.run.keep_best):
         return
     named = [f"eval_rewards/{name}/" for name in reward_names(recipe.rewards)]
-    usual = ["eval_loss"] * (not recipe.uses_rewards) + ["eval_reward"] * bool(named or recipe.environment)
+    usual = ["eval_loss"] * (not recipe.method_spec.needs_rewards) + ["eval_reward"] * bool(named or recipe.environment)
     usual += [f"{prefix}mean" for prefix in named]
     # The user's own code can log metrics of any name.
     has_own_code = bool(recipe.environment) or any(".py:" in str(reward.use) for reward in recipe.rewards)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from grouptune.core.files import PARTIAL
+from grouptune.core.files import write_file
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.row_hashes import RowHashes, hash_rows
 from grouptune.data.sources.table import Table
@@ -28,10 +28,8 @@ def record_trained_rows(table: Table, recipe: Recipe, is_resumed: bool) -> None:
         file.unlink(missing_ok=True)
         return
     numbered = {str(place): values for place, values in enumerate(hashes.columns.values())}
-    partial = file.with_name(file.name + PARTIAL)
     names = {"columns": json.dumps(list(hashes.columns)), "inputs": json.dumps(hashes.inputs)}
-    partial.write_bytes(save(numbered, names))
-    partial.replace(file)
+    write_file(file, save(numbered, names))
 
 
 def earlier_trained_rows(model: str) -> dict[str, RowHashes]:

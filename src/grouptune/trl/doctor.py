@@ -15,7 +15,7 @@ from grouptune.doctor.settings import KnownSettings
 from grouptune.report.live import LiveReport
 from grouptune.report.terminal import printable
 from grouptune.report.wording import describe_finding
-from grouptune.training.reporter import REPORT_FILE
+from grouptune.training.loop.reporter import REPORT_FILE
 from grouptune.trl.configs.classes import Config
 
 

@@ -1,9 +1,11 @@
 """Locates a model's files, in a folder or on the Hub, and explains a failure to load them."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +73,7 @@ class Source:
             )
         with suppress(OSError, ValueError, TypeError, AttributeError):  # a run that replaces a model keeps the old one
             kept = Fingerprint(**json.loads(file.with_name(BASE_FILE).read_bytes())).kept_folder(name)
-            name = str(kept) if kept.is_dir() else name
+            name = _present_place([kept, Path(name)], file.parent) or name
         # A folder has no revisions, so one that is given with it can only mean its base's.
         given = self.options.get("revision") if Path(self.name).is_dir() else None
         return Source.of(name, without_place(self.options) | {"revision": config.get("revision") or given})
@@ -93,6 +95,17 @@ class Source:
     def note_on(self, model: PreTrainedModel) -> None:
         """Record on a loaded model where it came from, without the token, so that its files can be found again."""
         model._grouptune_source = {key: self.options[key] for key in (*PLACE_KEYS, "cache_dir") if key in self.options}
+
+
+def _present_place(recorded: list[Path], adapter: Path) -> str | None:
+    """Return the first recorded folder of a base model that exists, or else its place in a project that has moved.
+
+    That place has the same ending as the recorded path, below one of the folders that the adapter is in. A wrong guess
+    is harmless, because the model's fingerprint is compared when it is loaded.
+    """
+    ends = [path.parts[start:] for path in recorded if path.is_absolute() for start in range(1, len(path.parts))]
+    moved = (parent.joinpath(*end) for end in ends for parent in adapter.absolute().parents)
+    return next((str(folder) for folder in chain(recorded, moved) if os.path.isfile(folder / "config.json")), None)
 
 
 def without_place(options: Mapping[str, Any]) -> dict[str, Any]:

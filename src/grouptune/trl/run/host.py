@@ -14,8 +14,8 @@ from grouptune.core.state import TrainerState
 from grouptune.doctor.log import Dialect
 from grouptune.methods.protocol import Evaluator
 from grouptune.runs.checkpoints import Checkpoint
-from grouptune.training.host import BestRule
-from grouptune.training.trackers import send_samples
+from grouptune.training.loop.host import BestRule
+from grouptune.training.loop.trackers import send_samples
 from grouptune.trl.configs.classes import Config
 from grouptune.trl.doctor import DoctorCallback
 from grouptune.trl.run.optimizer import ScriptOptimizer

@@ -15,7 +15,7 @@ from grouptune.export.upload import open_repository, upload_fault
 from grouptune.runs.checkpoints import ENGINE_FILE, PROGRESS_FILE, checkpoint_path
 from grouptune.runs.samples import SAMPLES_FOLDER
 from grouptune.runs.tied_rows import TIED_ROWS_FILE
-from grouptune.training.reporter import REPORT_FILE
+from grouptune.training.loop.reporter import REPORT_FILE
 from grouptune.trl.configs.classes import Config
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from grouptune.models.lora.adapters import Model, is_quantised, unwrap_model
 from grouptune.models.settings import ModelSettings
 from grouptune.models.vision.families import takes_images
 from grouptune.recipe.settings import Recipe
-from grouptune.training.run_context import running
+from grouptune.training.context import running
 from grouptune.trl.configs.classes import Config
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,11 @@ def require_script_fit(recipe: Recipe, args: Config, adapter: PeftConfig | None,
     dtype = torch.float32 if str(requested_dtype(args) or loaded_as).endswith("float32") else torch.bfloat16
     dtype = backend.dtype if requested_dtype(args) == "auto" else dtype  # only its width counts
     needs_reference = recipe.method in ("dpo", "kto")
-    has_reference = needs_reference or (recipe.samples_answers and recipe.objective.beta > 0)
+    has_reference = needs_reference or (recipe.method_spec.samples and recipe.objective.beta > 0)
     plan = StatePlan(name=recipe.model.name, adapter=adapter, bits=bits, options=options, dtype=dtype, shards=shards)
-    plan = replace(plan, has_reference=has_reference, needs_reference=needs_reference, samples=recipe.samples_answers)
+    plan = replace(
+        plan, has_reference=has_reference, needs_reference=needs_reference, samples=recipe.method_spec.samples
+    )
     require_fit(replace(plan, optimizer=recipe.optimizer), backend, WORDING)
 
 

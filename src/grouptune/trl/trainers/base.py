@@ -35,12 +35,11 @@ from grouptune.models.patches.routers import balancing_coefficient
 from grouptune.models.saving import save_model
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
-from grouptune.runs.checkpoints import recorded_defaults
+from grouptune.runs.checkpoints import Checkpoint, recorded_defaults
 from grouptune.runs.lineage import keep_model
-from grouptune.training.folder_lock import locked_for_all
+from grouptune.training.context import locked_for_all, running
 from grouptune.training.job import Job
-from grouptune.training.loop import Loop
-from grouptune.training.run_context import running
+from grouptune.training.loop.loop import Loop
 from grouptune.trl.configs.fsdp import Fsdp
 from grouptune.trl.configs.options import refuse_unsupported, warn_of_idle_options
 from grouptune.trl.configs.translate import Tables, recipe_of
@@ -186,7 +185,7 @@ class Trainer(ABC):
         self.is_fsdp_enabled = self._fsdp.shards and self._workers.count > 1
         self._before_loading(given)
         check_method_keys(recipe := self._recipe())
-        warn_of_idle_options(args, self._method, recipe.samples_answers)
+        warn_of_idle_options(args, self._method, recipe.method_spec.samples)
 
         self.processing_class = given["processing_class"] or given.get("tokenizer")
         self._load(recipe, given["peft_config"], given["quantization_config"])
@@ -294,7 +293,7 @@ class Trainer(ABC):
             host.resumed = resume = workers.on_rank_zero(lambda: output.checkpoint_to_resume(run, wanted, base))
             if base:
                 workers.on_rank_zero(lambda: keep_model(base, base_fingerprint(self.model)))
-            with self._open_engine(job, resume.token_budget if resume else None) as engine:
+            with self._open_engine(job, resume) as engine:
                 if resume and self._last_engine:
                     engine.start = self._last_engine.start
                 self._last_engine, self._spare_copy = engine, None
@@ -370,18 +369,18 @@ class Trainer(ABC):
 
     def _job(self, key: str, table: Table) -> Job:
         recipe, table = self._recipe_and_table(table)
-        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={key: table})})
+        recipe = recipe.changed(data=recipe.data.changed(**{key: table}))
         return Job(recipe, self._info, key == "train", self._workers)
 
     @contextmanager
-    def _open_engine(self, job: Job, token_budget: int | None = None) -> Iterator[TokenEngine]:
+    def _open_engine(self, job: Job, resume: Checkpoint | None = None) -> Iterator[TokenEngine]:
         """Lend the model to a new engine for this block, or yield the running engine if a callback has called."""
         if self._engine:
             yield self._engine
             return
         self._require_whole_model()
         with unsharded_afterwards(unwrap_model(self.model)) if self.is_fsdp_enabled else nullcontext():
-            engine = self._engine = TokenEngine(job.engine_plan(token_budget), self.model, self.is_fsdp_enabled)
+            engine = self._engine = job.start_engine(resume, self.model, self.is_fsdp_enabled)
             try:
                 if self._last_engine and self._method in ("dpo", "kto"):  # their reference is the first model
                     engine.start = self._last_engine.start

@@ -19,8 +19,8 @@ from grouptune.data.sources.table import Table
 from grouptune.methods.protocol import Evaluator
 from grouptune.models.lora.adapters import Model
 from grouptune.recipe.settings import Recipe
+from grouptune.training.context import running
 from grouptune.training.job import Job, make_codec
-from grouptune.training.run_context import running
 from grouptune.trl.configs.classes import SFTConfig
 from grouptune.trl.configs.translate import Tables, sft_tables
 from grouptune.trl.rows import token_rows as tokens

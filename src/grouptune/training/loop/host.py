@@ -10,8 +10,8 @@ from grouptune.core.state import TrainerState
 from grouptune.doctor.log import Dialect
 from grouptune.methods.protocol import Evaluator
 from grouptune.training.job import Job
+from grouptune.training.loop.trackers import Trackers
 from grouptune.training.settings import RunSettings
-from grouptune.training.trackers import Trackers
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,11 @@ from grouptune.recipe.loading import unset_values
 from grouptune.report.terminal import describe_evaluation
 from grouptune.runs.checkpoints import Checkpoint, checkpoint_path, prune, write_manifest
 from grouptune.runs.samples import write_samples
-from grouptune.training.host import Host
 from grouptune.training.job import Job
-from grouptune.training.progress import Progress
-from grouptune.training.reporter import Reporter
-from grouptune.training.step import take_step
-from grouptune.training.unscored import require_scores
+from grouptune.training.loop.host import Host
+from grouptune.training.loop.reporter import Reporter
+from grouptune.training.loop.step import Progress, take_step
+from grouptune.training.loop.unscored import require_scores
 
 FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
@@ -85,7 +84,6 @@ class Loop:
             if host.best and host.best.restore and state.best_model_checkpoint:
                 self._restore_best(host.best.metric, Path(state.best_model_checkpoint))
             summary = self._summary(state.global_step - first_step, time.perf_counter() - start)
-            summary |= self._unlogged_metrics()
             self._log(summary)
             self._show_samples()
             self._tell("train_end")
@@ -282,16 +280,14 @@ class Loop:
         outcome = "so its model is kept" if folder else f"but {recorded} is gone, so the last model is kept"
         self._reporter.view.say(f"Step {step} had the best {metric}, {outcome}")
 
-    def _unlogged_metrics(self) -> Metrics:
-        """Average the metrics of the steps since the last log, leaving out those that TRL's summary lacks."""
-        merged = merge_rows(self._progress.unlogged)
-        return {name: value for name, value in merged.items() if name not in ("loss", "grad_norm", "learning_rate")}
-
     def _summary(self, steps: int, seconds: float) -> Metrics:
+        """Return the last row of the log, with the means of the steps since the row before, as in TRL."""
+        unlogged = merge_rows(self._progress.unlogged)
         return {
             "train_runtime": seconds,
             "train_samples_per_second": steps * self.state.train_batch_size / self._job.method.updates / seconds,
             "train_steps_per_second": steps / seconds,
             "total_flos": self.state.total_flos,
             "train_loss": self._progress.loss_sum / max(self.state.global_step, 1),
+            **{name: value for name, value in unlogged.items() if name not in ("loss", "grad_norm", "learning_rate")},
         }

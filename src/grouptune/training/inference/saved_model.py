@@ -4,10 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from grouptune.core.errors import InputError
-from grouptune.core.fields import Section
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import launched_workers
 from grouptune.engine.startup.starting import load_frozen_engine
@@ -22,8 +20,6 @@ from grouptune.runs.record import named_run
 from grouptune.training.job import Job, model_info
 from grouptune.training.recipes import open_recipe
 
-S = TypeVar("S", bound=Section)
-
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -32,8 +28,8 @@ class SavedModel:
     recipe: Recipe
     name: str  # to load it by
     start: ModelSettings  # of the model that the run began with
-    is_overridden: bool = False  # it was named by an override of model.name
-    is_untrained: bool = False  # the recipe has no run, so this is its starting model
+    is_overridden: bool  # it was named by an override of model.name
+    is_untrained: bool  # the recipe has no run, so this is its starting model
 
     def info(self) -> ModelInfo:
         """Load the model's tokenizer and config, without its weights."""
@@ -44,13 +40,8 @@ class SavedModel:
         plan = job.engine_plan(model_name=self.name)
         if self.start.name in (self.recipe.preference.reference, self.recipe.distillation.teacher):
             # As in training, that model has the revision and the quantisation of [model].
-            plan = replace(plan, second_model=changed(self.start, name=model_source(self.start.name)))
+            plan = replace(plan, second_model=self.start.changed(name=model_source(self.start.name)))
         return load_frozen_engine(plan)
-
-
-def changed(section: S, **values: Any) -> S:
-    """Return a copy of a table of settings with some values replaced."""
-    return section.model_copy(update=values)
 
 
 def holds_model(folder: RecipeSource) -> bool:
@@ -68,39 +59,23 @@ def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool
     if holds_model(source) and (run := named_run(Path(os.path.realpath(str(source))).parent)):
         source, checkpoint = run, os.path.realpath(str(source))
     recipe, keys = open_recipe(source, overrides, runnable=runnable), set(map(override_key, overrides))
-    if "model.name" in keys:
-        return _overridden(recipe, source, overrides, runnable)
-
-    workers, run = launched_workers(recipe.model.device), Path(recipe.output_dir)
-    # A machine that does not see the run must fail, and not take the starting model.
-    if trained := checkpoint or workers.on_rank_zero(lambda: newest_model(run)):
+    start, name, is_overridden = recipe.model, None, "model.name" in keys
+    start_is_reference = recipe.method_spec.second_model == "preference.reference" and not recipe.preference.reference
+    if is_overridden:
+        if start_is_reference:  # the other model is still compared with the recipe's own
+            others = [each for each in overrides if override_key(each) not in ("model.name", "model.revision")]
+            start = open_recipe(source, others, runnable=runnable).model
+        if "model.revision" not in keys:  # the recipe's is another model's
+            recipe = recipe.changed(model=recipe.model.changed(revision=None))
+    else:
+        # A machine that does not see the run must fail, and not take the starting model.
+        workers, folder = launched_workers(recipe.model.device), Path(recipe.output_dir)
+        name = checkpoint or workers.on_rank_zero(lambda: newest_model(folder))
+        if named_run(source) and not name:
+            raise InputError(f"{folder} has saved no model yet. Train it: grouptune train {source}")
         if named_run(source) and "model.chat_template" not in keys:  # it is saved with the model, and may be gone
-            recipe = changed(recipe, model=changed(recipe.model, chat_template=None))
-        return SavedModel(_with_reference(recipe, recipe.model.name), trained, recipe.model)
-    if named_run(source):
-        raise InputError(f"{run} has saved no model yet. Train it: grouptune train {source}")
-    start = recipe.model
-    return SavedModel(_with_reference(recipe, start.name), model_source(start.name), start, is_untrained=True)
-
-
-def _overridden(recipe: Recipe, source: RecipeSource, overrides: Sequence[str], runnable: bool) -> SavedModel:
-    """Return the model that an override of `model.name` names, still compared with the recipe's own reference."""
-    start = recipe.model
-    if _start_is_reference(recipe):
-        others = [override for override in overrides if override_key(override) not in ("model.name", "model.revision")]
-        start = open_recipe(source, others, runnable=runnable).model
-        recipe = _with_reference(recipe, start.name)
-    if "model.revision" not in map(override_key, overrides):  # the recipe's is another model's
-        recipe = changed(recipe, model=changed(recipe.model, revision=None))
-    return SavedModel(recipe, model_source(recipe.model.name), start, is_overridden=True)
-
-
-def _with_reference(recipe: Recipe, start: str) -> Recipe:
-    """Name `start` as the reference, if the run compared with the model that it began with."""
-    if not _start_is_reference(recipe):
-        return recipe
-    return changed(recipe, preference=changed(recipe.preference, reference=start))
-
-
-def _start_is_reference(recipe: Recipe) -> bool:
-    return recipe.method_spec.second_model == "preference.reference" and recipe.preference.reference is None
+            recipe = recipe.changed(model=recipe.model.changed(chat_template=None))
+    if start_is_reference:
+        recipe = recipe.changed(preference=recipe.preference.changed(reference=start.name))
+    is_untrained = not (name or is_overridden)
+    return SavedModel(recipe, name or model_source(recipe.model.name), start, is_overridden, is_untrained)

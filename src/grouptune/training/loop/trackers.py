@@ -98,7 +98,13 @@ class Trackers:
     @contextmanager
     def open(self) -> Iterator[None]:
         """Name the trackers' runs, and end them however the block ends, so that the next run gets its own."""
-        with _environment(self._variables), ExitStack() as ending:
+        with ExitStack() as ending:
+            ending.callback(
+                os.environ.update, {name: os.environ[name] for name in self._variables if name in os.environ}
+            )
+            for name, value in self._variables.items():
+                os.environ[name] = value
+                ending.callback(os.environ.pop, name, None)
             self._each(lambda callback: _end_run_later(callback, ending))
             try:
                 yield
@@ -144,18 +150,6 @@ def _naming_variables(project: str, run: str) -> dict[str, str]:
     defaults = dict.fromkeys(PROJECT_VARIABLES, project) | {"CLEARML_TASK": run}
     chosen = dict.fromkeys(PROJECT_VARIABLES + PATH_VARIABLES, project) if project != DEFAULT_PROJECT else {}
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | chosen
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    earlier = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(earlier)
 
 
 def _end_run_later(callback: Any, ending: ExitStack) -> None:

@@ -1,10 +1,12 @@
-"""Prints a command's notices and errors to standard error, and chooses its exit status."""
+"""Reads what the user types, prints notices and errors, and chooses a command's exit status."""
 
 import errno
+import importlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import typer
 
@@ -22,10 +24,18 @@ def is_first_worker() -> bool:
 
 
 class _StderrHandler(logging.Handler):
+    """Prints each distinct message once, because the runs of a sweep, for one, would all give the same ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        if is_first_worker() or getattr(record, "is_local", False):  # the others would only repeat the first
-            typer.echo(prefix + printable(self.format(record)), err=True)
+        text = ("warning: " if record.levelno >= logging.WARNING else "") + printable(self.format(record))
+        # The other workers would only repeat the first.
+        if text not in self._printed and (is_first_worker() or getattr(record, "is_local", False)):
+            self._printed.add(text)
+            typer.echo(text, err=True)
 
 
 @contextmanager
@@ -50,3 +60,20 @@ def report_errors() -> Iterator[None]:
         raise typer.Exit(2 if refusal.errno in (*WRONG_PATH, *NOT_ALLOWED) else 1) from None
     finally:
         logger.removeHandler(handler)
+
+
+def read_text(label: str = "") -> str | None:
+    """Read one message from standard input, or return None at its end. A line that ends in a backslash goes on."""
+    if is_terminal := sys.stdin.isatty() and sys.stdout.isatty():
+        with suppress(ImportError):  # Windows has none
+            importlib.import_module("readline")  # which gives `input` its editing keys
+    lines: list[str] = []
+    while not lines or lines[-1].endswith("\\"):
+        prompt = "... " if lines else f"{label}> "
+        try:
+            lines.append(input(prompt if is_terminal else "").removesuffix("\r"))
+        except EOFError:
+            return None
+        except UnicodeDecodeError as error:
+            raise InputError(f"the input is not {error.encoding} text") from None
+    return "\n".join(line.removesuffix("\\") for line in lines)

@@ -12,6 +12,7 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tables import texts_in
 from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.template import CompletionTemplate
 from grouptune.data.sources.table import Table
@@ -19,10 +20,10 @@ from grouptune.methods.protocol import timed_evaluation
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.record import SavedRun, named_run
+from grouptune.training.context import on_workers
+from grouptune.training.inference.predictions import check_target, records, write_predictions
+from grouptune.training.inference.saved_model import SavedModel, find_model
 from grouptune.training.job import Job
-from grouptune.training.predictions import check_target, records, write_predictions
-from grouptune.training.recipe_run import on_workers
-from grouptune.training.saved_model import SavedModel, find_model
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,7 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
     if not recipe.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     if file:
-        given = (recipe.data.train, recipe.data.eval)
-        check_target(file, [item for each in given for item in (each if isinstance(each, list) else [each])])
+        check_target(file, [path for _, path in texts_in(recipe.data.model_dump(include={"train", "eval"}))])
     with on_workers(recipe) as workers:
         job = Job(recipe, model.info(), for_training=False, workers=workers)
         if file and not job.method.uses_sampler:
@@ -72,7 +72,7 @@ def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: P
     if file is None and not named_run(recipe.output_dir):  # a file in output_dir would keep a run from starting there
         log.info("There is no run folder to keep the predictions in. --predictions FILE saves them.")
         return
-    answered = with_chats_split(table, recipe.data) if not recipe.samples_answers else table
+    answered = with_chats_split(table, recipe.data) if not recipe.method_spec.samples else table
     rows = [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
     columns = dict.fromkeys(name for row in rows for name in row)
     try:
@@ -93,8 +93,7 @@ def _usual_file(model: SavedModel) -> Path:
 
 def _gold(recipe: Recipe, row: Row) -> Any:
     """Return a row's gold answer: the columns that the rewards compare with, or else what SFT would teach."""
-    named = [name for reward in recipe.rewards for name in (reward.gold_column, *reward.field_columns)]
-    if columns := list(dict.fromkeys(filter(None, [*named, recipe.images.boxes]))):
+    if columns := list(dict.fromkeys(filter(None, [*recipe.data_request.reward_columns, recipe.images.boxes]))):
         return row.get(columns[0]) if len(columns) == 1 else {column: row.get(column) for column in columns}
     if recipe.data.completion:
         with suppress(InputError):  # an empty cell

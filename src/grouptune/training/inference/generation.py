@@ -34,10 +34,9 @@ from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.lineage import run_of
 from grouptune.runs.record import named_run
 from grouptune.runs.samples import SAMPLES_FOLDER
-from grouptune.training.predictions import Record, records
-from grouptune.training.recipe_run import on_workers
-from grouptune.training.run_context import running
-from grouptune.training.saved_model import SavedModel, changed, find_model, holds_model
+from grouptune.training.context import on_workers, running
+from grouptune.training.inference.predictions import Record, records
+from grouptune.training.inference.saved_model import SavedModel, find_model, holds_model
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +70,10 @@ class Answerer:
                 f"model.name={recipe.model.name}"
             )
         keys = [*READING_KEYS, "keep_summary_rows"]
-        keys += ["cut_prompts", "max_length"] if recipe.samples_answers and recipe.data.cut_prompts else []
-        self.data = changed(DataSettings(), **{key: getattr(recipe.data, key) for key in keys})
+        keys += ["cut_prompts", "max_length"] if recipe.method_spec.samples and recipe.data.cut_prompts else []
+        self.data = DataSettings().changed(**{key: getattr(recipe.data, key) for key in keys})
         shows_boxes = recipe.images.boxes in template_fields(self.data)
-        self.images = recipe.images if shows_boxes else changed(recipe.images, boxes=None)
+        self.images = recipe.images if shows_boxes else recipe.images.changed(boxes=None)
         self.sampling, self.environment, self._info = recipe.sampling, recipe.environment, self._model.info()
         self.codec = codec_for(self._info, self.data.chat_template_kwargs, self.images.grid)
 
@@ -116,7 +115,7 @@ class Answerer:
 
     def load(self, examples: Examples, workers: Workers = ALONE, expects_images: bool = False) -> None:
         """Check every row of `examples`, and then load the weights. Set `expects_images` if later rows have any."""
-        model, seed = changed(self.recipe.model, name=self._model.name), self.recipe.seed
+        model, seed = self.recipe.model.changed(name=self._model.name), self.recipe.seed
         self._rollouts = Rollouts(
             None,
             examples,
@@ -176,11 +175,11 @@ class Answerer:
             if self.recipe.method_spec.rows == "answers" or "prompt" not in table.columns:
                 table = with_chats_split(table, self.data)
             if isinstance(table[0].get("prompt"), str) and self.reads_chats:
-                self.data = changed(self.data, prompt="{prompt}")
+                self.data = self.data.changed(prompt="{prompt}")
         return given, load_tables(self._request(table), False, {})["data.eval"]
 
     def _request(self, rows: Any) -> DataRequest:
-        data, has_environment = changed(self.data, eval=rows), bool(self.environment and self.environment.use)
+        data, has_environment = self.data.changed(eval=rows), bool(self.environment and self.environment.use)
         return DataRequest(data, self.images, self.recipe.seed, "prompts", has_environment=has_environment)
 
 

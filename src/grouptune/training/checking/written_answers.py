@@ -1,85 +1,31 @@
-"""Tries a recipe without training it, or scores answers that the user wrote with its rewards."""
+"""Scores answers that the user wrote with a recipe's rewards, for `check --answers`."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import groupby, product
+from itertools import product
 from pathlib import Path
 
 from grouptune.backends.choice import choose_device
 from grouptune.core.episodes import Answer, Episode, Row, Stop
 from grouptune.core.errors import InputError
-from grouptune.core.samples import SavedAnswer, SavedGroup
-from grouptune.core.state import Metrics, TrainerState, merge_rows
-from grouptune.data.chat.codec import Codec
+from grouptune.core.samples import SavedAnswer
+from grouptune.core.state import TrainerState
 from grouptune.data.layouts.columns import IMAGE_COLUMNS
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import require_text
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import check_cells, load_source
 from grouptune.data.sources.table import Table
-from grouptune.doctor.findings import Finding
-from grouptune.doctor.log import RunLog
-from grouptune.doctor.preflight import preflight
-from grouptune.doctor.settings import KnownSettings
-from grouptune.engine.startup.starting import load_engine
 from grouptune.models.reward_model import RewardModel
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
-from grouptune.training.job import Job, make_codec, model_info
-from grouptune.training.run_context import running
-from grouptune.training.trial import Estimate, run_trial
+from grouptune.training.context import running
+from grouptune.training.job import make_codec, model_info
 
 log = logging.getLogger(__name__)
-
-OPEN, CLOSE = "⟦", "⟧"
-LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so that the data cannot forge a mark
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    """Holds what a dry run of a recipe showed: the doctor's findings, sampled answers, metrics, time and memory."""
-
-    findings: list[Finding]
-    metrics: Metrics  # the means over the trial steps, named as in a run's log
-    samples: Sequence[SavedGroup]  # empty unless the method learns from rewards
-    estimate: Estimate
-    example: list[str]  # each episode of one row as the model reads it, with the trained tokens in ⟦ ⟧
-    spelt_out: list[str]  # special tokens whose text is in the example, and is read as ordinary text
-    unread_columns: list[str]
-    dropped_fields: list[str]  # a sentence for each part of the chats that the chat template leaves out
-
-
-@running()
-def check_recipe(recipe: Recipe) -> CheckResult:
-    """Take a few steps of a recipe at a learning rate of 0, and return what they show. Nothing is written."""
-    job = Job(recipe, model_info(recipe))
-    trial = run_trial(job, load_engine(job.engine_plan()))
-    groups = trial.groups if recipe.uses_rewards else ()  # a student's samples are not judged by their rewards
-    facts, is_classifier = KnownSettings.of_recipe(recipe.model_dump()), recipe.method_spec.head == "score"
-    return CheckResult(
-        findings=preflight(RunLog.from_state({"log_history": trial.log_history}, "the trial", "recipe", facts), groups),
-        metrics=merge_rows(trial.log_history),
-        samples=groups,
-        estimate=trial.estimate,
-        example=[
-            _marked(job.codec, each.tokens, () if is_classifier else each.loss_positions) for each in trial.example
-        ],
-        spelt_out=sorted({token for episode in trial.example for token in job.codec.spelt_out(episode.tokens)}),
-        unread_columns=job.unread_columns(),
-        dropped_fields=job.left_out,
-    )
-
-
-def _marked(codec: Codec, tokens: Sequence[int], trained: Sequence[int]) -> str:
-    """Decode tokens with the special ones visible, and put brackets around those at the trained positions."""
-    text = ""
-    for is_trained, places in groupby(range(len(tokens)), key=set(trained).__contains__):
-        piece = codec.show([tokens[place] for place in places]).translate(LOOK_ALIKES)
-        text += f"{OPEN}{piece}{CLOSE}" if is_trained else piece
-    return text
 
 
 @running()

@@ -24,7 +24,7 @@ def require_scores(
     job: Job, state: TrainerState, unlogged: Sequence[Metrics], batch: Metrics, dialect: Dialect
 ) -> None:
     """Raise Outage if a reward has given no scores for too long, judging by the log and a new batch's metrics."""
-    if not job.recipe.uses_rewards or "frac_unscored" not in batch or batch.get("environment/errors"):
+    if not job.recipe.method_spec.needs_rewards or "frac_unscored" not in batch or batch.get("environment/errors"):
         return
     weights = zip(reward_names(job.recipe.rewards), job.recipe.rewards, strict=True)
     silent = [name for name, reward in weights if reward.weight and not _has_score(batch, name)]

@@ -1,0 +1,1 @@
+"""Tries a recipe without training it, for `grouptune check`."""

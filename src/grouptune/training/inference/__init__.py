@@ -1,0 +1,1 @@
+"""Evaluates a saved model, and asks it for answers."""
