@@ -55,7 +55,7 @@ class Frames:
 def modelfile(gguf_name: str, codec: Codec, usage: Usage) -> str:
     """Return an Ollama Modelfile that prompts and stops the model as training did.
 
-    Ollama 0.30 and later use the GGUF file's own template if that mentions tools or reasoning, and else this one.
+    Ollama 0.30 and later ignore a Modelfile's template if the one in the GGUF file mentions tools or reasoning.
     """
     template, system = PLAIN_TEMPLATE, usage.system and _quoted(usage.system)
     if usage.is_chat:

@@ -93,7 +93,7 @@ class SavedRun:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The recipe by its dotted keys. If the whole project has moved, the paths lead to its new place."""
+        """The recipe as a flat dict with keys such as "data.train", and paths updated if the project has moved."""
         return dotted_keys(self._relocated())
 
     def as_written(self) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class TurnWriter:
         return (thought + closing).lstrip() + rest
 
     def _divergence(self, prompt: str, chat: Chat, completion: Chat) -> tuple[str, str]:
-        """Return what is left of the prompt and of the finished chat, from the point at which their texts differ."""
+        """Remove the text that the rendered prompt and the rendered whole chat start with, and return both rests."""
         whole = self._render([*chat, *completion])
         if whole.startswith(prompt):
             return "", whole[len(prompt) :]
