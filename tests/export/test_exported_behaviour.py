@@ -116,6 +116,8 @@ def test_a_plain_generate_call_stops_at_the_recipes_stop_texts(project):
     ]:
         assert continuation(folder, tokenizer, written) == kept
     assert load_info(str(folder)).stop_ids == {2}  # a later run's rewards must still see "b"
+    grouptune.export(folder, again := project.with_name("again"), dtype="bfloat16")
+    assert [continuation(again, tokenizer, text) for text in ("1</a> and more", "1 b and more")] == ["1</a>", "1 b"]
 
 
 @pytest.mark.parametrize(

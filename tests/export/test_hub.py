@@ -124,6 +124,13 @@ def test_a_public_repository_is_pushed_to_only_on_request(hub, model_folder, tmp
     assert (hub.folder / "me/open/main/model.safetensors").is_file()
 
 
+def test_a_private_repository_is_not_published_and_the_user_is_told(hub, model_folder, tmp_path, caplog):
+    hub.private["me/closed"] = True
+    grouptune.export(model_folder, tmp_path / "plain", push_to_hub="me/closed", public=True)
+    assert hub.private == {"me/closed": True}
+    assert "me/closed stays private" in caplog.text
+
+
 def test_a_read_only_token_is_refused_before_any_work(hub, model_folder, tmp_path):
     hub.private["me/tuned"], hub.is_read_only = True, True
     with pytest.raises(grouptune.InputError, match=r"cannot push to 'me/tuned'.*403.*a token that may write"):

@@ -63,7 +63,7 @@ def export_model(
     info, runs = load_info(name, trusted=trust_remote_code), list(stages(name))[::-1]
     for stage in runs[-1:]:
         stage.require_whole(stage.recipe, texts_only=True)
-    usage = Usage.of(runs[-1] if runs else None, bool(info.tokenizer.chat_template))
+    usage = Usage.of(name, runs[-1] if runs else None, bool(info.tokenizer.chat_template))
     set_chat_defaults(info, usage)
     codec = Codec(info.tokenizer, info.stop_ids, usage.template_kwargs)
     sections = list(export_sections(Path(name), runs, usage, gguf))

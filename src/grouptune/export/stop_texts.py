@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from grouptune.data.chat.chat_template import ASKING
 from grouptune.data.chat.codec import Codec
-from grouptune.export.usage import Usage
+from grouptune.export.usage import STOP_TEXTS, Usage
 from grouptune.models.loading.pretrained import STOP_TEXT_IDS
 
 FORCING_BIAS = 1e4
@@ -35,6 +35,7 @@ def write_stop_texts(folder: Path, codec: Codec, usage: Usage) -> None:
     if not (texts := [*usage.stop, *codec.stop_strings]):
         return
     config = GenerationConfig.from_pretrained(folder)
+    setattr(config, STOP_TEXTS, list(usage.stop))
     setattr(config, STOP_TEXT_IDS, singles := single_stop_tokens(codec, texts))
     ends = config.eos_token_id = [*sorted(codec.stop_ids), *singles] or None
     # The bias also looks at the prompt's last tokens, and must not end an answer before it has begun.

@@ -28,7 +28,7 @@ def set_chat_defaults(info: ModelInfo, usage: Usage) -> None:
     )
     if (content := usage.system) is not None:
         parts = [{"type": "text", "text": content}]
-        system = {"role": "system", "content": parts if codec.template._needs_parts else content}
+        system = {"role": "system", "content": parts if codec.template.needs_parts else content}
         prelude += (
             "{%- if messages[0]['role'] not in ['system', 'developer'] %}"
             f"{{%- set messages = [{_literal(system)}] + messages %}}{{%- endif %}}"

@@ -30,7 +30,8 @@ def open_repository(
     try:
         name = api.create_repo(name, repo_type=repo_type, private=private, exist_ok=True).repo_id
         api.auth_check(name, repo_type=repo_type, write=True)  # `create_repo` hides a refusal for an existing one
-        is_exposed = private and not api.repo_info(name, repo_type=repo_type).private
+        is_private = private is not None and api.repo_info(name, repo_type=repo_type).private
+        is_exposed = private and not is_private
         if branch and not branch.startswith("refs/") and not is_exposed:
             api.create_branch(name, branch=branch, exist_ok=True)
     except Exception as error:  # from the name, the network or the server: there is no common class
@@ -43,6 +44,8 @@ def open_repository(
             f"{name} exists on the Hub and is public, so nothing is pushed to it. "
             f"To publish there, {how_to_publish}. Or name another repository, or make this one private."
         )
+    if private is False and is_private:
+        log.warning(f"{name} stays private, as publishing it would show its history too. Its settings can change that.")
     return name
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from grouptune.models.loading.pretrained import FIXED_OPTIONS, refuse_pickles
 from grouptune.models.loading.sources import Source, cached_source
 from grouptune.models.lora.adapters import QUANTIZATION_FILE, Model, has_virtual_tokens
 from grouptune.models.lora.base_models import base_fingerprint, base_source, record_base, require_same_base
-from grouptune.models.vision.families import copy_processor_files, takes_images
+from grouptune.models.vision.families import PROCESSOR_FILES, takes_images
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ENCODER_FILE = "prompt_encoder.safetensors"  # peft saves only its output, from which training could not go on
@@ -42,8 +43,10 @@ def save_model(
         eos_token_id=sorted(stop_ids) or None,
     ).save_pretrained(folder)
     (processor or tokenizer).save_pretrained(folder)
-    if processor is None and takes_images(model.config):
-        copy_processor_files(cached_source(model), folder)
+    if processor is None and takes_images(model.config):  # it cannot be loaded here, but may be elsewhere
+        with suppress(InputError, shutil.SameFileError):  # a model that is only in memory has no files
+            for file in filter(None, map(cached_source(model).file, PROCESSOR_FILES)):
+                shutil.copyfile(file, folder / file.name)
     for file in folder.glob("*.safetensors"):  # safetensors ignores the umask, and lets only the owner read
         shutil.copymode(folder / GENERATION_CONFIG_NAME, file)
 

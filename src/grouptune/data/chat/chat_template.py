@@ -35,11 +35,11 @@ class ChatTemplate:
         self._tokenizer, self._kwargs = tokenizer, dict(kwargs)
         named = tokenizer.chat_template
         self.source: str = "\n".join(named.values()) if isinstance(named, dict) else named or ""
-        self._needs_parts = False
+        self.needs_parts = False
         if self.source:
             exchange = self.attempt([ASKING, ANSWERING])
             # Some vision models' templates read only lists of parts, and silently drop plain text.
-            self._needs_parts = not (QUESTION in exchange and ANSWER in exchange) and "image" in self.source
+            self.needs_parts = not (QUESTION in exchange and ANSWER in exchange) and "image" in self.source
             try:
                 self.apply([ASKING, ANSWERING])
             except InputError as error:
@@ -82,7 +82,7 @@ class ChatTemplate:
         return ""
 
     def _render(self, messages: Chat, **options: Any) -> str:
-        if self._needs_parts:
+        if self.needs_parts:
             messages = [{**message, "content": as_parts(message["content"])} for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))

@@ -2,10 +2,7 @@
 
 import math
 import re
-import shutil
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import PIL.Image
@@ -17,10 +14,8 @@ from transformers import (
     PreTrainedModel,
     ProcessorMixin,
 )
-from transformers.utils import cached_file
 
 from grouptune.core.errors import InputError, first_line, suggestion
-from grouptune.models.loading.sources import Source
 
 # These put the tower's output in the placeholders' places, and are plain causal models from there on.
 SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
@@ -102,10 +97,3 @@ def _update_tokens_per_tile(processor: ProcessorMixin, usual_edge: int) -> None:
     if edge % pixels:
         raise InputError(f"images.processor.max_image_size: longest_edge must be a multiple of {pixels}, not {edge}")
     processor.image_seq_len = (edge // pixels) ** 2
-
-
-def copy_processor_files(source: Source, folder: Path) -> None:
-    """Copy the files of a processor that cannot be loaded here, so that the saved model takes images elsewhere."""
-    for file in PROCESSOR_FILES:
-        with suppress(OSError, ValueError):  # each is optional
-            shutil.copyfile(cached_file(source.name, file, **source.options), folder / file)
