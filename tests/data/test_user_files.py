@@ -241,6 +241,12 @@ def test_rows_that_only_resemble_totals_or_units_are_data(read, rows):
     assert len(read("a.csv", f"text,label\n{rows}")) == rows.count("\n")
 
 
+@pytest.mark.parametrize("labels", ["xyxy", "0101"])
+def test_ids_that_happen_to_add_up_do_not_make_a_total(read, labels):
+    rows = map("{},{},{}\n".format, range(1, 5), ["Up", "Alien", "Total Recall", "Heat"], labels)
+    assert len(read("a.csv", "id,text,label\n" + "".join(rows))) == 4
+
+
 def test_a_row_with_a_spreadsheets_error_is_left_out_and_counted(project, caplog):
     project.with_name("a.csv").write_text("text,label,note\na,x,#REF!\n#NAME?,y,\nb,#N/A,\n")
     table = load_tables(load_recipe(project, ["data.train=a.csv"]).data_request, True, {})["data.train"]

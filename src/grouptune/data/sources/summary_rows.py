@@ -40,7 +40,9 @@ def summary_rows(cells_of: Callable[[int], list[str]], count: int) -> Iterator[t
         texts = [cell for cell in cells if cell.strip("-\u2013") and not NUMBER.fullmatch(cell)]
         label = texts[0] if texts and len(texts[0]) <= LONGEST_LABEL and (numbers or len(texts) == 1) else ""
         is_statistic = len(texts) == 1 and bool(STATISTIC.fullmatch(label))
-        if _adds_up(label, numbers, last_total is not None) or (is_statistic and last_total == index - 1):
+        if _adds_up(label, len(texts) == 1, numbers, last_total is not None) or (
+            is_statistic and last_total == index - 1
+        ):
             yield index, "totals", True
             last_total = index
             for column in columns:
@@ -61,17 +63,18 @@ def summary_rows(cells_of: Callable[[int], list[str]], count: int) -> Iterator[t
         yield 0, "units", are_units and (is_above_numbers or all(map(REMARK.fullmatch, first)))
 
 
-def _adds_up(label: str, numbers: Sequence[tuple[_Column, float]], has_totals: bool) -> bool:
+def _adds_up(label: str, is_only_text: bool, numbers: Sequence[tuple[_Column, float]], has_totals: bool) -> bool:
     """Return True if a row is labelled as a total, and one of its numbers is the sum of those above it.
 
-    "May total" is a label, but "Total Recall" is data. So in a table without other totals, such a row's number must
-    also exceed all those above it, which a class or a rating hardly does.
+    "May total" is a label, but "Total Recall" is data, and the ids 1 and 2 add up to 3. So unless the table has other
+    totals or the row says only "Total", its number must exceed 3 and all those above it, as no id or class does.
     """
     is_plain = bool(TOTAL.fullmatch(label))
-    return (is_plain or bool(MAY_BE_TOTAL.fullmatch(label))) and any(
+    is_clear = has_totals or (is_plain and is_only_text)
+    return (is_plain or (is_only_text and bool(MAY_BE_TOTAL.fullmatch(label)))) and any(
         math.isclose(value, own.total) or math.isclose(value, own.subtotal)
         for own, value in numbers
-        if own.count and (is_plain or has_totals or abs(value) > own.largest)
+        if own.count and (is_clear or abs(value) > max(own.largest, 3))
     )
 
 
