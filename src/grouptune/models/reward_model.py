@@ -1,7 +1,7 @@
 """Loads a trained reward model and scores token sequences with it, for recipes and TRL scripts alike."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from peft import PeftModel, TaskType
@@ -20,21 +20,14 @@ TOKENS_AT_ONCE = 4096
 class RewardModel:
     """Holds a frozen sequence classifier with its tokenizer, and uses its first output as a text's score."""
 
-    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase, device: torch.device) -> None:
-        network, self.tokenizer = unwrap_model(model), tokenizer
-        self._model = network if is_quantised(network) else network.to(device)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # it finds a text's last token by this
-
-    @classmethod
-    def load(
-        cls,
+    def __init__(
+        self,
         model: str | Model,
         device: torch.device,
         tokenizer: PreTrainedTokenizerBase | None = None,
         trust_remote_code: bool = False,
         **options: Any,
-    ) -> Self:
+    ) -> None:
         """Load a reward model by its name, with its tokenizer unless one is given. `options` go to `from_pretrained`.
 
         A classifier that is loaded already is used as it is. Raises InputError if its head was never trained.
@@ -54,7 +47,10 @@ class RewardModel:
                 tokenizer = AutoTokenizer.from_pretrained(
                     source.name, trust_remote_code=trust_remote_code, **source.options
                 )
-        return cls(model, tokenizer, device)
+        network, self.tokenizer = unwrap_model(model), tokenizer
+        self._model = network if is_quantised(network) else network.to(device)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # it finds a text's last token by this
 
     @torch.no_grad()
     def score(self, sequences: Sequence[tuple[int, ...]]) -> list[float]:

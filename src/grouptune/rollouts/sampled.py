@@ -86,7 +86,7 @@ class Rollouts:
                 raise InputError("rollout_func cannot be combined with tools, environment_factory or images")
             self._function = RolloutFunction(sampling, codec, self._stop_rules, self.importer)
             columns += self._reward_parameters()  # the function may give the rewards any column
-        load = partial(RewardModel.load, device=device)
+        load = partial(RewardModel, device=device)
         self.rewards = build_rewards(rewards, tables, columns, self.max_episode_tokens, self.importer, load)
         if environment and environment.use and not isinstance(environment.use, Pool):
             if TOTAL_REWARD in self.rewards:

@@ -53,7 +53,7 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
         chosen = tuple(range(len(prompt.tokens), len(prompt.tokens) + len(ids)))
         answers.append(Answer(prompt, Episode(prompt.tokens + ids, chosen, Stop.TOKEN), text or ""))
 
-    load = partial(RewardModel.load, device=choose_device(recipe.model.device))
+    load = partial(RewardModel, device=choose_device(recipe.model.device))
     rewards = build_rewards(recipe.rewards, [train, table], table.columns, recipe.sampling.max_tokens, load_model=load)
     for reward, answer in product(rewards.values(), answers):
         reward.check(answer.prompt)

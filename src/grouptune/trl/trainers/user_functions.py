@@ -22,7 +22,7 @@ class ModelRewardFunction:
 
     def __init__(self, model: str | PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, args: Config) -> None:
         options: dict[str, Any] = {"dtype": "auto"} | without_place(loading_options(args))
-        self._model = RewardModel.load(model, device_for(args), tokenizer, **options)
+        self._model = RewardModel(model, device_for(args), tokenizer, **options)
         name = name_of(model)
         self.__name__ = name.rstrip("/").rpartition("/")[2] or type(model).__name__
         self._template_kwargs = args.chat_template_kwargs or {}
