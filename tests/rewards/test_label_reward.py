@@ -99,6 +99,8 @@ LAYOUTS = [
     lambda *names: json.dumps([{"bbox_2d": box, "label": name} for box, name in zip((CAT, DOG), names, strict=True)]),
     lambda first, second: f"{first}: {CAT}\n{second}: {DOG}",
     lambda first, second: f"{CAT} is a {first} and {DOG} is a {second}",
+    lambda first, second: f"I see a dog and a cat.\n{CAT} {first}\n{DOG} {second}",
+    lambda first, second: f"{first}s:\n{CAT}\n{second}s:\n{DOG}",
 ]
 
 

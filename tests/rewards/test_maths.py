@@ -1,18 +1,19 @@
-"""The `math` and `length` rewards."""
+"""The rewards `math`, `length` and `reasoning-gym`."""
 
 import json
 import math
 import random
 import time
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_rewards import built, runner_on
+from tiny_rewards import answers, built, runner_on, scores
 
-from grouptune.core.episodes import Answer, Prompt
+from grouptune.core.episodes import Answer, Prompt, Stop
 from grouptune.core.errors import InputError
 from grouptune.rewards.protocol import Context
 
@@ -153,6 +154,13 @@ def test_what_the_prompt_opened_is_part_of_the_answer(reward, lead_in, text):
     assert reward([answer(gold, text, lead_in) for gold in (6, 7)], Context()) == [0, 1]
 
 
+def test_an_answer_that_was_cut_off_must_have_stated_its_value(reward):
+    texts = ["It has 5 legs, so 12 in the", "<answer>12", r"5 and 7 make \boxed{12}. To check, 3", "5 + 7 = 12\n\nNow"]
+    whole = [answer("12", text) for text in texts]
+    cut_off = [replace(each, episode=replace(each.episode, stop=Stop.LENGTH)) for each in whole]
+    assert reward(whole + cut_off, Context()) == [1, 1, 1, 1, 0, 0, 1, 1]
+
+
 def spellings(digits, exponent):
     """Ways to write the number `digits` times ten to the `exponent`."""
     value = Decimal(digits).scaleb(exponent)
@@ -228,3 +236,12 @@ def test_it_accepts_math_500s_solutions_and_not_other_problems_answers(reward, r
 def test_the_length_penalty_falls_evenly_from_the_free_tokens_to_the_cap():
     answers = [answer(1, "", length=length) for length in (1, 6, 7, 10)]
     assert built("length", free_tokens=6, max_tokens=10)(answers, Context()) == [0, 0, -0.25, -1]
+
+
+def test_reasoning_gym_gives_no_partial_credit_to_a_wrong_number():
+    row = dict(pytest.importorskip("reasoning_gym").create_dataset("leg_counting", seed=1, size=1)[0])
+    row |= {"task": "leg_counting", "options": {}}
+    texts = [form.format(row["answer"]) for form in ("**{}**", r"\boxed{{{}}}", "1{}", "not {}", "It is {}")]
+    *found, in_a_sentence = scores(runner_on([row], "reasoning-gym", timeout=60), answers(*texts, **row))
+    assert found == [1, 1, 0, 0]
+    assert 0 < in_a_sentence < 1

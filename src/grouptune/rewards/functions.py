@@ -9,6 +9,7 @@ from typing import Any
 from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError, suggestion
 from grouptune.rewards.calls import QUICK_RETRIES, as_list
+from grouptune.rewards.final_answer import messages_of
 from grouptune.rewards.protocol import Context, Reward
 from grouptune.rewards.settings import RewardSettings
 from grouptune.usercode.threads import Caller, TimeLimit, finished
@@ -75,6 +76,4 @@ class FunctionReward(Reward):
 
 
 def _completion(answer: Answer) -> str | Chat:
-    if answer.conversation:
-        return answer.conversation.messages
-    return answer.text if isinstance(answer.prompt.content, str) else [{"role": "assistant", "content": answer.text}]
+    return answer.text if isinstance(answer.prompt.content, str) and not answer.conversation else messages_of(answer)

@@ -1,7 +1,7 @@
 """Run scripts that handle a model's text or code in processes of their own, which can be killed at a time limit."""
 
+import json
 import os
-import queue
 import signal
 import subprocess
 import sys
@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -41,52 +40,41 @@ def kill(process: subprocess.Popen[bytes]) -> None:
 
 
 class TimedProcess:
-    """A script that answers each line of its input with one line, and is restarted when it takes over `seconds`.
+    """A script that answers each line of its input with a line of JSON, and is restarted when it takes over `seconds`.
 
     The script prints a line when it is ready. `job` says what it does, for error messages.
     """
 
     def __init__(self, script: Path, sandbox: Sandbox, job: str, seconds: float) -> None:
         self._script, self._sandbox, self._job, self._seconds = script, sandbox, job, seconds
-        self._questions: IO[bytes] | None = None
+        self._pipes: tuple[IO[bytes], IO[bytes]] | None = None
         self._lock, self._cleanup = threading.Lock(), ExitStack()
         weakref.finalize(self, self._cleanup.close)
 
-    def ask(self, question: str) -> str | None:
-        """Send one line and return the reply, or None if the process hangs or dies."""
+    def ask(self, question: str) -> Any:
+        """Send one line and return the parsed reply, or None if the process hangs or dies."""
         with self._lock:
-            reply = None
+            reply = b""
             try:
-                self._questions = self._questions or self._start()
-                with suppress(queue.Empty, BrokenPipeError):
-                    self._questions.write(f"{question}\n".encode())
-                    self._questions.flush()
-                    reply = self._replies.get(timeout=self._seconds)
+                questions, replies = self._pipes = self._pipes or self._start()
+                with suppress(TimeoutError, BrokenPipeError):
+                    questions.write(f"{question}\n".encode())
+                    questions.flush()
+                    reply = in_background(replies.readline).result(self._seconds)
             finally:
-                if reply is None:  # also after Ctrl-C, or the late reply would answer the next question
-                    self._questions = None
+                if not reply:  # also after Ctrl-C, or the late reply would answer the next question
+                    self._pipes = None
                     with suppress(BrokenPipeError):
                         self._cleanup.close()
-            return None if reply is None else reply.decode(errors="replace")
+            return json.loads(reply) if reply else None
 
-    def _start(self) -> IO[bytes]:
+    def _start(self) -> tuple[IO[bytes], IO[bytes]]:
         errors = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         process = self._cleanup.enter_context(running(self._script, self._sandbox, **pipes))
         assert process.stdin and process.stdout  # noqa: PT018
-        self._replies = queue.SimpleQueue[bytes | None]()
-        in_background(partial(_forward_lines, process.stdout, self._replies))
-        if self._replies.get() is None:  # its imports do not count against the time limit
+        if not process.stdout.readline():  # its imports do not count against the time limit
             errors.seek(0)
-            raise TrainingError(
-                f"The process that {self._job} did not start:\n{errors.read().decode(errors='replace')}"
-            )
-        return process.stdin
-
-
-def _forward_lines(lines: IO[bytes], replies: queue.SimpleQueue[bytes | None]) -> None:
-    try:
-        for line in lines:
-            replies.put(line)
-    finally:
-        replies.put(None)
+            message = errors.read().decode(errors="replace")
+            raise TrainingError(f"The process that {self._job} did not start:\n{message}")
+        return process.stdin, process.stdout

@@ -58,7 +58,10 @@ class DetectionReward(BuiltIn):
                 "rows, or set labels = true if the model is to write the numbers, or labels = false to ignore them"
             )
         self._labels = labels if wanted or len(labels) > 1 else []
-        self._finder = LabelFinder(self._labels)
+        plurals = {label + ending: label for label in self._labels for ending in ("s", "es")}
+        spellings = plurals | {label: label for label in self._labels}
+        self._finder = LabelFinder(spellings)
+        self._singular = {self._finder.key(word): self._finder.key(label) for word, label in spellings.items()}
 
     def score(self, answer: Answer, context: Context) -> float | None:
         if (gold := answer.prompt.boxes) is None:
@@ -69,7 +72,8 @@ class DetectionReward(BuiltIn):
         close = overlaps(predicted, gold) >= self.settings.threshold
         if self._labels and predicted and len(wanted := box_labels(answer.prompt.row)) == len(gold):
             keys, asked = list(map(self._finder.key, wanted)), self._only_label_asked_for(answer.prompt)
-            close &= np.array([[(own or asked) == key for key in keys] for own in self._written_labels(text)], bool)
+            written = [self._singular.get(own, own) if own else asked for own in self._written_labels(text)]
+            close &= np.array([[own == key for key in keys] for own in written], bool)
         hits = int(close[linear_sum_assignment(close, maximize=True)].sum())
         f1 = 2 * hits / (len(predicted) + len(gold))
         # By F1 alone, a model that cannot aim yet would earn more from a grid of boxes than from one guess.
@@ -77,23 +81,28 @@ class DetectionReward(BuiltIn):
 
     def _only_label_asked_for(self, prompt: Prompt) -> Key | None:
         """Return the label that a prompt names, if it names just one. An answer's boxes then need no labels."""
-        text = prompt_text(prompt.content).casefold()
-        named = [label for label in self._labels if label in text and re.search(rf"\b{re.escape(label)}(e?s)?\b", text)]
-        longest = max(named, key=len, default="")
-        return self._finder.key(longest) if named and all(label in longest for label in named) else None
+        mentions = self._finder.mentions(prompt_text(prompt.content))
+        named = {self._singular[mention.label] for mention in mentions if mention.label in self._singular}
+        return named.pop() if len(named) == 1 else None
 
     def _written_labels(self, text: str) -> list[Key | None]:
         """Return the label of each box in `text`: that in its JSON object, or else the one beside it, or None."""
         boxes = list(WRITTEN_BOX.finditer(text))
         mentions = list(self._finder.mentions(WRITTEN_BOX.sub(lambda box: " " * len(box[0]), text)))
         objects, labels = list(JSON_OBJECT.finditer(text)), list[Key | None]()
-        for place, box in enumerate(boxes):
+        in_order = dict(zip(boxes, mentions, strict=True)) if len(mentions) == len(boxes) else {}
+        for line in re.finditer(".+", text):  # a line's own labels come first, since an introduction may name others
+            own_boxes = [box for box in boxes if line.start() <= box.start() < line.end()]
+            own_mentions = [mention for mention in mentions if line.start() <= mention.start < line.end()]
+            if len(own_boxes) == len(own_mentions):
+                in_order |= zip(own_boxes, own_mentions, strict=True)
+        for box in boxes:
             around = next((_parsed(each[0]) for each in objects if each.start() < box.start() < each.end()), None)
             own = _label_in(around) if isinstance(around, dict) else None
             if isinstance(own, str | int):
                 labels.append(self._finder.key(own))
-            elif len(mentions) == len(boxes):
-                labels.append(mentions[place].label)
+            elif box in in_order:
+                labels.append(in_order[box].label)
             else:
                 labels.append(next((each.label for each in reversed(mentions) if each.end <= box.start()), None))
         return labels

@@ -82,6 +82,17 @@ class LabelFinder:
                 yield Mention(words[start:found], tokens[start].start(), tokens[found - 1].end())
             start = found or start + 1
 
+    def asserted(self, text: str) -> set[Key]:
+        """Return the labels that `text` names, other than those which it negates and does not name again."""
+        asserted, clause, previous_end = set(), "", 0
+        for label, start, end in self.mentions(text):
+            clause, previous_end = CLAUSE_END.split(clause[-200:] + text[previous_end:start].casefold())[-1], end
+            if NEGATION.search(clause) or DENIED_AFTER.match(text[end : end + 40].casefold()):
+                asserted.discard(label)
+            else:
+                asserted.add(label)
+        return asserted
+
 
 @built_in("label", "column", "tag", "exact")
 class LabelReward(BuiltIn):
@@ -96,18 +107,7 @@ class LabelReward(BuiltIn):
         if not (gold := self._finder.key(answer.prompt.row.get(self.column))):
             return None
         text = re.sub(r"[^\S\n]+", " ", plain(self.final_answer(answer)))
-        return self._finder.key(text) == gold or (not self.settings.exact and self._asserted(text) == {gold})
-
-    def _asserted(self, text: str) -> set[Key]:
-        """Return the labels that `text` names, other than those which it negates and does not name again."""
-        asserted, clause, previous_end = set(), "", 0
-        for label, start, end in self._finder.mentions(text):
-            clause, previous_end = CLAUSE_END.split(clause[-200:] + text[previous_end:start].casefold())[-1], end
-            if NEGATION.search(clause) or DENIED_AFTER.match(text[end : end + 40].casefold()):
-                asserted.discard(label)
-            else:
-                asserted.add(label)
-        return asserted
+        return self._finder.key(text) == gold or (not self.settings.exact and self._finder.asserted(text) == {gold})
 
 
 def plain(text: str) -> str:

@@ -1,7 +1,7 @@
 """Grade mathematical answers. This script has a process of its own, since only a kill stops a huge integer power.
 
-It reads lines of JSON, [gold, answer, as_trl], and replies to each with [verdict, parsed gold, parsed answer].
-math-verify does the parsing and the algebra. This file finds the final answer for it, and compares the numbers.
+It reads lines of JSON, [gold, answer, as_trl, is_cut_off], and replies with [verdict, gold's value, answer's value].
+This file finds the value that a text stands by, and compares numbers. math-verify parses LaTeX and does the algebra.
 """
 
 import json
@@ -134,7 +134,7 @@ def values_in(text: str) -> list[Value]:
     return values
 
 
-def claims(text: str, may_be_words: bool = False) -> list[str]:
+def claims(text: str, may_be_words: bool = False, is_cut_off: bool = False) -> list[str]:
     """Return the LaTeX of the value that a text finally stands by, and of those that it offers beside that one.
 
     That is the last value which is boxed or announced as the answer, or else the last value of all.
@@ -152,6 +152,8 @@ def claims(text: str, may_be_words: bool = False) -> list[str]:
         goes_on = following and "\n" not in value.after and following.latex.startswith(("+", "*", "=", r"\times"))
         if is_announced and not goes_on and (not has_box or re.fullmatch(r"[-\d,./]+", value.latex)):
             stated.append(place)
+    if is_cut_off and not stated and len(values) > 1 and not re.search(r"[.!\n]", values[-1].after):
+        return []  # it ended in the middle of a step
     first = last = max(stated, default=len(values) - 1)
     while first > 0 and _belong_together(values[first - 1], values[first]):
         first -= 1
@@ -170,7 +172,7 @@ def _belong_together(left: Value, right: Value) -> bool:
 
 
 def _result(latex: str) -> str:
-    """Return what a calculation in running text comes to, without a bracket that belongs to the words around it."""
+    """Return what follows the last "=" of a calculation, or all of an equation in variables, less stray brackets."""
     latex = re.sub(r"^(?:[a-zA-Z*] )+(?=\d)", "", latex)  # a word of one letter, or a bullet
     left, equals, right = latex.rpartition("=")
     if equals and not re.search(r"(?<![\\a-z])[a-wyz](?![a-z])|x(?! \d)|[<>]", left, re.IGNORECASE):
@@ -233,12 +235,12 @@ def numbers_agree(first: Any, second: Any, *precision: int) -> bool:
     return bool(abs((x - y).evalf(50)) <= tolerance)
 
 
-def grade(gold_text: str, answer_text: str) -> tuple[float | None, str, str]:
+def grade(gold_text: str, answer_text: str, is_cut_off: bool = False) -> tuple[float | None, str, str]:
     """Return 1 or 0 for an answer, or None if the gold has no value, and the two texts that were compared."""
     grader.sympy_numeric_eq = numbers_agree
     if not (gold := ", ".join(claims(normalise(gold_text)))):
         return None, "", ""
-    parts = claims(normalise(answer_text), may_be_words=gold.startswith(r"\text") or gold.isalpha())
+    parts = claims(normalise(answer_text), gold.startswith(r"\text") or gold.isalpha(), is_cut_off)
     answer = ", ".join(parts)
     is_right = bool(answer) and (all(agrees(gold, part) for part in parts) or (len(parts) > 1 and agrees(gold, answer)))
     return float(is_right), gold, answer
@@ -261,8 +263,9 @@ def main() -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        *texts, as_trl = json.loads(line)
-        print(json.dumps((grade_as_trl if as_trl else grade)(*texts)), file=replies, flush=True)
+        gold, answer, as_trl, is_cut_off = json.loads(line)
+        verdict = grade_as_trl(gold, answer) if as_trl else grade(gold, answer, is_cut_off)
+        print(json.dumps(verdict), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grouptune.core.episodes import Answer, Row
+from grouptune.rewards.final_answer import is_cut_off
 from grouptune.rewards.gold import check_gold, single_text
 from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 from grouptune.usercode.processes import TimedProcess
@@ -33,10 +34,10 @@ class Grader:
     def __init__(self, seconds: float) -> None:
         self._process = TimedProcess(WORKER, no_sandbox, "grades maths", seconds)
 
-    def grade(self, gold: str, answer: str, as_trl: bool = False) -> Grade:
+    def grade(self, gold: str, answer: str, as_trl: bool = False, is_cut_off: bool = False) -> Grade:
         """Compare an answer with the gold one. `as_trl` reads both as TRL's accuracy reward does."""
-        reply = self._process.ask(json.dumps([gold, answer, as_trl]))
-        return Grade(0.0, timed_out=True) if reply is None else Grade(*json.loads(reply))
+        reply = self._process.ask(json.dumps([gold, answer, as_trl, is_cut_off]))
+        return Grade(0.0, timed_out=True) if reply is None else Grade(*reply)
 
 
 @built_in("math", "column", "tag", "timeout")
@@ -49,11 +50,14 @@ class MathReward(BuiltIn):
         self._grader = Grader(self.settings.time_limit())
 
     def __call__(self, answers: Sequence[Answer], context: Context) -> list[float | None]:
-        pairs = [(self._gold(answer.prompt.row), self.final_answer(answer)) for answer in answers]
-        grades = {(gold, text): self._grader.grade(gold, text) if gold else Grade(None) for gold, text in set(pairs)}
-        context.counts["timeouts"] = [grades[pair].timed_out for pair in pairs]
-        context.counts["no_gold"] = [grades[pair].correct is None for pair in pairs]
-        return [grades[pair].correct for pair in pairs]
+        asked = [(self._gold(each.prompt.row), self.final_answer(each), is_cut_off(each)) for each in answers]
+        grades = {
+            (gold, text, is_cut): self._grader.grade(gold, text, is_cut_off=is_cut) if gold else Grade(None)
+            for gold, text, is_cut in set(asked)
+        }
+        context.counts["timeouts"] = [grades[key].timed_out for key in asked]
+        context.counts["no_gold"] = [grades[key].correct is None for key in asked]
+        return [grades[key].correct for key in asked]
 
     def _gold(self, row: Row) -> str | None:
         if (text := single_text(row, self.column)) and SWALLOWED_BACKSLASH.search(text):

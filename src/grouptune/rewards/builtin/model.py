@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
+from grouptune.core.samples import content_text
+from grouptune.rewards.final_answer import messages_of
 from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
 
 
@@ -28,16 +29,10 @@ class ModelReward(BuiltIn):
         if isinstance(prompt, str):
             text = prompt + answer.text + (tokenizer.eos_token or "")
         else:
-            later = (
-                answer.conversation.messages if answer.conversation else [{"role": "assistant", "content": answer.text}]
-            )
-            chat = [{**message, "content": _text_of(message["content"])} for message in (*prompt, *later)]
+            later = messages_of(answer)
+            chat = [{**message, "content": content_text(message["content"], image="")} for message in (*prompt, *later)]
             if prompt[-1]["role"] == "assistant":  # the answer continued it
                 chat[len(prompt) - 1]["content"] += chat.pop(len(prompt))["content"]
             text = tokenizer.apply_chat_template(chat, tokenize=False, **answer.prompt.template_kwargs)
         ids, start = tokenizer.encode(text, add_special_tokens=False), tokenizer.encode("a")[:1]
         return (*start, *ids) if start == [tokenizer.bos_token_id] != ids[:1] else tuple(ids)
-
-
-def _text_of(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

@@ -12,6 +12,7 @@ from typing import Any
 from grouptune.core.episodes import Chat, Row, Stop
 from grouptune.core.errors import InputError, TrainingError, first_line
 from grouptune.core.redaction import redacted
+from grouptune.core.samples import content_text
 from grouptune.data.chat.messages import read_messages, read_objects
 from grouptune.data.layouts.template import prompt_templates
 from grouptune.data.settings import DataSettings
@@ -109,8 +110,7 @@ class InteractiveEpisode:
 
     def _show_messages(self, messages: Chat) -> None:
         for message in messages:
-            content = message["content"]
-            text = content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+            text = content_text(message["content"])
             self._show("\n".join([f"{message['role']}:", *(f"    | {line}" for line in text.split("\n"))]))
 
 

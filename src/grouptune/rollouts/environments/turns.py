@@ -1,11 +1,10 @@
 """Play one episode turn by turn. Sampled token ids are kept as they are, and only observations are tokenized."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from grouptune.core.episodes import Answer, Chat, Conversation, Episode, Prompt, Stop, ToolUse
@@ -16,6 +15,7 @@ from grouptune.data.chat.turn_separators import turn_separator_ids
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
+from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment
 from grouptune.rollouts.environments.protocol import (
@@ -25,28 +25,40 @@ from grouptune.rollouts.environments.protocol import (
     read_observation,
     read_step,
 )
+from grouptune.rollouts.environments.registry import environment_factory, find_tools
 from grouptune.rollouts.environments.schedule import Script
 from grouptune.rollouts.environments.settings import EnvironmentSettings
-from grouptune.rollouts.environments.tools import Tool, Toolbox, name_of, reply, tools_of
+from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, tools_of
+from grouptune.rollouts.settings import SamplingSettings
+from grouptune.usercode.calling import Importer
 from grouptune.usercode.threads import Call, Caller, CallTimeout, finished
 
 Steps = Generator[Request | Call | float, Any, Any]
 
 
-@dataclass(frozen=True)
 class EpisodeConfig:
-    """The settings and helpers that all episodes of a run share."""
+    """The environment, the tools and the settings that all episodes of a run share."""
 
-    settings: EnvironmentSettings
-    make: Callable[[], Any] | None
-    tools: Sequence[Tool]
-    reader: Callable[[], CallReader]
-    codec: Codec
-    text_of: Callable[[Episode], str]
-    turn_tokens: int
-    context_length: int | None
-    health: Health
-    reward_names: Collection[str]  # which a part of the environment's reward must not take
+    def __init__(
+        self,
+        settings: EnvironmentSettings,
+        sampling: SamplingSettings,
+        info: ModelInfo,
+        codec: Codec,
+        text_of: Callable[[Episode], str],
+        importer: Importer,
+        reward_names: Collection[str],  # which a part of the environment's reward must not take
+        tolerate_first_failure: bool,
+        examples: Examples,
+    ) -> None:
+        self.settings, self.turn_tokens, self.context_length = settings, sampling.max_tokens, info.context_length
+        self.codec, self.text_of, self.reward_names = codec, text_of, reward_names
+        self.tools = find_tools(settings, importer)
+        self.reader = cache(partial(CallReader, codec, info.family, settings.response_template))
+        if self.tools and Toolbox(self.tools, examples.tools(0), settings.trl_tools):
+            self.reader()  # refuses a model whose calls cannot be read, before its weights are loaded
+        self.health = Health(settings.max_outage, tolerate_first_failure)
+        self.make = environment_factory(settings, importer, self.health.warn_once)
 
 
 @dataclass(frozen=True)
@@ -57,10 +69,6 @@ class EpisodeSpec:
     row: int
     seed: int  # the same for a whole group
     key: int  # of this episode's random draws
-
-
-class _EnvironmentFailure(Exception):
-    """The environment failed. Only the current episode is lost."""
 
 
 class EpisodeRunner:
@@ -87,9 +95,10 @@ class EpisodeRunner:
             try:
                 yield from self._open()
                 self._stop = yield from self._converse()
-            except _EnvironmentFailure as fault:
-                self._error = fault.__cause__
-                self._stop = Stop.TIMEOUT if isinstance(self._error, TimeoutError) else Stop.ERROR
+            except (InputError, TrainingError):
+                raise
+            except Exception as error:  # it costs only this episode
+                self._error, self._stop = error, Stop.TIMEOUT if isinstance(error, TimeoutError) else Stop.ERROR
             yield from self._close()
         finally:
             if close := getattr(self._environment, "close", None):  # training is ending early
@@ -126,27 +135,24 @@ class EpisodeRunner:
         config, spec, observation = self._config, self._spec, None
         while config.make:
             try:
-                self._environment = yield from self._call(config.make, if_late=_close_result)
-                observation = yield from self._call(partial(self._environment.reset, spec.seed, dict(self._prompt.row)))
+                yield from self._make(config.make)
+                reset = partial(self._environment.reset, spec.seed, dict(self._prompt.row))
+                observation = yield self._caller.start(reset)
                 config.health.reached()
                 break
-            except _EnvironmentFailure as fault:
-                if not isinstance(cause := fault.__cause__, Unavailable):
-                    raise
-            yield from self._close()
-            yield from config.health.wait_to_retry(cause)
+            except Unavailable as cause:
+                yield from self._close()
+                yield from config.health.wait_to_retry(cause)
         is_pooled = isinstance(self._environment, PooledEnvironment)
         self._instance = self._environment.instance if is_pooled else self._environment
         tools = tools_of(self._environment, config.tools, may_be_empty=is_pooled)
         self._toolbox = Toolbox(tools, spec.examples.tools(spec.row) if tools else (), config.settings.trl_tools)
         if self._toolbox:
             config.reader()  # refuses a model whose calls cannot be read
-        with _as_environment_failure():
-            seen = [] if observation is None else read_observation(observation)
+        seen = [] if observation is None else read_observation(observation)
         self._prompt = spec.examples.opening(spec.row, seen, self._toolbox.schemas, continues=is_pooled)
         if config.context_length and len(self._prompt.tokens) >= config.context_length:
-            message = f"the first observation fills the model's context of {config.context_length} tokens"
-            raise _EnvironmentFailure from ValueError(message)
+            raise ValueError(f"the first observation fills the model's context of {config.context_length} tokens")
 
     def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
         """Alternate the policy's turns with tool results or observations, and return why the episode ended."""
@@ -168,11 +174,9 @@ class EpisodeRunner:
                     self._messages += observation
                     return Stop.TURNS
             elif hasattr(self._environment, "step"):
-                result = yield from self._call(partial(self._environment.step, config.text_of(turn)))
-                with _as_environment_failure():
-                    step = read_step(result)
-                    is_over = step.done or is_last
-                    observation = final_observation(step.observation) if is_over else read_observation(step.observation)
+                step = read_step((yield self._caller.start(partial(self._environment.step, config.text_of(turn)))))
+                is_over = step.done or is_last
+                observation = final_observation(step.observation) if is_over else read_observation(step.observation)
                 config.health.reached()
                 for name, value in step.reward.items():
                     self._parts[f"{TOTAL_REWARD}_{name}" if name in config.reward_names else name] += value
@@ -182,8 +186,10 @@ class EpisodeRunner:
                     return Stop.DONE if step.done else Stop.TURNS
             else:
                 return turn.stop
-            with _as_environment_failure():
+            try:
                 tokens = turn.tokens + turn_separator_ids(config.codec, turn, observation, self._prompt.template_kwargs)
+            except InputError as error:  # the chat template refuses this one observation
+                raise ValueError(str(error)) from error
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation
@@ -205,51 +211,34 @@ class EpisodeRunner:
         for call in calls if isinstance(calls, list | tuple) else [calls]:
             try:
                 results.append((name_of(call), (yield self._caller.start(partial(self._toolbox.run, call)))))
+            except CallTimeout:  # it may yet change what later calls would see
+                raise
             except Exception as error:
-                # A call that timed out may yet change what later calls would see.
-                if isinstance(error, CallTimeout):
-                    raise _EnvironmentFailure from error
                 results.append((name_of(call), error))
         for name, result in results:
             fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
             self._tool_uses.append(ToolUse(name if name in self._toolbox else "", fault))
         return [reply(name, result) for name, result in results]
 
-    def _call(self, function: Callable[[], Any], if_late: Callable[[Future[Any]], None] | None = None) -> Steps:
-        """Call the environment and wait for the result. `if_late` is handed a result that comes too late to be used."""
-        call = self._caller.start(function)
+    def _make(self, make: Callable[[], Any]) -> Steps:
+        """Construct the environment. One that is ready too late for its episode is closed then."""
+        call = self._caller.start(make)
         try:
-            result = yield call
-        except (InputError, TrainingError):
+            self._environment = yield call
+        except BaseException:
+            call.future.add_done_callback(_close_result)
             raise
-        except Exception as error:
-            raise _EnvironmentFailure from error
-        else:
-            if_late = None
-        finally:
-            if if_late:
-                call.future.add_done_callback(if_late)
-        return result
 
     def _close(self) -> Steps:
         environment, self._environment = self._environment, None
         if close := getattr(environment, "close", None):
             try:
-                yield from self._call(close)
-            except _EnvironmentFailure as fault:
-                self._config.health.warn_once("An environment's close() failed:", fault.__cause__)
+                yield self._caller.start(close)
+            except Exception as error:
+                self._config.health.warn_once("An environment's close() failed:", error)
 
 
 def _close_result(making: Future[Any]) -> None:
     """Close an environment whose episode ended while it was still being constructed."""
     if not making.exception() and (close := getattr(making.result(), "close", None)):
         finished(close())
-
-
-@contextmanager
-def _as_environment_failure() -> Iterator[None]:
-    """Treat a TypeError or ValueError from parsing an environment's output as a failure of that environment."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise _EnvironmentFailure from error
