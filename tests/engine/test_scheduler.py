@@ -1,12 +1,13 @@
 """However the scheduler batches, overlaps, pauses or restarts its answers, they are those of one answer at a time."""
 
+import itertools
 from functools import cache
 from unittest import mock
 
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tiny_sampling import LONG, NEVER, Conversations, assert_same_episodes, bursting_backend, limited
 
@@ -85,6 +86,26 @@ def test_any_layout_gives_the_same_answers_within_the_caches_limit(family, reque
 @given(st.integers(2, 4), st.integers(1, 8), layouts)
 def test_any_layout_gives_the_same_conversations(family, count, max_tokens, layout):
     check_layout(family, lambda *options: Conversations(count, 3, max_tokens).play(*options), **layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(derandomize=True, deadline=None, max_examples=8)
+@given(st.integers(1, 12), layouts)
+def test_running_out_of_memory_in_the_middle_of_a_burst_in_any_layout_changes_no_conversation(family, failing, layout):
+    def play(engine, rules, how, batch_size):
+        def run_out(*arguments):
+            if next(calls) in (failing, failing + 12):
+                raise torch.OutOfMemoryError
+            return draw(*arguments)
+
+        calls, draw = itertools.count(1), Burst.draw
+        with mock.patch.object(Burst, "draw", run_out if batch_size > 1 else draw):
+            episodes = Conversations(4, 2, 7).play(engine, rules, how, batch_size)
+        assume(batch_size == 1 or next(calls) > failing)
+        return episodes
+
+    check_layout(family, play, **layout)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

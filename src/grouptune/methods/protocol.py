@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import GroupRewards, SavedGroup
@@ -17,13 +16,15 @@ from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import Workers
 from grouptune.engine.scoring.batch import LossBatch, MicroBatch, Record
-from grouptune.engine.scoring.scorers import TokenScores
+from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.baselines.rewards import reward_baselines
 from grouptune.rollouts.groups import Rollout, joined
+from grouptune.rollouts.metrics import standard_error
 from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
 
 EVAL_ROWS_AT_ONCE = 256
+USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
 
 E = TypeVar("E", bound=Examples)
 
@@ -44,6 +45,18 @@ class Batch(LossBatch):
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
         """Return the batch with whatever its update needs from the present weights. `latest` has the last metrics."""
         return self
+
+    def update_metrics(self, record: Record) -> Metrics:
+        """Return the mean of each list of values that `loss` recorded beside the loss itself, under the same name."""
+        lists = {name: own for name, own in record.items() if name != "loss" and own.ndim == 1 and len(own)}
+        return {name: own.double().mean().item() for name, own in lists.items()}
+
+    def read_summarised(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
+        """Score episodes, and add each position's "entropy" and "mean_logprob" over the vocabulary, with gradients."""
+        features = scorer.features(episodes)
+        entropies, means = scorer.policy.head.summaries(features.values, self.temperature)
+        scores = scorer.score_features(features, episodes, self.temperature, self.diagnostics)
+        return replace(scores, extras={"entropy": entropies[features.rows], "mean_logprob": means[features.rows]})
 
     def scored_whole(self, engine: TokenEngine) -> MicroBatch:
         """Score all unmasked episodes without gradients, and return them as if they were one micro-batch."""
@@ -98,7 +111,6 @@ class Method(ABC, Generic[E]):
     evaluation, and sets the attributes below where its needs differ.
     """
 
-    rows: Sequence[int] = ()  # the training rows that can be used
     longest_episode = 0  # in tokens
     vocabulary: int | None = None  # how many ids the policy may choose from, if not all of its head's
     updates = 1  # optimizer steps for each call of `collect`
@@ -106,6 +118,10 @@ class Method(ABC, Generic[E]):
 
     def __init__(self, setup: Setup[E]) -> None:
         self.setup, self.uses_sampler = setup, setup.rollouts is not None
+        self.rows: Sequence[int] = range(len(setup.train.table) if setup.train else 0)  # those that can be trained on
+        if rollouts := setup.rollouts:
+            after_prompt = max(rollouts.sampling.max_tokens, USUAL_CONVERSATION if rollouts.environment else 0)
+            self.longest_episode = rollouts.longest_prompt + after_prompt
 
     @abstractmethod
     def collect(
@@ -164,10 +180,11 @@ class Method(ABC, Generic[E]):
         return reward_baselines(engine, rollouts, state, rollout, trained_rows * rollouts.sampling.group_size)
 
 
-def equal_token_weights(episodes: Sequence[Episode]) -> Tensor:
-    """Return the episodes' weights for a loss that is the mean over all their trained tokens."""
+def token_mean_fields(rows: Sequence[Sequence[Episode]]) -> dict[str, Any]:
+    """Return the arguments of a `Batch` of these rows' episodes, for a loss that is a mean over all trained tokens."""
+    episodes, row_ids = [episode for row in rows for episode in row], [n for n, row in enumerate(rows) for _ in row]
     lengths = torch.tensor([len(episode.loss_positions) for episode in episodes], dtype=torch.float64)
-    return torch.where(lengths > 0, 1 / lengths.sum(), 0.0)
+    return {"episodes": episodes, "row_ids": row_ids, "weights": torch.where(lengths > 0, 1 / lengths.sum(), 0.0)}
 
 
 def timed_evaluation(
@@ -202,12 +219,6 @@ def _held_out_metrics(batch: Batch, records: Sequence[Record]) -> Metrics:
         return {"loss": math.nan}
     record = {name: torch.cat([own[name] for own in records]) for name in records[0]}
     sums, counts = record["loss"].T
-    errors = {f"{name}_stderr": _standard_error(record[name].double(), counts) for name in batch.row_metrics}
-    loss = {"loss": (sums.sum() / counts.sum()).item(), "loss_stderr": _standard_error(sums, counts)}
+    errors = {f"{name}_stderr": standard_error(record[name].double(), counts) for name in batch.row_metrics}
+    loss = {"loss": (sums.sum() / counts.sum()).item(), "loss_stderr": standard_error(sums, counts)}
     return loss | batch.update_metrics(record) | errors
-
-
-def _standard_error(sums: Tensor, counts: Tensor) -> float:
-    """Return the standard error of a mean, from each row's sum and count. Terms within a row are not independent."""
-    residuals = sums - sums.sum() / counts.sum() * counts
-    return (residuals.std() * math.sqrt(len(sums)) / counts.sum()).item() if len(sums) > 1 else math.nan

@@ -115,12 +115,9 @@ def rescored(engine: TokenEngine, answers: Sequence[Answer], temperature: float,
     for answer, episode, scores in zip(answers, episodes, scored, strict=True):
         assert scores.entropies is not None
         own, reported = scores.logprobs.tolist(), episode.logprobs if keeps_reported else ()
-        logprobs = tuple(
-            given if math.isfinite(given) else value for given, value in zip(reported or own, own, strict=True)
-        )
-        version = None if reported else engine.weights_version
-        changed = replace(
-            episode, logprobs=logprobs, entropies=tuple(scores.entropies.tolist()), weights_version=version
-        )
+        pairs = zip(reported or own, own, strict=True)
+        logprobs = tuple(given if math.isfinite(given) else value for given, value in pairs)
+        version, entropies = None if reported else engine.weights_version, tuple(scores.entropies.tolist())
+        changed = replace(episode, logprobs=logprobs, entropies=entropies, weights_version=version)
         result.append(replace(answer, episode=changed))
     return result

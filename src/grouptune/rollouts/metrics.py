@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -24,8 +24,7 @@ def rollout_metrics(rollout: Rollout, rewards: Mapping[str, Reward], has_turns: 
     metrics = _reward_metrics(list(rewards), rollout, is_held_out) if rewards else {}
     metrics |= length_metrics(answers) | _commonest_answer([answer for answer in answers if not answer.has_failed])
     if has_turns:
-        of_turns = conversation_metrics(answers) | (_part_errors(rollout) if is_held_out else {})
-        metrics |= {name: value for name, value in of_turns.items() if name not in metrics}
+        metrics |= {k: value for k, value in conversation_metrics(rollout, is_held_out).items() if k not in metrics}
     for hits, (name, reward) in zip(rollout.scores.values.T, rewards.items(), strict=True):
         if is_held_out and isinstance(reward, LabelReward):
             metrics |= _recall(name, [label_text(answer.prompt.row.get(reward.column)) for answer in answers], hits)
@@ -56,18 +55,18 @@ def _commonest_answer(answers: Sequence[Answer]) -> Metrics:
     return {"frac_commonest_answer": max(Counter(texts).values()) / len(answers)}
 
 
-def conversation_metrics(answers: Sequence[Answer]) -> Metrics:
+def conversation_metrics(rollout: Rollout, with_errors: bool = False) -> Metrics:
     """Summarise why conversations ended, their turns, the parts of their rewards, and their tool calls."""
+    answers = rollout.answers
     stops = Counter(answer.episode.stop for answer in answers)
     metrics: Metrics = {f"stops/{stop}": stops[stop] / len(answers) for stop in Stop if stop is not Stop.DATA}
     metrics["environment/errors"] = sum(answer.has_failed for answer in answers)
     if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
         return metrics
     metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)
-    for part in _parts(whole):
-        values = [value for value in _part_values(answers, part) if not math.isnan(value)]
-        metrics[f"rewards/{part}/mean"] = fmean(values)
-        metrics[f"rewards/{part}/std"] = stdev(values) if len(values) > 1 else math.nan
+    for part in sorted({part for conversation in whole for part in conversation.parts} - {TOTAL_REWARD}):
+        values = torch.tensor(_part_values(answers, part), dtype=torch.float64)
+        metrics |= _summary(f"rewards/{part}/mean", values, rollout, with_errors)
     return metrics | _tool_metrics(whole)
 
 
@@ -88,15 +87,6 @@ def _tool_metrics(conversations: Sequence[Conversation]) -> Metrics:
     return metrics
 
 
-def _part_errors(rollout: Rollout) -> Metrics:
-    """Return the standard error of each part of an environment's reward."""
-    errors = {}
-    for part in _parts([a.conversation for a in rollout.answers if a.conversation and not a.has_failed]):
-        by_group = torch.tensor(_part_values(rollout.answers, part), dtype=torch.float64).view_as(rollout.totals)
-        errors[f"rewards/{part}/stderr"] = _standard_error(by_group)
-    return errors
-
-
 def _part_values(answers: Sequence[Answer], part: str) -> list[float]:
     """Return one part of each episode's reward. A failed episode gets the worst, or NaN if it stays unscored."""
     values = [answer.conversation.parts.get(part, 0.0) if answer.conversation else 0.0 for answer in answers]
@@ -107,30 +97,28 @@ def _part_values(answers: Sequence[Answer], part: str) -> list[float]:
     ]
 
 
-def _parts(conversations: Sequence[Conversation]) -> list[str]:
-    return sorted({part for conversation in conversations for part in conversation.parts} - {TOTAL_REWARD})
+def standard_error(sums: Tensor, counts: Tensor) -> float:
+    """Return the standard error of a mean, from each row's sum and count. Terms within a row are not independent."""
+    residuals = sums - sums.sum() / counts.sum() * counts
+    return (residuals.std() * math.sqrt(len(sums)) / counts.sum()).item() if len(sums) > 1 else math.nan
 
 
-def _standard_error(values: Tensor) -> float:
-    """Return the standard error of the mean of [groups, answers], counting each group as one observation."""
-    means = values.nanmean(-1)
+def _summary(name: str, values: Tensor, rollout: Rollout, with_error: bool) -> Metrics:
+    """Return the mean of the answers' values under `name`, their spread, and on request the error over groups."""
+    prefix = name.removesuffix("mean") if "/" in name else f"{name}_"
+    scored, means = values[~values.isnan()], values.reshape(len(rollout.previews), -1).nanmean(-1)
     means = means[~means.isnan()]
-    return means.std().item() / math.sqrt(len(means)) if len(means) > 1 else math.nan
+    summary = {name: scored.mean().item(), f"{prefix}std": scored.std().item() if len(scored) > 1 else math.nan}
+    return summary | ({f"{prefix}stderr": standard_error(means, torch.ones_like(means))} if with_error else {})
 
 
 def _reward_metrics(names: Sequence[str], rollout: Rollout, with_errors: bool) -> Metrics:
     """Return the mean, spread and failures of each reward and of their total, and on request standard errors."""
     scores, totals = rollout.scores, rollout.totals
     metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
-    series = [("reward", "reward_", totals)]
-    series += [(f"rewards/{n}/mean", f"rewards/{n}/", v) for n, v in zip(names, scores.values.T, strict=True)]
-    for mean_name, prefix, values in series:
-        scored = values[~values.isnan()]
-        std = scored.std().item() if len(scored) > 1 else math.nan
-        metrics |= {mean_name: scored.mean().item(), f"{prefix}std": std}
-        if with_errors:
-            metrics[f"{prefix}stderr"] = _standard_error(values.reshape(totals.shape))
-    for name, failed in zip(names, scores.failed.T, strict=True):
+    metrics |= _summary("reward", totals, rollout, with_errors)
+    for name, values, failed in zip(names, scores.values.T, scores.failed.T, strict=True):
+        metrics |= _summary(f"rewards/{name}/mean", values, rollout, with_errors)
         metrics[f"rewards/{name}/errors"] = int(failed.sum())
     metrics["frac_unscored"] = totals.isnan().double().mean().item()
     return metrics

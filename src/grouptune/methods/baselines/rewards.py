@@ -55,9 +55,8 @@ def reward_baselines(
 
     `trained_answers` is how many answers training has scored. It limits the calls of rewards that may cost money.
     """
-    if rollouts.environment:  # a conversation's turns answer what happened in it, so they cannot move to another row
-        return {}
-    if not (rows := paired_rows(range(len(rollout.groups)), MAX_ROWS)):
+    # A conversation's turns answer what happened in it, so they cannot move to another row.
+    if rollouts.environment or not (rows := paired_rows(range(len(rollout.groups)), MAX_ROWS)):
         return {}
     try:
         return _Baselines(rollouts, state, rollout, rows, trained_answers).metrics(engine)
@@ -73,13 +72,8 @@ class _Baselines:
         self, rollouts: Rollouts, state: TrainerState, rollout: Rollout, rows: Sequence[int], trained_answers: float
     ) -> None:
         assert rollouts.held_out is not None
-        self._rollouts, self._held_out, self._workers, self._state = (
-            rollouts,
-            rollouts.held_out,
-            rollouts.workers,
-            state,
-        )
-        size = rollouts.sampling.eval_group_size
+        self._rollouts, self._held_out, self._state = rollouts, rollouts.held_out, state
+        self._workers, size = rollouts.workers, rollouts.sampling.eval_group_size
         by_name = dict(zip(rollouts.rewards, rollouts.reward_settings, strict=True))
         pictures = {row: rollout.answers[row * size].episode.images for row in rows}
         self._rows = sorted(rows, key=lambda row: not pictures[row])  # so that rows with pictures meet each other

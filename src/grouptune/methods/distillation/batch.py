@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grouptune.core.episodes import Episode
-from grouptune.core.state import Metrics
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Features, Scorer, TokenScores
 from grouptune.methods.protocol import Batch
@@ -28,7 +27,7 @@ class DistillationBatch(Batch):
     beta: float
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        """Return each token's divergence in place of its log-prob. A position that episodes share is compared once."""
+        """Return each token's divergence as its "loss", and no log-prob. A shared position is compared once."""
         student = scorer.features(episodes)
         targets, policy = self._teacher_features(episodes, student), scorer.policy
         elements = CPU_CHUNK_ELEMENTS if targets.is_cpu else GPU_CHUNK_ELEMENTS
@@ -38,24 +37,11 @@ class DistillationBatch(Batch):
             for own, target in zip(student.values.split(size), targets.split(size), strict=True)
         ]
         divergences, entropies, agreements = torch.cat(chunks, dim=1)[:, student.rows]
-        return TokenScores(
-            torch.zeros_like(entropies),
-            student.computed,
-            entropies=entropies.detach(),
-            extras={"divergence": divergences, "agreement": agreements.detach()},
-        )
+        extras = {"loss": divergences, "entropy": entropies.detach(), "teacher_agreement": agreements.detach()}
+        return TokenScores(torch.zeros_like(entropies), student.computed, extras=extras)
 
     def loss(self, part: MicroBatch) -> Record:
-        scores = part.scores
-        assert scores.entropies is not None
-        return {
-            "loss": scores.extras["divergence"] * self.by_token(self.weights, part),
-            "entropy": scores.entropies,
-            "teacher_agreement": scores.extras["agreement"],
-        }
-
-    def update_metrics(self, record: Record) -> Metrics:
-        return {name: record[name].double().mean().item() for name in ("entropy", "teacher_agreement")}
+        return {**part.scores.extras, "loss": part.scores.extras["loss"] * self.by_token(self.weights, part)}
 
     @torch.no_grad()
     def _teacher_features(self, episodes: Sequence[Episode], student: Features) -> Tensor:

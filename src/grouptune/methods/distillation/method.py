@@ -11,7 +11,7 @@ from grouptune.engine.engine import TokenEngine
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.distillation.batch import DistillationBatch
 from grouptune.methods.distillation.settings import DistillationSettings
-from grouptune.methods.protocol import Batch, Method, Setup, equal_token_weights
+from grouptune.methods.protocol import Batch, Method, Setup, token_mean_fields
 from grouptune.methods.sft.method import Sft
 from grouptune.methods.sft.settings import SftSettings
 from grouptune.rollouts.groups import Rollout
@@ -25,28 +25,23 @@ class SampledDistillation(Method[Examples]):
         super().__init__(replace(setup, baselines=False))
         assert setup.rollouts is not None
         self._rollouts, self._beta = setup.rollouts, settings.beta
-        self.rows = range(len(setup.train.table) if setup.train else 0)
-        self.longest_episode = setup.rollouts.longest_prompt + setup.rollouts.sampling.max_tokens
         self.vocabulary = setup.tokenizer_size  # the two heads may have different numbers of spare rows
 
     def collect(
         self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         rollout = self._rollouts.run(engine, next(draws), state, watch, state.global_step + 1, self.setup.temperature)
-        metrics = conversation_metrics(rollout.answers) if self._rollouts.environment else {}
-        samples = [group.saved for group in rollout.groups]
-        return [
-            replace(self._batch(engine, rollout), metrics=metrics | length_metrics(rollout.answers), samples=samples)
-        ]
+        metrics = conversation_metrics(rollout) if self._rollouts.environment else {}
+        metrics |= length_metrics(rollout.answers)
+        return [replace(self._batch(engine, rollout), metrics=metrics, samples=[each.saved for each in rollout.groups])]
 
     def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch:
         assert rollout is not None
         return self._batch(engine, rollout)
 
     def _batch(self, engine: TokenEngine, rollout: Rollout) -> Batch:
-        batch = _batch(engine, [answer.episode for answer in rollout.answers], self.setup.temperature, self._beta)
-        row_ids = [number for number, group in enumerate(rollout.groups) for _ in group.episodes]
-        return replace(batch, row_ids=row_ids, sampled_by=[rollout.groups[number].worker for number in row_ids])
+        batch = _batch(engine, [group.episodes for group in rollout.groups], self.setup.temperature, self._beta)
+        return replace(batch, sampled_by=[rollout.sampled_by[row] for row in batch.row_ids])
 
 
 class GivenDistillation(Sft):
@@ -56,11 +51,11 @@ class GivenDistillation(Sft):
         super().__init__(replace(setup, baselines=False), SftSettings())
         self._beta, self.vocabulary = settings.beta, setup.tokenizer_size
 
-    def _batch(self, engine: TokenEngine, episodes: Sequence[Episode]) -> Batch:
-        return _batch(engine, episodes, self.setup.temperature, self._beta)
+    def _batch(self, engine: TokenEngine, rows: Sequence[Sequence[Episode]]) -> Batch:
+        return _batch(engine, rows, self.setup.temperature, self._beta)
 
 
-def _batch(engine: TokenEngine, episodes: Sequence[Episode], temperature: float, beta: float) -> DistillationBatch:
+def _batch(engine: TokenEngine, rows: Sequence[Sequence[Episode]], temperature: float, beta: float) -> Batch:
     assert engine.second
-    teacher, weights = engine.second.scorer, equal_token_weights(episodes)
-    return DistillationBatch(episodes=episodes, weights=weights, temperature=temperature, teacher=teacher, beta=beta)
+    teacher = engine.second.scorer
+    return DistillationBatch(**token_mean_fields(rows), temperature=temperature, teacher=teacher, beta=beta)

@@ -11,15 +11,7 @@ from grouptune.core.state import Metrics
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import TokenScores, sampled_logprobs
-from grouptune.methods.grpo.losses import (
-    LOSSES,
-    PolicyLoss,
-    Tokens,
-    importance_ratio,
-    kl_penalty,
-    raw_sampler_weights,
-    sampler_weights,
-)
+from grouptune.methods.grpo.losses import LOSSES, PolicyLoss, Tokens, importance_ratio, kl_penalty, sampler_weights
 from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.protocol import Batch
 from grouptune.models.patches.routers import experts_per_token
@@ -89,7 +81,10 @@ class GrpoBatch(Batch):
     def update_metrics(self, record: Record) -> Metrics:
         metrics = sampler_metrics(record) | ({"kl": record["kl"].mean().item()} if "kl" in record else {})
         if self.objective.loss not in ("sapo", "vespo") and not self.custom_loss:  # which do not clip
-            metrics |= self._clip_metrics(record)
+            counted = [len(self.episodes[index].loss_positions) for index in self.unmasked()]
+            lengths = record["lengths"].repeat_interleave(record["lengths"])
+            by_answer = self.objective.ratio == "sequence"  # then answers are counted, and not tokens
+            metrics |= self._clip_metrics(record, lengths * len(counted) if by_answer else sum(counted))
         if self.diagnostics:
             metrics |= _diagnostics(record) | {"clip_ratio": metrics.get("clip_ratio/region_mean", 0.0)}
         return metrics
@@ -118,19 +113,16 @@ class GrpoBatch(Batch):
         record = {} if part.scores.are_samplers else {"sampler_gap": tokens.old_logprobs - tokens.sampler_logprobs}
         if self.objective.sampler_correction in ("none", "auto"):
             return record
-        weights = torch.stack([each(tokens, self.objective) for each in (raw_sampler_weights, sampler_weights)], -1)
+        weights = torch.stack([sampler_weights(tokens, self.objective, bounded) for bounded in (False, True)], -1)
         if self.objective.sampler_correction.startswith("sequence"):
             weights = weights[torch.tensor(tokens.lengths).cumsum(0) - 1]
         return record | {"sampler_weights": weights}
 
-    def _clip_metrics(self, record: Record) -> Metrics:
-        """Return the shares of tokens whose ratio was clipped, or of answers where an answer has one ratio."""
+    def _clip_metrics(self, record: Record, divisors: Tensor | int) -> Metrics:
+        """Return the shares of the recorded ratios that were clipped, where each counts as 1 over its divisor."""
         ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.clip_range
-        counted = [len(self.episodes[index].loss_positions) for index in self.unmasked()]
-        lengths = record["lengths"].repeat_interleave(record["lengths"])
-        shares = 1 / (lengths * len(counted)) if self.objective.ratio == "sequence" else 1 / sum(counted)
-        low = (((ratio < lowest) & (advantages < 0)) * shares).sum().item()
-        high = (((ratio > highest) & (advantages > 0)) * shares).sum().item()
+        low = (((ratio < lowest) & (advantages < 0)).double() / divisors).sum().item()
+        high = (((ratio > highest) & (advantages > 0)).double() / divisors).sum().item()
         return {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low + high}
 
 

@@ -45,12 +45,8 @@ class EntropyBatch(GrpoBatch):
             coefficient = latest.get("entropy_coef", coefficient)
             acts = latest.get(BONUS_ENTROPY, math.inf) <= settings.entropy_target
         count = max(1, sum(int(mask.sum()) for mask in kept.values()))
-        return replace(
-            super().prepared(engine, latest),
-            kept=kept,
-            coefficient=coefficient,
-            bonus_weight=acts * coefficient / count,
-        )
+        batch = super().prepared(engine, latest)
+        return replace(batch, kept=kept, coefficient=coefficient, bonus_weight=acts * coefficient / count)
 
     def _present_entropies(self, engine: TokenEngine, places: Sequence[int]) -> list[Tensor]:
         """Return the tokens' entropies under the present weights. After a batch's first update, that costs a pass."""
@@ -67,18 +63,13 @@ class EntropyBatch(GrpoBatch):
         return self.unmasked() if self.objective.has_entropy_bonus else super().trained()
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        if not self.objective.has_entropy_bonus:
-            return super().read(scorer, episodes)
-        features = scorer.features(episodes)
-        entropies = scorer.policy.head.summaries(features.values, self.temperature).entropies[features.rows]
-        scores = scorer.score_features(features, episodes, self.temperature, self.diagnostics)
-        return replace(scores, extras={"entropies": entropies})
+        return (self.read_summarised if self.objective.has_entropy_bonus else super().read)(scorer, episodes)
 
     def loss(self, part: MicroBatch) -> Record:
         record = super().loss(part)
         if not self.objective.has_entropy_bonus:
             return record
-        entropies, kept = part.scores.extras["entropies"], self._kept(part)
+        entropies, kept = part.scores.extras["entropy"], self._kept(part)
         bonus = self.bonus_weight * entropies * kept
         return record | {"loss": record["loss"] - bonus, "policy_loss": record["loss"], BONUS_ENTROPY: entropies[kept]}
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,19 +57,14 @@ def importance_ratio(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
     return torch.exp(tokens.log_ratio if objective.ratio == "token" else tokens.episode_mean(tokens.log_ratio))
 
 
-def raw_sampler_weights(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
-    """Return each token's old probability over the sampler's, or its whole answer's, before any bound is applied."""
-    gap = tokens.old_logprobs - tokens.sampler_logprobs
-    by_answer = objective.sampler_correction.startswith("sequence")
-    return (tokens.episode_sum(gap) if by_answer else gap).clamp(max=MAX_LOG_RATIO).exp()
-
-
-def sampler_weights(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
-    """Return each token's bounded importance weight, which corrects for a sampler that differs from the scorer."""
+def sampler_weights(tokens: Tokens, objective: ObjectiveSettings, is_bounded: bool = True) -> Tensor:
+    """Return each token's importance weight: its old probability over the sampler's, or that of its whole answer."""
     if objective.sampler_correction in ("none", "auto"):  # a method replaces "auto" where a correction is needed
         return torch.ones_like(tokens.old_logprobs)
-    raw = raw_sampler_weights(tokens, objective)
-    bounded = raw.clamp(objective.sampler_weight_min, objective.sampler_weight_max)
+    gap = tokens.old_logprobs - tokens.sampler_logprobs
+    by_answer = objective.sampler_correction.startswith("sequence")
+    raw = (tokens.episode_sum(gap) if by_answer else gap).clamp(max=MAX_LOG_RATIO).exp()
+    bounded = raw.clamp(objective.sampler_weight_min, objective.sampler_weight_max) if is_bounded else raw
     return bounded * (bounded == raw) if objective.sampler_correction.endswith("mask") else bounded
 
 
@@ -105,32 +100,18 @@ def _vespo(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
     return -log_weight.exp() * is_kept * tokens.advantages * tokens.logprobs
 
 
-# Each takes the episodes' lengths and the cap on them, and gives what divides each episode's summed loss.
-def _per_answer(lengths: Tensor, max_tokens: int) -> Tensor:
-    return lengths * len(lengths)
-
-
-def _per_token(lengths: Tensor, max_tokens: int) -> Tensor:
-    return lengths.sum().expand_as(lengths)
-
-
-def _per_cap(lengths: Tensor, max_tokens: int) -> Tensor:
-    return torch.full_like(lengths, len(lengths) * max_tokens)
-
-
-def _summed(lengths: Tensor, max_tokens: int) -> Tensor:
-    return torch.full_like(lengths, len(lengths))
-
-
 class PolicyLoss(NamedTuple):
     """A policy loss consists of a formula for each token, and a rule for what the sum is divided by."""
 
     of_tokens: Callable[[Tokens, ObjectiveSettings], Tensor]
-    divisor: Callable[[Tensor, int], Tensor] = _per_token
+    # An answer's summed loss is divided by this length, and then by the number of answers.
+    divisor: Literal["mean length", "own length", "length cap", "one"] = "mean length"
 
     def token_weights(self, lengths: Tensor, max_tokens: int) -> Tensor:
         """Return the weight that the tokens of each episode have in the step's loss. A length of 0 gets no weight."""
-        return torch.where(lengths > 0, 1 / self.divisor(lengths.double(), max_tokens), 0.0)
+        own, count = lengths.double(), torch.tensor(len(lengths), dtype=torch.float64)
+        totals = {"mean length": own.sum(), "own length": own * count, "length cap": max_tokens * count, "one": count}
+        return torch.where(lengths > 0, 1 / totals[self.divisor], 0.0)
 
     def __call__(self, tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
         """Return each token's loss, after the correction for the sampler and the mask for off-policy answers."""
@@ -145,13 +126,13 @@ class PolicyLoss(NamedTuple):
 
 
 LOSSES = {
-    "grpo": PolicyLoss(_clipped, _per_answer),  # Shao et al., 2024, arXiv:2402.03300
+    "grpo": PolicyLoss(_clipped, "own length"),  # Shao et al., 2024, arXiv:2402.03300
     "dapo": PolicyLoss(_clipped),  # Yu et al., 2025, arXiv:2503.14476
     "bnpo": PolicyLoss(_clipped),  # TRL's name for the same within one update
-    "dr_grpo": PolicyLoss(_clipped, _per_cap),  # Liu et al., 2025, arXiv:2503.20783
-    "luspo": PolicyLoss(_clipped, _summed),  # arXiv:2602.05261
+    "dr_grpo": PolicyLoss(_clipped, "length cap"),  # Liu et al., 2025, arXiv:2503.20783
+    "luspo": PolicyLoss(_clipped, "one"),  # arXiv:2602.05261
     "cispo": PolicyLoss(_cispo),
-    "sapo": PolicyLoss(_sapo, _per_answer),
+    "sapo": PolicyLoss(_sapo, "own length"),
     "vespo": PolicyLoss(_vespo),
 }
 

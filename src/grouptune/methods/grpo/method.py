@@ -1,8 +1,9 @@
 """GRPO: sample a group of answers for each row, and weigh each answer against its group."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, Self
 
@@ -26,7 +27,6 @@ from grouptune.methods.protocol import Batch, Method, Setup
 from grouptune.rollouts.groups import Group, Rollout
 
 SURER = 0.5  # the share of the temperature that acts out a policy that has learned
-USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
 
 
 class Grpo(Method[Examples]):
@@ -40,32 +40,33 @@ class Grpo(Method[Examples]):
         self._rollouts = rollouts = setup.rollouts
         if objective.sampler_correction == "auto" and rollouts.sampling.rollout:
             objective = objective.model_copy(update={"sampler_correction": "token_truncate"})
-        if objective.has_entropy_bonus or objective.top_entropy_quantile < 1:
-            self.batch_type = EntropyBatch
         self._objective, self._temperature = objective, setup.temperature
-        self.rows = range(len(setup.train.table) if setup.train else 0)
-        after_prompt = max(rollouts.sampling.max_tokens, USUAL_CONVERSATION if rollouts.environment else 0)
-        self.longest_episode = rollouts.longest_prompt + after_prompt
         self.vocabulary, self.updates = setup.tokenizer_size, objective.passes * objective.minibatches
-        self.uses_reference, self._custom_loss = objective.beta > 0, None
+        self.uses_reference, own_loss = objective.beta > 0, None
         if not (isinstance(objective.loss, str) and objective.loss in LOSSES):
-            function = CustomLoss(objective.loss, rollouts.importer)
-            self._custom_loss = PolicyLoss(function)
+            own_loss = PolicyLoss(function := CustomLoss(objective.loss, rollouts.importer))
             self.uses_reference |= "reference_logprobs" in function.parameters
-        own_advantages = objective.advantages
+        self._custom_loss, own_advantages = own_loss, objective.advantages
         self._custom_advantages = CustomAdvantages(own_advantages, rollouts.importer) if own_advantages else None
+        kind = EntropyBatch if objective.has_entropy_bonus or objective.top_entropy_quantile < 1 else self.batch_type
+        self._new_batch: Callable[..., GrpoBatch] = partial(
+            kind,
+            objective=objective,
+            custom_loss=own_loss,
+            temperature=setup.temperature,
+            diagnostics=setup.diagnostics,
+        )
 
     def collect(
         self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         groups, drawn, metrics = self._draw_groups(engine, draws, state, watch)
         batches, own_metrics = self._minibatches(engine, groups, watch)
+        metrics |= own_metrics
         if self.setup.diagnostics:
             metrics |= self._diagnostics(drawn[0], metrics, torch.cat([batch.advantages for batch in batches]))
         samples, by_row = [group.saved for group in groups], self._rewards_by_row(drawn)
-        first = replace(
-            batches[0], old_logprobs=None, metrics=metrics | own_metrics, samples=samples, rewards_by_row=by_row
-        )
+        first = replace(batches[0], old_logprobs=None, metrics=metrics, samples=samples, rewards_by_row=by_row)
         if self.updates == 1:
             return [first]
         is_reused = self._objective.passes > 1
@@ -76,11 +77,12 @@ class Grpo(Method[Examples]):
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
         weights, advantages = (torch.tensor(saved[key], dtype=torch.float64) for key in ("weights", "advantages"))
         old = {place: torch.tensor(own) for place, own in enumerate(saved["old_logprobs"]) if own is not None}
-        return replace(self._batch(episodes, weights, advantages), old_logprobs=old)
+        return self._new_batch(episodes=episodes, weights=weights, advantages=advantages, old_logprobs=old)
 
     def late_in_training(self) -> Self:
         surer = copy.copy(self)  # a policy that has learned is surer, and answers that are alike cost less
         surer._temperature *= SURER
+        surer._new_batch = partial(self._new_batch, temperature=surer._temperature)
         return surer
 
     def _draw_groups(
@@ -108,7 +110,7 @@ class Grpo(Method[Examples]):
         self, engine: TokenEngine, groups: Sequence[Group], watch: Stopwatch
     ) -> tuple[list[GrpoBatch], Metrics]:
         """Return the batches of one pass over the groups, and any metrics that came with their advantages."""
-        return self._split(groups, self._advantages(groups), self._objective.minibatches), {}
+        return self._split(self._new_batch, groups, self._advantages(groups), self._objective.minibatches), {}
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         """Return the advantage of each answer, in the order of the groups."""
@@ -122,47 +124,32 @@ class Grpo(Method[Examples]):
             return group_advantages(standardised_total(rewards, weights), "batch", settings.baseline).flatten()
         return group_advantages(weighted_total(rewards, weights), settings.scale_rewards, settings.baseline).flatten()
 
-    def _split(self, groups: Sequence[Group], advantages: Tensor, count: int) -> list[GrpoBatch]:
+    def _split(
+        self, new_batch: Callable[..., GrpoBatch], groups: Sequence[Group], advantages: Tensor, count: int
+    ) -> list[GrpoBatch]:
         """Weight the groups' episodes for the loss, and cut them into `count` batches."""
         objective, cap = self._objective, self._rollouts.max_episode_tokens
         loss = self._custom_loss or LOSSES[str(objective.loss)]
         episodes = [episode for group in groups for episode in group.episodes]
-        workers = [group.worker for group in groups for _ in group.episodes]
+        rows = [number for number, group in enumerate(groups) for _ in group.episodes]
         masks = objective.mask_truncated
         lengths = torch.tensor([0 if masks and item.is_truncated else len(item.loss_positions) for item in episodes])
         weights, batches = loss.token_weights(lengths, cap) * count, []
         # Rows are in a random order already, and cutting between groups keeps their prompts shared.
         for part in np.array_split(np.arange(len(episodes)), count):
             own_weights = loss.token_weights(lengths[part], cap) if objective.loss == "bnpo" else weights[part]
-            batch = self._batch([episodes[index] for index in part], own_weights, advantages[part])
-            batches.append(replace(batch, sampled_by=[workers[index] for index in part]))
+            own, row_ids = [episodes[index] for index in part], [rows[index] for index in part]
+            batch = new_batch(episodes=own, weights=own_weights, advantages=advantages[part], row_ids=row_ids)
+            batches.append(replace(batch, sampled_by=[groups[row].worker for row in row_ids]))
         return batches
-
-    def _batch(self, episodes: Sequence[Episode], weights: Tensor, advantages: Tensor) -> GrpoBatch:
-        return self.batch_type(
-            episodes=episodes,
-            weights=weights,
-            advantages=advantages,
-            objective=self._objective,
-            custom_loss=self._custom_loss,
-            temperature=self._temperature,
-            diagnostics=self.setup.diagnostics,
-        )
 
     def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
         if not (self._objective.eval_loss and rollout):
             return None
-        [batch] = self._split(rollout.groups, self._advantages(rollout.groups), 1)
-        return GrpoBatch(  # without any entropy term, or correction for the sampler
-            episodes=batch.episodes,
-            weights=batch.weights,
-            advantages=batch.advantages,
-            objective=self._objective.model_copy(update={"sampler_correction": "none"}),
-            custom_loss=self._custom_loss,
-            temperature=self._rollouts.sampling.eval_temperature or 1.0,
-            sampled_by=batch.sampled_by,
-            row_ids=[number for number, group in enumerate(rollout.groups) for _ in group.episodes],
-        )
+        plain = self._objective.model_copy(update={"sampler_correction": "none"})  # and no entropy term either
+        temperature = self._rollouts.sampling.eval_temperature or 1.0
+        new_batch = partial(GrpoBatch, objective=plain, custom_loss=self._custom_loss, temperature=temperature)
+        return self._split(new_batch, rollout.groups, self._advantages(rollout.groups), 1)[0]
 
     def _answer_metrics(self, rollout: Rollout) -> Metrics:
         return super()._answer_metrics(rollout) | _entropy(rollout)

@@ -15,33 +15,13 @@ from grouptune.data.layouts.preferences import Judged, JudgedExamples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
-from grouptune.methods.preference.losses import (
-    LIKELIHOOD,
-    ON_SCORES,
-    PAIR_LOSSES,
-    SORTING,
-    Side,
-    pair_losses,
-)
+from grouptune.methods.preference.losses import LIKELIHOOD, ON_SCORES, PAIR_LOSSES, SORTING, Side, pair_losses
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs, length_pairs
-from grouptune.methods.preference.scores import (
-    answer_lengths,
-    by_answer,
-    described_tokens,
-    read_described,
-)
+from grouptune.methods.preference.scores import answer_lengths, by_answer, described_tokens, read_described
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Tangent:
-    """A step's loss and its gradient by each token's log-prob, with which micro-batches need not see each other."""
-
-    row_losses: Tensor  # [rows]
-    slopes: Sequence[Tensor]  # [loss tokens] for each episode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +31,8 @@ class DpoBatch(JudgedBatch):
     row_metrics = ("rewards/accuracies",)
     objective: PreferenceSettings
     reference: Sequence[Tensor]  # the log-probs of each episode's loss tokens
-    tangent: Tangent | None = None
+    # If the loss couples the pairs: each row's loss, and for each episode the gradient by its tokens' log-probs.
+    tangent: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
         is_described = self.diagnostics or self.objective.weighting
@@ -60,26 +41,26 @@ class DpoBatch(JudgedBatch):
     def loss(self, part: MicroBatch) -> Record:
         pairs, lengths, beta = Pairs.of(self, part), answer_lengths(self, part), self.objective.beta
         chosen, rejected = self._sides(part, pairs, lengths)
+        is_right = chosen.log_ratio > rejected.log_ratio
         metrics = {
             "rewards/chosen": beta * chosen.log_ratio,
             "rewards/rejected": beta * rejected.log_ratio,
             "rewards/margins": beta * (chosen.log_ratio - rejected.log_ratio),
-            "rewards/accuracies": (chosen.log_ratio > rejected.log_ratio).double(),
+            "rewards/accuracies": is_right.double(),
             "logps/chosen": chosen.logprobs,
             "logps/rejected": rejected.logprobs,
         }
         record = {name: pairs.row_means(values) for name, values in metrics.items()}
-        is_right = chosen.log_ratio > rejected.log_ratio
         record["length_pairs"] = length_pairs(lengths[pairs.chosen], lengths[pairs.rejected], is_right)
         if self.diagnostics and part.scores.hits is not None:
             is_best = torch.isin(torch.repeat_interleave(lengths), pairs.best)
             record |= described_tokens(part.scores, is_best) | {"mean_token_accuracy": part.scores.hits.cpu()[is_best]}
         if self.tangent is None:
-            return record | {
-                "loss": self._row_losses(part, pairs, lengths, pair_losses(chosen, rejected, self.objective))
-            }
-        logprobs, slopes = part.scores.logprobs.cpu(), torch.cat([self.tangent.slopes[i] for i in part.members])
-        values = self.tangent.row_losses[[self.group_ids[part.members[place]] for place in pairs.best.tolist()]]
+            losses = pair_losses(chosen, rejected, self.objective)
+            return record | {"loss": self._row_losses(part, pairs, lengths, losses)}
+        row_losses, gradients = self.tangent
+        logprobs, slopes = part.scores.logprobs.cpu(), torch.cat([gradients[index] for index in part.members])
+        values = row_losses[[self.group_ids[part.members[place]] for place in pairs.best.tolist()]]
         return record | {"loss": values + (logprobs - logprobs.detach()) @ slopes / len(values)}
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
@@ -91,7 +72,7 @@ class DpoBatch(JudgedBatch):
         logprobs = whole.scores.logprobs.requires_grad_()
         by_row = self.loss(whole)["loss"]
         slopes = torch.autograd.grad(by_row.sum(), logprobs)[0].split(answer_lengths(self, whole).tolist())
-        return replace(self, tangent=Tangent(by_row.detach(), slopes))
+        return replace(self, tangent=(by_row.detach(), slopes))
 
     def _sides(self, part: MicroBatch, pairs: Pairs, lengths: Tensor) -> tuple[Side, Side]:
         """Sum the log-probs of each pair's better and worse answer, under the policy and under the reference."""
@@ -118,9 +99,8 @@ class DpoBatch(JudgedBatch):
         if LIKELIHOOD not in self.objective.dpo_losses:
             return shares
         best = dict(zip(reversed(self.group_ids), reversed(self.episodes), strict=True)).values()
-        likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / sum(
-            len(item.loss_positions) for item in best
-        )
+        tokens = sum(len(episode.loss_positions) for episode in best)
+        likelihoods = by_answer(scores.logprobs, lengths)[pairs.best].sum(-1) / tokens
         return shares - self.objective.dpo_losses[LIKELIHOOD] * likelihoods * pairs.row_means(weights).mean()
 
 

@@ -16,12 +16,7 @@ from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.methods.preference.losses import KTO_LOSSES, kto_losses
 from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, length_pairs
-from grouptune.methods.preference.scores import (
-    answer_lengths,
-    by_answer,
-    described_tokens,
-    read_described,
-)
+from grouptune.methods.preference.scores import answer_lengths, by_answer, described_tokens, read_described
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
 

@@ -1,9 +1,6 @@
 """What DPO, KTO and reward modelling share: reading judged answers, and pairing the better with the worse."""
 
-import logging
-from abc import abstractmethod
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, groupby
 from typing import Any
@@ -11,17 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouptune.core.errors import RowError
-from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.state import Metrics
 from grouptune.data.layouts.preferences import Judged, JudgedExamples
-from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import MicroBatch, Record
-from grouptune.engine.stopwatch import Stopwatch
-from grouptune.methods.protocol import EVAL_ROWS_AT_ONCE, Batch, Method, Setup
-from grouptune.methods.usable_rows import usable_rows
-from grouptune.rollouts.groups import Rollout
-
-log = logging.getLogger(__name__)
+from grouptune.methods.given_answers import GivenAnswers
+from grouptune.methods.protocol import EVAL_ROWS_AT_ONCE, Batch
 
 MIN_EXTRA_TOKENS, MIN_EXTRA_SHARE = 3, 0.1  # by which an answer must exceed the other to count as the longer
 
@@ -37,9 +28,8 @@ class JudgedBatch(Batch):
     asks_for_reference = False
 
     def update_metrics(self, record: Record) -> Metrics:
-        means = {name: own for name, own in record.items() if name not in ("loss", "length_pairs") and len(own)}
-        metrics = {name: own.double().mean().item() for name, own in means.items()}
-        return metrics | (_length_metrics(record["length_pairs"]) if len(record.get("length_pairs", ())) else {})
+        pairs = record.get("length_pairs")
+        return super().update_metrics(record) | (_length_metrics(pairs) if pairs is not None and len(pairs) else {})
 
 
 @dataclass(frozen=True)
@@ -64,39 +54,15 @@ class Pairs:
         return values.new_zeros(len(self.best)).index_add(0, self.row, values) / self.row.bincount()
 
 
-class JudgedMethod(Method[JudgedExamples]):
+class JudgedMethod(GivenAnswers[JudgedExamples, Judged]):
     """The base of methods that learn from ranked or labelled answers. A subclass gives only `_batch`."""
 
-    def __init__(self, setup: Setup[JudgedExamples]) -> None:
-        super().__init__(setup)
-        self.rows = self._usable_rows(setup.train) if setup.train else ()
-        if setup.held_out:
-            self._usable_rows(setup.held_out)
-
-    @abstractmethod
-    def _batch(self, engine: TokenEngine, rows: Sequence[Judged]) -> JudgedBatch:
-        """Return the batch of these rows, with all that its loss needs from the reference and from the other rows."""
-
-    def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
-    ) -> Sequence[Batch]:
-        with watch.stage("data"):
-            rows = self._read(self.setup.train, next(draws))
-        if not rows:  # generated rows are not all checked beforehand
-            step = state.global_step + 1
-            raise RowError(f"no row of step {step} has its answers within {self.setup.max_length} tokens")
-        with watch.stage("reference"):
-            return [self._batch(engine, rows)]
-
-    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
-        return self._batch(engine, judged) if (judged := self._read(self.setup.held_out, rows)) else None
+    batch_stage = "reference"
 
     def _rows_at_once(self) -> int:
         return EVAL_ROWS_AT_ONCE  # on any number of workers, because a row's loss may depend on the rows beside it
 
-    def _read(self, examples: JudgedExamples | None, rows: Sequence[int]) -> list[Judged]:
-        """Read the rows, leaving out those that have no answers within the length limit."""
-        assert examples is not None
+    def _read(self, examples: JudgedExamples, rows: Sequence[int]) -> list[Judged]:
         return [judged for row in rows if (judged := examples.judged(row, self.setup.max_length)).episodes]
 
     def _fields(self, rows: Sequence[Judged]) -> dict[str, Any]:
@@ -108,17 +74,6 @@ class JudgedMethod(Method[JudgedExamples]):
             "group_ids": [number for number, row in enumerate(rows) for _ in row.episodes],
             "diagnostics": self.setup.diagnostics,
         }
-
-    def _usable_rows(self, examples: JudgedExamples) -> Sequence[int]:
-        """Check every row, warn of rows that rank two equal answers, and return those that fit the length limit."""
-        usable, alike = array("q"), array("q")
-        for row, length, episodes in usable_rows(examples, self.setup.max_length, examples.episodes):
-            usable.append(row)
-            alike.extend([row] * (len({episode.tokens for episode in episodes}) < len(episodes)))
-            self.longest_episode = max(self.longest_episode, length)
-        if alike:
-            log.warning(f"{len(alike)} rows rank two equal answers, the first at {examples.table.place(alike[0])}.")
-        return usable
 
 
 def length_pairs(chosen_lengths: Tensor, rejected_lengths: Tensor, is_right: Tensor) -> Tensor:

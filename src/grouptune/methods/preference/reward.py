@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 
 import torch
 from torch import Tensor
@@ -19,6 +17,7 @@ from grouptune.methods.preference.method import JudgedBatch, JudgedMethod, Pairs
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
 from grouptune.models.loading.classifiers import scalar_head
+from grouptune.tree.prefix_tree import common_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,22 +38,18 @@ class RewardBatch(JudgedBatch):
         pairs, rewards, members = Pairs.of(self, part), part.scores.extras["reward"].cpu().double(), list(part.members)
         chosen, rejected = rewards[pairs.chosen], rewards[pairs.rejected]
         losses = reward_losses(chosen, rejected, self.margins[members][pairs.chosen], self.centring)
+        # An answer is counted from the first token at which the pair's two texts differ.
+        texts, is_right = [self.episodes[index].tokens for index in members], chosen > rejected
+        both = zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True)
+        shared = torch.tensor([common_length(texts[better], texts[worse]) for better, worse in both])
+        lengths = torch.tensor(list(map(len, texts)))
         return {
             "loss": pairs.row_means(losses) * self.weights[members][pairs.best],
-            "accuracy": pairs.row_means((chosen > rejected).double()),
+            "accuracy": pairs.row_means(is_right.double()),
             "margin": pairs.row_means(chosen - rejected),
             "mean_reward": rewards,
-            "length_pairs": length_pairs(*self._lengths(members, pairs), chosen > rejected),
+            "length_pairs": length_pairs(lengths[pairs.chosen] - shared, lengths[pairs.rejected] - shared, is_right),
         }
-
-    def _lengths(self, members: Sequence[int], pairs: Pairs) -> tuple[Tensor, Tensor]:
-        """Return the lengths of each pair's two answers, counted from the first token at which their texts differ."""
-        texts, lengths = [self.episodes[index].tokens for index in members], []
-        for chosen, rejected in zip(pairs.chosen.tolist(), pairs.rejected.tolist(), strict=True):
-            shared = sum(takewhile(bool, map(eq, texts[chosen], texts[rejected])))
-            lengths.append((len(texts[chosen]) - shared, len(texts[rejected]) - shared))
-        of_chosen, of_rejected = torch.tensor(lengths).T
-        return of_chosen, of_rejected
 
     def update_metrics(self, record: Record) -> Metrics:
         rewards = record["mean_reward"]

@@ -3,6 +3,7 @@
 Unlike in GRPO, the KL penalty is part of the reward, and has no gradient of its own.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -41,12 +42,9 @@ class RlooBatch(GrpoBatch):
         return record | self._sampler_record(part, tokens)
 
     def update_metrics(self, record: Record) -> Metrics:
-        ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.clip_range
-        low = ((ratio < lowest) & (advantages < 0)).sum().item() / len(self.episodes)
-        high = ((ratio > highest) & (advantages > 0)).sum().item() / len(self.episodes)
-        metrics = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low + high}
-        metrics |= {"clip_ratio/low_min": float(low == 1), "clip_ratio/high_max": float(high > 0)}  # over answers
-        return metrics | sampler_metrics(record)
+        metrics = self._clip_metrics(record, len(self.episodes)) | sampler_metrics(record)
+        all_low, any_high = math.isclose(metrics["clip_ratio/low_mean"], 1), metrics["clip_ratio/high_mean"] > 0
+        return metrics | {"clip_ratio/low_min": float(all_low), "clip_ratio/high_max": float(any_high)}  # over answers
 
 
 class Rloo(Grpo):
@@ -60,7 +58,7 @@ class Rloo(Grpo):
         objective, metrics = self._objective, {}
         rewards = weighted_total(torch.stack([group.rewards for group in groups]), self._rollouts.reward_weights)
         rewards = rewards.clamp(*objective.reward_range) if objective.reward_range else rewards
-        batches = self._split(groups, torch.zeros(rewards.numel()), objective.minibatches)
+        batches = self._split(self._new_batch, groups, torch.zeros(rewards.numel()), objective.minibatches)
         if objective.beta:
             with watch.stage("reference"):
                 batches = [batch.with_old_logprobs(engine) for batch in batches]
@@ -70,10 +68,8 @@ class Rloo(Grpo):
         metrics["frac_reward_zero_std"] = (spread(rewards) < ROUNDING).double().mean().item()
         parts = self._leave_one_out(rewards).split([len(batch.episodes) for batch in batches])
         without_kl = objective.model_copy(update={"beta": 0.0})  # it is in the advantages now
-        pairs = zip(batches, parts, strict=True)
-        return [
-            replace(batch, advantages=own, objective=without_kl, diagnostics=False) for batch, own in pairs
-        ], metrics
+        batches = [replace(batch, objective=without_kl, diagnostics=False) for batch in batches]
+        return [replace(batch, advantages=own) for batch, own in zip(batches, parts, strict=True)], metrics
 
     def _leave_one_out(self, rewards: Tensor) -> Tensor:
         """Return each answer's reward minus the mean of its group's others, for rewards of shape [groups, answers]."""
