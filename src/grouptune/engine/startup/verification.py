@@ -139,7 +139,7 @@ def short_answers(sampler: Sampler, prompts: Sequence[list[int]], tokens: int = 
 
 @contextmanager
 def _refusing_failures(policy: Policy, trial: str) -> Iterator[None]:
-    """Turn the failure of a trial that has no slower way to fall back on into an InputError."""
+    """Raise InputError if the model fails in this block, for a start-up check that has no fallback."""
     try:
         yield
     except Exception as failure:  # model code raises many kinds

@@ -68,7 +68,7 @@ class ActivationCache:
 
     @contextmanager
     def recording(self, rows: Tensor) -> Iterator[list[Patch]]:
-        """Yield patches that store the linear layers' outputs of one sampling pass in the given cache rows."""
+        """Record the linear layers' outputs in these cache rows, during a sampling pass that installs the patches."""
         calls = Counter[nn.Linear]()
 
         def record(layer: nn.Linear, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def _naming_variables(project: str, run: str) -> dict[str, str]:
 
 
 def _end_run_later(callback: Any, ending: ExitStack) -> None:
-    """Arrange to end a tracker's run that its callback would leave open, unless the user's own code began that run."""
+    """Close a tracker's run when training ends, which its callback does not. A run that the user began stays open."""
     if isinstance(callback, WandbCallback) and (client := import_module("wandb")).run is None:
         ending.callback(client.finish)
     elif isinstance(callback, CometCallback) and (client := import_module("comet_ml")).get_running_experiment() is None:

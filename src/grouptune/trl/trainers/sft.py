@@ -133,7 +133,7 @@ class SFTTrainer(Trainer):
 
     @running()
     def _as_shown(self, dataset: Any, name: str) -> Any:
-        """Return the data set with `input_ids` and `labels`, as TRL shows it. Whole rows are shown unpacked."""
+        """Return the data set tokenized, with the columns `input_ids` and `labels` that a TRL script expects."""
         if isinstance(dataset, dict):
             return {key: self._as_shown(rows, name) for key, rows in dataset.items()}
         if not hasattr(dataset, "__len__") or self._takes_raw_rows(table := table_of(dataset, name)):
