@@ -41,7 +41,7 @@ class StopAtStep4(TrainerCallback):
     ("kind", "file", "options"), [("SFT", "chats.jsonl", {"assistant_only_loss": True}), ("DPO", "turns.jsonl", {})]
 )
 def test_a_stored_script_resumes_twice_with_the_defaults_that_it_began_with(kind, file, options, tmp_path):
-    """The release ran this script to step 3. It trained on turns of weight 0, and on a user's turn in `chosen`."""
+    """The release ran this script to step 3. Its SFT trained on turns of weight 0, which a new run leaves out."""
     project = shutil.copytree(STORED / "format-1-scripts", tmp_path / "project")
     rows = datasets.Dataset.from_list(list(map(json.loads, (project / file).read_text().splitlines())))
     options = options | {"learning_rate": 1e-2, "adam_epsilon": 1e-2, "use_cpu": True, "bf16": False}
