@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from grouptune.core.episodes import Answer, Prompt
-from grouptune.core.errors import InputError
+from grouptune.core.errors import InputError, RowError
 from grouptune.core.state import Metrics, TrainerState
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
@@ -34,7 +34,6 @@ from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.groups import Rollout, joined
 from grouptune.rollouts.metrics import rollout_metrics
 from grouptune.rollouts.previews import saved_groups
-from grouptune.rollouts.row_checks import PromptCheck
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.rollouts.text import answer_text, stop_rules
 from grouptune.usercode.calling import Importer
@@ -73,13 +72,11 @@ class Rollouts:
         if environment:
             self.max_episode_tokens = min(environment.max_tokens or 2**63, environment.max_turns * sampling.max_tokens)
 
-        sources, has_own_code = (
-            [examples for examples in (train, held_out) if examples],
-            environment and environment.use,
-        )
+        sources = [examples for examples in (train, held_out) if examples]
+        has_own_code = bool(environment and environment.use)
         tables = [examples.table for examples in sources]
         columns = [column for column in tables[0].columns if column in tables[-1].columns]
-        columns += ["environments"] * bool(has_own_code)
+        columns += ["environments"] * has_own_code
         self._function = None
         if sampling.rollout:
             if environment or any(examples.has_images for examples in sources):
@@ -98,8 +95,8 @@ class Rollouts:
             environment, sampling, info, codec, self._text, self.importer, names, is_shared, sources[0]
         )
         self._runner = RewardRunner(self.rewards, is_shared)
-        self._check = PromptCheck(self.rewards, max_prompt_length, info.context_length)
-        self.longest_prompt = max(self._check.all_rows(examples, bool(has_own_code)) for examples in sources)
+        self._prompt_limits = {"data.max_length": max_prompt_length, "the model's context": self._context_length - 1}
+        self.longest_prompt = max(self._check_rows(examples, has_own_code) for examples in sources)
 
     @property
     def held_out_rows_at_once(self) -> int:
@@ -147,6 +144,23 @@ class Rollouts:
         answers = self._answer(sampler, keyed, how) if keyed else []
         return {row: answers[place * size : (place + 1) * size] for place, row in enumerate(prompts)}
 
+    def _check_rows(self, examples: Examples, has_own_code: bool) -> int:
+        """Check every row, and return the longest prompt's length. That is 0 if an environment writes the prompts."""
+        if not has_own_code:
+            return max((len(self._checked(examples.prompt(row)).tokens) for row in examples.table.indices()), default=0)
+        for row in examples.table.indices():
+            examples.check(row)
+        return 0
+
+    def _checked(self, prompt: Prompt) -> Prompt:
+        """Return the prompt, or raise an error if it is too long or if a reward cannot score its gold boxes."""
+        for reward in self.rewards.values():
+            reward.check(prompt)
+        for name, limit in self._prompt_limits.items():
+            if limit and len(prompt.tokens) > limit:
+                raise RowError(f"{prompt.place}: the prompt has {len(prompt.tokens)} tokens; {name} allows {limit}")
+        return prompt
+
     def _reward_parameters(self) -> list[str]:
         """Return the names of the parameters of the user's own reward functions."""
         sources = [reward.use for reward in self.reward_settings if callable(reward.use) or ".py:" in reward.use]
@@ -161,12 +175,11 @@ class Rollouts:
         """Give each row's group a seed for its environments, and each episode a key for its random draws."""
         groups, drawn = [], Counter[int]()  # a row that comes twice gets new answers
         for row in rows:
-            seed = FIRST_TRAINING_SEED + random_key(self._seed, key, row, drawn[row], "seed") % (
-                2**31 - FIRST_TRAINING_SEED
-            )
+            number = random_key(self._seed, key, row, drawn[row], "seed")
+            seed = FIRST_TRAINING_SEED + number % (2**31 - FIRST_TRAINING_SEED)
             if key == HELD_OUT and self.environment:  # evaluation has seeds of its own, whatever the recipe's is
                 seed = self.environment.eval_seed + row
-            keys = (random_key(self._seed, key, row, number) for number in range(drawn[row], drawn[row] + size))
+            keys = (random_key(self._seed, key, row, answer) for answer in range(drawn[row], drawn[row] + size))
             groups.append([EpisodeSpec(examples, row, seed, own) for own in keys])
             drawn[row] += size
         return groups
@@ -181,8 +194,16 @@ class Rollouts:
         for_update: bool,
     ) -> Rollout:
         """Divide the groups among the workers, and give every worker the whole result."""
+
+        def score(own: Sequence[Sequence[EpisodeSpec]]) -> Rollout:
+            with watch.stage("sample"):
+                answers = self._sample(sampler, own, self._distribution(temperature))
+            with watch.stage("reward"):
+                scores = self._runner.score(answers, state)
+            previews = saved_groups([group[0].row for group in own], answers, self.rewards, scores.context.columns)
+            return Rollout(answers, scores, previews, [self.workers.rank] * len(own))
+
         with engine.sampling() as sampler:
-            score = partial(self._sample_and_score, sampler, state=state, watch=watch, temperature=temperature)
             if self.workers.count == 1:
                 rollout = score(groups)
             else:
@@ -209,32 +230,14 @@ class Rollouts:
         is_known = not self.environment and not examples.has_images
         return len(group) * self.sampling.max_tokens + (len(examples.prompt(row).tokens) if is_known else 0)
 
-    def _sample_and_score(
-        self,
-        sampler: Sampler,
-        groups: Sequence[Sequence[EpisodeSpec]],
-        state: TrainerState,
-        watch: Stopwatch,
-        temperature: float,
-    ) -> Rollout:
-        with watch.stage("sample"):
-            answers = self._sample(sampler, groups, self._distribution(temperature))
-        with watch.stage("reward"):
-            scores = self._runner.score(answers, state)
-        previews = saved_groups([group[0].row for group in groups], answers, self.rewards, scores.context.columns)
-        return Rollout(answers, scores, previews, [self.workers.rank] * len(groups))
-
     def _sample(self, sampler: Sampler, groups: Sequence[Sequence[EpisodeSpec]], how: Distribution) -> list[Answer]:
         """Write the groups' answers: as conversations, with the user's rollout function, or as single turns."""
         if self._environment_runner:
             size = self.sampling.batch_size
-            return self._environment_runner.play(
-                groups, size, lambda feed: sampler.generate(feed, how, self._stop_rules, size)
-            )
-        keyed = []
-        for group in groups:
-            self._check(prompt := group[0].examples.prompt(group[0].row))  # a generated row may be new
-            keyed += [(prompt, spec.key) for spec in group]
+            generate = partial(sampler.generate, how=how, rules=self._stop_rules, batch_size=size)
+            return self._environment_runner.play(groups, size, generate)
+        prompts = [self._checked(group[0].examples.prompt(group[0].row)) for group in groups]  # a generated row is new
+        keyed = [(prompt, spec.key) for prompt, group in zip(prompts, groups, strict=True) for spec in group]
         if self._function:
             return self._function.answer(sampler, [prompt for prompt, _ in keyed], how, groups[0][0].key)
         return self._answer(sampler, keyed, how)
