@@ -133,6 +133,7 @@ def test_math(reward, gold, text, expected):
         ("12", [], ["It could be 11, or it could be 12.", "between 10 and 12", "more than 12", r"11 or \boxed{12}"]),
         ("12", [], [r"\boxed{12} is wrong.", r"It is not \boxed{12}.", "The answer is 12. No wait, it is 13."]),
         ("12", [r"\boxed{11}. That is wrong, let me redo it. So \boxed{12}", "The answer is 11. No, it is 12."], []),
+        ("12", ["12" + " " * 20_000 + "apples", "Answer:" + "\n" * 8000 + "12"], []),
         ("1000", ["1 000", r"\boxed{1\,000}", "It is 10 hundred."], ["It is 1000 Million."]),
         ("1.5", ["1\u00bd", "It is 1 1/2 cups."], ["11/2"]),
         ("1, 2", ["x = 1 or x = 2", "The roots are 2 and 1."], ["2"]),

@@ -32,3 +32,13 @@ def test_a_missing_gold_value_comes_from_the_row_that_was_answered(tmp_path, mod
     assert totals(tmp_path, model_folder, written, use="match") == [1, 0]
     with pytest.raises(InputError, match="line 1: no training row has this prompt"):
         totals(tmp_path, model_folder, [{"prompt": "Mali?", "completion": "Lima"}], use="match")
+
+
+def test_gsm8ks_worked_solutions_serve_as_gold_values(tmp_path, model_folder, real_data):
+    rows = list(map(json.loads, (real_data / "gsm8k" / "test.jsonl").read_text(encoding="utf-8").splitlines()[:250]))
+    written = [
+        {"answer": row["answer"], "completion": f"It is {int(row['answer'].split()[-1].replace(',', '')) + error}."}
+        for row in rows
+        for error in (0, 1)
+    ]
+    assert totals(tmp_path, model_folder, written, use="math", timeout=30) == [1, 0] * 250

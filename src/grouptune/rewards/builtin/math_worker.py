@@ -44,6 +44,8 @@ SCIENTIFIC = re.compile(
     r"(?:\{\s*([-+]?\d{1,3})\s*\}|\(([-+]?\d{1,3})\)|([-+]?\d{1,3})(?!\.?\d))(?![\^!]))"
 )
 REWRITES = [
+    (r"[^\S\n]+", " "),  # long runs of white space would make the other patterns slow
+    (r"\n\s+", "\n"),
     (r"(?<![\w)}*])(\*\*?|__?|`)(?=\S)([^*_`\n]+)\1(?!\w)", r"\2"),  # Markdown
     (r"\\?\$|[\u20ac\u00a3\u00a5\u20b9]|(?<!\\)\\[][()]|<<[^<>]*>>", ""),  # money, marks around LaTeX, GSM8K's notes
     (r"(?<=\d)(?:\\,|\{,\}|,\\! ?| )(?=\d{3}(?![\d/]))|(?<=\d)(?:st|nd|rd|th)\b|\u00b0[CF]?", ""),
