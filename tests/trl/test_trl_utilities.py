@@ -233,6 +233,14 @@ def test_a_model_without_a_checkpoint_is_on_disk_until_the_script_saves(strategy
     assert not spare.exists()
 
 
+def test_a_second_run_does_not_overwrite_the_only_copy_of_the_first(model_folder, tmp_path):
+    for rate in (1e-2, 0.0):
+        args = SFTConfig(str(tmp_path), **PLAIN | {"learning_rate": rate}, save_strategy="no")
+        SFTTrainer(model_folder, args, None, TEXTS).train()
+    first, second = (AutoModelForCausalLM.from_pretrained(tmp_path / p / "_last-model") for p in ("_earlier-1", "."))
+    assert not first.lm_head.weight.equal(second.lm_head.weight)
+
+
 def test_a_model_with_a_checkpoint_gets_no_spare_copy_and_a_scripts_own_weights_are_saved(model_folder, tmp_path):
     trainer = SFTTrainer(model_folder, SFTConfig(str(tmp_path), **PLAIN), None, TEXTS)
     trainer.train()

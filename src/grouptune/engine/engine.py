@@ -70,9 +70,15 @@ class TokenEngine:
             raise InputError("a model with prompt or prefix tuning cannot be sharded")
         if plan.keeps_reference and has_virtual_tokens(model):  # it would be the model with random ones
             raise InputError("prompt or prefix tuning has no reference of its own: pass a ref_model, or in GRPO beta=0")
+        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
         if not shard:  # a script may have made each worker's adapter from another seed
-            self.workers.broadcast([parameter for parameter in network.parameters() if parameter.requires_grad])
-        self._digest = digest_of(network)
+            self.workers.broadcast(trainable)
+        if self.workers.count > 1:
+            loaded = [
+                each for each in network.parameters() if not (each.requires_grad and isinstance(model, PeftModel))
+            ]
+            self.workers.require_same(digest_of(loaded), f"weights for {plan.model.name}", "all need the same model")
+        self._digest = digest_of(trainable)
         if isinstance(model, PeftModel):
             base_fingerprint(model)  # noted now, for the saves that follow
         self._balancing = choose_balancing(network, balancing)

@@ -11,7 +11,7 @@ import torch
 from peft import PeftConfig
 from torch import Tensor
 
-from grouptune.core.episodes import Chat
+from grouptune.core.episodes import Chat, Prompt
 from grouptune.core.errors import InputError
 from grouptune.core.state import Metrics
 from grouptune.engine.optimizer import ENDLESS_SCHEDULES
@@ -109,6 +109,7 @@ class Engine:
         """Sample `n` answers to each prompt, and return a list of episodes for each. Temperature 0 is greedy."""
         options = checked(SampleOptions, locals(), stop=[stop] if isinstance(stop, str) else stop or [])
         prepared = self._maker.prompts(prompts)
+        self._require_same_on_all_workers(prepared)
         with self._computing():
             self._passes.forget_sampling()
             groups = self._maker.sample(prepared, options)
@@ -125,6 +126,7 @@ class Engine:
             raise InputError("this engine was made with keep_reference=False, so it has no reference")
         batch = as_batch(episodes)
         with self._computing(allowed_in_loss=self._engine.workers.count == 1):
+            self._require_same_on_all_workers(batch)
             return self._passes.logprobs(batch, reference)
 
     def forward_backward(
@@ -140,6 +142,7 @@ class Engine:
             raise InputError("there are no episodes to compute a loss on")
         try:
             with self._computing():
+                self._require_same_on_all_workers(batch)
                 return self._passes.add_sum(batch, loss) if per_episode else self._passes.add_whole(batch, loss)
         except BaseException:
             self._engine.weights.drop_gradients()
@@ -173,6 +176,11 @@ class Engine:
         with self._changing_weights():
             self._maker.sample_calls = resume_from(self._engine, Path(folder).expanduser().resolve())
             self._engine.weights.drop_gradients()
+
+    def _require_same_on_all_workers(self, items: Sequence[Prompt | TextEpisode]) -> None:
+        """Raise InputError unless every worker has passed the same prompts or episodes."""
+        remedy = "give every worker the whole batch, and the engine splits it"
+        self._engine.workers.require_same([hash(item.tokens) for item in items], "prompts or episodes", remedy)
 
     @contextmanager
     def _computing(self, allowed_in_loss: bool = False) -> Iterator[None]:

@@ -17,7 +17,8 @@ class ModelSettings(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """The device to train on. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision to compute in. `auto` takes bfloat16 where the hardware is fast at it, and float32 elsewhere."""
+    """The precision to compute in. `auto` takes bfloat16 where the hardware is fast at it, float16 on other
+    NVIDIA GPUs, and float32 elsewhere."""
     fp32_head: bool = False
     """Computes the output head in float32, whatever `dtype` is."""
     chat_template: Location | None = None

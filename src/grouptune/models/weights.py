@@ -1,7 +1,7 @@
 """Keeps fp32 master copies of the trainable weights of a model that computes in a lower precision."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -184,10 +184,9 @@ class MasterWeights:
         return _sample(self.tensors.values())
 
 
-def digest_of(model: PreTrainedModel) -> str:
-    """Hash a sample of a model's trainable weights. Call this before they are cast to a lower precision."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return hashlib.sha256(_sample(trainable).cpu().numpy().tobytes() if trainable else b"").hexdigest()
+def digest_of(parameters: Sequence[Tensor]) -> str:
+    """Hash a sample of these weights. Call this before they are cast to a lower precision."""
+    return hashlib.sha256(_sample(parameters).cpu().numpy().tobytes() if parameters else b"").hexdigest()
 
 
 def _sample(tensors: Iterable[Tensor]) -> Tensor:

@@ -151,11 +151,11 @@ class Job:
 
     def digests(self) -> dict[str, str]:
         """Return a hash of each table's rows, or raise InputError if the workers have read different rows."""
-        first, *others = self.workers.run_on_all(self._own_digests)
-        for rank, own in enumerate(others, 1):
-            if differing := [key for key in first if first[key] != own.get(key)]:
-                raise InputError(f"workers 0 and {rank} have different rows in {differing[0]}; all need the same data")
-        return first
+        digests = self.workers.run_on_all(self._own_digests)[self.workers.rank]
+        for key in self.tables:
+            own = digests[key], digests.get(PICTURES + key)
+            self.workers.require_same(own, f"rows in {key}", "all need the same data")
+        return digests
 
     def _own_digests(self) -> dict[str, str]:
         digests = {key: table.digest() for key, table in self.tables.items()}

@@ -68,6 +68,13 @@ class Workers:
                 raise failure
         return [value for value, _ in outcomes]
 
+    def require_same(self, value: object, what: str, remedy: str) -> None:
+        """Raise InputError on every rank unless all have an equal `value`. The message calls the values `what`."""
+        first, *others = self.gather(value)
+        for rank, own in enumerate(others, 1):
+            if own != first:
+                raise InputError(f"workers 0 and {rank} have different {what}; {remedy}")
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 only, and return its result on every rank."""
         result: Any = self.run_on_all(lambda: work() if self.is_first else None)[0]

@@ -39,8 +39,8 @@ def checkpoint_to_resume(
         checkpoints = list(run.glob("checkpoint-*"))
         if base and Path(base).resolve() in map(Path.resolve, [*checkpoints, run / SPARE_FOLDER]):
             raise InputError(f"the adapter's base model {base} is in the way of its checkpoints; change output_dir")
-        if checkpoints:
-            _set_aside(run, [*checkpoints, run / SAMPLES_FOLDER, run / STATE_FILE])
+        if models := [*checkpoints, *run.glob(SPARE_FOLDER)]:
+            _set_aside(run, [*models, run / SAMPLES_FOLDER, run / STATE_FILE])
         return None
     candidates = checkpoints_meant(run, resume)
     foreign = [path for path in candidates if (path / "optimizer.pt").exists() and not (path / ENGINE_FILE).exists()]

@@ -282,6 +282,8 @@ class Trainer(ABC):
         self._defaults = recorded_defaults(output.checkpoints_meant(Path(args.output_dir), wanted))
         job = self._job("train", self._training_table())
         held_out = self._evaluation_jobs(self._rows["eval"], "eval") if self._rows["eval"] is not None else {}
+        for each in (job, *held_out.values()) if workers.count > 1 else ():
+            each.digests()  # which refuses workers that have different rows
         for other in held_out.values():  # this only counts them: as in TRL, every row of an eval_dataset is scored
             without_trained_rows(other.tables["data.eval"], job.tables["data.train"], {}, other.recipe.data_request)
         host.evaluators = {prefix: self._evaluator(other) for prefix, other in held_out.items()}
