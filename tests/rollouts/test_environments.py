@@ -51,7 +51,7 @@ def test_three_turns_equal_the_stock_model_on_the_flat_sequences(tmp_path, famil
     stock = tiny.stock_logprobs(network, batch.episodes, vocabulary=stage.job.method.vocabulary)
     sampled = torch.tensor([value for episode in batch.episodes for value in episode.logprobs], device=stock.device)
     torch.testing.assert_close(sampled, stock, atol=1e-4, rtol=0)
-    torch.testing.assert_close(tiny.logprobs(stage.engine, batch.episodes), stock, atol=1e-4, rtol=0)
+    torch.testing.assert_close(tiny.logprobs(stage.engine.executor, batch.episodes), stock, atol=1e-4, rtol=0)
     lengths = torch.tensor([len(episode.loss_positions) for episode in batch.episodes])
     (-(stock.cpu() * batch.advantages.repeat_interleave(lengths)).sum() / lengths.sum()).backward()
     assert_same_gradients(ours, tiny.take_gradients(network))
