@@ -27,10 +27,13 @@ def _python(module):
     for name in module.__all__:
         member, name = getattr(module, name), f"{module.__name__}.{name}"
         yield name
-        if inspect.isfunction(member) or name.endswith(("Trainer", "Callback")):
+        if inspect.isfunction(member) or name.endswith(("Trainer", "Callback", "Engine")):
             yield from _parameters(name, member)
-        if name.endswith("Trainer"):
-            yield from (f"{name}.{attribute}" for attribute in dir(member) if not attribute.startswith("_"))
+        public = [attribute for attribute in dir(member) if not attribute.startswith("_")]
+        for attribute in public if name.endswith(("Trainer", "Engine")) else ():
+            yield f"{name}.{attribute}"
+            if name.endswith("Engine") and inspect.isfunction(method := getattr(member, attribute)):
+                yield from (line for line in _parameters(f"{name}.{attribute}", method) if "self" not in line)
 
 
 def present():

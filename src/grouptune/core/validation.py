@@ -61,7 +61,7 @@ def inner_section(annotation: Any) -> type[Section] | None:
 def known_keys(kind: type[Section], prefix: str = "") -> Iterator[str]:
     """Yield the dotted name of every key and table in a settings class, at any depth."""
     for name, field in kind.model_fields.items():
-        yield prefix + name
+        yield prefix + (field.alias or name)
         if inner := inner_section(field.annotation):
             yield from known_keys(inner, f"{prefix}{name}.")
 
