@@ -14,7 +14,7 @@ import tiny_cuda
 from grouptune.backends.backend import reference_backend
 from grouptune.backends.cuda import launchers
 from grouptune.backends.cuda.attention import KernelPlan
-from grouptune.backends.cuda.tables import Layout, cuts_between_groups, even_cuts, make_tables, most_tiles
+from grouptune.backends.cuda.tables import TileLayout, cuts_between_groups, even_cuts, make_tables, most_tiles
 from grouptune.backends.protocol import AttentionOptions
 from grouptune.engine.sampling.draws import Distribution, draw, draw_noise
 from grouptune.tree.listing import list_keys
@@ -87,7 +87,7 @@ def test_attention_over_the_cache_in_any_order_of_runs(case, new, dtype):
 def test_decoding_reads_a_groups_prompt_once_for_all_rows_and_heads(ratio):
     sizes = [8, 3, 8, 6, 8, 8, 5, 8]  # some answers have ended
     sequences = [[group] * 2000 + [50 + row] * 100 for group, size in enumerate(sizes) for row in range(size)]
-    listing, layout = list_keys(runs_in_cache(sequences, 1)[0], is_decoding=True), Layout(ratio, 64, 64, None)
+    listing, layout = list_keys(runs_in_cache(sequences, 1)[0], is_decoding=True), TileLayout(ratio, 64, 64, None)
     tables = make_tables(listing, layout, cuts_between_groups(listing, layout))
     distinct, unshared = 8 * 2000 + 100 * sum(sizes), 2100 * sum(sizes) * ratio
     assert len(tables.tiles) <= most_tiles(len(sequences), layout)
@@ -97,7 +97,7 @@ def test_decoding_reads_a_groups_prompt_once_for_all_rows_and_heads(ratio):
 def test_the_update_reads_only_blocks_on_its_paths_and_within_its_window():
     chains = [tiny.episode([first], [5] * 1024) for first in range(8)]
     listing = list_keys(list(pack_tree(chains, lambda *_: None).runs.values()))
-    full, windowed = (Layout(1, 64, 64, window) for window in (None, 64))
+    full, windowed = (TileLayout(1, 64, 64, window) for window in (None, 64))
     assert len(make_tables(listing, full, even_cuts(listing, full)).blocks) == 8 * sum(range(1, 17))
     assert len(make_tables(listing, windowed, even_cuts(listing, windowed)).blocks) == 8 * (1 + 2 * 15)
 

@@ -68,7 +68,12 @@ optimizer = { learning_rate = 1e-2, adam_epsilon = 1e-2, max_grad_norm = 0.5, we
 run = { steps = 2, prompts_per_step = 3, token_budget = 70 }
 sampling = { group_size = 4, max_tokens = 6 }
 rewards = [{ use = "code.py:spread" }]
-data = { train = "rows.jsonl", eval = "rows.jsonl", eval_trained_rows = true, prompt = "Name it: {text}", shuffle = false }
+[data]
+train = "rows.jsonl"
+eval = "rows.jsonl"
+eval_trained_rows = true
+prompt = "Name it: {text}"
+shuffle = false
 """
 SFT = ["method=sft", "data.completion={text}"]
 PHOTOS = ["model.name=seeing", "data.train=photos.jsonl", "data.eval=photos.jsonl", "images.tower=trained"]

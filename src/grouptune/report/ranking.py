@@ -24,7 +24,7 @@ LONGEST_VALUE = 40  # in the terminal
 
 
 @dataclass
-class Row:
+class RankingRow:
     """One run's line in a table of runs."""
 
     run: int  # its place among the logs
@@ -39,7 +39,7 @@ class RankedTable:
     """A table of runs whose scores can be compared, with the best first."""
 
     title: str
-    rows: list[Row]
+    rows: list[RankingRow]
     notes: list[str]
 
     @property
@@ -56,7 +56,7 @@ class Ranking:
     settings: dict[str, list[str]]  # with a value for each run, in the order of the logs
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[RankingRow]:
         return [row for table in self.tables for row in table.rows]
 
     @property
@@ -88,9 +88,9 @@ def rank_runs(logs: Sequence[RunLog]) -> Ranking:
     """Put runs whose held-out scores are comparable into one table each, and rank them there."""
     kept_by = {log.settings.recipe.get("run.keep_best") or "" for log in logs}  # if all agree, it is what matters
     metric = kept_by.pop() if len(kept_by) == 1 else ""
-    comparable: list[list[tuple[Row, Score]]] = []
+    comparable: list[list[tuple[RankingRow, Score]]] = []
     unscored = []
-    for row in map(Row, range(len(logs)), run_labels(logs), logs):
+    for row in map(RankingRow, range(len(logs)), run_labels(logs), logs):
         if not (score := final_score(row.log, metric) or final_score(row.log, main_metric(row.log))):
             row.cells = _training_cells(row.log)
             unscored.append(row)
@@ -107,13 +107,13 @@ def rank_runs(logs: Sequence[RunLog]) -> Ranking:
     return Ranking(tables, notes, differing_settings(logs))
 
 
-def _differences(scored: Sequence[tuple[Row, Score]]) -> list[str]:
+def _differences(scored: Sequence[tuple[RankingRow, Score]]) -> list[str]:
     """Name whatever keeps the scores of these runs from being compared, such as "the held-out rows"."""
     keys = differing([meaning_of_score(row.log, score.metric) for row, score in scored])
     return list(dict.fromkeys(key.partition(": ")[0] for key in keys))
 
 
-def _ranked(scored: Sequence[tuple[Row, Score]]) -> RankedTable:
+def _ranked(scored: Sequence[tuple[RankingRow, Score]]) -> RankedTable:
     scored = sorted(scored, key=lambda pair: -pair[1].merit if math.isfinite(pair[1].merit) else math.inf)
     rows, best, notes = [row for row, _ in scored], scored[0][1], []
     merits = [score.merit for _, score in scored if math.isfinite(score.merit)]

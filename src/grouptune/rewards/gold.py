@@ -6,7 +6,7 @@ from typing import Any
 
 from grouptune.core.episodes import Row, is_missing
 from grouptune.core.errors import InputError
-from grouptune.rewards.protocol import Setup
+from grouptune.rewards.protocol import RewardSetup
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def listed_texts(row: Row, column: str) -> list[str] | None:
     return [str(value) for value in whole if not is_empty(value)] or None
 
 
-def check_gold(setup: Setup, columns: Sequence[str], read: Callable[[Row], object]) -> None:
+def check_gold(setup: RewardSetup, columns: Sequence[str], read: Callable[[Row], object]) -> None:
     """Refuse a missing column or an unreadable row, and warn of rows without a gold value.
 
     `read` returns a row's gold value or None, and raises ValueError to say what is wrong with it.

@@ -76,7 +76,7 @@ class SequenceScorer(Protocol):
 
 
 @dataclass(frozen=True)
-class Setup:
+class RewardSetup:
     """Everything that a built-in reward is constructed from: its settings, its name in the log and the run's rows."""
 
     settings: RewardSettings
@@ -89,7 +89,7 @@ class Setup:
 class BuiltIn(Reward):
     """The base class of the built-in rewards, which keeps a reward's name, its settings and its gold column."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         self.name, self.settings, self.column = setup.name, setup.settings, setup.settings.gold_column or ""
         self.columns = [self.column] if self.column else self.settings.field_columns
 

@@ -8,7 +8,7 @@ from grouptune.core.errors import InputError, suggestion
 from grouptune.core.fields import callable_name
 from grouptune.rewards import builtin
 from grouptune.rewards.functions import KEYS, FunctionReward
-from grouptune.rewards.protocol import BUILT_IN, Reward, Rows, SequenceScorer, Setup
+from grouptune.rewards.protocol import BUILT_IN, Reward, RewardSetup, Rows, SequenceScorer
 from grouptune.rewards.settings import RewardSettings
 from grouptune.usercode.calling import Importer
 
@@ -70,7 +70,7 @@ def build_rewards(
             rewards[name] = FunctionReward(importer.find(use), name, columns, reward)
         else:
             make, _ = BUILT_IN[use]
-            rewards[name] = make(Setup(reward, name, tables, max_tokens, load_model))
+            rewards[name] = make(RewardSetup(reward, name, tables, max_tokens, load_model))
         built = rewards[name]
         built.weight, built.on_failure, built.max_outage = reward.weight, reward.on_failure, reward.max_outage
     return rewards

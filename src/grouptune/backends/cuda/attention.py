@@ -13,7 +13,7 @@ from triton import cdiv, next_power_of_2
 from grouptune.backends.cuda.cards import LEAST_TILE, Card, Tiles, attention_tiles, fits_backward
 from grouptune.backends.cuda.kernels import attention as kernels
 from grouptune.backends.cuda.movable import handle, movable, move
-from grouptune.backends.cuda.tables import Layout, cuts_between_groups, even_cuts, make_tables, most_tiles
+from grouptune.backends.cuda.tables import TileLayout, cuts_between_groups, even_cuts, make_tables, most_tiles
 from grouptune.backends.cuda.tracing import one_operation
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan
 from grouptune.tree.listing import list_keys
@@ -37,7 +37,7 @@ class DeviceTables(NamedTuple):
     query_depths: Tensor
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """Holds the arguments of an attention kernel other than the layer's own tensors."""
 
     tables: DeviceTables
@@ -57,19 +57,19 @@ class KernelPlan:
         self._card, self._upload, self._make_fallback = card, upload, fallback
         self._is_decoding = from_cache and all(run.new_count == 1 for run in runs)
         self._listing = list_keys(runs, self._is_decoding)
-        self._tables: dict[Layout, DeviceTables] = {}
+        self._tables: dict[TileLayout, DeviceTables] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         is_too_wide = torch.is_grad_enabled() and not fits_backward(self._card, _width(query, value), query.dtype)
         if is_too_wide or options.dropout or not query.dtype == key.dtype == value.dtype:
             return self._fallback.attend(query, key, value, options)
         tiles = attention_tiles(self._card, _width(query, value), query.dtype)
-        layout = Layout(query.shape[1] // key.shape[1], tiles.rows, tiles.block, options.window)
+        layout = TileLayout(query.shape[1] // key.shape[1], tiles.rows, tiles.block, options.window)
         if layout not in self._tables:
             self._tables[layout] = self._make_tables(layout)
         splits = self._splits(cdiv(len(query) * layout.ratio, tiles.rows) * key.shape[1])
         softcap = float(options.softcap) if options.softcap else None
-        call = Call(self._tables[layout], tiles, float(options.scale), softcap, options.window, splits)
+        call = AttentionCall(self._tables[layout], tiles, float(options.scale), softcap, options.window, splits)
         arguments = query.contiguous(), key.contiguous(), value.contiguous(), options.sinks, call
         return _Attention.apply(*arguments) if torch.is_grad_enabled() else _output(*arguments)
 
@@ -77,7 +77,7 @@ class KernelPlan:
     def _fallback(self) -> AttentionPlan:
         return self._make_fallback()
 
-    def _make_tables(self, layout: Layout) -> DeviceTables:
+    def _make_tables(self, layout: TileLayout) -> DeviceTables:
         cuts = (cuts_between_groups if self._is_decoding else even_cuts)(self._listing, layout)
         arrays = *make_tables(self._listing, layout, cuts), self._listing.query_depths
         return DeviceTables(*map(self._upload, arrays))
@@ -108,11 +108,11 @@ class CapturedPlan(KernelPlan):
     def advance(self) -> None:
         self._query_depths += 1
 
-    def _make_tables(self, layout: Layout) -> DeviceTables:
+    def _make_tables(self, layout: TileLayout) -> DeviceTables:
         keys, tiles, blocks = self._uploaded(layout)
         return DeviceTables(movable(keys), tiles, movable(blocks), tiles[:0], self._query_depths)
 
-    def _uploaded(self, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    def _uploaded(self, layout: TileLayout) -> tuple[Tensor, Tensor, Tensor]:
         keys, tiles, blocks, _ = make_tables(self._listing, layout, cuts_between_groups(self._listing, layout))
         empty_tiles = most_tiles(len(self._query_depths), layout) - len(tiles)  # a graph's grid is fixed
         return self._upload(keys), self._upload(np.pad(tiles, ((0, empty_tiles), (0, 0)))), self._upload(blocks)
@@ -135,7 +135,9 @@ def _shapes(query: Tensor, value: Tensor, tiles: Tiles) -> dict[str, int]:
     )
 
 
-def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> tuple[Tensor, Tensor]:
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: AttentionCall
+) -> tuple[Tensor, Tensor]:
     """Launch the forward kernels, and return attention's output and the softmax normalisers of each split."""
     tables, rows, size = call.tables, query.shape[0] * query.shape[1], value.shape[2]
     output = query.new_empty((*query.shape[:2], size))
@@ -155,7 +157,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ca
 
 
 @one_operation
-def _output(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Tensor:
+def _output(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: AttentionCall) -> Tensor:
     return _forward(query, key, value, sinks, call)[0]
 
 
@@ -163,7 +165,9 @@ class _Attention(torch.autograd.Function):
     """Gives autograd the Triton kernels for attention and its gradients."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: AttentionCall
+    ) -> Tensor:
         output, normalisers = _forward(query, key, value, sinks, call)
         ctx.save_for_backward(query, key, value, sinks, output, normalisers[0])
         ctx.call = call

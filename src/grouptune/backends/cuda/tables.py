@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from grouptune.tree.listing import KeyListing
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     """Holds the sizes, other than the tree's, that decide attention's tables. A model's layers have one or two."""
 
     ratio: int  # query heads for each key head
@@ -26,13 +26,13 @@ class Tables(NamedTuple):
     spans: NDArray[np.int32]  # [blocks, 2]: the first and end row of the tiles that read each
 
 
-def even_cuts(listing: KeyListing, layout: Layout) -> NDArray[np.int64]:
+def even_cuts(listing: KeyListing, layout: TileLayout) -> NDArray[np.int64]:
     """Return the borders that cut the query rows into full tiles, from 0 to the number of rows."""
     rows = len(listing.query_depths) * layout.ratio
     return np.append(np.arange(0, rows, layout.rows), rows)
 
 
-def cuts_between_groups(listing: KeyListing, layout: Layout) -> NDArray[np.int64]:
+def cuts_between_groups(listing: KeyListing, layout: TileLayout) -> NDArray[np.int64]:
     """Return borders between tiles where neighbouring sequences share least, so that a group reads its prefix once."""
     most, count = layout.rows // layout.ratio, len(listing.shared)
     if not most:
@@ -44,13 +44,13 @@ def cuts_between_groups(listing: KeyListing, layout: Layout) -> NDArray[np.int64
     return np.array([*cuts, count]) * layout.ratio
 
 
-def most_tiles(queries: int, layout: Layout) -> int:
+def most_tiles(queries: int, layout: TileLayout) -> int:
     """Return the most tiles into which `cuts_between_groups` may cut this many queries."""
     most = layout.rows // layout.ratio
     return 2 * (queries // (most + 1)) + 1 if most else -(-queries * layout.ratio // layout.rows)
 
 
-def make_tables(listing: KeyListing, layout: Layout, cuts: NDArray[np.int64]) -> Tables:
+def make_tables(listing: KeyListing, layout: TileLayout, cuts: NDArray[np.int64]) -> Tables:
     """Work out which blocks of keys each tile of queries reads. `cuts` are the borders between the tiles."""
     starts = np.arange(0, listing.keys.shape[1], layout.block)
     _, depths, first_queries, end_queries = listing.keys

@@ -28,7 +28,7 @@ class Rendering:
     trained: Mapping[int, str] = field(default_factory=dict)  # by its place, the text that each trained message is in
 
 
-class Part(NamedTuple):
+class ChatPart(NamedTuple):
     """A kind of thing in a row that the model may fail to get."""
 
     description: str
@@ -44,10 +44,12 @@ BOOKKEEPING = ("role", "content", "tool_calls", "tool_call_id", "id", "weight", 
 MEANINGFUL_FIELDS = ("name", "text", "value", "context", "documents", "attachments", "refusal", "train_detail")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 NO_TOOLS = 'the chat template leaves out tools or their calls; set model.chat_template, to "with-tools" to add them'
-REASONING = Part("an assistant's reasoning", "reasoning")
-EARLIER_REASONING = Part("the reasoning of an earlier turn, which the chat template also drops when the model is used")
-TOOLS = Part("the tools' schemas", "tools", "The chat template does not show them.")
-CALL = Part("a tool call")
+REASONING = ChatPart("an assistant's reasoning", "reasoning")
+EARLIER_REASONING = ChatPart(
+    "the reasoning of an earlier turn, which the chat template also drops when the model is used"
+)
+TOOLS = ChatPart("the tools' schemas", "tools", "The chat template does not show them.")
+CALL = ChatPart("a tool call")
 REMEMBERED_SHAPES = 4096
 
 
@@ -56,8 +58,8 @@ class LeftOut:
 
     def __init__(self, table: Table, codec: Codec, settings: DataSettings) -> None:
         self._table, self._codec, self._settings = table, codec, settings
-        self._rows: dict[Part, bytearray] = defaultdict(lambda: bytearray(len(table)))  # a flag for each row
-        self._by_shape: dict[tuple[Any, ...], list[Part]] = {}
+        self._rows: dict[ChatPart, bytearray] = defaultdict(lambda: bytearray(len(table)))  # a flag for each row
+        self._by_shape: dict[tuple[Any, ...], list[ChatPart]] = {}
 
     def check(self, index: int, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> None:
         """Render the chat of the row `index`, and refuse or count the row for each part that is left out."""
@@ -69,7 +71,7 @@ class LeftOut:
                 raise InputError(f"the chat template leaves out a message of the role {part.name!r}")
             self.note(index, part._replace(advice=self._advice_on_reasoning) if part == REASONING else part)
 
-    def missing(self, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> list[Part]:
+    def missing(self, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> list[ChatPart]:
         """Return the parts that `render` leaves out. `use` tells apart renderings that treat one chat differently."""
         marker = _Marker(self._codec)
         tools = [marker.function(tool, TOOLS) for tool in inputs.tools]
@@ -88,11 +90,11 @@ class LeftOut:
             self._by_shape[shape] = missing
         return missing
 
-    def is_refused(self, part: Part) -> bool:
+    def is_refused(self, part: ChatPart) -> bool:
         """Return True if the settings do not allow a row to lose this part."""
         return bool(part.name) and self._settings.is_strict and part.name not in self._settings.ignore
 
-    def note(self, index: int, part: Part) -> None:
+    def note(self, index: int, part: ChatPart) -> None:
         """Count a part that the row `index` loses, or raise InputError if the settings do not allow that."""
         if self.is_refused(part):
             remedy = f"To go on without it, add {part.name!r} to data.ignore"
@@ -126,7 +128,7 @@ class _Marker:
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._place = codec, -1
-        self.parts: list[tuple[int, Part]] = []  # the place of each word's message, and what it stands for
+        self.parts: list[tuple[int, ChatPart]] = []  # the place of each word's message, and what it stands for
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         self._place += 1
@@ -146,14 +148,14 @@ class _Marker:
         for key, value in message.items():
             if key not in BOOKKEEPING and (role, key) != ("tool", "name") and value not in ("", []):
                 name = key if key in (*MEANINGFUL_FIELDS, *MEDIA_FIELDS) else None
-                part = Part(f"the field {key!r} of a message of the role {role!r}", name)
+                part = ChatPart(f"the field {key!r} of a message of the role {role!r}", name)
                 if isinstance(value, str):
                     marked[key] = self._text(value, part)
                 if not self._codec.template.mentions(key):
                     self._new_word(part)  # which is written nowhere
         return marked
 
-    def function(self, item: dict[str, Any], part: Part) -> dict[str, Any]:
+    def function(self, item: dict[str, Any], part: ChatPart) -> dict[str, Any]:
         """Copy a tool's schema or a call, with a word added to its name and another to a call's arguments."""
         if "function" in item:
             return {**item, "function": self.function(item["function"], part)}
@@ -172,10 +174,10 @@ class _Marker:
             pieces[place] = self._text(pieces[place], REASONING if is_reasoning else _text_of("assistant"))
         return "".join(pieces)
 
-    def _text(self, text: str, part: Part) -> str:
+    def _text(self, text: str, part: ChatPart) -> str:
         return FIRST_WORD.sub(lambda first: first[0] + self._new_word(part), text, count=1) if text.strip() else text
 
-    def _new_word(self, part: Part) -> str:
+    def _new_word(self, part: ChatPart) -> str:
         self.parts.append((self._place, part))
         return _word(len(self.parts) - 1)
 
@@ -184,5 +186,5 @@ def _word(number: int) -> str:
     return f"qzx{number}xzq"
 
 
-def _text_of(role: str) -> Part:
-    return Part(f"the text of a message of the role {role!r}", role, "The chat template drops it.")
+def _text_of(role: str) -> ChatPart:
+    return ChatPart(f"the text of a message of the role {role!r}", role, "The chat template drops it.")

@@ -15,7 +15,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.image_settings import ImageSettings
 from grouptune.data.chat.chat_template import ASKING
 from grouptune.data.chat.codec import BREAK, Codec, TemplateInputs
-from grouptune.data.chat.dropped_fields import NO_TOOLS, LeftOut, Part, Rendering
+from grouptune.data.chat.dropped_fields import NO_TOOLS, ChatPart, LeftOut, Rendering
 from grouptune.data.chat.messages import images_in, place_images, with_text_appended, without_images
 from grouptune.data.chat.turn_separators import plain_text
 from grouptune.data.images.augmentation import Augmentation
@@ -32,7 +32,7 @@ KWARGS = "chat_template_kwargs"
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedRow:
     """A row while it is being tokenized, with its example, its loaded pictures and its gold boxes."""
 
     index: int
@@ -130,7 +130,7 @@ class Examples:
             name = "the model's context" if limit == self._codec.context_length else "data.max_length"
             raise InputError(f"the prompt has {len(prompt):,} characters; {name} allows {limit} tokens")
 
-    def _shown_tools(self, source: Source, is_chat: bool = True) -> Sequence[dict[str, Any]]:
+    def _shown_tools(self, source: ParsedRow, is_chat: bool = True) -> Sequence[dict[str, Any]]:
         """Return the row's tools for a prompt. If the chat template cannot be given them, refuse or count the row."""
         if not source.example.tools:
             return ()
@@ -142,11 +142,11 @@ class Examples:
             reason = NO_TOOLS
         else:
             return source.example.tools
-        self.left_out.note(source.index, Part(f"the column 'tools', because {reason}", "tools"))
+        self.left_out.note(source.index, ChatPart(f"the column 'tools', because {reason}", "tools"))
         source.example.columns.discard("tools")
         return ()
 
-    def _render(self, source: Source, chat: Chat, tools: Sequence[Any] = ()) -> tuple[str, Sequence[Any]]:
+    def _render(self, source: ParsedRow, chat: Chat, tools: Sequence[Any] = ()) -> tuple[str, Sequence[Any]]:
         """Return a prompt's text and the schemas in it: the row's and `tools`. If both have a name, the row's wins."""
 
         def render(chat: Chat, inputs: TemplateInputs) -> Rendering:
@@ -159,7 +159,7 @@ class Examples:
         self.left_out.check(source.index, chat, inputs, render)
         return text, inputs.tools
 
-    def _tokenized_prompt(self, source: Source, content: Content, text: str, tools: Sequence[Any] = ()) -> Prompt:
+    def _tokenized_prompt(self, source: ParsedRow, content: Content, text: str, tools: Sequence[Any] = ()) -> Prompt:
         marks = self._codec.reasoning_marks
         if isinstance(content, list) and content[-1]["role"] == "assistant":
             lead_in = content[-1]["content"]
@@ -179,7 +179,7 @@ class Examples:
         place, kwargs = self.table.place(source.index), source.example.template_kwargs
         return Prompt(source.row, place, shown, tokens[start:], lead_in, images, source.boxes, marks, kwargs, (*tools,))
 
-    def _prompt_content(self, source: Source) -> Content:
+    def _prompt_content(self, source: ParsedRow) -> Content:
         """Return the row's prompt as plain text, or as a chat that has its pictures and suits the chat template."""
         prompt = source.example.prompt or ""
         if isinstance(prompt, str):
@@ -190,16 +190,18 @@ class Examples:
                 return prompt
         return self._codec.adapted(self._with_images(source, as_prompt(prompt)), is_prompt=True)
 
-    def _plain_prompt(self, source: Source, text: str) -> str:
+    def _plain_prompt(self, source: ParsedRow, text: str) -> str:
         """Return the text of a prompt that is no chat, after refusing or counting what only a chat could show."""
         if source.example.tools and self.kind != "prompts":
             raise InputError("'tools' needs a prompt that is a list of messages")
         self._shown_tools(source, is_chat=False)
         if source.example.template_kwargs:
-            self.left_out.note(source.index, Part(f"{KWARGS!r}, because the prompt is not a list of messages", KWARGS))
+            self.left_out.note(
+                source.index, ChatPart(f"{KWARGS!r}, because the prompt is not a list of messages", KWARGS)
+            )
         return text
 
-    def _with_images(self, source: Source, chat: Chat, at_marks: bool = True) -> Chat:
+    def _with_images(self, source: ParsedRow, chat: Chat, at_marks: bool = True) -> Chat:
         at_marks &= bool(self._image_columns) and self._settings.layout != "literal"
         return place_images(chat, source.images, lambda cell: self._shown(self._image(source.index, cell))[0], at_marks)
 
@@ -217,7 +219,7 @@ class Examples:
         return self._codec.require_images().augmented(image, change), tuple(map(change.box, boxes))
 
     @contextmanager
-    def _reading(self, index: int, max_length: int | None = None, needs_prompt: bool = True) -> Iterator[Source]:
+    def _reading(self, index: int, max_length: int | None = None, needs_prompt: bool = True) -> Iterator[ParsedRow]:
         """Yield the parsed row, and add the row's file and line to any InputError that the block raises."""
         if self.kind == "prompts" and needs_prompt and not self._layout.has_prompts:
             self._layout.require_columns()
@@ -225,7 +227,7 @@ class Examples:
             yield (source := self._source(index, self.row(index), max_length, needs_prompt))
         self._read_columns |= source.example.columns
 
-    def _source(self, index: int, row: Row, max_length: int | None, needs_prompt: bool) -> Source:
+    def _source(self, index: int, row: Row, max_length: int | None, needs_prompt: bool) -> ParsedRow:
         cells = [row[column] for column in self._image_columns if not is_blank(row[column])]
         if len(cells) > 1:
             raise InputError("both 'image' and 'images' are filled; choose one with images.column")
@@ -243,6 +245,8 @@ class Examples:
         example = self._layout.example(fields, needs_prompt)
         for name in example.template_kwargs:
             if self._codec.has_chat_template and not self._codec.template.mentions(name):
-                self.left_out.note(index, Part(f"{name!r} of {KWARGS!r}, which the chat template does not use", name))
+                self.left_out.note(
+                    index, ChatPart(f"{name!r} of {KWARGS!r}, which the chat template does not use", name)
+                )
         inputs = TemplateInputs(example.tools, example.template_kwargs)
-        return Source(index, row, example, tuple(images), boxes, max_length, inputs)
+        return ParsedRow(index, row, example, tuple(images), boxes, max_length, inputs)

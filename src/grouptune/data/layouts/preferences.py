@@ -9,7 +9,7 @@ from typing import Any
 from grouptune.core.episodes import Chat, Episode
 from grouptune.core.errors import InputError
 from grouptune.data.chat.messages import has_loss, reasoning_of
-from grouptune.data.layouts.examples import Source
+from grouptune.data.layouts.examples import ParsedRow
 from grouptune.data.layouts.layout import Content, is_blank, shared_start
 from grouptune.data.layouts.supervised import AnswerExamples, trained_from, truncate
 
@@ -37,13 +37,13 @@ class JudgedExamples(AnswerExamples):
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         return list(self.judged(index, max_length).episodes)
 
-    def _judged(self, source: Source) -> Judged:
+    def _judged(self, source: ParsedRow) -> Judged:
         raise NotImplementedError
 
     def _within(self, episode: Episode, length: int) -> Episode:
         return truncate(episode, length)
 
-    def _answer_episodes(self, source: Source) -> list[Episode]:
+    def _answer_episodes(self, source: ParsedRow) -> list[Episode]:
         if source.example.prompt == []:
             raise InputError("the answers are whole chats, so they must begin with the same messages")
         prompt, answers = self._prompt_content(source), source.example.answers
@@ -51,7 +51,7 @@ class JudgedExamples(AnswerExamples):
             return [self._plain_exchange(source, prompt, str(answer)) for answer in answers.values()]
         return [self._chat_episode(source, prompt, answer, column) for column, answer in answers.items()]
 
-    def _chat_episode(self, source: Source, prompt: Chat, answer: Content, column: str) -> Episode:
+    def _chat_episode(self, source: ParsedRow, prompt: Chat, answer: Content, column: str) -> Episode:
         chat = [*prompt, *self._answer_messages(answer, column)]
         if (role := chat[len(prompt)]["role"]) != "assistant":
             raise InputError(f"after the prompt, {column!r} must go on with the assistant's message, not {role!r}")
@@ -85,7 +85,7 @@ class RankedExamples(JudgedExamples):
 
     kind = "rankings"
 
-    def _judged(self, source: Source) -> Judged:
+    def _judged(self, source: ParsedRow) -> Judged:
         if source.example.prompt is not None:
             return Judged(self._answer_episodes(source))
         if source.images:
@@ -104,7 +104,7 @@ class RewardExamples(RankedExamples):
     An episode's one loss position follows that token, and may lie just past its end.
     """
 
-    def _judged(self, source: Source) -> Judged:
+    def _judged(self, source: ParsedRow) -> Judged:
         texts = [episode.tokens for episode in source.example.tokenized] or self._texts(source)
         if self.has_images:
             raise InputError('a reward model reads text only. images.column = "" leaves a column out')
@@ -120,7 +120,7 @@ class RewardExamples(RankedExamples):
                 return Judged(episodes, margin=number)
         raise InputError(f"'margin' must be a number, not {margin!r:.60}")
 
-    def _texts(self, source: Source) -> list[tuple[int, ...]]:
+    def _texts(self, source: ParsedRow) -> list[tuple[int, ...]]:
         example = source.example
         # Whole texts and whole chats need nothing in common.
         prompt = example.prompt if example.prompt in (None, []) else self._prompt_content(source)
@@ -143,6 +143,6 @@ class MarkedExamples(JudgedExamples):
 
     kind = "labels"
 
-    def _judged(self, source: Source) -> Judged:
+    def _judged(self, source: ParsedRow) -> Judged:
         [episode] = self._answer_episodes(source)
         return Judged([episode], source.example.is_good, tuple(episode.loss_tokens))

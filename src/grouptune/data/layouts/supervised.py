@@ -9,12 +9,12 @@ from grouptune.core.episodes import Chat, Episode, Image
 from grouptune.core.errors import InputError
 from grouptune.data.chat.assistant_turns import Exchange, TurnWriter
 from grouptune.data.chat.codec import TemplateInputs
-from grouptune.data.chat.dropped_fields import REASONING, Part, Rendering
+from grouptune.data.chat.dropped_fields import REASONING, ChatPart, Rendering
 from grouptune.data.chat.messages import has_loss, images_in
-from grouptune.data.layouts.examples import Examples, Source
+from grouptune.data.layouts.examples import Examples, ParsedRow
 from grouptune.data.layouts.layout import Content, as_answer, require_text
 
-GREETING = Part("the loss of an assistant's message that starts the chat, because no prompt comes before it")
+GREETING = ChatPart("the loss of an assistant's message that starts the chat, because no prompt comes before it")
 
 
 class AnswerExamples(Examples):
@@ -42,7 +42,7 @@ class AnswerExamples(Examples):
         text = TurnWriter(self._codec, inputs).whole(chat)
         return Rendering(text, dict.fromkeys(range(first_trained, len(chat)), text))
 
-    def _whole_chat(self, source: Source, chat: Chat, first_trained: int = 0) -> tuple[int, ...]:
+    def _whole_chat(self, source: ParsedRow, chat: Chat, first_trained: int = 0) -> tuple[int, ...]:
         """Return the tokens of a finished chat, as its template renders it."""
         whole, inputs = partial(self._whole_rendering, first_trained), source.inputs
         text = whole(chat, inputs).text
@@ -50,7 +50,7 @@ class AnswerExamples(Examples):
         return self._codec.encode(text, images_in(chat), source.max_length)
 
     def _exchanges(
-        self, source: Source, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
+        self, source: ParsedRow, chat: Chat, spans: Sequence[tuple[int, int]], may_continue: bool
     ) -> list[Episode]:
         """Return episodes that train on the messages of each span, which is given as its start and end.
 
@@ -90,7 +90,7 @@ class AnswerExamples(Examples):
         self.left_out.check(source.index, chat, inputs, rendering, (*spans, may_continue))
         return episodes
 
-    def _plain_exchange(self, source: Source, prompt: str, completion: str) -> Episode:
+    def _plain_exchange(self, source: ParsedRow, prompt: str, completion: str) -> Episode:
         """Return an episode that trains on `completion` after a prompt that is no chat."""
         ids = self._codec.encode(self._plain_prompt(source, prompt), limit=source.max_length)
         written = self._codec.encode_after(prompt, completion, source.max_length)
@@ -129,13 +129,13 @@ class SupervisedExamples(AnswerExamples):
             whole = [trained_from(1, episode.tokens, episode.images) for episode in whole]
         return [episode for episode in whole if episode.loss_positions]
 
-    def _plain_text(self, source: Source) -> list[Episode]:
+    def _plain_text(self, source: ParsedRow) -> list[Episode]:
         if (train_on := self._settings.train_on) in ("completion", "assistant"):
             raise InputError(f"plain text has no {train_on} part to train on alone")
         texts = [str(text) for text in source.example.answers.values() if text]  # corpora have blank lines
         return [trained_from(1, self._with_eos(self._codec.encode(text, limit=source.max_length))) for text in texts]
 
-    def _conversation(self, source: Source) -> list[Episode]:
+    def _conversation(self, source: ParsedRow) -> list[Episode]:
         example, train_on = source.example, self._settings.train_on
         messages = [own for part in (example.prompt or [], *example.answers.values()) for own in as_answer(part)]
         chat = self._codec.adapted(self._with_images(source, messages))
@@ -152,14 +152,14 @@ class SupervisedExamples(AnswerExamples):
             raise InputError('a message is marked as not to be trained on, which data.train_on = "all" contradicts')
         return has_excluded
 
-    def _loses_reasoning(self, source: Source, chat: Chat) -> bool:
+    def _loses_reasoning(self, source: ParsedRow, chat: Chat) -> bool:
         """Return True if the template drops reasoning from the whole chat, which training turn by turn would keep."""
         if self._settings.train_on != "auto" or not self.left_out.is_refused(REASONING) or len(chat) < 3:
             return False
         whole = partial(self._whole_rendering, 0)
         return REASONING in self.left_out.missing(chat, source.inputs, whole, 0)
 
-    def _prompt_completion(self, source: Source) -> list[Episode]:
+    def _prompt_completion(self, source: ParsedRow) -> list[Episode]:
         prompt, [(column, answer)] = self._prompt_content(source), source.example.answers.items()
         if isinstance(prompt, str):
             return [self._plain_exchange(source, prompt, require_text(answer, "the completion of a plain prompt"))]
@@ -173,7 +173,7 @@ class SupervisedExamples(AnswerExamples):
         spans = [(first, len(chat))] if is_whole else self._trained_spans(chat, first)
         return self._exchanges(source, chat, spans, may_continue=spans[0][0] == first) if spans else []
 
-    def _assistant_turns(self, source: Source, chat: Chat, first: int) -> list[Episode]:
+    def _assistant_turns(self, source: ParsedRow, chat: Chat, first: int) -> list[Episode]:
         if not any(message["role"] == "assistant" for message in chat[first:]):
             raise InputError("there is no assistant message to train on")
         spans = self._trained_spans(chat, first, by_turns=True)

@@ -21,7 +21,7 @@ FIRST_LONGEST_PATH = 2048  # tokens for which a captured step has room, until a 
 Forward = Callable[[Tensor, Sequence[MixerPlan]], None]
 
 
-class Row(IntEnum):
+class DecodeRow(IntEnum):
     """Names the rows of a pass's inputs. From POSITIONS on there is one for each axis of a position."""
 
     TOKENS, NODES, ACTIVATION_ROWS, POSITIONS = range(4)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grouptune.core.episodes import Image
 from grouptune.engine.sampling.bursts import Burst
-from grouptune.engine.sampling.decode_steps import DecodeStep, DecodeSteps, Row, pass_inputs
+from grouptune.engine.sampling.decode_steps import DecodeRow, DecodeStep, DecodeSteps, pass_inputs
 from grouptune.engine.sampling.kv_cache import FIRST_SLOTS, CacheWriter, KvCache
 from grouptune.engine.sampling.state_slots import StateSlots
 from grouptune.models.mixers.protocol import MixerPlan
@@ -119,9 +119,9 @@ class ModelRunner:
         plan = np.zeros((*step.inputs.shape, steps), dtype=np.int64)  # each step's inputs. Zeros are padding
         unknown = np.zeros(counts.sum(), dtype=np.int64)
         plan[:, np.arange(steps) < counts[:, None]] = pass_inputs(padded, unknown, unknown)
-        tokens, nodes = step.inputs[Row.TOKENS, :count], step.inputs[Row.NODES, :count]
+        tokens, nodes = step.inputs[DecodeRow.TOKENS, :count], step.inputs[DecodeRow.NODES, :count]
         rows = torch.arange(count, device=nodes.device)
-        is_idle = torch.zeros_like(step.inputs[Row.NODES], dtype=torch.bool)
+        is_idle = torch.zeros_like(step.inputs[DecodeRow.NODES], dtype=torch.bool)
         for drawn, inputs in enumerate(self._backend.runtime.upload(plan.transpose(2, 0, 1).copy()), 1):
             step.inputs.copy_(inputs)
             tokens.copy_(burst.latest)
@@ -170,9 +170,16 @@ class ModelRunner:
         return self._steps.get(sequences, self._padding, self._forward)
 
     def _forward(self, inputs: Tensor, plans: Sequence[MixerPlan], images: Sequence[Image] = ()) -> None:
-        cache = CacheWriter(self._cache, inputs[Row.NODES])
-        positions = inputs[Row.POSITIONS :] if len(inputs) == Row.POSITIONS + 1 else inputs[Row.POSITIONS :, None]
-        with self._merged.in_use() as merging, self._activations.recording(inputs[Row.ACTIVATION_ROWS]) as recording:
+        cache = CacheWriter(self._cache, inputs[DecodeRow.NODES])
+        positions = (
+            inputs[DecodeRow.POSITIONS :]
+            if len(inputs) == DecodeRow.POSITIONS + 1
+            else inputs[DecodeRow.POSITIONS :, None]
+        )
+        with (
+            self._merged.in_use() as merging,
+            self._activations.recording(inputs[DecodeRow.ACTIVATION_ROWS]) as recording,
+        ):
             cache.write(
-                self._model.features(inputs[Row.TOKENS], positions, plans, images, cache, [*merging, *recording])
+                self._model.features(inputs[DecodeRow.TOKENS], positions, plans, images, cache, [*merging, *recording])
             )

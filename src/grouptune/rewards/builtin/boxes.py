@@ -15,7 +15,7 @@ from grouptune.core.errors import InputError, RowError
 from grouptune.core.samples import prompt_text
 from grouptune.rewards.builtin.label import Key, LabelFinder
 from grouptune.rewards.final_answer import final_answer
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 JSON_OBJECT = re.compile(r"\{[^{}]*\}")
 
@@ -45,7 +45,7 @@ class IouReward(BuiltIn):
 class DetectionReward(BuiltIn):
     """Pay the F1 of the answer's boxes and labels against the gold ones, less a cost for too many or too few boxes."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         wanted = self.settings.labels
         rows = () if wanted is False else (row for table in setup.tables for row in table)

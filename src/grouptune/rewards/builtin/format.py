@@ -4,7 +4,7 @@ import re
 
 from grouptune.core.episodes import Answer
 from grouptune.rewards.final_answer import REASONING_END, with_think_tags
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 REASONING_BLOCK = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
@@ -16,7 +16,7 @@ class FormatReward(BuiltIn):
     The chat template's own reasoning block counts as <think>. If the tags do not ask for it, it may come before them.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         self._marks = [mark for tag in self.settings.tags for mark in (f"<{tag}>", f"</{tag}>")]
         self._any_mark = re.compile(f"({'|'.join(map(re.escape, self._marks))})")

@@ -9,7 +9,7 @@ from pathlib import Path
 from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
 from grouptune.rewards.builtin.label import LabelFinder, plain
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 from grouptune.usercode.processes import TimedProcess
 from grouptune.usercode.sandbox import find_sandbox, no_sandbox
 
@@ -22,7 +22,7 @@ WRAPPED = re.compile(r"\A(?:\*\*([^*]+)\*\*|\$?\\boxed\{([^{}]+)\}\$?)\.?\Z")
 class GymReward(BuiltIn):
     """Pay what the checker of the row's reasoning-gym task gives the final answer, from 0 to 1."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         if any(column not in next(iter(table)) for table in setup.tables for column in COLUMNS):
             raise InputError('the reward "reasoning-gym" needs the rows of a task, as from "reasoning-gym:chain_sum"')

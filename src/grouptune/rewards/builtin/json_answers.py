@@ -14,7 +14,7 @@ from grouptune.core.errors import json_fault
 from grouptune.rewards.builtin.json_schemas import schema_test
 from grouptune.rewards.builtin.label import comparable
 from grouptune.rewards.gold import check_gold, is_empty
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 FENCE = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL | re.IGNORECASE)
 SPREADSHEET_NUMBER = re.compile(r"-?[0-9]+(?:,[0-9]+|(?:[.,][0-9]+)?[eE][-+][0-9]{1,3})")
@@ -25,7 +25,7 @@ Document = dict[str, Any] | list[Any]
 class JsonReward(BuiltIn):
     """Pay the share of the gold fields that the final answer has right, or 0 if it is not JSON that fits the schema."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         self._fits = None if self.settings.schema is None else schema_test(self.settings.schema, self.name)
         if self.columns:

@@ -16,7 +16,7 @@ from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError
 from grouptune.rewards.final_answer import REASONING_END
 from grouptune.rewards.gold import is_empty
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 from grouptune.usercode.threads import finished
 
 KEYS = ("base_url", "model", "rubric", "scale", "api_key_env", "column", "fields", "tag", "options")
@@ -60,7 +60,7 @@ class JudgeReward(BuiltIn):
 
     per_answer = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         self.concurrency = setup.settings.concurrency or CONCURRENCY
         self.columns = [self.column] if self.column else []  # `fields` are no gold values
@@ -147,7 +147,7 @@ def read_score(reply: str, scale: tuple[float, float]) -> float | None:
     return (float(found["score"]) - low) / (high - low)
 
 
-def _check_settings(setup: Setup) -> None:
+def _check_settings(setup: RewardSetup) -> None:
     settings, subject = setup.settings, f"the reward {setup.name!r}"
     if missing := [key for key in ("base_url", "model", "rubric") if not getattr(settings, key)]:
         raise InputError(f"{subject} needs the key {' and '.join(map(repr, missing))}")
@@ -162,7 +162,7 @@ def _check_settings(setup: Setup) -> None:
             table.require(column, subject)
 
 
-def _api_key(setup: Setup) -> str | None:
+def _api_key(setup: RewardSetup) -> str | None:
     """Return the API key from the environment variable that the recipe names, or None if it names none."""
     if not (variable := setup.settings.api_key_env):
         return None
@@ -172,7 +172,7 @@ def _api_key(setup: Setup) -> str | None:
     return key
 
 
-def _make_client(setup: Setup, key: str | None) -> Any:
+def _make_client(setup: RewardSetup, key: str | None) -> Any:
     if not find_spec("openai"):
         raise InputError(f"the reward {setup.name!r} needs openai: install grouptune with the extra 'judge'")
     import openai

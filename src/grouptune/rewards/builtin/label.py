@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from grouptune.core.episodes import Answer, label_text
 from grouptune.rewards.gold import check_gold, single_text
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 DECORATION = " ,:;!?'\"`*()\u3002"
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212", "''\"\"---", "\u200b\ufeff\u00ad")
@@ -98,7 +98,7 @@ class LabelFinder:
 class LabelReward(BuiltIn):
     """Pay 1 if the final answer asserts the row's label and no other. With `exact`, it must be the label alone."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         check_gold(setup, self.columns, partial(single_text, column=self.column))
         self._finder = LabelFinder(row.get(self.column) for table in setup.tables for row in table)

@@ -1,7 +1,7 @@
 """The built-in reward `length`, which is DAPO's penalty for long answers (Yu et al., 2025, arXiv:2503.14476)."""
 
 from grouptune.core.episodes import Answer
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 
 def overlong_penalty(length: int, free: int, limit: int) -> float:
@@ -15,7 +15,7 @@ def overlong_penalty(length: int, free: int, limit: int) -> float:
 class LengthReward(BuiltIn):
     """Penalise long answers: 0 up to `free_tokens`, falling evenly to -1 at `sampling.max_tokens`."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         self._limit = setup.max_tokens
 

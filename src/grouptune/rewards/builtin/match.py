@@ -12,7 +12,7 @@ from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
 from grouptune.rewards.builtin.label import plain
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -53,7 +53,7 @@ COMPARISONS: dict[str, Callable[[str, str], float]] = {
 class MatchReward(BuiltIn):
     """Compare the final answer, or the part of it that a `pattern` picks out, with the row's gold text."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         try:
             self._pattern = self.settings.pattern and regex.compile(self.settings.pattern)

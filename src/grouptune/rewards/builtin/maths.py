@@ -9,7 +9,7 @@ from pathlib import Path
 from grouptune.core.episodes import Answer, Row
 from grouptune.rewards.final_answer import is_cut_off
 from grouptune.rewards.gold import check_gold, single_text
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 from grouptune.usercode.processes import TimedProcess
 from grouptune.usercode.sandbox import no_sandbox
 
@@ -44,7 +44,7 @@ class Grader:
 class MathReward(BuiltIn):
     """Pay 1 if the final answer equals the row's gold answer, in any mathematical spelling."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         check_gold(setup, self.columns, self._gold)
         self._grader = Grader(self.settings.time_limit())

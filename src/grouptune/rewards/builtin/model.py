@@ -7,14 +7,14 @@ from grouptune.core.episodes import Answer
 from grouptune.core.errors import InputError
 from grouptune.core.samples import content_text
 from grouptune.rewards.final_answer import messages_of
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 
 
 @built_in("model", "model")
 class ModelReward(BuiltIn):
     """Score each prompt and answer with a reward model, rendered as they were when that model was trained."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         super().__init__(setup)
         if not (name := setup.settings.model):
             raise InputError(f"the reward {setup.name!r} needs the key 'model': a reward model's name, folder or run")

@@ -19,7 +19,7 @@ from pathlib import Path
 from grouptune.core.episodes import Answer, Row
 from grouptune.core.errors import InputError
 from grouptune.rewards.gold import check_gold, listed_texts
-from grouptune.rewards.protocol import BuiltIn, Context, Setup, built_in
+from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 from grouptune.usercode.processes import kill, running
 from grouptune.usercode.sandbox import find_sandbox, no_sandbox
 from grouptune.usercode.threads import map_concurrently
@@ -62,7 +62,7 @@ class Verdict:
 class TestsReward(BuiltIn):
     """Pay the share of the row's tests that the answer's code passes."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RewardSetup) -> None:
         if os.name != "posix":
             raise InputError(f"the reward {setup.name!r} needs Linux or macOS, to limit the code that it runs")
         super().__init__(setup)

@@ -30,7 +30,7 @@ LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so tha
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     """Holds the time and memory that a whole run is expected to take."""
 
     steps: int
@@ -57,7 +57,7 @@ class CheckResult:
     findings: list[Finding]
     metrics: Metrics  # the means over the trial steps, named as in a run's log
     samples: Sequence[SavedGroup]  # empty unless the method learns from rewards
-    estimate: Estimate
+    estimate: CostEstimate
     example: list[str]  # each episode of one row as the model reads it, with the trained tokens in ⟦ ⟧
     spelt_out: list[str]  # special tokens whose text is in the example, and is read as ordinary text
     unread_columns: list[str]
@@ -85,7 +85,7 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     )
 
 
-def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch], Estimate]:
+def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch], CostEstimate]:
     """Take two or three small steps and a small evaluation. Return their log, their batches and the run's cost."""
     state, progress, sampling = job.fresh_state(), Progress(), job.recipe.sampling
     engine.start_training(job.steps)
@@ -120,7 +120,9 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
         evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     memory = peak_memory(engine, batches, scale, job.steps)
-    estimate = Estimate(job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name)
+    estimate = CostEstimate(
+        job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name
+    )
     return state, batches, estimate
 
 

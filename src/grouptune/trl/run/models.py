@@ -77,7 +77,7 @@ def require_script_fit(recipe: Recipe, args: Config, adapter: PeftConfig | None,
         bits = quantised_bits(rounding if isinstance(rounding, dict) else rounding.to_dict())
     dtype = torch.float32 if str(requested_dtype(args) or loaded_as).endswith("float32") else torch.bfloat16
     dtype = backend.dtype if requested_dtype(args) == "auto" else dtype  # only its width counts
-    needs_reference = recipe.method in ("dpo", "kto")
+    needs_reference = recipe.method_spec.second_model == "preference.reference"
     has_reference = needs_reference or (recipe.method_spec.samples and recipe.objective.beta > 0)
     plan = StatePlan(name=recipe.model.name, adapter=adapter, bits=bits, options=options, dtype=dtype, shards=shards)
     plan = replace(
