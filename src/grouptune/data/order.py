@@ -1,4 +1,4 @@
-"""Decide which rows each step takes. That follows from the seed and the step alone, so resuming needs no state."""
+"""Decide which rows each step trains on, from the seed and the step alone, so that resuming needs no state."""
 
 import math
 from array import array
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-SPARE_ROWS = 50_000_000, 100_000_000  # of an endless table: far beyond those that steps take in turn
+SPARE_ROWS = 50_000_000, 100_000_000  # the index range of an endless table's spare rows, which no step reaches
 
 
 class EndlessOrder:
@@ -29,10 +29,10 @@ class EndlessOrder:
 
 
 class RowOrder:
-    """Gives each step its rows from a finite table. An epoch draws as many as there are; its last step may be short.
+    """Gives each step its rows from a finite table. An epoch has as many draws as rows; its last step may be short.
 
-    With `classes`, indexed by row, the classes are drawn in rotation: rare ones repeat within an epoch, and common
-    ones continue in the next.
+    With `classes`, indexed by row, the classes are drawn in rotation: rare ones repeat within an epoch, and common ones
+    continue in the next.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ MARK = "\ufdd1"  # a noncharacter, which no text has
 
 def misread_backslash(toml: str) -> str | None:
     """Return a message about the first backslash in valid TOML that was meant as text and is read as an escape."""
-    # The parser says which strings are double-quoted: only there does the escape put in here become MARK.
+    # Let the parser find the double-quoted strings: only in those does the inserted escape become MARK.
     marked = SUSPECT.sub(lambda match: rf"\uFDD1{match['word']}\uFDD1" if match["word"] else match[0], toml)
     for key, text in texts_in(tomllib.loads(marked) if marked != toml else {}):
         if MARK in text:

@@ -24,19 +24,19 @@ Outcome = float | Exception  # NaN where the reward does not apply
 
 
 class RewardCaller:
-    """Call one reward on one batch after another.
+    """Calls one reward on batch after batch, with retries, and waits for it when it is down.
 
     A failure counts against an answer only if the reward still works on answers that it has scored before. If it does
-    not, the reward is down, and the batch waits for it.
+    not, the reward is down.
     """
 
     def __init__(self, name: str, reward: Reward, has_worked: bool) -> None:
         self._name, self._reward = name, reward
         self._watch = OutageWatch(f"Reward {name!r}", "answer", reward.max_outage, has_worked)
         self._known_good: list[Answer] = []  # a group, or a single answer, that the reward has scored
-        self._has_returned = False  # from any call of this batch
+        self._has_returned = False  # whether any call of this batch has succeeded
         self._failures_in_a_row = 0
-        self._giving_up: Exception | None = None  # the error for the rest of a round of calls, which are skipped
+        self._giving_up: Exception | None = None  # if set, the round's remaining calls are skipped with this error
 
     def score(self, answers: Sequence[Answer], trainer_state: Any) -> tuple[list[Outcome], Context]:
         """Return the reward's outcome for each answer, and what it logged. Raise Outage if it stays down."""
@@ -143,7 +143,7 @@ class RewardCaller:
         return _error_if_unscored(self._call(self._known_good, Context(trainer_state, is_probe=True)))
 
     def _wait_while_down(self, trainer_state: Any) -> bool:
-        """Wait until the reward works on answers that it has scored before. Return False if it did so at once."""
+        """Wait until the reward works on answers that it has scored before, and return whether it had been down."""
         error = first_error = (self._known_good and self._giving_up) or self._probe(trainer_state)
         while error:
             time.sleep(self._watch.next_pause(error))
@@ -179,7 +179,7 @@ def _error_if_unscored(outcomes: Sequence[Outcome]) -> Exception | None:
 
 
 def _first_scored_group(answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> list[Answer]:
-    """Return the first group whose answers all got a number, and that holds no environment, which is soon closed."""
+    """Return the first fully scored group, for probing the reward later. Skip those with a live environment."""
     for _, members in groupby(zip(answers, outcomes, strict=True), key=lambda pair: id(pair[0].prompt)):
         group, scores = zip(*members, strict=True)
         if all(map(_is_number, scores)) and getattr(group[0].conversation, "environment", None) is None:

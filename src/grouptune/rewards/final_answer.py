@@ -9,7 +9,10 @@ REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
 def with_think_tags(answer: Answer) -> tuple[str, str]:
-    """Return the prompt's lead-in and the answer's text, with the template's reasoning marks as <think> tags."""
+    """Return the start of the answer that the prompt supplied, and the answer's text, both with <think> tags.
+
+    The chat template's own reasoning tags are replaced by <think> and </think>.
+    """
     marks = answer.prompt.reasoning_marks or THINK_TAGS
     return marks.as_think_tags(answer.prompt.lead_in), marks.as_think_tags(answer.text)
 
@@ -20,7 +23,7 @@ def messages_of(answer: Answer) -> Chat:
 
 
 def is_cut_off(answer: Answer) -> bool:
-    """Return whether the token limit ended an answer of one turn."""
+    """Return whether a single-turn answer was cut off by the token limit."""
     return answer.episode.stop is Stop.LENGTH and not answer.conversation
 
 

@@ -19,7 +19,7 @@ KEYS = ("options", "timeout", "retries", "per_answer", "concurrency")  # of its 
 
 
 class FunctionReward(Reward):
-    """Call a user's function with the arguments that it names. Refuse at once one that names an unknown argument."""
+    """Adapts a user's function to `Reward`. It passes the arguments that the function names, checked at start-up."""
 
     def __init__(
         self, function: Callable[..., Any], name: str, columns: Collection[str], settings: RewardSettings

@@ -1,4 +1,4 @@
-"""The base class of rewards, what they are given, and the register of built-in ones."""
+"""The base classes of rewards, the inputs that they get, and the registry of built-in ones."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field

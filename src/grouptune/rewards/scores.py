@@ -1,4 +1,4 @@
-"""The scores of a batch of answers, and the rule that a failure is never a gain."""
+"""Hold the rewards' scores for a batch of answers, and score failures so that failing never pays."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Scores:
 
     @property
     def usable(self) -> Tensor:
-        """Return `values` with a row of NaN for each answer with an unscored failure, which would else count as 0."""
+        """Return `values`, with all of an answer's row NaN if it has an unscored failure, so that it is left out."""
         is_unscored = (self.failed | ~self.ceilings.isnan()) & self.values.isnan()
         return self.values.masked_fill(is_unscored.any(-1, keepdim=True), torch.nan)
 
@@ -34,9 +34,9 @@ class Scores:
         return (self.usable * self.weights).nansum(-1).masked_fill(self.usable.isnan().all(-1), torch.nan)
 
     def with_failures_charged(self) -> "Scores":
-        """Give each failure the worst score that its reward gave in the batch, or the recipe's number for it.
+        """Return a copy in which each failure has its reward's worst score in the batch, or the recipe's number.
 
-        If a reward failed on every answer there is nothing to compare with, and they all stay unscored.
+        That worst score is never better than 0. If a reward failed on every answer, they all stay unscored.
         """
         values = self.values.clone()
         for column, ceilings, weight, rule in zip(
@@ -54,7 +54,7 @@ class Scores:
 
     @staticmethod
     def joined(parts: Sequence["Scores"], order: Tensor) -> "Scores":
-        """Concatenate batches, put their answers in `order`, and charge failures as if they had been one batch."""
+        """Concatenate batches, put their answers in `order`, and score failures as if there had been one batch."""
         context = Context()
         for name, numbers in (item for part in parts for item in part.context.metrics.items()):
             context.metrics.setdefault(name, []).extend(numbers)

@@ -23,7 +23,7 @@ from grouptune.usercode.calling import Importer
 TOKEN_KEYS = ("prompt_ids", "completion_ids")
 OWN_KEYS = (*TOKEN_KEYS, "logprobs", "env_mask")  # any other is a column for the rewards
 
-# Lends the sampler to the function: from prompts' ids and changes to the sampling settings, one episode for each.
+# Given to the user's function: it takes prompts' ids and sampling overrides, and samples an episode for each.
 Writer = Callable[[Sequence[Sequence[int]], Mapping[str, Any]], list[Episode]]
 
 
@@ -39,7 +39,7 @@ class RolloutFunction:
         self._context_length = codec.context_length or sys.maxsize
 
     def answer(self, sampler: Sampler, prompts: Sequence[Prompt], how: Distribution, key: int) -> list[Answer]:
-        """Get one answer to each prompt from the function. `key` decides the draws if it uses the sampler."""
+        """Call the function to get one answer to each prompt. `key` seeds the sampler if the function uses it."""
         keys, context = (random_key(key, number) for number in itertools.count()), self._context_length
 
         def generate(ids: Sequence[Sequence[int]], changes: Mapping[str, Any] | None = None) -> list[Episode]:
@@ -65,7 +65,7 @@ class RolloutFunction:
         ]
 
     def _read(self, prompt: Prompt, given: Mapping[str, Any]) -> Answer:
-        """Check what the function returned for one prompt, and make an answer of it. Other keys join the row."""
+        """Check what the function returned for one prompt and build its answer. Extra keys become row columns."""
         problem, codec = f"rollout_func, for {prompt.place}:", self._codec
         asked, written = (_ids(given[name], f"{problem} {name}", len(codec.tokenizer)) for name in TOKEN_KEYS)
         tokens, mask = asked + written, [1] * len(written) if given.get("env_mask") is None else given["env_mask"]
@@ -85,7 +85,7 @@ class RolloutFunction:
 def _reported_logprobs(given: Any) -> list[list[float]]:
     """Return a rollout function's log-probs for each answer, with NaN for unknown ones.
 
-    TRL demands the key even where it reads nothing from it. So one number throughout is a placeholder, and gives [].
+    TRL demands the key even where it is unused, so one repeated number is taken for a placeholder, and gives [].
     """
     try:
         answers = [() if own is None else own for own in (() if given is None else given)]
@@ -109,7 +109,10 @@ def _ids(values: Any, what: str, vocabulary: int) -> tuple[int, ...]:
 
 
 def rescored(engine: TokenEngine, answers: Sequence[Answer], temperature: float, keeps_reported: bool) -> list[Answer]:
-    """Give a rollout function's answers the policy's entropies, and its log-probs wherever none are to be kept."""
+    """Score a rollout function's answers with the policy, and fill in their entropies and log-probs.
+
+    With `keeps_reported`, the finite log-probs that the function reported are kept.
+    """
     episodes, result = [answer.episode for answer in answers], []
     scored = engine.logprobs(episodes, lambda scorer, part: scorer.score(part, temperature, describe=True))
     for answer, episode, scores in zip(answers, episodes, scored, strict=True):

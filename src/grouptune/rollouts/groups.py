@@ -30,7 +30,7 @@ class Rollout:
 
     answers: Sequence[Answer]
     scores: Scores
-    previews: Sequence[SavedGroup]  # of each row. `groups` fills in the scores, since joining can change a failure's
+    previews: Sequence[SavedGroup]  # one for each row, without scores, since joining can change a failure's
     sampled_by: Sequence[int]  # the worker of each row
 
     @property
@@ -53,7 +53,7 @@ class Rollout:
         return groups
 
     def without_pictures(self) -> "Rollout":
-        """Return a light copy for metrics and advantages. It has no pixels and no user's objects, so it can be sent."""
+        """Return a copy without pixels, messages or users' objects, which can be sent to other workers."""
         scores = replace(self.scores, context=Context(None, self.scores.context.metrics))
         return replace(self, answers=[_without_pictures(answer) for answer in self.answers], scores=scores)
 

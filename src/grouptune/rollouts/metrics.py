@@ -104,7 +104,7 @@ def standard_error(sums: Tensor, counts: Tensor) -> float:
 
 
 def _summary(name: str, values: Tensor, rollout: Rollout, with_error: bool) -> Metrics:
-    """Return the mean of the answers' values under `name`, their spread, and on request the error over groups."""
+    """Return the mean of `values` under `name`, their standard deviation and, with `with_error`, the standard error."""
     prefix = name.removesuffix("mean") if "/" in name else f"{name}_"
     scored, means = values[~values.isnan()], values.reshape(len(rollout.previews), -1).nanmean(-1)
     means = means[~means.isnan()]

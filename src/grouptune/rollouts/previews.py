@@ -57,7 +57,8 @@ def saved_groups(
 def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
     """Return the cells of a row that hold its gold answer, as text by column.
 
-    They are those that built-in rewards compare with and those named like one, or else those that functions take.
+    These are the columns that built-in rewards read and those named like "answer". If there are none, they are the
+    columns that the user's reward functions take.
     """
     functions = [reward for reward in rewards if isinstance(reward, FunctionReward)]
     compared = {column for reward in rewards if reward not in functions for column in reward.columns}

@@ -39,13 +39,13 @@ from grouptune.rollouts.text import answer_text, stop_rules
 from grouptune.usercode.calling import Importer
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
-HELD_OUT = "eval"  # the key of every evaluation's random draws, so that evaluations compare
+HELD_OUT = "eval"  # the random key of every evaluation, so that evaluations are comparable
 
 
 class Rollouts:
     """Owns a run's rewards and environment, and turns rows into scored groups of answers.
 
-    `run` answers training rows and `evaluate` held-out ones. Making it checks every row against the rewards.
+    `run` answers training rows and `evaluate` held-out ones. The constructor checks every row against the rewards.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Rollouts:
 
     @property
     def held_out_rows_at_once(self) -> int:
-        """Return how many held-out rows without images to answer together. Environments take memory, so few."""
+        """Return how many held-out rows without images to answer together: all, or one batch with an environment."""
         if not self.environment:
             return sys.maxsize
         return self.workers.count * max(1, self.sampling.batch_size // self.sampling.eval_group_size)
@@ -114,7 +114,7 @@ class Rollouts:
         key: int | str,
         temperature: float,
     ) -> Rollout:
-        """Sample and score a group for each training row. `key` names the occasion, and decides the random draws."""
+        """Sample and score a group for each training row. `key`, such as the step, seeds the random draws."""
         assert self.train is not None
         groups = self._specs(self.train, rows, self.sampling.group_size, key)
         return self._on_all_workers(engine, groups, state, watch, temperature, for_update=True)
@@ -138,7 +138,7 @@ class Rollouts:
         return rollout_metrics(rollout, self.rewards, bool(self.environment), is_held_out)
 
     def held_out_answers(self, sampler: Sampler, prompts: Mapping[int, Prompt]) -> dict[int, list[Answer]]:
-        """Answer prompts that stand in for held-out rows, with those rows' random draws and without scoring them."""
+        """Sample unscored answers to `prompts`, each with the random draws of the held-out row that is its key."""
         size, how = self.sampling.eval_group_size, self._distribution(self.sampling.eval_temperature)
         keyed = [(prompts[row], random_key(self._seed, HELD_OUT, row, n)) for row in prompts for n in range(size)]
         answers = self._answer(sampler, keyed, how) if keyed else []
@@ -225,7 +225,7 @@ class Rollouts:
             return replace(rollout, answers=rescored(engine, rollout.answers, temperature or 1.0, for_update))
 
     def _cost(self, group: Sequence[EpisodeSpec]) -> int:
-        """Estimate a group's tokens. Its prompt counts only if that needs no environment's reset and no picture."""
+        """Estimate a group's tokens, for balancing workers. The prompt counts only if it is cheap to build."""
         examples, row = group[0].examples, group[0].row
         is_known = not self.environment and not examples.has_images
         return len(group) * self.sampling.max_tokens + (len(examples.prompt(row).tokens) if is_known else 0)
@@ -243,7 +243,7 @@ class Rollouts:
         return self._answer(sampler, keyed, how)
 
     def _answer(self, sampler: Sampler, keyed: Sequence[tuple[Prompt, int]], how: Distribution) -> list[Answer]:
-        """Sample one answer to each prompt, with the random draws of the key beside it."""
+        """Sample one answer for each pair of a prompt and a random key."""
         most, context = self.sampling.max_tokens, self._context_length
         requests = [Request(p.tokens, min(most, context - len(p.tokens)), key, p.images) for p, key in keyed]
         episodes = sample(sampler, requests, how, self._stop_rules, self.sampling.batch_size)

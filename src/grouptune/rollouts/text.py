@@ -1,4 +1,4 @@
-"""Joins a model to its tokenizer: the codec for its prompts, the rules that end an answer, and an answer's text."""
+"""Build what a model needs to work with text: its codec, the rules that end an answer, and an answer's text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

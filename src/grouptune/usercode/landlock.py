@@ -32,7 +32,10 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def confine(folder: str, readable: list[str], version: int) -> None:
-    """Give up the network, root's capabilities and all files except `folder` and the `readable` ones, for good."""
+    """Irreversibly cut this process off from the network, root's capabilities and all files but the given ones.
+
+    It may write in `folder`, and only read the paths in `readable`.
+    """
     _checked(libc.prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0))
     _filter_system_calls(version)
     everything = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(version, 16)) - 1  # the rights that this kernel knows

@@ -1,4 +1,4 @@
-"""The one policy for a reward or an environment that fails on everything: wait for it, and then stop the run."""
+"""Decide what happens when a reward or an environment fails on everything: wait for it, then stop the run."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from grouptune.core.redaction import warn_redacted
 
 log = logging.getLogger(__name__)
 
-LOST_BATCHES = 2  # in a row, which may be the fault of their rows or answers
+LOST_BATCHES = 2  # in a row are tolerated, since their rows or answers may be at fault
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 2.0  # seconds
 
 
@@ -32,7 +32,10 @@ class OutageWatch:
         self.has_worked, self._lost_batches, self._waiting_since = True, 0, None
 
     def accepts_lost_batch(self, error: BaseException) -> bool:
-        """Return True if the run may go on after a batch that failed whole, or else pause before it is tried again."""
+        """Return True if the run may go on after a whole batch failed. Otherwise pause, and return False for a retry.
+
+        Raise Outage if the code has never worked, or has been failing for too long.
+        """
         if not self.has_worked:
             problem = f"{self._subject} failed on every {self._unit}, so nothing can be learned"
             raise Outage(f"{problem}. {_describe(error)}") from error

@@ -40,7 +40,7 @@ def kill(process: subprocess.Popen[bytes]) -> None:
 
 
 class TimedProcess:
-    """A script that answers each line of its input with a line of JSON, and is restarted when it takes over `seconds`.
+    """Runs a script that answers each input line with a line of JSON, and restarts it if a reply takes too long.
 
     The script prints a line when it is ready. `job` says what it does, for error messages.
     """

@@ -120,7 +120,7 @@ def _readable(script: Path) -> list[str]:
 
 
 def _link_chain(path: str) -> list[str]:
-    """List a path and each target that its symbolic links lead through, as a virtual environment's Python has."""
+    """List a path and every target along its chain of symbolic links, such as a virtual environment's Python."""
     if not os.path.islink(path):
         return [path]
     return [path, *_link_chain(os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path))))]

@@ -24,7 +24,7 @@ from grouptune.usercode.calling import Aborted, contained
 T = TypeVar("T")
 R = TypeVar("R")
 
-RUNAWAY_SECONDS = 30.0  # past its deadline, after which a call that still computes is taken to loop for ever
+RUNAWAY_SECONDS = 30.0  # past its deadline, a call that still computes is taken to loop for ever
 
 
 class CallTimeout(TimeoutError):
@@ -57,7 +57,7 @@ class Call:
         return self.future.result()
 
     def abandon(self) -> CallTimeout:
-        """Leave a call that is out of time running in its thread, and return the error to report for it."""
+        """Leave a call that has timed out running in its thread, and return the error to report for it."""
         _abandoned.add(self)
         self.future.add_done_callback(lambda _: _abandoned.discard(self))
         return self.limit.error()
@@ -70,7 +70,7 @@ _loop_lock = threading.Lock()
 def refuse_runaway_calls() -> None:
     """Raise Outage if a call that timed out long ago still loops in Python, which would slow training to a crawl."""
     overdue = [call for call in list(_abandoned) if time.monotonic() > call.deadline + RUNAWAY_SECONDS]
-    # Beside such a loop, a pause costs a whole switch interval to get the interpreter's lock back.
+    # While another thread spins, even a short sleep takes a whole switch interval to get the GIL back.
     if overdue and median(repeat(partial(time.sleep, 0.001), number=1, repeat=20)) > sys.getswitchinterval():
         raise Outage(
             f"A call that ran out of time ({overdue[0].limit.key}) is still looping, and Python cannot end it. "
@@ -79,9 +79,9 @@ def refuse_runaway_calls() -> None:
 
 
 class Caller:
-    """Run a series of calls, plain or async, on one thread, since objects such as SQLite connections are bound to one.
+    """Runs plain or async calls on one thread, because objects such as SQLite connections are bound to a thread.
 
-    With `threaded` false, plain functions run in the caller's own thread, and only coroutines have the time limit.
+    With `threaded` false, plain functions run in the calling thread, and only coroutines have the time limit.
     """
 
     def __init__(self, limit: TimeLimit, threaded: bool = True) -> None:

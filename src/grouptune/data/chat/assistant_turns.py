@@ -1,7 +1,7 @@
-"""Work out the text that a model must write after sampling's prompt to give an assistant's message.
+"""Work out the text that a model must write after the generation prompt to give an assistant's message.
 
-Usually that is the chat's rendering without the prompt's. But a template may rewrite earlier turns when one is added,
-and may open a turn to be sampled differently from a finished one.
+Usually that is the rendered chat minus the rendered prompt. But a template may rewrite earlier turns when one is added,
+and may start a turn that is to be sampled differently from a finished one.
 """
 
 import re
@@ -91,7 +91,7 @@ class TurnWriter:
         return (thought + closing).lstrip() + rest
 
     def _divergence(self, prompt: str, chat: Chat, completion: Chat) -> tuple[str, str]:
-        """Remove the text that the rendered prompt and the rendered whole chat start with, and return both rests."""
+        """Render the prompt and the whole chat, and return what is left of each after their common start."""
         whole = self._render([*chat, *completion])
         if whole.startswith(prompt):
             return "", whole[len(prompt) :]
@@ -134,7 +134,7 @@ def _split_reasoning(content: str, marks: ReasoningMarks) -> tuple[str, str]:
 
 
 def _from_answer_on(text: str, unmatched: str, answer: str, has_calls: bool) -> str:
-    """Remove a turn's header, for a template that opens a sampled turn differently from a finished one."""
+    """Drop the header before an answer, for a template whose generation prompt differs from a finished turn's start."""
     if ABOUT_REASONING.search(unmatched):
         raise InputError(
             f"the chat template's prompt ends in {unmatched[-60:]!r}, and the template does not show how to go on from "

@@ -78,7 +78,7 @@ CALL_FORMATS: dict[str, dict[str, Any]] = {
 def response_template(name: str, marks: ReasoningMarks) -> dict[str, Any]:
     """Build a response template for a named format of tool calls. It parses a turn without header or stop token."""
     fields = {
-        "reasoning_content": {"open": marks.start.strip(), "close": marks.end.strip()},  # a call there is not made
+        "reasoning_content": {"open": marks.start.strip(), "close": marks.end.strip()},  # calls in it are ignored
         "tool_calls": CALL_FORMATS[name],
         "content": {"repeats": True, "join": "", "content_args": {"strip": False}},
     }

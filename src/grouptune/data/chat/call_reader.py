@@ -14,7 +14,7 @@ from grouptune.data.chat.codec import NO_INPUTS, Codec
 from grouptune.data.chat.dropped_fields import NO_TOOLS
 
 Format = str | Mapping[str, Any]  # a name in CALL_FORMATS, or a response template
-PROMPT_END = 32  # tokens, which hold any mark of reasoning that a prompt ends with
+PROMPT_END = 32  # tokens: enough to hold a reasoning tag at the end of a prompt
 
 
 class CallReader:
@@ -56,16 +56,16 @@ class CallReader:
         return response_template(form, self._codec.reasoning_marks or THINK_TAGS) if isinstance(form, str) else form
 
     def _detect(self, family: str) -> Format:
-        """Return the first format that reads back a call as the chat template writes it.
+        """Return the first format that can parse a tool call as the chat template writes it.
 
-        The family alone would mislead: Qwen3-Coder is of Qwen3's, and writes XML where that writes JSON.
+        The model's family alone would mislead: Qwen3-Coder shares Qwen3's, but writes XML where Qwen3 writes JSON.
         """
         from transformers.cli.serving.utils import get_response_template  # slow to import
 
         codec = self._codec
         usual: Format | None = get_response_template(codec.tokenizer, SimpleNamespace(model_type=family))
         for form in filter(None, (usual, *CALL_FORMATS)):
-            with suppress(ValueError, LookupError, TypeError):  # each parser has its own, and InputError is one
+            with suppress(ValueError, LookupError, TypeError):  # parsers raise any of these
                 exchange = TurnWriter(codec, NO_INPUTS).exchange([ASKING], [CALLING])
                 turn = codec.encode_after(exchange.prompt, exchange.written)
                 [call] = self._parse(form, codec.encode(exchange.prompt), turn, ())["tool_calls"]

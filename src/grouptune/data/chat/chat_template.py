@@ -46,7 +46,7 @@ class ChatTemplate:
                 raise InputError(f"even for a simple exchange, {error}") from None
 
     def mentions(self, name: str) -> bool:
-        """Return True if a name is a word in the template's source, as any variable or field that it reads must be."""
+        """Return True if a name occurs as a word in the template's source. If not, the template cannot read it."""
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     def names_role(self, role: str) -> bool:
@@ -136,7 +136,7 @@ def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shared_length(first: str, second: str) -> int:
-    """Count the characters that two texts start with alike, without splitting a tag or a word."""
+    """Return the length of two texts' common prefix, without splitting a tag or a word."""
     pairs = zip(PIECE.finditer(first), PIECE.finditer(second), strict=False)
     return next((one.start() for one, other in pairs if one[0] != other[0]), min(len(first), len(second)))
 

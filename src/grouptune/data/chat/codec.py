@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 # that token. It is removed before the text is split into ordinary tokens.
 BREAK = "\ufdd0"
 MEDIA_OR_END = re.compile(r"(?:[be]o[sia]|pad|.*(?:image|video|audio).*)_token")  # as tokenizers name them
-FIRST_TRY = 2**15  # characters, of a text that may be far over a limit
-LARGEST_JUMP = 32  # from one try to the next. A text may start with far fewer tokens than it goes on with
-SPARE_TOKENS = 1024  # a cut can change the tokens of the word that it falls in, so these many lie beyond the limit
+FIRST_TRY = 2**15  # characters to tokenize first, of a text that may be far over a limit
+LARGEST_JUMP = 32  # the most that a try grows over the last, since a text's start may have unusually few tokens
+SPARE_TOKENS = 1024  # to keep beyond the limit, because a cut can change the tokens of the word that it falls in
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Codec:
         self.stop_ids = stop_ids | {tokenizer.convert_tokens_to_ids(end) for end in (ends.answer, ends.call) if end}
         self._stop_tokens = {added[stop].content for stop in self.stop_ids if stop in added}
         self.stop_pattern = any_token_pattern(self._stop_tokens & self._tags)
-        # Or it has no such token, and spells the end of a turn out in ordinary ones.
+        # Some templates have no stop token, and end a turn with ordinary text.
         self.stop_strings = [] if ends.answer or not ends.closing.strip() else [ends.closing.strip()]
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
         marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
@@ -96,9 +96,9 @@ class Codec:
         return find_reasoning_marks(self.template) if self.has_chat_template else None
 
     def escape(self, text: str, frame: str = "") -> str:
-        """Escape the tokens in `text` that frame turns or stand for images, so that they are tokenized as text.
+        """Escape the tokens in `text` that delimit turns or stand for images, so that they are tokenized as text.
 
-        `frame` is a text of the user's own that `text` goes into. Its special tokens count as framing too.
+        `frame` is the user's prompt template that `text` goes into. Special tokens that occur in it are escaped too.
         """
         if not self._any_tag.search(text):
             return text
@@ -121,7 +121,7 @@ class Codec:
         return value
 
     def adapted(self, chat: Chat, is_prompt: bool = False) -> Chat:
-        """Return the chat with the roles and the marks of reasoning that the model's chat template knows."""
+        """Return the chat with its roles and its reasoning converted to the form that the chat template expects."""
         if not self.has_chat_template:
             raise InputError("these are chat messages, but the model has no chat template; set model.chat_template")
         template, chat = self.template, list(chat)
@@ -150,10 +150,10 @@ class Codec:
         return self._images.expand(text, images_in(chat)) if self._images else text
 
     def shortened(self, text: str, limit: int | None, images: Sequence[Image] = (), from_end: bool = False) -> str:
-        """Return the start or end of a text that is several times over `limit` tokens, or else the whole text.
+        """Cut a text that is several times over `limit` tokens down to its start or end, and leave others whole.
 
-        Tokenizing it all takes seconds and gigabytes. The part is over the limit too, and up to there its tokens are
-        the text's. Characters alone would prove nothing: a token may have any length, and white space may be dropped.
+        Tokenizing all of it would take seconds and gigabytes. The part that is kept is still over the limit, and has
+        the same tokens up to there. Counting characters would not do: a token may have any length.
         """
         size, part = FIRST_TRY, text
         while limit and 4 * size < len(text):
@@ -168,7 +168,7 @@ class Codec:
     def encode(self, text: str, images: Sequence[Image] = (), limit: int | None = None) -> tuple[int, ...]:
         """Tokenize the start of a sequence, with exactly one BOS if the model wants one.
 
-        If there are more than `limit` tokens then so has the result, but only the first `limit` can be relied on.
+        A text of more than `limit` tokens still gives more than `limit` ids, but only the first `limit` are reliable.
         """
         text = self.shortened(text, limit, images)
         ids = self._images.tag(self._ids(text), images) if self._images else self._ids(text)
@@ -199,7 +199,7 @@ class Codec:
         )
 
     def spelt_out(self, tokens: Sequence[int]) -> list[str]:
-        """Return the special tokens whose text is spelt out in ordinary tokens, which looks the same on a screen."""
+        """Return the special tokens that appear as ordinary text in `tokens`. On a screen the two look the same."""
         added = self.tokenizer.added_tokens_decoder
         runs = groupby(tokens, key=lambda token: token >= 0 and token not in added)
         texts = (self.tokenizer.decode(list(run)) for is_ordinary, run in runs if is_ordinary)
@@ -207,7 +207,7 @@ class Codec:
 
     @cached_property
     def control_tokens(self) -> set[str]:
-        """Return the tokens that data must not write: those that frame turns or texts, or stand for images."""
+        """Return the tokens that are escaped in data: those that delimit turns or texts, or stand for images."""
         images = self._images.sample_text() if self._images else ""
         tokens = framing_tokens(self.template, self._any_tag, self._special, images)
         if marks := self.reasoning_marks:  # reasoning is either a message of its own, or a block inside a turn

@@ -1,7 +1,7 @@
 """Find the parts of a chat that do not reach the model.
 
-Each part gets a word of its own, and the chat is rendered again. Looking for the part's own text would not do: a
-template may quote it, and a short one is found anywhere.
+A unique marker word is added to each part, and the chat is rendered again to see which markers survive. Looking for the
+part's own text would not do: a template may escape it, and a short text is found anywhere.
 """
 
 import re
@@ -25,11 +25,11 @@ class Rendering:
     """The text that a model gets for a chat."""
 
     text: str
-    trained: Mapping[int, str] = field(default_factory=dict)  # by its place, the text that each trained message is in
+    trained: Mapping[int, str] = field(default_factory=dict)  # message index -> the text that it is trained in
 
 
 class ChatPart(NamedTuple):
-    """A kind of thing in a row that the model may fail to get."""
+    """A part of a row, such as its reasoning or its tools, that may not reach the model."""
 
     description: str
     name: str | None = None  # for `data.ignore`. None if the row loses nothing that it was meant to teach
@@ -54,7 +54,7 @@ REMEMBERED_SHAPES = 4096
 
 
 class LeftOut:
-    """Refuses a row of which a part would not reach the model, and counts the rows in which that is allowed."""
+    """Refuses rows that would lose a part on the way to the model, or counts them where the settings allow it."""
 
     def __init__(self, table: Table, codec: Codec, settings: DataSettings) -> None:
         self._table, self._codec, self._settings = table, codec, settings
@@ -72,7 +72,7 @@ class LeftOut:
             self.note(index, part._replace(advice=self._advice_on_reasoning) if part == REASONING else part)
 
     def missing(self, chat: Chat, inputs: TemplateInputs, render: Render, use: Any = None) -> list[ChatPart]:
-        """Return the parts that `render` leaves out. `use` tells apart renderings that treat one chat differently."""
+        """Return the parts that `render` leaves out. `use` is a cache key for the way in which it renders."""
         marker = _Marker(self._codec)
         tools = [marker.function(tool, TOOLS) for tool in inputs.tools]
         marked = [marker.message(message) for message in chat]
@@ -99,7 +99,7 @@ class LeftOut:
         if self.is_refused(part):
             remedy = f"To go on without it, add {part.name!r} to data.ignore"
             raise InputError(f"the model would not get {part.description}. {part.advice}".strip() + f" {remedy}")
-        if index < len(self._table):  # of rows without end, only those that are read at the start are reported
+        if index < len(self._table):  # an endless table reports only its first rows
             self._rows[part][index] = 1
 
     def describe(self) -> list[str]:
@@ -128,7 +128,7 @@ class _Marker:
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._place = codec, -1
-        self.parts: list[tuple[int, ChatPart]] = []  # the place of each word's message, and what it stands for
+        self.parts: list[tuple[int, ChatPart]] = []  # for each marker word, its message's index and its part
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         self._place += 1
@@ -152,7 +152,7 @@ class _Marker:
                 if isinstance(value, str):
                     marked[key] = self._text(value, part)
                 if not self._codec.template.mentions(key):
-                    self._new_word(part)  # which is written nowhere
+                    self._new_word(part)  # never written, so the field counts as missing
         return marked
 
     def function(self, item: dict[str, Any], part: ChatPart) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class _Marker:
         return marked
 
     def _answer(self, content: str) -> str:
-        """Add a word to each piece of an answer between the marks of reasoning, where templates may cut it."""
+        """Add a marker word to each piece of an answer between reasoning tags, since a template may drop any piece."""
         marks = self._codec.reasoning_marks or THINK_TAGS
         start, end = marks.start.strip(), marks.end.strip()
         pieces = re.split(f"({re.escape(start)}|{re.escape(end)})", self._codec.escape(content))

@@ -57,7 +57,7 @@ def holds_messages(cell: Any) -> bool:
 
 
 def role_of(message: Any) -> str:
-    """Return the usual name of the role of a message as a row has it, or nothing if this is no message."""
+    """Return a raw message's role under its standard name, or an empty string if the value is no message."""
     role = message.get("role") or message.get("from") if isinstance(message, Mapping) else None
     return ROLE_ALIASES.get(role.strip().casefold(), role) if isinstance(role, str) else ""
 
@@ -72,7 +72,7 @@ def read_messages(messages: Any, column: str) -> Chat:
 
 
 def _without_blocks(message: Any) -> list[Any]:
-    """Turn a content's blocks of reasoning and tool calls into fields, and its tools' results into messages."""
+    """Convert a message in Anthropic's format: reasoning and tool calls become fields, and results become messages."""
     if not isinstance(message, Mapping) or not isinstance(parts := message.get("content"), list):
         return [message]
     thoughts, calls, results = ([p for p in parts if isinstance(p, Mapping) and p.get("type") == k] for k in BLOCKS)
@@ -134,7 +134,7 @@ def _read_content(content: Any, name: str) -> str | list[dict[str, Any]]:
 
 
 def with_loss_flag(message: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
-    """Replace any flag that says whether to train on the message, so that it has "weight": 0 or no flag at all."""
+    """Normalize the flags that say whether to train on a message: it gets "weight": 0 if excluded, or else no flag."""
     if message.keys().isdisjoint(LOSS_FLAGS):
         return message
     flags = {key: value for key, value in message.items() if key in LOSS_FLAGS and key not in ignored}

@@ -1,4 +1,4 @@
-"""Find how a chat template frames and ends turns and marks reasoning, from what it writes around stand-in messages."""
+"""Find how a chat template delimits turns and marks reasoning, by rendering placeholder messages."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -42,7 +42,7 @@ class TurnEnds:
 
 
 def find_turn_ends(template: ChatTemplate, special: Collection[str]) -> TurnEnds:
-    """Find how a template ends an answer and a tool call. `special` holds the tokens that could do so."""
+    """Find how a template ends an answer and a tool call. `special` holds the candidates for a stop token."""
     token = any_token_pattern(special)
     exchange = template.attempt([ASKING, ANSWERING])
     closing, call_closing = after(ANSWER, exchange), after(ARGUMENT, template.attempt([ASKING, CALLING]))
@@ -67,7 +67,7 @@ def find_turn_ends(template: ChatTemplate, special: Collection[str]) -> TurnEnds
 
 
 def framing_tokens(template: ChatTemplate, tag: re.Pattern[str], special: set[str], images: str) -> set[str]:
-    """Return the tags that a template writes around messages, and the special ones around results and media.
+    """Return the tags that a template writes around messages, and the special tokens around tool results and media.
 
     `images` is a text with the tokens that the model's processor writes for an image.
     """
@@ -89,7 +89,7 @@ def any_token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
 
 
 def find_reasoning_marks(template: ChatTemplate) -> ReasoningMarks | None:
-    """Return the marks of reasoning that a template writes, opens a prompt with, or strips from earlier turns."""
+    """Return the tags that a chat template uses to start and end reasoning, or None if it has none."""
     settings = [{}, *_switches(template)]
     found = chain(
         (_from_rendering(template, message, kwargs) for message in (ANSWERING, CALLING) for kwargs in settings),

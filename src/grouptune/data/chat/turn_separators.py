@@ -36,7 +36,7 @@ def turn_separator_ids(
     rendered = codec.render(chat, as_prompt=True, may_continue=False, inputs=inputs)
     own = sum(message["content"].count(MARK) for message in observation)
     before, after = MARK, MARK.join(rendered.split(MARK)[-1 - own :])
-    # A template may quote or trim the text, and so only a word of it is looked for.
+    # A template may escape or trim the text, so look for only one word of it.
     if (word := re.search("[a-zA-Z0-9]+", observation[-1]["content"])) and word[0] not in after:
         raise InputError(f"the chat template leaves out a message of the role {observation[-1]['role']!r}")
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance
 from grouptune.core.boxes import Box, Size, rescale
 
 SMALLEST_CROP = 0.6  # of each side
-COLOR_CHANGE = 0.2  # the largest, as a share
+COLOR_CHANGE = 0.2  # the largest relative change
 ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 

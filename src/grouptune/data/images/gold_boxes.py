@@ -27,7 +27,7 @@ def write_boxes(cell: Any, boxes: Sequence[Box], image: Image, with_labels: bool
 
 
 def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
-    """Return a copy of a cell in which other boxes take the place of its own, written in the same form."""
+    """Return a copy of a cell with its boxes replaced by `boxes`, in the cell's original format."""
     if isinstance(cell, str):
         return json.dumps(with_boxes(parse_written(cell), boxes, box_format))
     if isinstance(cell, Mapping):
@@ -39,7 +39,7 @@ def with_boxes(cell: Any, boxes: Sequence[Box], box_format: str) -> Any:
 
 
 def _labels(cell: Any) -> list[str]:
-    """Return the names of the classes that a cell gives beside its boxes. Numbers name nothing to the model."""
+    """Return the class names that a cell gives with its boxes. Numeric class ids are skipped."""
     if isinstance(cell, list):
         return [label for item in cell for label in _labels(item)]
     value = next((cell[key] for key in LABEL_KEYS if cell.get(key)), None) if isinstance(cell, Mapping) else None

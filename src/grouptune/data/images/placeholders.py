@@ -37,7 +37,8 @@ class ImageCodec:
         return self._describe(partial(open_photo, cell, folder), row)
 
     def augmented(self, image: Image, change: Augmentation) -> Image:
-        """Describe an augmented picture by its own pixels, so that no cache mistakes it for the original."""
+        """Describe a picture after augmentation. Its new pixels are hashed, so no cache mistakes it for the
+        original."""
         changed = self._describe(partial(change.picture, image.load), image.row)
         return replace(changed, can_recur=image.can_recur and change.can_recur)
 

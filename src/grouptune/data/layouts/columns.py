@@ -46,7 +46,7 @@ def require_column(table: Table, kind: RowKind, column: str, purpose: str) -> No
 
 
 def _kind_of_rows(names: set[str]) -> RowKind | None:
-    """Guess from the column names which methods the rows were made for. Return None if a name may just be misspelt."""
+    """Guess the kind of rows from their column names. Return None if unsure, since a name may just be misspelt."""
     if RANKED in names or names >= {*PAIR} or names >= {*TOKENIZED_PAIR}:
         return "rankings"
     if names & {"completion", "input_ids", *CHATS} and not names & {*PAIR}:

@@ -33,7 +33,7 @@ KWARGS = "chat_template_kwargs"
 
 @dataclass(frozen=True)
 class ParsedRow:
-    """A row while it is being tokenized, with its example, its loaded pictures and its gold boxes."""
+    """Holds a row while it is being tokenized, with its example, its loaded pictures and its gold boxes."""
 
     index: int
     row: Row
@@ -54,7 +54,7 @@ class Examples:
     ) -> None:
         self.table = table
         self.has_images = False  # among the rows that have been read
-        self.left_out = LeftOut(table, codec, settings)  # of those rows too
+        self.left_out = LeftOut(table, codec, settings)  # what the rows read so far have lost
         self._codec, self._settings, self._image_settings = codec, settings, images
         self._augmentation_key: tuple[int, int] | None = None
         self._kept_tokens = settings.max_length if settings.cut_prompts else None
@@ -69,7 +69,7 @@ class Examples:
         self._read_columns = {*self._image_columns}
 
     def augment_for(self, seed: int, step: int) -> None:
-        """From now on, change pictures as `images.augment` asks, in the way that the seed, step and row decide."""
+        """Seed the `images.augment` changes of the pictures that are read from now on with this seed and step."""
         self._augmentation_key = (seed, step) if self._image_settings.augment else None
 
     def prompt(self, index: int) -> Prompt:
@@ -113,7 +113,7 @@ class Examples:
             return source.example.tools
 
     def check(self, index: int) -> None:
-        """Check a row whose full prompt is known only once its environment has been reset."""
+        """Raise InputError if a row is malformed, without building the prompt, which needs the environment's reset."""
         with self._reading(index, needs_prompt=bool(self._layout.templates)) as source:
             self._shown_tools(source, is_chat=self._codec.has_chat_template)
             if self._layout.templates and isinstance(content := self._prompt_content(source), list):
@@ -122,7 +122,7 @@ class Examples:
                 self._refuse_if_far_over(text, self._codec.context_length)
 
     def unread_columns(self) -> list[str]:
-        """Return the columns of which nothing has reached the model in the rows read so far."""
+        """Return the columns that have not reached the model in any row read so far."""
         return [column for column in self.table.columns if column not in self._read_columns]
 
     def _refuse_if_far_over(self, prompt: str, limit: int | None) -> None:
@@ -147,7 +147,7 @@ class Examples:
         return ()
 
     def _render(self, source: ParsedRow, chat: Chat, tools: Sequence[Any] = ()) -> tuple[str, Sequence[Any]]:
-        """Return a prompt's text and the schemas in it: the row's and `tools`. If both have a name, the row's wins."""
+        """Render a prompt with the row's tools and `tools`, and return its text and the schemas that it shows."""
 
         def render(chat: Chat, inputs: TemplateInputs) -> Rendering:
             return Rendering(self._codec.render(chat, as_prompt=True, inputs=inputs))
@@ -191,7 +191,7 @@ class Examples:
         return self._codec.adapted(self._with_images(source, as_prompt(prompt)), is_prompt=True)
 
     def _plain_prompt(self, source: ParsedRow, text: str) -> str:
-        """Return the text of a prompt that is no chat, after refusing or counting what only a chat could show."""
+        """Return a plain-text prompt as it is. Tools and template variables need a chat, so refuse or count them."""
         if source.example.tools and self.kind != "prompts":
             raise InputError("'tools' needs a prompt that is a list of messages")
         self._shown_tools(source, is_chat=False)

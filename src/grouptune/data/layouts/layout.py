@@ -29,7 +29,7 @@ Content = str | Chat
 
 @dataclass
 class Example:
-    """What a row says, whichever layout it was written in: a prompt, the answers to it, and how they were judged."""
+    """A row in a form that is the same for all layouts: a prompt, the answers to it, and how they were judged."""
 
     prompt: Content | None = None  # text is tokenized as it stands. None if the answers are whole texts
     answers: dict[str, Content] = field(default_factory=dict)  # by their columns' names, the best first
@@ -38,7 +38,7 @@ class Example:
     tools: Sequence[dict[str, Any]] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tokenized: Sequence[Episode] = ()  # in place of all the above
-    columns: set[str] = field(default_factory=set)  # of the row, that went into the example
+    columns: set[str] = field(default_factory=set)  # the row's columns that were read
 
 
 class Layout:
@@ -168,7 +168,7 @@ class Layout:
             example.columns.add(self._text)
 
     def _read_ranking(self, row: Row, example: Example) -> None:
-        """Read a row with several answers, which either follow its prompt or each hold it."""
+        """Read a row with several ranked answers, which either follow a separate prompt or each include it."""
         pair = [_first_filled(row, own) or own[0] for own in self._pair if own]
         cells = {column: row.get(column) for column in pair}
         if len(pair) < 2 or not is_blank(row.get(names.RANKED)):
@@ -345,7 +345,7 @@ def first_plain_text(table: Table, settings: DataSettings, kind: RowKind) -> str
 
 
 def shared_start(answers: Sequence[Sequence[Any]]) -> int:
-    """Count the characters, tokens or messages that all the answers start with, leaving each at least one more."""
+    """Return the length of the answers' common prefix, but leave at least one item of each answer outside it."""
     shortest = min(map(len, answers)) - 1
     return next((n for n in range(shortest) if any(each[n] != answers[0][n] for each in answers)), shortest)
 

@@ -25,7 +25,7 @@ class Judged:
 
 
 class JudgedExamples(AnswerExamples):
-    """The base of the readers of judged answers. Each answer is one episode, after the prompt that sampling gives."""
+    """The base class for rows with ranked or labelled answers. Each answer becomes one episode after its prompt."""
 
     def judged(self, index: int, max_length: int | None = None) -> Judged:
         """Return the answers of the row with this index, cut to `max_length` tokens."""
@@ -61,7 +61,7 @@ class JudgedExamples(AnswerExamples):
         return self._with_rewritten_turns(last, earlier, chat[len(prompt) :], column) if earlier else last
 
     def _with_rewritten_turns(self, last: Episode, earlier: list[Episode], answer: Chat, column: str) -> Episode:
-        """Make one episode of an answer whose earlier turns the template rewrites, by finding them in the last one."""
+        """Merge a multi-turn answer into one episode, by finding the rewritten earlier turns in the last episode."""
         turns = [message for message in answer if message["role"] == "assistant" and has_loss(message)]
         positions, tokens = set(last.loss_positions), last.tokens
         for episode in earlier:

@@ -18,7 +18,7 @@ GREETING = ChatPart("the loss of an assistant's message that starts the chat, be
 
 
 class AnswerExamples(Examples):
-    """The base of the readers whose rows hold answers as well as prompts."""
+    """The base class for tokenizing rows that hold answers as well as prompts."""
 
     def episodes(self, index: int, max_length: int | None = None) -> list[Episode]:
         """Return the episodes of the row with this index, cut to `max_length` tokens."""
@@ -32,7 +32,8 @@ class AnswerExamples(Examples):
     def _trained_spans(self, chat: Chat, first: int, by_turns: bool = False) -> list[tuple[int, int]]:
         """Return the start and end of each run of messages to train on, from the message `first` on.
 
-        They are the assistant's turns that the row does not exclude. TRL trains on all of an answer's messages.
+        These are the assistant's turns that the row does not exclude. Under the "trl" and "literal" layouts, an answer
+        with no excluded message is one run, unless `by_turns` is set.
         """
         if not by_turns and not self._settings.is_strict and all(map(has_loss, chat[first:])):
             return [(first, len(chat))]
@@ -83,7 +84,7 @@ class AnswerExamples(Examples):
             if episodes and prompt[: len(episodes[-1].tokens)] == episodes[-1].tokens:
                 episode = replace(episode, loss_positions=episodes.pop().loss_positions + episode.loss_positions)
             episodes.append(episode)
-            # A later prompt may be shorter, if the template drops reasoning, but not if the last one starts like this.
+            # Later turns lie past the limit too, unless dropped reasoning shortens their prompts: check the last.
             if limit and count < len(spans) and len(prompt) >= limit and prompt[:limit] == last_prompt()[:limit]:
                 chat, spans = chat[:end], spans[:count]
                 break

@@ -18,7 +18,7 @@ def read_token_ids(row: Row, column: str) -> tuple[int, ...]:
 
 
 def read_token_row(row: Row, drops_padding: bool) -> Episode:
-    """Return the episode of a row with `input_ids`. It trains on the tokens that its labels and masks all leave in."""
+    """Return the episode of a row with `input_ids`. It trains on the tokens that no label or mask excludes."""
     tokens, labels = tuple(row.get("input_ids") or ()), row.get("labels") or ()
     masks = [[label != IGNORED_LABEL for label in labels]] if labels else []
     masks += [row[column] for column in (*MASK_COLUMNS, *["loss_mask"] * drops_padding) if row.get(column)]

@@ -24,7 +24,7 @@ MATERIAL = ("contexts", "passage", "passages", "document", "documents", "article
 OPTIONS = ("choices", "options", "option a", "choice a")
 PROMPT_PARTS = ("prompt", "text", *names.QUESTIONS, *names.INSTRUCTION_INPUTS, *MATERIAL, *OPTIONS)
 ANSWER_PARTS = ("completion", *REASONING_FIELDS, "rationale", "cot", "complex cot", "tool calls")
-NEUTRAL = {"weight": "1", "weights": "1", "sample weight": "1", "loss weight": "1", "margin": "0"}  # no effect
+NEUTRAL = {"weight": "1", "weights": "1", "sample weight": "1", "loss weight": "1", "margin": "0"}  # no-op values
 MEDIA = tuple(name for name in MEDIA_FIELDS if name not in names.IMAGE_COLUMNS)
 METADATA = re.compile(
     r"\b(?:u?u?id|idx|index|source|origin|data ?set|subset|split|category|topic|tags?|model|author|annotator|"
@@ -64,7 +64,7 @@ def _named_columns(request: DataRequest) -> set[str | None]:
 
 
 def _suspects(table: Table, request: DataRequest, layout: Layout) -> dict[str, bool]:
-    """Return the columns that may belong to the prompt, the answer or the loss, and whether their names say so."""
+    """Map each column that may be meant for the model to whether its name is a known one, such as `context`."""
     data, kind, first = request.data, request.kind, layout.example_at(0)
     known = [*MEDIA] if first.prompt is not None else []
     known += [name for name in NEUTRAL if name != "margin" and kind != "prompts"]
@@ -87,7 +87,7 @@ def _suspects(table: Table, request: DataRequest, layout: Layout) -> dict[str, b
 
 
 def _is_lost(name: str, cell: Any, example: Example, is_known: bool) -> bool:
-    """Return True if the cell of a column that was not read holds something which the example lacks."""
+    """Return True if a cell of an unread column holds content that is missing from the example."""
     if is_blank(cell):
         return False
     if name in MEDIA:
@@ -109,7 +109,7 @@ def _is_lost(name: str, cell: Any, example: Example, is_known: bool) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Yield each paragraph in a cell, in lower case and with single spaces. The roles of messages are not texts."""
+    """Yield each paragraph in a cell, in lower case and with single spaces, skipping the roles of messages."""
     if isinstance(value, str):
         yield from (" ".join(paragraph.split()) for paragraph in value.casefold().split("\n\n"))
     elif isinstance(value, Mapping):

@@ -34,7 +34,7 @@ def _as_written(value: Any, feature: Any) -> Any:
         return value
     fields = feature if isinstance(feature, Mapping) else {}
     nulls = frozenset(key for key, item in value.items() if item is None)
-    # A key that no row fills is there because it was written as null. If the object lacks no other key, it stays.
+    # Arrow never adds a key that is null in every row, so an object with only such nulls was written that way.
     if all(fields.get(key) == NEVER_FILLED for key in nulls):
         return {key: _as_written(item, fields.get(key)) for key, item in value.items()}
     sparse = SparseObject((key, _as_written(item, fields.get(key))) for key, item in value.items() if key not in nulls)

@@ -26,14 +26,14 @@ def folded(name: str) -> str:
 
 
 def count_wanted(names: Collection[str], wanted: Collection[str]) -> int:
-    """Count the `wanted` columns among `names`. If none are wanted, count the usual ones."""
+    """Count how many of the `wanted` columns are among `names`. With no `wanted`, count those in USUAL_NAMES."""
     return len({folded(name) for name in names if len(name) <= LONGEST_NAME} & set(map(folded, wanted or USUAL_NAMES)))
 
 
 def with_wanted_names(row: Any, wanted: tuple[str, ...]) -> Any:
-    """Give a row the `wanted` columns that it has in another spelling, or inside an object as with "info.answer".
+    """Return the row with each `wanted` column filled from another spelling, or from a path such as "info.answer".
 
-    A name that fits two columns is given to neither.
+    A name that matches two columns is left unfilled.
     """
     if not wanted or not isinstance(row, dict | Mapping):
         return row
@@ -62,7 +62,7 @@ def names_a_split(name: str) -> bool:
 def choose_split(names: Collection[str], split: str, fit: Callable[[str], Any], missing: str) -> str:
     """Return the sheet or key that is named `split`, or raise InputError that starts with the text `missing`.
 
-    For a default split, the one name with the best `fit` stands in, unless it is named for the other split.
+    If "train" or "test" is absent, the one name with the best `fit` is used, unless it names the opposite split.
     """
     if named := [name for name in names if folded(name) == folded(split)]:
         return named[0]

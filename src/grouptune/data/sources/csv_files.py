@@ -89,7 +89,7 @@ def _rows(lines: Iterable[str], **dialect: Any) -> Iterator[GridRow]:
 
 
 def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
-    """Yield the rows that a trial separator would give, and stop quietly at a fault."""
+    """Yield the rows that a candidate separator would give, and stop quietly at the first CSV error."""
     with suppress(csv.Error):
         yield from _rows(lines, delimiter=separator, skipinitialspace=True)
 
@@ -97,7 +97,7 @@ def _loose_rows(lines: Iterable[str], separator: str) -> Iterator[GridRow]:
 def _choose_separator(
     headers: dict[str, GridRow], lines: Callable[[], Iterable[str]], wanted: Collection[str], usual: str
 ) -> str:
-    """Return the separator that gives a header with the wanted names, and among several the one with the evenest rows.
+    """Choose the separator that gives the wanted header. In a tie, prefer the one whose rows are most alike in width.
 
     `csv.Sniffer` would not do: it goes by frequency, and prose is full of commas.
     """

@@ -1,4 +1,4 @@
-"""Make tables of the rows of a function or a reasoning-gym task: all at once, or from seeds and without end."""
+"""Make tables from a row function or a reasoning-gym task, either all at once or lazily from seeds."""
 
 import importlib.util
 import inspect
@@ -25,7 +25,7 @@ FIRST_HELD_OUT_SEEDS = {"test": 0, "validation": SEEDS_PER_RUN // 2}
 HELD_OUT_ROWS = 200  # if the recipe does not say
 CHECKED_ROWS = 64
 REMEMBERED_SEEDS = 64
-# Sets are small, as some of reasoning-gym's tasks make all their entries at once. Others read files for each set.
+# A compromise: some reasoning-gym tasks make a whole set at once, and others read files anew for each set.
 SEEDS_PER_SET = 64
 # These draw from sets of strings, whose order differs from one process to the next.
 HASH_DEPENDENT_TASKS = ("isomorphic_strings", "polynomial_multiplication", "ransom_note", "word_ladder")
@@ -45,7 +45,7 @@ class EndlessTable(SeededTable):
 
 
 class SeededRows:
-    """Calls a function with consecutive seeds, and numbers the rows. It gives one row or equally many for each seed."""
+    """Gives indexed access to the rows that a function makes from consecutive seeds, equally many from each."""
 
     def __init__(self, name: str, make: Callable[..., Any], first_seed: int) -> None:
         self._name, self._make, self._first_seed = name, make, first_seed

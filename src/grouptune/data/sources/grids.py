@@ -55,7 +55,7 @@ def find_header(head: Sequence[GridRow], wanted: Collection[str]) -> int:
 
 
 def _has_only_titles_above(head: Sequence[GridRow], index: int, wanted: Collection[str]) -> bool:
-    """Return True if the rows above this one look like titles. If not, its one wanted name is just a value."""
+    """Return True if the rows above a candidate header look like titles. If not, the candidate is a row of data."""
 
     def filled(row: GridRow) -> int:
         return sum(bool(cell.strip()) for cell in row.cells)

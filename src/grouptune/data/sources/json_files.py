@@ -124,7 +124,7 @@ def _rows_inside(
 
 
 def _is_one_rows_list(key: str, items: list[Any]) -> bool:
-    """Return True if a list is one row's chat or token ids, and not a column, which would be a list of lists."""
+    """Return True if a list is a single row's chat or token ids, rather than a column with a value for each row."""
     first = items[0] if items else None
     if isinstance(first, dict):
         return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()

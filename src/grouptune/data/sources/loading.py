@@ -34,7 +34,7 @@ LITERAL = 'If the cell is meant as it stands, set data.layout = "literal".'
 def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, RowHashes]) -> dict[str, Table]:
     """Return the checked rows under the keys "data.train" and "data.eval", where the run has them.
 
-    Held-out rows are left out if this run trains on them, or one of the `earlier` runs that made its model did.
+    A held-out row is dropped if this run trains on it, or if one of the `earlier` runs that made its model did.
     """
     data, train, held_out = request.data, None, None
     training_episodes, held_out_episodes = request.episodes
@@ -74,7 +74,7 @@ def load_source(request: DataRequest, key: Literal["train", "eval"], is_held_out
 
 
 def _wanted_columns(request: DataRequest) -> list[str]:
-    """Return the columns that the recipe names or falls back on, by which a file's header is recognised."""
+    """Return the columns that the run will read, by which a file's header is recognised."""
     data = request.data
     names = [*template_fields(data), data.balance, request.images.column, request.images.boxes]
     names += [*["prompt"] * (not data.prompt and not request.has_environment), *request.reward_columns]

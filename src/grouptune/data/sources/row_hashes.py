@@ -26,8 +26,8 @@ from grouptune.data.sources.table import Table
 Hashes = NDArray[np.uint64]
 
 PICTURE_BYTES = 2**18  # a picture's file is known by its size and this much of its start
-FILLED = "<data.prompt>"  # stands for a column with the user's text, as another file may hold it ready-made
-PROMPT, ANSWERS = "<prompt>", "<answers>"  # the whole of each, with any system message
+FILLED = "<data.prompt>"  # a pseudo-column for the filled user message, which another file may hold ready-made
+PROMPT, ANSWERS = "<prompt>", "<answers>"  # pseudo-columns for the whole prompt and for all the answers
 MIXER = np.uint64(0x100000001B3)  # an odd factor, and products wrap around
 
 
@@ -107,7 +107,7 @@ def _hash_rows(table: Table, request: DataRequest) -> RowHashes:
 
 
 def pictures_digest(table: Table, request: DataRequest) -> str:
-    """Hash the contents of a table's pictures, of which the table's own digest knows only the paths."""
+    """Hash the contents of a table's pictures, because `Table.digest` covers only their paths."""
     digest, columns = xxhash.xxh3_64(), image_columns(table.columns, request.images)
     for index, row in enumerate(table):
         for column, cell in row.items():
@@ -139,7 +139,7 @@ def _pictures(value: Any, folder: Path, is_picture: bool) -> Iterator[str]:
 
 
 def _question(cell: Any) -> str:
-    """Return a cell as text. Of a chat only the user's turns count, since stages differ in all the rest."""
+    """Return a cell as text for hashing. Of a chat, keep only the user's turns, as other stages may change the rest."""
     with suppress(InputError):
         cell = parse_written_chat(cell, "")
     if isinstance(cell, str):

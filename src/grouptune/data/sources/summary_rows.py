@@ -21,7 +21,7 @@ LONGEST_LABEL = 24
 
 @dataclass
 class _Column:
-    """What a column's numbers in the data rows so far come to."""
+    """Running statistics of one column's numbers, over the data rows seen so far."""
 
     total: float = 0.0
     subtotal: float = 0.0  # since the last row of totals
@@ -79,7 +79,7 @@ def _adds_up(label: str, is_only_text: bool, numbers: Sequence[tuple[_Column, fl
 
 
 def _may_summarise(cells: list[str], numbers: Sequence[tuple[_Column, float]], is_statistic: bool) -> bool:
-    """Return True if a last row has its column's mean or count under such a label, or its sum under any one word."""
+    """Return True if the last row may be a summary: a labelled mean or count, or a sum beside a one-word label."""
     if is_statistic:
         return any(n == own.count or math.isclose(n * own.count, own.total, rel_tol=0.05) for own, n in numbers)
     words = [cell for cell in cells if not NUMBER.fullmatch(cell)]

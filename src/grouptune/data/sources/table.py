@@ -38,7 +38,7 @@ TOO_DEEP = f"the row's lists and objects are nested more than {MAX_NESTING} deep
 
 @dataclass(frozen=True)
 class Table:
-    """Rows from any source, read one at a time. A selection of rows is a copy of the table with another `kept`."""
+    """Rows from any source, read one at a time. A subset is a copy of the table with other indices in `kept`."""
 
     name: str
     records: Any  # indexable; a file's records stay on disk
@@ -46,7 +46,7 @@ class Table:
     unit: str = "row"
     first_number: int = 1  # of record 0, as the user's editor counts
     kept: Sequence[int] = ()  # the indices of the records that are its rows
-    folder: Path | Callable[[int], Path] = Path()  # where the relative paths in all records start, or in one
+    folder: Path | Callable[[int], Path] = Path()  # where relative paths start: for all records, or by record
     place_of: Callable[[int], str] | None = None  # names a record, if its unit and number do not
     arrow_features: Mapping[str, Any] | None = None  # if the records come from Arrow; empty if the types are unknown
     numbers: Sequence[int] | None = None  # of each record, if they do not simply count up from `first_number`
@@ -112,7 +112,7 @@ class Table:
 
     @cached_property
     def notes(self) -> dict[str, Any]:
-        """Return a store for results that took a pass over these very rows. A copy of the table starts without any."""
+        """Return a cache for results that take a pass over the rows. A copy of the table starts with an empty one."""
         return {}
 
     def require(self, column: str, purpose: str) -> None:
@@ -159,7 +159,7 @@ class Table:
         return replace(self, kept=array("q", np.delete(self.kept, indices))) if len(indices) else self
 
     def with_rows(self, rows: Sequence[Row]) -> "Table":
-        """Return a table of other rows that has this table's name and line numbers."""
+        """Return a copy of the table with its rows replaced by `rows`, keeping its name and line numbers."""
         records = dict(zip(self.kept, rows, strict=True))
         return replace(self, records=records, decode=dict, arrow_features=None, digest_decode=None)
 
@@ -203,7 +203,7 @@ def with_progress(items: Iterable[T], activity: str, total: int | None = None) -
 
 
 def _check_row(row: Any, record: Any) -> None:
-    """Raise InputError unless a row is an object within the limits. A short text as its record proves that quickly."""
+    """Raise InputError unless a row is a mapping within the limits on length and nesting."""
     if not isinstance(row, dict | Mapping):
         raise InputError(f"a row must be an object with named fields, not {row!r:.60}")
     is_short = isinstance(record, str) and len(record) <= MAX_ROW_CHARACTERS

@@ -53,7 +53,7 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 
 
 def read_lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
-    """Yield each line with its line end, and without a byte order mark, which joined files have inside as well."""
+    """Yield each line with its line end, and strip a byte order mark from any line, as joined files have several."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, limit), ""), 1):
             if len(line) == limit:

@@ -86,7 +86,7 @@ class DetectionReward(BuiltIn):
         return named.pop() if len(named) == 1 else None
 
     def _written_labels(self, text: str) -> list[Key | None]:
-        """Return the label of each box in `text`: that in its JSON object, or else the one beside it, or None."""
+        """Return a label for each box in `text`: the one in its JSON object, or else the one beside it, or None."""
         boxes = list(WRITTEN_BOX.finditer(text))
         mentions = list(self._finder.mentions(WRITTEN_BOX.sub(lambda box: " " * len(box[0]), text)))
         objects, labels = list(JSON_OBJECT.finditer(text)), list[Key | None]()
@@ -109,7 +109,7 @@ class DetectionReward(BuiltIn):
 
 
 def box_labels(row: Row) -> list[str]:
-    """Return the label of each of a row's gold boxes, from beside each "bbox" or from a column that lists them."""
+    """Return the label of each of a row's gold boxes, from a key next to each "bbox" or from a column of labels."""
     for cell in (*map(_parsed, row.values()), row):
         if isinstance(cell, list) and cell and all(isinstance(item, Mapping) and "bbox" in item for item in cell):
             labels: Any = list(map(_label_in, cell))

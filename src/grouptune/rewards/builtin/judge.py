@@ -21,9 +21,9 @@ from grouptune.usercode.threads import finished
 
 KEYS = ("base_url", "model", "rubric", "scale", "api_key_env", "column", "fields", "tag", "options")
 CONCURRENCY, RETRIES, TIMEOUT = 8, 5, 60.0
-ASKS = 3  # for a reply with a score in it
+ASKS = 3  # requests at most, until a reply has a score in it
 REMEMBERED = 50_000  # verdicts
-ONE_REQUESTS_FAULT = (400, 413, 422)  # such as a text that is too long, or that a filter refuses
+ONE_REQUESTS_FAULT = (400, 413, 422)  # HTTP statuses, as for a text that is too long or that a filter refuses
 
 INSTRUCTIONS = """\
 You grade one answer by this rubric.

@@ -83,7 +83,7 @@ class LabelFinder:
             start = found or start + 1
 
     def asserted(self, text: str) -> set[Key]:
-        """Return the labels that `text` names, other than those which it negates and does not name again."""
+        """Return the labels that `text` names, except those whose last mention is negated."""
         asserted, clause, previous_end = set(), "", 0
         for label, start, end in self.mentions(text):
             clause, previous_end = CLAUSE_END.split(clause[-200:] + text[previous_end:start].casefold())[-1], end

@@ -17,7 +17,7 @@ from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")  # in those scripts, each character
-# All punctuation but a number's sign, the marks between its digits other than a thousands' comma, and the end of "C++".
+# All punctuation except a number's sign, the marks between digits (other than thousands' commas) and the end of "C++".
 PUNCTUATION = regex.compile(
     r"(?<=\d),(?=\d{3}(?!\d))|(?!(?<!\w)[-.]\$?\d|(?<=\d).\d|(?<=\w[+#]*)[+#](?!\w))[\p{P}$+=^`|~]"
 )

@@ -1,7 +1,7 @@
 """Grade mathematical answers. This script has a process of its own, since only a kill stops a huge integer power.
 
 It reads lines of JSON, [gold, answer, as_trl, is_cut_off], and replies with [verdict, gold's value, answer's value].
-This file finds the value that a text stands by, and compares numbers. math-verify parses LaTeX and does the algebra.
+This file finds a text's final value and compares numbers. math-verify parses LaTeX and does the algebra.
 """
 
 import json
@@ -91,7 +91,7 @@ stock_numbers_agree = grader.sympy_numeric_eq
 
 
 def normalise(text: str) -> str:
-    """Rewrite Markdown, Unicode signs, "5 million" and scientific notation as plain LaTeX, and put units in marks."""
+    """Rewrite Markdown, Unicode signs, "5 million" and scientific notation as plain LaTeX, and tag the units."""
     text = re.sub("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b]+", r"^{\g<0>}", text)
     text = re.sub(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])", " ", text)  # or one and a half would become 11/2
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(SIGNS))
@@ -137,9 +137,9 @@ def values_in(text: str) -> list[Value]:
 
 
 def claims(text: str, may_be_words: bool = False, is_cut_off: bool = False) -> list[str]:
-    """Return the LaTeX of the value that a text finally stands by, and of those that it offers beside that one.
+    """Return the LaTeX of a text's final value, and of any alternatives that it lists with it, as in "3 or 4".
 
-    That is the last value which is boxed or announced as the answer, or else the last value of all.
+    The final value is the last one that is boxed or announced as the answer, or else the last of all.
     """
     values, numerals = values_in(text), NUMERALS.split()
     stated = [place for place, value in enumerate(values) if value.is_boxed]
@@ -174,7 +174,7 @@ def _belong_together(left: Value, right: Value) -> bool:
 
 
 def _result(latex: str) -> str:
-    """Return what follows the last "=" of a calculation, or all of an equation in variables, less stray brackets."""
+    """Return what follows the last "=" of a calculation, without stray brackets. An equation is kept whole."""
     latex = re.sub(r"^(?:[a-zA-Z*] )+(?=\d)", "", latex)  # a word of one letter, or a bullet
     left, equals, right = latex.rpartition("=")
     if equals and not re.search(r"(?<![\\a-z])[a-wyz](?![a-z])|x(?! \d)|[<>]", left, re.IGNORECASE):
@@ -218,7 +218,7 @@ def numbers_agree(first: Any, second: Any, *precision: int) -> bool:
     A decimal with enough digits also agrees with a fraction or an irrational number that rounds to it.
     """
     sides = (first, second)
-    is_integer = [grader.is_atomic_or_pct_atomic(side, sympy.Integer) for side in sides]  # there, 9% is 9
+    is_integer = [grader.is_atomic_or_pct_atomic(side, sympy.Integer) for side in sides]  # math-verify takes 9% for 9
     if all(is_integer) or any(isinstance(side, sympy.MatrixBase | sympy.MatrixExpr) for side in sides):
         return stock_numbers_agree(first, second, *precision)  # it comes back here for each entry of a matrix
     x, y = (side.xreplace({own: sympy.Rational(str(own)) for own in side.atoms(sympy.Float)}).doit() for side in sides)

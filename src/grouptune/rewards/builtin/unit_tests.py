@@ -160,7 +160,7 @@ def code_in(answer: Answer, text: str) -> tuple[str, ...]:
 
 
 def _cases(tree: ast.Module, has_entry_point: bool) -> Iterator[tuple[str, ...]]:
-    """Yield the tests that a script defines. One without any is a test itself, unless nothing in it can fail."""
+    """Yield the name of each test in a script. A script with no named test counts as one test, if it can fail."""
     named: list[tuple[str, ...]] = []
     for function in (node for node in tree.body if isinstance(node, FUNCTIONS) and node.name.startswith("test")):
         if len(function.args.posonlyargs) + len(function.args.args) == len(function.args.defaults):

@@ -57,7 +57,7 @@ def main() -> None:
             setattr(owner, name, value)
     defined = {name for name, value in scope.items() if not isinstance(value, types.ModuleType)}
     guard = _Guard([node for tree in trees for node in ast.walk(tree)], defined, job["entry_point"])
-    # With this name the tests' `if __name__ == "__main__"` holds, and the answer's did not.
+    # The tests' `if __name__ == "__main__"` blocks run under this name. The answer's were skipped.
     scope |= {"__name__": "__main__", "__python__": builtins, "__checked__": partial(_checked, "ANY" in sources)}
     for script, tree in zip(job["scripts"], trees, strict=True):
         code = compile(ast.fix_missing_locations(guard.visit(tree)), "tests.py", "exec")
@@ -68,7 +68,7 @@ def main() -> None:
 
 
 class _Guard(ast.NodeTransformer):
-    """Rewrite tests so that each value they get is checked for a false `__eq__`, and they use Python's own builtins."""
+    """Rewrites tests to reject values that equal anything, and to use the real builtins and not the answer's."""
 
     def __init__(self, nodes: list[ast.AST], defined: set[str], entry_point: str | None) -> None:
         used = {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -174,7 +174,7 @@ def _run_case(path: tuple[str, ...], scope: dict[str, Any], entry_point: str | N
 
 
 def _limit(seconds: float, memory: int, output: int) -> None:
-    """Limit this process's memory and output. The time limits only end a process whose parent has been killed."""
+    """Limit this process's memory and output, and its time in case the parent that enforces the timeout is killed."""
     signal.alarm(math.ceil(seconds) + 1)
     limits = {resource.RLIMIT_CPU: (math.ceil(seconds) + 1) * (os.cpu_count() or 1), resource.RLIMIT_CORE: 0}
     limits[resource.RLIMIT_FSIZE] = output

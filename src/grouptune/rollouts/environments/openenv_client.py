@@ -64,8 +64,8 @@ class Server:
     def __init__(self, settings: EnvironmentSettings, warn_once: Callable[[str], None]) -> None:
         self.settings, self.warn_once, self._headers = settings, warn_once, settings.filled_headers()
         self.template = Template(settings.observation, "environment.observation") if settings.observation else None
-        self.has_admitted = False  # any episode
-        self.worst_reward = 0.0  # of a step so far. An invalid action gets it, or it would be a way to avoid costs
+        self.has_admitted = False  # whether any episode has connected
+        self.worst_reward = 0.0  # of any step so far. An invalid action gets it, so that it cannot dodge a cost
         self._connect_timeout = min(CONNECT_TIMEOUT, settings.timeout / 2)
         self._schema: asyncio.Task[dict[str, Any] | None] | None = None
 

@@ -1,7 +1,4 @@
-"""Tell an action that an OpenEnv server rejects from a bug of that server.
-
-The server answers VALIDATION_ERROR to any pydantic error in a step, also one from building its own observation.
-"""
+"""MISSME"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
@@ -9,15 +6,15 @@ from typing import Any, get_args
 from jsonschema import Draft202012Validator
 from pydantic_core.core_schema import ErrorType
 
-# A JSON schema does not show these checks, nor one with a type of the server's own.
+# Suffixes of pydantic error types whose checks a JSON schema cannot show. Nor can it show a custom error type.
 BEYOND_SCHEMA = ("_parsing", "_error", "_future", "_past", "_scheme", "_version", "_aware", "_naive", "finite_number")
 
 
 def is_actions_fault(action: Mapping[str, Any], problems: Sequence[Any], schema: Mapping[str, Any] | None) -> bool:
-    """Return whether the validation errors that a server reports are about the policy's action, and not its own bug.
+    """Return whether a server's validation errors are the fault of the policy's action, and not of the server.
 
-    Neither piece of evidence is enough alone. A wrong observation may repeat a field of the action, and pydantic
-    accepts some actions that the schema does not, such as "3" for a number.
+    The errors must point at the action, and the action must break the schema. Neither is enough alone: a wrong
+    observation may repeat a field of the action, and pydantic accepts "3" for a number, which the schema does not.
     """
     if not all(_is_about(action, problem) for problem in problems):
         return False
@@ -31,7 +28,7 @@ def is_actions_fault(action: Mapping[str, Any], problems: Sequence[Any], schema:
 def _is_about(action: Any, problem: Mapping[str, Any]) -> bool:
     """Return whether the value that a validation error complains of is the one at that place in the action."""
     value = action
-    for part in problem.get("loc", ()):  # one that leads nowhere names a union's member, or a missing field
+    for part in problem.get("loc", ()):  # a part that is not found names a union's member or a missing field
         if isinstance(value, dict | list) and part in (value if isinstance(value, dict) else range(len(value))):
             value = value[part]
     return bool(problem.get("input", value) == value)

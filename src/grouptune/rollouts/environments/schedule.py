@@ -18,7 +18,7 @@ Script = Generator[Request | Call | float, Any, None]
 
 
 class Schedule:
-    """Feed the sampler with the turns of many episodes. They advance in its thread, between passes, without locks."""
+    """Feeds the sampler with the turns of many episodes. They advance in the sampler's thread, so need no locks."""
 
     def __init__(self, scripts: Iterable[Script], most_open: int) -> None:
         self._unopened, self._most_open = deque(scripts), most_open
@@ -42,7 +42,7 @@ class Schedule:
                 break
             wake = min([*self._sleeping.values(), *(call.deadline for call in self._calling.values())], default=now)
             if self._sampling:
-                # A quick reply is worth a moment: it would otherwise trail its group by a pass.
+                # Wait briefly for a quick reply, or its episode would fall one forward pass behind its group.
                 wake = min(wake, self._last_call + patience) if self._calling else now
                 if wake <= now:
                     break

@@ -78,7 +78,7 @@ class EpisodeRunner:
         self._config, self._spec = config, spec
         self._caller = Caller(config.settings.time_limit, config.settings.threads)
         self._environment: Any = None  # until it is closed
-        self._instance: Any = None  # what rewards are shown
+        self._instance: Any = None  # the environment as rewards get it
         self._toolbox = Toolbox([])
         self._prompt = Prompt(spec.examples.row(spec.row), spec.examples.table.place(spec.row), "", ())
         self._turns: list[Episode] = []
@@ -221,7 +221,7 @@ class EpisodeRunner:
         return [reply(name, result) for name, result in results]
 
     def _make(self, make: Callable[[], Any]) -> Steps:
-        """Construct the environment. One that is ready too late for its episode is closed then."""
+        """Construct the environment. If the episode ends before it is ready, close it as soon as it is."""
         call = self._caller.start(make)
         try:
             self._environment = yield call
