@@ -18,7 +18,7 @@ from grouptune.runs.checkpoints import FINAL_FOLDER, latest_checkpoint
 from grouptune.runs.record import SavedRun
 
 PRIVATE_KEY = re.compile(r"(token|key|secret|password|passwd|credentials?|cookie|auth|authorization|headers)$", re.I)
-TEXT_KEYS = ("prompt", "completion", "content", "stop", "pattern")  # their text may begin with a slash, as /no_think
+TEXT_KEYS = ("prompt", "completion", "content", "stop", "pattern")  # never paths, even if they begin with a slash
 ADDRESS = re.compile(r"[a-z][a-z0-9+.-]{1,20}://[^\s'\"]+")
 LOCAL_PATH = re.compile(r"(?<![^\s'\"=(,])(?:~|[A-Za-z]:|[/\\][^\s/\\'\"]+)(?:[/\\][^\s/\\'\"]+)+")
 SPEEDS = ("runtime", "samples_per_second", "steps_per_second")

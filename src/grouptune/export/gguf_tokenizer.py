@@ -14,7 +14,7 @@ from grouptune.data.chat.codec import Codec
 
 DIGITS, GPT2_WORDS = "each digit", "GPT-2's words"
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp's names, by the splits in their order and by whether a word of the vocabulary skips the merges.
+# llama.cpp's pre-tokenizer names, by the sequence of splits and by the BPE model's `ignore_merges`.
 SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((GPT2_WORDS,), False): "gpt-2",
     ((DIGITS, GPT2_WORDS), False): "smollm",
@@ -64,7 +64,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, codec: Codec, rows: int, more_stops: 
     slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id  # the format has no stop texts
     for add, stop in zip(slots, (*stops, *more_stops), strict=False):
         add(stop)
-    # Without one of its own, llama.cpp would take the token 11 for it.
+    # Without a BOS id in the file, llama.cpp would use token 11.
     for start in [token for token in (tokenizer.bos_token_id, *stops) if token is not None][:1]:
         writer.add_bos_token_id(start)
     writer.add_add_bos_token(bool(codec.encode("")))

@@ -1,4 +1,4 @@
-"""Puts into an exported tokenizer what other programs need to prompt the model and read its answers as training did."""
+"""Configure an exported tokenizer so that other programs prompt the model and parse its answers as training did."""
 
 import json
 import re

@@ -64,7 +64,7 @@ def unset_values(recipe: Recipe) -> dict[str, Any]:
 
 
 def _with_given_keys(recipe: Recipe, written: Recipe) -> Recipe:
-    """Mark as set in `recipe` only the keys that are set in `written`, so that the others still count as defaults."""
+    """Make `recipe` count as explicitly set only the keys that `written` does, so that the rest remain defaults."""
     tables = [(getattr(recipe, name), table) for name, table in written if isinstance(table, Section)]
     for own, other in [(recipe, written), *tables, *zip(recipe.rewards, written.rewards, strict=True)]:
         own.model_fields_set.intersection_update(other.model_fields_set)
@@ -72,7 +72,7 @@ def _with_given_keys(recipe: Recipe, written: Recipe) -> Recipe:
 
 
 def paths_start(source: RecipeSource) -> Path:
-    """Return the folder at which relative paths start: a TOML file's own, or for a mapping the working directory."""
+    """Return the base folder for a recipe's relative paths: a TOML file's own, or the working directory."""
     return Path() if isinstance(source, Mapping) else Path(source).parent
 
 
@@ -114,7 +114,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _toml_hint(error: tomllib.TOMLDecodeError, text: str) -> str:
-    """Return a sentence on the likely cause of a TOML error, where the parser's own words do not name it."""
+    """Return a hint on the likely cause of a TOML error, or nothing if the parser's own message is enough."""
     if twice := re.match(r"Cannot declare \('(\w+)',\) twice", str(error)):
         return f". Write [{twice[1]}] once, with all its keys under it."
     if re.match("Unescaped|Invalid hex value|Escaped character", str(error)):

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def check_method_keys(recipe: Recipe) -> None:
-    """Raise InputError if a key that only other methods read differs from its default, or warn if it is tolerated."""
+    """Raise InputError if the recipe sets a key that only other methods read, or warn if its method tolerates that."""
     spec = recipe.method_spec
     for key in sorted({key for other in METHODS for key in other.keys_read} - spec.keys_read):
         table, _, name = key.rpartition(".")

@@ -61,7 +61,7 @@ class Recipe(Section):
     def data_request(self) -> DataRequest:
         """Return what the data package needs to know of this recipe in order to load and check its rows."""
         environment, spec = self.environment, self.method_spec
-        rewards = self.rewards if spec.samples or self.has_held_out else []  # SFT's score the held-out rows
+        rewards = self.rewards if spec.samples or self.has_held_out else []  # SFT uses them on held-out rows
         columns = [name for reward in rewards for name in (reward.gold_column, *reward.field_columns)]
         return DataRequest(
             self.data,
@@ -137,7 +137,7 @@ class Recipe(Section):
         return self
 
 
-# A method's own table needs no line above: its declaration adds it.
+# Add a field for each method's own table of settings, so that a new method needs no edit here.
 _TABLES: dict[str, Any] = {
     spec.table: (spec.settings, spec.settings()) for spec in METHODS if spec.table not in Recipe.model_fields
 }

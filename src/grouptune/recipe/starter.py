@@ -1,7 +1,7 @@
-"""The recipes that `grouptune init` writes.
+"""Write the starter recipes of `grouptune init`.
 
-Each is a folder of `starters/`, with NAME.toml, whose first line says what it is for. Beside that it may hold a warm
-start NAME-sft.toml, Python files, and sample rows: all its other files.
+Each is a folder in `starters/` with a NAME.toml, whose first line says what it is for. The folder may also hold a
+warm-start recipe NAME-sft.toml and Python files. Any other file in it is sample data.
 """
 
 import shutil
@@ -24,7 +24,7 @@ class Written:
     recipes: list[Path]  # in the order in which they run
     code: list[Path]
     samples: list[Path]
-    own_data: list[Path]  # files that were there already, and because of which no sample was written
+    own_data: list[Path]  # data files that existed already, in which case no samples are written
 
 
 def summary(name: str) -> str:

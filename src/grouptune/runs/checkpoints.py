@@ -27,7 +27,7 @@ WEIGHT_FILES = "*model*.safetensors"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model folder of a run whose files have been found whole."""
+    """Describes a saved model folder of a run, after its files have passed the check for damage."""
 
     path: Path
     step: int
@@ -35,7 +35,7 @@ class Checkpoint:
     start_digest: str  # of the weights that the run began with
     stopped_by: str | None  # the finding that ended the run here
     keeps_best: bool  # the run ends with its best model, and not with its last
-    supersedes: list[str]  # the checksums of weights that a script had saved beside it before
+    supersedes: list[str]  # checksums of the weights that a script had already saved in the run's folder
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -44,7 +44,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def write_manifest(folder: Path, **facts: Any) -> None:
-    """Write a model folder's engine.json, with the given facts and each file's checksum, which shows damage later."""
+    """Write a model folder's engine.json, with the given facts and each file's checksum for detecting damage."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes.pop(BASE_FILE, None)  # which the user may delete
     manifest = {
@@ -116,11 +116,11 @@ def latest_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def newest_model(run: Path) -> str | None:
-    """Return the folder of the model that is the result of a run so far, or None if it has no whole checkpoint.
+    """Return the folder of a run's latest resulting model, or None if the run has no intact checkpoint.
 
     That is a recipe's final model, or the model that a script saved in `run` itself, unless the run has saved a
-    checkpoint since. Otherwise it is the last checkpoint, or the best one if the run ended by loading that.
-    Only what the run recorded counts, never the files' times, so a copy of the folder gives the same answer.
+    checkpoint since. Otherwise it is the last checkpoint, or the best one if the run ended by loading that. Only what
+    the run recorded counts, never the files' times, so a copy of the folder gives the same answer.
     """
     final, last = final_model(run / FINAL_FOLDER), latest_checkpoint(run)
     if last is None or (final and final.step >= last.step):

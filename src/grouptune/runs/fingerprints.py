@@ -1,4 +1,4 @@
-"""What a run is built on: the models and files that its recipe names, and whether they have changed since."""
+"""Fingerprint the models and files that a recipe names, to detect whether they changed since its run began."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class Origin:
     name: str
     role: str
     fingerprint: Fingerprint
-    is_fixed: bool = True  # else it is the user's code, or a file for it, which may be mended in mid-run
+    is_fixed: bool = True  # a change is refused. False for the user's code and its files, which may be fixed mid-run
 
 
 @dataclass(frozen=True)

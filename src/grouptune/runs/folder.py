@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 LOCK_FILE = ".lock"
 PICTURES = "pictures of "  # begins the key of the digest of a table's images
 
-# These keys leave the steps already taken as they are, so a resumed run may change them.
+# These keys do not affect the steps already taken, so a resumed run may change them.
 FREE_KEYS = re.compile(
     r"""output_dir
     | run\.(?!prompts_per_step$).*
@@ -68,16 +68,16 @@ def locked(run: Path) -> Iterator[None]:
 
 
 def has_progress(run: Path) -> bool:
-    """Return whether a run has taken a step. One that has not has nothing to lose, and may take another recipe."""
+    """Return whether a run has taken a step. If not, it has nothing to lose, and another recipe may use its folder."""
     if (run / FINAL_FOLDER).exists() or any(path.name != "checkpoint-0" for path in run.glob("checkpoint-*")):
         return True
     return (run / STATE_FILE).is_file() and TrainerState.read(run).global_step > 0
 
 
 class RunFolder:
-    """The output folder of a recipe that is about to train, which it compares with what the folder holds.
+    """Checks that a recipe's output folder is new or holds the same run, and records the run in it.
 
-    Another process may write in the folder until the lock is held, so a check counts only when it is made under it.
+    Another process may write in the folder until the lock is held, so repeat the checks under the lock.
     """
 
     def __init__(self, wanted: SavedRun, fingerprinter: Fingerprinter) -> None:
@@ -107,9 +107,9 @@ class RunFolder:
             raise self._mismatch(f"the {' and the '.join(pictures)} have changed")
 
     def record(self, digests: dict[str, str], has_plain_prompts: bool = False, tools: Sequence[Any] = ()) -> None:
-        """Write recipe.json, and keep the models that this run starts from or is about to replace.
+        """Write recipe.json, and preserve copies of the models that this run starts from or is about to replace.
 
-        Call this under the lock, once the models are loaded: only then is it known what a hub id stands for today.
+        Call this under the lock, once the models are loaded: only then is it known which revision a Hub id resolves to.
         """
         origins = find_origins(self._settings, self._fingerprinter)
         recorded = self._require_same_models(origins)
@@ -136,13 +136,13 @@ class RunFolder:
         return state is not None and state.global_step == state.max_steps and state.has_ended
 
     def picks_another_model(self) -> bool:
-        """Return whether the run's final model was chosen by another `run.keep_best` than the recipe's."""
+        """Return whether the recipe's `run.keep_best` differs from the one that chose the run's final model."""
         return bool(SavedRun.read(self.path).settings["run.keep_best"] != self._settings["run.keep_best"])
 
     def _changed_keys(self, saved: SavedRun, origins: list[Origin]) -> list[str]:
-        """Describe each key that the recipe has changed and that a resumed run must keep."""
+        """Describe each setting that differs from the saved run's and may not change on resuming."""
         new, stored = self._settings, dotted_keys(saved.recipe)
-        # A key that is newer than the run had its default there, unless the run lacks the whole table.
+        # A key that is newer than the run counts as having had its default, unless its whole table is absent.
         usual = self._wanted.defaults | saved.defaults
         old = {key: usual[key] for key in new.keys() & usual.keys() if key.split(".")[0] not in stored} | stored
         exempt = self._renamed_models(saved, origins)
@@ -169,7 +169,8 @@ class RunFolder:
         return bool(map_texts(as_stored, self._settings.get(key), key) == old)
 
     def _renamed_models(self, saved: SavedRun, origins: list[Origin]) -> set[str]:
-        """Return the keys that may have another value, because it names the same model or template as before."""
+        """Return the keys whose value may differ from the saved run's, as they still name the same model or
+        template."""
         known = (origin for origin in origins if origin.is_fixed and origin.key in saved.origins)
         keys = {origin.key for origin in known if not saved.origins[origin.key].changes(origin.fingerprint)}
         commit = saved.origins.get(START, Fingerprint()).commit

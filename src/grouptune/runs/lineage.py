@@ -1,4 +1,4 @@
-"""Runs that are built on other runs: tracing a model back through its stages, and keeping the models in between."""
+"""Trace a model back through the runs that trained it, and preserve the models that later runs are built on."""
 
 import logging
 import os
@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 def is_model_of_run(folder: Path) -> bool:
-    """Return whether `folder` is one of the models inside a run, and not a run that is named like one."""
+    """Return whether `folder` is a model inside a run, such as its `final`, and not a run with such a name."""
     return is_inner_model(folder) and not is_run(folder)
 
 
 def run_of(name: str) -> SavedRun | None:
-    """Return the record of the run that `name` is, or that saved the model `name`. Other models have none."""
+    """Return the record of the run whose folder is `name` or that saved the model `name`, or None if there is none."""
     return SavedRun.find(Path(name).parent if is_model_of_run(Path(name)) else Path(name))
 
 
@@ -79,7 +79,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def replaced_models(run: SavedRun) -> dict[str, str]:
-    """Return, by recipe key, the kept folder of each model that `run` began with and an earlier run has replaced."""
+    """Find the models that `run` began with and that have since been overwritten. Return their kept copies by key."""
     found = {}
     for key, fingerprint in run.origins.items():
         if "weights" in fingerprint.parts and isinstance(name := run.settings.get(key), str):

@@ -23,7 +23,7 @@ TEXT_KEYS = ("data.prompt", "data.completion", "data.chat_template_kwargs", "sam
 
 def is_run(folder: Path) -> bool:
     """Return whether `folder` holds the run of a recipe."""
-    return os.path.isfile(folder / RECIPE_FILE)  # which, unlike Path.is_file, takes any impossible name
+    return os.path.isfile(folder / RECIPE_FILE)  # unlike Path.is_file, it does not raise for an invalid name
 
 
 def named_run(source: Any) -> Path | None:
@@ -97,7 +97,7 @@ class SavedRun:
         return dotted_keys(self._relocated())
 
     def as_written(self) -> dict[str, Any]:
-        """Return the recipe as a user would write it for the run's present place: without the keys left at defaults."""
+        """Return the recipe as a user would write it: with paths for the run's current location, and no defaults."""
 
         def given(table: dict[str, Any], prefix: str) -> dict[str, Any]:
             return {key: value for key, value in table.items() if self.defaults.get(prefix + key, ...) != value}
@@ -109,9 +109,9 @@ class SavedRun:
         return {name: value for name, value in (recipe | tables).items() if value not in ({}, []) or name == "adapter"}
 
     def require_whole(self, values: Mapping[str, Any], texts_only: bool = False) -> None:
-        """Raise InputError if `values`, which came from this record, still lack a secret or a Python object.
+        """Raise InputError if `values` from this record still hold a placeholder for a secret or a Python object.
 
-        With `texts_only`, only the keys that decide how a prompt is asked and answered are looked at.
+        With `texts_only`, only the keys that shape prompts and answers are checked.
         """
         stored = dict(texts_in(self.recipe))
         for key, text in texts_in(values):

@@ -1,4 +1,4 @@
-"""The sampled answers: one file of JSON lines for each step and each evaluation."""
+"""Save a run's sampled answers, in one file of JSON lines for each step and each evaluation."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup])
 
 
 def _as_saved(group: SavedGroup) -> dict[str, Any]:
-    """Return a group as it is written, with secrets hidden only in what a reward or an environment produced."""
+    """Return a group as a dict to save, with secrets hidden in what a reward or an environment produced."""
     saved = {**vars(group), "answers": list(map(vars, group.answers))}
     if any(answer.messages for answer in group.answers):
         return dict(redacted(saved))

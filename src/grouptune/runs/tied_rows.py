@@ -21,7 +21,7 @@ LEVELS: tuple[Level, ...] = ("bottom", "middle", "top")
 
 
 class Streak(NamedTuple):
-    """Counts a row's draws, and the latest consecutive ones in which all its answers got the same reward."""
+    """Counts how often a row was drawn, and in how many of its latest draws all answers got the same reward."""
 
     draws: int = 0
     tied_draws: int = 0
@@ -98,9 +98,10 @@ class TieLedger:
                 self.streaks[row] = Streak(old.draws + 1, 1, len(scored), scored[0])
 
     def tied_rows(self, step: int, place_of: Callable[[int], str]) -> TiedRows:
-        """Return the rows that tied at the top in every draw, or lower down in at least the later half of their draws.
+        """Return the rows that tied at the top reward in every draw, or lower in at least the last half of them.
 
-        Any row that is learned ends up tied at the top, and a wrong gold answer is at first guessed now and then.
+        The top needs every draw, because any row that is learned ends up tied there. Lower ties need only half, because
+        a wrong gold answer is matched by chance now and then early in a run.
         """
         lowest, highest = self.extremes or (0.0, 0.0)
         rows = []

@@ -46,7 +46,7 @@ def locked_for_all(run: Path, workers: Workers) -> Iterator[None]:
 
 
 def _require_shared(run: Path, workers: Workers) -> None:
-    """Raise InputError unless every worker sees a new file of rank 0's, which a mere copy of the folder lacks."""
+    """Raise InputError unless every worker sees a file that rank 0 has just created in the run's folder."""
     marker = workers.on_rank_zero(lambda: run.absolute() / f"{LOCK_FILE}-{uuid.uuid4().hex}")
     workers.on_rank_zero(marker.touch)
     # Listing a folder makes NFS look again. Workers read by their own path, and write by rank 0's.

@@ -55,7 +55,7 @@ def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
 
 
 def second_model(recipe: Recipe) -> tuple[str, Any]:
-    """Return the role of the recipe's frozen second model, and that model or its name. It is None if there is none."""
+    """Return the role of the recipe's frozen teacher or reference, and that model or its name, which may be None."""
     key = recipe.method_spec.second_model
     model = attrgetter(key)(recipe) if key else None
     return (key or "").rpartition(".")[2], model_source(model) if isinstance(model, str) else model
@@ -230,7 +230,8 @@ class Job:
         run = self.recipe.run
         if self.is_endless and run.steps:
             return run.steps
-        # In any case, so that rows which cannot be ordered are refused before the run's folder is made.
+        # Computed even when run.steps is set, so that rows which cannot be ordered are refused before the folder is
+        # made.
         by_epochs = math.ceil(round((run.epochs or 1) * self.steps_per_epoch, 9))
         return run.steps or by_epochs
 

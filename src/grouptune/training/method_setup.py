@@ -71,7 +71,7 @@ def build_method(
 
 
 def _questions(recipe: Recipe, codec: Codec, held_out: Table | None) -> Examples | None:
-    """Return the held-out rows as prompts without their answers, if the recipe has rewards to score new ones."""
+    """Return the held-out rows as prompts to sample answers for, or None if there are no rewards or no such rows."""
     if recipe.rewards and not recipe.has_held_out:
         log.warning("The recipe's rewards will score nothing, because there are no held-out rows.")
     if not (recipe.rewards and held_out):

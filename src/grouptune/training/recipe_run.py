@@ -110,7 +110,7 @@ class RecipeRun:
         log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
 
     def _recall_best(self, state: TrainerState, rule: BestRule | None) -> None:
-        """Find the best saved step again, because the checkpoint may have chosen its best by another metric."""
+        """Set the state's best step from the log, since the checkpoint may have chosen its best by another metric."""
         path = self.folder.path
         best = rule and self._workers.on_rank_zero(
             lambda: best_saved_step(state, path, rule.metric, rule.higher_is_better)
@@ -128,6 +128,6 @@ def _output_folder(recipe: Recipe) -> RunFolder:
 
 
 def _begins_on_an_adapter(recipe: Recipe) -> bool:
-    """Return whether a new run goes on training a saved adapter, which its recipe does not have to mention."""
+    """Return whether a new run continues training a saved adapter, even if its recipe has no [adapter] table."""
     name, revision = recipe.model.name, recipe.model.revision
     return not has_progress(Path(recipe.output_dir)) and bool(base_model_name(model_source(name), revision))

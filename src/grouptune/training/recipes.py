@@ -62,14 +62,13 @@ def open_sweep(source: RecipeSource, overrides: Sequence[str]) -> list[Recipe]:
     usual = unset_values(today)
     outdated = {key: value for key, value in begun.defaults.items() if usual.get(key, value) != value}
     if outdated.get("optimizer.learning_rate") == today.method_spec.learning_rates[1]:
-        del outdated[
-            "optimizer.learning_rate"
-        ]  # that run goes on training an adapter, for which it is still the default
+        # That run continued an adapter, for which this rate is still the default.
+        del outdated["optimizer.learning_rate"]
     return sweep_recipes(partial(open_recipe, source, defaults=outdated), overrides)
 
 
 def start_of_paths(source: RecipeSource) -> Path:
-    """Return the folder at which relative paths start, which for a run's folder is the working directory."""
+    """Return the base folder for a recipe's relative paths. For a run's folder, that is the working directory."""
     return Path() if named_run(source) else paths_start(source)
 
 

@@ -49,7 +49,7 @@ class PlannedRun:
 
 @dataclass(frozen=True)
 class _Shape:
-    """Describes the model that a run will train, by the existing model that has its tokenizer and its layers."""
+    """Describes a model that is not trained yet, by the existing model that has the same tokenizer and layers."""
 
     model: ModelSettings
     adapter: AdapterSettings | None
@@ -95,7 +95,7 @@ def check_stages(stages: Sequence[PlannedRun]) -> None:
 
 
 def _check(stage: PlannedRun, shape: _Shape, pending: Mapping[Path, _Shape], workers: Workers) -> Path | None:
-    """Check one recipe as far as can be done now, and return the earlier run that the rest has to wait for, if any."""
+    """Check one recipe as far as is possible now. Return the earlier run that the remaining checks wait for, if any."""
     recipe, model = stage.recipe, shape.model
     try:
         if awaited := _awaited_run(stage, pending):
@@ -119,7 +119,7 @@ def _check(stage: PlannedRun, shape: _Shape, pending: Mapping[Path, _Shape], wor
 
 
 def _shape(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> _Shape:
-    """Describe the model that a recipe trains, going back to an earlier run's start if it continues from that run."""
+    """Describe the model that a recipe will train. If it starts from a pending run, use that run's starting model."""
     recipe, own, is_classifier = stage.recipe, stage.recipe.model, stage.recipe.method_spec.head == "score"
     if not (run := _maker(stage, "model.name", own.name, pending, None if is_classifier else False)):
         return _Shape(own, recipe.adapter, is_classifier)
@@ -130,7 +130,7 @@ def _shape(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> _Shape:
 
 
 def _awaited_run(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> Path | None:
-    """Return an earlier run that has yet to train a recipe's teacher, reference, reward model or template's model."""
+    """Return a pending earlier run whose model this recipe needs as teacher, reference, reward model or template."""
     recipe, second = stage.recipe, stage.recipe.method_spec.second_model
     runs = [
         _maker(stage, "rewards.model", reward.model, pending, True)

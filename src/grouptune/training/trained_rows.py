@@ -20,7 +20,7 @@ ROWS_FILE = "trained_rows.safetensors"
 
 
 def record_trained_rows(table: Table, recipe: Recipe, is_resumed: bool) -> None:
-    """Write hashes of the rows into the run's folder. Endless rows are left out: no stage holds out their seeds."""
+    """Write hashes of the training rows into the run's folder. Endless rows are skipped, as none is ever held out."""
     file = Path(recipe.output_dir, ROWS_FILE)
     if is_resumed and file.is_file():  # a resumed run has the same rows
         return

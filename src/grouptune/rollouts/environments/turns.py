@@ -63,7 +63,7 @@ class EpisodeConfig:
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """What one episode is to be played on: its row, its environment's seed and the key of its random draws."""
+    """Identifies one episode to play by its row, its environment's seed and the key of its random draws."""
 
     examples: Examples
     row: int

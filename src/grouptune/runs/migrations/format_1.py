@@ -16,7 +16,7 @@ Json = dict[str, Any]
 # Format 1 hid whatever looked like a secret, under any key.
 HIDDEN_TEXT = re.compile(r"://\*\*\*@|[?&][\w-]+=\*\*\*|^(?:Bearer )?\*\*\*$")
 
-# The keys that format 1 lacked and whose defaults change a result, with the values under which a run goes on as it did.
+# Keys added after format 1 whose defaults change results, with the values that keep an old run's behaviour.
 ADDED_KEYS = {
     "data.layout": "literal",
     "data.keep_summary_rows": True,
@@ -41,7 +41,7 @@ def _added_keys(recipe: Json) -> Json:
 
 
 def upgrade_record(record: Json, run: Path) -> Json:
-    """Add to a recipe.json which values were defaults, which were hidden, and which had no effect."""
+    """Upgrade a recipe.json, adding which values were defaults, which were hidden, and which had no effect."""
     usual = json.loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())
     stored = record["recipe"]
     usual["rewards"] = [usual["rewards"]] * len(stored["rewards"])
@@ -79,7 +79,7 @@ def _never_scored(run: Path) -> bool:
 
 
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
-    """Add to an engine.json the defaults that a script resumes with, and what decides which model is exported."""
+    """Upgrade an engine.json, adding the defaults to resume with and the facts that decide which model to export."""
     run, best = folder.parent, TrainerState.read(folder).best_global_step
     saved_by_script = list(run.glob("*model*.safetensors"))
     if saved_by_script and (state := TrainerState.find(run)) and state.has_ended:
@@ -100,7 +100,7 @@ def _checksums_in(manifest: Path) -> list[str]:
 
 
 def upgrade_progress(progress: Json, _: Path) -> Json:
-    """Add to a progress.json the fields that it lacks, with the sampler's log-probs as each batch's old ones."""
+    """Upgrade a progress.json, adding its missing fields. The sampler's log-probs serve as each batch's old ones."""
     for batch in progress["batches"]:
         batch.setdefault("old_logprobs", [episode["logprobs"] for episode in batch["episodes"]])
     return {"owes_evaluation": False, "latest": {}, "ties": {"streaks": [], "extremes": []}} | progress

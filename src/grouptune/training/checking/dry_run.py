@@ -89,7 +89,7 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
     """Take two or three small steps and a small evaluation. Return their log, their batches and the run's cost."""
     state, progress, sampling = job.fresh_state(), Progress(), job.recipe.sampling
     engine.start_training(job.steps)
-    # One full batch of the sampler: the time of a larger step is in proportion.
+    # Try one full batch of the sampler, and scale its time up to a whole step.
     rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
     scale = max(1, len(job.order.rows(1)) / rows)
 

@@ -13,7 +13,7 @@ from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import LossBatch, MicroBatch, Record
 from grouptune.engine.startup.verification import ordinary_tokens
 
-SEEN_SHARE = 0.9  # of the largest micro-batch. If the trial had that many tokens, its own peak will do
+SEEN_SHARE = 0.9  # if the trial reached this share of the largest micro-batch, its own peak is used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +25,10 @@ class _Rehearsal(LossBatch):
 
 
 def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, steps: int) -> int:
-    """Return the most bytes that a run will take, whose steps have `scale` times the episodes of a `trial` batch.
+    """Return a run's peak memory in bytes, given trial batches that the engine has already trained on.
 
-    The engine has trained on those batches. If they were too small, it also gets a made-up one of the right size.
+    A real step has `scale` times the episodes of a trial batch. If the trial was too small to show the peak, the engine
+    also runs a synthetic batch of the right size.
     """
     scorer, budget = engine.executor.scorer, engine.executor.budget.size
     lengths = [len(episode.context) for batch in trial for episode in batch.episodes if episode.loss_positions]
@@ -58,6 +59,6 @@ def _largest_sum(lengths: Sequence[int], count: float, steps: int) -> float:
 
 
 def _made_up(engine: TokenEngine, number: int, length: int) -> Episode:
-    """Return an episode of random tokens, which shares next to none with those of other numbers."""
+    """Return an episode of random tokens, seeded by `number` so that it shares almost no prefix with others."""
     ids = ordinary_tokens(engine.policy, length + 1, seed=number)
     return Episode(tuple((ids * 3)[: length + 1]), tuple(range(1, length + 1)))

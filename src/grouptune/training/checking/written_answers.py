@@ -66,7 +66,7 @@ def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
 
 
 def _with_borrowed_columns(written: Table, train: Table, borrowed: Sequence[str], needs_own_row: bool) -> list[Row]:
-    """Complete each written row from the first training row, or for a gold value from the row that it answers."""
+    """Fill in the columns that the user's answers lack, from the first training row or the one that each answers."""
     shared = [name for name in train.columns if name not in borrowed] if needs_own_row else []
     keys = [tuple(str(row.get(name)).strip() for name in shared) for row in written]
     lenders: dict[tuple[str, ...], Row] = {}

@@ -40,21 +40,21 @@ from grouptune.training.inference.saved_model import SavedModel, find_model, hol
 
 log = logging.getLogger(__name__)
 
-# Answers are written as in evaluation, and a user who overrides the keys of training means these.
+# Generation uses the evaluation settings, so an override of a training key is applied to its counterpart.
 EVALUATION_KEYS = {
     "sampling.temperature": "sampling.eval_temperature",
     "sampling.group_size": "sampling.eval_group_size",
 }
 READING_KEYS = ("prompt", "chat_template_kwargs", "delimiter", "encoding", "eval_split", "layout", "ignore")
-BATCHES_AT_ONCE = 8  # the sampler refills its batch within these, and an interrupt loses no more
+BATCHES_AT_ONCE = 8  # more keep the sampler's batch fuller, and fewer lose less to an interrupt
 
 Rows = str | os.PathLike[str] | Sequence[Any]  # a file, or a list of rows, texts or chats
 
 
 class Answerer:
-    """Holds a saved model and the way in which its run asked questions. It needs neither the run's rows nor rewards.
+    """Answers new rows with a saved model, prompted as in its run. It needs neither the run's rows nor its rewards.
 
-    Making it loads no weights. A caller may replace its tables of settings, and then calls `load` and `answer`.
+    The constructor loads no weights. A caller may replace its settings, and then calls `load` and `answer`.
     """
 
     @running()
@@ -161,7 +161,7 @@ class Answerer:
                     log.info(f"{min(start + at_once, count):,} of {count:,} rows")
 
     def _read(self, rows: Rows) -> tuple[Table, Table]:
-        """Return the rows as they were given, and checked in the form that the run's prompts had."""
+        """Read the rows, and return two tables: one as given, and one checked and in the form of the run's prompts."""
         fields = template_fields(self.data)
         only_field = "prompt" if len(fields) != 1 else fields[0]
         if isinstance(rows, str | os.PathLike):

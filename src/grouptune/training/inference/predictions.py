@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 SUFFIXES = (".jsonl", ".csv")
-MARKS = ("prediction", "stop", "source")  # the columns by which a file of ours is known
+MARKS = ("prediction", "stop", "source")  # the columns that identify a file of predictions
 FORMULA = re.compile(r"(?![+-]?[\d.,]+\Z)\s*[=+\-@]|[\t\r]")  # how text starts that a spreadsheet would compute
 
 

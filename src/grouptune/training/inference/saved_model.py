@@ -51,7 +51,7 @@ def holds_model(folder: RecipeSource) -> bool:
 
 
 def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool = True) -> SavedModel:
-    """Return the model that a command is asked about: `model.name=...`, a named checkpoint, or else a run's newest.
+    """Find the model that a command should use: `model.name=...`, a named checkpoint, or else a run's newest.
 
     With `runnable` off, the run's recipe may lack what only training needs, such as its rewards.
     """
@@ -65,7 +65,7 @@ def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool
         if start_is_reference:  # the other model is still compared with the recipe's own
             others = [each for each in overrides if override_key(each) not in ("model.name", "model.revision")]
             start = open_recipe(source, others, runnable=runnable).model
-        if "model.revision" not in keys:  # the recipe's is another model's
+        if "model.revision" not in keys:  # the recipe's revision belongs to another model
             recipe = recipe.changed(model=recipe.model.changed(revision=None))
     else:
         # A machine that does not see the run must fail, and not take the starting model.

@@ -130,7 +130,7 @@ class Loop:
         return f"Step {step} is saved, and the run can resume."
 
     def _save_from_watchdog(self) -> None:
-        """Save the run from another thread, when the main thread is stuck in users' code after a signal."""
+        """Save the run from another thread, when the main thread is stuck in user code after a signal."""
         saved = self._save_last_step()
         self.state.write(self._run)
         self._reporter.view.say(f"A reward, an environment or a callback does not return. {saved or ''}".strip())

@@ -28,7 +28,7 @@ class Progress:
     batches: list[Batch] = field(default_factory=list)  # collected, and still to be used for updates
     unlogged: list[Metrics] = field(default_factory=list)
     loss_sum: float = 0.0
-    owes_evaluation: bool = False  # an interrupt came in the middle of it
+    owes_evaluation: bool = False  # an evaluation was interrupted, so a resumed run repeats it
     latest: Metrics = field(default_factory=dict)  # each metric's last value, for a loss that adapts to one
     ties: TieLedger = field(default_factory=TieLedger)
 
@@ -52,7 +52,7 @@ class Progress:
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:
-    """Return an episode as JSON values, leaving out the version of its weights, which the update has outdated."""
+    """Return an episode as JSON values, without its weights' version, which is stale after an update."""
     fields = {name: value for name, value in vars(episode).items() if name != "weights_version"}
     fields["chosen"] = fields.pop("loss_positions")
     return fields | {"images": episode.images[0].row if episode.images else None}

@@ -43,7 +43,7 @@ PATH_VARIABLES = ("MLFLOW_EXPERIMENT_NAME", "NEPTUNE_PROJECT")
 
 @dataclass
 class _Arguments(transformers.TrainingArguments):
-    """Stands for TrainingArguments in the trackers' callbacks, and makes them record the recipe's keys."""
+    """Replaces TrainingArguments for the trackers' callbacks, so that they record the recipe's keys."""
 
     recipe: dict[str, Any] = field(default_factory=dict)
     # Trackio would make a public Space, and then a public copy of it, with the run's prompts and answers.
@@ -90,7 +90,7 @@ class Trackers:
         self._is_running = False
         self._variables = _naming_variables(recipe.run.project, run.name) if callbacks else {}
         for callback in callbacks:
-            if isinstance(callback, TensorBoardCallback):  # one folder, so that a resumed run goes on in its curves
+            if isinstance(callback, TensorBoardCallback):  # one folder, so that a resumed run extends its curves
                 callback.logging_dir = str(
                     Path(callback.logging_dir, run.name) if callback.logging_dir else run / TENSORBOARD_FOLDER
                 )

@@ -16,7 +16,7 @@ from grouptune.training.job import Job
 
 log = logging.getLogger(__name__)
 
-CHANCE, CHANCE_AT_THE_END = 1e-5, 1e-3  # a gap that is less likely is a fault
+CHANCE, CHANCE_AT_THE_END = 1e-5, 1e-3  # a gap that is less likely than this stops the run
 ENOUGH_PROMPTS = 48  # to say that a reward never applies
 
 
@@ -64,9 +64,9 @@ def _has_score(row: Metrics, name: str) -> bool:
 
 
 def _chance_of_gap(shares: Sequence[float], trials: int) -> float:
-    """Estimate how likely the trailing steps without a score are by chance, given the steps before them.
+    """Estimate the chance that the latest steps all lack a score by luck, given how often earlier steps had one.
 
-    Each share is the part of a step's `trials` that got a score. The estimate is Laplace's rule of succession.
+    Each share is the fraction of a step's `trials` that got a score. The estimate is Laplace's rule of succession.
     """
     end = max(index for index, share in enumerate(shares) if share) + 1
     earlier, misses = end * trials, (end - sum(shares[:end])) * trials

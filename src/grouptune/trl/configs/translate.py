@@ -148,7 +148,7 @@ def recipe_of(args: Config, method: str, defaults: Mapping[str, Any], *parts: Ta
 
 
 def _moving_reference(args: Config) -> dict[str, Any]:
-    """Return the keys of [objective] that mean what `sync_ref_model` does, or raise InputError if it cannot work."""
+    """Translate `sync_ref_model` into keys of [objective], or raise InputError if it cannot work."""
     if not getattr(args, "sync_ref_model", False):
         return {}
     if isinstance(args, DistillationConfig) or not args.beta:
@@ -159,7 +159,7 @@ def _moving_reference(args: Config) -> dict[str, Any]:
 
 
 def _sampler_correction(args: Config, has_rollout_func: bool) -> dict[str, Any]:
-    """Return the keys of [objective] that mean what the `vllm_importance_sampling_*` options do.
+    """Translate the `vllm_importance_sampling_*` options into keys of [objective].
 
     Left at their defaults, they apply only to the answers of a rollout function, since no vLLM samples here.
     """

@@ -15,7 +15,7 @@ from grouptune.data.sources.table import Table
 from grouptune.trl.configs.classes import Config
 from grouptune.trl.data_utils import maybe_extract_prompt
 
-PAIRS_IN_A_BLOCK = 1000  # as in TRL, each block gives its chosen answers, and then its rejected ones
+PAIRS_IN_A_BLOCK = 1000  # as in TRL, a block gives all its chosen answers and then all its rejected ones
 
 Formatter = Callable[[dict[str, Any]], str]
 

@@ -16,8 +16,8 @@ from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.data.layouts.token_rows import IGNORED_LABEL
 from grouptune.data.sources.table import Table
 
-WRAPPED_TOGETHER = 1000  # rows. As in TRL, so many are joined and cut, and their last piece may be short
-# What a collator for text may give. Positions and boundaries say nothing new about a single row.
+WRAPPED_TOGETHER = 1000  # rows that are joined and then cut, as in TRL. Their last piece may be short
+# The keys that a text collator may return. Those for positions and boundaries are ignored, as it gets one row.
 TEXT_INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", "cu_seq_lens", "max_length")
 
 TokenRow: TypeAlias = NDArray[np.int32]  # [2, tokens]: the ids and the labels

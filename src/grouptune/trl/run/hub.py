@@ -35,7 +35,7 @@ class Hub(TrainerCallback):
     def __init__(self, args: Config) -> None:
         self._args, self._answers_repository = args, getattr(args, "log_completions_hub_repo", None)
         self.model_id: str | None = args.hub_model_id  # with its owner, once the Hub has been asked
-        self._owed: dict[str, tuple[Path, Callable[[], Any]]] = {}  # by what each is. A newer one takes its place
+        self._owed: dict[str, tuple[Path, Callable[[], Any]]] = {}  # pending uploads, by what they upload
 
     @property
     def acts_in_training(self) -> bool:

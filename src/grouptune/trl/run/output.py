@@ -22,7 +22,7 @@ SPARE_FOLDER = "_last-model"
 
 
 def checkpoints_meant(run: Path, resume: str | os.PathLike[str] | bool | None) -> list[Path]:
-    """Return the folders that a script's `resume_from_checkpoint` may stand for."""
+    """Return the checkpoint folders that a script's `resume_from_checkpoint` could refer to."""
     return list(run.glob("checkpoint-*")) if resume is True else [Path(resume)] if resume else []
 
 
@@ -73,10 +73,10 @@ def remove_spare_copy(spare: Path | None, saved_to: Path) -> None:
 
 
 def make_room(folder: Path, base: str | None, is_own: bool) -> None:
-    """Prepare `folder` for a model, or for an adapter on `base`. `is_own` says that this trainer last saved there.
+    """Prepare `folder` for saving a model, or an adapter on `base`. `is_own` says that this trainer last saved there.
 
     An old adapter would be loaded in place of a full model, so it is moved aside. An old full model may be the base of
-    someone's adapter, so it is kept.
+    someone's adapter, so a copy of it is kept.
     """
     if base is None and (folder / ADAPTER_CONFIG).exists():
         _set_aside(folder, list(folder.glob("adapter_*")))

@@ -210,10 +210,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def _tables(self) -> Tables:
-        """Return the parts of a recipe that mean the same as this kind of trainer's own options."""
+        """Translate the options that only this kind of trainer has into a recipe's tables."""
 
     def _recipe(self, *changes: Tables) -> Recipe:
-        """Return the recipe that the config amounts to now, without its rows."""
+        """Translate the config's current options into a recipe, which has no rows yet."""
         device = "cpu" if self.args.use_cpu else "auto"
         model = {"name": models.name_of(self.model) or "in memory", "dtype": self._dtype, "device": device}
         return recipe_of(self.args, self._method, self._defaults, {"model": model}, self._tables(), *changes)
@@ -256,7 +256,7 @@ class Trainer(ABC):
         return self._shown[key]
 
     def _as_shown(self, dataset: Any, name: str) -> Any:
-        """Return one of the script's data sets in the form in which the script reads it back from the trainer."""
+        """Return a data set in the form that the script gets from `train_dataset` and `eval_dataset`."""
         return dataset
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -376,7 +376,7 @@ class Trainer(ABC):
 
     @contextmanager
     def _open_engine(self, job: Job, resume: Checkpoint | None = None) -> Iterator[TokenEngine]:
-        """Lend the model to a new engine for this block, or yield the running engine if a callback has called."""
+        """Yield a new engine on the script's model for this block, or the running one if called from a callback."""
         if self._engine:
             yield self._engine
             return

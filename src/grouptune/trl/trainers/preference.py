@@ -129,7 +129,7 @@ class RewardTrainer(Trainer):
             raise InputError("a reward model is loaded with AutoModelForSequenceClassification, and num_labels=1")
 
     def _after_loading(self, given: Arguments) -> None:
-        # A classifier has none, and the loop reads the stop tokens there.
+        # A classifier has no generation config, and the loop reads the stop tokens from it.
         unwrap_model(self.model).generation_config = GenerationConfig()
         set_up_tokens(self.model, self._tokenizer, self.args)
 

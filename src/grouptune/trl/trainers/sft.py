@@ -113,7 +113,7 @@ class SFTTrainer(Trainer):
         return tokens.token_rows(examples, max_length)
 
     def _recut(self, table: Table) -> list[tokens.TokenRow] | None:
-        """Tokenize and cut the rows if the config cuts them in a way that recipes lack, or else return None."""
+        """Tokenize and cut the rows here if recipes lack the config's packing or truncation mode. Else return None."""
         args, is_training = self.args, table.name == "train_dataset"
         packs = args.packing if is_training or args.eval_packing is None else args.eval_packing
         is_usual = args.packing_strategy in ("bfd", "ffd") if packs else args.truncation_mode == "keep_start"
