@@ -33,7 +33,7 @@ class Backend:
 
     @property
     def capture(self) -> Capture | None:
-        """The means to capture decode steps, or None if the device has none or their fast path is off."""
+        """The recorder of decode steps, or None if the device has none or a fast path that it needs is off."""
         offered = self.offered_capture
         return offered if offered and all(path in self.fast_paths for path in offered.needs) else None
 

@@ -26,7 +26,10 @@ class Budget:
         return self.wording.format(self.size)
 
     def fit(self, backend: Backend, work: Callable[[int], T], undo: Callable[[], None] = lambda: None) -> T:
-        """Return `work(size)`. Whenever that runs out of memory, call `undo`, halve the size for good and retry."""
+        """Call `work` with the size and return its result.
+
+        If memory runs out, call `undo`, halve the size and retry.
+        """
         while True:
             try:
                 return work(self.size)

@@ -27,7 +27,8 @@ def gradient_of(weight: Tensor) -> Tensor:
 
 def embedding(ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     """Look up rows of an embedding table. On the CPU, the backward pass adds only to those rows of its gradient."""
-    if takes_gradient_in_place(weight) and torch.is_grad_enabled() and weight.is_cpu:  # elsewhere it would wait
+    # on a GPU, its mask would stall the host
+    if takes_gradient_in_place(weight) and torch.is_grad_enabled() and weight.is_cpu:
         return _Embedding.apply(ids, weight, padding)
     return F.embedding(ids, weight, padding)
 

@@ -12,7 +12,7 @@ from grouptune.tree.prefix_tree import Run
 
 
 class FastPath(StrEnum):
-    """Names a part of a backend that is left out if it fails the check at start-up. A notice shows the value."""
+    """Names an optimisation of a backend, which is turned off if it fails at start-up. Warnings show the value."""
 
     ATTENTION = "The tree attention kernel"
     TOWER_ATTENTION = "The vision tower's attention kernel"
@@ -30,7 +30,7 @@ class FastPath(StrEnum):
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """Holds what one attention layer does beyond a causal softmax of its queries' and keys' products."""
+    """Holds one attention layer's options: its scale, sliding window, soft cap, sinks and dropout."""
 
     scale: float
     window: int | None = None
@@ -50,16 +50,16 @@ class DecodePlan(AttentionPlan, Protocol):
     """Computes attention for one new token of each sequence, from tensors at fixed addresses, for a captured step."""
 
     def update(self, runs: Sequence[Run]) -> None:
-        """Overwrite the plan with that for the first new node of each run."""
+        """Overwrite the plan in place, so that the next decode step computes the first new node of each run."""
 
     def advance(self) -> None:
-        """Move the plan on to each run's next node, without the host. Only a capture that `bursts` is asked to."""
+        """Move the plan on to each run's next node, on the device. This is only called if `Capture.bursts` is true."""
 
 
 class Capture(Protocol):
     """Records a decode step once, so that it can be replayed without the model's Python code."""
 
-    needs: Sequence[FastPath]  # that must be on for it to work
+    needs: Sequence[FastPath]  # the fast paths that must be on for it to work
     bursts: bool  # several tokens are decoded and drawn before the host reads any
     outlives_caches: bool  # a recorded step stays valid when a cache is resized or freed, or a weight's storage moves
 
@@ -67,10 +67,10 @@ class Capture(Protocol):
         """Return the batch size to which a decode step is padded for capture, or None if it has too many rows."""
 
     def plan_decoding(self, rows: int, longest_path: int) -> DecodePlan:
-        """Return an attention plan for a captured step. Unless that `outlives_caches`, no path may be longer."""
+        """Return an attention plan for a captured step. `longest_path` limits its paths, unless `outlives_caches`."""
 
     def record(self, step: Callable[[], None]) -> Callable[[], None] | None:
-        """Return a function that repeats the work of `step` on the same addresses, or None if that work may vary."""
+        """Record `step`, and return a function that replays it on the same memory, or None if it cannot be replayed."""
 
 
 class Draws(NamedTuple):

@@ -25,7 +25,7 @@ class _Recipe:
 
 
 def recomputable(output: Tensor, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Note on `output` that `compute(*inputs)` gives it again with the same strides, and return it."""
+    """Mark `output` as equal to `compute(*inputs)`, strides included, so that it need not be saved, and return it."""
     if output.requires_grad:
         recipes, kept = _recipes_of(inputs)
         vars(output)["recomputation"] = _Recipe(compute, recipes), kept, output._version

@@ -22,7 +22,10 @@ DECODED_ROWS, DECODED_TOKENS, UPDATED_TOKENS = 32, 16, 512
 
 
 def remembered(subject: object, trial: Callable[[], T]) -> T:
-    """Run `trial` once on this machine, and return its stored result ever after. Raise OSError if storing fails."""
+    """Return the stored result of `trial` on this machine, running it the first time.
+
+    Raise OSError if storing fails.
+    """
     key = repr(((torch.cpu.get_capabilities().get("cpu_name"), torch.__version__), subject))
     file = CHOICES_FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     file.parent.mkdir(parents=True, exist_ok=True)

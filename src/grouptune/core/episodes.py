@@ -21,7 +21,7 @@ def is_missing(value: Any) -> bool:
 
 
 def label_text(value: Any) -> str:
-    """Return a label in lower case and with its spaces tidied, for comparing. A missing label gives ""."""
+    """Normalise a label for comparison: lower case, single spaces, and "" if it is missing."""
     if is_missing(value):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -44,21 +44,21 @@ class Stop(StrEnum):
 
 @dataclass(frozen=True)
 class Image:
-    """A picture in a prompt. It holds no pixels, so that memory does not grow with the number of images."""
+    """Describes a picture in a prompt and how to load it. It holds no pixels, so that many images fit in memory."""
 
-    digest: str  # of the upright pixels
+    digest: str  # a hash of the pixels, once they are turned upright
     size: Size
-    frame: Size  # the extent of the coordinates in which the model writes boxes on it
-    text: str  # its placeholders, with the tokens around them
+    frame: Size  # the width and height of the coordinate system in which the model writes boxes
+    text: str  # the placeholder tokens that stand for it in a prompt, with the marks around them
     length: int  # the number of placeholders
-    patches: tuple[int, ...] | None  # in time, height and width, for models that give them positions
+    patches: tuple[int, ...] | None  # its grid of patches (time, height, width), for models with multi-axis positions
     row: int = field(compare=False)
     load: Callable[[], PIL.Image.Image] = field(compare=False)
     can_recur: bool = field(default=True, compare=False)  # False if no later step will show the same pixels
 
     @property
     def token(self) -> int:
-        """A negative token id that stands for this picture in a prefix tree, so that different pictures differ."""
+        """The negative token id that stands for this picture in a prefix tree. Different pictures get different ids."""
         return -1 - int(self.digest[:15], 16)
 
 
@@ -72,8 +72,8 @@ class Episode:
     logprobs: tuple[float, ...] = ()  # the sampler's, one for each loss token
     entropies: tuple[float, ...] = ()
     images: tuple[Image, ...] = ()
-    cut_turns: int = 0  # of a conversation: those that reached the length cap
-    weights_version: int | None = None  # how many updates the policy had had when it sampled this
+    cut_turns: int = 0  # how many turns of a conversation were cut off at the length limit
+    weights_version: int | None = None  # how many optimizer steps the policy had taken when it sampled this
 
     @property
     def is_truncated(self) -> bool:
@@ -82,7 +82,7 @@ class Episode:
 
     @property
     def context(self) -> tuple[int, ...]:
-        """The tokens that the model must read in order to predict all those that carry loss."""
+        """The input for the forward pass: all tokens before the last one that carries loss."""
         return self.tokens[: self.loss_positions[-1]]
 
     @property
@@ -97,15 +97,15 @@ class ReasoningMarks:
 
     start: str
     end: str
-    bridge: str = ""  # the header of a second message, for templates that give the answer its own
-    answer_start: str = ""  # which an answer without reasoning has too
+    bridge: str = ""  # the text between reasoning and answer, if the template makes them two messages
+    answer_start: str = ""  # the text that opens every answer, with or without reasoning
 
     def is_opened_by(self, prompt: str) -> bool:
-        """Return whether a prompt ends by opening the reasoning."""
+        """Return whether a prompt ends with the mark that starts reasoning."""
         return prompt.rstrip().endswith(self.start.strip())
 
     def is_closed_by(self, prompt: str) -> bool:
-        """Return whether a prompt ends by closing the reasoning."""
+        """Return whether a prompt ends with the mark that ends reasoning."""
         return prompt.rstrip().endswith(self.end.strip())
 
     def as_think_tags(self, text: str) -> str:
@@ -147,9 +147,9 @@ class Prompt:
     tokens: tuple[int, ...]
     lead_in: str = ""  # the part of the answer that the prompt already wrote, such as "<think>"
     images: tuple[Image, ...] = ()
-    boxes: tuple[Box, ...] | None = None  # the gold ones, in the pixels of its one image
+    boxes: tuple[Box, ...] | None = None  # the gold boxes, in pixels of the prompt's only image
     reasoning_marks: ReasoningMarks | None = None  # the chat template's, if it has any
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own arguments for the chat template
     tools: tuple[Any, ...] = ()  # the JSON schemas that the model is shown
 
 
@@ -158,7 +158,7 @@ class ToolUse:
     """The name of a tool that was called, and the error that the call raised, if any."""
 
     tool: str  # empty if the call named none of the tools, or was malformed
-    error: str  # its type and first line; empty if the call returned
+    error: str  # the error's type and first line, or empty if the call succeeded
 
 
 @dataclass(frozen=True)
@@ -167,17 +167,17 @@ class Conversation:
 
     messages: Chat
     turns: int
-    rewards: Mapping[int, float]  # by the place in `messages` of the action that earned each
-    parts: Mapping[str, float]  # the same, summed by name
-    tools: tuple[str, ...]  # the names of those that it could call
+    rewards: Mapping[int, float]  # the environment's rewards, by the index of the message that earned each
+    parts: Mapping[str, float]  # the same rewards, summed by their names
+    tools: tuple[str, ...]  # the names of the tools that the model could call
     tool_uses: tuple[ToolUse, ...]
-    error: BaseException | None  # of the environment, which ended the episode
+    error: BaseException | None  # what the environment raised, if that ended the episode
     environment: Any
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A sampled episode as the rewards see it."""
+    """A sampled episode with its prompt and its decoded text, as reward functions receive it."""
 
     prompt: Prompt
     episode: Episode

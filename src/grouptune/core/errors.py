@@ -19,7 +19,7 @@ class InputError(ValueError):
 
 
 class RowError(InputError):
-    """A row cannot be used. The weights are still sound, so a run that meets this saves them before it stops."""
+    """A row of the data cannot be used. The weights are unharmed, so the run saves them before it stops."""
 
 
 class TrainingError(RuntimeError):
@@ -27,7 +27,7 @@ class TrainingError(RuntimeError):
 
 
 class Outage(TrainingError):
-    """An environment or a reward is gone. The weights are sound, so the loop saves them before it stops."""
+    """An environment or a reward has stopped working. The weights are unharmed, so the run saves them and stops."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -44,7 +44,7 @@ def first_line(error: BaseException) -> str:
 
 
 def system_error(error: BaseException) -> OSError | None:
-    """Return the operating system's error that `error` is or was raised from, if there is one."""
+    """Find the operating system's error behind an exception, in it or in its causes, or return None."""
     for cause in causes(error):
         if isinstance(cause, OSError) and cause.errno:
             return cause
@@ -67,7 +67,10 @@ def system_fault(error: OSError) -> str:
 
 
 def cache_fault(error: BaseException, **caches: str | os.PathLike[str]) -> str | None:
-    """Return advice if `error` comes from an unusable cache folder. Each keyword is the variable that moves one."""
+    """Return advice if an error comes from an unusable cache folder, or else None.
+
+    Each keyword argument gives a cache's folder, under the name of the environment variable that moves it.
+    """
     if not (refusal := system_error(error)):
         return None
     file = Path(os.path.abspath(os.fsdecode(refusal.filename))) if isinstance(refusal.filename, str | bytes) else None
@@ -84,7 +87,7 @@ def cache_fault(error: BaseException, **caches: str | os.PathLike[str]) -> str |
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """Say what is wrong with invalid JSON, by naming a common slip or else in the parser's words."""
+    """Describe what is wrong with invalid JSON: a common slip such as a last comma, or else the parser's message."""
     if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
         return "a comma after the last item"
     if error.doc.startswith(("//", "/*", "#", "```"), error.pos):

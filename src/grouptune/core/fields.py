@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, ValidationInfo, field_validator
 
 LONGEST_WAIT = 1e6  # seconds
-SMALLEST, LARGEST = 1e-30, 1e30  # of any number but 0. fp32 holds these, with room for a product
+SMALLEST, LARGEST = 1e-30, 1e30  # bounds on any number but 0, so that it fits in fp32 with room to spare
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".txt")
 # A name that ends in one of these is a file, even if it is missing. Any other dot may be part of a hub id.
 FILE_SUFFIXES = (
@@ -24,7 +24,7 @@ GYM_PREFIX = "reasoning-gym:"
 def _path(value: str, info: ValidationInfo) -> str:
     folder = info.context["folder"] if info.context else Path()
     path = folder / os.path.expanduser(value)
-    # A link keeps its own name, which says what kind of file it is.
+    # The last part is not resolved, because a link's own suffix says what kind of file it is.
     return os.path.normpath(os.path.join(os.path.realpath(path.parent), path.name))
 
 
@@ -53,7 +53,7 @@ def _text_encoding(name: str) -> str:
 
 
 def _template_text(text: str) -> str:
-    if control := re.search(r"[\a\b\f\v][a-z]+", text):  # a TOML file's are found in its source, with the others
+    if control := re.search(r"[\a\b\f\v][a-z]+", text):  # escapes in a TOML file are caught earlier, in its source
         raise ValueError(
             f"{control[0]!r:.40} starts with a control character. Keep a backslash with single quotes in TOML, "
             'or r"..." in Python'
@@ -67,7 +67,7 @@ def is_address(value: Any) -> bool:
 
 
 def is_generated(source: Any) -> bool:
-    """Return whether a data source makes its rows: a function, the name of one, or a task of reasoning-gym."""
+    """Return whether a data source generates its rows, as a function or a task of reasoning-gym does."""
     return callable(source) or (isinstance(source, str) and (".py:" in source or source.startswith(GYM_PREFIX)))
 
 
@@ -113,8 +113,8 @@ def _serialize_model(value: Any) -> str | None:
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, lt=2**63)]  # a limit or an interval, for which a huge number means "never"
-Size = Annotated[int, Field(gt=0, le=1_000_000)]  # of something that is made in full, such as a step's rows
-Multiple = Annotated[int, Field(gt=0, le=65_536)]  # the same, of something that there is for each row or layer
+Size = Annotated[int, Field(gt=0, le=1_000_000)]  # of something that is held in memory whole, such as a step's rows
+Multiple = Annotated[int, Field(gt=0, le=65_536)]  # a size for each row or layer, such as a LoRA rank
 Steps = Annotated[int, Field(gt=0, le=10**10)]
 Epochs = Annotated[float, Field(ge=1e-6, le=1e6)]
 Rate = Annotated[float, Field(ge=0, le=1000)]  # AdamW moves each weight by about this much in a step

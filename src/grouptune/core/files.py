@@ -48,7 +48,7 @@ def writing_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that atomically replaces `path` if the block ends without an error."""
     partial = path.with_name(path.name + PARTIAL)
     replaced = path.with_name(path.name + REPLACED)
-    if replaced.exists() and not path.exists():  # a kill came between the two renames
+    if replaced.exists() and not path.exists():  # the process was killed between the two renames below
         replaced.rename(path)
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -41,7 +41,7 @@ class _Deferral:
     number: int = 0  # of the first signal
     has_had_ctrl_c: bool = False
     interruptible_since: float | None = None
-    saving: threading.Lock = field(default_factory=threading.Lock)  # keeps the main thread in its block
+    saving: threading.Lock = field(default_factory=threading.Lock)  # held while the watchdog saves
     ended: threading.Event = field(default_factory=threading.Event)
 
     def handle(self, number: int, _: FrameType | None) -> None:
@@ -106,12 +106,12 @@ def interruptible(on_any_worker: bool = False) -> AbstractContextManager[None]:
 
 
 def protected() -> AbstractContextManager[None]:
-    """Mark a block that only `check` can interrupt, even if users' code has called it."""
+    """Mark a block that a signal must not cut short, even inside users' code. Only `check` raises in it."""
     return _block(None)
 
 
 def is_from_signal(error: BaseException) -> bool:
-    """Return whether an exception comes from a real Ctrl-C or SIGTERM, and was not raised by code on its own."""
+    """Return whether an exception comes from a real Ctrl-C or SIGTERM, and not from code that raised it itself."""
     could_be_ctrl_c = _in_main_thread() and (_deferral is None or _deferral.number > 0)
     return isinstance(error, Interrupted) or (isinstance(error, KeyboardInterrupt) and could_be_ctrl_c)
 

@@ -11,7 +11,7 @@ from grouptune.core.tables import map_texts
 HIDDEN = "***"
 SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SHORTEST_SECRET = 12  # a shorter value is more likely a setting, and would be found in innocent text
-# The end of a name that says that its value is a credential. "sort_key" and "eos_token" do not.
+# Matches the end of a name that holds a credential. "sort_key" and "eos_token" do not match.
 SECRET_NAME = (
     r"(?:(?:api|access|auth|secret|private|subscription)[_-]?key|secret|password|passwd|passphrase|pwd|credentials?"
     r"|cookie|authorization|(?:(?<![\w-])|(?:access|api|auth|bearer|github|hf|hub|id|refresh|security|session)[_-]?)token)"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-SHOWN_GROUPS = 6  # of each file, in the report
+SHOWN_GROUPS = 6  # how many groups of each samples file the report shows
 MAX_CHARACTERS = 1200  # of a text in the report, and of a saved gold answer
 
 GroupRewards = tuple[int, Sequence[float]]  # a row, and the total reward of each answer in one of its groups
@@ -22,7 +22,7 @@ class SavedAnswer:
     extra: dict[str, Any]  # what rewards passed to log_extra
     boxes: list[list[float]] = field(default_factory=list)  # in fractions of the image
     messages: list[dict[str, Any]] = field(default_factory=list)  # of a conversation: role, content and reward
-    parts: dict[str, float] = field(default_factory=dict)  # of the environment's reward
+    parts: dict[str, float] = field(default_factory=dict)  # the environment's reward, split by name
 
     @property
     def transcript(self) -> str:
@@ -40,7 +40,7 @@ class SavedGroup:
     images: list[str] = field(default_factory=list)  # small JPEGs in base64, if the report shows this group
     boxes: list[list[float]] = field(default_factory=list)  # the gold ones
     gold: dict[str, str] = field(default_factory=dict)  # the row's gold answer, by column
-    tools: list[Any] = field(default_factory=list)  # the prompt's JSON schemas, in the first SHOWN_GROUPS of a file
+    tools: list[Any] = field(default_factory=list)  # the tools' JSON schemas, saved in a file's first SHOWN_GROUPS
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:

@@ -13,13 +13,13 @@ from grouptune.core.files import to_json, write_file
 STATE_FILE = "trainer_state.json"
 
 PLAN = ("max_steps", "num_train_epochs", "train_batch_size", "save_steps", "eval_steps", "logging_steps")
-LATEST_VALUE = ("learning_rate", "grad_norm", "num_tokens")  # as in transformers
+LATEST_VALUE = ("learning_rate", "grad_norm", "num_tokens")  # not averaged, as in transformers
 
 Metrics = dict[str, float]
 
 
 def merge_rows(rows: Sequence[Metrics]) -> Metrics:
-    """Merge the metrics of several steps into one row of the log, by averaging all but running values."""
+    """Merge several steps' metrics into one log row: the mean of most, and the latest of those in LATEST_VALUE."""
     if len(rows) == 1:
         return rows[0]
     merged = {}
@@ -66,7 +66,7 @@ class TrainerState:
 
     @property
     def has_ended(self) -> bool:
-        """Whether the log has the summary row with which training ends, at the present step."""
+        """Whether training has finished, which the log shows by a summary row at the present step."""
         return any("train_runtime" in row and row.get("step") == self.global_step for row in self.log_history)
 
     def continuing(self, saved: Self) -> Self:

@@ -52,7 +52,7 @@ def validate_settings(kind: type[S], values: Any, table: str = "", folder: Path 
 
 
 def inner_section(annotation: Any) -> type[Section] | None:
-    """Return the settings class that a field's type holds, alone, as an option or in a list."""
+    """Return the settings class inside a type annotation such as `X`, `X | None` or `list[X]`, or None."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(inner_section, get_args(annotation))), None)

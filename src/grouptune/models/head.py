@@ -27,8 +27,8 @@ class Head:
     vocabulary: int | None = None  # ids from here on have no token, and get no probability
     scale: float = 1.0
     softcap: float | None = None
-    reads_trunk: bool = True  # otherwise the model does more between its trunk and `layer`, as BERT does
-    in_fp32: bool = False  # in any compute dtype. The weight is widened for each use
+    reads_trunk: bool = True  # False if the model does more between its trunk and `layer`, as BERT does
+    in_fp32: bool = False  # whatever the compute dtype. The weight is cast for each use
 
     @classmethod
     def of(cls, model: PreTrainedModel, vocabulary: int | None) -> "Head":
@@ -125,7 +125,7 @@ class Head:
         return Projection(weight, bias, vocabulary, self.scale, self.softcap)
 
     def patches(self, model: PreTrainedModel) -> list[Patch]:
-        """Return the patch that makes the model's own output layer compute in fp32, if this head does."""
+        """Return the patches that make the model's output layer compute in fp32. Without `in_fp32` there are none."""
         if not self.in_fp32:
             return []
         layer = model.get_output_embeddings()

@@ -30,7 +30,7 @@ class Policy:
     head: Head
     vision: Vision | None = None
     checkpointed_blocks: Sequence[nn.Module] = ()  # each keeps its input only, and runs again for its backward pass
-    takes_batches: bool = True  # if not, its logits change with the other rows or the padding, and it reads one row
+    takes_batches: bool = True  # False if padding or other rows change its logits, so it reads one row at a time
 
     @property
     def device(self) -> torch.device:
@@ -50,7 +50,7 @@ class Policy:
         return self.vision.tower.one_step() if self.vision else nullcontext()
 
     def as_reference(self) -> AbstractContextManager[None]:
-        """Return a context for passes on the reference's weights, which keeps their encoded images separate."""
+        """Return a context for passes on the reference's weights, which do not share the policy's image features."""
         return self.vision.tower.as_reference() if self.vision else nullcontext()
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:

@@ -50,7 +50,7 @@ class RewardModel:
         network, self.tokenizer = unwrap_model(model), tokenizer
         self._model = network if is_quantised(network) else network.to(device)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # it finds a text's last token by this
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # transformers finds a text's end by it
 
     @torch.no_grad()
     def score(self, sequences: Sequence[tuple[int, ...]]) -> list[float]:

@@ -43,7 +43,7 @@ def save_model(
         eos_token_id=sorted(stop_ids) or None,
     ).save_pretrained(folder)
     (processor or tokenizer).save_pretrained(folder)
-    if processor is None and takes_images(model.config):  # it cannot be loaded here, but may be elsewhere
+    if processor is None and takes_images(model.config):  # the processor failed to load here, so copy its files
         with suppress(InputError, shutil.SameFileError):  # a model that is only in memory has no files
             for file in filter(None, map(cached_source(model).file, PROCESSOR_FILES)):
                 shutil.copyfile(file, folder / file.name)
@@ -119,9 +119,9 @@ def distinct_tensors(model: Model) -> dict[str, Tensor]:
 
 
 def adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
-    """Return a sharded model's state dict with the adapter's tensors gathered, and placeholders for the rest."""
+    """Return a sharded model's state dict with the adapter's tensors gathered, and empty meta tensors for the rest."""
     state = model.state_dict(keep_vars=True)
-    # peft only selects here, from empty stand-ins, so that the gathering is the same on every worker.
+    # peft picks the names from empty tensors, so that every worker then gathers the same ones.
     shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     wanted = {id(tensor) for tensor in _adapter_part(model, shapes).values()}
     return {name: full_tensor(state[name]) if id(shape) in wanted else shape for name, shape in shapes.items()}

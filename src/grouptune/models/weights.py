@@ -65,12 +65,15 @@ class MasterWeights:
     def fingerprint(self) -> object:
         """Return a value that changes when the model's trainable weights are edited, frozen or thawed."""
         own = list(self.parameters.values())
-        # A tensor's version counts all edits but those through `.data`, which a sample shows unless they are sparse.
+        # `_version` misses edits through `.data`. A sample of the values catches those, unless they are sparse.
         return [(each._version, each.requires_grad) for each in own], own and _sample(own).cpu().numpy().tobytes()
 
     @torch.no_grad()
     def adopt_edits(self) -> None:
-        """Copy into the master weights those of the model's values that are no longer their rounded copies."""
+        """Copy a user's edits of the model's weights into the fp32 masters.
+
+        Unedited values keep their full precision.
+        """
         for name, parameter in self.parameters.items():
             if (master := self.tensors[name]) is not parameter:
                 master.copy_(master.where(master.to(parameter.dtype) == parameter, parameter))
@@ -133,7 +136,7 @@ class MasterWeights:
     def restored(self, snapshot: Mapping[str, Tensor]) -> AbstractContextManager[None]:
         """Return a context in which the model computes with an earlier snapshot of its trainable weights.
 
-        Values that were kept in bf16 are widened into the gradients' memory, if that is not in use.
+        Values that were kept in bf16 are cast to fp32 in the gradients' memory, if that is not in use.
         """
         values = dict(snapshot)
         for name, parameter in self.parameters.items():
@@ -171,7 +174,7 @@ class MasterWeights:
                 parameter.grad_dtype = None  # any, so that it follows a later cast of the model
 
     def unrounded(self) -> AbstractContextManager[None]:
-        """Return a context that puts the fp32 masters back into a released model, except where it was changed since."""
+        """After `release`, return a context in which the model has its fp32 masters again, except in edited tensors."""
         values = {}
         for name, parameter in self.parameters.items():
             master = self.tensors[name]

@@ -18,7 +18,7 @@ BLOCK_QUERIES = 128
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Describes one call of the attention kernel: `batch` lists of nodes, each read by `queries` consecutive tokens."""
+    """Describes one call of an attention kernel: for each batch entry, some consecutive queries and their keys."""
 
     key_nodes: NDArray[np.int64]  # [batch, keys]
     queries: int
@@ -45,7 +45,7 @@ def plan_blocks(runs: Sequence[Run]) -> list[Block]:
 
 
 def _decode_blocks(runs: Sequence[Run]) -> Iterator[Block]:
-    """Plan a decode step's attention as one batched call, in which neighbours are bundled to read their prompt once."""
+    """Plan a decode step's attention as batched calls, in which 2 or 4 neighbouring sequences share their keys."""
     nodes = np.concatenate([run.path for run in runs])
     width = 4 if len(nodes) > 2 * np.count_nonzero(np.bincount(nodes)) else 2
     whole = len(runs) - len(runs) % width
@@ -56,7 +56,7 @@ def _decode_blocks(runs: Sequence[Run]) -> Iterator[Block]:
 
 
 def _block(bundles: Sequence[Sequence[Run]]) -> Block:
-    """Build an attention block with one batch entry for each bundle of runs. All bundles have as many new nodes."""
+    """Build an attention block with a batch entry for each bundle of runs. Each bundle must have as many queries."""
     first, queries = bundles[0][0], sum(run.new_count for run in bundles[0])
     if len(bundles) == len(bundles[0]) == 1 and first.start == 0:
         return Block(first.path[None], queries, None)

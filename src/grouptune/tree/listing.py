@@ -22,7 +22,7 @@ class KeyListing:
 
     keys: NDArray[np.int32]  # [4, keys]: node, depth, first query, end query
     query_depths: NDArray[np.int32]  # [queries]
-    shared: NDArray[np.int64]  # [runs]: how many nodes each has in common with the one before
+    shared: NDArray[np.int64]  # [runs]: how many nodes each run shares with the one before it
 
 
 def list_keys(runs: Sequence[Run], is_decoding: bool = False) -> KeyListing:
@@ -35,7 +35,7 @@ def list_keys(runs: Sequence[Run], is_decoding: bool = False) -> KeyListing:
     shared = np.array([0, *(_common_length(left.path, right.path) for left, right in pairwise(runs))])
     sizes = [len(run.path) - common for run, common in zip(runs, shared, strict=True)]
     keys, end = np.empty((4, sum(sizes)), dtype=np.int32), sum(sizes)
-    reach = np.zeros(max(len(run.path) for run in runs), dtype=np.int32)  # by depth: the end query of the node there
+    reach = np.zeros(max(len(run.path) for run in runs), dtype=np.int32)  # by depth: where that node's queries end
     for index in reversed(range(len(runs))):
         run, common = runs[index], shared[index]
         continued = shared[index + 1] if index + 1 < len(runs) else 0

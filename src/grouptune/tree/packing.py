@@ -12,7 +12,7 @@ from grouptune.core.episodes import Episode, Image
 from grouptune.tree.prefix_tree import PrefixTree, Run, common_length, count_nodes
 
 T = TypeVar("T")
-# Takes tokens, their images and a length, and returns [axes, length] position ids, or None if these are the depths.
+# Maps tokens, their images and a length to [axes, length] position ids, or to None if positions just count up.
 Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
 
 
@@ -21,13 +21,13 @@ class PackedTree:
     """Holds the prefix tree of some episodes as one list of tokens in depth-first order, so that node n is token n."""
 
     tokens: list[int]
-    runs: dict[tuple[int, ...], Run]  # of each distinct context
+    runs: dict[tuple[int, ...], Run]  # by each distinct `Episode.context`
     predictors: NDArray[np.int64]  # [loss tokens of all episodes]: the node whose output predicts each
 
 
 @dataclass(frozen=True)
 class PaddedBatch:
-    """Holds the distinct contexts of some episodes as the padded rows of a matrix."""
+    """Holds the input tokens of some episodes as the padded rows of a matrix, with one row for equal inputs."""
 
     tokens: NDArray[np.int64]  # [sequences, length]
     mask: NDArray[np.int64]  # the same shape: 0 for padding
@@ -49,7 +49,7 @@ def pack_tree(episodes: Sequence[Episode], positions: Positions) -> PackedTree:
 
 
 def pack_padded(episodes: Sequence[Episode]) -> PaddedBatch:
-    """Pack episodes as rows that are padded on the right, where no causal model sees it, recurrent ones included."""
+    """Pack episodes as rows that are padded on the right, where a causal model's real tokens never see the padding."""
     rows = {context: row for row, context in enumerate(sorted({episode.context for episode in episodes}))}
     width = max(map(len, rows))
     tokens = np.array([context + context[-1:] * (width - len(context)) for context in rows])
@@ -101,7 +101,7 @@ def cut_padded(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
 def batched(
     items: Iterable[T], size: Callable[[T], int], fits: Callable[[Sequence[T], int], bool], most: float = inf
 ) -> Iterator[list[T]]:
-    """Cut items into consecutive batches of up to `most`. Each grows while `fits` accepts it with its total size."""
+    """Cut items into consecutive batches of at most `most`, which grow while `fits(batch, total size)` is true."""
     batch, total = list[T](), 0
     for item in items:
         batch.append(item)

@@ -16,12 +16,13 @@ EMPTY_SLOT, SPARE_SLOT = 0, 1  # slots for recurrent states: the first stays zer
 
 @dataclass(frozen=True)
 class Run:
-    """A run is a path from the root whose nodes from depth `start` on have yet to be computed."""
+    """A run is a path from the tree's root, of which a forward pass must compute the nodes from depth `start` on."""
 
     path: NDArray[np.int64]
     start: int
     positions: NDArray[np.int64] | None = None  # [axes, depth], for a model whose positions are not the depths
-    # For recurrent layers in the sampler. Without a `source`, the run starts at the root or within its pass.
+    # Only for recurrent layers while sampling. A slot is a place in the cache for one state. Without a `source`, the
+    # run starts at the root, or from a node that the same pass computes.
     source: int | None = None  # the slot that holds the state before the first new node
     slots: Mapping[int, int] = field(default_factory=dict)  # by node: the slot in which to keep a new node's state
 
@@ -31,7 +32,7 @@ class Run:
 
     @property
     def is_step(self) -> bool:
-        """Tell whether a decode step can compute the run: it has one new node, and needs no state from its own pass."""
+        """Whether a decode step can compute this run: it has one new node, whose parent's state is not yet to come."""
         return self.new_count == 1 and (self.source is not None or not self.start or not self.slots)
 
 
@@ -72,15 +73,15 @@ class PrefixTree:
 
     @property
     def rows_in_use(self) -> int:
-        """Count the cache rows on the pages that are not free."""
+        """The number of KV cache rows on the pages that are in use."""
         return self.capacity - self.page_size * len(self._free_pages)
 
     def rows_for(self, tokens: int) -> int:
-        """Return the most cache rows that this many more tokens on one path can take, in whole pages."""
+        """Round a number of tokens up to whole pages, which gives the KV cache rows that they can take on one path."""
         return -(-tokens // self.page_size) * self.page_size
 
     def match(self, parent: int, tokens: Iterable[int]) -> list[int]:
-        """Return the nodes of as many leading `tokens` as the tree already has below `parent`."""
+        """Follow `tokens` down from the node `parent` for as long as the tree has them, and return those nodes."""
         nodes = []
         for token in tokens:
             if (child := self._children.get((parent, token))) is None:
@@ -89,7 +90,7 @@ class PrefixTree:
         return nodes
 
     def extend(self, parent: int, tokens: Sequence[int], reserved: Sequence[int] = ()) -> tuple[list[int], int]:
-        """Add `tokens` below `parent`, and return their nodes and how many of the last of those are new.
+        """Add `tokens` below the node `parent`, and return their nodes and the number of new ones, which come last.
 
         The caller's hold moves from `parent` to the last node. If there are `reserved` numbers, a new node for token i
         gets reserved[i], and the others are freed.
@@ -129,7 +130,7 @@ class PrefixTree:
             node = edge[0]
 
     def reserve(self, after: int, count: int) -> list[int]:
-        """Take numbers for a chain of nodes whose tokens are not known yet, on the page of `after` if it has room."""
+        """Reserve node numbers for `count` tokens that are yet to be drawn, on the page of `after` if it has room."""
         numbers, size = list[int](), self.page_size
         while missing := count - len(numbers):
             piece = range(after + 1, after + 1 + min(missing, -(after + 1) % size))

@@ -16,14 +16,14 @@ class Segment:
     """Describes an unbranched stretch of a pass's tokens, and where its recurrent state comes from and goes."""
 
     tokens: range  # of the pass
-    depth: int  # how many of the pass's segments lie above it
+    depth: int  # the number of segments between it and the start of its path in this pass
     parent: int | None  # the segment whose last state it starts from
     source: int  # the slot that it starts from, if it has no parent
     target: int | None  # the slot that gets its last state
 
 
 def cut_segments(runs: Sequence[Run]) -> list[Segment]:
-    """Cut the new nodes of `runs` into segments, which end at a fork, at the end of a run, or where a state is kept."""
+    """Cut the runs' new nodes into unbranched segments. Each ends at a fork, a run's end, or a state to be cached."""
     nodes = new_nodes(runs).tolist()
     token_of = {node: token for token, node in enumerate(nodes)}
     spans = list(pairwise(accumulate((run.new_count for run in runs), initial=0)))

@@ -19,7 +19,7 @@ PIECE_QUERIES = 256  # a longer run is cut, so that the threads get even shares
 
 
 class PathPlan:
-    """Computes attention on the CPU from each path's list of nodes. If not causal, a token sees its whole path."""
+    """Computes attention for a prefix tree's new nodes with the C kernels, from the list of nodes on each path."""
 
     def __init__(self, library: Library, runs: Sequence[Run], from_cache: bool, is_causal: bool = True) -> None:
         self.library, self._runs, self._from_cache, self._is_causal = library, runs, from_cache, is_causal
@@ -34,7 +34,7 @@ class PathPlan:
         return _Attention.apply(*arguments) if torch.is_grad_enabled() else _Attention.forward(None, *arguments)
 
     def arguments(self, query: Tensor, key: Tensor, options: AttentionOptions) -> tuple[Argument, ...]:
-        """Return the arguments that the attention kernels take after their tensors: the lists, sizes and options."""
+        """Return the arguments that the C attention kernels take after their tensors: node lists, sizes and options."""
         shape = len(self._pieces), query.shape[1], *key.shape[1:]
         return self._pieces, self._nodes, *shape, self._is_causal, options.window or 0, float(options.scale)
 

@@ -99,7 +99,7 @@ class CpuKernels(Kernels):
         if not library or cos.requires_grad or size % 2:
             return super().rotate(values, cos, sin)
         angles = [each.expand(batch, tokens, size).contiguous() for each in (cos, sin)]
-        if is_recomputable(values):  # or else keeping them would cost as much as keeping the result
+        if is_recomputable(values):  # otherwise saving the inputs costs as much as saving the result
             return apply_recomputably(Rotation, (library,), values, *angles)
         return apply(Rotation, library, values, *angles)
 
@@ -131,7 +131,7 @@ class CpuKernels(Kernels):
         return output
 
     def scatter_rows(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
-        # The kernel only spares a captured step PyTorch's overhead.
+        # This kernel's only gain is that a captured step skips PyTorch's overhead.
         if (library := self._kernels(FastPath.CAPTURE, target, rows)) and target.shape[1:] == rows.shape[1:]:
             library.call("scatter_rows", rows.contiguous(), target, places, len(rows), rows.numel() // len(rows))
         else:

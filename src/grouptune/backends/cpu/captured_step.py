@@ -15,11 +15,11 @@ from grouptune.backends.cpu.attention import DecodePathPlan
 from grouptune.backends.cpu.library import Argument, Library, observer
 from grouptune.backends.protocol import DecodePlan, FastPath
 
-ROWS_UNIT = 8  # the products take as long for fewer
+ROWS_UNIT = 8  # the matrix products are no faster for fewer rows
 MOST_ROWS = 128  # with more, Python's share of a step is small
 ALLOCATIONS = {"empty", "empty_like", "new_empty"}
-# With the pointwise ones, all that a dense model needs. Experts, a value read by Python or the reference's attention
-# bring others, and may take another course at the next pass.
+# These and the pointwise operations are all that a dense model needs. Any other, such as an expert's routing or a value
+# that Python reads, may act differently at the next step, so the step is not captured.
 REPEATABLE = {"to", "_to_copy", "type_as", "contiguous", "reshape", "cat", "stack", "copy_", "index_copy_"}
 REPEATABLE |= {"masked_fill", "embedding", "linear", "addmm", "matmul", "mean", "layer_norm", "rms_norm", "dropout"}
 REPEATABLE |= {"new_zeros"}
@@ -70,7 +70,7 @@ class _Pool:
         return _view_like(torch.from_numpy(loan), like)
 
     def lasting(self, tensor: Tensor) -> Tensor:
-        """Return a tensor on the same memory that does not keep a lent buffer from being reused."""
+        """Return a view of the tensor's memory that a replay can hold without keeping the pool from reusing it."""
         buffer = self._buffers.get(tensor.untyped_storage().data_ptr())
         return tensor.detach() if buffer is None else _view_like(buffer, tensor)
 
@@ -80,14 +80,14 @@ def _view_like(buffer: Tensor, like: Tensor) -> Tensor:
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes each operation of a step as a call on fixed memory, and whether all of them can be repeated."""
+    """Records each operation of a decode step as a call on fixed memory, and notes whether all can be replayed."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_repeatable = True
         self._pool = _Pool()
         self._steps: list[Callable[[], object]] = []
-        self._kernel_tensors: list[Tensor] = []  # whose addresses the steps hold
+        self._kernel_tensors: list[Tensor] = []  # kept alive, because the recorded calls hold their addresses
 
     def replay(self) -> None:
         for step in self._steps:

@@ -10,7 +10,7 @@ from torch import Tensor
 from grouptune.backends.cpu.library import Library
 from grouptune.backends.reference.linear import TorchProducts
 
-CHUNK_BYTES = 2**27  # of logits. Twice as many may make one chunk, if that spares the backward pass a product
+CHUNK_BYTES = 2**27  # of logits. A single chunk may be twice this, and is then kept for the backward pass
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class KernelHead:
     products: TorchProducts
     weight: Tensor
     vocabulary: int
-    scale: float  # with the temperature in it
+    scale: float  # already divided by the temperature
 
     def chunks(self, features: Tensor, most_bytes: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield for each chunk of rows its slice of the features, its unscaled logits and their log-normalisers."""
@@ -71,7 +71,7 @@ class Logprobs(torch.autograd.Function):
             own = (places >= span.start * head.vocabulary) & (places < span.stop * head.vocabulary)
             chosen, flat = places[own] - span.start * head.vocabulary, logits.view(-1)
             own_rows = chosen // head.vocabulary
-            # In fp32, because the two terms nearly cancel for a token that was sure.
+            # In fp32, because the two terms nearly cancel for a token whose probability is close to 1.
             probabilities = (flat[chosen].float() * head.scale - normalisers[own_rows]).exp()
             head.library.call("scaled_probabilities", logits, normalisers, factors[span], *logits.shape, head.scale)
             flat[chosen] = (onehot[own] + probabilities * factors[span][own_rows]).to(flat.dtype)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Argument = Tensor | int | float | None  # a kernel's parameters are pointers, longs and doubles
 
-# While a step is captured, this is told of each call: how to repeat it, and its arguments.
+# While a step is captured, this is called after each kernel, with a function that repeats it and its arguments.
 observer: ContextVar[Callable[[Callable[[], object], Sequence[Argument]], None] | None] = ContextVar(
     "observer", default=None
 )
@@ -43,7 +43,7 @@ class Library:
         return all(t is None or (t.dtype == self.dtype and t.is_cpu and t.numel()) for t in tensors)
 
     def call(self, kernel: str, *arguments: Argument) -> None:
-        """Call a C kernel by name. Tensors must be contiguous, and each number of the C parameter's type."""
+        """Call a C kernel by name. Tensors must be contiguous, and ints and floats must match its C parameters."""
         function = getattr(self._functions, kernel)
         function.restype = _check_status
         call = partial(function, *map(_to_c, arguments))

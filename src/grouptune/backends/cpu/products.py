@@ -19,11 +19,11 @@ from grouptune.backends.trials import remembered
 PRODUCTS = ("decode", "forward", "input_gradient", "weight_gradient")
 DECODE_TOKENS = 96  # as FEW_TOKENS in products.c
 TRIAL_ROUNDS = 5
-CLEAR_WIN = 1.15  # times faster, below which a timing may be noise
+CLEAR_WIN = 1.15  # the speed-up that PyTorch must reach. A smaller one may be noise
 
 
 class KernelProducts(TorchProducts):
-    """Computes a linear layer's products with the C kernels, apart from those that are `left_to_torch`."""
+    """Computes a linear layer's matrix products with the C kernels, except those named as faster in PyTorch."""
 
     def __init__(self, library: Library, left_to_torch: Collection[str] = ()) -> None:
         self._library, self.left_to_torch = library, left_to_torch

@@ -1,4 +1,4 @@
-"""Allocates the CPU's large tensors so that a step neither faults pages in nor scatters the heap."""
+"""Allocates large tensors on the CPU so that a step causes few page faults and does not fragment the heap."""
 
 import ctypes
 import math
@@ -18,13 +18,13 @@ from grouptune.backends.reference.runtime import Runtime
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 CACHE_LINE = 64
 LARGE_BYTES = 2**17
-HUGE_PAGE_BYTES = 2**27  # in each of many smaller tensors, a huge page that is half used would add up
+HUGE_PAGE_BYTES = 2**27  # smaller tensors get no huge pages, since the half-used ones would add up
 
 
 class CpuRuntime(Runtime):
-    """Manages the processor's memory. With glibc, creating one makes the allocator keep what the process frees."""
+    """Manages the processor's memory. With glibc, creating one stops freed memory from going back to the system."""
 
-    cached_micro_batches = 3  # a processor is short of arithmetic, and not of memory
+    cached_micro_batches = 3  # on a processor, arithmetic is scarcer than memory
     reserves_gradients = True
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class CpuRuntime(Runtime):
 
 
 def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Return an uninitialised tensor for a kernel's result, without scattering the heap as `torch.empty` would.
+    """Return an uninitialised tensor for a kernel's result, without fragmenting the heap as `torch.empty` would.
 
     torch asks for aligned memory, and glibc then wants a hole a little larger than the tensor. So the hole that one
     layer's temporary leaves is no use to the next layer's, and the heap grows to twice what is in it. numpy's
@@ -72,7 +72,7 @@ def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def temporary_like(tensor: Tensor) -> Tensor:
-    """Return an uninitialised, contiguous `temporary` of this tensor's shape and dtype."""
+    """Return an uninitialised, contiguous tensor of this one's shape and dtype, without fragmenting the heap."""
     return temporary(tensor.shape, tensor.dtype)
 
 

@@ -19,7 +19,7 @@ from grouptune.backends.protocol import AttentionOptions, AttentionPlan
 from grouptune.tree.listing import list_keys
 from grouptune.tree.prefix_tree import Run
 
-MOST_SPLITS = 16  # of a tile's keys. Each writes an output of its own, which must be read again
+MOST_SPLITS = 16  # of a tile's keys. Each split writes its own output, which must be merged
 PROGRAMS_PER_MULTIPROCESSOR = 2  # so that one computes while the other waits for memory
 MERGED_ROWS = 4
 KEY_GRADIENT_ROWS = 32  # that kernel has two accumulators, which leave fewer registers for scores
@@ -83,13 +83,13 @@ class KernelPlan:
         return DeviceTables(*map(self._upload, arrays))
 
     def _splits(self, programs: int) -> int:
-        """Return among how many programs each tile's keys are split. A decode step alone has too few to fill a GPU."""
+        """Choose how many GPU programs share each tile's keys. Unsplit, a decode step has too few to fill the GPU."""
         wanted = PROGRAMS_PER_MULTIPROCESSOR * self._card.multiprocessors // programs
         return max(2, min(MOST_SPLITS, wanted)) if self._is_decoding else 1
 
 
 class CapturedPlan(KernelPlan):
-    """Computes a captured decode step's attention, from tables that can move, so that paths may have any length."""
+    """Computes a captured decode step's attention. Its tables can be reallocated, so paths may have any length."""
 
     def __init__(self, rows: int, card: Card, upload: Upload) -> None:
         padding = [Run(np.zeros(1, dtype=np.int64), 0)] * rows

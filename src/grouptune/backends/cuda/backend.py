@@ -1,4 +1,4 @@
-"""The backend for GPUs with Triton. Under Triton's interpreter it also runs on the CPU, short of the CUDA graph."""
+"""The backend for GPUs with Triton. Under Triton's interpreter it also runs on the CPU, without CUDA graphs."""
 
 import logging
 from collections.abc import Callable, Sequence

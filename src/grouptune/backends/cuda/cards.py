@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 LEAST_TILE = 16  # of `tl.dot`
-# A key takes three loads, each from the one before: its block, its node and itself. Triton gives each a stage.
+# Reading a key takes three dependent loads (its block, its node, its values), and Triton gives each a stage.
 PREFETCHING_STAGES = 4
 ACCUMULATED_VALUES = 64 * 128  # in the registers of four warps
 ROCM_SHARED_MEMORY = 64 * 1024  # AMD's GPUs have at least this much, and no larger amount to opt in to

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels of a decode step, other than attention. A traced step has each as one operation."""
+"""Launches a decode step's Triton kernels other than attention. A trace records each launch as one operation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,9 @@ from grouptune.backends.protocol import Draws
 from grouptune.backends.reference.draws import BUCKET
 from grouptune.backends.reference.kernels import NORM_EPSILON
 
-COLUMNS = 1024  # that one program takes of a long row
+COLUMNS = 1024  # how many columns of a long row one program handles
 ROTATED_HEADS = 8
-STATE_COLUMNS = 32  # that one program holds in registers, of all the state's rows
+STATE_COLUMNS = 32  # how many columns of a recurrent state one program holds in registers
 BUCKETS_AT_ONCE = 8
 
 

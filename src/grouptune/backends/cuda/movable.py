@@ -19,11 +19,11 @@ def is_movable(tensor: Tensor) -> bool:
 
 
 def move(tensor: Tensor, to: Tensor) -> None:
-    """Make `tensor` take the memory and shape of `to`. Kernels that are already queued still see the old memory."""
+    """Point a movable tensor at the memory and shape of `to`. Kernels that are already queued see the old memory."""
     tensor.data = to
     handle(tensor).fill_(to.data_ptr())
 
 
 def handle(tensor: Tensor) -> Tensor:
-    """Return the argument through which a kernel reads a tensor: its address if it is movable, or else itself."""
+    """Return what to pass to a kernel for a tensor: the cell with its address if it is movable, or else the tensor."""
     return vars(tensor).get("address", tensor)

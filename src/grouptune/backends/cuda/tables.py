@@ -9,7 +9,7 @@ from grouptune.tree.listing import KeyListing
 
 
 class TileLayout(NamedTuple):
-    """Holds the sizes, other than the tree's, that decide attention's tables. A model's layers have one or two."""
+    """Holds the sizes that shape attention's tables, apart from the tree's. Most layers of a model share one."""
 
     ratio: int  # query heads for each key head
     rows: int  # in a tile
@@ -33,7 +33,7 @@ def even_cuts(listing: KeyListing, layout: TileLayout) -> NDArray[np.int64]:
 
 
 def cuts_between_groups(listing: KeyListing, layout: TileLayout) -> NDArray[np.int64]:
-    """Return borders between tiles where neighbouring sequences share least, so that a group reads its prefix once."""
+    """Cut the query rows into tiles where neighbouring sequences share least, and return the borders."""
     most, count = layout.rows // layout.ratio, len(listing.shared)
     if not most:
         return even_cuts(listing, layout)
@@ -45,7 +45,7 @@ def cuts_between_groups(listing: KeyListing, layout: TileLayout) -> NDArray[np.i
 
 
 def most_tiles(queries: int, layout: TileLayout) -> int:
-    """Return the most tiles into which `cuts_between_groups` may cut this many queries."""
+    """Return an upper bound on the number of tiles that `cuts_between_groups` makes for this many queries."""
     most = layout.rows // layout.ratio
     return 2 * (queries // (most + 1)) + 1 if most else -(-queries * layout.ratio // layout.rows)
 

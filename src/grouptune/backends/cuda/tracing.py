@@ -19,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__"}
-MASK_TAKERS = {"index", "index_put", "index_put_"}  # given a mask, these wait to learn how many places it has
+MASK_TAKERS = {"index", "index_put", "index_put_"}  # with a boolean mask, these wait for the device to count it
 
 
 class NotCapturableError(Exception):
@@ -52,7 +52,7 @@ def runnable(graph: fx.Graph) -> Callable[[], None]:
 
 
 def constants(graph: fx.Graph) -> list[Tensor]:
-    """Return the tensors, such as weights, that the graph does not make and whose addresses its kernels are given."""
+    """Return the tensors, such as weights, that a traced graph reads at fixed addresses and does not compute."""
     arguments = tree_leaves([(node.args, node.kwargs) for node in graph.nodes])
     return [each for each in arguments if isinstance(each, Tensor) and not is_movable(each)]
 
@@ -98,7 +98,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self._nodes: Any = WeakIdKeyDictionary()  # by tensor. Kept alive, a step's results could outweigh the model
+        self._nodes: Any = WeakIdKeyDictionary()  # by tensor, and weak, since a step's results can outweigh the model
 
     def __torch_dispatch__(
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -126,7 +126,7 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def _argument(self, tensor: Tensor) -> fx.Node | Tensor:
-        # A graph would go on reading the memory that a parameter has now, and so does its detached twin.
+        # A CUDA graph keeps reading the memory that a parameter has now, and a detached alias does the same.
         return self._nodes.get(tensor) or (tensor if is_movable(tensor) else tensor.detach())
 
     def _note(self, node: fx.Node, result: Any) -> None:

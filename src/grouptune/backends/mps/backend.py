@@ -16,7 +16,7 @@ from grouptune.tree.listing import list_keys
 from grouptune.tree.prefix_tree import Run
 
 LEAST_SIZE = 8
-DECODED_QUERIES = 8  # in a block. Each brings keys of its own, which the others must mask
+DECODED_QUERIES = 8  # in a block. More would waste work, since each masks the others' keys
 
 
 def mps_backend(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -11,7 +11,7 @@ from grouptune.backends.protocol import AttentionOptions
 from grouptune.tree.blocks import Block, plan_blocks
 from grouptune.tree.prefix_tree import Run
 
-MAX_FOLDED_QUERIES = 256  # folding repeats the mask, which is large beyond this
+MAX_FOLDED_QUERIES = 256  # above this, repeating the mask for each query head takes too much memory
 
 
 class BlockPlan:
@@ -21,7 +21,7 @@ class BlockPlan:
         self._blocks = plan_blocks(runs)
         key_nodes = np.concatenate([block.key_nodes.ravel() for block in self._blocks])
         self._key_nodes = torch.from_numpy(key_nodes).to(device)
-        self._widens = device.type == "cpu" and not from_cache  # in fp32 it is as fast there, and its backward faster
+        self._widens = device.type == "cpu" and not from_cache  # the CPU is as fast in fp32, and faster backward
         self._masks: dict[tuple[Block, int | None, int], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -107,5 +107,5 @@ class ChunkedLogprobs(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad[chunk.span] = grad.sum(0)
         if weight_grad is not None:
-            weight_grad[chunk.span.stop :] = 0  # the spare ids
+            weight_grad[chunk.span.stop :] = 0  # rows beyond the vocabulary
         return features_grad.to(features.dtype), weight_grad, bias_grad, None, None, None, None, None

@@ -35,7 +35,7 @@ class Kernels:
         return f"reference backend on {self._runtime.device.type}"
 
     def plan_attention(self, runs: Sequence[Run], from_cache: bool) -> AttentionPlan:
-        """Prepare attention for the runs' new nodes. Without `from_cache`, they are a whole tree, depth first."""
+        """Plan attention for the runs' new nodes. Keys come from the KV cache, or else from this pass's own tokens."""
         return BlockPlan(runs, self._runtime.device, from_cache)
 
     def attend_tiles(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -46,7 +46,7 @@ class Kernels:
     def linear(
         self, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Callable[[], Tensor] | None = None
     ) -> Tensor:
-        """Compute a linear layer. If `known` gives its output already, only the backward pass multiplies."""
+        """Compute a linear layer. If given, `known()` supplies the output, and only the backward pass multiplies."""
         products = TorchProducts()
         return Linear.apply(inputs, weight, bias, known, products) if known else products.forward(inputs, weight, bias)
 
@@ -121,7 +121,7 @@ class Kernels:
         return ChunkedLogprobs.apply(features, head.weight, head.bias, rows, tokens, head, temperature, known)
 
     def weigh_tokens(self, logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Return weights in proportion to the softmax of fp32 logits, and each row's log-normaliser and entropy."""
+        """Return the softmax of fp32 logits up to a factor for each row, with each row's log-normaliser and entropy."""
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         probabilities = logprobs.exp()
         normalisers = logits.amax(-1) / temperature - logprobs.amax(-1)

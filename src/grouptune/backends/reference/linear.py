@@ -27,14 +27,20 @@ class TorchProducts:
         return upstream @ weight
 
     def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
-        """Write the gradient of a linear layer's weight into the fp32 `total`, or with `adds` add it to that."""
+        """Compute the gradient of a linear layer's weight into the fp32 `total`.
+
+        With `adds`, add it to what is there.
+        """
         if upstream.dtype == total.dtype:
             total.addmm_(upstream.T, inputs, beta=int(adds))
         else:
             (total.add_ if adds else total.copy_)(upstream.T @ inputs)
 
     def accumulate(self, weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
-        """Add a linear layer's weight gradient to its `.grad` and return None, or return it for autograd to add."""
+        """Compute a linear layer's weight gradient.
+
+        Add it to `.grad` and return None if possible, or else return it.
+        """
         in_place, outputs = takes_gradient_in_place(weight), upstream.shape[1]
         adds = in_place and weight.grad is not None
         total = gradient_of(weight) if adds else weight.new_empty(weight.shape, dtype=torch.float32)

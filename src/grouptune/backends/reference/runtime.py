@@ -32,8 +32,8 @@ class Runtime:
     """
 
     ample_token_budget = 1024  # past this, a larger micro-batch is no faster
-    cached_micro_batches = 0  # whose activations are worth keeping from sampling for the update
-    reserves_gradients = False  # for the whole run. Otherwise their memory is free while sampling
+    cached_micro_batches = 0  # how many micro-batches of the sampler's activations to keep for the update
+    reserves_gradients = False  # whether gradients keep their memory for the whole run, even while sampling
     page_size = 16  # of the KV cache, in nodes
 
     def __init__(self, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Runtime:
         return host_memory().total // _local_workers()
 
     def free_memory(self) -> int:
-        """Return the bytes that this worker should plan to take, beyond those that it holds now."""
+        """Return how many more bytes this worker may plan to use, leaving some for other programs."""
         return host_memory().available // 2 // _local_workers()  # other programs need the rest
 
     def memory_limit(self) -> int:
@@ -66,7 +66,7 @@ class Runtime:
             torch.get_device_module(self.device).empty_cache()
 
     def allocate_cache(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Return a large tensor of zeros, which will outlive many steps and may be used only in part."""
+        """Allocate a large tensor of zeros for a cache, which lasts for many steps and may be used only in part."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     def resize_cache(self, cache: Tensor, rows: int) -> Tensor:
@@ -89,7 +89,10 @@ class Runtime:
             torch.accelerator.synchronize(self.device)
 
     def padded_size(self, size: int) -> int:
-        """Round up the number of tokens or rows of a pass, on a device that pays for each new shape."""
+        """Round up a pass's number of tokens or rows, if the device compiles anew for each shape.
+
+        Here it is unchanged.
+        """
         return size
 
 

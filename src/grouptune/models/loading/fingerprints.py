@@ -20,7 +20,7 @@ from grouptune.core.fingerprints import Fingerprint
 from grouptune.models.loading.sources import Source
 
 # Stored runs hold hashes made with these, so they must never change.
-WHOLE_BYTES = 2**30  # of larger weights, only some blocks of each tensor are read
+WHOLE_BYTES = 2**30  # if the weights are larger, only some blocks of each tensor are hashed
 BLOCKS, BLOCK_BYTES = 16, 2**14
 IDLE_CONFIG_KEYS = ("transformers_version", "_name_or_path", "use_cache")  # they do not change what a model computes
 UNREADABLE = (OSError, ValueError, LookupError, AttributeError, SafetensorError)
@@ -41,7 +41,7 @@ def model_fingerprint(source: Source) -> Fingerprint:
         else:
             found = network_fingerprint(source)
         return replace(found, parts=found.parts | _text_parts(source)) if found.parts else found
-    except UNREADABLE:  # loading says why
+    except UNREADABLE:  # loading the model will report the cause
         return Fingerprint()
 
 

@@ -74,7 +74,7 @@ class ModelInfo:
     context_length: int | None
     embedded: int | None  # the number of token ids that have an embedding
     family: str
-    placeholders: tuple[int, ...]  # the first stands for an image
+    placeholders: tuple[int, ...]  # the token ids that stand for an image, a video or audio, the image's first
     processor: ProcessorMixin | None
     why_no_processor: str
 
@@ -220,7 +220,7 @@ def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
 
 
 def _load_base(source: Source, device: torch.device | None, **options: Any) -> PreTrainedModel:
-    """Load a model, or an adapter's base model with or without its vision tower, as the adapter was trained on it."""
+    """Load the named model or, for an adapter, its base. The base has a vision tower only if it had one in training."""
     if not (base := source.base()):
         return load_network(source.name, device, **options | dict(source.options))
     with as_input_errors(f"adapter {source.name}"):

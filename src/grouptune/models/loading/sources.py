@@ -79,7 +79,7 @@ class Source:
         return Source.of(name, without_place(self.options) | {"revision": config.get("revision") or given})
 
     def holder(self, *files: str) -> "Source":
-        """Return this source, or its base model's if it is an adapter that has none of these files."""
+        """Return the source to load these files from: this one, or the base model's if an adapter has none of them."""
         base = self.base()
         return self if base is None or any(map(self.file, files)) else base
 
@@ -98,7 +98,7 @@ class Source:
 
 
 def _present_place(recorded: list[Path], adapter: Path) -> str | None:
-    """Return the first recorded folder of a base model that exists, or else its place in a project that has moved.
+    """Find a base model's folder: the first recorded path that exists, or else where it is after the project moved.
 
     That place has the same ending as the recorded path, below one of the folders that the adapter is in. A wrong guess
     is harmless, because the model's fingerprint is compared when it is loaded.

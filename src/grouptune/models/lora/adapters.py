@@ -26,7 +26,7 @@ PROMPT_KINDS = (PeftType.PROMPT_TUNING, PeftType.PREFIX_TUNING, PeftType.P_TUNIN
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
-# bitsandbytes warns when it has no such kernel. No run would call it, as it has no backward pass: see `unwrap_model`.
+# Hide bitsandbytes' warning that this kernel is missing. No run uses it, because it has no backward pass.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
@@ -155,7 +155,7 @@ def merged(model: PeftModel) -> PreTrainedModel:
 
 
 def _add_missing_biases(network: PreTrainedModel) -> None:
-    """Give zero biases to the layers that `lora_bias` needs them in, if the model's config has a switch for that."""
+    """Add zero biases to the layers into which `lora_bias` must be merged, if the model's config can turn them on."""
     layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
     needed = {f"{name}.bias" for name, layer in layers.items() if any(layer.lora_bias.values()) and layer.bias is None}
     config = network.config.get_text_config()

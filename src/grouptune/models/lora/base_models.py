@@ -35,7 +35,7 @@ def base_fingerprint(model: PeftModel) -> Fingerprint:
 
 
 def record_base(folder: Path, model: PeftModel) -> None:
-    """Save the base model's fingerprint beside an adapter. If a run keeps a lasting copy of the base, name that."""
+    """Save the base model's fingerprint beside an adapter, and point its config at a run's kept copy of the base."""
     fingerprint = base_fingerprint(model)
     (folder / BASE_FILE).write_text(json.dumps(asdict(fingerprint), indent=1))
     if (kept := fingerprint.kept_folder(model.get_base_model().name_or_path)).is_dir():

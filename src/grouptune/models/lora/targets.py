@@ -31,7 +31,7 @@ TRIAL_TOKENS = 3
 
 
 class LenientLoraConfig(LoraConfig):
-    """Marks a LoRA config whose settings are ignored where they do not fit the model, instead of being refused."""
+    """A LoRA config whose settings are ignored, and not refused, where they do not fit the model."""
 
 
 def fitted_config(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
@@ -213,7 +213,7 @@ class _OperandWatcher(TorchFunctionMode):
 
 
 def _bypassed(model: PreTrainedModel, layers: Sequence[nn.Linear]) -> set[nn.Linear]:
-    """Return the layers whose weights the model multiplies by itself, so that an adapter would never be called."""
+    """Return the layers whose weights the model uses without calling the layer, which would bypass an adapter."""
     watcher, called = _OperandWatcher(), set[nn.Linear]()
     modes = {module: module.training for module in model.modules()}
     ids = torch.arange(TRIAL_TOKENS, device=model.device)[None] + model.config.get_text_config().vocab_size // 4

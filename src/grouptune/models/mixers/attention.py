@@ -19,7 +19,7 @@ TREE_ATTENTION = "grouptune_tree"
 P = TypeVar("P", bound=AttentionPlan)
 
 
-# Many models pass no keywords on to their attention function, so it finds its pass here.
+# Many models pass no keywords on to their attention function, so the current pass is handed over here.
 _current = SimpleNamespace()
 
 
@@ -41,7 +41,7 @@ class _DecodePass(_Pass[DecodePlan]):
         self.plan.update(runs)
 
     def pause(self, is_idle: Tensor) -> None:
-        """Do nothing, because attention has no running state that an idle row could spoil."""
+        """Do nothing. Unlike a recurrent layer, attention has no state that a finished sequence could overwrite."""
 
     def advance(self) -> None:
         self.plan.advance()

@@ -33,7 +33,7 @@ class MixerDecodePlan(MixerPlan, Protocol):
     def update(self, runs: Sequence[Run]) -> None: ...
 
     def pause(self, is_idle: Tensor) -> None:
-        """Stop the rows that are marked as idle from changing any recurrent state in later decode steps."""
+        """Stop the batch rows that are marked as idle from changing their recurrent states in later decode steps."""
 
     def advance(self) -> None: ...
 

@@ -85,7 +85,7 @@ class SegmentPlan:
 
     def __init__(self, mixer: RecurrentMixer, segments: Sequence[Segment]) -> None:
         self._mixer, self.segments = mixer, segments
-        self.memo: dict[object, Any] = {}  # what the first layer has worked out for all
+        self.memo: dict[object, Any] = {}  # indices that the first layer computes, and the others reuse
 
     def patches(self, cache: NodeCache | None) -> list[Patch]:
         return self._mixer.patches(self._mixer.on_segments, self, cache)
@@ -134,7 +134,8 @@ class _Batches:
         batches = batch_segments(segments)
         depths = [segments[batch[0]].depth for batch in batches]
         tokens, row_in_depth = list[int](), dict[int, int]()
-        self.starts: list[tuple[slice | None, Tensor]] = []  # the batches of the depth above, and rows there or slots
+        # For each batch: the batches that hold its parents' states, and its rows in those, or else its cache slots.
+        self.starts: list[tuple[slice | None, Tensor]] = []
         self.saves: list[Tensor] = []  # [2, kept]: rows of the batch, and their slots
         for number, (batch, depth) in enumerate(zip(batches, depths, strict=True)):
             members = [segments[index] for index in batch]

@@ -14,7 +14,7 @@ from grouptune.models.patches.layers import source_modules
 
 RECURRENT_MIXERS = ConvolutionMixer, DeltaRuleMixer, StateSpaceMixer
 SCANS = DeltaRuleMixer, StateSpaceMixer
-# By the names in a config's `layer_types`: the mixers of which such a layer needs one, beside attention.
+# For each name in a config's `layer_types`: the recurrent mixers that can run such a layer. Attention needs none.
 LAYER_TYPES: dict[str, tuple[type[RecurrentMixer], ...]] = {
     **dict.fromkeys(["full_attention", "sliding_attention", "attention", "mlp", "moe"], ()),
     **dict.fromkeys(["linear_attention", "mamba", "hybrid"], SCANS),

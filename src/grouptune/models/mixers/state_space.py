@@ -10,7 +10,7 @@ from grouptune.models.mixers.protocol import MixerPlan, NodeCache
 from grouptune.models.mixers.recurrent import Function, RecurrentMixer, SegmentPlan, StepPlan, chunk_for
 from grouptune.models.patches.install import Patch, Stage, replacing
 
-WHOLE_LAYER = "mamba2_split_conv1d_scan_combined"  # mamba-ssm's kernel for all of a layer. None means that it is absent
+WHOLE_LAYER = "mamba2_split_conv1d_scan_combined"  # mamba-ssm's fused layer, which is skipped if it returns None
 
 
 class StateSpaceMixer(RecurrentMixer):

@@ -22,7 +22,7 @@ from grouptune.models.patches.install import Patch, Stage, replacing, wrapping
 from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.tree.prefix_tree import Run
 
-SAMPLER_CHECK_EVERY = 25  # steps. In these, one micro-batch is also scored without the cache, to check the sampler
+SAMPLER_CHECK_EVERY = 25  # steps. This often, one micro-batch is also scored without the cache, as a check
 
 
 class ActivationCache:
@@ -68,7 +68,7 @@ class ActivationCache:
 
     @contextmanager
     def recording(self, rows: Tensor) -> Iterator[list[Patch]]:
-        """Record the linear layers' outputs in these cache rows, during a sampling pass that installs the patches."""
+        """Yield the patches for one sampling pass that store the linear layers' outputs in these cache rows."""
         calls = Counter[nn.Linear]()
 
         def record(layer: nn.Linear, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -95,12 +95,12 @@ class ActivationCache:
             self._rows[tuple(tokens)] = rows
 
     def take_check(self) -> bool:
-        """Return whether the scorer should now check the sampler without the cache. It is once in every 25 steps."""
+        """Return True if the sampler is due to be checked against a pass without the cache, and clear that request."""
         owes_check, self._owes_check = self._owes_check, False
         return owes_check
 
     def replaying(self, runs: Mapping[tuple[int, ...], Run]) -> list[Patch]:
-        """Return patches that make the update's forward pass reuse stored outputs, or none if a sequence has none."""
+        """Return patches that make the update reuse the stored outputs, or none if a sequence was not recorded."""
         if not all(tokens in self._rows or tokens[:-1] in self._rows for tokens in runs):
             return []
         rows = torch.from_numpy(np.concatenate([self._rows_of(tokens)[run.start :] for tokens, run in runs.items()]))

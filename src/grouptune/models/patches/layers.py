@@ -54,7 +54,7 @@ def kernel_patches(model: nn.Module, backend: Backend) -> list[Patch]:
 
 
 def _for_one_tensor(forward: Forward, own: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a forward that uses the backend's kernel for a single argument, and the layer's own code otherwise."""
+    """Wrap a layer's forward so that a call with one positional argument uses the kernel, and any other the layer."""
     return lambda *args, **kwargs: forward(args[0]) if len(args) == 1 and not kwargs else own(*args, **kwargs)
 
 
@@ -76,7 +76,7 @@ def _rms_norm(layer: Any, backend: Backend) -> Forward | None:
     if not isinstance(epsilon, float) or layer._modules or list(parameters) != ["weight"] or layer.weight.ndim != 1:
         return None
     weight, *rows = _trial_values(3, len(layer.weight))
-    inputs = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])[None]  # one row shows a mean, and one the epsilon
+    inputs = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])[None]  # these expose mean subtraction and the epsilon
     twin = _twin(layer, _parameters=layer._parameters | {"weight": weight})
     for offset in (0.0, 1.0):
         if _computes(twin, [inputs], ORACLE.kernels.rms_norm(inputs, weight, epsilon, offset)):
@@ -141,7 +141,7 @@ def _trial_values(*shape: int) -> Tensor:
 
 
 def _twin(layer: nn.Module, **changes: object) -> Callable[..., Any]:
-    """Return the forward of a shallow copy of a layer, with `changes`, in training mode so that dropout shows."""
+    """Return the forward of a shallow copy of a layer with changed attributes, in training mode to show dropout."""
     twin = copy.copy(layer)
     vars(twin).update(changes, training=True)
     return partial(type(layer).forward, twin)

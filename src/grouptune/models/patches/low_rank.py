@@ -1,7 +1,7 @@
 """Computes LoRA in 16 bits so that a small adapter is not rounded away.
 
-peft adds the low-rank update to the base layer's rounded output. An update below half of that output's last place then
-changes nothing, and a young adapter's mostly are. Here the product adds it to its fp32 sums, before it rounds them.
+peft adds the low-rank update to the base layer's rounded output, so a small update, as early in training, often changes
+nothing. Here the base layer's product adds the update to its fp32 sums, before it rounds them.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def active_adapters(layer: Any) -> list[str]:
 
 
 def lora_patches(model: nn.Module, backend: Backend) -> Iterator[Patch]:
-    """Yield patches that make each LoRA layer hand its update to its base layer, if the backend computes in 16 bits."""
+    """Yield patches that add each LoRA update inside its base layer's matrix product. In fp32 there are none."""
     for layer in plain_lora_layers(model) if backend.dtype != torch.float32 else ():
         if "forward" not in vars(layer) | vars(layer.base_layer):  # or a library has patched it
             yield wrapping(Stage.KERNELS, layer, "forward", partial(_adapted, layer))
@@ -43,9 +43,9 @@ def _adapted(layer: Any, own: Callable[..., Tensor], inputs: Tensor, *args: Any,
         return own(inputs, *args, **kwargs)
     updates = (layer.lora_B[n](layer.lora_A[n](layer.lora_dropout[n](inputs)) * layer.scaling[n]) for n in names)
     outputs: Tensor = layer.base_layer(inputs, reduce(torch.add, updates))
-    return outputs if layer.bias is None else outputs + layer.bias  # added to the update, it would round that away
+    return outputs if layer.bias is None else outputs + layer.bias  # adding it to the update would round that away
 
 
 def _base(layer: Any, backend: Backend, own: Callable[..., Tensor], inputs: Tensor, *update: Tensor) -> Tensor:
-    """Compute a base layer, with any `update` for each token in place of its bias."""
+    """Compute the linear layer under a LoRA adapter, adding the adapter's `update`, if given, in place of the bias."""
     return backend.kernels.linear(inputs, layer.weight, update[0]) if update else own(inputs)

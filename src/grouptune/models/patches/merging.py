@@ -32,7 +32,10 @@ class MergedProjections:
 
     @contextmanager
     def in_use(self) -> Iterator[list[Patch]]:
-        """Wrap one forward pass, and yield the patches that the pass must install."""
+        """Yield the patches for one forward pass.
+
+        The first pass only observes, and later ones use the merged layers.
+        """
         if self._groups is not None:
             yield [patch for group in self._groups for patch in group.patches()]
             return
@@ -87,7 +90,7 @@ class _MergedLayers:
         self._bias = first.new_zeros(width) if any(layer.bias is not None for layer in layers) else None
         self._up = first.new_zeros(width, ranks)
         self._inputs: Tensor | None = None
-        self._unclaimed: dict[int, Tensor] = {}  # the outputs for those inputs, by the layer's index
+        self._unclaimed: dict[int, Tensor] = {}  # outputs that their layers have not yet asked for, by index
         self.refresh()
 
     def patches(self) -> Iterator[Patch]:

@@ -17,7 +17,7 @@ from transformers import (
 
 from grouptune.core.errors import InputError, first_line, suggestion
 
-# These put the tower's output in the placeholders' places, and are plain causal models from there on.
+# The families that can share tokens: once image features replace the placeholders, they are plain causal models.
 SHARING_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 FOLDER = Path(HF_HOME) / "grouptune" / "tower"
-KEPT_SHARE = 0.9  # clearing a little more than is needed spares most writes a look at every file
+KEPT_SHARE = 0.9  # of the limit, after an eviction. The slack saves most writes from listing the folder
 
 
 class FeatureCache:

@@ -18,7 +18,7 @@ from grouptune.models.vision.tower import Tower
 
 
 class Vision:
-    """Builds a vision-language model's inputs from token ids, in which a negative id stands for an image's part."""
+    """Builds a vision-language model's inputs from token ids, in which negative ids mark the images' positions."""
 
     def __init__(
         self, model: PreTrainedModel, processor: ProcessorMixin, backend: Backend, cache_bytes: float, graph_bytes: int
@@ -62,13 +62,13 @@ class Vision:
         """Build the arguments of the unmodified model's `forward`, for sequences that all contain `images`."""
         if not images:
             return {"input_ids": input_ids}
-        # Processors want text. This one has the same images, and some before, between and after them.
+        # A processor needs text, so it gets a dummy one with the same images and a letter around each.
         text = "a".join(["", *[self.processor.image_token] * len(images), ""])
         photos, count = [image.load() for image in images], len(input_ids)
         inputs = self.processor(text=[text] * count, images=[photos] * count, return_tensors="pt").to(input_ids.device)
         sample = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
-        # What the processor says of each token, such as its type, is copied from the token in the same situation.
+        # Values for each token, such as its type, are copied from the dummy token at the same place among the images.
         twins = torch.searchsorted(_situations(sample == self._placeholder), _situations(input_ids < 0))
         lines = torch.arange(count, device=input_ids.device)[:, None]
         dtype = self._model.get_input_embeddings().weight.dtype
@@ -79,5 +79,5 @@ class Vision:
 
 
 def _situations(is_image: Tensor) -> Tensor:
-    """Number each token by its place among image placeholders: 0 before any, 1 at the first, 2 after it, and so on."""
+    """Number tokens by where they lie among image placeholders: 0 before any, 1 at the first, 2 after it, and so on."""
     return 2 * is_image.cumsum(-1) - is_image.long()

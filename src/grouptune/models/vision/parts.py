@@ -15,7 +15,7 @@ CONNECTOR_NAME = re.compile("connector|projector|merger|embed_vision")
 class Part(StrEnum):
     """Names a part of a vision-language model that can be frozen or given its own learning rate."""
 
-    ENCODER = "vision encoder"  # with all else of the tower that is no connector
+    ENCODER = "vision encoder"  # and every other part of the tower that is not the connector
     CONNECTOR = "connector"
     LANGUAGE_MODEL = "language model"
 

@@ -21,7 +21,7 @@ from grouptune.models.vision.attention import tower_attention_patches
 from grouptune.models.vision.families import tower_modules, tower_parameters
 from grouptune.models.vision.feature_cache import FeatureCache
 
-# Their connector reads only the last hidden state of `vision_model`, which can thus be kept if that is frozen.
+# In these families the connector reads only the last hidden state of `vision_model`, so a frozen one can be cached.
 SEPARATE_ENCODER = ("idefics3", "smolvlm")
 
 
@@ -46,11 +46,11 @@ class Tower:
         self._cache_bytes, self._graph_bytes = cache_bytes, graph_bytes
         self._parameters = tower_parameters(model)
         self._is_trained = any(parameter.requires_grad for parameter in self._parameters)
-        self._frozen_encoder = None  # under a connector that learns
+        self._frozen_encoder = None  # set if the encoder is frozen and the connector is trained
         if self._is_trained and model.config.model_type in SEPARATE_ENCODER:
             encoder = model.base_model.vision_model
             self._frozen_encoder = None if any(value.requires_grad for value in encoder.parameters()) else encoder
-        self._outputs: dict[tuple[int, bool], _Output] | None = None  # in a step: by image, and whether the reference's
+        self._outputs: dict[tuple[int, bool], _Output] | None = None  # for one step, by image and `_is_reference`
         self._is_reference = False
         self._patches = [patch for part in tower_modules(model).values() for patch in kernel_patches(part, backend)]
         self._patches += tower_attention_patches(model, backend)
@@ -66,7 +66,7 @@ class Tower:
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        self._is_reference = self._is_trained  # a frozen tower is the reference's too
+        self._is_reference = self._is_trained  # a frozen tower gives the reference the same features
         try:
             yield
         finally:
@@ -80,7 +80,7 @@ class Tower:
         if self._outputs is None:
             return self._without_gradient(image)
         if (key := (image.token, self._is_reference)) not in self._outputs:
-            with torch.inference_mode(False):  # the sampler asks first
+            with torch.inference_mode(False):  # the sampler calls this first, but the update needs gradients
                 learns = self._is_trained and not self._is_reference
                 self._outputs[key] = self._with_graph(image) if learns else _Output(self._without_gradient(image))
         return self._outputs[key].features
@@ -110,7 +110,7 @@ class Tower:
             for module in frozen:
                 module.eval()  # what is kept must not depend on dropout
             features = compute()
-            if image.can_recur:  # the others would only push useful ones out
+            if image.can_recur:  # an image that is seen once would only evict useful ones
                 self._cache.put(image.digest, features)
         return features.to(self._model.device)
 

@@ -51,7 +51,7 @@ def attend(
         depths = tl.load(query_depths + queries, is_row, 0)
 
         highest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-        if sinks is not None:  # a score without a value, which one split counts
+        if sinks is not None:  # a sink is a score without a value, and only the first split counts it
             highest = tl.load(sinks + head * RATIO + rows % RATIO).to(tl.float32) * LOG2_E
             total += (split == 0).to(tl.float32)
         mixed = tl.zeros([ROWS, WIDTH], tl.float32)

@@ -17,7 +17,7 @@ def sum_buckets(
     BUCKET: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Summarise the softmax over a few buckets of one row's logits, so that `race` can choose between buckets."""
+    """Sum the softmax weights in a few buckets of one row's logits, from which `race` then draws a bucket."""
     row, buckets = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     tokens = buckets[:, None] * BUCKET + tl.arange(0, BUCKET)[None, :]
     scores = _scores(logits + row * stride, tokens, temperature, VOCABULARY)
@@ -56,7 +56,7 @@ def race(
     bucket = tl.argmax(weights / tl.load(own_noise + BUCKET + buckets, buckets < BUCKETS, 1.0), 0)
     scores = _scores(candidates + row * candidate_stride, bucket * BUCKET + members, candidate_temperature, VOCABULARY)
     token = bucket * BUCKET + tl.argmax(tl.exp(scores - highest) / tl.load(own_noise + members), 0)
-    token = tl.minimum(tl.maximum(token, 0), VOCABULARY - 1)  # among NaNs any index may win, and the next pass reads it
+    token = tl.minimum(tl.maximum(token, 0), VOCABULARY - 1)  # with NaNs any index may win, and it must be valid
 
     highest, weights, weighted = _bucket_weights(sums + row * (3 * BUCKETS), buckets, BUCKETS)
     total = tl.sum(weights)
