@@ -42,7 +42,7 @@ REFERENCE_FILE = "reference.safetensors"
 
 @dataclass(frozen=True)
 class StartingWeights:
-    """A record of the trainable weights that training began with."""
+    """Holds a hash of the trainable weights that training began with, and perhaps a copy of them as the reference."""
 
     digest: str
     reference: dict[str, Tensor] | None  # the values themselves, if the plan keeps a reference
@@ -68,7 +68,7 @@ class TokenEngine:
             network, balancing = as_language_model(network, plan.info.tokenizer), balancing or 0.0
         if shard and has_virtual_tokens(model):
             raise InputError("a model with prompt or prefix tuning cannot be sharded")
-        if plan.keeps_reference and has_virtual_tokens(model):  # it would be the model with random ones
+        if plan.keeps_reference and has_virtual_tokens(model):  # its virtual tokens would be random
             raise InputError("prompt or prefix tuning has no reference of its own: pass a ref_model, or in GRPO beta=0")
         trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
         if not shard:  # a script may have made each worker's adapter from another seed
@@ -96,12 +96,12 @@ class TokenEngine:
 
     @cached_property
     def start(self) -> StartingWeights:
-        """The starting weights, which are copied when this is first read."""
+        """The hash of the starting weights, with their copy as the reference, made when this is first read."""
         keeps = self.plan.keeps_reference
         return StartingWeights(self._digest, self.weights.snapshot(not self._saves_reference) if keeps else None)
 
     def start_training(self, total_steps: int | None, given: torch.optim.Optimizer | None = None) -> None:
-        """Keep the reference, and make the optimizer with a schedule over `total_steps`. Call this before `resume`.
+        """Copy the reference weights, and make the optimizer and its schedule. Call this before `resume`.
 
         `given` is a user's own optimizer over the model's parameters, to use in place of the plan's.
         """
@@ -167,7 +167,7 @@ class TokenEngine:
         return {place: scores.logprobs for place, scores in zip(places, scored, strict=True)}
 
     def forward_backward(self, batch: LossBatch, watch: Stopwatch | None = None) -> Metrics:
-        """Add the gradient of the batch's loss to those gathered since the last step, and return its metrics."""
+        """Add the gradient of the batch's loss to those accumulated since the last step, and return its metrics."""
         watch = watch or Stopwatch(self.backend)
         backward = BackwardPass(
             self.executor, batch, watch, self.start.reference, self._balancing, self.optimizer.loss_scale
@@ -175,14 +175,14 @@ class TokenEngine:
         return backward.run()
 
     def step(self, before_update: Callable[[], None] = lambda: None, learning_rate: float | None = None) -> Metrics:
-        """Update the weights with the gathered gradients, clear those, and return the gradient norm and the rate."""
+        """Apply the accumulated gradients and clear them, and return metrics such as the gradient norm and the rate."""
         metrics = self.optimizer.step(self.weights_version + 1, before_update, learning_rate)
         self.executor.weights_changed(self.weights_version + 1)
         return metrics
 
     @torch.no_grad()
     def move_reference(self, share: float) -> None:
-        """Move the reference this share of the way to the policy (Gorbatovski et al., 2024, arXiv:2404.09656)."""
+        """Move the reference's weights toward the policy's by `share` of the distance (arXiv:2404.09656)."""
         for name, values in (self.start.reference or {}).items():
             values.copy_(values.float().lerp(self.weights.tensors[name].float(), share))
 
@@ -200,7 +200,7 @@ class TokenEngine:
             )
 
     def save_optimizer(self, folder: Path) -> None:
-        """Write the optimizer's state into `folder`, and the reference if it could not be loaded again by name."""
+        """Write the optimizer's state into `folder`, with the reference's weights if the starting model lacks them."""
         self.optimizer.save(folder)
         if self.start.reference and self._saves_reference:
             write_tensors(folder / REFERENCE_FILE, self.start.reference, self.workers, self.weights.joined)
@@ -238,7 +238,7 @@ class TokenEngine:
 
     @property
     def _saves_reference(self) -> bool:
-        """True if loading the starting model again would not give the reference: it is random, or it has moved."""
+        """Whether checkpoints must hold the reference, because it has a random adapter or moves during the run."""
         return isinstance(self.model, PeftModel) or self.plan.moves_reference
 
 

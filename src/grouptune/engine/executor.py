@@ -20,7 +20,7 @@ from grouptune.tree.prefix_tree import count_nodes
 
 T = TypeVar("T")
 
-# What a worker with nothing left computes, because sharded layers need everyone in every pass.
+# A dummy episode for a worker that has none left, because sharded layers need every worker in every pass.
 FILLER = Episode((0, 0), (1,))
 
 
@@ -73,8 +73,8 @@ class Executor:
         return [by_index[index] for index in range(len(episodes))]
 
     def read(self, read: Reader, episodes: Sequence[Episode]) -> TokenScores:
-        """Run one micro-batch through the model on this worker. An empty one runs a filler, to keep shards in step."""
-        if not self.weights.is_sharded:  # or the other workers would wait for this one
+        """Score one micro-batch on this worker. An empty one scores a dummy episode, which sharded workers need."""
+        if not self.weights.is_sharded:  # sharded, the others would be left waiting
             interrupts.check()
         # FSDP looks for the tensors in a pass's result, and finds them in a dict.
         return TokenScores(**self.weights.run(lambda: vars(read(self.scorer, episodes or [FILLER]))))
@@ -112,7 +112,7 @@ class Executor:
         """Assign episodes to ranks so that each has about as many distinct tokens. A prompt's answers stay together."""
         if self.workers.count == 1:
             return [0] * len(episodes)
-        # An episode that was not sampled has no siblings.
+        # Only sampled episodes come in groups with one prompt.
         prompts = [item.tokens[: item.loss_positions[0]] if item.logprobs else item.tokens for item in episodes]
         groups = _grouped(range(len(episodes)), group_ids or prompts)
         ranks = self.workers.assign_ranks([count_nodes([episodes[i].context for i in group]) for group in groups])

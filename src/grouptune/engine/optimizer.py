@@ -1,4 +1,4 @@
-"""Moves the master weights, with a schedule, clipping, loss scaling and a guard against gradients that are NaN."""
+"""Updates the master weights, with a schedule, gradient clipping, loss scaling and skipping of NaN gradients."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ from grouptune.models.weights import MasterWeights
 log = logging.getLogger(__name__)
 
 OPTIMIZER_FILE = "optimizer.safetensors"
-MAX_SKIPS = 5  # in a row, beyond those that the loss scale explains
+MAX_SKIPS = 5  # steps in a row with a non-finite gradient, counted once the loss scale is down to 1
 ENDLESS_SCHEDULES = "constant", "inverse_sqrt"  # which do not depend on the length of training
 FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**12, 2000
 
@@ -41,7 +41,7 @@ class Optimizer:
         embeddings: Collection[str] = (),
         given: torch.optim.Optimizer | None = None,
     ) -> None:
-        """`rates` gives some parameters, by name, another peak rate. All follow one schedule, in proportion.
+        """Build the optimizer and its schedule. `rates` gives some parameters, by name, their own peak rate.
 
         `given` is a user's own optimizer over the model's parameters. Its rates are then left to its owner.
         """
@@ -62,7 +62,7 @@ class Optimizer:
     ) -> Metrics:
         """Apply the gradients and clear them. Steps count from 1, and `learning_rate` replaces the schedule's.
 
-        `before_update` finds this worker's gradients on the model's parameters, not yet clipped, and may change them.
+        `before_update` is called first, and may change this worker's unclipped gradients on the model's parameters.
         """
         rate = self._set_rates(step, learning_rate)
         for gradient in self._weights.gradients().values():
@@ -93,7 +93,7 @@ class Optimizer:
         }
 
     def release(self) -> None:
-        """Point a user's own optimizer at the model's parameters again."""
+        """Point a user's own optimizer back at the model's parameters, in place of the fp32 master weights."""
         if self._given:
             _rebind(self._given, self._weights.tensors, self._weights.parameters)
 
@@ -144,7 +144,7 @@ class Optimizer:
         write_tensors(folder / OPTIMIZER_FILE, tensors, self._workers, join)
 
     def load(self, folder: Path) -> None:
-        """Read the state that `save` wrote into `folder`."""
+        """Restore the optimizer's state from a checkpoint folder, or raise InputError if it has none."""
         if not stored_parts(folder / OPTIMIZER_FILE):
             raise InputError(f"{folder} holds a model and no optimizer, so a run cannot resume from it")
         owners = {
@@ -191,7 +191,7 @@ def check_optimizer(settings: OptimizerSettings, total_steps: int | None) -> Non
 
 
 def _schedule(settings: OptimizerSettings, peak_rate: float, total_steps: int | None) -> Callable[[int], float]:
-    """Return a function from the number of steps taken to the share of the peak rate."""
+    """Return the learning-rate schedule, as a function from the steps taken to a fraction of the peak rate."""
     if total_steps is None and (settings.schedule not in ENDLESS_SCHEDULES or 0 < settings.warmup_steps < 1):
         raise InputError("this schedule depends on the length of training; give that as `steps`")
     asked = settings.warmup_steps
@@ -205,7 +205,7 @@ def _schedule(settings: OptimizerSettings, peak_rate: float, total_steps: int | 
 
 
 def _rebind(optimizer: torch.optim.Optimizer, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> bool:
-    """Replace the tensors of `old` in an optimizer by those of the same name in `new`. Return False if it had none."""
+    """Replace an optimizer's `old` tensors by the `new` ones of the same names, and return whether it had any."""
     replacements = {tensor: new[name] for name, tensor in old.items()}
     held = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor in replacements]
     for group in optimizer.param_groups:

@@ -38,7 +38,7 @@ class EnginePlan:
     keeps_reference: bool = False  # the starting weights are kept, to score episodes with
     needs_reference: bool = False  # the method cannot work without them
     moves_reference: bool = False  # `move_reference` will be called
-    second_model: Any = None  # a teacher or another reference: loaded, by name or by its ModelSettings
+    second_model: Any = None  # a teacher or another reference: a loaded model, a name or its ModelSettings
 
     activation_checkpointing: bool = False
     token_budget: int | None = None  # tokens in a micro-batch. None chooses it from the free memory
@@ -54,10 +54,10 @@ class EnginePlan:
             rates |= {Part.ENCODER: encoder, Part.CONNECTOR: encoder}
         if settings.connector_learning_rate is not None:
             rates[Part.CONNECTOR] = settings.connector_learning_rate
-        return {part: rate for part, rate in rates.items() if rate} or rates  # a dry run has gradients, and no rate
+        return {part: rate for part, rate in rates.items() if rate} or rates  # a dry run needs gradients at rate 0
 
     def state(self, dtype: torch.dtype = torch.float32, may_shard: bool = False) -> StatePlan:
-        """Describe how the model is loaded and trained, for loading it and for counting its bytes."""
+        """Return the settings that decide how the model is loaded and how much memory its training state takes."""
         adapter = lora_config(self.adapter) if self.adapter else None
         return StatePlan(
             name=self.model.name,

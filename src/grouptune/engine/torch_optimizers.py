@@ -26,7 +26,7 @@ CLASSES: dict[str, Any] = {
 def build_optimizers(
     settings: OptimizerSettings, tensors: Mapping[str, Tensor], rates: Mapping[str, float], embeddings: Collection[str]
 ) -> list[torch.optim.Optimizer]:
-    """Return the optimizer for `tensors`, or for Muon two: itself on the hidden matrices, and AdamW on the rest.
+    """Build the optimizers for named tensors. There is one, except that Muon gets AdamW for what it cannot train.
 
     `rates` gives some tensors, by name, their own peak rate. Each group of parameters holds its "peak_rate".
     """
@@ -70,7 +70,7 @@ def _build(settings: OptimizerSettings, groups: list[dict[str, Any]], rate: floa
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"optimizer.kwargs of {settings.name}: {first_line(error)}") from None
     if settings.name == "adamw" and not settings.kwargs:
-        # AdamW would make these after the first backward pass, and they would scatter the heap that it has left.
+        # AdamW would allocate these after the first backward pass, where they would fragment the heap.
         for tensor in (tensor for group in groups for tensor in group["params"]):
             moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
             optimizer.state[tensor] = {"step": tensor.new_zeros(()), **moments}

@@ -32,7 +32,7 @@ class Engine:
     and `step` updates the weights. Under torchrun, all workers make the same calls and get the same results.
     """
 
-    @torch.inference_mode(False)  # which also turns gradients on
+    @torch.inference_mode(False)  # this also turns gradients on
     def __init__(
         self,
         model: str | os.PathLike[str] | Model,

@@ -40,7 +40,7 @@ class EpisodeMaker:
 
     engine: TokenEngine
     codec: Codec
-    sample_calls: int = 0  # so far. Each call has draws of its own
+    sample_calls: int = 0  # so far. It is part of the random key, so each call draws anew
 
     def prompts(self, given: Iterable[PromptInput]) -> list[Prompt]:
         """Tokenize the prompts, or raise InputError if the model cannot answer one."""

@@ -1,4 +1,4 @@
-"""Keeps an update of the weights whole: it is not cut short by Ctrl-C, and not made behind the engine's back."""
+"""Protects an update of the weights from Ctrl-C, and from a direct call of the user's own optimizer."""
 
 import signal
 import threading

@@ -17,8 +17,8 @@ from grouptune.engine.scoring.batch import LossBatch, MicroBatch, Record
 from grouptune.engine.scoring.scorers import Reader, Scorer, TokenScores
 from grouptune.loops.episodes import TextEpisode
 
-ByIndex = Mapping[int, Tensor]  # some episodes' log-probs, or a loss's derivatives by them
-# The part of a loss's value that falls to some episodes, and its derivatives by those log-probs that it depends on.
+ByIndex = Mapping[int, Tensor]  # by an episode's index: its log-probs, or a loss's derivatives with respect to them
+# Some episodes' share of a loss, and its derivatives with respect to those of their log-probs that it uses.
 Slopes = tuple[Tensor, ByIndex]
 
 
@@ -69,7 +69,7 @@ class Passes:
         if is_alone and len(executor.scorer.micro_batches(episodes, executor.budget.size)) == 1:
             with suppress(_SplitBatch):  # a lack of memory may yet split it
                 return self._add(episodes, differentiate)
-        if is_alone and executor.scorer.reuses_sampling and self._are_latest(episodes):  # the passes will see these
+        if is_alone and executor.scorer.reuses_sampling and self._are_latest(episodes):  # the update reuses these
             current = [torch.tensor(episode.logprobs, device=engine.backend.device) for episode in episodes]
         else:
             current = self.logprobs(episodes)
@@ -82,14 +82,14 @@ class Passes:
         return self._engine.forward_backward(batch)["loss"]
 
     def _differentiate(self, loss: Callable[[ByIndex], Tensor], copies: int, logprobs: ByIndex) -> Slopes:
-        """Call a user's loss, of which `copies` workers compute the same, and run its own backward pass."""
+        """Return a user's loss on these log-probs, and its derivatives. `copies` workers compute the same loss."""
         leaves = {index: own.detach().requires_grad_() for index, own in logprobs.items()}
         self.is_in_loss = True
         try:
             value = loss({index: leaf.clone() for index, leaf in leaves.items()})  # which it may change in place
         finally:
             self.is_in_loss = False
-        # A term on the model's weights themselves joins gradients that are scaled for fp16, and summed over workers.
+        # A loss term on the weights themselves must be scaled for fp16, and shared among the workers that sum it.
         factor = self._engine.optimizer.loss_scale / copies
         with ExitStack() as hooks:
             for weight in self._engine.weights.parameters.values() if factor != 1 else ():
@@ -118,12 +118,12 @@ class Passes:
 
 
 class _SplitBatch(Exception):
-    """Raised when a loss of the whole batch meets only a part of it."""
+    """Raised when a loss needs the whole batch, and the batch was split into micro-batches."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _LinearisedBatch(LossBatch):
-    """A batch whose loss is each log-prob times the derivative of a user's loss by it.
+    """A batch whose loss is the sum of each log-prob times the derivative of a user's loss with respect to it.
 
     By the chain rule, that gives the model the gradient of the user's loss, however the episodes are split up.
     """

@@ -41,7 +41,7 @@ def write_save(engine: TokenEngine, folder: Path, with_optimizer: bool, sample_c
 
 
 def resume_from(engine: TokenEngine, folder: Path) -> int:
-    """Load a save that has its optimizer into the engine, and return how often it had sampled."""
+    """Load a save with its optimizer into the engine, and return the number of `sample` calls made before it."""
     if "steps" not in (record := _read_record(folder) or {}):
         raise InputError(
             f"{folder} was not written by save(..., optimizer=True), so training cannot go on where it stopped. "
@@ -52,7 +52,7 @@ def resume_from(engine: TokenEngine, folder: Path) -> int:
 
 
 def _users_files(engine: TokenEngine, folder: Path) -> list[Path]:
-    """List what the user has added to an earlier save. Raises InputError if `folder` holds anything but such a save."""
+    """List the files that the user has added to an earlier save, or raise InputError if `folder` is something else."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return []
     if (record := _read_record(folder)) is None:

@@ -62,7 +62,7 @@ class StepOptions(Section):
 
 
 def checked(kind: type[S], arguments: Mapping[str, Any], /, **others: Any) -> S:
-    """Validate those of a function's `arguments` that `kind` has a field for. `others` add to them or replace them."""
+    """Validate a function's arguments as the settings class `kind`, and return them. Keywords override `arguments`."""
     own = {name: value for name, value in arguments.items() if name in kind.model_fields}
     return validate_settings(kind, _plain(own | others))
 

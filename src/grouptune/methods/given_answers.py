@@ -1,4 +1,4 @@
-"""What the methods share whose rows give the answers: checking every row at the start, and reading a step's rows."""
+"""The base of methods whose answers come from the data. It checks every row at the start, and reads a step's rows."""
 
 import logging
 import math
@@ -23,9 +23,9 @@ R = TypeVar("R")  # a row as it has been read
 
 
 class GivenAnswers(Method[A], Generic[A, R]):
-    """The base of methods that train on answers from the data. A subclass gives `_read` and `_batch`."""
+    """The base class of methods that train on answers from the data. A subclass defines `_read` and `_batch`."""
 
-    batch_stage = "data"  # under which the time for `_batch` is logged
+    batch_stage = "data"  # the stage under which `_batch` is timed
 
     def __init__(self, setup: Setup[A]) -> None:
         super().__init__(setup)
@@ -39,7 +39,7 @@ class GivenAnswers(Method[A], Generic[A, R]):
 
     @abstractmethod
     def _batch(self, engine: TokenEngine, rows: Sequence[R]) -> Batch:
-        """Return the batch of these rows, with all that its loss needs from the reference and from the other rows."""
+        """Build the training batch for these rows, with anything that its loss needs, such as reference log-probs."""
 
     def _uncut(self, examples: A, row: int) -> Sequence[Episode]:
         """Return a row's episodes before any cut at the length limit."""

@@ -43,7 +43,7 @@ class Batch(LossBatch):
     rewards_by_row: Sequence[GroupRewards] = ()  # of every group drawn for it, also those that resampling replaced
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
-        """Return the batch with whatever its update needs from the present weights. `latest` has the last metrics."""
+        """Return the batch with whatever its update needs from the present weights or from the latest metrics."""
         return self
 
     def update_metrics(self, record: Record) -> Metrics:
@@ -81,7 +81,7 @@ class Evaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(Generic[E]):
-    """What every method is made with, beside its own table of keys: its rows, and a few facts about the run."""
+    """Holds what every method is constructed with, apart from its own settings: the rows and some facts of the run."""
 
     train: E | None  # None when a model is only evaluated
     held_out: E | None
@@ -107,7 +107,7 @@ class Evaluator(Protocol):
 class Method(ABC, Generic[E]):
     """A training method turns rows into batches with a loss. The loop knows nothing else about the task.
 
-    A subclass is made with a `Setup` and its table of keys. It gives `collect` for training and `_held_out_batch` for
+    A subclass is made with a `Setup` and its own settings. It defines `collect` for training and `_held_out_batch` for
     evaluation, and sets the attributes below where its needs differ.
     """
 
@@ -127,18 +127,21 @@ class Method(ABC, Generic[E]):
     def collect(
         self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
-        """Return the batches of the next `updates` steps. `draws` gives their rows first, and spare rows after that."""
+        """Return the batches for the next `updates` optimizer steps.
+
+        `draws` yields lists of row numbers: first those of this step, and then spare ones for resampling.
+        """
 
     @abstractmethod
     def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
-        """Return a batch whose loss measures these held-out rows, or None. `rollout` has any answers to them."""
+        """Return a batch whose loss evaluates these held-out rows, or None. `rollout` holds any sampled answers."""
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
-        """Rebuild a batch that was collected before a checkpoint and is still to be used. It needs `updates` > 1."""
+        """Rebuild a batch that a checkpoint saved before it was used. Only methods with `updates` > 1 need this."""
         raise NotImplementedError
 
     def late_in_training(self) -> Self | None:
-        """Return a copy of the method whose steps cost what they will late in a run, or None if that is the same."""
+        """Return a copy of the method for timing a run's late steps, or None if they cost the same as early ones."""
         return None
 
     def evaluate(self, engine: TokenEngine, state: TrainerState, most: int | None = None) -> Evaluation:
@@ -201,7 +204,7 @@ def timed_evaluation(
 
 @torch.no_grad()
 def _held_out_record(engine: TokenEngine, batch: Batch) -> Record:
-    """Compute a batch's loss without gradients. "loss" holds each row's unweighted sum and its number of terms."""
+    """Compute a held-out batch's metrics without gradients. "loss" holds each row's sum of terms and their count."""
     if not batch.unmasked():
         return {}
     record = batch.loss(part := batch.scored_whole(engine))

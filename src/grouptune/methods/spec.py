@@ -28,9 +28,9 @@ ROW_KEYS: dict[Rows, set[str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class MethodSpec:
-    """A training method's declaration: its name, its class, the rows and keys that it reads, and the model it needs.
+    """Declares a training method: its name, its class, the rows and keys that it reads, and the model it needs.
 
-    Code outside the method's folder asks this what to do, and never compares the method's name.
+    Code outside the method's folder reads this declaration, and never compares the method's name.
     """
 
     name: str  # the value of `method` in a recipe
@@ -49,12 +49,12 @@ class MethodSpec:
 
     @property
     def samples(self) -> bool:
-        """Return True if the method trains on answers that the model writes."""
+        """Whether the method trains on answers that the model writes."""
         return self.rows == "prompts"
 
     @property
     def keys_read(self) -> set[str]:
-        """Return the keys that this method reads, leaving out those that every method reads."""
+        """The recipe keys that this method reads, leaving out those that every method reads."""
         return ROW_KEYS[self.rows] | (keys_of(self.table, self.settings) if self.keys is None else set(self.keys))
 
     def __str__(self) -> str:

@@ -43,7 +43,7 @@ class ShardedWeights(MasterWeights):
 
     def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
         self._shard(model, device, dtype)
-        super().__init__(model, dtype)  # it takes the parameters that stay whole
+        super().__init__(model, dtype)  # this handles the parameters that are not sharded
         self._sharded = {n: p for n, p in model.named_parameters() if isinstance(p, DTensor) and p.requires_grad}
         self.sliced = self._sharded.keys()
         self.tensors |= {name: parameter.to_local().detach() for name, parameter in self._sharded.items()}
@@ -74,7 +74,7 @@ class ShardedWeights(MasterWeights):
 
     def run(self, compute: Callable[[], T]) -> T:
         result: T = self._root(compute)
-        if not torch.is_grad_enabled():  # the embeddings and the head would wait for a backward pass
+        if not torch.is_grad_enabled():  # FSDP would keep the root gathered until a backward pass
             self._root.reshard()
         return result
 
@@ -133,5 +133,5 @@ class ShardedWeights(MasterWeights):
 
 
 def _needing_gradient(_: nn.Module, __: object, output: Tensor) -> Tensor:
-    """Make the embeddings' output need a gradient on every worker, so that FSDP orders their messages alike."""
+    """Make the embeddings' output require a gradient, so that FSDP's collectives come in one order on all workers."""
     return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output

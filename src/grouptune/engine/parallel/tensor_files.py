@@ -36,7 +36,7 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], workers: Workers, j
 
 
 def stored_parts(file: Path) -> list[Path]:
-    """List the files that `write_tensors` wrote for `file`: itself, or its numbered parts."""
+    """List the files in which tensors were saved under this name: the file itself, or its numbered parts."""
     return sorted(file.parent.glob(f"{file.stem}*{file.suffix}"))
 
 

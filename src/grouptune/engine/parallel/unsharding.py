@@ -1,4 +1,4 @@
-"""Turn a sharded model back into a plain one. FSDP has no inverse of `fully_shard`."""
+"""Turns a sharded model back into a plain one, since FSDP has no inverse of `fully_shard`."""
 
 import copy
 from collections.abc import Iterator, Mapping

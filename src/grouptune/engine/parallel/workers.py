@@ -89,7 +89,7 @@ class Workers:
             self.on_rank_zero(stack.close)
 
     def assign_ranks(self, costs: Sequence[int]) -> list[int]:
-        """Return a rank for each piece of work, so that the `costs` are shared about evenly. The largest go first."""
+        """Assign pieces of work to ranks so that their costs are about evenly shared, and return each piece's rank."""
         loads, owners = [0] * self.count, [0] * len(costs)
         for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
             owners[piece] = loads.index(min(loads))
@@ -114,7 +114,7 @@ class Workers:
 
     @torch.no_grad()
     def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
-        """Run `collective` in place on flat buckets, to save the latency of an adapter's hundreds of small tensors."""
+        """Run a collective in place on tensors joined into large buckets, since each call has a fixed latency."""
         bucket: list[Tensor] = []
         size = 0
         for place, tensor in enumerate(tensors if self.count > 1 else (), 1):
@@ -130,7 +130,7 @@ ALONE = Workers()
 
 
 def launched_workers(device_name: str = "auto") -> Workers:
-    """Connect to the other workers that torchrun or accelerate started, and return them all, or else ALONE."""
+    """Connect to the workers that torchrun or accelerate started, and return them. Without any, return ALONE."""
     if not dist.is_available() or (not dist.is_initialized() and launched_world_size() == 1):
         return ALONE
     load_weights_on_every_worker()

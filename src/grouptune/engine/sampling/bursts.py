@@ -1,4 +1,4 @@
-"""Draws several tokens for each of many answers on the device, and hands them to the host in one copy."""
+"""Draws a burst of several tokens for many answers on the device, and copies them to the host all at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,7 +66,7 @@ class Burst:
 
     @property
     def latest(self) -> Tensor:
-        """Return the token that each completion drew last."""
+        """The token that each completion drew last, on the device."""
         return self._draws[-1].tokens
 
     def draw(self, logits: Tensor, rows: Tensor) -> None:
@@ -102,7 +102,7 @@ class Burst:
 
 
 def _seen_ids(completions: Sequence[Completion]) -> NDArray[np.int64]:
-    """Return a row for each completion with the distinct text ids of its prompt and answer, repeated to fill it."""
+    """Return the distinct token ids in each completion so far, for the repetition penalty, as rows of one length."""
     of_prompt = cache(lambda prompt: {token for token in prompt if token >= 0})
     seen = [np.fromiter(of_prompt(each.request.prompt).union(each.answer), np.int64) for each in completions]
     width = max(map(len, seen))

@@ -53,7 +53,7 @@ class StopRules:
         return 1 + max(len(string.encode()) for string in self.strings)
 
     def _shows(self, signs: Sequence[str], answer: Sequence[int], first_end: int, last_end: int) -> bool:
-        """Tell whether any of `signs` is in the text in which a stop string could end between two lengths."""
+        """Tell whether any of these strings is in the decoded text of an answer's tokens up to `last_end`."""
         if not self.strings or not self.decode:
             return False
         text = self.decode(answer[max(0, first_end - self._span) : last_end])
@@ -73,12 +73,12 @@ class Completion:
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        """Return the prompt followed by the answer so far."""
+        """The prompt's tokens followed by the answer so far."""
         return self.request.prompt + tuple(self.answer)
 
     @property
     def room(self) -> int:
-        """Count the tokens that the answer may still get before it reaches its length limit."""
+        """The number of tokens that the answer may still get before it reaches its length limit."""
         return self.request.max_tokens - len(self.answer)
 
     def extend(self, tokens: list[int], logprobs: list[float], entropies: list[float], rules: StopRules) -> None:

@@ -22,7 +22,7 @@ Forward = Callable[[Tensor, Sequence[MixerPlan]], None]
 
 
 class DecodeRow(IntEnum):
-    """Names the rows of a pass's inputs. From POSITIONS on there is one for each axis of a position."""
+    """Names the rows of the integer matrix that a sampling pass takes. From POSITIONS on, each is a position axis."""
 
     TOKENS, NODES, ACTIVATION_ROWS, POSITIONS = range(4)
 
@@ -30,13 +30,13 @@ class DecodeRow(IntEnum):
 def pass_inputs(
     runs: Sequence[Run], tokens: Sequence[int] | NDArray[np.int64], activation_rows: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """Return the integers that a forward pass reads as one matrix, with a column for each new node."""
+    """Stack a sampling pass's tokens, nodes, activation rows and positions, with a column for each new node."""
     return np.vstack([tokens, new_nodes(runs), activation_rows, new_positions(runs).reshape(-1, len(tokens))])
 
 
 @dataclass(frozen=True)
 class DecodeStep:
-    """Holds one captured decode step: write its `inputs`, `plan` its runs, and `replay` it."""
+    """Holds one captured decode step. To run it, fill `inputs`, call `plan` with the runs, and call `replay`."""
 
     inputs: Tensor
     plans: list[MixerDecodePlan]
@@ -56,7 +56,7 @@ class DecodeSteps:
         self.outlive_caches = bool(self._backend.capture and self._backend.capture.outlives_caches)
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and by whether activations are kept
         self._longest_path = FIRST_LONGEST_PATH
-        self._too_many = math.inf  # the fewest rows that could not be captured. Experts take another way with more
+        self._too_many = math.inf  # the fewest rows whose capture failed, as it may for experts
         self._weights: list[object] = []  # where the steps read each weight
 
     def discard(self) -> None:
@@ -64,9 +64,9 @@ class DecodeSteps:
         self._steps = {}
 
     def follow_weights(self) -> None:
-        """Discard the captured steps if they would not read the model's present weights.
+        """Discard the captured steps if the model's weights are no longer where those steps read them.
 
-        A sharded model's weights keep their storages, at new addresses for every call. Some captures follow those.
+        A sharded model's weights keep their storages, at new addresses for every call. Some captures allow for that.
         """
         embeddings = self._model.policy.model.get_input_embeddings()
         tensors = [*self._model.trunk.parameters(), *self._model.trunk.buffers(), *embeddings.parameters()]
@@ -99,7 +99,7 @@ class DecodeSteps:
         return self._steps.get(key)
 
     def _capture(self, capture: Capture, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:
-        """Capture a step on padding alone, since capturing runs it several times and would move a real state on."""
+        """Capture a decode step on padding only, since capturing runs it several times and would spoil real states."""
         plans = [mixer.plan_decoding(len(padding), self._longest_path) for mixer in self._model.mixers]
         for plan in plans:
             plan.update(padding)

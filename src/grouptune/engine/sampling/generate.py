@@ -24,10 +24,10 @@ FREE_PADDING = 4096  # tokens. Beyond these, a batch may hold as much padding as
 
 
 class Batching(Flag):
-    """Lists the ways of batching under which a model's `generate` stays right. The last two can be combined."""
+    """Lists the ways to batch prompts for a model's own `generate`. LEFT_PADDING can be added to the two before it."""
 
     SINGLE = auto()  # one answer at a time
-    ROWS = auto()  # prompts of one length go together, and each row reads its own
+    ROWS = auto()  # prompts of one length share a batch, and each row is prefilled
     SHARED_PREFILL = auto()  # a batch reads each distinct prompt once, and copies the cache
     LEFT_PADDING = auto()  # prompts of different lengths go together
 
@@ -55,11 +55,11 @@ class GenerateSampler(Sampler):
             self._generate(batch, drawer)
 
     def _go_together(self, batch: Sequence[Completion], text: int) -> bool:
-        """Tell whether completions with `text` tokens in all, sorted by shape, can share one call of `generate`."""
+        """Tell whether these completions, which have `text` tokens in all, can share one call of `generate`."""
         first, last = batch[0], batch[-1]
         if _shape(first) == _shape(last):
             return True
-        if Batching.LEFT_PADDING not in self.batching or last.request.images:  # the trial of padding has no images
+        if Batching.LEFT_PADDING not in self.batching or last.request.images:  # padding was not tested with images
             return False
         width = len(last.tokens)
         # A row that has ended is still fed tokens until all have.

@@ -12,7 +12,7 @@ FIRST_NODES, FIRST_SLOTS = 4096, 8
 
 
 class RowCache:
-    """Owns tensors that have the same number of rows and grow together, in the order in which a pass asks for them."""
+    """Owns cache tensors that have the same number of rows and grow together. A pass asks for them in a fixed order."""
 
     def __init__(self, backend: Backend, least_capacity: int) -> None:
         self._backend, self._least_capacity = backend, least_capacity
@@ -21,12 +21,12 @@ class RowCache:
 
     @property
     def peak_row_bytes(self) -> int:
-        """Return the bytes that one row costs while the cache grows, when one of its tensors exists twice."""
+        """The bytes that one row costs at the peak of a resize, when the largest tensor exists twice."""
         sizes = [tensor.shape[1:].numel() * tensor.itemsize for tensor in self.tensors]
         return sum(sizes) + max(sizes, default=0)
 
     def set_limit(self, rows: int) -> None:
-        """Set the number of rows beyond which the cache grows only as far as it is told to."""
+        """Set a soft limit on the cache's rows: beyond it, the cache grows only as needed, with nothing to spare."""
         self.limit, self.capacity = rows, min(self.capacity, rows)
 
     def reserve(self, rows: int) -> bool:
@@ -82,7 +82,7 @@ class KvCache:
 
 
 class CacheWriter:
-    """Lets the layers of one forward pass write the rows of its `nodes` to the KV cache. It is a `NodeCache`."""
+    """Gives the layers of one forward pass their tensors in the KV cache, and writes the new nodes' rows there."""
 
     def __init__(self, cache: KvCache, nodes: Tensor) -> None:
         self._cache, self._nodes = cache, nodes

@@ -21,8 +21,8 @@ class Feed(Protocol):
     def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
         """Return the new completions, and the finished ones whose cached tokens no later completion will need.
 
-        While the sampler has unfinished completions, this waits for `patience` seconds at most. Otherwise it blocks, so
-        that it returns nothing new only when all work is done.
+        While the sampler has unfinished completions, this waits for `patience` seconds at most. Otherwise it waits for
+        more work, and returns no new completions only when all work is done.
         """
 
     def give(self, completion: Completion) -> None:
@@ -53,7 +53,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def _serve(self, feed: Feed, drawer: Drawer, batch_size: int) -> None:
-        """Finish the feed's completions, with the tokens that `drawer` draws."""
+        """Generate every completion that the feed supplies, and give each back to the feed when it has ended."""
 
 
 class _SingleTurns:

@@ -19,7 +19,7 @@ from grouptune.tree.prefix_tree import ROOT, SPARE_SLOT, PrefixTree, Run, new_no
 
 SPARE_NODE = 0
 MEMORY_SHARE = 0.9  # of the free memory, for the cache and the logits. The rest is for a pass's temporaries
-LOGIT_COPIES = 4  # in fp32, that a draw holds at a time
+LOGIT_COPIES = 4  # how many fp32 copies of the logits a draw holds at once
 KEPT_SHARE = 0.05  # of the device's memory. A larger cache is freed after sampling even if that costs new captures
 
 
@@ -34,14 +34,14 @@ class ModelRunner:
         self._model, self._backend, self._activations = model, model.policy.backend, model.activations
         self._cache, self._steps = KvCache(self._backend), DecodeSteps(model)
         self._merged = MergedProjections(model.trunk, self._backend)
-        self._activation_rows = np.empty(0, dtype=np.int64)  # by node. Nodes are used again, and those rows are not
+        self._activation_rows = np.empty(0, dtype=np.int64)  # each node's row in the activation cache
         self._padding = Run(np.array([SPARE_NODE]), 0, model.policy.positions([0], (), 1))
         self._tree, self._memory_share, self._vocabulary = PrefixTree(), MEMORY_SHARE, 0
         self._states: StateSlots | None = None
         self.most_sequences = self.most_nodes = self.most_states = 0
 
     def start(self, batch_size: int) -> tuple[PrefixTree, StateSlots | None]:
-        """Divide up the memory, and return an empty tree to compute with the model's present weights.
+        """Begin a call of the sampler: set its memory limits, and return an empty prefix tree.
 
         A model with recurrent layers also gets an empty table of their states.
         """
@@ -57,7 +57,7 @@ class ModelRunner:
         memory = int(self._memory_share * (self._backend.runtime.free_memory() + self._cache.nbytes))
         self.most_sequences = max(1, min(batch_size, memory // 4 // logit_bytes))
         memory -= self.most_sequences * logit_bytes
-        # A sequence has one state, a second while it forks, and perhaps a finished predecessor's.
+        # A sequence holds one state, a second while it forks, and perhaps that of its previous turn.
         self.most_states = min(3 * self.most_sequences + FIRST_SLOTS, memory // 2 // max(1, by_slot.peak_row_bytes))
         self.most_nodes = (memory - self.most_states * by_slot.peak_row_bytes) // by_node.peak_row_bytes
         by_slot.set_limit(self.most_states)
@@ -83,7 +83,7 @@ class ModelRunner:
         self._memory_share = max(MEMORY_SHARE / 4, 0.8 * self._memory_share)
 
     def can_burst(self, sequences: int) -> bool:
-        """Tell whether this many sequences can be decoded for several tokens without the host."""
+        """Tell whether this many sequences can be decoded in bursts of several tokens, without waiting for the host."""
         capture = self._backend.capture
         return capture is not None and capture.bursts and self._step(sequences) is not None
 
@@ -104,9 +104,9 @@ class ModelRunner:
             self._forward(inputs, self._model.plan(padded, from_cache=True), images)
 
     def decode(self, runs: Sequence[Run], burst: Burst) -> None:
-        """Queue a whole burst without waiting for the device: compute each drawn token's node, and draw the next token.
+        """Queue a burst's decode steps without waiting for the device. Each reads one token and draws the next.
 
-        The new nodes of run i are reserved for the tokens of the burst's completion i. After them its row is padding.
+        Run i holds the nodes that are reserved for the burst's completion i. Once they are used up, its row is padding.
         """
         self._make_room(runs)
         step, count = self._step(len(runs)), len(runs)

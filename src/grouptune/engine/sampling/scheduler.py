@@ -25,7 +25,8 @@ from grouptune.tree.prefix_tree import ROOT, PrefixTree, Run
 PATIENCE = 0.1  # the share of a step's time for which to wait for the other environments of a batch
 PREFILL_TOKENS = 1024  # a pass takes no more prompts once it has this many new tokens
 HEADROOM = 64  # tokens by which all running answers must be able to grow, after an admission or a pause
-# Two bursts are under way at a time. The row of an answer that ends in the first is idle until the second ends.
+# A burst is several tokens that are drawn before the host reads any. Two are under way at a time, so the row of an
+# answer that ends in the first is idle until the second ends.
 SHORTEST_BURST, LONGEST_BURST = 4, 16
 
 
@@ -36,8 +37,8 @@ class _Sequence:
         self.completion, request = completion, completion.request
         self._nodes = np.empty(len(request.prompt) + request.max_tokens, dtype=np.int64)
         self._positions = policy.positions(request.prompt, request.images, len(self._nodes))
-        self._settled = self._length = 0  # the nodes in the tree, and those with the reserved ones
-        self.has_state = True  # a recurrent model's, at the tip
+        self._settled = self._length = 0  # the path's length without, and with, its reserved nodes
+        self.has_state = True  # whether a recurrent model's state at the path's end is held
 
     @property
     def path(self) -> NDArray[np.int64]:
@@ -45,7 +46,7 @@ class _Sequence:
 
     @property
     def tip(self) -> int:
-        """Return the path's last node, from which the next token is drawn."""
+        """The path's last node, from which the next token is drawn."""
         return int(self._nodes[self._length - 1])
 
     def append(self, nodes: Sequence[int] | NDArray[np.int64], new: int) -> Run:
@@ -54,12 +55,12 @@ class _Sequence:
         return self._grow(nodes, new)
 
     def reserve(self, tree: PrefixTree, count: int) -> Run:
-        """Lengthen the path for tokens that are yet to be drawn, and return the run that computes them."""
+        """Reserve nodes at the path's end for tokens yet to be drawn, and return the run that computes them."""
         count = min(count, len(self._nodes) - 1 - self._length)  # an answer's last token needs no node
         return self._grow(tree.reserve(self.tip, count), count)
 
     def settle(self, tree: PrefixTree) -> None:
-        """Put the tokens that the host has read into the tree. If the answer has ended, free its reserved nodes."""
+        """Move the drawn tokens from reserved nodes into the tree. If the answer has ended, free the unused nodes."""
         completion, start = self.completion, self._settled
         tokens = completion.answer[start - len(completion.request.prompt) : -1 if completion.stop else None]
         self._settled += len(tokens)
@@ -88,7 +89,7 @@ class Scheduler:
         self._policy, self._runner, self._drawer, self._batch_size = policy, runner, drawer, batch_size
         self._waiting = deque[Completion]()
         self._released: list[Completion] = []
-        self._ended = deque[Completion]()  # and not yet given back
+        self._ended = deque[Completion]()  # finished, and not yet given back to the feed
         self._has_turns = False  # whether new completions have come in place of finished ones, as in conversations
         self._clear()
 
@@ -125,7 +126,7 @@ class Scheduler:
         self._images: list[Image] = []
 
     def _start_over(self, rows: Budget) -> None:
-        """Recover from a lack of memory: pause all running completions, free everything, and halve their number."""
+        """Recover from running out of memory: pause all completions, free the caches, and halve the batch size."""
         if self._in_flight:
             self._in_flight[0].read()
         running = [sequence.completion for sequence in self._running]
@@ -212,7 +213,7 @@ class Scheduler:
             self._release(paused)
 
     def _free_idle_path(self) -> bool:
-        """Free one path that is kept only in case it is needed again, and tell whether there was any."""
+        """Free the cached path of one finished turn or of the last prompt, and tell whether there was any."""
         if self._held:
             self._release(self._held.popitem()[1])  # the latest, whose next turn is furthest away
         elif self._last_prompt:
@@ -231,7 +232,7 @@ class Scheduler:
         return not would_lose_states and self._runner.can_burst(len(self._running))
 
     def _decode_token(self) -> None:
-        """Draw one token for each running sequence. Those that are still the same share its forward pass."""
+        """Draw one token for each running sequence, and queue its node. Identical sequences share that node."""
         self._start_burst(self._running, 1, None).read()
         self._retire()
         for sequence in self._running:
@@ -240,7 +241,7 @@ class Scheduler:
             self._queue(self._states.step(run) if self._states else run, token)
 
     def _decode_burst(self) -> None:
-        """Queue the next burst on the device, and only then read the one before, so that the device never waits."""
+        """Queue the next few decode steps, and only then read the tokens of the last ones, to keep the device busy."""
         earlier, earlier_runs = self._in_flight or (None, {})
         unread = earlier.length if earlier else 0
         rooms = {each: each.completion.room - unread * (each in earlier_runs) for each in self._running}
@@ -264,7 +265,7 @@ class Scheduler:
         return Burst(self._drawer, completions, length, self._runner.logits(list(tips)), rows, earlier)
 
     def _collect(self) -> None:
-        """Read the burst in flight, if any, and put its tokens into the tree, where equal answers merge again."""
+        """Read any tokens that the device is drawing, and put them into the tree, where equal answers merge."""
         if not self._in_flight:
             return
         (burst, runs), self._in_flight = self._in_flight, None

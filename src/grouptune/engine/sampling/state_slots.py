@@ -13,7 +13,7 @@ PROMPT_STATES = 3  # the most that are held for the prompts to come: a system me
 
 
 class StateSlots:
-    """Gives a slot to each node whose recurrent state is held. The pass that computes the node fills the slot."""
+    """Assigns slots in the cache to the tree nodes whose recurrent states are needed, and counts the holds on each."""
 
     def __init__(self) -> None:
         self.capacity = SPARE_SLOT + 1
@@ -28,11 +28,11 @@ class StateSlots:
 
     @property
     def demand(self) -> int:
-        """Count the slots that may be in use after the next token, which may fork sequences that share a state."""
+        """The most slots that can be in use after the next token, at which sequences that share a state may fork."""
         return self.capacity - len(self._free) + sum(count for count in self._holders.values() if count > 1)
 
     def admit(self, run: Run) -> Run:
-        """Hold the state at a prompt's end, and return the run that computes it, which may start above this one."""
+        """Keep the recurrent state at a new prompt's end, and return its run, begun at the nearest kept state."""
         resumed, leaf = self._resumed(run), int(run.path[-1])
         self._hold(leaf)
         if resumed.source is not None:
@@ -48,7 +48,7 @@ class StateSlots:
         return resumed
 
     def step(self, run: Run) -> Run:
-        """Move a hold down one node to the end of a run, and return the run that computes the state there."""
+        """Move a sequence's hold on a state to its newest node, and return the run that computes that node's state."""
         above, leaf = run.path[-2:].tolist()
         resumed = self._resumed(run)
         slot = self._take_over(above) if resumed.new_count else None
@@ -58,7 +58,7 @@ class StateSlots:
         return resumed
 
     def start_burst(self, run: Run) -> Run:
-        """Give a run of reserved nodes one slot for all of them, and hold that at its last node until `end_burst`."""
+        """Give a sequence one state slot for a whole burst of decode steps, and return its run with that slot."""
         above = int(run.path[run.start - 1])
         source = self._slots[above]
         if not run.new_count:
@@ -67,7 +67,7 @@ class StateSlots:
         return replace(run, source=source, slots={int(run.path[run.start]): slot})
 
     def end_burst(self, run: Run, reserved_tip: int, tip: int | None) -> None:
-        """Move a sequence's hold from its last reserved node to its true last node, or with None end the hold."""
+        """After a burst, move a sequence's state from its last reserved node to its real last node, or release it."""
         if tip is None:
             self.release(reserved_tip)
         elif tip != reserved_tip:  # it stopped early, or met another path
@@ -102,7 +102,7 @@ class StateSlots:
         return replace(run, start=start, source=source, slots=self._slots)
 
     def _take_over(self, node: int) -> int:
-        """Return a slot for the state after a node: its own if nobody else needs it, ending the hold, or a new one."""
+        """Return a slot for the state that follows a node's: the node's own if nothing else needs it, or a new one."""
         if self._holders[node] == 1 and self._slots[node] not in self._read:
             del self._holders[node]
             return self._slots.pop(node)

@@ -18,7 +18,7 @@ class TreeSampler(Sampler):
         try:
             Scheduler(self._policy, self._runner, drawer, batch_size).serve(feed)
         except BaseException:
-            self.release_memory()  # a pass or a move may be half done
+            self.release_memory()  # a forward pass or a resize may be half done
             raise
         self._runner.finish()
 

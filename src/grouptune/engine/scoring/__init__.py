@@ -1,1 +1,1 @@
-"""Compute the log-probs of episodes, and the gradient of a loss on them."""
+"""Computes the log-probs of episodes, and the gradient of a loss on them."""

@@ -21,7 +21,7 @@ from grouptune.models.patches.routers import recorded_router_logits
 
 
 class BackwardPass:
-    """One call of `forward_backward`: the forward and backward passes over all micro-batches of a batch."""
+    """Runs the forward and backward passes over all micro-batches of a batch, for one call of `forward_backward`."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class BackwardPass:
         """Return this worker's micro-batches, as lists of indices into the batch."""
         executor, batch, trained = self._executor, self._batch, self._trained
         episodes = [batch.episodes[index] for index in trained]
-        # What the sampler has computed is worth more than an even split, and only its worker has the pictures.
+        # Reusing the sampler's activations saves more than an even split, and only its worker has the pictures.
         stays = (self._is_on_policy and executor.scorer.reuses_sampling) or any(item.images for item in episodes)
         owners = [batch.sampled_by[index] for index in trained] if stays and batch.sampled_by else []
         group_ids = [batch.group_ids[index] for index in trained] if batch.group_ids else []
@@ -117,7 +117,7 @@ class BackwardPass:
                 if balancing and routing:
                     record["aux_loss"] = balancing.loss(routing, step_load)[None]
                     loss = loss + balancing.coefficient * record["aux_loss"].sum()
-                if loss.requires_grad:  # not for text alone, under a frozen language model
+                if loss.requires_grad:  # a frozen language model gives text alone no gradient
                     (loss * self._scale).backward()
                 if vision := executor.policy.vision:
                     vision.tower.finish(image for image, last in last_use.items() if last == number)

@@ -32,14 +32,15 @@ class LossBatch(ABC):
     uses_dropout: ClassVar[bool] = False
     asks_for_reference: ClassVar[bool] = True  # each `MicroBatch` has the reference's scores, if there is a reference
     episodes: Sequence[Episode]
-    weights: Tensor  # [episodes]: what each loss token counts for. Fixed for the whole step, so micro-batches add up
+    # [episodes]: the weight of each of its loss tokens, fixed for the step so that micro-batches add up
+    weights: Tensor
     temperature: float = 1.0
-    diagnostics: bool = False  # asks for the entropies and hits of `TokenScores`
+    diagnostics: bool = False  # also compute each token's entropy, and whether it is the likeliest
     sampled_by: Sequence[int] = ()  # the rank of the worker that sampled each episode
     group_ids: Sequence[int] = ()  # episodes with the same id share a micro-batch and a worker
 
     def unmasked(self) -> list[int]:
-        """Return the indices of the episodes whose weight is above 0."""
+        """Return the indices of the episodes that count in the loss, which are those with a weight above 0."""
         return (self.weights > 0).nonzero().flatten().tolist()
 
     def trained(self) -> list[int]:

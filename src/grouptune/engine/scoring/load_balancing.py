@@ -24,7 +24,7 @@ TOLERANCE = 0.05  # in low precision, the model's own loss rounds close probabil
 
 
 class WholeEpisode(Episode):
-    """An episode that the model reads to its end. The last token predicts nothing, but it is routed like any other."""
+    """An episode whose last token the model reads too. That token predicts nothing, but counts in load balancing."""
 
     @property
     def context(self) -> tuple[int, ...]:

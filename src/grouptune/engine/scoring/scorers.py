@@ -24,7 +24,7 @@ from grouptune.models.tree_model import TreeModel
 from grouptune.tree.packing import cut_padded, cut_tree, pack_padded, pack_tree
 from grouptune.tree.prefix_tree import PrefixTree, Run, new_positions
 
-# In training, mamba-ssm's kernels for a whole layer read its projections' weights. Giving None declines.
+# In training, mamba-ssm's fused kernels read a layer's weights directly. If they return None, the layer's code runs.
 WHOLE_LAYER_KERNELS = "mamba_inner_fn", "mamba2_split_conv1d_scan_combined"
 
 
@@ -35,7 +35,7 @@ class Features:
     values: Tensor  # [rows, width]: the distinct positions that predict a loss token
     rows: Tensor  # [loss tokens of all episodes, in order]: the row of each
     computed: int  # how many tokens the forward pass had
-    are_samplers: bool = False  # they are what the sampler computed, so its log-probs hold for them
+    are_samplers: bool = False  # they come from the sampler's activations, so its log-probs are valid for them
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TokenScores:
 
     logprobs: Tensor  # in fp32
     computed: int  # how many tokens the forward pass had
-    are_samplers: bool = False  # the values were taken over from the sampler, so they are no check of it
+    are_samplers: bool = False  # the log-probs are copies of the sampler's, so they cannot check it
     entropies: Tensor | None = None  # these two only on request
     hits: Tensor | None = None  # whether the token is the likeliest
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what a method's own `Reader` adds
@@ -99,7 +99,7 @@ class Scorer(ABC):
 
     @property
     def reuses_sampling(self) -> bool:
-        """True if new episodes are cheaper to score on the worker that sampled them."""
+        """Whether new episodes are cheaper to score on the worker that sampled them."""
         return False
 
     def one_step(self, weights_version: int) -> AbstractContextManager[None]:
@@ -199,7 +199,7 @@ class PaddedScorer(Scorer):
     def features(self, episodes: Sequence[Episode]) -> Features:
         policy, batch = self.policy, pack_padded(episodes)
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
-        # No text sees the padding on its right, and some models take any that the mask shows to be on the left.
+        # Real tokens never see padding on their right, and some models assume that masked padding is on the left.
         mask = mask if episodes[0].images else torch.ones_like(mask)
 
         def read(part: tuple[slice, ...]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Choose the backend, scorer, sampler and memory budget for a model, and verify them."""
+"""Chooses the backend, scorer, sampler and memory budget for a model, and verifies them."""

@@ -52,7 +52,7 @@ def padded_path(batching: Batching, policy: Policy, _: Budget | None) -> tuple[S
 
 
 def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
-    """Probe the model, lower its precision or shard it, and verify the backend's fast paths on it."""
+    """Build a model's Executor: test the model, cast or shard it, verify the fast paths, and size the micro-batches."""
     workers, is_checkpointed = plan.workers, plan.activation_checkpointing
     if is_checkpointed and has_virtual_tokens(model) and not leading_virtual_tokens(model):
         log.warning("Activation checkpointing is off: with prefix tuning, a block's second run would see its first.")
@@ -76,7 +76,7 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
         policy = replace(policy, head=replace(policy.head, in_fp32=True))
     path: Path = tree_path
     if not shares:
-        if shard and plan.has_images:  # workers would take different ways through it
+        if shard and plan.has_images:  # workers would run different layers
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
         if shard and not policy.takes_batches:  # workers would make different numbers of passes
             raise InputError("a model that must read each text alone cannot be sharded; set run.shard = false")

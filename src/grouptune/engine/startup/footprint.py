@@ -103,7 +103,7 @@ def quantised_bits(settings: Mapping[str, Any]) -> int:
 
 
 def count_weights(plan: StatePlan) -> WeightCounts:
-    """Count a model's weights from its config, without fetching them. Some models raise when they are built so."""
+    """Count a model's weights from its config, without fetching them. This raises for some unusual models."""
     adapter, bits = plan.adapter, plan.bits
     if base := (source := Source.of(plan.name, plan.options)).base():
         adapter = replace(PeftConfig.from_pretrained(source.adapter_folder()), inference_mode=False)
@@ -134,7 +134,7 @@ def count_weights(plan: StatePlan) -> WeightCounts:
 
 
 def _quantised_weights(network: PreTrainedModel, is_stored: bool) -> set[nn.Parameter]:
-    """Return the matrices that are rounded: the linear layers' for bitsandbytes, and all for a stored format."""
+    """Return the matrices that will be quantised: the linear layers' for bitsandbytes, or all in a quantised model."""
     tables = (network.get_input_embeddings(), network.get_output_embeddings())
     layers = [layer for layer in network.modules() if is_stored or isinstance(layer, nn.Linear | Conv1D)]
     return {weight for layer in layers if layer not in tables for weight in layer.parameters(False) if weight.ndim > 1}

@@ -16,17 +16,17 @@ from torch import Tensor, nn
 
 
 class Site(NamedTuple):
-    """Names one tensor of a pass. A layer that is called several times has a site for each call."""
+    """Names one tensor that is compared between two passes, such as a layer's output in one of its calls."""
 
     name: str  # plural, for a notice: "the outputs of model.norm"
     call: int = 0
 
 
 class Tracker:
-    """Follows one pass. Without `expected` it records the values at each site, and with them it measures the errors.
+    """Records the tensors of one pass or, given the `expected` ones of an earlier pass, measures their errors.
 
     With `jitter`, each value that the pass goes on with is moved at random by about one rounding. The errors then show
-    how far rounding alone can move each site.
+    how far rounding alone can move each tensor.
     """
 
     def __init__(self, expected: Mapping[Site, Tensor] | None = None, jitter: bool = False) -> None:
@@ -36,7 +36,7 @@ class Tracker:
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
-        """Visit the output of each layer that has weights of its own, and that output's gradient, in this block."""
+        """In this block, record or compare the output of each layer that has weights, and that output's gradient."""
         with ExitStack() as hooks:
             for name, layer in model.named_modules():
                 if layer._parameters:
@@ -44,7 +44,7 @@ class Tracker:
             yield
 
     def visit(self, site: Site, values: Tensor) -> Tensor:
-        """Record or measure the values at a site, and return those with which the pass should go on."""
+        """Record a tensor, or measure its error against the earlier pass, and return the values to go on with."""
         values = values.detach()
         if self._expected is None:
             self.values[site] = values.contiguous()  # a strided sample would keep its whole tensor
@@ -57,7 +57,7 @@ class Tracker:
         return values
 
     def errors(self) -> dict[Site, float]:
-        """Return the relative error at each site, in the order of the pass."""
+        """Return the relative error of each compared tensor, in the order of the pass."""
         return dict(zip(self._errors, torch.stack(list(self._errors.values())).tolist(), strict=True))
 
     def _visit_layer(self, name: str, layer: nn.Module, inputs: object, output: object) -> object:

@@ -25,12 +25,12 @@ MEASURED_TOKENS = 128
 
 
 class _AllKindsMeasured(Exception):
-    """Ends a measuring pass once the remaining blocks are all like some that it has run."""
+    """Ends a pass that measures memory, once it has run one transformer block of each kind."""
 
 
 def spare_memory(model: PreTrainedModel, backend: Backend, plan: StatePlan) -> int:
     """Return the bytes that will be free once the gradients, the optimizer's state and the reference exist."""
-    gc.collect()  # the traces of the trials at start-up are cycles, and hold merged weights
+    gc.collect()  # reference cycles from the start-up trials hold merged weights
     return backend.runtime.free_memory() - training_bytes(WeightCounts.of(model), plan)
 
 
@@ -69,7 +69,7 @@ def activation_bytes(scorer: Scorer, is_checkpointed: bool) -> int:
 
 
 def _saved_bytes(scorer: Scorer, tokens: list[int]) -> list[int]:
-    """Return the bytes that each block saves for the backward pass of these tokens, or one sum if there are none."""
+    """Return the bytes that each block saves for a backward pass on these tokens, or one total if it has no blocks."""
     model = scorer.policy.model
     blocks = transformer_blocks(model.get_decoder())
     kinds = {block: tuple((p.shape, p.requires_grad) for p in block.parameters()) for block in blocks}
@@ -90,7 +90,7 @@ def _saved_bytes(scorer: Scorer, tokens: list[int]) -> list[int]:
             raise _AllKindsMeasured
 
     def with_gradient(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        """Make a frozen block save what it would for a trained one before it, or for a trained vision tower."""
+        """Make the embeddings require a gradient, so that frozen blocks save what they would after a trained layer."""
         return output + output.new_zeros((), requires_grad=True)
 
     with ExitStack() as hooks, suppress(_AllKindsMeasured), torch.enable_grad():

@@ -42,7 +42,7 @@ LOW_PRECISION_TOLERANCE = 0.05
 
 @exact_fp32()
 def probe(policy: Policy) -> tuple[Policy, bool]:
-    """Compare the model with itself, and return the policy with a head that is right, and whether it can share tokens.
+    """Test the model against itself, and return its policy with a correct head, and whether it can share tokens.
 
     Call this before lowering the model's precision, which would hide small faults.
     """
@@ -153,7 +153,7 @@ def _forked_episodes(vocabulary: int) -> list[Episode]:
 
 
 def _drop_stray_window(model: PreTrainedModel) -> None:
-    """Unset a window that no layer reads, as in a Mistral saved as a Llama. The cache of `generate` would apply it."""
+    """Unset a sliding window that no layer reads, as in a Mistral saved as a Llama, or `generate` would apply it."""
     config = model.config.get_text_config()
     if getattr(config, "sliding_window", None):
         with suppress(OSError, TypeError):  # without the source, nothing is known

@@ -36,7 +36,7 @@ def load_engine(plan: EnginePlan) -> TokenEngine:
     """Load the plan's model for training, and start an engine on it. It is sharded if it must be, or if asked."""
     backend, state = _fitting_state(plan)
     if state.shards > 1:
-        model = _with_frozen_parts(plan, _load(plan, None))  # which reads next to nothing
+        model = _with_frozen_parts(plan, _load(plan, None))  # memory-mapped, so this is cheap
         can_shard = not is_quantised(model) and plan.optimizer.name == "adamw"
         if plan.shard and not can_shard:
             raise InputError("run.shard does not work with quantised weights, or with another optimizer than adamw")
@@ -55,7 +55,7 @@ def load_frozen_engine(plan: EnginePlan) -> TokenEngine:
 
 
 def engine_on(plan: EnginePlan, model: Model) -> TokenEngine:
-    """Start an engine on a model that the user has loaded. It stays where it is, unless the plan names another kind."""
+    """Start an engine on a model that the user has loaded, moving it only if the plan names another type of device."""
     set_seed(plan.seed % 2**32)  # for a new adapter's weights
     state, stays = plan.state(), plan.model.device == model.device.type
     disable_stock_checkpointing(model)

@@ -19,7 +19,7 @@ from grouptune.tree.packing import pack_tree
 log = logging.getLogger(__name__)
 
 PROMPT_TOKENS, ANSWER_TOKENS, GROUP_SIZE, DECODED_TOKENS = 512, 448, 8, 9
-MARGIN = 1.2  # by which a path must lose. A close race would go one way or the other from run to run
+MARGIN = 1.2  # how many times slower a path must be to be dropped. A close race would differ from run to run
 
 
 def timed_backend(

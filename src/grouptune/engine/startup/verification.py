@@ -38,7 +38,7 @@ ROUNDING_MARGIN = 4  # a larger error passes if it is at most this many times wh
 GENERATE_TOLERANCE, GENERATE_NATS = 0.3, 0.1  # beyond any dtype's rounding: a model that fails these is refused
 SAMPLED_TOKENS = 4
 PADDED_PROMPT = 26  # tokens: the longest prompt in the trial of left padding
-BACKWARD_BLOCKS = 12  # the last ones, which have every type of block at least twice
+BACKWARD_BLOCKS = 12  # how many of the last blocks get a backward pass: enough for two of each type
 WATCHED_PARAMETERS = 12  # about one block's
 WATCHED_VALUES = 2**16  # of each
 TOWER_PATCHES = 50
@@ -85,7 +85,7 @@ def verified_backend(
 
 @exact_fp32()
 def safe_batching(policy: Policy) -> Batching:
-    """Return the most batching with which the model's own `generate` still gives the right log-probs.
+    """Return the fastest way of batching with which the model's own `generate` still gives the right log-probs.
 
     Some models keep state outside their cache, some mix up a batch's rows, and some read padding as text.
     """
@@ -179,7 +179,7 @@ def _described(name: str, error: float) -> str:
 
 
 def _tracked_pass(scorer: Scorer, tracker: Tracker) -> Tracker:
-    """Run every kernel of the scorer's backend forward and backward, show the tracker all results, and return it."""
+    """Run every kernel of the scorer's backend forward and backward, and return the tracker that saw the results."""
     policy = scorer.policy
     try:
         with torch.random.fork_rng(devices=[]), tracker.following(policy.model):
@@ -205,7 +205,7 @@ def _track_language_model(scorer: Scorer, tracker: Tracker) -> None:
         return
     logprobs.backward(_noise(policy, len(logprobs)).float(), inputs=list(watched))
     for name, parameter in policy.model.named_parameters():
-        # The head adds to its weight's gradient unasked.
+        # The head writes its weight's gradient even if that is not among the inputs.
         if parameter in watched or parameter.grad is not None:
             values = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).flatten()
             tracker.visit(Site(f"the gradients of {name}"), values[:: len(values) // WATCHED_VALUES | 1])
@@ -239,7 +239,7 @@ def _track_tower(policy: Policy, tracker: Tracker) -> None:
 
 @torch.no_grad()
 def _sampler_fault(sampler: Sampler, oracle: Scorer) -> str | None:
-    """Describe how the sampler's log-probs differ from those that the oracle gives its answers, if they do."""
+    """Describe how the sampler's log-probs differ from the reference scorer's, or return None if they agree."""
     policy = oracle.policy
     tokens = ordinary_tokens(
         policy, policy.backend.runtime.page_size - SAMPLED_TOKENS // 2

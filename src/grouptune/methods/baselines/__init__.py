@@ -1,1 +1,1 @@
-"""Compare a finished model with baselines that ignore the input, to tell whether it uses its input at all."""
+"""Compares a finished model with baselines that ignore the input, to tell whether it uses its input at all."""

@@ -43,7 +43,7 @@ def loss_baselines(
 
 
 def _variants(own: Episode, other: Episode) -> Iterator[tuple[str, Episode]]:
-    """Yield an episode's answer after its own input and after the other's, unless that swap could show nothing."""
+    """Yield an episode as it is and with another's prompt or pictures, or nothing if the swap would show nothing."""
     if own.images or other.images:
         if own.images and other.images not in ((), own.images) and own.loss_tokens != other.loss_tokens:
             yield "own", own

@@ -21,7 +21,7 @@ Shown = TypeVar("Shown", Prompt, Episode)
 
 
 def paired_rows(rows: Sequence[int], most: int) -> list[int]:
-    """Pick up to `most` of `rows` at random, to be paired with their neighbours. Too few rows give an empty list."""
+    """Pick an even number of rows at random, at most `most`, to be paired in order. Too few rows give an empty list."""
     if (count := min(len(rows), most) // 2 * 2) < MIN_ROWS:
         return []
     return [rows[place] for place in np.random.default_rng(0).choice(len(rows), count, replace=False).tolist()]

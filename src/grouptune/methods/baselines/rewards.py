@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 MAX_ROWS = 512
 FREE_REWARDS = ("label", "match", "json", "math", "iou", "detection", "reasoning-gym")  # any other may be slow or paid
 FORM_REWARDS = ("format", "length")  # which do not read the row
-PAID_SHARE = 0.05  # of the answers that training has scored: the most that such a reward is given here
-MIN_CHANGED_SCORES = 4  # by moving answers to other rows. With fewer, a reward says nothing about the input
+PAID_SHARE = 0.05  # such a reward scores at most this share of the number of answers that training scored
+# a reward that changes less often when answers are swapped between rows is taken to ignore the input
+MIN_CHANGED_SCORES = 4
 
 
 class Text(NamedTuple):
@@ -76,7 +77,7 @@ class _Baselines:
         self._workers, size = rollouts.workers, rollouts.sampling.eval_group_size
         by_name = dict(zip(rollouts.rewards, rollouts.reward_settings, strict=True))
         pictures = {row: rollout.answers[row * size].episode.images for row in rows}
-        self._rows = sorted(rows, key=lambda row: not pictures[row])  # so that rows with pictures meet each other
+        self._rows = sorted(rows, key=lambda row: not pictures[row])  # so that rows with pictures are paired
         self._has_pictures = len({images for images in pictures.values() if images}) > 1
         self._texts = [tuple(map(Text.of, rollout.answers[row * size : (row + 1) * size])) for row in self._rows]
         self._names = list(by_name)
@@ -91,7 +92,7 @@ class _Baselines:
         partners = [partner(place) for place in range(len(self._rows))]
         partners_texts = [self._texts[other] for other in partners]
         swapped = self._scores(partners_texts)
-        effects = np.abs(swapped - self._own[partners])  # of the row, on one and the same answer
+        effects = np.abs(swapped - self._own[partners])  # how much another row changes an answer's reward
         scales = {
             name: float(np.nanmean(effect))
             for name, effect in zip(self._names, effects.T, strict=True)
@@ -137,7 +138,7 @@ class _Baselines:
                     if not prompt.images or other.images in ((), prompt.images):
                         continue
                     changed = with_pictures_of(prompt, other.images)
-                    if changed.tokens == other.tokens:  # the rows have one text, so the partner has answered this
+                    if changed.tokens == other.tokens:  # the prompts have the same text, so reuse the partner's answers
                         texts[row] = self._texts[start + partner(place)]
                     else:
                         unanswered[row] = changed
@@ -157,7 +158,7 @@ class _Baselines:
         scores = np.full_like(self._own, np.nan)
         changed = {place: new for place, new in enumerate(texts) if new and new != self._texts[place]}
         for names, affordable in ((self._free, len(texts)), (self._paid, self._paid_rows)):
-            # Rows after the first that cannot be paid for are all left out: the unchanged ones are no fair sample.
+            # Stop at the first changed row beyond the budget, since unchanged rows alone would be a biased sample.
             end = [*changed, len(texts)][min(affordable, len(changed))]
             columns = [self._names.index(name) for name in names]
             for place in range(end):

@@ -27,7 +27,7 @@ class DistillationBatch(Batch):
     beta: float
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-        """Return each token's divergence as its "loss", and no log-prob. A shared position is compared once."""
+        """Score a micro-batch by each token's divergence from the teacher, under "loss". The log-probs are zeros."""
         student = scorer.features(episodes)
         targets, policy = self._teacher_features(episodes, student), scorer.policy
         elements = CPU_CHUNK_ELEMENTS if targets.is_cpu else GPU_CHUNK_ELEMENTS

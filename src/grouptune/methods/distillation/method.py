@@ -19,7 +19,7 @@ from grouptune.rollouts.metrics import conversation_metrics, length_metrics
 
 
 class SampledDistillation(Method[Examples]):
-    """Train the student to match its teacher on answers that the student writes. Rewards only measure."""
+    """Train the student to match its teacher on answers that the student writes. Any rewards are only logged."""
 
     def __init__(self, setup: Setup[Examples], settings: DistillationSettings) -> None:
         super().__init__(replace(setup, baselines=False))

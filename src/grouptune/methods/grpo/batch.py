@@ -32,8 +32,8 @@ class GrpoBatch(Batch):
     old_logprobs: Mapping[int, Tensor] | None = None  # by the episode's index, on the CPU
 
     def trained(self) -> list[int]:
-        """Return the indices of the episodes that have a gradient. An advantage of 0 alone gives none."""
-        if self.old_logprobs is not None:  # in the micro-batches that gave those, the rounding is the same too
+        """Return the indices of the episodes that need a backward pass, skipping those whose loss is sure to be 0."""
+        if self.old_logprobs is not None:  # the same episodes give the same micro-batches and rounding
             return [index for index in self.unmasked() if index in self.old_logprobs]
         if self.objective.beta or self.diagnostics or self.custom_loss:
             return self.unmasked()
@@ -47,7 +47,7 @@ class GrpoBatch(Batch):
         return replace(self, objective=self.objective.model_copy(update={"sampler_correction": "token_truncate"}))
 
     def scored_whole(self, engine: TokenEngine) -> MicroBatch:
-        """Return fresh episodes as one micro-batch for a held-out loss, without a pass of the policy.
+        """Return newly sampled episodes as one micro-batch for a held-out loss, without a pass of the policy.
 
         No gradient is taken and the ratio is 1, so the sampler's log-probs serve as the current ones.
         """
@@ -58,7 +58,7 @@ class GrpoBatch(Batch):
         return MicroBatch(places, TokenScores(logprobs, 0, are_samplers=True), reference, is_on_policy=True)
 
     def with_old_logprobs(self, engine: TokenEngine) -> Self:
-        """Return the batch with the log-probs that the present weights give, as its old ones for later updates."""
+        """Return a copy of the batch with the present weights' log-probs stored as the old ones, unless it has some."""
         if self.old_logprobs is not None:
             return self
         return replace(self, old_logprobs=engine.batch_logprobs(self))
@@ -119,7 +119,7 @@ class GrpoBatch(Batch):
         return record | {"sampler_weights": weights}
 
     def _clip_metrics(self, record: Record, divisors: Tensor | int) -> Metrics:
-        """Return the shares of the recorded ratios that were clipped, where each counts as 1 over its divisor."""
+        """Return the fractions of ratios that were clipped below, above and in all, each counted as 1 / divisor."""
         ratio, advantages, (lowest, highest) = record["ratio"], record["advantages"], self.objective.clip_range
         low = (((ratio < lowest) & (advantages < 0)).double() / divisors).sum().item()
         high = (((ratio > highest) & (advantages > 0)).double() / divisors).sum().item()

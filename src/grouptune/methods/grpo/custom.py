@@ -17,7 +17,7 @@ LOGPROBS = ("logprobs", "old_logprobs", "sampler_logprobs", "reference_logprobs"
 
 
 class _UserFunction:
-    """A function that a recipe key names. It is given those of the offered arguments that its parameters name."""
+    """Wraps a user's function from a recipe, and passes it only the arguments that its signature names."""
 
     def __init__(self, key: str, source: str | Callable[..., Any], offered: Collection[str], importer: Importer):
         self._function = importer.find(source) if isinstance(source, str) else source

@@ -31,7 +31,7 @@ class EntropyBatch(GrpoBatch):
     # `prepared` sets these.
     kept: dict[int, Tensor] = field(default_factory=dict)  # for each unmasked episode, a mask of its loss tokens
     coefficient: float = 0.0
-    bonus_weight: float = 0.0  # of each kept token's entropy
+    bonus_weight: float = 0.0  # the weight of each kept token's entropy in the loss
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
         settings, places = self.objective, self.unmasked()

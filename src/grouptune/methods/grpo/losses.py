@@ -101,7 +101,7 @@ def _vespo(tokens: Tokens, objective: ObjectiveSettings) -> Tensor:
 
 
 class PolicyLoss(NamedTuple):
-    """A policy loss consists of a formula for each token, and a rule for what the sum is divided by."""
+    """Defines a policy loss by its formula for each token, and by what the sum over tokens is divided by."""
 
     of_tokens: Callable[[Tokens, ObjectiveSettings], Tensor]
     # An answer's summed loss is divided by this length, and then by the number of answers.

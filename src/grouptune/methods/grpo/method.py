@@ -26,7 +26,7 @@ from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.protocol import Batch, Method, Setup
 from grouptune.rollouts.groups import Group, Rollout
 
-SURER = 0.5  # the share of the temperature that acts out a policy that has learned
+SURER = 0.5  # a dry run multiplies the temperature by this, to imitate a policy that has learned
 
 
 class Grpo(Method[Examples]):
@@ -80,7 +80,7 @@ class Grpo(Method[Examples]):
         return self._new_batch(episodes=episodes, weights=weights, advantages=advantages, old_logprobs=old)
 
     def late_in_training(self) -> Self:
-        surer = copy.copy(self)  # a policy that has learned is surer, and answers that are alike cost less
+        surer = copy.copy(self)  # a trained policy's answers are more alike, and so cost less
         surer._temperature *= SURER
         surer._new_batch = partial(self._new_batch, temperature=surer._temperature)
         return surer
@@ -88,7 +88,7 @@ class Grpo(Method[Examples]):
     def _draw_groups(
         self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
     ) -> tuple[list[Group], list[Rollout], Metrics]:
-        """Sample a step's groups and replace tied ones. Return the groups, every rollout drawn, and the metrics."""
+        """Sample a step's groups, resampling tied ones if asked. Return the groups, all rollouts and the metrics."""
         tries, step = self._objective.resample_tries, state.global_step + 1
         drawn = [first := self._rollouts.run(engine, next(draws), state, watch, step, self._temperature)]
         groups, is_tied = list(first.groups), tied(first.totals).tolist()
@@ -109,7 +109,7 @@ class Grpo(Method[Examples]):
     def _minibatches(
         self, engine: TokenEngine, groups: Sequence[Group], watch: Stopwatch
     ) -> tuple[list[GrpoBatch], Metrics]:
-        """Return the batches of one pass over the groups, and any metrics that came with their advantages."""
+        """Compute the groups' advantages, and return their minibatches for one pass, with any further metrics."""
         return self._split(self._new_batch, groups, self._advantages(groups), self._objective.minibatches), {}
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:

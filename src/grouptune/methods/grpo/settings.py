@@ -96,14 +96,14 @@ class ObjectiveSettings(Section):
 
     @property
     def clip_range(self) -> tuple[float, float]:
-        """Return the lowest and the highest value of the clipped ratio."""
+        """The lowest and the highest value of the clipped ratio."""
         if self.loss == "cispo":
             return 0.0, 5.0 if self.epsilon_high is None else self.epsilon_high
         return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
 
     @property
     def has_entropy_bonus(self) -> bool:
-        """Return True if the loss has a term for the policy's entropy."""
+        """Whether the loss has a term for the policy's entropy."""
         return bool(self.entropy_coef) or self.adaptive_entropy
 
     @field_validator("loss")
@@ -128,7 +128,7 @@ class ObjectiveSettings(Section):
 
 
 RLOO_ONLY = {"objective.reward_range", "objective.normalise_advantages"}
-NOT_GRPOS = RLOO_ONLY | {"objective.neftune_noise_alpha", "objective.router_aux_loss_coef"}  # the last is everyone's
+NOT_GRPOS = RLOO_ONLY | {"objective.neftune_noise_alpha", "objective.router_aux_loss_coef"}  # all methods read the last
 
 METHODS = [
     MethodSpec(

@@ -1,4 +1,4 @@
-"""Direct preference optimisation: make each better answer gain on each worse one, relative to a reference."""
+"""Direct preference optimisation: raise each better answer's log-prob over a worse one's, relative to a reference."""
 
 import logging
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class DpoBatch(JudgedBatch):
     row_metrics = ("rewards/accuracies",)
     objective: PreferenceSettings
     reference: Sequence[Tensor]  # the log-probs of each episode's loss tokens
-    # If the loss couples the pairs: each row's loss, and for each episode the gradient by its tokens' log-probs.
+    # Set if a pair's loss depends on other pairs: each row's loss, and its gradient for each episode's log-probs.
     tangent: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
@@ -64,7 +64,7 @@ class DpoBatch(JudgedBatch):
         return record | {"loss": values + (logprobs - logprobs.detach()) @ slopes / len(values)}
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
-        """Return the batch with a `tangent` if its loss couples the pairs. That costs one more forward pass."""
+        """If a pair's loss depends on other pairs, compute the whole batch's loss and gradient in an extra pass."""
         losses = self.objective.dpo_losses
         if SORTING.isdisjoint(losses) and not (self.objective.weighting and LIKELIHOOD in losses):
             return self
@@ -90,7 +90,7 @@ class DpoBatch(JudgedBatch):
         return side(pairs.chosen), side(pairs.rejected)
 
     def _row_losses(self, part: MicroBatch, pairs: Pairs, lengths: Tensor, losses: Tensor) -> Tensor:
-        """Turn the pairs' `losses` into each row's share of the step's loss, with WPO's weights and SFT's term."""
+        """Turn the pairs' losses into each row's share of the step's loss, with any WPO weights and any SFT term."""
         scores, weights = part.scores, torch.ones_like(losses)
         if self.objective.weighting:  # WPO: a pair counts by how likely the policy is to write it
             aligned = by_answer(scores.logprobs.detach() - scores.extras["log_collision"], lengths).sum(-1) / lengths

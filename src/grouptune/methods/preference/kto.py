@@ -20,7 +20,7 @@ from grouptune.methods.preference.scores import answer_lengths, by_answer, descr
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.protocol import Setup
 
-MAX_COMPARED = 1000  # good answers, and bad ones, for the metrics of length
+MAX_COMPARED = 1000  # the length metrics compare at most this many good answers, and as many bad
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,7 @@ class Kto(JudgedMethod):
         )
 
     def _mismatched(self, rows: Sequence[Judged]) -> list[Episode]:
-        """Pair each prompt with the previous row's answer. Such pairs are not trained, so they show general drift."""
+        """Pair each prompt with the previous row's answer, to estimate the policy's KL from the reference."""
         joined = (
             trained_from(own.loss_positions[0], own.tokens[: own.loss_positions[0]] + other.answer, own.images)
             for own, other in zip((row.episodes[0] for row in rows), [rows[-1], *rows[:-1]], strict=True)

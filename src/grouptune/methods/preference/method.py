@@ -24,7 +24,7 @@ class JudgedBatch(Batch):
     Whatever else `loss` records is logged as its mean, under the same name. "length_pairs" gives the length metrics.
     """
 
-    uses_dropout = False  # it would set the policy apart from the reference, and one answer from the other
+    uses_dropout = False  # it would add noise to the gaps from the reference and within a pair
     asks_for_reference = False
 
     def update_metrics(self, record: Record) -> Metrics:
@@ -55,7 +55,7 @@ class Pairs:
 
 
 class JudgedMethod(GivenAnswers[JudgedExamples, Judged]):
-    """The base of methods that learn from ranked or labelled answers. A subclass gives only `_batch`."""
+    """The base class of methods that learn from ranked or labelled answers. A subclass defines only `_batch`."""
 
     batch_stage = "reference"
 

@@ -25,7 +25,7 @@ class RewardBatch(JudgedBatch):
     """Ranked texts, with the Bradley-Terry loss on the scores that the model gives them."""
 
     row_metrics = ("accuracy",)
-    margins: Tensor  # [episodes]: that of each one's row
+    margins: Tensor  # [episodes]: the margin of each one's row
     centring: float
 
     def read(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:

@@ -14,10 +14,13 @@ from grouptune.models.head import DESCRIBED_ROWS
 
 
 def read_described(scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
-    """Score episodes, and also give each token's entropy, hit, "mean_logit" and "log_collision" (log of sum p^2)."""
+    """Score episodes with the statistics that DPO and KTO log, such as each token's entropy.
+
+    The extras are "mean_logit", and "log_collision", which is the log of the sum of the squared probabilities.
+    """
     policy, features = scorer.policy, scorer.features(episodes)
     logprobs = scorer.score_features(features, episodes).logprobs
-    # Made beforehand: a small tensor kept from each round would scatter the heap between the large ones.
+    # Allocated first, because small results between the large temporaries would fragment the heap.
     statistics = logprobs.new_empty(3, len(features.values))
     likeliest = features.rows.new_empty(len(features.values))
     with torch.no_grad():

@@ -42,7 +42,7 @@ class PreferenceSettings(Section):
 
     @property
     def dpo_losses(self) -> dict[str, float]:
-        """Return the weight of each DPO loss that `loss` names."""
+        """The weight of each DPO loss that `loss` names."""
         return self.loss if isinstance(self.loss, dict) else {self.loss or "sigmoid": 1.0}
 
 

@@ -36,7 +36,7 @@ class RlooBatch(GrpoBatch):
         ratio = torch.stack([own.sum() for own in moves.split(list(tokens.lengths))]).clamp(max=MAX_LOG_RATIO).exp()
         advantages = self.advantages[list(part.members)].float().to(ratio.device)
         gains = (ratio * advantages).minimum(ratio.clamp(*self.objective.clip_range) * advantages)
-        # A masked answer has a ratio of 1 and no gradient. The micro-batch of the first trained one logs its term.
+        # A masked answer's term has no gradient, and is logged once, with the first trained answer.
         masked = self.advantages[self.weights == 0].sum().item() * any(n in part.members for n in self.trained()[:1])
         record = {"loss": -(gains + masked / len(gains)) / len(self.episodes), "ratio": ratio, "advantages": advantages}
         return record | self._sampler_record(part, tokens)
