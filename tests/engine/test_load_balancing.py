@@ -54,7 +54,7 @@ def test_the_loss_and_its_gradient_are_the_stock_models_on_the_whole_step(family
     if options.pop("lora", False):
         add_adapter(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     if filler := options.pop("filler", 0):
-        monkeypatch.setattr(type(on), "padded_size", lambda _, size: size + filler)
+        monkeypatch.setattr(type(on.runtime), "padded_size", lambda _, size: size + filler)
     # Repeats, forks, an answer that another continues, and prompts with a common start.
     answers = [7, 8, 9], [11, 12], [7, 8, 9], [7], [7, 8, 20, 21, 22]
     episodes = [tiny.episode([4, 5, 6, *range(start, 40)], answer) for start in (30, 37, 28) for answer in answers]

@@ -306,7 +306,9 @@ def test_resuming_on_the_trained_model_is_refused_before_anything_is_loaded(mode
     assert engine.model.lm_head.weight.equal(before)
 
 
-def test_ctrl_c_waits_for_the_end_of_a_step(stock):
+def test_ctrl_c_waits_for_the_end_of_a_step(stock, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     own = torch.optim.SGD(stock.parameters(), lr=0.1)
     own.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
     engine, before = Engine(stock, optimizer=own), stock.lm_head.weight.clone()

@@ -63,6 +63,7 @@ def test_a_signal_saves_and_the_run_resumes_bit_for_bit(project, monkeypatch, ow
 
 
 @bit_exact
+@pytest.mark.slow
 def test_a_few_kills():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
     assert re.match("4 kills, [1-4] during", subprocess.check_output([sys.executable, script, "--kills=4"], text=True))
