@@ -318,6 +318,14 @@ def test_ctrl_c_waits_for_the_end_of_a_step(stock, request):
     assert (engine.steps_taken, stock.lm_head.weight.grad, stock.lm_head.weight.equal(before)) == (1, None, False)
 
 
+def test_a_weight_that_is_frozen_later_is_not_moved_by_momentum(stock):
+    engine = Engine(stock)
+    stock.lm_head.requires_grad_(False)
+    for call in (engine.step, lambda: engine.forward_backward([engine.encode("a", "b")], entangled)):
+        with pytest.raises(InputError, match=r"lm_head\.weight was frozen"):
+            call()
+
+
 def test_steps_that_could_not_learn_are_refused(stock):
     stock.lm_head.requires_grad_(False)
     engine = Engine(stock, optimizer={"schedule": "linear"}, steps=np.int64(1), dtype=torch.float32)

@@ -140,6 +140,7 @@ class Engine:
         """
         if not (batch := as_batch(episodes)):
             raise InputError("there are no episodes to compute a loss on")
+        self._require_same_trainable_weights()
         try:
             with self._computing():
                 self._require_same_on_all_workers(batch)
@@ -154,12 +155,10 @@ class Engine:
 
         `learning_rate` replaces the schedule's for this step. A gradient that is not finite skips the update.
         """
-        rate, known = checked(StepOptions, locals()).learning_rate, self._engine.weights.tensors
+        rate = checked(StepOptions, locals()).learning_rate
         if rate is None and self._last_step and self.steps_taken >= self._last_step:
             raise InputError(f"the schedule ended after step {self._last_step}. Raise `steps`, or pass a learning_rate")
-        network = self._engine.policy.model
-        if late := [name for name, weight in network.named_parameters() if weight.requires_grad and name not in known]:
-            raise InputError(f"{late[0]} became trainable after the engine was made. Make a new one on `engine.model`")
+        self._require_same_trainable_weights()
         with self._changing_weights(), self._guard.stepping():
             return self._engine.step(learning_rate=rate)
 
@@ -176,6 +175,14 @@ class Engine:
         with self._changing_weights():
             self._maker.sample_calls = resume_from(self._engine, Path(folder).expanduser().resolve())
             self._engine.weights.drop_gradients()
+
+    def _require_same_trainable_weights(self) -> None:
+        """Raise InputError if the user has frozen or unfrozen a weight, which the optimizer would not follow."""
+        known = self._engine.weights.tensors
+        for name, weight in self._engine.policy.model.named_parameters():
+            if weight.requires_grad != (name in known):
+                change = "became trainable" if weight.requires_grad else "was frozen"
+                raise InputError(f"{name} {change} after the engine was made. Make a new one on `engine.model`")
 
     def _require_same_on_all_workers(self, items: Sequence[Prompt | TextEpisode]) -> None:
         """Raise InputError unless every worker has passed the same prompts or episodes."""
