@@ -25,6 +25,7 @@ from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, sampled_logprobs
 from grouptune.engine.startup.layerwise import Site, Tracker, relative_error
+from grouptune.models.loading.pretrained import context_limit
 from grouptune.models.patches.install import patched
 from grouptune.models.policy import Policy, transformer_blocks
 from grouptune.models.vision.families import tower_modules, tower_parameters
@@ -126,7 +127,7 @@ def ordinary_tokens(policy: Policy, count: int, seed: int = 0) -> list[int]:
     """Return up to `count` random ids that are no special tokens, leaving half of the model's context free."""
     config = policy.model.config.get_text_config()
     size = min(config.vocab_size, policy.head.vocabulary or config.vocab_size)
-    context = getattr(config, "max_position_embeddings", None) or 0
+    context = getattr(config, "max_position_embeddings", None) or context_limit(config) or 0
     count = min(count, context // 2) if context > 0 else count
     return torch.randint(size // 4, size // 2, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -157,7 +157,8 @@ def context_limit(config: PreTrainedConfig) -> int | None:
     if rope.get("rope_type") == "longrope":
         # One token beyond this changes the frequencies of the whole batch, and so the other episodes' log-probs.
         return rope["original_max_position_embeddings"]
-    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    names = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    length = next(filter(None, (getattr(config, name, None) for name in names)), None)
     return length if length and length > 0 else None
 
 
