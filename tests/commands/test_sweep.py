@@ -67,6 +67,7 @@ def test_a_sweep_needs_held_out_rows(project):
     assert "set data.eval or data.hold_out" in refusal("sweep", project, RATES)
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_resumes_and_ranks_runs_that_equal_separate_ones(project, monkeypatch):
     recipe, steps, step = project.with_stem("sft"), [], Optimizer.step
 

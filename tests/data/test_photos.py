@@ -139,6 +139,7 @@ def test_sft_targets_are_in_the_models_coordinates(photo_project, cell, override
     assert target(job(photo_project.with_stem("sft"), [GOOD | {"bbox": cell}], *overrides)) == expected
 
 
+@pytest.mark.slow
 def test_40_megapixels_give_the_small_pictures_result(photo_project):
     CLEAN.save(photo_project.parent / "small.png")
     CLEAN.resize((8160, 4896)).save(photo_project.parent / "large.jpg", quality=95)

@@ -134,6 +134,7 @@ def test_an_answer_that_is_always_refused_costs_only_itself(judge, fault, calls)
     assert len(judge.requests) == 2 + calls + 1  # and one to see that the judge still works
 
 
+@pytest.mark.slow
 def test_a_judge_that_drips_spaces_is_timed_out_and_asked_again(judge):
     judge.spaces = 100
     result = judge.runner(timeout=2, retries=1).score(answers("a", "slow"))

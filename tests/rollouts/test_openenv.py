@@ -101,6 +101,7 @@ def test_a_wrong_action_field_is_named(tmp_path, model_folder, narrow, caplog):
     assert caplog.text.count("environment.action_field, 'txt'") == 1
 
 
+@pytest.mark.slow
 def test_training_survives_a_restart_and_stops_at_a_long_outage(tmp_path, model_folder, monkeypatch):
     server, compute, steps = Server(tmp_path, sessions=16), ModelRunner.compute, []
     server.start()

@@ -81,6 +81,7 @@ def test_training_rows_change_by_step_and_row_and_held_out_rows_never(photo_proj
     assert bright_extent(held_out.prompt(0).images[0].load()) == held_out.prompt(0).boxes[0] == (4, 6, 20, 18)
 
 
+@pytest.mark.slow
 def test_an_augmented_run_resumes_exactly_between_two_updates_on_the_same_answers(photo_project):
     settings = [AUGMENT, "objective.passes=2", "optimizer.connector_learning_rate=3e-3"]
     unbroken = grouptune.train(photo_project, *settings, "run.steps=4", "output_dir=unbroken")

@@ -81,6 +81,7 @@ def test_a_group_is_split_only_when_it_cannot_fit():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
 @pytest.mark.parametrize("backend", ["reference", "tuned"])
+@pytest.mark.slow
 def test_the_head_needs_under_a_gigabyte_for_8192_tokens_and_151936_ids(backend):
     script = """
 import psutil, sys, torch

@@ -90,6 +90,7 @@ def test_a_script_runs_under_both_imports(script, model_folder, tmp_path, monkey
     assert outcomes[0] == outcomes[1]
 
 
+@pytest.mark.slow
 def test_trl_need_not_be_installed(model_folder, tmp_path):
     code = "import sys; sys.modules['trl'] = None\n" + switched(SCRIPTS / "grpo_lora.py")
     subprocess.run([sys.executable, "-c", code, model_folder, tmp_path], check=True, capture_output=True)
