@@ -84,7 +84,9 @@ class SimulatedGpu(CudaRuntime):
     def linear(self, inputs: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
         return self._logits[: len(inputs)]  # only the head comes here
 
-    def draw_tokens(self, logits: Tensor, temperature: float, candidates: Any, rows: Tensor, noise: Tensor) -> Draws:
+    def draw_tokens(
+        self, logits: Tensor, temperature: float, candidates: Any, rows: Tensor, noise: Tensor, _: Any
+    ) -> Draws:
         return Draws(noise, self._zeros[: len(rows)], self._zeros[: len(rows)])  # the "noise" is the next token
 
     def free_memory(self) -> int:

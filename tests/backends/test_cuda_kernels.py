@@ -140,11 +140,15 @@ def test_rows_are_written_where_a_cache_has_moved_to():
 @pytest.mark.parametrize(
     "how", [Distribution(), Distribution(0), Distribution(0.7, top_k=20, top_p=0.9), Distribution(1.3, banned=(7,))]
 )
-def test_draws(how):
+@pytest.mark.parametrize("is_even", [False, True])
+def test_draws(how, is_even):
     logits, answers = (3 * noise(3, 2400))[:, :2350], torch.arange(12, device=tiny.DEVICE)
     logits[0, 7], logits[1, 256:1000] = 12, -torch.inf
-    arguments = logits, answers % 3, draw_noise(answers, answers, 2350), how
-    assert_close(tuple(draw(BACKEND, *arguments)), tuple(draw(REFERENCE, *arguments)), atol=1e-5, rtol=1e-5)
+    windows = torch.stack([answers, answers + 1], dim=1) / 12 if is_even else None
+    arguments = logits, answers % 3, draw_noise(answers, answers, 2350), how, None, windows
+    drawn, expected = draw(BACKEND, *arguments), draw(REFERENCE, *arguments)
+    assert_close(drawn[:3], expected[:3], atol=1e-5, rtol=1e-5)
+    assert_close(drawn.windows, expected.windows, atol=1e-3, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -100,8 +100,9 @@ def recurrences(backend, rows):
 
 def draws(backend, vocabulary, answers):
     logits, rows = torch.empty(answers, vocabulary), torch.empty(answers, dtype=torch.long)
-    for candidates in (None, logits):
-        backend.kernels.draw_tokens(logits, 1, candidates, rows, torch.empty(answers, noise_width(vocabulary)))
+    noise = torch.empty(answers, noise_width(vocabulary))
+    for candidates, windows in ((None, None), (logits, torch.empty(answers, 2))):
+        backend.kernels.draw_tokens(logits, 1, candidates, rows, noise, windows)
 
 
 def described(kernel):

@@ -79,6 +79,7 @@ class Draws(NamedTuple):
     tokens: Tensor
     logprobs: Tensor
     entropies: Tensor
+    windows: Tensor | None = None  # for each answer's next draw, if this one had windows
 
 
 @dataclass(frozen=True)

@@ -126,16 +126,18 @@ def recur_step(
     return output
 
 
-def draw_tokens(logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor) -> Draws:
+def draw_tokens(
+    logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor, windows: Tensor | None
+) -> Draws:
     """Draw a token for each answer from its row of logits, with two kernels that read the logits once."""
     scored = _summed(logits, float(temperature))
     drawn = scored if candidates is None else _summed(candidates, 1.0)
     results = torch.empty_like(rows), logits.new_empty(len(rows)), logits.new_empty(len(rows))
     vocabulary, buckets = logits.shape[1], cdiv(logits.shape[1], BUCKET)
-    draws.race[(len(rows),)](
-        *scored, *drawn, rows, noise.contiguous(), *results, vocabulary, buckets, BUCKET, next_power_of_2(buckets)
-    )
-    return Draws(*results)
+    windows = None if windows is None else windows.clone(memory_format=torch.contiguous_format)
+    sizes = vocabulary, buckets, BUCKET, next_power_of_2(buckets)
+    draws.race[(len(rows),)](*scored, *drawn, rows, noise.contiguous(), windows, *results, *sizes)
+    return Draws(*results, windows)
 
 
 def _summed(logits: Tensor, temperature: float) -> tuple[Tensor, int, Tensor, float]:

@@ -128,12 +128,20 @@ class Kernels:
         return probabilities, normalisers, -(probabilities * logprobs).nansum(-1)
 
     def draw_tokens(
-        self, logits: Tensor, temperature: float, candidates: Tensor | None, rows: Tensor, noise: Tensor
+        self,
+        logits: Tensor,
+        temperature: float,
+        candidates: Tensor | None,
+        rows: Tensor,
+        noise: Tensor,
+        windows: Tensor | None,
     ) -> Draws:
         """Draw a token for each answer i from row `rows[i]` of the logits, or of the filtered `candidates` if given.
 
-        `noise` is [answers, noise_width(vocabulary)] exponential random numbers.
+        `noise` is [answers, noise_width(vocabulary)] exponential random numbers. `windows`, [answers, 2], confines each
+        draw to a range of the cumulative distribution.
         """
         weights, normalisers, entropies = self.weigh_tokens(logits, temperature)
-        tokens = race(weights if candidates is None else self.weigh_tokens(candidates, 1.0)[0], rows, noise)
-        return Draws(tokens, logits[rows, tokens] / temperature - normalisers[rows], entropies[rows])
+        weights = weights if candidates is None else self.weigh_tokens(candidates, 1.0)[0]
+        tokens, windows = race(weights, rows, noise, windows)
+        return Draws(tokens, logits[rows, tokens] / temperature - normalisers[rows], entropies[rows], windows)

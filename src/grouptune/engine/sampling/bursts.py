@@ -14,6 +14,7 @@ from grouptune.backends.protocol import Draws
 from grouptune.core import interrupts
 from grouptune.engine.sampling.completions import Completion, StopRules
 from grouptune.engine.sampling.draws import Distribution, draw, draw_noise, token_ids
+from grouptune.engine.sampling.even_draws import Window
 from grouptune.models.policy import Policy
 from grouptune.models.vision.families import placeholders
 
@@ -34,6 +35,7 @@ class Burst:
     """
 
     _download: Callable[[], NDArray[Any]]
+    _download_windows: Callable[[], NDArray[Any]]
 
     def __init__(
         self,
@@ -61,6 +63,11 @@ class Burst:
             self._unread = earlier._tokens[earlier_rows].masked_fill_(earlier_rows[:, None] < 0, -1)
         if self._seen is not None and self._unread is not None:
             self._seen = torch.cat([self._seen, self._unread.where(self._unread >= 0, self._seen[:, :1])], dim=1)
+        self._windows: Tensor | None = None  # [completions, 2], until the answers have outgrown all of them
+        if not all(each.window.is_whole for each in completions):
+            self._windows = backend.runtime.upload(np.array([each.window for each in completions], dtype=np.float32))
+            if earlier and earlier._windows is not None:
+                self._windows = earlier._windows[earlier_rows].where(earlier_rows[:, None] >= 0, self._windows)
         self._draws: list[Draws] = []
         self.draw(logits, row_ids)
 
@@ -71,10 +78,14 @@ class Burst:
 
     def draw(self, logits: Tensor, rows: Tensor) -> None:
         """Draw one more token for each completion. After the last, start copying all of them to the host."""
-        drawer = self._drawer
-        self._draws.append(draw(drawer.backend, logits, rows, self._noise[len(self._draws)], drawer.how, self._seen))
+        drawer, noise = self._drawer, self._noise[len(self._draws)]
+        self._draws.append(draw(drawer.backend, logits, rows, noise, drawer.how, self._seen, self._windows))
+        self._windows = self._draws[-1].windows
         if len(self._draws) == self.length:
-            self._tokens, logprobs, entropies = (torch.stack(part, dim=1) for part in zip(*self._draws, strict=True))
+            if self._windows is not None:
+                self._download_windows = drawer.backend.runtime.download(self._windows)
+            *parts, _ = zip(*self._draws, strict=True)
+            self._tokens, logprobs, entropies = (torch.stack(part, dim=1) for part in parts)
             # Ids are exact in fp32, so one copy carries all three.
             self._download = drawer.backend.runtime.download(torch.stack([self._tokens.float(), logprobs, entropies]))
         elif self._seen is not None:
@@ -94,6 +105,9 @@ class Burst:
     def read(self) -> None:
         """Wait until the tokens have reached the host, and add them to the completions that have not ended."""
         drawn = self._download()
+        if self._windows is not None:
+            for completion, edges in zip(self._completions, self._download_windows().tolist(), strict=True):
+                completion.window = Window(*edges)
         rows = zip(self._completions, drawn[0].astype(np.int64).tolist(), *drawn[1:].tolist(), strict=True)
         for completion, tokens, logprobs, entropies in rows:
             if not completion.stop:

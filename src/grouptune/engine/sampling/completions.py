@@ -7,6 +7,7 @@ from functools import cached_property
 
 from grouptune.core.episodes import Episode, Image, Stop
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.engine.sampling.even_draws import WHOLE, Window
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Request:
     max_tokens: int
     key: int
     images: tuple[Image, ...] = ()
+    window: Window = WHOLE
 
     def __post_init__(self) -> None:
         if not self.prompt or self.max_tokens < 1:
@@ -66,6 +68,7 @@ class Completion:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.answer: list[int] = []
+        self.window = request.window  # of the tokens that are still to be drawn
         self.stop: Stop | None = None
         self.weights_version: int | None = None
         self._logprobs: list[float] = []

@@ -34,14 +34,21 @@ def random_key(*parts: int | str) -> int:
 
 
 def draw(
-    backend: Backend, logits: Tensor, rows: Tensor, noise: Tensor, how: Distribution, seen: Tensor | None = None
+    backend: Backend,
+    logits: Tensor,
+    rows: Tensor,
+    noise: Tensor,
+    how: Distribution,
+    seen: Tensor | None = None,
+    windows: Tensor | None = None,
 ) -> Draws:
     """Draw one token for each answer, that of answer i from logits[rows[i]] with the random numbers noise[i].
 
-    A repetition penalty needs `seen`, [answers, any number], with the ids that each has so far.
+    A repetition penalty needs `seen`, [answers, any number], with the ids that each has so far. `windows` holds each
+    answer's `Window`.
     """
     if how == Distribution(how.temperature) and how.temperature:
-        return backend.kernels.draw_tokens(logits, how.temperature, None, rows, noise)
+        return backend.kernels.draw_tokens(logits, how.temperature, None, rows, noise, windows)
     allowed = logits
     if seen is not None:
         logits, rows = logits[rows], torch.arange(len(rows), device=rows.device)
@@ -52,7 +59,7 @@ def draw(
         candidates = _filter(allowed / how.temperature, how)
     else:
         candidates = torch.full_like(logits, -torch.inf).scatter_(1, allowed.argmax(-1, keepdim=True), 0.0)
-    return backend.kernels.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise)
+    return backend.kernels.draw_tokens(logits, how.temperature or 1.0, candidates, rows, noise, windows)
 
 
 @lru_cache(16)

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from grouptune.backends.reference import draws as reference
+
 LOWEST = tl.constexpr(-1e30)  # stands for the logit of a token that cannot be drawn
+SLIVER = tl.constexpr(reference.SLIVER)
 
 
 @triton.jit(do_not_specialize=["stride"])
@@ -41,6 +44,7 @@ def race(
     candidate_temperature: tl.tensor,
     rows: tl.tensor,  # [answers]
     noise: tl.tensor,  # [answers, BUCKET + BUCKETS]
+    windows: tl.tensor,  # [answers, 2] or None. Each is overwritten with the window of the next draw
     tokens: tl.tensor,  # [answers], like the next two
     logprobs: tl.tensor,
     entropies: tl.tensor,
@@ -53,16 +57,37 @@ def race(
     answer, buckets, members = tl.program_id(0), tl.arange(0, WIDTH), tl.arange(0, BUCKET)
     row, own_noise = tl.load(rows + answer), noise + answer * (BUCKET + BUCKETS)
     highest, weights, _ = _bucket_weights(candidate_sums + row * (3 * BUCKETS), buckets, BUCKETS)
-    bucket = tl.argmax(weights / tl.load(own_noise + BUCKET + buckets, buckets < BUCKETS, 1.0), 0)
+    low, high = -1.0, 2.0
+    if windows is not None:
+        low, high = tl.load(windows + 2 * answer), tl.load(windows + 2 * answer + 1)
+    bucket_noise = tl.load(own_noise + BUCKET + buckets, buckets < BUCKETS, 1.0)
+    bucket, low, high = _winner(weights, bucket_noise, buckets, low, high)
     scores = _scores(candidates + row * candidate_stride, bucket * BUCKET + members, candidate_temperature, VOCABULARY)
-    token = bucket * BUCKET + tl.argmax(tl.exp(scores - highest) / tl.load(own_noise + members), 0)
-    token = tl.minimum(tl.maximum(token, 0), VOCABULARY - 1)  # with NaNs any index may win, and it must be valid
+    member, low, high = _winner(tl.exp(scores - highest), tl.load(own_noise + members), members, low, high)
+    # With NaNs any index may win, and it must be valid.
+    token = tl.minimum(tl.maximum(bucket * BUCKET + member, 0), VOCABULARY - 1)
+    if windows is not None:
+        tl.store(windows + 2 * answer, low)
+        tl.store(windows + 2 * answer + 1, high)
 
     highest, weights, weighted = _bucket_weights(sums + row * (3 * BUCKETS), buckets, BUCKETS)
     total = tl.sum(weights)
     tl.store(tokens + answer, token)
     tl.store(logprobs + answer, tl.load(logits + row * stride + token) / temperature - highest - tl.log(total))
     tl.store(entropies + answer, tl.log(total) - tl.sum(weighted) / total)
+
+
+@triton.jit
+def _winner(
+    weights: tl.tensor, noise: tl.tensor, indices: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Draw an index from the weight that lies in a window, and rescale the window to the winner's share."""
+    ends, total = tl.cumsum(weights, 0), tl.sum(weights)
+    starts, low, high = ends - weights, low * total, high * total
+    index = tl.argmax((weights - tl.maximum(low - starts, 0.0) - tl.maximum(ends - high, 0.0)) / noise, 0)
+    start, weight = tl.sum(tl.where(indices == index, starts, 0.0)), tl.sum(tl.where(indices == index, weights, 0.0))
+    low = tl.minimum(tl.maximum((low - start) / weight, -1.0), 1 - SLIVER)
+    return index, low, tl.minimum(tl.maximum((high - start) / weight, SLIVER), 2.0)
 
 
 @triton.jit
