@@ -177,8 +177,9 @@ class TreeScorer(Scorer):
             [image for episode in episodes for image in episode.images],
             patches=replays,
         )
-        # An episode without a version has log-probs from outside, even if this sampler computed its tokens.
-        are_samplers = bool(replays) and all(episode.weights_version is not None for episode in episodes)
+        # The activations are always the present weights'. An episode's log-probs may be older, or come from outside.
+        version = self._model.activations.weights_version
+        are_samplers = bool(replays) and all(episode.weights_version == version for episode in episodes)
         return _predicting_features(self.policy.backend, features, tree.predictors, are_samplers)
 
     def multiplicities(self, episodes: Sequence[Episode]) -> NDArray[np.int64]:

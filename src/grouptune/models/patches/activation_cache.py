@@ -36,7 +36,7 @@ class ActivationCache:
         self._backend, self._budget = backend, budget
         self._layers = plain_linear_layers(trunk) if budget and backend.runtime.cached_micro_batches else []
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity + 1, width] each. The last row takes what does not fit
-        self._capacity = self._used = 0
+        self._capacity = self._used = self.weights_version = 0
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
         self._owes_check = self.is_recording = False
 
@@ -49,6 +49,7 @@ class ActivationCache:
         """Keep activations inside this block, which spans sampling and the update on the same weights."""
         if self._budget and not self._outputs:
             self._capacity = self._backend.runtime.cached_micro_batches * self._budget.size
+        self.weights_version = weights_version
         self.is_recording, self._owes_check = self.is_used, weights_version % SAMPLER_CHECK_EVERY == 0
         try:
             yield
