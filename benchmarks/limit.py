@@ -55,8 +55,9 @@ def work_of(row: dict[str, float], before: dict[str, float], workload: Workload)
     scored = distinct - prompts if workload.method == "dpo" else sampled or distinct
     forward = 2 * (trunk * distinct + head * scored + tower * workload.prompts_per_step)
     teacher_trunk, teacher_head, _ = _weights(TEACHER) if workload.method == "distill" else (0, 0, 0)
+    passes = (2 if workload.has_lora else 3) + bool(workload.beta)  # frozen weights have no gradient
     return {
-        "flops": forward * (4 if workload.beta else 3) + 2 * (teacher_trunk * distinct + teacher_head * scored),
+        "flops": forward * passes + 2 * (teacher_trunk * distinct + teacher_head * scored),
         "decode_flops": 2 * (trunk + head) * sampled,
         "weights_read": (trunk + head) * row.get("completions/max_length", 0),
     }

@@ -10,7 +10,7 @@ from workloads import (
     AGENT_TURNS,
     GROUP_SIZE,
     LEARNING_RATE,
-    SFT_LENGTH,
+    LORA_RANK,
     TEACHER,
     WORKLOADS,
     Agent,
@@ -43,6 +43,8 @@ def main() -> None:
         }
         if options.workload == "agent":
             recipe["environment"] = {"use": Agent, "max_turns": AGENT_TURNS}
+        if workload.has_lora:
+            recipe["adapter"] = {"rank": LORA_RANK}
         if workload.max_tokens:
             recipe["sampling"] = {"group_size": GROUP_SIZE, "max_tokens": workload.max_tokens}
         if workload.method == "grpo":
@@ -53,7 +55,7 @@ def main() -> None:
         elif workload.method == "dpo":
             recipe["preference"] = {"beta": workload.beta}
         else:
-            recipe["data"]["max_length"] = SFT_LENGTH
+            recipe["data"]["max_length"] = workload.max_length
         history = grouptune.train(recipe, *options.set).log_history[:-1]  # without the summary
     stages = [{key: round(value, 2) for key, value in row.items() if key.startswith("time/")} for row in history]
     timings = {

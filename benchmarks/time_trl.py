@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoProcessor, TrainerCallback
 from trl import (
     DistillationConfig,
@@ -23,7 +24,7 @@ from workloads import (
     AGENT_TURNS,
     GROUP_SIZE,
     LEARNING_RATE,
-    SFT_LENGTH,
+    LORA_RANK,
     TEACHER,
     VISION_MODEL,
     WORKLOADS,
@@ -83,10 +84,11 @@ def main() -> None:
     copies = GROUP_SIZE if workload.method == "distill" else 1
     dataset = Dataset.from_list([row for row in rows(options.workload, options.steps) for _ in range(copies)])
     per_step = workload.prompts_per_step * (GROUP_SIZE if workload.max_tokens else 1)
+    lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear") if workload.has_lora else None
     with tempfile.TemporaryDirectory() as folder:
         common = {
             "output_dir": folder,
-            "model_init_kwargs": {"dtype": "float32"},
+            "model_init_kwargs": {"dtype": options.dtype if workload.has_lora else "float32"},
             "bf16": options.dtype == "bfloat16",
             "use_cpu": not torch.cuda.is_available(),
             "activation_checkpointing": False,
@@ -129,13 +131,17 @@ def main() -> None:
                 dataset,
                 processing_class=processor,
                 callbacks=[stopwatch],
+                peft_config=lora,
                 rollout_func=play if options.workload == "agent" else None,
             )
         else:
             config = SFTConfig(
-                **common, max_length=SFT_LENGTH, train_sampling_strategy="sequential", padding_free=options.padding_free
+                **common,
+                max_length=workload.max_length,
+                train_sampling_strategy="sequential",
+                padding_free=options.padding_free,
             )
-            trainer = SFTTrainer(workload.model, config, train_dataset=dataset, callbacks=[stopwatch])
+            trainer = SFTTrainer(workload.model, config, train_dataset=dataset, callbacks=[stopwatch], peft_config=lora)
         trainer.train()
     history = trainer.state.log_history[: options.steps]
     print(json.dumps({"step_times": stopwatch.step_times, "answer_lengths": lengths(history, workload)}))

@@ -16,10 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HYBRID_MODEL = str(Path(tempfile.gettempdir(), "grouptune-benchmark-hybrid"))  # `save_hybrid_model` makes it
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
-SFT_LENGTH = 512
+LORA_RANK = 16
 DPO_CHARACTERS = 200  # of an answer
 AGENT_TURNS = 4
 OBSERVATION_WORDS = 40  # each of the filler's words is one token
@@ -45,6 +46,8 @@ class Workload:
     model: str = MODEL
     prompts_of: str | None = None  # the workload whose rows it takes
     method: str = "grpo"
+    has_lora: bool = False
+    max_length: int = 512  # of a row in SFT
 
     @property
     def episodes_per_step(self) -> int:
@@ -62,6 +65,13 @@ WORKLOADS = {
 }
 WORKLOADS["hybrid"] = replace(WORKLOADS["context"], model=HYBRID_MODEL, prompts_of="context")
 WORKLOADS["distill"] = replace(WORKLOADS["context"], beta=0.0, prompts_of="context", method="distill")
+WORKLOADS["lora"] = replace(
+    WORKLOADS["long"], max_tokens=128, beta=0.04, model=TEACHER, prompts_of="long", has_lora=True
+)
+WORKLOADS["sft-lora"] = replace(
+    WORKLOADS["sft"], prompts_per_step=6, trl_micro_batch=1, model=LARGE_MODEL, prompts_of="sft", has_lora=True
+)
+WORKLOADS["sft-long"] = Workload(1, 0, 0.0, 1, generated_characters=30000, method="sft", max_length=4096)
 USUAL_WORKLOADS = list(WORKLOADS)
 for _prompts in ("short", "long"):
     WORKLOADS[f"hybrid-{_prompts}"] = replace(
@@ -111,6 +121,8 @@ def rows(name: str, steps: int) -> list[dict[str, Any]]:
         ]
     if name == "dpo":
         return _pairs(folder, count, workload.generated_characters)
+    if name == "sft-long":
+        return [{"text": _generated_text(seed, workload.generated_characters)} for seed in range(count)]
     if name == "sft" and folder:
         return _read(Path(folder) / "chat")[:count]
     if name == "sft":  # real chats differ widely in length
