@@ -1,5 +1,6 @@
 """Describe the common formats of tool calls, so that transformers' response parser can read them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from grouptune.core.episodes import ReasoningMarks
@@ -75,11 +76,11 @@ CALL_FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def response_template(name: str, marks: ReasoningMarks) -> dict[str, Any]:
-    """Build a response template for a named format of tool calls. It parses a turn without header or stop token."""
+def response_template(calls: Mapping[str, Any] | None, marks: ReasoningMarks) -> dict[str, Any]:
+    """Build a response template for a format of calls, or for none. It parses a turn without header or stop token."""
     fields = {
         "reasoning_content": {"open": marks.start.strip(), "close": marks.end.strip()},  # calls in it are ignored
-        "tool_calls": CALL_FORMATS[name],
+        **({"tool_calls": calls} if calls else {}),
         "content": {"repeats": True, "join": "", "content_args": {"strip": False}},
     }
     return {"start_anchor_pattern": r"\A", "fields": fields}

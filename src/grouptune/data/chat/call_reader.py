@@ -33,6 +33,21 @@ class CallReader:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"the response_template is not valid: {first_line(error)}") from None
 
+    @property
+    def call_start(self) -> dict[str, Any]:
+        """The part of the format that tells where a call begins, as a field of a response template."""
+        return {key: value for key, value in self._calls_field.items() if key in ("open", "open_pattern")}
+
+    @property
+    def call_ends(self) -> tuple[str, ...]:
+        """The strings that end a call. There are none if the format has a pattern for that, or no end."""
+        ends = self._calls_field.get("close", ())
+        return (ends,) if isinstance(ends, str) else tuple(ends)
+
+    @property
+    def _calls_field(self) -> Mapping[str, Any]:
+        return self._template(self.format)["fields"].get("tool_calls", {})
+
     def read(self, prompt: Sequence[int], turn: Sequence[int], schemas: Sequence[Any]) -> dict[str, Any]:
         """Parse a sampled turn into an assistant message with tool calls. Raises if it does not fit the format."""
         return self._parse(self.format, [token for token in prompt if token >= 0], turn, schemas)
@@ -53,7 +68,8 @@ class CallReader:
         return {"role": "assistant", **parsed, "content": content}
 
     def _template(self, form: Format) -> Mapping[str, Any]:
-        return response_template(form, self._codec.reasoning_marks or THINK_TAGS) if isinstance(form, str) else form
+        marks = self._codec.reasoning_marks or THINK_TAGS
+        return response_template(CALL_FORMATS[form], marks) if isinstance(form, str) else form
 
     def _detect(self, family: str) -> Format:
         """Return the first format that can parse a tool call as the chat template writes it.

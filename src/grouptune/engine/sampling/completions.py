@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from grouptune.core.episodes import Episode, Image, Stop
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.even_draws import WHOLE, Window
 
 
@@ -19,6 +20,9 @@ class Request:
     key: int
     images: tuple[Image, ...] = ()
     window: Window = WHOLE
+    how: Distribution | None = None  # in place of the one that the sampler was called with
+    stop: tuple[str, ...] = ()  # strings that end this answer, beside the sampler's stop rules
+    top_logprobs: int = 0  # how many of the likeliest tokens to record at each position
 
     def __post_init__(self) -> None:
         if not self.prompt or self.max_tokens < 1:
@@ -71,7 +75,10 @@ class Completion:
         self.window = request.window  # of the tokens that are still to be drawn
         self.stop: Stop | None = None
         self.weights_version: int | None = None
-        self._logprobs: list[float] = []
+        self.is_cancelled = False
+        self.cached_tokens = 0  # how many of the prompt's tokens the sampler did not have to compute
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[list[tuple[int, float]]] = []  # at each position, pairs of a token and its log-prob
         self._entropies: list[float] = []
 
     @property
@@ -84,15 +91,20 @@ class Completion:
         """The number of tokens that the answer may still get before it reaches its length limit."""
         return self.request.max_tokens - len(self.answer)
 
+    def cancel(self) -> None:
+        """Have the sampler give up this answer soon, and give it back as an error. Any thread may call this."""
+        self.is_cancelled = True
+
     def extend(self, tokens: list[int], logprobs: list[float], entropies: list[float], rules: StopRules) -> None:
         """Add drawn tokens to the answer, up to the first that ends it."""
         start = len(self.answer)
         self.answer += tokens[: self.room]
+        rules = replace(rules, strings=[*rules.strings, *self.request.stop]) if self.request.stop else rules
         end, stop = rules.first_stop(self.answer, start)
         del self.answer[end:]
-        self._logprobs += logprobs[: end - start]
+        self.logprobs += logprobs[: end - start]
         self._entropies += entropies[: end - start]
-        self.stop = stop or (Stop.LENGTH if self.room <= 0 else None)
+        self.stop = stop or (Stop.LENGTH if self.room <= 0 else Stop.ERROR if self.is_cancelled else None)
         if math.isnan(sum(logprobs[: end - start])):
             raise TrainingError(
                 "The model's logits are not finite. Lower optimizer.learning_rate, "
@@ -104,5 +116,5 @@ class Completion:
         assert self.stop is not None
         tokens = self.tokens
         positions = tuple(range(len(self.request.prompt), len(tokens)))
-        drawn = tuple(self._logprobs), tuple(self._entropies)
+        drawn = tuple(self.logprobs), tuple(self._entropies)
         return Episode(tokens, positions, self.stop, *drawn, self.request.images, weights_version=self.weights_version)

@@ -157,6 +157,10 @@ class Scheduler:
     def _admit(self) -> None:
         """Start waiting completions while there is room, and compute all new nodes, those of the last step included."""
         before = len(self._running)
+        for cancelled in [completion for completion in self._waiting if completion.is_cancelled]:
+            cancelled.stop = Stop.ERROR
+            self._waiting.remove(cancelled)
+            self._ended.append(cancelled)
         while self._waiting and len(self._running) < self._runner.most_sequences:
             tokens = self._waiting[0].tokens
             if not self._fits(HEADROOM, tokens):
@@ -184,7 +188,10 @@ class Scheduler:
             self._tree.hold(sequence.tip)
             self._tree.release(int(earlier[1][-1]) if earlier else ROOT)
             self._last_prompt = tokens, run.path
-        if self._queue(self._states.admit(run) if self._states else run, tokens):
+        run = self._states.admit(run) if self._states else run
+        if not sequence.completion.answer:
+            sequence.completion.cached_tokens = run.start
+        if self._queue(run, tokens):
             self._images += sequence.completion.request.images
 
     def _fits(self, growth: int, prompt: Sequence[int] = ()) -> bool:
@@ -228,8 +235,11 @@ class Scheduler:
 
     def _can_burst(self) -> bool:
         # Only the host finds a stop string. By then a recurrent state has gone past it, and a next turn cannot use it.
-        would_lose_states = self._states and self._drawer.rules.strings and self._has_turns
-        return not would_lose_states and self._runner.can_burst(len(self._running))
+        if self._states and self._has_turns:
+            strings = self._drawer.rules.strings
+            if any(strings or sequence.completion.request.stop for sequence in self._running):
+                return False
+        return self._runner.can_burst(len(self._running))
 
     def _decode_token(self) -> None:
         """Draw one token for each running sequence, and queue its node. Identical sequences share that node."""
@@ -275,7 +285,7 @@ class Scheduler:
             tip = sequence.tip
             sequence.settle(self._tree)
             if self._states:
-                sequence.has_state = sequence.completion.stop is not Stop.STRING
+                sequence.has_state = sequence.completion.stop not in (Stop.STRING, Stop.ERROR)
                 self._states.end_burst(run, tip, sequence.tip if sequence.has_state else None)
         if self._states:
             self._states.free_released()

@@ -1,0 +1,45 @@
+"""Decides who may use the server."""
+
+import ipaddress
+import secrets
+from collections.abc import Callable
+from http import HTTPStatus
+
+from starlette.requests import Request
+
+from grouptune.server.errors import ApiError
+from grouptune.server.sessions import Session
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host name or an address can only mean this machine. It asks no name server."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def with_key(session: Session, key: str | None) -> Callable[[str], Session | None]:
+    """Return a function that gives `session` for this API key alone, or for any if there is no `key`."""
+
+    def find_session(given: str) -> Session | None:
+        return session if not key or secrets.compare_digest(given.encode("latin-1"), key.encode()) else None
+
+    return find_session
+
+
+def require_local_program(request: Request) -> None:
+    """Refuse a request that a web page may have sent, since any page that the user opens can reach a local port.
+
+    A browser names the page in Origin or Sec-Fetch-Site, and a page that has pointed its own name at this machine
+    shows in Host. No page can send JSON as such without asking first, which this server never grants.
+    """
+    headers = request.headers
+    name = headers.get("host", "")
+    name = name[1:].partition("]")[0] if name.startswith("[") else name.partition(":")[0]
+    if not is_loopback(name) or "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+        message = "Without an API key, this server answers only programs that call it as localhost, and no web pages."
+        raise ApiError(message, None, "forbidden", HTTPStatus.FORBIDDEN)
+    if request.method == "POST" and headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        message = "Send the header Content-Type: application/json."
+        raise ApiError(message, None, "unsupported_media_type", HTTPStatus.UNSUPPORTED_MEDIA_TYPE)

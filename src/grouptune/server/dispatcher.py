@@ -1,0 +1,221 @@
+"""Carries calls from the server's thread to the sampler's, and their answers back."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from grouptune.core import interrupts
+from grouptune.core.errors import InputError
+from grouptune.engine.sampling.completions import Completion, Request
+from grouptune.server.answers import AnswerReader, Choice
+from grouptune.server.calls import ChatCall
+from grouptune.server.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
+from grouptune.server.sessions import Session
+
+log = logging.getLogger(__name__)
+
+MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
+
+
+class LiveCompletion(Completion):
+    """A completion whose first `readable` tokens another thread may read while it is being written."""
+
+    def __init__(self, request: Request, exchange: "Exchange") -> None:
+        super().__init__(request)
+        self.exchange, self.readable = exchange, 0
+
+    def extend(self, *args: Any, **kwargs: Any) -> None:
+        super().extend(*args, **kwargs)
+        if not self.stop:  # the last tokens may hold a stop string, so they are sent with the finished answer
+            is_first, self.readable = not self.readable, len(self.answer)
+            if is_first and self.exchange.call.body.stream:
+                self.exchange.notify()
+
+
+class Exchange:
+    """One call on its way through the sampler. It ends with `choices`, or with an `error`.
+
+    The sampler's thread calls `notify` when it ends, and when a streamed answer has its first token.
+    """
+
+    reader: AnswerReader  # once there are completions
+
+    def __init__(self, session: Session, call: ChatCall, notify: Callable[[], None]) -> None:
+        self.session, self.call, self.notify = session, call, notify
+        self.completions: list[LiveCompletion] = []
+        self.choices: list[Choice] = []
+        self.error: ApiError | None = None
+        self.is_cancelled = False
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.choices or self.error)
+
+    def start(self) -> None:
+        """Tokenize the call, and make a completion for each of its answers."""
+        session, call, model = self.session, self.call, self.session.model
+        try:
+            opening = model.call_opening(call)
+            prompt = session.prompt(call) + opening
+            if len(prompt) >= model.context_length:
+                message = (
+                    f"This model's maximum context length is {model.context_length} tokens. However, your messages "
+                    f"resulted in at least {len(prompt)} tokens. Please reduce the length of the messages."
+                )  # OpenAI's words, for which some frameworks search
+                raise ApiError(message, "messages", CONTEXT_LENGTH_EXCEEDED)
+            self.reader = AnswerReader(model, call, prompt, len(opening))
+            self.completions = [LiveCompletion(session.request(call, prompt, n), self) for n in range(call.n)]
+        except (InputError, ApiError) as error:
+            refusal = error if isinstance(error, ApiError) else ApiError(f"Invalid request: {error}.")
+            session.refused(call, refusal)
+            self.fail(refusal)
+
+    def finish(self) -> None:
+        """Read the finished completions, and hand them to the session and to the client."""
+        choices = [self.reader.choice(each.episode(), each.request) for each in self.completions]
+        self.session.answered(self.call, choices)
+        self.choices = choices
+        self.notify()
+
+    def cancel(self) -> None:
+        """Stop writing the answers, which nobody will read. Any thread may call this."""
+        self.is_cancelled = True
+        for completion in self.completions:
+            completion.cancel()
+
+    def fail(self, error: ApiError) -> None:
+        """End the call with an error."""
+        self.cancel()
+        self.error = error
+        self.notify()
+
+
+class Dispatcher:
+    """Owns the calls that are under way, and decides which finished turns stay in the sampler's cache.
+
+    A turn stays until a later call continues it or its session ends. Beyond `kept_tokens`, the oldest go first.
+    Any thread may call `submit` and `wake`. All else belongs to the sampler's thread.
+    """
+
+    def __init__(self, kept_tokens: int | None = None) -> None:
+        self._kept_tokens = kept_tokens
+        self._arrivals, self._news = deque[Exchange](), threading.Event()
+        self._writing: dict[Exchange, int] = {}  # with the number of completions that the sampler still has
+        self._kept: dict[LiveCompletion, tuple[int, ...]] = {}  # the oldest first, with its tokens in the tree
+        self._released: list[Completion] = []
+        self._refusal: ApiError | None = None  # once it is closed
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the sampler has completions that it has not given back."""
+        return bool(self._writing)
+
+    def submit(self, exchange: Exchange) -> None:
+        """Queue a call for the sampler."""
+        self._arrivals.append(exchange)
+        if self._refusal:
+            exchange.fail(self._refusal)
+        self.wake()
+
+    def wake(self) -> None:
+        """End a `wait`, or else the next one."""
+        self._news.set()
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until a call arrives, `wake` is called, or the time is up."""
+        self._news.wait(seconds)
+        self._news.clear()
+
+    def take(self, patience: float = 0.0) -> tuple[list[Completion], list[Completion]]:
+        """Return at once the completions of the calls that have arrived, and those that the cache need not keep."""
+        new: list[Completion] = []
+        for _ in range(len(self._arrivals)):
+            if not (exchange := self._arrivals.popleft()).is_cancelled:
+                self._guarded(exchange, exchange.start)
+            if exchange.completions and not exchange.is_cancelled:
+                self._writing[exchange] = len(exchange.completions)
+                new += exchange.completions
+                self._release_continued(exchange)
+        released, self._released = self._released, []
+        return new, released
+
+    def give(self, completion: Completion) -> None:
+        """Receive a completion from the sampler, and answer its call if it was the last."""
+        assert isinstance(completion, LiveCompletion)
+        exchange = completion.exchange
+        self._writing[exchange] -= 1
+        if self._writing[exchange]:
+            return
+        del self._writing[exchange]
+        if exchange.is_cancelled:
+            self._released += exchange.completions
+            return
+        self._kept |= {each: each.tokens[:-1] for each in exchange.completions}
+        self._guarded(exchange, exchange.finish)
+        excess = 0 if self._kept_tokens is None else sum(map(len, self._kept.values())) - self._kept_tokens
+        while excess > 0:
+            self._released.append(oldest := next(iter(self._kept)))
+            excess -= len(self._kept.pop(oldest))
+
+    def end(self, session: Session) -> None:
+        """Refuse the calls of a session that are still under way, and free its turns."""
+        ended = ApiError("The episode of this API key has ended.", None, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
+        for exchange in (*self._writing, *self._arrivals.copy()):
+            if exchange.session is session:
+                exchange.fail(ended)
+        self._release([each for each in self._kept if each.exchange.session is session])
+
+    def abandon(self, error: ApiError) -> None:
+        """Fail the calls that the sampler had when it stopped, and forget its cache."""
+        for exchange in self._writing:
+            exchange.fail(error)
+        self._writing, self._kept, self._released = {}, {}, []
+
+    def close(self, error: ApiError) -> None:
+        """Fail every call that is under way, and each that arrives from now on."""
+        self._refusal = error
+        self.abandon(error)
+        while self._arrivals:
+            self._arrivals.popleft().fail(error)
+
+    def _release_continued(self, exchange: Exchange) -> None:
+        """Release the turns that a new prompt contains, since its own path will hold their tokens."""
+        prompt = exchange.completions[0].request.prompt
+        own = (each for each in self._kept if each.exchange.session is exchange.session)
+        self._release([each for each in own if prompt[: len(self._kept[each])] == self._kept[each]])
+
+    def _release(self, completions: list[LiveCompletion]) -> None:
+        for completion in completions:
+            del self._kept[completion]
+        self._released += completions
+
+    def _guarded(self, exchange: Exchange, work: Callable[[], None]) -> None:
+        """Do some work for one call. If it raises, only that call fails."""
+        try:
+            work()
+        except Exception as error:
+            log.exception("A call could not be answered.")
+            message = f"The server could not answer this call: {type(error).__name__}."
+            exchange.fail(ApiError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR))
+
+
+class EndlessFeed:
+    """Feeds a sampler with a dispatcher's calls for as long as `is_open` says so."""
+
+    def __init__(self, dispatcher: Dispatcher, is_open: Callable[[], bool]) -> None:
+        self._dispatcher, self._is_open = dispatcher, is_open
+
+    def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
+        new, released = self._dispatcher.take()
+        while not self._dispatcher.is_busy and self._is_open():
+            interrupts.check()
+            self._dispatcher.wait(MAX_SLEEP)
+            new, more = self._dispatcher.take()
+            released += more
+        return new, released
+
+    def give(self, completion: Completion) -> None:
+        self._dispatcher.give(completion)

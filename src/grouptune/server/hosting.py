@@ -1,0 +1,69 @@
+"""Runs the HTTP server in a thread of its own, beside the sampler."""
+
+import socket
+import threading
+from http import HTTPStatus
+from typing import Self
+
+import uvicorn
+
+from grouptune.core.errors import InputError
+from grouptune.server import limits
+from grouptune.server.app import FindSession, make_app
+from grouptune.server.dispatcher import Dispatcher
+from grouptune.server.errors import ApiError
+
+LOOPBACK = "127.0.0.1"
+KEEP_ALIVE = 75  # seconds. Longer than clients keep an idle connection, so that none is closed under a new request
+CLOSING_TIME = 1  # seconds that open requests get when the server stops
+
+
+def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
+    """Open a listening socket. Port 0 takes any that is free."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    # asyncio turns off Nagle's algorithm only on sockets that name their protocol, and it would delay a reply by 40 ms.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
+
+
+class Server:
+    """Serves a dispatcher's calls at `url` inside a `with` block, by default on a free port of the loopback address.
+
+    `find_session` is called in the server's thread with each request's API key, and returns None to refuse it.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        find_session: FindSession,
+        listener: socket.socket | None = None,
+        most_answers: int = limits.OPEN_ANSWERS,
+    ) -> None:
+        self._dispatcher, self._listener = dispatcher, listener or listen()
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        config = uvicorn.Config(
+            make_app(dispatcher, find_session, most_answers),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=CLOSING_TIME,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name="server", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.should_exit = True
+        self._dispatcher.close(ApiError("The server is stopping.", status=HTTPStatus.SERVICE_UNAVAILABLE))
+        self._thread.join(3 * CLOSING_TIME)
+        self._listener.close()
