@@ -75,7 +75,7 @@ class Stage:
         self.watch = Stopwatch(self.engine.backend)
 
     def collect(self):
-        return self.job.method.collect(self.engine, self.job.order.draws(1), TrainerState(), self.watch)[0]
+        return self.job.method.collect(self.engine, self.job.draws(0), TrainerState(), self.watch)[0]
 
     def show(self, episode):
         return self.job.codec.show(episode.tokens)

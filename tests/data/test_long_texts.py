@@ -90,7 +90,7 @@ def test_a_long_row_is_cut_or_dropped_like_a_shorter_one(model_folder, shape):
     job = job_of(model_folder, method, [row(LONG[:1_000_000]), row(MEDIUM), row("short")], max_length=100)
     long, medium = (job._examples[0].episodes(index, 100) for index in (0, 1))
     assert long == medium
-    assert list(job.method.rows) == ([0, 1, 2] if long else [2])
+    assert list(job.method.rows[""]) == ([0, 1, 2] if long else [2])
 
 
 @pytest.mark.usefixtures("frugal")

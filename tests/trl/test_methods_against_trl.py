@@ -169,7 +169,7 @@ def hand_over_answers(monkeypatch):
 
     def run(*arguments, **options):
         rollout = own(*arguments, **options)
-        sampled.append([answer.episode.loss_tokens for answer in rollout.answers])
+        sampled.append([answer.episode.loss_tokens for answer in rollout.by_task[""].answers])
         return rollout
 
     def prepare(trainer):

@@ -41,6 +41,7 @@ class SavedGroup:
     boxes: list[list[float]] = field(default_factory=list)  # the gold ones
     gold: dict[str, str] = field(default_factory=dict)  # the row's gold answer, by column
     tools: list[Any] = field(default_factory=list)  # the tools' JSON schemas, saved in a file's first SHOWN_GROUPS
+    task: str = ""  # its name, in a mixture
 
 
 def content_text(content: Any, image: str = "[image] ") -> str:

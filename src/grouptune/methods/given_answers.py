@@ -5,15 +5,17 @@ import math
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Generic, TypeVar
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, RowError
 from grouptune.core.state import TrainerState
+from grouptune.core.tasks import TaskRow
 from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.stopwatch import Stopwatch
-from grouptune.methods.protocol import Batch, Method, Setup
+from grouptune.methods.protocol import Batch, Method, Setup, TaskSetup
 from grouptune.rollouts.groups import Rollout
 
 log = logging.getLogger(__name__)
@@ -29,46 +31,57 @@ class GivenAnswers(Method[A], Generic[A, R]):
 
     def __init__(self, setup: Setup[A]) -> None:
         super().__init__(setup)
-        self.rows, self._lengths = self._usable_rows(setup.train)
-        self._held_out_rows, held_out_lengths = self._usable_rows(setup.held_out)
-        self.longest_episode = max(self._lengths + held_out_lengths, default=0)
+        self._lengths: dict[str, Sequence[int]] = {}  # by task, of the rows in `rows`
+        self._held_out_rows: dict[str, Sequence[int]] = {}
+        self.longest_episode = 0
+        for name, task in setup.tasks.items():
+            self.rows[name], self._lengths[name] = self._usable_rows(task.train, task.max_length)
+            self._held_out_rows[name], held_out_lengths = self._usable_rows(task.held_out, task.max_length)
+            self.longest_episode = max(chain([self.longest_episode], self._lengths[name], held_out_lengths))
 
     @abstractmethod
-    def _read(self, examples: A, rows: Sequence[int]) -> Sequence[R]:
-        """Read the rows, leaving out those that have nothing to train on within the length limit."""
+    def _read(self, examples: A, row: int, max_length: int | None) -> R | None:
+        """Read a row, or return None if it has nothing to train on within `max_length` tokens."""
 
     @abstractmethod
     def _batch(self, engine: TokenEngine, rows: Sequence[R]) -> Batch:
         """Build the training batch for these rows, with anything that its loss needs, such as reference log-probs."""
 
-    def _uncut(self, examples: A, row: int) -> Sequence[Episode]:
+    def _uncut(self, examples: A, row: int, max_length: int | None) -> Sequence[Episode]:
         """Return a row's episodes before any cut at the length limit."""
         return examples.episodes(row)
 
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
-        assert self.setup.train is not None
         with watch.stage("data"):
-            rows = self._read(self.setup.train, next(draws))
+            rows = [read for row in next(draws) if (read := self._training_row(row))]
         if not rows:  # generated rows are not all checked beforehand
             step = state.global_step + 1
             raise RowError(f"step {step} has nothing to train on within {self.setup.max_length} tokens")
         with watch.stage(self.batch_stage):
             return [self._batch(engine, rows)]
 
-    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
-        assert self.setup.held_out is not None
-        return self._batch(engine, read) if (read := self._read(self.setup.held_out, rows)) else None
+    def _training_row(self, row: TaskRow) -> R | None:
+        task = self.setup.tasks[row.task]
+        assert task.train is not None
+        return self._read(task.train, row.row, task.max_length)
 
-    def _usable_rows(self, examples: A | None) -> tuple["array[int]", "array[int]"]:
+    def _held_out_batch(
+        self, engine: TokenEngine, task: TaskSetup[A], rows: Sequence[int], rollout: Rollout | None
+    ) -> Batch | None:
+        assert task.held_out is not None
+        usable = [read for row in rows if (read := self._read(task.held_out, row, task.max_length))]
+        return self._batch(engine, usable) if usable else None
+
+    def _usable_rows(self, examples: A | None, most: int | None) -> tuple["array[int]", "array[int]"]:
         """Return the rows that have something to train on, and their lengths. Warn of dropped and cut ones."""
         rows, lengths, dropped, alike = (array("q") for _ in range(4))  # a list takes five times the memory
         if not examples:
             return rows, lengths
-        table, most, limit, cut = examples.table, self.setup.max_length, self.setup.max_length or math.inf, 0
+        table, limit, cut = examples.table, most or math.inf, 0
         for row in table.indices():
-            episodes = self._uncut(examples, row)
+            episodes = self._uncut(examples, row, most)
             longest = max((len(episode.tokens) for episode in episodes), default=0)
             if not (episodes := examples.episodes(row, most) if longest > limit else episodes):
                 dropped.append(row)

@@ -12,6 +12,7 @@ import torch
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import GroupRewards, SavedGroup
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import mixed_metrics
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import Workers
@@ -22,6 +23,7 @@ from grouptune.methods.baselines.rewards import reward_baselines
 from grouptune.rollouts.groups import Rollout, joined
 from grouptune.rollouts.metrics import standard_error
 from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
+from grouptune.rollouts.tasks import Task
 
 EVAL_ROWS_AT_ONCE = 256
 USUAL_CONVERSATION = 1280  # tokens; a guess that sizes micro-batches, since observations are not known ahead
@@ -80,21 +82,37 @@ class Evaluation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup(Generic[E]):
-    """Holds what every method is constructed with, apart from its own settings: the rows and some facts of the run."""
+class TaskSetup(Generic[E]):
+    """Holds the rows of one of a run's tasks, and what a method must know in order to read them."""
 
+    name: str
+    share: float  # of the rows that training draws
     train: E | None  # None when a model is only evaluated
     held_out: E | None
-    rollouts: Rollouts | None  # if the method samples, or if rewards score its answers to held-out rows
-    workers: Workers
-    rows_per_step: int
+    sampled: Task | None  # if the method samples, or if rewards score its answers to held-out rows
     rows_recur: bool  # a training row can be drawn again later in the run
     max_length: int | None  # of an episode: the recipe's limit or the model's context
     pack_length: int | None  # rows are packed into steps in groups of up to this many tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(Generic[E]):
+    """Holds what every method is constructed with, apart from its own settings: the tasks and some facts of the run."""
+
+    tasks: Mapping[str, TaskSetup[E]]
+    rollouts: Rollouts | None  # if any task is sampled
+    workers: Workers
+    rows_per_step: int
     temperature: float
     tokenizer_size: int  # the head may have spare rows beyond this
     diagnostics: bool
     baselines: bool  # the last evaluation compares the model with baselines that ignore the input
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens that an episode of any task may have, or None if there is no limit."""
+        limits = [task.max_length for task in self.tasks.values()]
+        return max(filter(None, limits)) if all(limits) else None
 
 
 class Evaluator(Protocol):
@@ -118,22 +136,27 @@ class Method(ABC, Generic[E]):
 
     def __init__(self, setup: Setup[E]) -> None:
         self.setup, self.uses_sampler = setup, setup.rollouts is not None
-        self.rows: Sequence[int] = range(len(setup.train.table) if setup.train else 0)  # those that can be trained on
-        if rollouts := setup.rollouts:
-            after_prompt = max(rollouts.sampling.max_tokens, USUAL_CONVERSATION if rollouts.environment else 0)
-            self.longest_episode = rollouts.longest_prompt + after_prompt
+        # By task, the rows that can be trained on.
+        self.rows: dict[str, Sequence[int]] = {
+            name: range(len(task.train.table) if task.train else 0) for name, task in setup.tasks.items()
+        }
+        for task in setup.rollouts.tasks.values() if setup.rollouts else ():
+            after_prompt = max(task.sampling.max_tokens, USUAL_CONVERSATION if task.has_turns else 0)
+            self.longest_episode = max(self.longest_episode, task.longest_prompt + after_prompt)
 
     @abstractmethod
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[Any]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         """Return the batches for the next `updates` optimizer steps.
 
-        `draws` yields lists of row numbers: first those of this step, and then spare ones for resampling.
+        `draws` yields lists of rows: first those of this step, and then spare ones for resampling.
         """
 
     @abstractmethod
-    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
+    def _held_out_batch(
+        self, engine: TokenEngine, task: TaskSetup[E], rows: Sequence[int], rollout: Rollout | None
+    ) -> Batch | None:
         """Return a batch whose loss evaluates these held-out rows, or None. `rollout` holds any sampled answers."""
 
     def restore(self, episodes: Sequence[Episode], saved: Mapping[str, Any]) -> Batch:
@@ -145,42 +168,54 @@ class Method(ABC, Generic[E]):
         return None
 
     def evaluate(self, engine: TokenEngine, state: TrainerState, most: int | None = None) -> Evaluation:
-        """Measure the loss and any rewards on the held-out rows, or on the first `most`, a part at a time."""
+        """Measure the loss and any rewards on each task's held-out rows, or on the first `most` of each."""
+        tasks = {name: task for name, task in self.setup.tasks.items() if task.held_out}
+        results = {name: self._evaluate_task(engine, task, state, most) for name, task in tasks.items()}
+        shares = {name: task.share for name, task in tasks.items()}
+        return Evaluation(
+            mixed_metrics({name: own.metrics for name, own in results.items()}, shares),
+            sum(own.rows for own in results.values()),
+            [group for own in results.values() for group in own.samples],
+        )
+
+    def _evaluate_task(
+        self, engine: TokenEngine, task: TaskSetup[E], state: TrainerState, most: int | None
+    ) -> Evaluation:
+        """Evaluate the model on one task's held-out rows, a part at a time."""
         setup, rollouts = self.setup, self.setup.rollouts
-        assert setup.held_out is not None
-        rows = range(len(setup.held_out.table))[:most]
-        at_once = setup.workers.count * IMAGE_ROWS_AT_ONCE if setup.held_out.has_images else self._rows_at_once()
+        assert task.held_out is not None
+        rows = range(len(task.held_out.table))[:most]
+        at_once = setup.workers.count * IMAGE_ROWS_AT_ONCE if task.held_out.has_images else self._rows_at_once(task)
         records, answered, last = list[Record](), list[Rollout](), None
         for part in (rows[start : start + at_once] for start in rows[::at_once]):
-            rollout = rollouts.evaluate(engine, part, state) if rollouts else None
-            if batch := self._held_out_batch(engine, part, rollout):
+            rollout = rollouts.evaluate(engine, task.sampled, part, state) if rollouts and task.sampled else None
+            if batch := self._held_out_batch(engine, task, part, rollout):
                 records.append(_held_out_record(engine, last := batch))
             if rollout:
                 answered.append(rollout.without_pictures())
         rollout = joined(answered) if answered else None
-        metrics = self._answer_metrics(rollout) if rollout else {}
+        metrics = self._answer_metrics(task.sampled, rollout) if task.sampled and rollout else {}
         metrics |= _held_out_metrics(last, list(filter(None, records))) if last else {}
         if setup.baselines and 0 < state.max_steps <= state.global_step:
-            metrics |= self._baselines(engine, state, rollout)
+            metrics |= self._baselines(engine, task, state, rollout)
         return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups] if rollout else ())
 
-    def _rows_at_once(self) -> int:
+    def _rows_at_once(self, task: TaskSetup[E]) -> int:
         """Return how many held-out rows without images are evaluated together."""
-        rollouts = self.setup.rollouts
-        return rollouts.held_out_rows_at_once if rollouts else self.setup.workers.count * EVAL_ROWS_AT_ONCE
+        return task.sampled.held_out_rows_at_once if task.sampled else self.setup.workers.count * EVAL_ROWS_AT_ONCE
 
-    def _answer_metrics(self, rollout: Rollout) -> Metrics:
-        """Summarise the model's answers to the held-out rows, and their rewards."""
-        assert self.setup.rollouts is not None
-        return self.setup.rollouts.metrics(rollout, is_held_out=True)
+    def _answer_metrics(self, task: Task, rollout: Rollout) -> Metrics:
+        """Summarise the model's answers to a task's held-out rows, and their rewards."""
+        return task.metrics(rollout, is_held_out=True)
 
-    def _baselines(self, engine: TokenEngine, state: TrainerState, rollout: Rollout | None) -> Metrics:
+    def _baselines(
+        self, engine: TokenEngine, task: TaskSetup[E], state: TrainerState, rollout: Rollout | None
+    ) -> Metrics:
         """Compare the finished model's held-out rewards with those of answers that ignore the input."""
-        rollouts = self.setup.rollouts
-        if not (rollouts and rollout):
+        if not (task.sampled and rollout):
             return {}
-        trained_rows = state.global_step / self.updates * self.setup.rows_per_step if rollouts.train else 0
-        return reward_baselines(engine, rollouts, state, rollout, trained_rows * rollouts.sampling.group_size)
+        rows = state.global_step / self.updates * self.setup.rows_per_step * task.share if task.sampled.train else 0
+        return reward_baselines(engine, task.sampled, state, rollout, rows * task.sampled.sampling.group_size)
 
 
 def token_mean_fields(rows: Sequence[Sequence[Episode]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Sampled groups with their rewards, and the joining of rollouts that were sampled separately."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from grouptune.core.episodes import Answer, Episode
 from grouptune.core.samples import SHOWN_GROUPS, SavedGroup
+from grouptune.core.state import Metrics
+from grouptune.core.tasks import mixed_metrics
 from grouptune.rewards.protocol import Context
 from grouptune.rewards.scores import Scores
 
@@ -22,6 +25,11 @@ class Group:
     rewards: Tensor  # [answers, functions]; all NaN for an answer whose failure stays unscored
     saved: SavedGroup
     worker: int  # that sampled it
+    totals: Tensor  # [answers]: the weighted sums of the rewards
+
+    @property
+    def task(self) -> str:
+        return self.saved.task
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Rollout:
     @cached_property
     def groups(self) -> list[Group]:
         """Return the answers divided into one group for each row."""
-        size, groups = len(self.answers) // len(self.previews), []
+        size, totals, groups = len(self.answers) // len(self.previews), self.totals, []
         scores = zip(self.scores.totals.tolist(), self.scores.values.tolist(), strict=True)
         for place, (preview, rewards) in enumerate(zip(self.previews, self.scores.usable.split(size), strict=True)):
             saved = [
@@ -49,13 +57,33 @@ class Rollout:
                 for answer, (total, values) in zip(preview.answers, scores, strict=False)
             ]
             episodes = [answer.episode for answer in self.answers[place * size : (place + 1) * size]]
-            groups.append(Group(episodes, rewards, replace(preview, answers=saved), self.sampled_by[place]))
+            groups.append(
+                Group(episodes, rewards, replace(preview, answers=saved), self.sampled_by[place], totals[place])
+            )
         return groups
 
     def without_pictures(self) -> "Rollout":
         """Return a copy without pixels, messages or users' objects, which can be sent to other workers."""
         scores = replace(self.scores, context=Context(None, self.scores.context.metrics))
         return replace(self, answers=[_without_pictures(answer) for answer in self.answers], scores=scores)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The result of answering a step's rows: a rollout for each task that has any of them."""
+
+    by_task: Mapping[str, Rollout]
+    tasks: Sequence[str]  # of each row, in the order of drawing
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Return the groups of all tasks, in the order of their rows."""
+        own = {name: iter(rollout.groups) for name, rollout in self.by_task.items()}
+        return [next(own[name]) for name in self.tasks]
+
+    def metrics(self, of_task: Callable[[str, Rollout], Metrics]) -> Metrics:
+        """Return what `of_task` makes of each task's rollout, under the log's names, and the means over all rows."""
+        return mixed_metrics({name: of_task(name, own) for name, own in self.by_task.items()}, Counter(self.tasks))
 
 
 def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:

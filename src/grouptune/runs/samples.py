@@ -23,6 +23,8 @@ def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup])
 def _as_saved(group: SavedGroup) -> dict[str, Any]:
     """Return a group as a dict to save, with secrets hidden in what a reward or an environment produced."""
     saved = {**vars(group), "answers": list(map(vars, group.answers))}
+    if not group.task:
+        del saved["task"]
     if any(answer.messages for answer in group.answers):
         return dict(redacted(saved))
     return saved | {

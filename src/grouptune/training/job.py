@@ -12,6 +12,7 @@ from typing import Any
 from grouptune.core.episodes import Episode, Image
 from grouptune.core.errors import InputError, suggestion
 from grouptune.core.state import TrainerState
+from grouptune.core.tasks import SOLE_TASK, TaskRow
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import first_plain_text
@@ -106,7 +107,8 @@ class Job:
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
         self.method = build_method(recipe, self.codec, info, tables, workers)
-        self._examples: tuple[Examples | None, Examples | None] = self.method.setup.train, self.method.setup.held_out
+        task = self.method.setup.tasks[SOLE_TASK]
+        self._examples: tuple[Examples | None, Examples | None] = task.train, task.held_out
         self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
         for line in self.left_out:
             log.warning(line)
@@ -191,9 +193,9 @@ class Job:
         """Return the columns of the training rows of which nothing reaches the model."""
         return self._examples[0].unread_columns() if self._examples[0] else []
 
-    def draws(self, steps_taken: int) -> Iterator[list[int]]:
+    def draws(self, steps_taken: int) -> Iterator[list[Any]]:
         """Yield the next step's rows and then lists of spare ones, and switch to that step's image augmentation."""
-        return self.order.draws(self._start_draw(steps_taken))
+        return ([TaskRow(SOLE_TASK, row) for row in rows] for rows in self.order.draws(self._start_draw(steps_taken)))
 
     def _start_draw(self, steps_taken: int) -> int:
         assert self._examples[0] is not None
@@ -212,7 +214,7 @@ class Job:
     @cached_property
     def order(self) -> RowOrder | EndlessOrder:
         """Return the order in which the steps take the training rows."""
-        data, rows, per_step = self.recipe.data, self.method.rows, self.recipe.run.prompts_per_step
+        data, rows, per_step = self.recipe.data, self.method.rows[SOLE_TASK], self.recipe.run.prompts_per_step
         if self.is_endless:
             return EndlessOrder(per_step, math.ceil(self.steps / self.method.updates), self.recipe.data_seed)
         if data.drop_last and len(rows) < per_step:

@@ -7,6 +7,7 @@ from typing import Any
 
 from grouptune.backends.choice import choose_device
 from grouptune.core.errors import InputError
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import with_chats_split
@@ -15,10 +16,12 @@ from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.table import Table
 from grouptune.engine.parallel.workers import Workers
-from grouptune.methods.protocol import Method, Setup
+from grouptune.methods.protocol import Method, Setup, TaskSetup
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.sampled import Rollouts
+from grouptune.rollouts.tasks import Task
+from grouptune.usercode.calling import Importer
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +36,9 @@ def build_method(
     reader = RewardExamples if spec.head == "score" else READERS[spec.rows]
     train, held_out = (reader(table, data, codec, recipe.images) if table else None for table in tables)
     prompts = (train, held_out) if spec.samples else (None, _questions(recipe, codec, tables[1]))
-    rollouts = None
+    sampled = None
     if any(prompts):
-        rollouts = Rollouts(
+        sampled = Task(
             *prompts,
             codec=codec,
             info=info,
@@ -46,16 +49,23 @@ def build_method(
             seed=recipe.seed,
             device=choose_device(recipe.model.device),
             workers=workers,
+            importer=Importer(),
         )
-    setup = Setup(
+    task = TaskSetup(
+        name=SOLE_TASK,
+        share=1.0,
         train=train,
         held_out=held_out,
-        rollouts=rollouts,
-        workers=workers,
-        rows_per_step=recipe.run.prompts_per_step,
+        sampled=sampled,
         rows_recur=data.train is not None and not isinstance(tables[0], EndlessTable),
         max_length=min(filter(None, (data.max_length, info.context_length)), default=None),
         pack_length=data.max_length if data.packing else None,
+    )
+    setup = Setup(
+        tasks={task.name: task},
+        rollouts=Rollouts([sampled]) if sampled else None,
+        workers=workers,
+        rows_per_step=recipe.run.prompts_per_step,
         temperature=recipe.sampling.temperature,
         tokenizer_size=max(codec.tokenizer.get_vocab().values()) + 1,
         diagnostics=recipe.run.diagnostics,

@@ -17,7 +17,8 @@ from grouptune.methods.baselines.pairs import Values, compare, paired_rows, part
 from grouptune.rewards.builtin.label import LabelReward
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rollouts.groups import Rollout
-from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE
+from grouptune.rollouts.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +51,17 @@ Texts = tuple[Text, ...]  # a row's group. Groups move whole, since a reward may
 
 
 def reward_baselines(
-    engine: TokenEngine, rollouts: Rollouts, state: TrainerState, rollout: Rollout, trained_answers: float
+    engine: TokenEngine, task: Task, state: TrainerState, rollout: Rollout, trained_answers: float
 ) -> Metrics:
     """Measure how much of the held-out reward in `rollout` is lost with swapped inputs, or with one constant answer.
 
     `trained_answers` is how many answers training has scored. It limits the calls of rewards that may cost money.
     """
     # A conversation's turns answer what happened in it, so they cannot move to another row.
-    if rollouts.environment or not (rows := paired_rows(range(len(rollout.groups)), MAX_ROWS)):
+    if task.has_turns or not (rows := paired_rows(range(len(rollout.groups)), MAX_ROWS)):
         return {}
     try:
-        return _Baselines(rollouts, state, rollout, rows, trained_answers).metrics(engine)
+        return _Baselines(task, state, rollout, rows, trained_answers).metrics(engine)
     except (InputError, TrainingError) as error:  # a side measurement must not cost a finished run its model
         log.warning(f"The model could not be compared with baselines that ignore the input: {first_line(error)}")
         return {}
@@ -70,12 +71,12 @@ class _Baselines:
     """Scores other answers on some held-out rows, and compares them with the answers that the policy gave."""
 
     def __init__(
-        self, rollouts: Rollouts, state: TrainerState, rollout: Rollout, rows: Sequence[int], trained_answers: float
+        self, task: Task, state: TrainerState, rollout: Rollout, rows: Sequence[int], trained_answers: float
     ) -> None:
-        assert rollouts.held_out is not None
-        self._rollouts, self._held_out, self._state = rollouts, rollouts.held_out, state
-        self._workers, size = rollouts.workers, rollouts.sampling.eval_group_size
-        by_name = dict(zip(rollouts.rewards, rollouts.reward_settings, strict=True))
+        assert task.held_out is not None
+        self._task, self._held_out, self._state = task, task.held_out, state
+        self._workers, size = task.workers, task.sampling.eval_group_size
+        by_name = dict(zip(task.rewards, task.reward_settings, strict=True))
         pictures = {row: rollout.answers[row * size].episode.images for row in rows}
         self._rows = sorted(rows, key=lambda row: not pictures[row])  # so that rows with pictures are paired
         self._has_pictures = len({images for images in pictures.values() if images}) > 1
@@ -117,7 +118,7 @@ class _Baselines:
         """Score the model's commonest answer on every row. For a `label` reward, score the commonest label."""
         [(commonest, _)] = Counter(text for texts in self._texts for text in texts).most_common(1)
         scores = self._scores([(commonest,) * len(texts) for texts in self._texts])
-        for column, reward in enumerate(self._rollouts.rewards.values()):
+        for column, reward in enumerate(self._task.rewards.values()):
             if isinstance(reward, LabelReward) and self._names[column] in self._free:
                 labels = [label_text(self._held_out.table[row].get(reward.column)) for row in self._rows]
                 [(majority, _)] = Counter(filter(None, labels)).most_common(1)
@@ -142,7 +143,7 @@ class _Baselines:
                         texts[row] = self._texts[start + partner(place)]
                     else:
                         unanswered[row] = changed
-                for row, answers in self._rollouts.held_out_answers(sampler, unanswered).items():
+                for row, answers in self._task.held_out_answers(sampler, unanswered).items():
                     texts[row] = tuple(map(Text.of, answers))
             return texts
 
@@ -172,7 +173,7 @@ class _Baselines:
 
     def _run_rewards(self, names: Sequence[str], due: Sequence[tuple[int, Texts]]) -> list[tuple[int, list[float]]]:
         # A runner of its own, so that training's counts of failures stay as they are.
-        runner = RewardRunner({name: self._rollouts.rewards[name] for name in names}, tolerate_first_failure=True)
+        runner = RewardRunner({name: self._task.rewards[name] for name in names}, tolerate_first_failure=True)
         scored: list[tuple[int, list[float]]] = []
         for start in range(0, len(due), IMAGE_ROWS_AT_ONCE):
             part = dict(due[start : start + IMAGE_ROWS_AT_ONCE])

@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from grouptune.core.episodes import Episode
-from grouptune.core.state import TrainerState
+from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import TaskRow
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.supervised import SupervisedExamples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.distillation.batch import DistillationBatch
 from grouptune.methods.distillation.settings import DistillationSettings
-from grouptune.methods.protocol import Batch, Method, Setup, token_mean_fields
+from grouptune.methods.protocol import Batch, Method, Setup, TaskSetup, token_mean_fields
 from grouptune.methods.sft.method import Sft
 from grouptune.methods.sft.settings import SftSettings
-from grouptune.rollouts.groups import Rollout
+from grouptune.rollouts.groups import Group, Rollout
 from grouptune.rollouts.metrics import conversation_metrics, length_metrics
 
 
@@ -28,20 +29,25 @@ class SampledDistillation(Method[Examples]):
         self.vocabulary = setup.tokenizer_size  # the two heads may have different numbers of spare rows
 
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
-        rollout = self._rollouts.run(engine, next(draws), state, watch, state.global_step + 1, self.setup.temperature)
-        metrics = conversation_metrics(rollout) if self._rollouts.environment else {}
-        metrics |= length_metrics(rollout.answers)
-        return [replace(self._batch(engine, rollout), metrics=metrics, samples=[each.saved for each in rollout.groups])]
+        drawn = self._rollouts.run(engine, next(draws), state, watch, state.global_step + 1, self.setup.temperature)
+        metrics, samples = drawn.metrics(self._training_metrics), [group.saved for group in drawn.groups]
+        return [replace(self._batch(engine, drawn.groups), metrics=metrics, samples=samples)]
 
-    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch:
+    def _training_metrics(self, task: str, rollout: Rollout) -> Metrics:
+        metrics = conversation_metrics(rollout) if self._rollouts.tasks[task].has_turns else {}
+        return metrics | length_metrics(rollout.answers)
+
+    def _held_out_batch(
+        self, engine: TokenEngine, task: TaskSetup[Examples], rows: Sequence[int], rollout: Rollout | None
+    ) -> Batch:
         assert rollout is not None
-        return self._batch(engine, rollout)
+        return self._batch(engine, rollout.groups)
 
-    def _batch(self, engine: TokenEngine, rollout: Rollout) -> Batch:
-        batch = _batch(engine, [group.episodes for group in rollout.groups], self.setup.temperature, self._beta)
-        return replace(batch, sampled_by=[rollout.sampled_by[row] for row in batch.row_ids])
+    def _batch(self, engine: TokenEngine, groups: Sequence[Group]) -> Batch:
+        batch = _batch(engine, [group.episodes for group in groups], self.setup.temperature, self._beta)
+        return replace(batch, sampled_by=[groups[row].worker for row in batch.row_ids])
 
 
 class GivenDistillation(Sft):

@@ -14,6 +14,7 @@ from torch import Tensor
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import GroupRewards
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import TaskRow, by_task
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.stopwatch import Stopwatch
@@ -23,8 +24,9 @@ from grouptune.methods.grpo.custom import CustomAdvantages, CustomLoss
 from grouptune.methods.grpo.entropy import EntropyBatch
 from grouptune.methods.grpo.losses import LOSSES, PolicyLoss
 from grouptune.methods.grpo.settings import ObjectiveSettings
-from grouptune.methods.protocol import Batch, Method, Setup
-from grouptune.rollouts.groups import Group, Rollout
+from grouptune.methods.protocol import Batch, Method, Setup, TaskSetup
+from grouptune.rollouts.groups import Drawn, Group, Rollout
+from grouptune.rollouts.tasks import Task
 
 SURER = 0.5  # a dry run multiplies the temperature by this, to imitate a policy that has learned
 
@@ -58,13 +60,14 @@ class Grpo(Method[Examples]):
         )
 
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         groups, drawn, metrics = self._draw_groups(engine, draws, state, watch)
         batches, own_metrics = self._minibatches(engine, groups, watch)
         metrics |= own_metrics
         if self.setup.diagnostics:
-            metrics |= self._diagnostics(drawn[0], metrics, torch.cat([batch.advantages for batch in batches]))
+            advantages = torch.cat([batch.advantages for batch in batches])
+            metrics |= {"advantages": advantages.mean().item(), "temperature": self._temperature}
         samples, by_row = [group.saved for group in groups], self._rewards_by_row(drawn)
         first = replace(batches[0], old_logprobs=None, metrics=metrics, samples=samples, rewards_by_row=by_row)
         if self.updates == 1:
@@ -86,25 +89,37 @@ class Grpo(Method[Examples]):
         return surer
 
     def _draw_groups(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
-    ) -> tuple[list[Group], list[Rollout], Metrics]:
-        """Sample a step's groups, resampling tied ones if asked. Return the groups, all rollouts and the metrics."""
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
+    ) -> tuple[list[Group], list[Drawn], Metrics]:
+        """Sample a step's groups, resampling tied ones if asked. Return the groups, all draws and the metrics."""
         tries, step = self._objective.resample_tries, state.global_step + 1
         drawn = [first := self._rollouts.run(engine, next(draws), state, watch, step, self._temperature)]
-        groups, is_tied = list(first.groups), tied(first.totals).tolist()
         # Of the first draw only: resampling picks rows by their rewards, and would bias these.
-        metrics = self._rollouts.metrics(first) | _entropy(first) | {"frac_reward_zero_std": fmean(is_tied)}
+        groups, metrics = list(first.groups), first.metrics(self._training_metrics)
         for attempt in range(tries):  # DAPO's dynamic sampling (arXiv:2503.14476)
-            if not (places := [place for place, tie in enumerate(is_tied) if tie]):
+            if not (places := [place for place, group in enumerate(groups) if tied(group.totals)]):
                 break
-            rows = next(draws)[: len(places)]
+            # A tied group is replaced by one of its own task, so that the tasks keep their shares.
+            spare = {task: iter(rows) for task, rows in by_task(next(draws)).items()}
+            rows = [TaskRow(task := groups[place].task, next(spare[task])) for place in places]
             drawn.append(more := self._rollouts.run(engine, rows, state, watch, f"{step}/{attempt}", self._temperature))
-            for place, group, tie in zip(places, more.groups, tied(more.totals).tolist(), strict=False):
-                groups[place], is_tied[place] = group, tie
+            for place, group in zip(places, more.groups, strict=True):
+                groups[place] = group
         if tries:
-            resampled = sum(len(rollout.groups) for rollout in drawn[1:])
-            metrics |= {"resampled_groups": resampled, "frac_tied_after_resampling": fmean(is_tied)}
+            resampled, still_tied = sum(len(each.groups) for each in drawn[1:]), [bool(tied(g.totals)) for g in groups]
+            metrics |= {"resampled_groups": resampled, "frac_tied_after_resampling": fmean(still_tied)}
         return groups, drawn, metrics
+
+    def _training_metrics(self, name: str, rollout: Rollout) -> Metrics:
+        """Summarise one task's part of a step's answers."""
+        task = self._rollouts.tasks[name]
+        metrics = task.metrics(rollout) | _entropy(rollout)
+        metrics["frac_reward_zero_std"] = fmean(tied(rollout.totals).tolist())
+        if self.setup.diagnostics:
+            metrics["completion_length"] = metrics.get("completions/mean_length", 0.0)
+            metrics |= {f"rewards/{reward}": metrics[f"rewards/{reward}/mean"] for reward in task.rewards}
+            metrics["group_reward_std"] = spread(rollout.totals).nanmean().item()
+        return metrics
 
     def _minibatches(
         self, engine: TokenEngine, groups: Sequence[Group], watch: Stopwatch
@@ -114,21 +129,26 @@ class Grpo(Method[Examples]):
 
     def _advantages(self, groups: Sequence[Group]) -> Tensor:
         """Return the advantage of each answer, in the order of the groups."""
-        settings, weights = self._objective, self._rollouts.reward_weights
+        return task_by_task(groups, lambda places: self._task_advantages([groups[place] for place in places])).flatten()
+
+    def _task_advantages(self, groups: Sequence[Group]) -> Tensor:
+        """Return the advantages of some groups of one task, with the shape [groups, answers]."""
+        task = self._rollouts.tasks[groups[0].task]
+        settings, weights = self._objective, task.reward_weights
         rewards = torch.stack([group.rewards for group in groups])
         if self._custom_advantages:
-            by_name = dict(zip(self._rollouts.rewards, rewards.unbind(-1), strict=True))
+            by_name = dict(zip(task.rewards, rewards.unbind(-1), strict=True))
             lengths = torch.tensor([[len(episode.loss_positions) for episode in group.episodes] for group in groups])
-            return self._custom_advantages(weighted_total(rewards, weights), by_name, lengths).flatten()
+            return self._custom_advantages(weighted_total(rewards, weights), by_name, lengths)
         if settings.standardise_each_reward:
-            return group_advantages(standardised_total(rewards, weights), "batch", settings.baseline).flatten()
-        return group_advantages(weighted_total(rewards, weights), settings.scale_rewards, settings.baseline).flatten()
+            return group_advantages(standardised_total(rewards, weights), "batch", settings.baseline)
+        return group_advantages(weighted_total(rewards, weights), settings.scale_rewards, settings.baseline)
 
     def _split(
         self, new_batch: Callable[..., GrpoBatch], groups: Sequence[Group], advantages: Tensor, count: int
     ) -> list[GrpoBatch]:
         """Weight the groups' episodes for the loss, and cut them into `count` batches."""
-        objective, cap = self._objective, self._rollouts.max_episode_tokens
+        objective, cap = self._objective, max(task.max_episode_tokens for task in self._rollouts.tasks.values())
         loss = self._custom_loss or LOSSES[str(objective.loss)]
         episodes = [episode for group in groups for episode in group.episodes]
         rows = [number for number, group in enumerate(groups) for _ in group.episodes]
@@ -143,7 +163,9 @@ class Grpo(Method[Examples]):
             batches.append(replace(batch, sampled_by=[groups[row].worker for row in row_ids]))
         return batches
 
-    def _held_out_batch(self, engine: TokenEngine, rows: Sequence[int], rollout: Rollout | None) -> Batch | None:
+    def _held_out_batch(
+        self, engine: TokenEngine, task: TaskSetup[Examples], rows: Sequence[int], rollout: Rollout | None
+    ) -> Batch | None:
         if not (self._objective.eval_loss and rollout):
             return None
         plain = self._objective.model_copy(update={"sampler_correction": "none"})  # and no entropy term either
@@ -151,23 +173,23 @@ class Grpo(Method[Examples]):
         new_batch = partial(GrpoBatch, objective=plain, custom_loss=self._custom_loss, temperature=temperature)
         return self._split(new_batch, rollout.groups, self._advantages(rollout.groups), 1)[0]
 
-    def _answer_metrics(self, rollout: Rollout) -> Metrics:
-        return super()._answer_metrics(rollout) | _entropy(rollout)
+    def _answer_metrics(self, task: Task, rollout: Rollout) -> Metrics:
+        return super()._answer_metrics(task, rollout) | _entropy(rollout)
 
-    def _rewards_by_row(self, drawn: Sequence[Rollout]) -> list[GroupRewards]:
-        """Return each drawn row with its answers' total rewards, or nothing if rows are never drawn twice."""
-        pairs = (pair for rollout in drawn for pair in zip(rollout.groups, rollout.totals.tolist(), strict=True))
-        return [(group.saved.row, totals) for group, totals in pairs if self.setup.rows_recur]
+    def _rewards_by_row(self, drawn: Sequence[Drawn]) -> list[GroupRewards]:
+        """Return each drawn row with its answers' total rewards, leaving out tasks whose rows are never drawn twice."""
+        groups = (group for each in drawn for group in each.groups if self.setup.tasks[group.task].rows_recur)
+        return [(group.saved.row, group.totals.tolist()) for group in groups]
 
-    def _diagnostics(self, rollout: Rollout, metrics: Metrics, advantages: Tensor) -> Metrics:
-        """Return the statistics of a step's sampling that `run.diagnostics` adds to the log."""
-        return {
-            "completion_length": metrics.get("completions/mean_length", 0.0),
-            **{f"rewards/{name}": metrics[f"rewards/{name}/mean"] for name in self._rollouts.rewards},
-            "group_reward_std": spread(rollout.totals).nanmean().item(),
-            "advantages": advantages.mean().item(),
-            "temperature": self._temperature,
-        }
+
+def task_by_task(groups: Sequence[Group], compute: Callable[[list[int]], Tensor]) -> Tensor:
+    """Call `compute` with the places of each task's groups, and put its rows of values in the order of the groups.
+
+    Statistics of a whole step are thus taken within a task, and one task's scale of rewards cannot affect another.
+    """
+    places = by_task((group.task, place) for place, group in enumerate(groups)).values()
+    order = torch.tensor([place for own in places for place in own]).argsort()
+    return torch.cat([compute(own) for own in places])[order]
 
 
 def _entropy(rollout: Rollout) -> Metrics:

@@ -12,7 +12,7 @@ from grouptune.core.state import Metrics
 from grouptune.data.layouts.preferences import Judged, JudgedExamples
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.methods.given_answers import GivenAnswers
-from grouptune.methods.protocol import EVAL_ROWS_AT_ONCE, Batch
+from grouptune.methods.protocol import EVAL_ROWS_AT_ONCE, Batch, TaskSetup
 
 MIN_EXTRA_TOKENS, MIN_EXTRA_SHARE = 3, 0.1  # by which an answer must exceed the other to count as the longer
 
@@ -59,11 +59,11 @@ class JudgedMethod(GivenAnswers[JudgedExamples, Judged]):
 
     batch_stage = "reference"
 
-    def _rows_at_once(self) -> int:
+    def _rows_at_once(self, task: TaskSetup[JudgedExamples]) -> int:
         return EVAL_ROWS_AT_ONCE  # on any number of workers, because a row's loss may depend on the rows beside it
 
-    def _read(self, examples: JudgedExamples, rows: Sequence[int]) -> list[Judged]:
-        return [judged for row in rows if (judged := examples.judged(row, self.setup.max_length)).episodes]
+    def _read(self, examples: JudgedExamples, row: int, max_length: int | None) -> Judged | None:
+        return judged if (judged := examples.judged(row, max_length)).episodes else None
 
     def _fields(self, rows: Sequence[Judged]) -> dict[str, Any]:
         """Return the constructor arguments that every `JudgedBatch` of these rows needs."""

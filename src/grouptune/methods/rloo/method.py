@@ -6,18 +6,20 @@ Unlike in GRPO, the KL penalty is part of the reward, and has no gradient of its
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from grouptune.core.state import Metrics
+from grouptune.core.tasks import by_task, mixed_metrics
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import MicroBatch, Record
 from grouptune.engine.stopwatch import Stopwatch
-from grouptune.methods.grpo.advantages import STD_FLOOR, group_advantages, spread, weighted_total
+from grouptune.methods.grpo.advantages import STD_FLOOR, group_advantages, spread
 from grouptune.methods.grpo.batch import GrpoBatch, sampler_metrics
 from grouptune.methods.grpo.losses import MAX_LOG_RATIO, sampler_weights
-from grouptune.methods.grpo.method import Grpo
+from grouptune.methods.grpo.method import Grpo, task_by_task
 from grouptune.rollouts.groups import Group
 
 ROUNDING = 1e-5  # rewards that differ by less after the KL penalty count as tied
@@ -56,7 +58,7 @@ class Rloo(Grpo):
         self, engine: TokenEngine, groups: Sequence[Group], watch: Stopwatch
     ) -> tuple[list[GrpoBatch], Metrics]:
         objective, metrics = self._objective, {}
-        rewards = weighted_total(torch.stack([group.rewards for group in groups]), self._rollouts.reward_weights)
+        rewards = torch.stack([group.totals for group in groups])
         rewards = rewards.clamp(*objective.reward_range) if objective.reward_range else rewards
         batches = self._split(self._new_batch, groups, torch.zeros(rewards.numel()), objective.minibatches)
         if objective.beta:
@@ -65,19 +67,22 @@ class Rloo(Grpo):
                 kl = torch.cat([_answer_kl(engine, batch) for batch in batches])
             tokens = sum(len(batch.episodes[index].loss_positions) for batch in batches for index in batch.unmasked())
             rewards, metrics["kl"] = rewards - objective.beta * kl.view_as(rewards), kl.sum().item() / max(1, tokens)
-        metrics["frac_reward_zero_std"] = (spread(rewards) < ROUNDING).double().mean().item()
-        parts = self._leave_one_out(rewards).split([len(batch.episodes) for batch in batches])
+        ties = by_task(zip((group.task for group in groups), (spread(rewards)[:, 0] < ROUNDING).tolist(), strict=True))
+        shares = {task: {"frac_reward_zero_std": fmean(own)} for task, own in ties.items()}
+        metrics |= mixed_metrics(shares, {task: len(own) for task, own in ties.items()})
+        advantages = task_by_task(groups, lambda places: self._leave_one_out(rewards[places]))
+        parts = advantages.flatten().split([len(batch.episodes) for batch in batches])
         without_kl = objective.model_copy(update={"beta": 0.0})  # it is in the advantages now
         batches = [replace(batch, objective=without_kl, diagnostics=False) for batch in batches]
         return [replace(batch, advantages=own) for batch, own in zip(batches, parts, strict=True)], metrics
 
     def _leave_one_out(self, rewards: Tensor) -> Tensor:
         """Return each answer's reward minus the mean of its group's others, for rewards of shape [groups, answers]."""
-        advantages = group_advantages(rewards, "none", "leave_one_out").flatten()
+        advantages = group_advantages(rewards, "none", "leave_one_out")
         if not self._objective.normalise_advantages:
             return advantages
         has_baseline = ~rewards.isnan() & ((~rewards.isnan()).sum(-1, keepdim=True) > 1)
-        return (advantages / (spread(advantages[has_baseline.flatten()]) + STD_FLOOR)).nan_to_num()
+        return (advantages / (spread(advantages[has_baseline]) + STD_FLOOR)).nan_to_num()
 
 
 def _answer_kl(engine: TokenEngine, batch: GrpoBatch) -> Tensor:

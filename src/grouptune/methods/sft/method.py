@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from grouptune.core.episodes import Episode
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import TaskRow
 from grouptune.data.layouts.supervised import SupervisedExamples, pack
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.scoring.batch import MicroBatch, Record
@@ -12,7 +13,7 @@ from grouptune.engine.scoring.scorers import Scorer, TokenScores
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.baselines.loss import loss_baselines
 from grouptune.methods.given_answers import GivenAnswers
-from grouptune.methods.protocol import Batch, Setup, token_mean_fields
+from grouptune.methods.protocol import Batch, Setup, TaskSetup, token_mean_fields
 from grouptune.methods.sft.settings import SftSettings
 from grouptune.rollouts.groups import Rollout
 
@@ -45,27 +46,35 @@ class Sft(GivenAnswers[SupervisedExamples, Sequence[Episode]]):
         super().__init__(setup)
         self._settings = settings
         # There is never any padding, so a pack only decides which rows share a step.
-        self._packs: list[list[int]] | None = None
-        if setup.pack_length:
-            self._packs = [[self.rows[n] for n in members] for members in pack(self._lengths, setup.pack_length)]
-            self.rows = range(len(self._packs))
+        self._packs: dict[str, list[list[int]]] = {}
+        for name, task in setup.tasks.items():
+            if task.pack_length:
+                packs = pack(self._lengths[name], task.pack_length)
+                self._packs[name] = [[self.rows[name][place] for place in members] for members in packs]
+                self.rows[name] = range(len(packs))
 
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[int]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
-        rows = [row for number in next(draws) for row in (self._packs[number] if self._packs else [number])]
+        rows = [
+            TaskRow(task, row)
+            for task, number in next(draws)
+            for row in (self._packs[task][number] if task in self._packs else [number])
+        ]
         return super().collect(engine, iter([rows]), state, watch)
 
-    def _read(self, examples: SupervisedExamples, rows: Sequence[int]) -> list[Sequence[Episode]]:
-        return [episodes for row in rows if (episodes := examples.episodes(row, self.setup.max_length))]
+    def _read(self, examples: SupervisedExamples, row: int, max_length: int | None) -> Sequence[Episode] | None:
+        return examples.episodes(row, max_length) or None
 
-    def _uncut(self, examples: SupervisedExamples, row: int) -> Sequence[Episode]:
-        return examples.uncut_episodes(row, self.setup.max_length)
+    def _uncut(self, examples: SupervisedExamples, row: int, max_length: int | None) -> Sequence[Episode]:
+        return examples.uncut_episodes(row, max_length)
 
     def _batch(self, engine: TokenEngine, rows: Sequence[Sequence[Episode]]) -> Batch:
         return SftBatch(**token_mean_fields(rows), diagnostics=self.setup.diagnostics, settings=self._settings)
 
-    def _baselines(self, engine: TokenEngine, state: TrainerState, rollout: Rollout | None) -> Metrics:
-        assert self.setup.held_out is not None
-        of_loss = loss_baselines(engine, self.setup.held_out, self._held_out_rows, self.setup.max_length)
-        return of_loss | super()._baselines(engine, state, rollout)
+    def _baselines(
+        self, engine: TokenEngine, task: TaskSetup[SupervisedExamples], state: TrainerState, rollout: Rollout | None
+    ) -> Metrics:
+        assert task.held_out is not None
+        of_loss = loss_baselines(engine, task.held_out, self._held_out_rows[task.name], task.max_length)
+        return of_loss | super()._baselines(engine, task, state, rollout)

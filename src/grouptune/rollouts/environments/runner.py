@@ -1,38 +1,37 @@
 """Play batches of episodes in a recipe's environment, with its tools."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import replace
 
 from grouptune.core.episodes import Answer
-from grouptune.engine.sampling.protocol import Feed
 from grouptune.rollouts.environments.pool import Pool
-from grouptune.rollouts.environments.schedule import Schedule
 from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
+from grouptune.rollouts.players import Play, Player
 
 
-class EnvironmentRunner(EpisodeConfig):
-    """Turn rows into conversations between the policy and a run's environment and tools."""
+class EnvironmentRunner(EpisodeConfig, Player):
+    """Turn rows into conversations between the policy and a task's environment and tools."""
 
-    def play(
-        self, groups: Sequence[Sequence[EpisodeSpec]], most_open: int, sample: Callable[[Feed], None]
-    ) -> list[Answer]:
-        """Play the groups' episodes, `most_open` at a time, and return them in order. `sample` writes their turns."""
-        while True:
-            if isinstance(self.make, Pool):
-                self.make.free_all()
-            plays = [[EpisodeRunner(self, spec) for spec in group] for group in groups]
-            with closing(Schedule((play.script() for group in plays for play in group), most_open)) as schedule:
-                sample(schedule)
-            answers = [[play.answer() for play in group] for group in plays]
-            if self.health.accepts([answer for group in answers for answer in group]):
-                break
-        if any(len({answer.prompt.tokens for answer in group} - {()}) > 1 for group in answers):
+    @property
+    def writes_prompts(self) -> bool:
+        return bool(self.settings.use)
+
+    def begin_batch(self) -> None:
+        if isinstance(self.make, Pool):
+            self.make.free_all()
+
+    def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
+        return [EpisodeRunner(self, spec) for spec in group]
+
+    def accept(self, groups: Sequence[Sequence[Answer]]) -> list[Answer] | None:
+        if not self.health.accepts([answer for group in groups for answer in group]):
+            return None
+        if any(len({answer.prompt.tokens for answer in group} - {()}) > 1 for group in groups):
             self.health.warn_once(
                 "The episodes of one group begin with different observations, so their advantages compare tasks and "
                 "not actions. Draw all that is random in reset from its seed, as with random.Random(seed)."
             )
-        return [answer for group in answers for answer in _with_shared_prompts(group)]
+        return [answer for group in groups for answer in _with_shared_prompts(group)]
 
 
 def _with_shared_prompts(group: Sequence[Answer]) -> list[Answer]:

@@ -18,9 +18,13 @@ Script = Generator[Request | Call | float, Any, None]
 
 
 class Schedule:
-    """Feeds the sampler with the turns of many episodes. They advance in the sampler's thread, so need no locks."""
+    """Feeds the sampler with the turns of many episodes. They advance in the sampler's thread, so need no locks.
 
-    def __init__(self, scripts: Iterable[Script], most_open: int) -> None:
+    At most `most_open` of `scripts` run at a time. Those in `at_once` are single turns, which hold nothing while they
+    wait. They all start at once, so that the sampler can put together those that share most.
+    """
+
+    def __init__(self, scripts: Iterable[Script], most_open: int, at_once: Iterable[Script] = ()) -> None:
         self._unopened, self._most_open = deque(scripts), most_open
         self._open: dict[Script, Completion | None] = {}  # with the latest turn
         self._sampling: dict[Completion, Script] = {}
@@ -29,6 +33,11 @@ class Schedule:
         self._new: list[Completion] = []
         self._released: list[Completion] = []
         self._last_call = 0.0
+        self._uncounted = set[Script]()
+        for script in at_once:
+            self._open[script] = None
+            self._uncounted.add(script)
+            self._resume(script)
 
     def give(self, completion: Completion) -> None:
         self._resume(self._sampling.pop(completion), completion.episode())
@@ -70,7 +79,7 @@ class Schedule:
         for script in [script for script, until in self._sleeping.items() if now >= until]:
             del self._sleeping[script]
             self._resume(script)
-        while self._unopened and len(self._open) < self._most_open:
+        while self._unopened and len(self._open) - len(self._uncounted) < self._most_open:
             self._open[script := self._unopened.popleft()] = None
             self._resume(script)
 
@@ -78,6 +87,7 @@ class Schedule:
         try:
             wanted = script.throw(error) if error else script.send(value)
         except StopIteration:
+            self._uncounted.discard(script)
             self._released += filter(None, [self._open.pop(script)])
             return
         if isinstance(wanted, Request):

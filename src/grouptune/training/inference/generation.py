@@ -28,7 +28,8 @@ from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.starting import load_frozen_engine
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.rollouts.groups import Rollout
-from grouptune.rollouts.sampled import HELD_OUT, IMAGE_ROWS_AT_ONCE, Rollouts
+from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
+from grouptune.rollouts.tasks import HELD_OUT, Task
 from grouptune.rollouts.text import codec_for
 from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.lineage import run_of
@@ -37,6 +38,7 @@ from grouptune.runs.samples import SAMPLES_FOLDER
 from grouptune.training.context import on_workers, running
 from grouptune.training.inference.predictions import Record, records
 from grouptune.training.inference.saved_model import SavedModel, find_model, holds_model
+from grouptune.usercode.calling import Importer
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +118,7 @@ class Answerer:
     def load(self, examples: Examples, workers: Workers = ALONE, expects_images: bool = False) -> None:
         """Check every row of `examples`, and then load the weights. Set `expects_images` if later rows have any."""
         model, seed = self.recipe.model.changed(name=self._model.name), self.recipe.seed
-        self._rollouts = Rollouts(
+        self._task = Task(
             None,
             examples,
             codec=self.codec,
@@ -128,6 +130,7 @@ class Answerer:
             seed=seed,
             device=choose_device(model.device),
             workers=workers,
+            importer=Importer(),
         )
         for line in examples.left_out.describe():
             log.warning(line)
@@ -138,14 +141,14 @@ class Answerer:
             images=self.images,
             workers=workers,
             has_images=examples.has_images or expects_images,
-            longest_episode=self._rollouts.longest_prompt + self.sampling.max_tokens,
+            longest_episode=self._task.longest_prompt + self.sampling.max_tokens,
             vocabulary=max(self.codec.tokenizer.get_vocab().values()) + 1,
         )
         self._engine = load_frozen_engine(plan)
 
     def answer(self, examples: Examples, rows: Sequence[int], key: int | str = HELD_OUT) -> Rollout:
         """Answer some rows of `examples`. `key` decides the random draws, which by default are an evaluation's."""
-        return self._rollouts.evaluate(self._engine, rows, TrainerState(), examples, key)
+        return Rollouts([self._task]).evaluate(self._engine, self._task, rows, TrainerState(), examples, key)
 
     def answer_all(self, rows: Rows) -> Iterator[Record]:
         """Yield a record for each answer to each row of a file or a list, in order."""

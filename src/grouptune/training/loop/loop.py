@@ -91,7 +91,9 @@ class Loop:
 
     def _headline(self) -> str:
         recipe, engine, workers = self._job.recipe, self._engine, self._workers.count
-        subject = "an environment" if recipe.data.train is None else f"{len(self._job.method.rows):,} rows"
+        subject = (
+            "an environment" if recipe.data.train is None else f"{sum(map(len, self._job.method.rows.values())):,} rows"
+        )
         subject = "generated rows" if self._job.is_endless else subject
         facts = [engine.backend.name, str(engine.executor.budget)]
         facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)

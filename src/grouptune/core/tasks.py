@@ -1,0 +1,57 @@
+"""Names the rows and the metrics of a run's tasks. A recipe without [[tasks]] has one task, whose name is empty."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from grouptune.core.state import Metrics
+
+SOLE_TASK = ""
+
+# The metrics that a mixture also logs as a mean over its tasks.
+AVERAGED = (
+    "reward",
+    "loss",
+    "entropy",
+    "frac_reward_zero_std",
+    "completions/mean_length",
+    "completions/clipped_ratio",
+    "mean_token_accuracy",
+    "accuracy",
+    "rewards/accuracies",
+    "rewards/margins",
+)
+
+T = TypeVar("T")
+
+
+class TaskRow(NamedTuple):
+    """Identifies a row by the name of its task and its index among that task's rows."""
+
+    task: str
+    row: int
+
+
+def by_task(items: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    """Collect the values of (task, value) pairs into a list for each task, keeping their order."""
+    lists: dict[str, list[T]] = {}
+    for task, item in items:
+        lists.setdefault(task, []).append(item)
+    return lists
+
+
+def task_key(task: str, metric: str) -> str:
+    """Return the name under which a task's metric is logged, such as "tasks/maths/reward"."""
+    return f"tasks/{task}/{metric}" if task else metric
+
+
+def mixed_metrics(metrics: Mapping[str, Metrics], weights: Mapping[str, float]) -> Metrics:
+    """Put each task's metrics under its name, and add the weighted means over the tasks of those in AVERAGED."""
+    means: Metrics = {}
+    for name in AVERAGED if SOLE_TASK not in metrics else ():
+        if tasks := [task for task, own in metrics.items() if not math.isnan(own.get(name, math.nan))]:
+            shares = {task: weights[task] / sum(weights[each] for each in tasks) for task in tasks}
+            means[name] = math.fsum(share * metrics[task][name] for task, share in shares.items())
+            if all((error := f"{name}_stderr") in metrics[task] for task in tasks):
+                means[error] = math.hypot(*(share * metrics[task][error] for task, share in shares.items()))
+    return means | {task_key(task, name): value for task, own in metrics.items() for name, value in own.items()}

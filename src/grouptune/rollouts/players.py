@@ -1,0 +1,79 @@
+"""The interface of whatever turns a task's rows into episodes, and its simplest kind: one answer to one prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from grouptune.core.episodes import Answer, Episode, Prompt
+from grouptune.engine.sampling.completions import Request
+from grouptune.rollouts.environments.schedule import Script
+from grouptune.rollouts.environments.turns import EpisodeSpec
+
+
+class Play(Protocol):
+    """One episode while it is being played."""
+
+    def script(self) -> Script:
+        """Play the episode as a generator, which yields whatever it must wait for to the `Schedule` that runs it."""
+
+    def answer(self) -> Answer:
+        """Return the episode, once its script has ended."""
+
+
+class Player(ABC):
+    """Makes the episodes of one task. Their scripts run in one `Schedule` with those of the other tasks."""
+
+    has_turns = True  # its answers are conversations
+
+    @property
+    def writes_prompts(self) -> bool:
+        """Whether it makes the prompts itself, so that the rows need not give any."""
+        return False
+
+    def begin_batch(self) -> None:  # noqa: B027
+        """Prepare for a new batch of groups."""
+
+    @abstractmethod
+    def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
+        """Return the episodes of one group, not yet begun."""
+
+    def accept(self, groups: Sequence[Sequence[Answer]]) -> list[Answer] | None:
+        """Return the finished groups' answers for scoring, or None if they must be played again after an outage."""
+        return [answer for group in groups for answer in group]
+
+
+@dataclass
+class SingleTurns(Player):
+    """Answers each row's prompt in one turn."""
+
+    checked: Callable[[Prompt], Prompt]  # refuses a bad prompt, since a generated row is new
+    text_of: Callable[[Episode], str]
+    max_tokens: int
+    context_length: int
+
+    has_turns = False
+
+    def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
+        prompt = self.prompt(group)
+        return [_SingleTurn(prompt, self.request(prompt, spec.key), self.text_of) for spec in group]
+
+    def prompt(self, group: Sequence[EpisodeSpec]) -> Prompt:
+        """Return the prompt that all answers of a group share."""
+        return self.checked(group[0].examples.prompt(group[0].row))
+
+    def request(self, prompt: Prompt, key: int) -> Request:
+        """Ask the sampler for one answer to a prompt, with the random draws of `key`."""
+        room = min(self.max_tokens, self.context_length - len(prompt.tokens))
+        return Request(prompt.tokens, room, key, prompt.images)
+
+
+class _SingleTurn:
+    def __init__(self, prompt: Prompt, request: Request, text_of: Callable[[Episode], str]) -> None:
+        self._prompt, self._request, self._text_of = prompt, request, text_of
+
+    def script(self) -> Script:
+        self._episode: Episode = yield self._request
+
+    def answer(self) -> Answer:
+        return Answer(self._prompt, self._episode, self._text_of(self._episode))
