@@ -33,10 +33,10 @@ def serving(sampler, codec=None, key=None, kept_tokens=None, batch_size=8, **opt
     codec = codec or make_codec()
     rules = stop_rules(codec, [])
     session = Session(ChatModel(codec, "llama", partial(answer_text, codec, rules), name="tiny"))
-    dispatcher, done = Dispatcher(kept_tokens), threading.Event()
+    dispatcher, done = Dispatcher(session, kept_tokens), threading.Event()
     feed = EndlessFeed(dispatcher, lambda: not done.is_set())
     thread = threading.Thread(target=sampler.generate, args=(feed, Distribution(), rules, batch_size), daemon=True)
-    with Server(dispatcher, with_key(session, key), **options) as server:
+    with Server(with_key(dispatcher, key), **options) as server:
         thread.start()
         with openai.OpenAI(base_url=server.url, api_key=key or "none", max_retries=0, timeout=60) as client:
             ask = partial(client.chat.completions.create, model="any", messages=HELLO)

@@ -7,8 +7,8 @@ from http import HTTPStatus
 
 from starlette.requests import Request
 
+from grouptune.server.dispatcher import Dispatcher
 from grouptune.server.errors import ApiError
-from grouptune.server.sessions import Session
 
 
 def is_loopback(host: str) -> bool:
@@ -19,13 +19,13 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def with_key(session: Session, key: str | None) -> Callable[[str], Session | None]:
-    """Return a function that gives `session` for this API key alone, or for any if there is no `key`."""
+def with_key(dispatcher: Dispatcher, key: str | None) -> Callable[[str], Dispatcher | None]:
+    """Return a function that gives `dispatcher` for this API key alone, or for any if there is no `key`."""
 
-    def find_session(given: str) -> Session | None:
-        return session if not key or secrets.compare_digest(given.encode("latin-1"), key.encode()) else None
+    def find_dispatcher(given: str) -> Dispatcher | None:
+        return dispatcher if not key or secrets.compare_digest(given.encode("latin-1"), key.encode()) else None
 
-    return find_session
+    return find_dispatcher
 
 
 def require_local_program(request: Request) -> None:

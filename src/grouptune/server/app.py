@@ -25,7 +25,7 @@ from grouptune.server.replies import Reply
 from grouptune.server.schema import read_body
 from grouptune.server.sessions import Session
 
-FindSession = Callable[[str], Session | None]  # by API key
+FindDispatcher = Callable[[str], Dispatcher | None]  # by API key
 
 CHUNK_INTERVAL = 0.04  # seconds. A chunk for every token would take the processor and the GIL from the sampler
 QUICK_BODY = 2**16  # bytes. A larger body, or one with an image, is read in another thread
@@ -53,8 +53,8 @@ class Allowance:
 class ChatCompletions:
     """Answers requests for chat completions. It is an ASGI application, so that it can tell when a client leaves."""
 
-    def __init__(self, dispatcher: Dispatcher, session_of: Callable[[Request], Session], most_answers: int) -> None:
-        self._dispatcher, self._session_of = dispatcher, session_of
+    def __init__(self, dispatcher_of: Callable[[Request], Dispatcher], most_answers: int) -> None:
+        self._dispatcher_of = dispatcher_of
         self._answers, self._bytes = Allowance(most_answers, "answers"), Allowance(limits.BYTES_IN_HAND, "bytes")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,13 +65,14 @@ class ChatCompletions:
                 loop.call_soon_threadsafe(news.set)
 
         with ExitStack() as held, suppress(ClientDisconnect):
-            call = await self._read(request, self._session_of(request), held)
-            exchange = Exchange(self._session_of(request), call, notify)  # its episode may have ended meanwhile
+            dispatcher = self._dispatcher_of(request)
+            call = await self._read(request, dispatcher.session, held)
+            exchange = Exchange(dispatcher.session, call, notify)
             leaving = asyncio.ensure_future(receive())  # after the body, the only message is the disconnection
             leaving.add_done_callback(lambda _: news.set())
             held.callback(leaving.cancel)
             held.callback(exchange.cancel)
-            self._dispatcher.submit(exchange)
+            dispatcher.submit(exchange)
             await news.wait()
             if exchange.error:
                 raise exchange.error
@@ -107,21 +108,21 @@ class ChatCompletions:
         return read_call(body, codec) if is_quick else await run_in_threadpool(read_call, body, codec)
 
 
-def make_app(dispatcher: Dispatcher, find_session: FindSession, most_answers: int) -> Starlette:
-    """Make the application. If `find_session` has a session for the empty key, only local programs may use it."""
+def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
+    """Make the application. If `find_dispatcher` has one for the empty key, only local programs may use it."""
     started = int(time.time())
 
-    def session_of(request: Request) -> Session:
-        if find_session(""):
+    def dispatcher_of(request: Request) -> Dispatcher:
+        if find_dispatcher(""):
             require_local_program(request)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if session := find_session(key.strip() if scheme.lower() == "bearer" else ""):
-            return session
+        if dispatcher := find_dispatcher(key.strip() if scheme.lower() == "bearer" else ""):
+            return dispatcher
         message = "Incorrect API key provided. The key of a training episode ends with it."
         raise ApiError(message, None, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
 
     async def models(request: Request) -> Response:
-        model = session_of(request).model
+        model = dispatcher_of(request).session.model
         name = request.path_params.get("name")  # any name is this model's
         entry = {"id": name or model.name, "object": "model", "created": started, "owned_by": "grouptune"}
         entry["max_model_len"] = model.context_length
@@ -137,7 +138,7 @@ def make_app(dispatcher: Dispatcher, find_session: FindSession, most_answers: in
         return _json(error.body(), error.status)
 
     routes = [
-        Route("/v1/chat/completions", ChatCompletions(dispatcher, session_of, most_answers), methods=["POST"]),
+        Route("/v1/chat/completions", ChatCompletions(dispatcher_of, most_answers), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
     ]

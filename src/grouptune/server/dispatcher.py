@@ -1,9 +1,10 @@
 """Carries calls from the server's thread to the sampler's, and their answers back."""
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -94,15 +95,16 @@ class Exchange:
 
 
 class Dispatcher:
-    """Owns the calls that are under way, and decides which finished turns stay in the sampler's cache.
+    """Owns one session's calls that are under way, and decides which finished turns stay in the sampler's cache.
 
-    A turn stays until a later call continues it or its session ends. Beyond `kept_tokens`, the oldest go first.
-    Any thread may call `submit` and `wake`. All else belongs to the sampler's thread.
+    A turn stays until a later call continues it or the dispatcher is closed. Beyond `kept_tokens`, the oldest go
+    first. Any thread may call `submit` and `wake`. All else belongs to the sampler's thread.
     """
 
-    def __init__(self, kept_tokens: int | None = None) -> None:
-        self._kept_tokens = kept_tokens
-        self._arrivals, self._news = deque[Exchange](), threading.Event()
+    def __init__(self, session: Session, kept_tokens: int | None = None) -> None:
+        self.session, self._kept_tokens = session, kept_tokens
+        self.news = Future[None]()  # done once there is a reason to call `take`, which replaces it
+        self._arrivals = deque[Exchange]()
         self._writing: dict[Exchange, int] = {}  # with the number of completions that the sampler still has
         self._kept: dict[LiveCompletion, tuple[int, ...]] = {}  # the oldest first, with its tokens in the tree
         self._released: list[Completion] = []
@@ -121,16 +123,14 @@ class Dispatcher:
         self.wake()
 
     def wake(self) -> None:
-        """End a `wait`, or else the next one."""
-        self._news.set()
-
-    def wait(self, seconds: float) -> None:
-        """Sleep until a call arrives, `wake` is called, or the time is up."""
-        self._news.wait(seconds)
-        self._news.clear()
+        """Wake whoever waits for `news`."""
+        with suppress(InvalidStateError):
+            self.news.set_result(None)
 
     def take(self, patience: float = 0.0) -> tuple[list[Completion], list[Completion]]:
         """Return at once the completions of the calls that have arrived, and those that the cache need not keep."""
+        if self.news.done():
+            self.news = Future()
         new: list[Completion] = []
         for _ in range(len(self._arrivals)):
             if not (exchange := self._arrivals.popleft()).is_cancelled:
@@ -150,6 +150,7 @@ class Dispatcher:
         if self._writing[exchange]:
             return
         del self._writing[exchange]
+        self.wake()
         if exchange.is_cancelled:
             self._released += exchange.completions
             return
@@ -160,14 +161,6 @@ class Dispatcher:
             self._released.append(oldest := next(iter(self._kept)))
             excess -= len(self._kept.pop(oldest))
 
-    def end(self, session: Session) -> None:
-        """Refuse the calls of a session that are still under way, and free its turns."""
-        ended = ApiError("The episode of this API key has ended.", None, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
-        for exchange in (*self._writing, *self._arrivals.copy()):
-            if exchange.session is session:
-                exchange.fail(ended)
-        self._release([each for each in self._kept if each.exchange.session is session])
-
     def abandon(self, error: ApiError) -> None:
         """Fail the calls that the sampler had when it stopped, and forget its cache."""
         for exchange in self._writing:
@@ -175,17 +168,16 @@ class Dispatcher:
         self._writing, self._kept, self._released = {}, {}, []
 
     def close(self, error: ApiError) -> None:
-        """Fail every call that is under way, and each that arrives from now on."""
+        """Fail every call that is under way and each that arrives from now on, and free the finished turns."""
         self._refusal = error
-        self.abandon(error)
-        while self._arrivals:
-            self._arrivals.popleft().fail(error)
+        for exchange in (*self._writing, *self._arrivals.copy()):
+            exchange.fail(error)
+        self._release(list(self._kept))
 
     def _release_continued(self, exchange: Exchange) -> None:
         """Release the turns that a new prompt contains, since its own path will hold their tokens."""
         prompt = exchange.completions[0].request.prompt
-        own = (each for each in self._kept if each.exchange.session is exchange.session)
-        self._release([each for each in own if prompt[: len(self._kept[each])] == self._kept[each]])
+        self._release([each for each, tokens in self._kept.items() if prompt[: len(tokens)] == tokens])
 
     def _release(self, completions: list[LiveCompletion]) -> None:
         for completion in completions:
@@ -212,7 +204,7 @@ class EndlessFeed:
         new, released = self._dispatcher.take()
         while not self._dispatcher.is_busy and self._is_open():
             interrupts.check()
-            self._dispatcher.wait(MAX_SLEEP)
+            wait([self._dispatcher.news], MAX_SLEEP)
             new, more = self._dispatcher.take()
             released += more
         return new, released

@@ -2,16 +2,13 @@
 
 import socket
 import threading
-from http import HTTPStatus
 from typing import Self
 
 import uvicorn
 
 from grouptune.core.errors import InputError
 from grouptune.server import limits
-from grouptune.server.app import FindSession, make_app
-from grouptune.server.dispatcher import Dispatcher
-from grouptune.server.errors import ApiError
+from grouptune.server.app import FindDispatcher, make_app
 
 LOOPBACK = "127.0.0.1"
 KEEP_ALIVE = 75  # seconds. Longer than clients keep an idle connection, so that none is closed under a new request
@@ -30,23 +27,23 @@ def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
 
 
 class Server:
-    """Serves a dispatcher's calls at `url` inside a `with` block, by default on a free port of the loopback address.
+    """Serves calls at `url` inside a `with` block, by default on a free port of the loopback address.
 
-    `find_session` is called in the server's thread with each request's API key, and returns None to refuse it.
+    `find_dispatcher` is called in the server's thread with each request's API key, and returns None to refuse it.
+    Close the dispatchers before leaving the block, so that their open calls get an error.
     """
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        find_session: FindSession,
+        find_dispatcher: FindDispatcher,
         listener: socket.socket | None = None,
         most_answers: int = limits.OPEN_ANSWERS,
     ) -> None:
-        self._dispatcher, self._listener = dispatcher, listener or listen()
+        self._listener = listener or listen()
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         config = uvicorn.Config(
-            make_app(dispatcher, find_session, most_answers),
+            make_app(find_dispatcher, most_answers),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -64,6 +61,5 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self._server.should_exit = True
-        self._dispatcher.close(ApiError("The server is stopping.", status=HTTPStatus.SERVICE_UNAVAILABLE))
         self._thread.join(3 * CLOSING_TIME)
         self._listener.close()
