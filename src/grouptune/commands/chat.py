@@ -10,7 +10,7 @@ import typer
 from grouptune.commands.console import read_text
 from grouptune.core.episodes import Answer, Chat, Row
 from grouptune.core.errors import InputError
-from grouptune.core.samples import prompt_text
+from grouptune.core.samples import content_text, prompt_text
 from grouptune.data.chat.messages import with_text_appended
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.template import prompt_templates, template_fields
@@ -82,7 +82,8 @@ class ChatSession:
         if self.keeps_history:
             chat, said = answer.prompt.content, {"role": "assistant", "content": answer.text}
             assert isinstance(chat, list)
-            self._history = _joined(chat, answer.conversation.messages if answer.conversation else [said], "")
+            later = answer.conversation.messages if answer.conversation else [said]
+            self._history = _joined(chat, [{**own, "content": content_text(own["content"])} for own in later], "")
         return answer
 
     def _plain_text(self, line: str) -> str:

@@ -13,6 +13,7 @@ from grouptune.core.boxes import Box, Size
 
 Row = Mapping[str, Any]
 Chat = list[dict[str, Any]]
+NO_ROW = -1
 
 
 def is_missing(value: Any) -> bool:
@@ -27,6 +28,15 @@ def label_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return " ".join(str(value).casefold().split())
+
+
+def map_images(chat: Chat, part_for: Callable[[Any], dict[str, Any]]) -> Chat:
+    """Return a copy of the chat in which each image part is replaced by the part that `part_for` makes of its image."""
+
+    def mapped(content: Any) -> Any:
+        return [part_for(p["image"]) if "image" in p else p for p in content] if isinstance(content, list) else content
+
+    return [{**message, "content": mapped(message["content"])} for message in chat]
 
 
 class Stop(StrEnum):
@@ -52,7 +62,7 @@ class Image:
     text: str  # the placeholder tokens that stand for it in a prompt, with the marks around them
     length: int  # the number of placeholders
     patches: tuple[int, ...] | None  # its grid of patches (time, height, width), for models with multi-axis positions
-    row: int = field(compare=False)
+    row: int = field(compare=False)  # NO_ROW if an environment, a tool or an agent showed it
     load: Callable[[], PIL.Image.Image] = field(compare=False)
     can_recur: bool = field(default=True, compare=False)  # False if no later step will show the same pixels
 

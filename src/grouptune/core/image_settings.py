@@ -12,6 +12,9 @@ class ImageSettings(Section):
 
     column: str | None = None
     """The column with the pictures, if it is not `images` or `image`. `""` leaves such a column out."""
+    expected: bool = False
+    """Says that an environment, a tool or an agent will show images although the rows have none. Only a model that
+    reads images on the padded path needs this."""
     boxes: Text | None = None
     """The column with the gold boxes."""
     box_format: Literal["xyxy", "xywh"] | None = None

@@ -15,9 +15,11 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grouptune.backends.backend import Backend
 from grouptune.core.episodes import Image
+from grouptune.core.errors import InputError
 from grouptune.models.head import Head
 from grouptune.models.patches.install import Patch, Stage, patched
 from grouptune.models.patches.layers import kernel_patches
+from grouptune.models.vision.families import takes_images
 from grouptune.models.vision.inputs import Vision
 
 
@@ -55,11 +57,19 @@ class Policy:
 
     def positions(self, tokens: Sequence[int], images: Sequence[Image], length: int) -> NDArray[np.int64] | None:
         """Return a vision model's multi-axis position ids as [axes, length], or None if positions just count up."""
-        return self.vision.positions(tokens, images, length) if self.vision else None
+        return vision.positions(tokens, images, length) if (vision := self._vision_for(images)) else None
 
     def stock_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
         """Build the arguments of the unmodified model's `forward`, for sequences that all contain `images`."""
-        return self.vision.stock_inputs(input_ids, images) if self.vision else {"input_ids": input_ids}
+        vision = self._vision_for(images)
+        return vision.stock_inputs(input_ids, images) if vision else {"input_ids": input_ids}
+
+    def _vision_for(self, images: Sequence[Image]) -> Vision | None:
+        if images and not self.vision:
+            config = self.model.config
+            why = "was loaded for text alone. Set images.expected = true" if takes_images(config) else "takes none"
+            raise InputError(f"there is an image, but this {config.model_type} model {why}")
+        return self.vision
 
     def features(self, trunk: nn.Module, inputs: dict[str, Any], patches: Sequence[Patch] = ()) -> Tensor:
         """Run one forward pass on the backend's kernels, and return the output head's input: [positions, width]."""

@@ -24,6 +24,7 @@ MAX_STEPS = 4  # of training, evenly spaced from the first to the last
 MAX_MOVERS = 3  # held-out rows that rose most, and as many that fell most
 MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
 MAX_MESSAGES, MAX_IMAGES, MAX_BOXES = 100, 4, 100
+MAX_LATER_IMAGES = 8  # in one conversation
 MAX_BYTES = 32 * 2**20  # read of one evaluation's file
 DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -95,7 +96,9 @@ def _rewards(group: Json) -> list[float]:
 
 def _group(saved: Json) -> Json:
     """Prepare one prompt and its answers for the page, with the best answer first and equal answers merged."""
-    rewards, images = _rewards(saved), saved.get("images", [])
+    rewards, pictures = _rewards(saved), saved.get("images", [])
+    messages = (message for answer in saved["answers"] for message in answer.get("messages", []))
+    images = pictures[: min((place for m in messages for place in m.get("images", [])), default=None)]  # the prompt's
     alike: dict[tuple[str, float | None], list[Json]] = defaultdict(list)
     for answer in saved["answers"]:
         alike[prompt_text(answer.get("messages") or answer["text"]), answer["reward"]].append(answer)
@@ -108,7 +111,7 @@ def _group(saved: Json) -> Json:
     return {
         "prompt": shortened(prompt_text(saved["prompt"])),
         "gold": {column: str(text) for column, text in saved.get("gold", {}).items()},
-        "answers": [_answer(alike[key][0], rewards) | {"copies": len(alike[key])} for key in keys],
+        "answers": [_answer(alike[key][0], rewards, pictures) | {"copies": len(alike[key])} for key in keys],
         "left_out": {noun: count for noun, count in left_out.items() if count},
         "is_tied": len(rewards) > 1 and len(set(rewards)) == 1,
         "images": images[:MAX_IMAGES],
@@ -116,12 +119,16 @@ def _group(saved: Json) -> Json:
     }
 
 
-def _answer(saved: Json, group_rewards: list[float]) -> Json:
+def _answer(saved: Json, group_rewards: list[float], pictures: list[str]) -> Json:
     reward, parts = saved["reward"], saved["rewards"] | saved.get("parts", {})
     lead = reward - sum(group_rewards) / len(group_rewards) if reward is not None and np.ptp(group_rewards) else 0
-    messages = [(m["role"], shortened(m["content"]), _score(m["reward"], "")) for m in saved.get("messages", [])]
+    messages, room = [], MAX_LATER_IMAGES
+    for message in saved.get("messages", []):
+        images = [pictures[place] for place in message.get("images", []) if place < len(pictures)][:room]
+        messages.append((message["role"], shortened(message["content"]), _score(message["reward"], ""), images))
+        room -= len(images)
     if (extra := len(messages) - MAX_MESSAGES) > 0:
-        messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [("", f"[… {extra:,} messages …]", "")]
+        messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [("", f"[… {extra:,} messages …]", "", [])]
     return {
         "text": "" if messages else shortened(prompt_text(saved["text"])),
         "messages": messages,

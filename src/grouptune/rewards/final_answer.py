@@ -2,7 +2,7 @@
 
 import re
 
-from grouptune.core.episodes import THINK_TAGS, Answer, Chat, Stop
+from grouptune.core.episodes import THINK_TAGS, Answer, Chat, Stop, map_images
 
 REASONING_START = re.compile(r"<(?:think|thinking|reasoning)>")
 REASONING_END = re.compile(r"</(?:think|thinking|reasoning)>")
@@ -18,8 +18,10 @@ def with_think_tags(answer: Answer) -> tuple[str, str]:
 
 
 def messages_of(answer: Answer) -> Chat:
-    """Return the chat messages that followed an answer's prompt."""
-    return answer.conversation.messages if answer.conversation else [{"role": "assistant", "content": answer.text}]
+    """Return the chat messages that followed an answer's prompt. As in a prompt, an empty part marks each image."""
+    if not answer.conversation:
+        return [{"role": "assistant", "content": answer.text}]
+    return map_images(answer.conversation.messages, lambda _: {"type": "image"})
 
 
 def is_cut_off(answer: Answer) -> bool:

@@ -12,12 +12,14 @@ from grouptune.core.boxes import Box, rescale
 from grouptune.core.episodes import Answer, Conversation, Image, Prompt, is_missing
 from grouptune.core.errors import first_line
 from grouptune.core.files import to_json
-from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, shortened
+from grouptune.core.samples import SHOWN_GROUPS, SavedAnswer, SavedGroup, content_text, shortened
+from grouptune.data.chat.messages import images_in
 from grouptune.rewards.builtin.boxes import DetectionReward, IouReward, predicted_boxes
 from grouptune.rewards.functions import FunctionReward
 from grouptune.rewards.protocol import Reward
 
 LONGEST_SIDE = 256
+MOST_LATER_IMAGES = 32  # different ones that are saved of a group's conversations
 GOLD_NAME = re.compile(
     r"^(gold|expected|correct)(_|$)|(^|_)(answer|solution|label|target|truth|reference|completion)s?$", re.IGNORECASE
 )
@@ -29,8 +31,10 @@ def saved_groups(
     """Return the record of each row's group, with its scores still NaN. `logged` has the rewards' extra columns."""
     extra = {name: values for name, values in logged.items() if len(values) == len(answers)}
     tag = next((own.settings.tag for own in rewards.values() if isinstance(own, IouReward | DetectionReward)), "answer")
-    saved = [
-        SavedAnswer(
+
+    def saved(index: int, image_places: Mapping[Image, int]) -> SavedAnswer:
+        answer = answers[index]
+        return SavedAnswer(
             answer.text,
             len(answer.episode.loss_positions),
             answer.episode.stop.value,
@@ -38,19 +42,23 @@ def saved_groups(
             dict.fromkeys(rewards, math.nan),
             {name: values[index] for name, values in extra.items()},
             [] if answer.prompt.boxes is None else fractions(predicted_boxes(answer, tag), answer.prompt.images[0]),
-            _messages(answer.conversation) if answer.conversation else [],
+            _messages(answer.conversation, image_places) if answer.conversation else [],
             {k: v for k, v in answer.conversation.parts.items() if k not in rewards} if answer.conversation else {},
         )
-        for index, answer in enumerate(answers)
-    ]
+
     groups, size = [], len(answers) // len(rows)
     for number, row in enumerate(rows):
-        span = slice(number * size, (number + 1) * size)
-        prompt = max((answer.prompt for answer in answers[span]), key=lambda prompt: bool(prompt.tokens))
-        images = [thumbnail(image) for image in prompt.images] if number < SHOWN_GROUPS else []
+        span = range(number * size, (number + 1) * size)
+        own = answers[span.start : span.stop]
+        prompt = max((answer.prompt for answer in own), key=lambda prompt: bool(prompt.tokens))
+        later = _later_images(own) if number < SHOWN_GROUPS else []
+        images = [thumbnail(image) for image in (*prompt.images, *later)] if number < SHOWN_GROUPS else []
+        places = {image: place for place, image in enumerate(later, len(prompt.images))}
         boxes = fractions(prompt.boxes, prompt.images[0]) if prompt.boxes else []
         gold, tools = gold_answer(prompt, rewards.values()), list(prompt.tools) if number < SHOWN_GROUPS else []
-        groups.append(SavedGroup(row, prompt.content, saved[span], images, boxes, gold, tools))
+        groups.append(
+            SavedGroup(row, prompt.content, [saved(index, places) for index in span], images, boxes, gold, tools)
+        )
     return groups
 
 
@@ -74,13 +82,22 @@ def gold_answer(prompt: Prompt, rewards: Collection[Reward]) -> dict[str, str]:
     }
 
 
-def _messages(conversation: Conversation) -> list[dict[str, Any]]:
+def _later_images(group: Sequence[Answer]) -> list[Image]:
+    """Return the first few different pictures that a group's conversations showed after their prompt."""
+    shown = (image for answer in group if answer.conversation for image in images_in(answer.conversation.messages))
+    return list(dict.fromkeys(shown))[:MOST_LATER_IMAGES]
+
+
+def _messages(conversation: Conversation, image_places: Mapping[Image, int]) -> list[dict[str, Any]]:
+    """Return a conversation's messages as text. One with saved pictures has their places among its group's."""
     saved = []
     for place, message in enumerate(conversation.messages):
-        parts = [message.get("reasoning_content"), message.get("thinking"), message["content"]]
+        parts = [message.get("reasoning_content"), message.get("thinking"), content_text(message["content"] or "")]
         parts += [to_json(message["tool_calls"])] if message.get("tool_calls") else []
         content = "\n".join(str(part) for part in parts if part)
         saved.append({"role": message["role"], "content": content, "reward": conversation.rewards.get(place)})
+        if images := [image_places[image] for image in images_in([message]) if image in image_places]:
+            saved[-1]["images"] = images
     if error := conversation.error:
         saved.append({"role": "error", "content": f"{type(error).__name__}: {first_line(error)}", "reward": None})
     return saved

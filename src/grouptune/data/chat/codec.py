@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from grouptune.core.episodes import THINK_TAGS, Chat, Image, ReasoningMarks
+from grouptune.core.episodes import THINK_TAGS, Chat, Image, ReasoningMarks, map_images
 from grouptune.core.errors import InputError
 from grouptune.data.chat.chat_template import TAG, ChatTemplate
 from grouptune.data.chat.messages import FALLBACK_ROLES, ROLES, images_in, with_reasoning_as_field, without_images
@@ -84,11 +84,15 @@ class Codec:
         marked, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
         self._wants_bos = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
 
-    def require_images(self) -> ImageCodec:
+    def require_images(self, advice: str = "Use a vision-language model.") -> ImageCodec:
         """Return the codec for images, or raise InputError that says why this model has none."""
         if self._images is None:
-            raise InputError(f'there is an image, but {self._why_no_images}. images.column = "" leaves a column out.')
+            raise InputError(f"there is an image, but {self._why_no_images}. {advice}")
         return self._images
+
+    def with_read_images(self, chat: Chat) -> Chat:
+        """Return the chat with an `Image` in place of each PIL image, or file's bytes, that its image parts hold."""
+        return map_images(chat, lambda picture: {"type": "image", "image": self.require_images().keep(picture)})
 
     @cached_property
     def reasoning_marks(self) -> ReasoningMarks | None:

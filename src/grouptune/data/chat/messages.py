@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from grouptune.core.episodes import Chat, Image, is_missing
+from grouptune.core.episodes import Chat, Image, is_missing, map_images
 from grouptune.core.errors import InputError
 
 IMAGE_KEYS = ("image", "path", "url")  # under which transformers' chats hold an image
@@ -157,11 +157,11 @@ def place_images(chat: Chat, images: Sequence[Image], read_image: Callable[[Any]
     """Return a copy of the chat with the row's images in it, and with the images that its messages name loaded.
 
     The row's images fill the empty image parts. Without such parts they take the places of the <image> marks if
-    `at_marks` is set, and without those they open the first user message.
+    `at_marks` is set, and without those they open the first user message. An `Image` in the chat stays as it is.
     """
     has_parts = any(isinstance(message["content"], list) for message in chat)
     contents = [as_parts(own["content"], at_marks and not has_parts and own["role"] != "assistant") for own in chat]
-    places = [part for parts in contents for part in parts if "image" in part]
+    places = [p for parts in contents for p in parts if "image" in p and not isinstance(p["image"], Image)]
     for part in places:
         part["image"] = None if part["image"] is None else read_image(part["image"])
     if places and [part["image"] for part in places] == list(images):  # the column repeats the messages' own
@@ -258,14 +258,11 @@ def images_in(chat: str | Chat) -> tuple[Image, ...]:
 
 def without_images(chat: Chat) -> Chat:
     """Return a copy of the chat in which each image part is an empty placeholder."""
-
-    def bare(content: Any) -> Any:
-        return content if isinstance(content, str) else [{"type": "image"} if "image" in p else p for p in content]
-
-    return [{**message, "content": bare(message["content"])} for message in chat]
+    return map_images(chat, lambda _: {"type": "image"})
 
 
-def with_text_appended(message: dict[str, Any], text: str) -> dict[str, Any]:
-    """Return a copy of the message with more text at the end of its content."""
+def with_text_appended(message: dict[str, Any], more: str | list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a copy of the message with more text, or more parts, at the end of its content."""
     content = message["content"]
-    return {**message, "content": content + (text if isinstance(content, str) else [{"type": "text", "text": text}])}
+    are_texts = isinstance(content, str) and isinstance(more, str)
+    return {**message, "content": content + more if are_texts else as_parts(content) + as_parts(more)}

@@ -4,12 +4,21 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from grouptune.core.episodes import Chat, Episode, Stop
+from grouptune.core.episodes import Chat, Episode, Image, Stop
 from grouptune.core.errors import InputError
+from grouptune.core.samples import content_text
 from grouptune.data.chat.chat_template import shared_length
 from grouptune.data.chat.codec import Codec, TemplateInputs
+from grouptune.data.chat.messages import images_in
 
 MARK = "qzxTurnEndsHere"
+
+
+def next_prompt(
+    codec: Codec, turn: Episode, messages: Chat, template_kwargs: Mapping[str, Any] | None = None
+) -> tuple[tuple[int, ...], tuple[Image, ...]]:
+    """Return the token ids and the images of the prompt that continues a sampled turn with more messages."""
+    return turn.tokens + turn_separator_ids(codec, turn, messages, template_kwargs), turn.images + images_in(messages)
 
 
 def turn_separator_ids(
@@ -20,7 +29,7 @@ def turn_separator_ids(
     The real history is not rendered: a template may rewrite it, as Qwen3's drops earlier reasoning. If the ids
     overflow the model's context, they may lack their end.
     """
-    if not codec.has_chat_template:
+    if not codec.has_chat_template and not images_in(observation):
         return codec.encode_after("\n", "\n" + plain_text(codec, observation), codec.context_length)
     stand_in: dict[str, Any] = {"role": "assistant", "content": MARK}
     if is_tool_result := observation[0]["role"] == "tool":  # templates may demand the call that it answers
@@ -34,10 +43,11 @@ def turn_separator_ids(
     chat = [{"role": "user", "content": "?"}, stand_in, *observation]
     inputs = TemplateInputs(kwargs=template_kwargs or {})
     rendered = codec.render(chat, as_prompt=True, may_continue=False, inputs=inputs)
-    own = sum(message["content"].count(MARK) for message in observation)
+    texts = [content_text(message["content"], image=" ") for message in observation]
+    own = sum(text.count(MARK) for text in texts)
     before, after = MARK, MARK.join(rendered.split(MARK)[-1 - own :])
     # A template may escape or trim the text, so look for only one word of it.
-    if (word := re.search("[a-zA-Z0-9]+", observation[-1]["content"])) and word[0] not in after:
+    if (word := re.search("[a-zA-Z0-9]+", texts[-1])) and word[0] not in after:
         raise InputError(f"the chat template leaves out a message of the role {observation[-1]['role']!r}")
 
     ends = [*codec.stop_strings, *codec.tokenizer.convert_ids_to_tokens(sorted(codec.stop_ids))]
@@ -52,7 +62,9 @@ def turn_separator_ids(
     elif is_tool_result:  # only the last turn of a chat ends in a stop token
         rest_of_call = codec.render(chat[:2], as_prompt=False, inputs=inputs).rpartition(MARK)[2]
         after = after[shared_length(rest_of_call, after) :]
-    return codec.encode_after(before, after, codec.context_length)
+    tokens, images = codec.encode_after(before, after, codec.context_length), images_in(observation)
+    overflows = codec.context_length and len(tokens) > codec.context_length
+    return codec.require_images().tag(tokens, images) if images and not overflows else tokens
 
 
 def plain_text(codec: Codec, messages: Chat) -> str:

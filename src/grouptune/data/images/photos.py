@@ -1,5 +1,6 @@
 """Open a row's picture as a viewer shows it: upright, and in RGB."""
 
+import base64
 import io
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,12 @@ def open_photo(cell: Any, folder: Path) -> Image.Image:
         raise InputError(f"{name} is damaged, or in a format that Pillow does not know") from None
     except (*UNREADABLE, ImageCms.PyCMSError) as error:
         raise InputError(f"{name} cannot be read: {first_line(error)}") from None
+
+
+def as_png(photo: Image.Image) -> str:
+    """Return a picture as a PNG file in base64, which loses nothing."""
+    photo.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _to_upright_rgb(photo: Image.Image) -> Image.Image:

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import PIL.Image
 from transformers import ProcessorMixin
 
 from grouptune.core.boxes import Size
-from grouptune.core.episodes import Image
+from grouptune.core.episodes import NO_ROW, Image
 from grouptune.core.errors import InputError, first_line
 from grouptune.data.images.augmentation import Augmentation
 from grouptune.data.images.photos import open_photo
@@ -31,10 +32,18 @@ class ImageCodec:
         self._placeholder = placeholder
         self._grid = grid or (None if family in WRITE_RESIZED_PIXELS else DEFAULT_GRID)
         self._shape = lru_cache(REMEMBERED_SIZES)(self._find_shape)
+        self._kept = WeakValueDictionary[str, Image]()
 
     def read(self, cell: Any, folder: Path, row: int) -> Image:
         """Describe the picture in a cell. It is decoded whole, which finds any damage, but its pixels are not kept."""
         return self._describe(partial(open_photo, cell, folder), row)
+
+    def keep(self, picture: PIL.Image.Image | bytes) -> Image:
+        """Describe a picture that belongs to no row, and keep a copy of it. Equal pictures share one copy."""
+        if not isinstance(picture, PIL.Image.Image | bytes):  # a path might be a model's or a client's choice
+            raise InputError(f"an image must be a PIL image or the bytes of an image file, not {picture!r:.60}")
+        image = self._describe(open_photo(picture, Path()).copy, NO_ROW)
+        return self._kept.setdefault(image.digest, image)
 
     def augmented(self, image: Image, change: Augmentation) -> Image:
         """Describe a picture after augmentation. Its new pixels are hashed, so no cache mistakes it for the

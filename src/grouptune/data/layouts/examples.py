@@ -95,12 +95,14 @@ class Examples:
             chat = as_prompt(own.replace(BREAK, "") if isinstance(own, str) else own)
             if chat and observation and (continues or chat[-1]["role"] == observation[0]["role"]):
                 first, *observation = observation
-                chat[-1] = with_text_appended(chat[-1], first["content"] if continues else f"\n\n{first['content']}")
+                last = chat[-1] if continues else with_text_appended(chat[-1], "\n\n")
+                chat[-1] = with_text_appended(last, first["content"])
             chat = [*chat, *observation]
-            if not self._codec.has_chat_template and not tools and not source.images:
+            if not self._codec.has_chat_template and not tools and not source.images and not images_in(chat):
                 return self._tokenized_prompt(source, chat, plain_text(self._codec, chat))
-            if not images_in(chat):  # an environment's text has no marks for images
-                chat = self._codec.adapted(self._with_images(source, chat, at_marks=False), is_prompt=True)
+            if not images_in(own):  # an environment's text has no marks for images
+                chat = self._with_images(source, chat, at_marks=False)
+            chat = self._codec.adapted(chat, is_prompt=True)
             return self._tokenized_prompt(source, chat, *self._render(source, chat, tools))
 
     def row(self, index: int) -> Row:
@@ -207,7 +209,8 @@ class Examples:
 
     def _image(self, index: int, cell: Any) -> Image:
         self.has_images = True
-        image = self._codec.require_images().read(cell, self.table.folder_of(index), index)
+        codec = self._codec.require_images('images.column = "" leaves a column out.')
+        image = codec.read(cell, self.table.folder_of(index), index)
         return replace(image, can_recur=not isinstance(self.table, EndlessTable))
 
     def _shown(self, image: Image, boxes: tuple[Box, ...] = ()) -> tuple[Image, tuple[Box, ...]]:

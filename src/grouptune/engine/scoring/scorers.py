@@ -86,7 +86,7 @@ class Scorer(ABC):
     def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
         """Cut groups of episodes into micro-batches of at most `budget` tokens, without splitting a group.
 
-        Returns lists of the groups' indices. The episodes of a group have the same images.
+        Returns lists of the groups' indices.
         """
 
     @abstractmethod
@@ -200,14 +200,16 @@ class PaddedScorer(Scorer):
     def features(self, episodes: Sequence[Episode]) -> Features:
         policy, batch = self.policy, pack_padded(episodes)
         tokens, mask = (torch.from_numpy(values).to(policy.device) for values in (batch.tokens, batch.mask))
+        images = {episode.context: episode.images for episode in episodes}
+        by_row = [images[context] for context in sorted(images)]
         # Real tokens never see padding on their right, and some models assume that masked padding is on the left.
-        mask = mask if episodes[0].images else torch.ones_like(mask)
+        mask = mask if any(by_row) else torch.ones_like(mask)
 
         def read(part: tuple[slice, ...]) -> Tensor:
-            inputs = policy.stock_inputs(tokens[part], episodes[0].images) | {"attention_mask": mask[part]}
+            inputs = policy.stock_inputs(tokens[part], by_row[part[0]][0]) | {"attention_mask": mask[part]}
             return policy.features(policy.model.base_model, inputs, self._calling_adapters)
 
-        if policy.takes_batches:
+        if policy.takes_batches and len(set(by_row)) == 1:  # a group's conversations may have seen different images
             features = read(np.s_[:, :])
         else:
             rows = [read(np.s_[row : row + 1, :length]) for row, length in enumerate(batch.mask.sum(1).tolist())]

@@ -64,8 +64,9 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     state = plan.state(backend.dtype, shard)
     if plan.has_images and not takes_images(model.config):
         raise InputError(f"adapter {plan.model.name}: it was made for the model without its vision tower")
+    has_images = plan.has_images or (plan.images.expected and takes_images(model.config))
     vision = None
-    if plan.info.processor and (plan.has_images or model.config.model_type in SHARING_FAMILIES):
+    if plan.info.processor and (has_images or model.config.model_type in SHARING_FAMILIES):
         graph_bytes = spare_memory(model, plain, state) // 3 if keeps_activations else 0
         vision = Vision(model, plan.info.processor, plain, plan.images.cache_gb * 1e9, graph_bytes)
     blocks = transformer_blocks(model) if is_checkpointed else ()
@@ -76,7 +77,7 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
         policy = replace(policy, head=replace(policy.head, in_fp32=True))
     path: Path = tree_path
     if not shares:
-        if shard and plan.has_images:  # workers would run different layers
+        if shard and has_images:  # workers would run different layers
             raise InputError("a model that reads images on the padded path cannot be sharded; set run.shard = false")
         if shard and not policy.takes_batches:  # workers would make different numbers of passes
             raise InputError("a model that must read each text alone cannot be sharded; set run.shard = false")

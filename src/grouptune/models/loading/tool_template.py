@@ -8,9 +8,10 @@ from grouptune.core.errors import InputError
 WITH_TOOLS = "with-tools"  # as a value of model.chat_template
 
 # It rewrites `messages` as plain ones for the template that follows, and leaves a chat without tools as it is. The
-# schemas start the user's first message, because not every template has a system role.
+# schemas start the user's first message, because not every template has a system role. The results' images come
+# before their texts.
 PRELUDE = r"""
-{%- set plain = namespace(messages=[], head='', tail='', results=[], tools=tools) -%}
+{%- set plain = namespace(messages=[], head='', tail='', results=[], pictures=[], tools=tools) -%}
 {%- for message in messages -%}
     {%- set plain.head = '' -%}
     {%- set plain.tail = '' -%}
@@ -35,13 +36,16 @@ PRELUDE = r"""
     {%- endfor -%}
     {%- if message['role'] == 'tool' -%}
         {%- set result = message['content'] or '' -%}
+        {%- set plain.pictures = plain.pictures + ([] if is_text else result | rejectattr('text', 'defined') | list) -%}
         {%- set result = result if is_text else result | map(attribute='text') | join -%}
         {%- set plain.results = plain.results + ['<tool_response>\n' + result + '\n</tool_response>'] -%}
         {%- if loop.last or messages[loop.index0 + 1]['role'] != 'tool' -%}
             {%- set joined = plain.results | join('\n') -%}
-            {%- set content = joined if is_text else [{'type': 'text', 'text': joined}] -%}
+            {%- set parts = plain.pictures + [{'type': 'text', 'text': joined}] -%}
+            {%- set content = joined if is_text and not plain.pictures else parts -%}
             {%- set plain.messages = plain.messages + [{'role': 'user', 'content': content}] -%}
             {%- set plain.results = [] -%}
+            {%- set plain.pictures = [] -%}
         {%- endif -%}
     {%- elif not plain.head and not plain.tail -%}
         {%- set plain.messages = plain.messages + [message] -%}

@@ -14,7 +14,7 @@ from typing import Any
 
 from grouptune.core.episodes import Answer, Chat
 from grouptune.core.errors import InputError
-from grouptune.rewards.final_answer import REASONING_END
+from grouptune.rewards.final_answer import REASONING_END, messages_of
 from grouptune.rewards.gold import is_empty
 from grouptune.rewards.protocol import BuiltIn, Context, RewardSetup, built_in
 from grouptune.usercode.threads import finished
@@ -95,7 +95,7 @@ class JudgeReward(BuiltIn):
             material["facts"] = {name: row.get(name) for name in settings.fields}
         if settings.column and not is_empty(row.get(settings.column)):
             material["reference_answer"] = row[settings.column]
-        material["answer"] = answer.conversation.messages if answer.conversation else self.final_answer(answer)
+        material["answer"] = messages_of(answer) if answer.conversation else self.final_answer(answer)
         document, (low, high) = json.dumps(material, ensure_ascii=False, indent=1, default=str), settings.scale
         return [
             {"role": "system", "content": INSTRUCTIONS.format(rubric=str(settings.rubric).strip(), low=low, high=high)},

@@ -5,20 +5,26 @@ import importlib.util
 import json
 import math
 import re
-from collections.abc import Callable
+from base64 import b64decode
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+import numpy as np
+import PIL.Image
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError, causes, suggestion
 from grouptune.core.redaction import HIDDEN
 from grouptune.data.layouts.template import Template
+from grouptune.rollouts.environments.content import DATA_URL, Content
 from grouptune.rollouts.environments.openenv_rejections import describe_problems, is_actions_fault
 from grouptune.rollouts.environments.protocol import Unavailable
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 
 PARTS_KEY = "reward_parts"  # in an observation's metadata
+IMAGES_KEY = "images"  # the field in which `grouptune serve` sends pictures. The protocol has none for them
 CONNECT_TIMEOUT = 10.0
 SHORTEST_TOKEN = 8  # characters. A shorter word of a header would be found in innocent text
 
@@ -103,7 +109,7 @@ class OpenEnv:
         self._server, self._client = server, client
         self._field, self._template = server.settings.action_field, server.template
 
-    async def reset(self, seed: int, row: Row) -> str:
+    async def reset(self, seed: int, row: Row) -> Content:
         from websockets.exceptions import ConnectionClosed, InvalidStatus
 
         try:
@@ -122,9 +128,9 @@ class OpenEnv:
             if error.code == "CAPACITY_REACHED":
                 raise Unavailable(str(error), is_full=True) from error
             raise
-        return self._text(result.observation)
+        return self._content(result.observation)
 
-    async def step(self, text: str) -> tuple[str, Any, bool]:
+    async def step(self, text: str) -> tuple[Content, Any, bool]:
         try:
             action = {self._field: text} if self._field else json.loads(text)
             json.dumps(action, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON allows
@@ -149,21 +155,46 @@ class OpenEnv:
             self._server.worst_reward = min(self._server.worst_reward, result.reward or 0)
         parts = (result.metadata or {}).get(PARTS_KEY)
         is_split = isinstance(parts, dict) and math.isclose(sum(parts.values()), result.reward or 0, abs_tol=1e-9)
-        return self._text(result.observation), parts if is_split else result.reward, result.done
+        return self._content(result.observation), parts if is_split else result.reward, result.done
 
     async def close(self) -> None:
         await self._client.close()
+
+    def _content(self, observation: dict[str, Any]) -> Content:
+        """Return what the policy sees of an observation: the pictures in it, and then its text."""
+        names, served = self._server.settings.image_fields, observation.get(IMAGES_KEY)
+        if not names and isinstance(served, list) and served and str(served[0]).startswith(DATA_URL):
+            names = [IMAGES_KEY]
+        _require_fields(observation, names, "image_fields")
+        parts = [{"type": "image", "image": picture} for name in names for picture in _pictures(observation[name])]
+        text = self._text({key: value for key, value in observation.items() if key not in names})
+        return [*parts, {"type": "text", "text": text}] if parts else text
 
     def _text(self, observation: dict[str, Any]) -> str:
         if self._template is None:  # the metadata is for the trainer, and may give the answer away
             return json.dumps(
                 {key: value for key, value in observation.items() if key != "metadata"}, ensure_ascii=False
             )
-        for name in self._template.columns:
-            if name not in observation:
-                hint = suggestion(name, observation)
-                raise InputError(f"environment.observation names {name!r}, which the server does not send. {hint}")
+        _require_fields(observation, self._template.columns, "observation")
         return self._template.fill({key: "" if value is None else value for key, value in observation.items()})
+
+
+def _require_fields(observation: dict[str, Any], names: Iterable[str], key: str) -> None:
+    for name in names:
+        if name not in observation:
+            hint = suggestion(name, observation)
+            raise InputError(f"environment.{key} names {name!r}, which the server does not send. {hint}")
+
+
+def _pictures(field: Any) -> list[bytes | PIL.Image.Image]:
+    """Return the pictures in a field, which may be empty. Each is a file in base64, or rows of pixels from 0 to 255."""
+    if not field:
+        return []
+    if isinstance(field, str):
+        return [b64decode(field.rpartition(",")[2])]  # a data URL has a header before its comma
+    if isinstance(field[0], str) or np.ndim(field[0]) == 3:
+        return [picture for item in field for picture in _pictures(item)]
+    return [PIL.Image.fromarray(np.array(field, dtype=np.uint8))]
 
 
 def _as_json(row: Row) -> dict[str, Any]:

@@ -6,14 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import PIL.Image
+
 from grouptune.core.episodes import Answer, Chat, Row
+from grouptune.data.chat.messages import without_images
 from grouptune.rewards.protocol import Context, Reward
 from grouptune.rewards.settings import OnFailure
+from grouptune.rollouts.environments.content import read_content
 
 TOTAL_REWARD = "environment"  # the name of the summed reward in the log
 FIRST_TRAINING_SEED = 1_000_000  # those below are kept for evaluation
 
-Observation = str | Chat | None
+Observation = str | PIL.Image.Image | Sequence[Any] | None  # a sequence has messages, or the parts of one
 
 
 class Environment(Protocol):
@@ -69,27 +73,23 @@ def read_step(result: Any) -> Step:
 
 def read_observation(observation: Any) -> Chat:
     """Convert an environment's observation to chat messages, or raise TypeError if it is malformed."""
-    if isinstance(observation, str):
-        observation = {"role": "user", "content": observation}
-    messages = [observation] if isinstance(observation, Mapping) else observation
-    if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
+    items = observation if isinstance(observation, list | tuple) else [observation]
+    if not items or not all(isinstance(item, Mapping) and isinstance(item.get("role"), str) for item in items):
+        items = [{"role": "user", "content": observation}]
+    messages = [{**message, "content": read_content(message.get("content"))} for message in items]
+    if any(message["content"] is None for message in messages):
         raise TypeError(
-            f"an observation must be text, or messages whose 'role' and 'content' are text, not {observation!r:.80}"
+            "an observation must be text, a PIL image, a list of images and texts, or messages with a 'role' and such "
+            f"a 'content', not {observation!r:.80}"
         )
-    return [{**message, "content": replace_surrogates(message["content"])} for message in messages]
+    return messages
 
 
 def final_observation(observation: Any) -> Chat:
-    """Convert an episode's last observation to messages. A malformed one is dropped, as the policy never reads it."""
+    """Convert an episode's last observation to messages, without its pictures. A malformed one is dropped.
+
+    The policy never reads it.
+    """
     with suppress(TypeError, ValueError):
-        return read_observation(observation or None)
+        return without_images(read_observation(observation or None))
     return []
-
-
-def replace_surrogates(text: str) -> str:
-    """Replace each lone surrogate with "?". Cut or wrongly decoded output has them, and they cannot be tokenized."""
-    return text.encode(errors="replace").decode()
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))

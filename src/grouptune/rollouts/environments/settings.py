@@ -65,6 +65,9 @@ class EnvironmentSettings(Section):
     observation: Text | None = None
     """For OpenEnv: a template of the observation's fields, such as `"{text}"`. Without this key, the policy sees all
     but `metadata`, as JSON."""
+    image_fields: list[Text] = []
+    """For OpenEnv: the observation's fields that hold a picture or a list of them, each in base64, as a data URL or as
+    rows of pixels. They are shown before the text. Data URLs in a field `images` are shown without this key."""
     headers: dict[str, str] = Field({}, repr=False)
     """For OpenEnv: HTTP headers to send. `${NAME}` in a value stands for that environment variable."""
 
@@ -106,9 +109,10 @@ class EnvironmentSettings(Section):
     def _check_use_and_tools(self) -> Self:
         if self.use is None and not self.tools:
             raise ValueError("name an environment with 'use', or give 'tools'")
-        if (self.action_field or self.observation or self.headers) and not is_address(self.use):
+        if (self.action_field or self.observation or self.image_fields or self.headers) and not is_address(self.use):
             raise ValueError(
-                "headers, action_field and observation are for an OpenEnv server, which 'use' names by its address"
+                "headers, image_fields, action_field and observation are for an OpenEnv server, "
+                "which 'use' names by its address"
             )
         if self.kwargs and (self.use is None or is_address(self.use)):
             raise ValueError("kwargs are for the class that 'use' names. For a server, give them to `grouptune serve`")

@@ -7,7 +7,7 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from grouptune.core.errors import InputError, first_line
 from grouptune.core.fields import callable_name
-from grouptune.rollouts.environments.protocol import replace_surrogates
+from grouptune.rollouts.environments.content import result_content
 
 Tool = Callable[..., Any] | Mapping[str, Any]  # a function, or {"use": function, "schema": schema}
 Message = dict[str, Any]
@@ -68,7 +68,7 @@ def name_of(call: Any) -> str:
 def reply(name: str, result: Any) -> Message:
     """Return the tool message for a result or an exception, worded as in TRL so that a policy works in both."""
     content = {"error": str(result) or type(result).__name__} if isinstance(result, Exception) else result
-    return {"role": "tool", "name": name, "content": replace_surrogates(str(content))}
+    return {"role": "tool", "name": name, "content": result_content(content)}
 
 
 def _function_and_schema(tool: Tool) -> tuple[Callable[..., Any], dict[str, Any] | None]:

@@ -1,8 +1,9 @@
 """Play one episode turn by turn. Sampled token ids are kept as they are, and only observations are tokenized."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,8 @@ from grouptune.core.episodes import Answer, Chat, Conversation, Episode, Prompt,
 from grouptune.core.errors import InputError, TrainingError, first_line
 from grouptune.data.chat.call_reader import CallReader
 from grouptune.data.chat.codec import Codec
-from grouptune.data.chat.turn_separators import turn_separator_ids
+from grouptune.data.chat.messages import images_in
+from grouptune.data.chat.turn_separators import next_prompt
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
@@ -114,7 +116,7 @@ class EpisodeRunner:
             self._stop,
             tuple(logprob for turn in turns for logprob in turn.logprobs),
             tuple(entropy for turn in turns for entropy in turn.entropies),
-            self._prompt.images,
+            turns[-1].images if turns else (),
             sum(turn.stop is Stop.LENGTH for turn in turns),
             turns[-1].weights_version if turns else None,
         )
@@ -149,19 +151,20 @@ class EpisodeRunner:
         self._toolbox = Toolbox(tools, spec.examples.tools(spec.row) if tools else (), config.settings.trl_tools)
         if self._toolbox:
             config.reader()  # refuses a model whose calls cannot be read
-        seen = [] if observation is None else read_observation(observation)
+        seen = [] if observation is None else self._with_read_images(read_observation(observation))
         self._prompt = spec.examples.opening(spec.row, seen, self._toolbox.schemas, continues=is_pooled)
         if config.context_length and len(self._prompt.tokens) >= config.context_length:
             raise ValueError(f"the first observation fills the model's context of {config.context_length} tokens")
 
     def _converse(self) -> Generator[Request | Call | float, Any, Stop]:
         """Alternate the policy's turns with tool results or observations, and return why the episode ended."""
-        config, settings, tokens = self._config, self._config.settings, self._prompt.tokens
+        config, settings = self._config, self._config.settings
+        tokens, images = self._prompt.tokens, self._prompt.images
         limits = (config.context_length, settings.max_tokens and len(tokens) + settings.max_tokens)
         limit = min(filter(None, limits), default=None)
         while True:
             room = min(config.turn_tokens, limit - len(tokens)) if limit else config.turn_tokens
-            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), self._prompt.images)
+            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), images)
             self._turns.append(turn)
             is_last = len(self._turns) == settings.max_turns
             message, problem = self._parse_turn(turn)
@@ -177,6 +180,7 @@ class EpisodeRunner:
                 step = read_step((yield self._caller.start(partial(self._environment.step, config.text_of(turn)))))
                 is_over = step.done or is_last
                 observation = final_observation(step.observation) if is_over else read_observation(step.observation)
+                observation = self._with_read_images(observation)
                 config.health.reached()
                 for name, value in step.reward.items():
                     self._parts[f"{TOTAL_REWARD}_{name}" if name in config.reward_names else name] += value
@@ -186,10 +190,8 @@ class EpisodeRunner:
                     return Stop.DONE if step.done else Stop.TURNS
             else:
                 return turn.stop
-            try:
-                tokens = turn.tokens + turn_separator_ids(config.codec, turn, observation, self._prompt.template_kwargs)
-            except InputError as error:  # the chat template refuses this one observation
-                raise ValueError(str(error)) from error
+            with _failing_only_this_episode():  # the chat template may refuse this one observation
+                tokens, images = next_prompt(config.codec, turn, observation, self._prompt.template_kwargs)
             if limit and len(tokens) >= limit:
                 return Stop.LENGTH
             self._messages += observation
@@ -207,18 +209,29 @@ class EpisodeRunner:
 
     def _use_tools(self, calls: Any, problem: Exception | None) -> Generator[Request | Call | float, Any, Chat]:
         """Run a turn's tool calls in order, and return a tool message with each result or error."""
-        results: list[tuple[str, Any]] = [("unknown", problem)] if problem else []
+        messages = self._take_result("unknown", problem) if problem else []
         for call in calls if isinstance(calls, list | tuple) else [calls]:
             try:
-                results.append((name_of(call), (yield self._caller.start(partial(self._toolbox.run, call)))))
+                result = yield self._caller.start(partial(self._toolbox.run, call))
             except CallTimeout:  # it may yet change what later calls would see
                 raise
             except Exception as error:
-                results.append((name_of(call), error))
-        for name, result in results:
-            fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
-            self._tool_uses.append(ToolUse(name if name in self._toolbox else "", fault))
-        return [reply(name, result) for name, result in results]
+                result = error
+            messages += self._take_result(name_of(call), result)
+        return messages
+
+    def _take_result(self, name: str, result: Any) -> Chat:
+        """Record a tool's result or error, and return its message."""
+        fault = f"{type(result).__name__}: {first_line(result):.300}" if isinstance(result, Exception) else ""
+        self._tool_uses.append(ToolUse(name if name in self._toolbox else "", fault))
+        return self._with_read_images([reply(name, result)])
+
+    def _with_read_images(self, messages: Chat) -> Chat:
+        """Copy the pictures in new messages, before the environment's next call can draw over them."""
+        if images_in(messages):
+            self._config.codec.require_images()  # no episode can work with a model that takes none
+        with _failing_only_this_episode():
+            return self._config.codec.with_read_images(messages)
 
     def _make(self, make: Callable[[], Any]) -> Steps:
         """Construct the environment. If the episode ends before it is ready, close it as soon as it is."""
@@ -236,6 +249,15 @@ class EpisodeRunner:
                 yield self._caller.start(close)
             except Exception as error:
                 self._config.health.warn_once("An environment's close() failed:", error)
+
+
+@contextmanager
+def _failing_only_this_episode() -> Iterator[None]:
+    """Turn an InputError, which would stop the run, into an error that ends one episode."""
+    try:
+        yield
+    except InputError as error:
+        raise ValueError(str(error)) from error
 
 
 def _close_result(making: Future[Any]) -> None:
