@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import socket
 import subprocess
@@ -5,12 +7,16 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
+import tiny_vision
 from tiny_agents import Stage, recipe, script
 
 import grouptune
 from grouptune.core.errors import InputError, TrainingError
 from grouptune.engine.sampling.runner import ModelRunner
+from grouptune.rollouts.environments import openenv_client
+from grouptune.rollouts.environments.settings import EnvironmentSettings
 
 GAME = """
 import time
@@ -31,8 +37,8 @@ class Game:
 
 
 class Server:
-    def __init__(self, folder, sessions):
-        (folder / "game.py").write_text(GAME)
+    def __init__(self, folder, sessions, game=GAME):
+        (folder / "game.py").write_text(game)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -142,3 +148,51 @@ def test_a_time_out_ends_the_episode(tmp_path, model_folder, narrow, monkeypatch
     source = recipe(tmp_path, model_folder, narrow.environment(timeout=0.5))
     with pytest.raises(TrainingError, match=r"no reply within 0\.5 s"):
         Stage(source, "run.prompts_per_step=1", "sampling.group_size=2").collect()
+
+
+PAINTER = """
+import PIL.Image
+
+class Game:
+    def __init__(self, word):
+        self.word = word
+
+    def reset(self, seed, row):
+        return [PIL.Image.new("RGB", (16, 16), "red"), self.word]
+
+    def step(self, text):
+        return PIL.Image.new("RGB", (24, 16), "blue"), 1, False
+"""
+
+
+@pytest.mark.slow
+def test_a_served_environments_pictures_reach_the_model(tmp_path):
+    server = Server(tmp_path, sessions=8, game=PAINTER)
+    server.start()
+    try:
+        source = recipe(tmp_path, tiny_vision.save_model(tmp_path / "model"), server.environment(max_turns=2))
+        episode = Stage(source).collect().episodes[0]
+    finally:
+        server.stop()
+    assert [image.load().getcolors() for image in episode.images] == [[(256, (255, 0, 0))], [(384, (0, 0, 255))]]
+
+
+@pytest.mark.parametrize("form", ["base64", "data URL", "pixels", "list of base64", "list of pixels", "empty"])
+def test_image_fields_are_shown_as_pictures_and_not_as_text(form):
+    picture = tiny_vision.photo(0)
+    picture.save(file := io.BytesIO(), "PNG")
+    encoded, pixels = base64.b64encode(file.getvalue()).decode(), np.asarray(picture).tolist()
+    value, expected = {
+        "base64": (encoded, [file.getvalue()]),
+        "data URL": (f"data:image/png;base64,{encoded}", [file.getvalue()]),
+        "pixels": (pixels, [picture]),
+        "list of base64": ([encoded] * 2, [file.getvalue()] * 2),
+        "list of pixels": ([pixels] * 2, [picture] * 2),
+        "empty": (None, []),
+    }[form]
+    settings = EnvironmentSettings(use="http://127.0.0.1:1", image_fields=["screen"])  # nothing connects
+    client, text = openenv_client.OpenEnv(openenv_client.Server(settings, print), None), '{"goal": "a"}'
+    parts = [*({"type": "image", "image": each} for each in expected), {"type": "text", "text": text}]
+    assert client._content({"screen": value, "goal": "a"}) == (parts if expected else text)
+    with pytest.raises(InputError, match="image_fields names 'screen', which the server does not send"):
+        client._content({"screens": value})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import PIL.Image
 
-from grouptune.core.episodes import Image
+from grouptune.core.episodes import NO_ROW, Image
 from grouptune.core.errors import InputError
 from grouptune.data.chat.codec import Codec
 from grouptune.data.images.photos import UNREADABLE
@@ -44,7 +44,7 @@ class ImageReader:
             message = f"A request may hold {limits.IMAGES} images, with {limits.PIXELS:,} pixels in all."
             raise ApiError(message, param, "image_too_large")
         try:
-            image = reader.read(content, Path(), 0)
+            image = reader.read(content, Path(), NO_ROW)
         except InputError as error:
             raise ApiError(f"Invalid '{param}': {error}.", param, "invalid_image") from None
         return replace(image, can_recur=False)  # so nothing of a client's picture is cached on disk
