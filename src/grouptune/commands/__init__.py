@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from grouptune.commands import environments, results, training
+from grouptune.commands import environments, results, serving, training
 from grouptune.commands.console import report_errors
 from grouptune.core.interrupts import GIVE_UP, SIGNALS
 
@@ -28,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (training, results, environments):
+for commands in (training, results, serving, environments):
     app.add_typer(commands.app)
 
 

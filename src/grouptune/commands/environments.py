@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,7 +39,8 @@ def serve(
     from grouptune.rollouts.environments.registry import environment_factory
     from grouptune.usercode.calling import Importer
 
-    table, _ = _open_environment(environment, settings or [])
+    advice = f". To serve its model: grouptune serve-model {shlex.quote(environment)}"
+    table, _ = _open_environment(environment, settings or [], advice)
     make = None if is_address(table.use) else environment_factory(table, Importer(), log.warning)
     if make is None or table.tools:
         raise InputError("only a class without tools can be served, and no address")
@@ -76,8 +78,11 @@ def play(
         typer.echo("The recipe's [[rewards]] are not included. `grouptune check` shows them.")
 
 
-def _open_environment(name: str, settings: list[str]) -> "tuple[EnvironmentSettings, Recipe | None]":
-    """Return the settings of the environment that a command names, and its recipe if it was named by one."""
+def _open_environment(name: str, settings: list[str], advice: str = "") -> "tuple[EnvironmentSettings, Recipe | None]":
+    """Return the settings of the environment that a command names, and its recipe if it was named by one.
+
+    `advice` ends the error for a recipe, a run or a model's folder that has no environment.
+    """
     from grouptune.core.fields import is_address
     from grouptune.core.validation import validate_settings
     from grouptune.recipe.loading import recipe_values
@@ -86,8 +91,9 @@ def _open_environment(name: str, settings: list[str]) -> "tuple[EnvironmentSetti
     from grouptune.training.recipes import open_recipe
 
     if not name.endswith(".py") and (name.endswith(".toml") or (name not in BUILT_IN and os.path.exists(name))):
-        if (recipe := open_recipe(name, settings)).environment is None:
-            raise InputError(f"{name} has no [environment]")
+        is_model = any(os.path.isfile(os.path.join(name, file)) for file in ("config.json", "adapter_config.json"))
+        if is_model or (recipe := open_recipe(name, settings)).environment is None:
+            raise InputError(f"{name} has no [environment]{advice}")
         return recipe.environment, recipe
     table = "environment." if is_address(name) else "environment.kwargs."
     overrides = [text if text.startswith("environment.") else table + text for text in settings]

@@ -12,8 +12,9 @@ from transformers import GenerationConfig
 
 from grouptune.data.chat.chat_template import ASKING
 from grouptune.data.chat.codec import Codec
-from grouptune.export.usage import STOP_TEXTS, Usage
+from grouptune.export.usage import Usage
 from grouptune.models.loading.pretrained import STOP_TEXT_IDS
+from grouptune.models.loading.sources import STOP_TEXTS
 
 FORCING_BIAS = 1e4
 # A token may join a stop text's first or last characters with their neighbours. These are the usual neighbours.

@@ -7,16 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from transformers.utils import GENERATION_CONFIG_NAME
-
 from grouptune.core.episodes import Chat
 from grouptune.core.samples import SHOWN_GROUPS
 from grouptune.data.layouts.template import Template
 from grouptune.models.loading.sources import Source
 from grouptune.runs.record import SavedRun
 from grouptune.runs.samples import SAMPLES_FOLDER
-
-STOP_TEXTS = "stop_texts"  # a key of an export's generation config, which only another export reads
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Usage:
     def of(cls, name: str, run: SavedRun | None, has_chat_template: bool) -> Self:
         """Describe the model in the folder `name` by the run that trained it, or by what an earlier export noted."""
         if run is None:
-            return cls(has_chat_template, stop=Source(name).read_json(GENERATION_CONFIG_NAME).get(STOP_TEXTS, ()))
+            return cls(has_chat_template, stop=Source(name).stop_texts())
         data, prompt = run.recipe["data"], run.recipe["data"]["prompt"]
         return cls(
             has_chat_template and not run.has_plain_prompts,

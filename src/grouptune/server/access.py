@@ -1,12 +1,14 @@
 """Decides who may use the server."""
 
 import ipaddress
+import re
 import secrets
 from collections.abc import Callable
 from http import HTTPStatus
 
 from starlette.requests import Request
 
+from grouptune.core.errors import InputError
 from grouptune.server.dispatcher import Dispatcher
 from grouptune.server.errors import ApiError
 
@@ -17,6 +19,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def require_key(host: str, key: str | None) -> None:
+    """Raise InputError unless `key` can be sent in a header, and there is one if other machines can reach `host`."""
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise InputError("an API key must be printable ASCII characters, without spaces")
+    if not key and not is_loopback(host):
+        raise InputError(f"other machines can reach the host {host!r}, so it needs a key. Set GROUPTUNE_API_KEY")
 
 
 def with_key(dispatcher: Dispatcher, key: str | None) -> Callable[[str], Dispatcher | None]:

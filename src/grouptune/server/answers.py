@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from grouptune.core.episodes import THINK_TAGS, Episode, Stop
+from grouptune.core.episodes import THINK_TAGS, Episode, ReasoningMarks, Stop
 from grouptune.core.errors import first_line
 from grouptune.data.chat.call_formats import response_template
 from grouptune.data.chat.call_reader import PROMPT_END
+from grouptune.data.chat.codec import Codec
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
 from grouptune.server.calls import ChatCall
@@ -28,6 +29,32 @@ class Choice:
     problem: Exception | None = None  # why its tool call could not be read. The message then has it as text
 
 
+class _Splitter:
+    """Sorts an answer's text into reasoning and content as it comes, up to where `call_start` finds a tool call."""
+
+    def __init__(self, codec: Codec, marks: ReasoningMarks | None, call_start: Mapping[str, Any] | None) -> None:
+        self._marks, self._has_call, self._texts = marks, False, dict.fromkeys(TEXT_FIELDS, "")
+        self._parser: Any = marks and codec.tokenizer.get_response_parser(
+            response_template(call_start, marks), prefix=""
+        )
+
+    def feed(self, text: str, is_last: bool = False) -> dict[str, str]:
+        """Take more text, and return the reasoning and the content so far, without what may be the start of a mark."""
+        if not self._marks:
+            self._texts["content"] += text
+            return dict(self._texts)
+        events = [] if self._has_call else self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
+        for event in events:
+            self._has_call |= event["field"] not in TEXT_FIELDS
+            if event["type"] == "region_chunk" and not self._has_call:
+                self._texts[event["field"]] += event["text"]
+        reasoning, content = (self._texts[field].strip() for field in TEXT_FIELDS)
+        for header in (self._marks.bridge.strip(), self._marks.answer_start.strip()):
+            may_be_header = header.startswith(content) and (self._has_call or not is_last)
+            content = "" if may_be_header else content.removeprefix(header).strip()
+        return dict(zip(TEXT_FIELDS, (reasoning, content), strict=True))
+
+
 class AnswerReader:
     """Reads the answers to one call. The last `opening` tokens of its prompt begin each answer."""
 
@@ -42,58 +69,36 @@ class AnswerReader:
         self.endings = [*call.stop, *codec.stop_strings, codec.turn_ends.before_stop]  # none of which the client gets
 
     def choice(self, episode: Episode, request: Request) -> Choice:
-        """Read a finished answer. One that was cut off, or whose tool call is malformed, is plain text."""
+        """Read a finished answer. One that was cut off, or whose tool call is malformed, is all text."""
         turn = replace(episode, loss_positions=tuple(range(len(self._prompt), len(episode.tokens))))
-        text, problem = self._before_stop(self._model.text_of(turn)), None
-        if self._calls and episode.stop is not Stop.LENGTH:
-            try:
-                if message := self._with_calls(turn, request.key):
-                    return Choice(episode, message, "tool_calls")
-            except Exception as error:  # each format's parser has its own
-                problem = ValueError(f"The tool call is malformed: {first_line(error)}")
-        texts = {"content": text}
-        if parser := self.parser(finds_calls=False):
-            parser.feed(self.lead_in + text)
-            texts = self.tidied(parser.finalize()[0])
-        reason: Literal["stop", "length"] = "length" if episode.stop is Stop.LENGTH else "stop"
-        return Choice(episode, {"role": "assistant", "content": "", **texts}, reason, problem)
+        is_cut, calls, problem = episode.stop is Stop.LENGTH, [], None
+        try:
+            calls = [] if is_cut else self._tool_calls(turn, request.key)
+        except Exception as error:  # each format's parser has its own
+            problem = ValueError(f"The tool call is malformed: {first_line(error)}")
+        text = self._model.text_of(turn)
+        text = text[: min((text.index(stop) for stop in self._call.stop if stop in text), default=None)]
+        fields = {**self.splitter(ends_at_call=bool(calls)).feed(self.lead_in + text, True), "tool_calls": calls}
+        message = {"role": "assistant", "content": ""} | {name: value for name, value in fields.items() if value}
+        return Choice(episode, message, "tool_calls" if calls else "length" if is_cut else "stop", problem)
 
-    def parser(self, finds_calls: bool) -> Any:
-        """Make a streaming parser that tells reasoning from content, or return None if all text is content."""
-        if not self._marks:
-            return None
-        calls = self._calls.call_start if self._calls and finds_calls else None
-        return self.codec.tokenizer.get_response_parser(response_template(calls, self._marks), prefix="")
+    def splitter(self, ends_at_call: bool) -> _Splitter:
+        """Make a splitter for the text of one answer."""
+        return _Splitter(self.codec, self._marks, self._calls.call_start if self._calls and ends_at_call else None)
 
-    def tidied(self, parsed: Mapping[str, Any], is_finished: bool = True) -> dict[str, str]:
-        """Return a parser's reasoning and content without the white space and the headers around them."""
-        assert self._marks
-        reasoning, content = (str(parsed.get(field, "")).strip() for field in TEXT_FIELDS)
-        for header in (self._marks.bridge.strip(), self._marks.answer_start.strip()):
-            may_be_header = not is_finished and header.startswith(content)
-            content = "" if may_be_header else content.removeprefix(header).strip()
-        return {field: text for field, text in zip(TEXT_FIELDS, (reasoning, content), strict=True) if text}
-
-    def _before_stop(self, text: str) -> str:
-        return text[: min((text.index(stop) for stop in self._call.stop if stop in text), default=None)]
-
-    def _with_calls(self, turn: Episode, key: int) -> dict[str, Any] | None:
-        assert self._calls
-        parsed = self._calls.read(self._prompt, turn.loss_tokens, self._call.inputs.tools)
-        if not (found := parsed.get("tool_calls")):
-            return None
-        calls = []
+    def _tool_calls(self, turn: Episode, key: int) -> list[dict[str, Any]]:
+        parsed = self._calls.read(self._prompt, turn.loss_tokens, self._call.inputs.tools) if self._calls else {}
+        found, calls = parsed.get("tool_calls") or [], []
         for place, call in enumerate(found if isinstance(found, list) else [found]):
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if not isinstance(name, str) or not isinstance(arguments, dict):
                 raise ValueError("it needs a name, and its arguments as an object")
+            # NaN or half of a character would be refused when the client sends the call back.
+            json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
             own_id = f"{random_key(key, hash(turn.tokens), place) % 16**9:09x}"  # Mistral's have nine characters
             calls.append({"id": own_id, "type": "function", "function": {"name": name, "arguments": arguments}})
-        reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or ""
-        texts = self.tidied({"reasoning_content": reasoning, "content": self._before_stop(parsed["content"])})
-        calls = calls if self._call.body.parallel_tool_calls else calls[:1]
-        return {"role": "assistant", "content": "", **texts, "tool_calls": calls}
+        return calls if self._call.body.parallel_tool_calls else calls[:1]
 
 
 class TextStream:
@@ -103,28 +108,17 @@ class TextStream:
     """
 
     def __init__(self, reader: AnswerReader) -> None:
-        self._reader, self._parser = reader, reader.parser(finds_calls=True)
-        self._tokens = list(reader.opening)
+        self._reader, self._splitter = reader, reader.splitter(ends_at_call=True)
+        self._tokens, self._held = list(reader.opening), reader.lead_in
         self._context = self._decoded = 0  # a token's text depends on those before it, from `_context` on
-        self._held, self._has_call = reader.lead_in, False
-        self._texts = dict.fromkeys(TEXT_FIELDS, "")
         self._sent = dict.fromkeys(TEXT_FIELDS, 0)
 
     def feed(self, tokens: Sequence[int]) -> dict[str, str]:
         """Take the answer's next tokens, and return the text that can now be sent, by field."""
-        if self._has_call:
-            return {}
         text = self._held + self._decode(tokens)
         end = len(text) - max(_overlap(text, ending) for ending in self._reader.endings)
-        text, self._held = text[:end], text[end:]
-        if not self._parser:
-            self._sent["content"] += len(text)
-            return {"content": text} if text else {}
-        for event in self._parser.feed(text):
-            self._has_call |= event["field"] not in TEXT_FIELDS
-            if event["type"] == "region_chunk" and not self._has_call:
-                self._texts[event["field"]] += event["text"]
-        return self.rest(self._reader.tidied(self._texts, is_finished=False))
+        self._held = text[end:]
+        return self.rest(self._splitter.feed(text[:end]))
 
     def rest(self, message: Mapping[str, Any]) -> dict[str, str]:
         """Return the text of a message that has not been sent yet, by field, and count it as sent."""

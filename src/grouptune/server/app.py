@@ -133,8 +133,7 @@ def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
             message = f"{error.detail}. This server has POST /v1/chat/completions and GET /v1/models."
             error = ApiError(message, None, "unknown_url", error.status_code)
         elif not isinstance(error, ApiError):
-            message = f"The server could not answer this request: {type(error).__name__}."
-            error = ApiError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
+            error = ApiError.internal(error)
         return _json(error.body(), error.status)
 
     routes = [

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
-from http import HTTPStatus
 from typing import Any
 
 from grouptune.core import interrupts
@@ -127,7 +126,7 @@ class Dispatcher:
         with suppress(InvalidStateError):
             self.news.set_result(None)
 
-    def take(self, patience: float = 0.0) -> tuple[list[Completion], list[Completion]]:
+    def take(self) -> tuple[list[Completion], list[Completion]]:
         """Return at once the completions of the calls that have arrived, and those that the cache need not keep."""
         if self.news.done():
             self.news = Future()
@@ -190,14 +189,13 @@ class Dispatcher:
             work()
         except Exception as error:
             log.exception("A call could not be answered.")
-            message = f"The server could not answer this call: {type(error).__name__}."
-            exchange.fail(ApiError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR))
+            exchange.fail(ApiError.internal(error))
 
 
 class EndlessFeed:
     """Feeds a sampler with a dispatcher's calls for as long as `is_open` says so."""
 
-    def __init__(self, dispatcher: Dispatcher, is_open: Callable[[], bool]) -> None:
+    def __init__(self, dispatcher: Dispatcher, is_open: Callable[[], bool] = lambda: True) -> None:
         self._dispatcher, self._is_open = dispatcher, is_open
 
     def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:

@@ -1,7 +1,7 @@
 """Defines the error with which the server refuses a request, in the form that OpenAI's clients read."""
 
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
@@ -14,6 +14,12 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
+
+    @classmethod
+    def internal(cls, error: Exception) -> Self:
+        """Make the error for a fault of the server's own. Its details are for the log, and not for the client."""
+        message = f"The server could not answer this request: {type(error).__name__}."
+        return cls(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
     def body(self) -> dict[str, Any]:
         """Return the JSON object that is sent to the client."""

@@ -14,13 +14,14 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
-from transformers.utils import HF_MODULES_CACHE, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, HF_MODULES_CACHE, SAFE_WEIGHTS_NAME, cached_file
 
 from grouptune.core.errors import InputError, cache_fault, causes, first_line
 from grouptune.core.fingerprints import BASE_FILE, Fingerprint
 
 PLACE_KEYS = ("revision", "subfolder")  # these belong to one repository
 ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")  # these suit any repository
+STOP_TEXTS = "stop_texts"  # a key of an export's generation config, which only grouptune reads
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 NO_PICKLES = "Pickled weights (.bin) can run code, so they are never loaded: save them again as safetensors."
 
@@ -61,6 +62,10 @@ class Source:
         """Return the content of one of the model's JSON files, which is empty if the file is absent."""
         with as_input_errors(f"model {self.name}"):
             return json.loads(file.read_bytes()) if (file := self.file(name)) else {}
+
+    def stop_texts(self) -> list[str]:
+        """Return the strings at which the model's run ended an answer, if this is an export that noted any."""
+        return self.read_json(GENERATION_CONFIG_NAME).get(STOP_TEXTS, [])
 
     def base(self) -> "Source | None":
         """Return the source of this adapter's base model at the recorded revision, or None if it is no adapter."""

@@ -23,6 +23,7 @@ from grouptune.data.settings import DataRequest, DataSettings
 from grouptune.data.sources.files import load_table
 from grouptune.data.sources.loading import load_source, load_tables
 from grouptune.data.sources.table import Table
+from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.starting import load_frozen_engine
@@ -64,9 +65,10 @@ class Answerer:
         renamed = [
             EVALUATION_KEYS.get(key := override_key(text), key) + "".join(text.partition("=")[1:]) for text in overrides
         ]
-        self._model = _find(source, renamed)
-        recipe = self.recipe = self._model.recipe
-        if self._model.is_untrained:
+        found = _find(source, renamed)
+        recipe = self.recipe = found.recipe
+        self.model = recipe.model.changed(name=found.name)
+        if found.is_untrained:
             raise InputError(
                 f"{recipe.output_dir} holds no trained model. Train it first, or ask for its starting model with "
                 f"model.name={recipe.model.name}"
@@ -76,8 +78,8 @@ class Answerer:
         self.data = DataSettings().changed(**{key: getattr(recipe.data, key) for key in keys})
         shows_boxes = recipe.images.boxes in template_fields(self.data)
         self.images = recipe.images if shows_boxes else recipe.images.changed(boxes=None)
-        self.sampling, self.environment, self._info = recipe.sampling, recipe.environment, self._model.info()
-        self.codec = codec_for(self._info, self.data.chat_template_kwargs, self.images.grid)
+        self.sampling, self.environment, self.info = recipe.sampling, recipe.environment, found.info()
+        self.codec = codec_for(self.info, self.data.chat_template_kwargs, self.images.grid)
 
     @cached_property
     def reads_chats(self) -> bool:
@@ -99,7 +101,7 @@ class Answerer:
     @cached_property
     def image_column(self) -> str | None:
         """Return the column in which the run's rows had their images, or None if they had none."""
-        if not self._info.processor or self.recipe.images.column is not None:
+        if not self.info.processor or self.recipe.images.column is not None:
             return self.recipe.images.column or None
         row = self._training_row or {"image": self.recipe.images.model_fields_set}
         return next((name for name in row if str(name).lower() in IMAGE_COLUMNS and row[name]), None)
@@ -117,34 +119,38 @@ class Answerer:
 
     def load(self, examples: Examples, workers: Workers = ALONE, expects_images: bool = False) -> None:
         """Check every row of `examples`, and then load the weights. Set `expects_images` if later rows have any."""
-        model, seed = self.recipe.model.changed(name=self._model.name), self.recipe.seed
         self._task = Task(
             None,
             examples,
             codec=self.codec,
-            info=self._info,
+            info=self.info,
             sampling=self.sampling,
             rewards=[],
             environment=self.environment,
             max_prompt_length=self.data.max_length,
-            seed=seed,
-            device=choose_device(model.device),
+            seed=self.recipe.seed,
+            device=choose_device(self.model.device),
             workers=workers,
             importer=Importer(),
         )
         for line in examples.left_out.describe():
             log.warning(line)
-        log.info(f"Loading {model.name}")
+        longest = self._task.longest_prompt + self.sampling.max_tokens
+        self._engine = self.start_engine(examples.has_images or expects_images, longest, workers)
+
+    def start_engine(self, has_images: bool, longest_episode: int = 0, workers: Workers = ALONE) -> TokenEngine:
+        """Load the weights, and return an engine that samples from them."""
+        log.info(f"Loading {self.model.name}")
         plan = EnginePlan(
-            model=model,
-            info=replace(self._info, stop_ids=self.codec.stop_ids),
+            model=self.model,
+            info=replace(self.info, stop_ids=self.codec.stop_ids),
             images=self.images,
             workers=workers,
-            has_images=examples.has_images or expects_images,
-            longest_episode=self._task.longest_prompt + self.sampling.max_tokens,
+            has_images=has_images,
+            longest_episode=longest_episode,
             vocabulary=max(self.codec.tokenizer.get_vocab().values()) + 1,
         )
-        self._engine = load_frozen_engine(plan)
+        return load_frozen_engine(plan)
 
     def answer(self, examples: Examples, rows: Sequence[int], key: int | str = HELD_OUT) -> Rollout:
         """Answer some rows of `examples`. `key` decides the random draws, which by default are an evaluation's."""

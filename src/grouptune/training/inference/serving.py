@@ -1,0 +1,72 @@
+"""Runs `grouptune serve-model`, in which a saved model answers any OpenAI client."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+from grouptune.core import interrupts
+from grouptune.core.errors import InputError
+from grouptune.engine.sampling.draws import Distribution
+from grouptune.models.loading.sources import Source
+from grouptune.rollouts.text import answer_text, stop_rules
+from grouptune.server.access import require_key, with_key
+from grouptune.server.chat_model import ChatModel
+from grouptune.server.dispatcher import Dispatcher, EndlessFeed
+from grouptune.server.errors import ApiError
+from grouptune.server.hosting import Server, listen
+from grouptune.server.sessions import Session
+from grouptune.training.context import running
+from grouptune.training.inference.generation import Answerer
+
+log = logging.getLogger(__name__)
+
+STOPPING = ApiError("The server is stopping.", status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+@running()
+def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str | None, kept_tokens: int) -> None:
+    """Answer clients with the model of a run, a checkpoint or a folder, until Ctrl-C or SIGTERM raises Interrupted."""
+    require_key(host, key)
+    with closing(listen(host, port)) as listener:  # first, so that a port in use is refused before the model loads
+        saved = Answerer(source, overrides)
+        codec, sampling = saved.codec, saved.sampling
+        exported = Source.of(saved.model.name, {"revision": saved.model.revision})
+        rules = stop_rules(codec, [*sampling.stop, *exported.stop_texts()])
+        call_format = saved.environment.response_template if saved.environment else None
+        name = Path(source).resolve().name.removesuffix(".toml")
+        model = ChatModel(codec, saved.info.family, partial(answer_text, codec, rules), call_format, name)
+        _note_differences(saved, model)
+        how = Distribution(
+            sampling.eval_temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+        )
+        session = Session(model, how, sampling.max_tokens if "max_tokens" in sampling.model_fields_set else None)
+        engine, dispatcher = saved.start_engine(bool(saved.info.processor)), Dispatcher(session, kept_tokens)
+        with (
+            interrupts.deferred(save=lambda: None),
+            engine.sampling() as sampler,
+            Server(with_key(dispatcher, key), listener) as server,
+            ExitStack() as stopping,
+        ):
+            stopping.callback(dispatcher.close, STOPPING)
+            log.info(f"Serving {model.name} at {server.url}. Ctrl-C stops.")
+            while True:
+                try:
+                    sampler.generate(EndlessFeed(dispatcher), how, rules, sampling.batch_size)
+                except Exception as error:  # the sampler starts afresh, and only the calls that it had are lost
+                    log.exception("Sampling failed.")
+                    dispatcher.abandon(ApiError.internal(error))
+
+
+def _note_differences(saved: Answerer, model: ChatModel) -> None:
+    """Tell the user what clients must do that `chat` would do for them, and what they cannot ask for."""
+    if saved.data.prompt:
+        log.info("Messages reach the model as they are sent, so clients must write them as the run's data.prompt does.")
+    elif not saved.reads_chats:
+        log.warning("The run trained on plain text, and its clients' messages go through the chat template.")
+    try:
+        _ = model.call_reader
+    except InputError as error:
+        log.info(f"Requests with tools will be refused: {error}.")
