@@ -31,12 +31,12 @@ def result_content(result: Any) -> Content:
     )
     pictures = {key: value for key, value in entries.items() if isinstance(value, PIL.Image.Image)}
     if not pictures:
-        return _tokenizable(str(result))
+        return replace_surrogates(str(result))
     rest = {key: value for key, value in entries.items() if key not in pictures}
     text = str(rest if isinstance(result, Mapping) else list(rest.values())) if rest else ""
     return [
         *({"type": "image", "image": each} for each in pictures.values()),
-        {"type": "text", "text": _tokenizable(text)},
+        {"type": "text", "text": replace_surrogates(text)},
     ]
 
 
@@ -46,7 +46,7 @@ def _read_part(item: Any) -> dict[str, Any] | None:
         case {"type": "text", "text": str(text), **other} if not other:
             return _read_part(text)
         case str():
-            return {"type": "text", "text": _tokenizable(item)}
+            return {"type": "text", "text": replace_surrogates(item)}
         case (PIL.Image.Image() as picture) | {"type": "image", "image": PIL.Image.Image() | bytes() as picture}:
             return {"type": "image", "image": picture}
         case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith(DATA_URL):
@@ -54,6 +54,6 @@ def _read_part(item: Any) -> dict[str, Any] | None:
     return None
 
 
-def _tokenizable(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Replace each lone surrogate with "?". Cut or wrongly decoded output has them, and they cannot be tokenized."""
     return text.encode(errors="replace").decode()
