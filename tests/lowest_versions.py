@@ -34,6 +34,7 @@ TESTS = [
     "test_json_reward",
     "test_judge_reward",
     "test_report",
+    "test_log_forms",
 ]
 
 

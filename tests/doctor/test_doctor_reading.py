@@ -6,8 +6,7 @@ import pytest
 
 from grouptune.core.errors import InputError
 from grouptune.doctor.log import Metric, RunLog
-from grouptune.doctor.readers import read_log
-from grouptune.doctor.readers import trainer_state as reading
+from grouptune.doctor.readers import MAX_BYTES, read_log
 
 STATE = {"global_step": 2, "max_steps": 9, "log_history": [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.5e-3}]}
 RECIPE = {
@@ -80,13 +79,13 @@ def test_a_recipe_that_is_not_ours_is_ignored(tmp_path, text):
         (b" \r\n", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS pointer"),
         (b'{"architectures": ["LlamaForCausalLM"]}', "not a trainer state"),
-        (b'[{"loss": 1}]', "not a trainer state"),
+        (b'[{"text": 1}]', "not a trainer state"),
         (b'{"log_history": [1, 2]}', "not a trainer state"),
-        (b'{"loss": 1}\n{"loss": 2}\n', "not valid JSON: Extra data at line 2"),
+        (b'{"text": 1}\n{"text": 2}\n', "not valid JSON: Extra data at line 2"),
         (b'{"log_history": [],\n}', "a comma after the last item at line 2"),
         (b'```json\n{"log_history": []}\n```', "a code fence at line 1"),
-        (b"<!DOCTYPE html>", "not valid JSON"),
-        (b"PK\x03\x04\x80\x81", "not JSON text"),
+        (b"<!DOCTYPE html>", "holds no rows of metrics"),
+        (b"PK\x03\x04\x80\x81", "holds no rows of metrics"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
@@ -110,7 +109,7 @@ def test_missing_and_oversized_files_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"holds no trainer_state\.json"):
         read_log(tmp_path)
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(reading.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 512 MiB"):
         read_log(tmp_path / "huge.json")
 

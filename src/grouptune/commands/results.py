@@ -31,7 +31,11 @@ def doctor(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report that works offline.")] = None,
     fail_on: Annotated[Severity | None, typer.Option(help="Exit with status 1 on a finding this severe.")] = None,
 ) -> None:
-    """Say why a run is not learning. PATH is any trainer's trainer_state.json, a checkpoint or a run folder."""
+    """Say why a run is not learning. PATH is a run folder, a checkpoint, a log, or - for standard input.
+
+    A log is a trainer_state.json, a saved console of TRL or verl, the JSON lines of LlamaFactory or ms-swift, a CSV
+    export from W&B, or TensorBoard's event files.
+    """
     from grouptune.report.command import run_doctor
 
     raise typer.Exit(run_doctor(paths, as_json, html, fail_on and fail_on.value))

@@ -23,7 +23,9 @@ Values = NDArray[np.float64]
 MAX_STEP = 2**53
 LARGEST_VALUE = 1e100  # values are kept between this and its inverse, so that squares and ratios stay finite
 REWARD_FAILURES = {"errors": "raised on", "timeouts": "timed out on", "no_gold": "had no gold value for"}
-PREFERENCE_METRICS = {"rewards/margins", "margin", "rewards/chosen", "rewards/rejected", "eval_rewards/chosen"}
+PREFERENCE_METRICS = {"margin", "eval_rewards/chosen"} | {
+    f"rewards/{name}" for name in ("margins", "accuracies", "chosen", "rejected")
+}
 REWARD_FUNCTION = re.compile(r"rewards/(.+)/mean|rewards/([^/]+)", re.DOTALL)
 
 
@@ -138,8 +140,8 @@ class RunLog:
         if not isinstance(history, list) or not all(isinstance(row, Mapping) for row in history):
             raise InputError(f"{path} is JSON, but not a trainer state: it has no log_history that lists rows")
         metrics = _series_by_metric(history)
-        steps = max([_step(state.get("global_step")) or 0, *(series.span[1] for series in metrics.values())])
-        planned, best = _step(state.get("max_steps")) or 0, _step(state.get("best_global_step"))
+        steps = max([as_step(state.get("global_step")) or 0, *(series.span[1] for series in metrics.values())])
+        planned, best = as_step(state.get("max_steps")) or 0, as_step(state.get("best_global_step"))
         return cls(path, metrics, steps, planned, dialect, settings, best_step=best)
 
     def __getitem__(self, metric: Metric | str) -> Series:
@@ -189,7 +191,7 @@ class RunLog:
         """The share of groups with equal rewards. For older logs it is 1 if all of a row's groups tied, else 0."""
         if logged := self[Metric.TIES]:
             return logged
-        spread = self[Metric.REWARD_SPREAD]
+        spread = self[Metric.REWARD_SPREAD] or self["critic/advantages/max"]  # the second is verl's
         rounding = 1e-6 * spread.values.max(initial=0)
         return Series(Metric.TIES.value[0], spread.steps, (spread.values <= rounding).astype(float))
 
@@ -198,7 +200,7 @@ def _series_by_metric(history: list[Mapping[str, Any]]) -> dict[str, Series]:
     columns: dict[str, dict[int, float]] = defaultdict(dict)  # a step that was run again keeps its newer value
     step = 0
     for row in history:
-        logged_step = _step(row.get("step"))
+        logged_step = as_step(row.get("step"))
         step = step + 1 if logged_step is None else logged_step
         for name, value in row.items():
             if name != "step" and (number := value if type(value) is float else _number(value)) is not None:
@@ -219,6 +221,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _step(value: Any) -> int | None:
+def as_step(value: Any) -> int | None:
+    """Convert a logged value to a step number, or to None if it cannot be one."""
     number = _number(value)
     return int(number) if number is not None and 0 <= number <= MAX_STEP else None

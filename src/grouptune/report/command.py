@@ -14,7 +14,7 @@ from grouptune.core.errors import InputError
 from grouptune.core.files import to_json
 from grouptune.doctor.diagnose import Diagnosis, diagnose
 from grouptune.doctor.log import LARGEST_VALUE, RunLog, Series
-from grouptune.doctor.readers import read_log
+from grouptune.doctor.readers import read_logs
 from grouptune.report import wording
 from grouptune.report.curves import Chart, charts_of, other_metrics
 from grouptune.report.ranking import rank_runs, ranking_text
@@ -37,15 +37,17 @@ def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str 
     runs, unreadable = [], []
     for path in paths:
         try:
-            runs.append(diagnose(read_log(path)))
+            logs = read_logs(path)
         except InputError as error:
             print(f"error: {one_line(str(error))}", file=sys.stderr)
             unreadable.append(str(error))
             continue
-        if as_json:
-            print(_json_line(runs[-1]))
-        else:
-            print_summary(Console(), runs[-1])
+        for run in map(diagnose, logs):
+            runs.append(run)
+            if as_json:
+                print(_json_line(run))
+            else:
+                print_summary(Console(), run)
     if len(runs) > 1 and not as_json:
         table = ranking_text(rank_runs([run.log for run in runs]), unreadable)
         Console().print(Text(table), soft_wrap=True)

@@ -3,30 +3,27 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
-from grouptune.core.errors import InputError, first_line, json_fault
+from grouptune.core.errors import InputError, json_fault
 from grouptune.core.state import STATE_FILE
+from grouptune.doctor.readers.rows import Runs
 from grouptune.runs.record import is_run
 
-MAX_BYTES = 512 * 2**20  # 100,000 rows of GRPO take 100 to 200 MB
+HISTORY = '"log_history"'
+HEAD = 4096  # characters, which hold the few fields that stand before the history
 
 
-def find(path: Path) -> Path:
-    """Return the log file at `path`. For a folder without a log of its own, return that of its newest checkpoint."""
-    if not path.is_dir():
-        return path
-    if (path / STATE_FILE).exists():
-        return path / STATE_FILE
+def find(folder: Path) -> Path | None:
+    """Return the log file in a folder, or else that of its newest checkpoint, or None if there is neither."""
+    if (folder / STATE_FILE).exists():
+        return folder / STATE_FILE
     # The transformers Trainer leaves its state in the checkpoints only.
     by_step = {
         int(match[1]): file
-        for file in path.glob(f"checkpoint-*/{STATE_FILE}")
+        for file in folder.glob(f"checkpoint-*/{STATE_FILE}")
         if (match := re.fullmatch(r"checkpoint-(\d+)", file.parent.name))
     }
-    if not by_step:
-        raise InputError(f"{path} holds no {STATE_FILE}, and no checkpoint-N folder with one")
-    return by_step[max(by_step)]
+    return by_step[max(by_step)] if by_step else None
 
 
 def run_folder(file: Path) -> Path | None:
@@ -38,30 +35,30 @@ def run_folder(file: Path) -> Path | None:
     return folder.parent if is_model and not is_run(folder) else folder
 
 
-def parse(file: Path) -> dict[str, Any]:
-    """Return the fields of a log file, or raise InputError with the reason why it cannot be read."""
-    if (size := file.stat().st_size) > MAX_BYTES:
-        raise InputError(f"{file} is too large: {size / 2**20:,.0f} MiB, and the limit is {MAX_BYTES // 2**20} MiB")
-    if not file.is_file():
-        raise InputError(f"{file} is not a regular file")
-    content = file.read_bytes()
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError(f"{file} is a Git LFS pointer, not the log itself. Fetch the log with `git lfs pull`.")
+def parse(text: str) -> Runs:
+    """Return the run in a trainer state. A damaged state is refused, so that no other reader takes a part of it."""
     try:
-        return state if isinstance(state := json.loads(content), dict) else {}
+        state = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        # The last of ms-swift's lines has a history too, but in the middle of the line and after the fault.
+        if HISTORY in text[: getattr(error, "pos", HEAD)] or re.search(rf"\n *{HISTORY}", text[:HEAD]):
+            raise InputError(describe_fault(text)) from None
+        return {}
+    return {"": state} if isinstance(state, dict) and "log_history" in state else {}
+
+
+def describe_fault(text: str) -> str:
+    """Say why a text that looks like JSON is no trainer state."""
+    try:
+        json.loads(text)
     except RecursionError:
-        raise InputError(f"{file} is nested too deeply to be a trainer state") from None
+        return "is nested too deeply to be a trainer state"
     except json.JSONDecodeError as error:
-        raise InputError(f"{file} {_describe_json_error(error)}") from None
-    except ValueError as error:
-        raise InputError(f"{file} is not JSON text: {first_line(error)}") from None
-
-
-def _describe_json_error(error: json.JSONDecodeError) -> str:
-    if not error.doc.strip():
-        return "is empty"
-    # The parser points at the start of the last token, which the cut may have split.
-    at_the_end = re.fullmatch(r"[\w.+-]*\s*", error.doc[error.pos :]) or error.msg.startswith("Unterminated string")
-    if at_the_end and error.doc.lstrip().startswith(("{", "[")) and error.msg != "Extra data":
-        return f"is cut short: it ends in the middle of the JSON, at line {error.lineno}"
-    return f"is not valid JSON: {json_fault(error)} at line {error.lineno}, column {error.colno}"
+        # The parser points at the start of the last token, which the cut may have split.
+        at_the_end = re.fullmatch(r"[\w.+-]*\s*", text[error.pos :]) or error.msg.startswith("Unterminated string")
+        if at_the_end and text.lstrip().startswith(("{", "[")) and error.msg != "Extra data":
+            return f"is cut short: it ends in the middle of the JSON, at line {error.lineno}"
+        return f"is not valid JSON: {json_fault(error)} at line {error.lineno}, column {error.colno}"
+    except ValueError:
+        return "holds a number with thousands of digits"
+    return "is JSON, but not a trainer state: it has no log_history"
