@@ -1,17 +1,32 @@
 """Names the values inside nested tables, such as a recipe's, by dotted keys."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
 def dotted_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Return a recipe's values by the keys that a user writes, such as "seed", "run.steps" and "rewards.0.use"."""
-    entries = {name: value for name, value in recipe.items() if name != "rewards"}
+    entries = {name: value for name, value in recipe.items() if name not in ("rewards", "tasks")}
+    entries |= {f"tasks.{place}": dotted_keys(task) for place, task in enumerate(recipe.get("tasks", ()))}
     entries |= {f"rewards.{place}": reward for place, reward in enumerate(recipe.get("rewards", ()))}
     keys: dict[str, Any] = {}
     for name, entry in entries.items():
         keys |= {f"{name}.{key}": value for key, value in entry.items()} if isinstance(entry, dict) else {name: entry}
     return keys
+
+
+def within_task(key: str) -> str:
+    """Return a dotted key without the task that it belongs to: "data.train" for "tasks.0.data.train"."""
+    return re.sub(r"^tasks\.[\w-]+\.", "", key)
+
+
+def with_task_names(text: str, names: Sequence[Any]) -> str:
+    """Rewrite the keys in a message that count a task by its place, so that they give its name."""
+    by_place = {
+        str(place): name for place, name in enumerate(names) if isinstance(name, str) and names.count(name) == 1
+    }
+    return re.sub(r"\btasks\.(\d+)\b(?!\.name)", lambda key: f"tasks.{by_place.get(key[1], key[1]):.40}", text)
 
 
 def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -1,9 +1,11 @@
 """Names the rows and the metrics of a run's tasks. A recipe without [[tasks]] has one task, whose name is empty."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
+from grouptune.core.errors import InputError, TrainingError
 from grouptune.core.state import Metrics
 
 SOLE_TASK = ""
@@ -38,6 +40,17 @@ def by_task(items: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     for task, item in items:
         lists.setdefault(task, []).append(item)
     return lists
+
+
+@contextmanager
+def naming_task(task: str) -> Iterator[None]:
+    """Put a task's name, if it has one, before the message of an InputError or a TrainingError from this block."""
+    try:
+        yield
+    except (InputError, TrainingError) as error:
+        if task:
+            error.args = (f"task {task!r}: {error}",)
+        raise
 
 
 def task_key(task: str, metric: str) -> str:

@@ -13,10 +13,11 @@ from typing import Any
 from grouptune.core.errors import InputError
 from grouptune.core.fields import Section
 from grouptune.core.files import to_json
-from grouptune.core.tables import dotted_keys
-from grouptune.core.validation import validate_settings
+from grouptune.core.tables import dotted_keys, with_task_names
+from grouptune.core.validation import S, validate_settings
 from grouptune.recipe.backslashes import ADVICE, misread_backslash
 from grouptune.recipe.settings import Recipe
+from grouptune.recipe.task_settings import CHOICE, chosen_places, hand_down_data, override_targets, task_tables
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Override = str | tuple[str, Any]  # "key=value", or the two parsed
@@ -32,8 +33,15 @@ def load_recipe(source: RecipeSource, overrides: Sequence[Override] = (), defaul
 def recipe_values(source: RecipeSource, overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """Return the tables of a TOML file or a mapping, with the overrides applied and nothing checked yet."""
     values: dict[str, Any] = _editable_copy(source) if isinstance(source, Mapping) else _read(Path(source))
-    for override in overrides:
-        _apply_override(*(parse_override(override) if isinstance(override, str) else override), values)
+    hand_down_data(values)
+    parsed = [parse_override(override) if isinstance(override, str) else override for override in overrides]
+    choice = dict(parsed).get(CHOICE)
+    for key, value in parsed:
+        for target in override_targets(values, key, chosen_places(values, choice)) if key != CHOICE else ():
+            _apply_override(target, value, values)
+    hand_down_data(values)  # an override may have given the tasks
+    if choice is not None:
+        values["tasks"] = [values["tasks"][place] for place in chosen_places(values, choice)]
     return values
 
 
@@ -49,9 +57,10 @@ def build_recipe(
         usual = unset_values(recipe) if defaults else {}
         wanted = {key: value for pattern, value in defaults.items() for key in fnmatch.filter(usual, pattern)}
         if other := [(key, value) for key, value in wanted.items() if usual[key] != value]:
-            recipe = _with_given_keys(validate_settings(Recipe, recipe_values(values, other), folder=folder), recipe)
+            recipe = _with_given_keys(validate_settings(Recipe, _with_values(values, other), folder=folder), recipe)
     except InputError as error:
-        raise InputError(f"{'recipe' if isinstance(source, Mapping) else source}: {error}") from None
+        message = with_task_names(str(error), [task.get("name") for task in task_tables(values)])
+        raise InputError(f"{'recipe' if isinstance(source, Mapping) else source}: {message}") from None
     return recipe
 
 
@@ -63,12 +72,23 @@ def unset_values(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _with_given_keys(recipe: Recipe, written: Recipe) -> Recipe:
-    """Make `recipe` count as explicitly set only the keys that `written` does, so that the rest remain defaults."""
-    tables = [(getattr(recipe, name), table) for name, table in written if isinstance(table, Section)]
-    for own, other in [(recipe, written), *tables, *zip(recipe.rewards, written.rewards, strict=True)]:
-        own.model_fields_set.intersection_update(other.model_fields_set)
-    return recipe
+def _with_values(values: Mapping[str, Any], changes: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a copy of a recipe's tables with exactly these dotted keys changed, and no task's in their place."""
+    copy: dict[str, Any] = _editable_copy(values)
+    for key, value in changes:
+        _apply_override(key, value, copy)
+    return copy
+
+
+def _with_given_keys(settings: S, written: S) -> S:
+    """Make `settings` count as explicitly set only the keys that `written` does, so that the rest remain defaults."""
+    for name, table in written:
+        own = getattr(settings, name)
+        for pair in zip(own, table, strict=True) if name in ("rewards", "tasks") else [(own, table)]:
+            if isinstance(pair[1], Section):
+                _with_given_keys(*pair)
+    settings.model_fields_set.intersection_update(written.model_fields_set)
+    return settings
 
 
 def paths_start(source: RecipeSource) -> Path:
@@ -131,7 +151,8 @@ def _toml_hint(error: tomllib.TOMLDecodeError, text: str) -> str:
 def _editable_copy(value: Any) -> Any:
     """Return a copy of a recipe's mapping that overrides may change. Rows and functions in it are shared."""
     if isinstance(value, Mapping):
-        return {key: _editable_copy(item) for key, item in value.items()}
+        copy = {key: _editable_copy(item) for key, item in value.items()}
+        return copy | ({"tasks": list(map(_editable_copy, tasks))} if (tasks := task_tables(copy)) else {})
     if isinstance(value, list | tuple):
         return [dict(item) if isinstance(item, Mapping) else item for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

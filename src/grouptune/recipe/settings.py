@@ -5,9 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
 
-from grouptune.core.errors import suggestion
+from grouptune.core.errors import InputError, suggestion
 from grouptune.core.fields import LocalPath, Section
 from grouptune.core.image_settings import ImageSettings
+from grouptune.core.tasks import SOLE_TASK, naming_task
 from grouptune.data.settings import DataRequest, DataSettings
 from grouptune.engine.settings import OptimizerSettings
 from grouptune.methods.distillation.settings import DistillationSettings
@@ -15,6 +16,7 @@ from grouptune.methods.grpo.settings import ObjectiveSettings
 from grouptune.methods.preference.settings import PreferenceSettings
 from grouptune.methods.settings import METHODS, MethodSpec
 from grouptune.models.settings import AdapterSettings, ModelSettings
+from grouptune.recipe.task_settings import CHOICE, OWN_KEYS, TaskSettings
 from grouptune.rewards.settings import RewardSettings
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.settings import SamplingSettings
@@ -39,6 +41,8 @@ class Recipe(Section):
     model: ModelSettings
     adapter: AdapterSettings | None = None
     """With an `[adapter]` table, even an empty one, LoRA is trained in place of the model's weights."""
+    tasks: list[TaskSettings] = []
+    """Write one `[[tasks]]` table for each task of a [mixture](../guide/mixtures.md)."""
     data: DataSettings = DataSettings()
     environment: EnvironmentSettings | None = None
     """With an `[environment]` table, the model acts over several turns, or calls tools."""
@@ -51,6 +55,18 @@ class Recipe(Section):
     distillation: DistillationSettings = DistillationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     run: RunSettings = RunSettings()
+
+    @property
+    def by_task(self) -> dict[str, Self]:
+        """Each task as a recipe without [[tasks]], by name. Code that reads rows or rewards takes one of these."""
+        own = {task.name: self.changed(tasks=[], **task.tables(self.sampling, self.images)) for task in self.tasks}
+        return own or {SOLE_TASK: self}
+
+    def only_task(self) -> Self:
+        """Return the recipe of the one task, for a command that cannot take a mixture."""
+        if len(recipes := self.by_task) > 1:
+            raise InputError(f"the recipe has several tasks. Choose one with {CHOICE}=NAME: {', '.join(recipes)}")
+        return next(iter(recipes.values()))
 
     @property
     def data_seed(self) -> int:
@@ -81,7 +97,9 @@ class Recipe(Section):
 
     @property
     def has_held_out(self) -> bool:
-        """Whether the recipe asks for held-out rows or episodes to evaluate on."""
+        """Whether the recipe asks for held-out rows or episodes to evaluate on, in any of its tasks."""
+        if self.tasks:
+            return any(task.has_held_out for task in self.by_task.values())
         generated = self.environment and self.environment.eval_episodes
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
 
@@ -95,7 +113,10 @@ class Recipe(Section):
     @classmethod
     def _check_one_data_table(cls, data: Any) -> Any:
         if isinstance(data, list) and len(data) > 1 and isinstance(data[0], dict):
-            raise ValueError("[[data]] appears more than once. Write one [data], and list all the files in data.train")
+            raise ValueError(
+                "[[data]] appears more than once. To train on several sources, use [[tasks]], "
+                "or list the files in data.train"
+            )
         return data
 
     @model_validator(mode="after")
@@ -105,31 +126,54 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_data_source(self) -> Self:
+    def _check_tasks(self) -> Self:
+        if self.tasks:
+            self._check_mixture()
+        for name, task in self.by_task.items():
+            with naming_task(name):
+                task._check_data_source()
+                task._check_task_settings()
+        return self
+
+    def _check_mixture(self) -> None:
+        for key in OWN_KEYS:
+            table, _, name = key.rpartition(".")
+            if getattr(getattr(self, table) if table else self, name, None) not in (None, []):
+                raise ValueError(f"{key} stands outside [[tasks]], where no task reads it. Move it into a task")
+        names = [task.name.casefold() for task in self.tasks]  # some file systems ignore case
+        if twice := [task.name for task in self.tasks if names.count(task.name.casefold()) > 1]:
+            raise ValueError(f"two tasks are named {twice[0]!r}")
+        if any(task.data.drop_last for task in self.tasks):
+            raise ValueError("data.drop_last does nothing in a mixture, all of whose steps are full")
+
+    def _check_data_source(self) -> None:
         environment = self.environment
         if "train" in self.data.model_fields_set:
             if environment and environment.eval_episodes:
-                raise ValueError(
+                raise InputError(
                     "environment.eval_episodes is for a recipe without rows; set data.eval or data.hold_out"
                 )
         elif not environment or environment.use is None:
-            raise ValueError("the key 'data.train' is missing")
+            raise InputError("the key 'data.train' is missing")
         elif not self.run.steps or self.data.hold_out:
-            raise ValueError("without data.train there are no rows to count epochs in or to hold out; set run.steps")
-        return self
+            raise InputError("without data.train there are no rows to count epochs in or to hold out; set run.steps")
+
+    def _check_task_settings(self) -> None:
+        if self.environment and not self.method_spec.samples:
+            raise InputError('[environment] is for method = "grpo"')
+        if self.method_spec.needs_rewards and not self.rewards and not (self.environment and self.environment.use):
+            raise InputError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
+        if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
+            raise InputError("the rewards iou and detection need images.boxes, the column of the gold boxes")
+        if self.images.boxes and not self.images.box_format:  # a task may set one, and the recipe the other
+            raise InputError("images.boxes needs images.box_format")
 
     @model_validator(mode="after")
     def _check_method_settings(self) -> Self:
-        if self.environment and not self.method_spec.samples:
-            raise ValueError('[environment] is for method = "grpo"')
-        if self.method_spec.needs_rewards and not self.rewards and not (self.environment and self.environment.use):
-            raise ValueError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
         if self.method_spec.needs_rewards and self.sampling.group_size < 2:
             raise ValueError("sampling.group_size: an answer is weighed against its group, which needs at least 2")
         if missing := [key for key in self.method_spec.required if attrgetter(key)(self) is None]:
             raise ValueError(f"the key {missing[0]!r} is missing")
-        if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
-            raise ValueError("the rewards iou and detection need images.boxes, the column of the gold boxes")
         if self.optimizer.tower_learning_rate and self.images.tower == "frozen":
             raise ValueError('optimizer.tower_learning_rate needs images.tower = "trained"')
         if self.run.keep_best and not self.has_held_out:

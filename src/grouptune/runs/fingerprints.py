@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from grouptune.core.fingerprints import Fingerprint, Fingerprinter
-from grouptune.core.tables import texts_in
+from grouptune.core.tables import texts_in, within_task
 from grouptune.runs.checkpoints import FINAL_FOLDER
 
 START, TEMPLATE = "model.name", "model.chat_template"
@@ -89,9 +89,12 @@ def _origins(settings: Mapping[str, Any], fingerprinter: Fingerprinter) -> Itera
             yield Origin(key, name, SECOND_MODELS[key], found)
         elif key == TEMPLATE:
             yield Origin(key, name, "the chat template", fingerprinter.chat_template(name))
-        elif re.fullmatch(r"rewards\.\d+\.model", key) and settings[key.replace(".model", ".use")] == "model":
+        elif (
+            re.fullmatch(r"rewards\.\d+\.model", within_task(key))
+            and settings[key.replace(".model", ".use")] == "model"
+        ):
             yield Origin(key, name, "the reward model", model(name))
-        elif os.path.isabs(name) and not NOT_ORIGINS.fullmatch(key):
+        elif os.path.isabs(name) and not NOT_ORIGINS.fullmatch(within_task(key)):
             file = name.rpartition(":")[0] if ".py:" in name else name
             yield Origin(key, file, "the file", _file_fingerprint(file), is_fixed=False)
 

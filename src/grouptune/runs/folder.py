@@ -16,7 +16,7 @@ from grouptune.core.files import PARTIAL
 from grouptune.core.fingerprints import Fingerprint, Fingerprinter
 from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE, TrainerState
-from grouptune.core.tables import dotted_keys, map_texts, texts_in
+from grouptune.core.tables import dotted_keys, map_texts, texts_in, with_task_names, within_task
 from grouptune.runs.checkpoints import FINAL_FOLDER
 from grouptune.runs.fingerprints import START, Origin, find_changes, find_origins
 from grouptune.runs.lineage import keep_before_replacing, keep_model
@@ -146,12 +146,15 @@ class RunFolder:
         usual = self._wanted.defaults | saved.defaults
         old = {key: usual[key] for key in new.keys() & usual.keys() if key.split(".")[0] not in stored} | stored
         exempt = self._renamed_models(saved, origins)
-        if is_address(old.get("environment.use")) and is_address(new.get("environment.use")):  # a server may move
-            exempt.add("environment.use")
+        servers = (key for key in new if within_task(key) == "environment.use")  # which may move
+        exempt |= {key for key in servers if is_address(old.get(key)) and is_address(new[key])}
+        before, now = ([task["name"] for task in run.recipe.get("tasks", ())] for run in (saved, self._wanted))
+        if before != now:
+            return [f"its tasks were {', '.join(before) or 'none'} and are now {', '.join(now) or 'none'}"]
         return [
-            f"{key} was {old.get(key)!r:.80} and is now {new.get(key)!r:.80}"
+            f"{with_task_names(key, now)} was {old.get(key)!r:.80} and is now {new.get(key)!r:.80}"
             for key in sorted((old.keys() | new.keys()) - exempt)
-            if not FREE_KEYS.fullmatch(key) and not self._is_unchanged(key, old.get(key), saved)
+            if not FREE_KEYS.fullmatch(within_task(key)) and not self._is_unchanged(key, old.get(key), saved)
         ]
 
     def _is_unchanged(self, key: str, old: Any, saved: SavedRun) -> bool:

@@ -13,12 +13,17 @@ from grouptune.core.errors import InputError
 from grouptune.core.files import to_json, write_file
 from grouptune.core.fingerprints import Fingerprint
 from grouptune.core.redaction import HIDDEN, without_secrets
-from grouptune.core.tables import dotted_keys, map_texts, texts_in
+from grouptune.core.tables import dotted_keys, map_texts, texts_in, with_task_names, within_task
 from grouptune.runs.migrations import FORMAT_VERSION, upgraded
 
 RECIPE_FILE = "recipe.json"
 PYTHON_OBJECT = re.compile(r"<rows in memory>|<(?:function|model) .*>")  # as core/fields.py saves one
 TEXT_KEYS = ("data.prompt", "data.completion", "data.chat_template_kwargs", "sampling.stop")
+
+
+def _is_text(key: str) -> bool:
+    """Return whether a key holds text that shapes prompts or answers, which is never a path or a placeholder."""
+    return within_task(key).startswith(TEXT_KEYS)
 
 
 def is_run(folder: Path) -> bool:
@@ -102,27 +107,35 @@ class SavedRun:
         def given(table: dict[str, Any], prefix: str) -> dict[str, Any]:
             return {key: value for key, value in table.items() if self.defaults.get(prefix + key, ...) != value}
 
-        recipe: dict[str, Any] = given(self._relocated(), "") | {"output_dir": str(self.path)}
-        recipe["rewards"] = [given(reward, f"rewards.{place}.") for place, reward in enumerate(recipe["rewards"])]
-        tables = {name: given(table, f"{name}.") for name, table in recipe.items() if isinstance(table, dict)}
-        # An empty [adapter] still asks for an adapter.
-        return {name: value for name, value in (recipe | tables).items() if value not in ({}, []) or name == "adapter"}
+        def written(level: dict[str, Any], prefix: str) -> dict[str, Any]:
+            """Take the defaults out of the whole recipe, or out of one task."""
+            own = given(level, prefix)
+            own["rewards"] = [given(each, f"{prefix}rewards.{place}.") for place, each in enumerate(own["rewards"])]
+            own["tasks"] = [written(task, f"tasks.{place}.") for place, task in enumerate(own.get("tasks", ()))]
+            tables = {name: given(table, f"{prefix}{name}.") for name, table in own.items() if isinstance(table, dict)}
+            # An empty [adapter] still asks for an adapter.
+            return {name: value for name, value in (own | tables).items() if value not in ({}, []) or name == "adapter"}
+
+        return written(self._relocated(), "") | {"output_dir": str(self.path)}
 
     def require_whole(self, values: Mapping[str, Any], texts_only: bool = False) -> None:
         """Raise InputError if `values` from this record still hold a placeholder for a secret or a Python object.
 
         With `texts_only`, only the keys that shape prompts and answers are checked.
         """
-        stored = dict(texts_in(self.recipe))
-        for key, text in texts_in(values):
-            is_hidden = key in self.hidden and text == stored.get(key)
-            if is_hidden and key.startswith(TEXT_KEYS):
+        # Without the task's place, which changes when one task is chosen.
+        hidden = {(within_task(key), text) for key, text in texts_in(self.recipe) if key in self.hidden}
+        names = [task.get("name") for task in values.get("tasks", ()) if isinstance(task, dict)]
+        for place, text in texts_in(values):
+            key = with_task_names(place, names)
+            is_hidden = (within_task(key), text) in hidden
+            if is_hidden and _is_text(key):
                 raise InputError(
                     f"{self.path / RECIPE_FILE} has {HIDDEN} in place of a part of {key}. Write the true text there."
                 )
             if is_hidden and not texts_only:
                 raise InputError(f"{self.path} does not hold the secret in {key}. Give it again: {key}=...")
-            if PYTHON_OBJECT.fullmatch(text) and not key.startswith(TEXT_KEYS) and not texts_only:
+            if PYTHON_OBJECT.fullmatch(text) and not _is_text(key) and not texts_only:
                 raise InputError(
                     f"{self.path} was trained from Python, and could not save {text}. Give it again: {key}=..."
                 )
@@ -132,7 +145,7 @@ class SavedRun:
         old_run, run = self.recipe["output_dir"], self.path.resolve()
 
         def moved(key: str, text: str) -> str:
-            if key.startswith(TEXT_KEYS) or not os.path.isabs(text) or Path(text).parts[:2] != Path(old_run).parts[:2]:
+            if _is_text(key) or not os.path.isabs(text) or Path(text).parts[:2] != Path(old_run).parts[:2]:
                 return text
             file, colon, name = text.rpartition(":") if ".py:" in text else (text, "", "")
             path = os.path.normpath(run / os.path.relpath(file, old_run))
