@@ -201,7 +201,8 @@ def backward(engine, batch, reference=None):
 
 def episode(prompt, answer):
     tokens = (*prompt, *answer)
-    return Episode(tokens, tuple(range(len(prompt), len(tokens))), logprobs=(0.0,) * len(answer), weights_version=0)
+    positions = tuple(range(len(prompt), len(tokens)))
+    return Episode(tokens, positions, logprobs=(0.0,) * len(answer), weights_versions=(0,) * len(answer))
 
 
 def random_episodes(seed, longest=30):

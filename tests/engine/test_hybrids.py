@@ -42,7 +42,7 @@ def forked_episodes():
     turns = tuple(70 + place for place in (0, 1, 2, 9, 10, 20, 21, 22))
     for fork in (1, 10, 11):
         tokens = (*trunk, *tail[:fork], *tail[::-1])[:93]
-        episodes.append(Episode(tokens, turns, logprobs=(0.0,) * len(turns), weights_version=0))
+        episodes.append(Episode(tokens, turns, logprobs=(0.0,) * len(turns), weights_versions=(0,) * len(turns)))
     return episodes
 
 

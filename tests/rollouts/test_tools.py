@@ -105,10 +105,8 @@ def test_a_hung_async_tool_ends_its_episode_while_the_sampler_is_busy(tmp_path, 
         await asyncio.sleep(60)
 
     script(monkeypatch, '<call>{"name": "wait"}</call>', "Done.")
-    take = grouptune.rollouts.environments.schedule.Schedule.take
-    monkeypatch.setattr(
-        "grouptune.rollouts.environments.schedule.Schedule.take", lambda *a: (time.sleep(0.03), take(*a))[1]
-    )
+    take = grouptune.rollouts.schedule.Schedule.take
+    monkeypatch.setattr("grouptune.rollouts.schedule.Schedule.take", lambda *a: (time.sleep(0.03), take(*a))[1])
     with pytest.raises(TrainingError, match="no reply within"):
         stage(tmp_path, tool_model, tools=[wait], timeout=0.01).collect()
 

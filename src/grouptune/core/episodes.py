@@ -83,7 +83,12 @@ class Episode:
     entropies: tuple[float, ...] = ()
     images: tuple[Image, ...] = ()
     cut_turns: int = 0  # how many turns of a conversation were cut off at the length limit
-    weights_version: int | None = None  # how many optimizer steps the policy had taken when it sampled this
+    weights_versions: tuple[int, ...] = ()  # for each loss token, the optimizer steps taken before it was sampled
+
+    @property
+    def weights_version(self) -> int | None:
+        """The version of the oldest weights that sampled any of the tokens, or None if that is not known."""
+        return min(self.weights_versions, default=None)
 
     @property
     def is_truncated(self) -> bool:

@@ -120,7 +120,7 @@ def rescored(engine: TokenEngine, answers: Sequence[Answer], temperature: float,
         own, reported = scores.logprobs.tolist(), episode.logprobs if keeps_reported else ()
         pairs = zip(reported or own, own, strict=True)
         logprobs = tuple(given if math.isfinite(given) else value for given, value in pairs)
-        version, entropies = None if reported else engine.weights_version, tuple(scores.entropies.tolist())
-        changed = replace(episode, logprobs=logprobs, entropies=entropies, weights_version=version)
+        versions, entropies = () if reported else (engine.weights_version,) * len(own), tuple(scores.entropies.tolist())
+        changed = replace(episode, logprobs=logprobs, entropies=entropies, weights_versions=versions)
         result.append(replace(answer, episode=changed))
     return result

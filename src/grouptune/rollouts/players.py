@@ -7,8 +7,8 @@ from typing import Protocol
 
 from grouptune.core.episodes import Answer, Episode, Prompt
 from grouptune.engine.sampling.completions import Request
-from grouptune.rollouts.environments.schedule import Script
 from grouptune.rollouts.environments.turns import EpisodeSpec
+from grouptune.rollouts.schedule import Script
 
 
 class Play(Protocol):
@@ -32,7 +32,7 @@ class Player(ABC):
         return False
 
     def begin_batch(self) -> None:  # noqa: B027
-        """Prepare for a new batch of groups."""
+        """Prepare for the next call of the sampler. Groups of earlier calls may still be open."""
 
     @abstractmethod
     def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:

@@ -1,20 +1,21 @@
 """Sample a group of answers for each row, for all tasks together and on all workers, and have the answers scored."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from grouptune.core.episodes import Answer
 from grouptune.core.state import TrainerState
 from grouptune.core.tasks import TaskRow, by_task
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
-from grouptune.engine.sampling.draws import Distribution
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.rollouts.custom import rescored
-from grouptune.rollouts.environments.schedule import Schedule
 from grouptune.rollouts.groups import Drawn, Rollout, joined
+from grouptune.rollouts.lookahead import Draws, Lookahead, Trades
+from grouptune.rollouts.playing import Playing
 from grouptune.rollouts.tasks import HELD_OUT, GroupSpec, Task
 
 IMAGE_ROWS_AT_ONCE = 16  # in evaluation: a row of a `datasets` image column holds its decoded picture
@@ -29,6 +30,32 @@ class Rollouts:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks, self._first = {task.name: task for task in tasks}, tasks[0]
         self.sampling, self.workers, self.importer = self._first.sampling, self._first.workers, self._first.importer
+        self._playing = Playing(self.sampling.batch_size)
+        self._lookahead: Lookahead | None = None
+
+    @contextmanager
+    def looking_ahead(self, draws: Draws, trades: Trades) -> Iterator[None]:
+        """Let `run_step` start the rows of later draws in this block. Episodes that are open at its end are closed."""
+        most = self.sampling.max_staleness
+        self._lookahead = Lookahead(draws, most, self._training_groups, self._playing, self.workers, trades)
+        try:
+            yield
+        finally:
+            self._lookahead = None
+            self._playing.close()
+
+    def run_step(
+        self, engine: TokenEngine, rows: Sequence[TaskRow], state: TrainerState, watch: Stopwatch, temperature: float
+    ) -> Drawn:
+        """Sample and score the next step's `rows`. When looking ahead, finished groups may replace their slow ones."""
+        step = state.global_step + 1
+        if not self._lookahead:
+            return self.run(engine, rows, state, watch, step, temperature)
+        with self._sampling(engine) as sampler:
+            with watch.stage("sample"):
+                groups, owners = self._lookahead.choose(step, partial(self._play_until, sampler, watch, temperature))
+            rollouts = self._on_all_workers(sampler, groups, state, watch, temperature, owners)
+        return Drawn(rollouts, [group.task.name for group in groups])
 
     def run(
         self,
@@ -41,7 +68,10 @@ class Rollouts:
     ) -> Drawn:
         """Sample and score a group for each training row. `key`, such as the step, seeds the random draws."""
         groups = self._training_groups(rows, key)
-        rollouts = self._on_all_workers(engine, groups, state, watch, temperature, for_update=True)
+        with self._sampling(engine) as sampler:
+            rollouts = self._on_all_workers(sampler, groups, state, watch, temperature)
+        with watch.stage("sample"):
+            rollouts = {name: self._rescored(engine, name, own, temperature, True) for name, own in rollouts.items()}
         return Drawn(rollouts, [group.task.name for group in groups])
 
     def evaluate(
@@ -57,7 +87,12 @@ class Rollouts:
         examples, sampling = examples or task.held_out, self.sampling
         assert examples is not None
         groups, watch = task.groups(examples, rows, sampling.eval_group_size, key), Stopwatch(engine.backend)
-        return self._on_all_workers(engine, groups, state, watch, sampling.eval_temperature, False)[task.name]
+        with self._sampling(engine) as sampler:
+            if self._lookahead:  # open episodes would keep held-out ones from a server that has few connections
+                finish = partial(self._play_until, sampler, watch, sampling.temperature, self._playing.is_idle)
+                self.workers.run_on_all(finish)
+            rollout = self._on_all_workers(sampler, groups, state, watch, sampling.eval_temperature)[task.name]
+        return self._rescored(engine, task.name, rollout, sampling.eval_temperature, False)
 
     def _training_groups(self, rows: Sequence[TaskRow], key: int | str) -> list[GroupSpec]:
         """Return the group to play for each training row. Equal row numbers of two tasks get different draws."""
@@ -72,34 +107,34 @@ class Rollouts:
 
     def _on_all_workers(
         self,
-        engine: TokenEngine,
+        sampler: Sampler,
         groups: Sequence[GroupSpec],
         state: TrainerState,
         watch: Stopwatch,
         temperature: float,
-        for_update: bool,
+        owners: Sequence[int] = (),
     ) -> dict[str, Rollout]:
-        """Divide the groups among the workers, and give every worker the whole result, by task."""
+        """Divide the groups among the workers, unless they have `owners`, and give all the whole result, by task."""
 
         def play_and_score(own: Sequence[GroupSpec]) -> dict[str, Rollout]:
             with watch.stage("sample"):
-                answers = self._play(sampler, own, self._first.distribution(temperature))
+                answers = self._play(sampler, watch, temperature, own)
             with watch.stage("reward"):
                 return self._score(own, answers, state)
 
-        with engine.sampling() as sampler:
-            if self.workers.count == 1:
-                rollouts = play_and_score(groups)
-            else:
-                owners = self.workers.assign_ranks([group.cost for group in groups])
-                own = [group for group, owner in zip(groups, owners, strict=True) if owner == self.workers.rank]
-                rollouts = self._gathered(lambda: play_and_score(own) if own else {}, groups, owners)
-        for name, rollout in rollouts.items():
-            if self.tasks[name].function:
-                with watch.stage("sample"):
-                    answers = rescored(engine, rollout.answers, temperature or 1.0, for_update)
-                rollouts[name] = replace(rollout, answers=answers)
-        return rollouts
+        if self.workers.count == 1:
+            return play_and_score(groups)
+        owners = owners or self.workers.assign_ranks([group.cost for group in groups])
+        own = [group for group, owner in zip(groups, owners, strict=True) if owner == self.workers.rank]
+        return self._gathered(lambda: play_and_score(own) if own else {}, groups, owners)
+
+    def _rescored(
+        self, engine: TokenEngine, task: str, rollout: Rollout, temperature: float, for_update: bool
+    ) -> Rollout:
+        """Fill in the log-probs of a task's answers, if the user's rollout function wrote them."""
+        if not self.tasks[task].function:
+            return rollout
+        return replace(rollout, answers=rescored(engine, rollout.answers, temperature or 1.0, for_update))
 
     def _gathered(
         self, own_part: Callable[[], dict[str, Rollout]], groups: Sequence[GroupSpec], owners: Sequence[int]
@@ -120,25 +155,44 @@ class Rollouts:
             for name, own in by_task(zip((group.task.name for group in groups), owners, strict=True)).items()
         }
 
-    def _play(self, sampler: Sampler, groups: Sequence[GroupSpec], how: Distribution) -> dict[str, list[Answer]]:
+    @contextmanager
+    def _sampling(self, engine: TokenEngine) -> Iterator[Sampler]:
+        """Yield the sampler, and close all open episodes if the block raises."""
+        try:
+            with engine.sampling() as sampler:
+                yield sampler
+        except BaseException:
+            self._playing.close()
+            raise
+
+    def _play(
+        self, sampler: Sampler, watch: Stopwatch, temperature: float, groups: Sequence[GroupSpec]
+    ) -> dict[str, list[Answer]]:
         """Play the groups of all tasks in one schedule, so that they are decoded together. Return answers by task."""
+        playing, how = self._playing, self._first.distribution(temperature)
         answers = {
             name: self.tasks[name].function_answers(sampler, own, how)
             for name, own in _groups_by_task(groups).items()
             if self.tasks[name].function
         }
         while waiting := [group for group in groups if group.task.name not in answers]:  # again after an outage
-            for name in _groups_by_task(waiting):
-                self.tasks[name].player.begin_batch()
-            plays = {group: group.task.player.plays(group.episodes) for group in waiting}
-            conversations = (play.script() for group in waiting if group.task.has_turns for play in plays[group])
-            single_turns = (play.script() for group in waiting if not group.task.has_turns for play in plays[group])
-            with closing(Schedule(conversations, self.sampling.batch_size, single_turns)) as schedule:
-                sampler.generate(schedule, how, self._first.stop_rules, self.sampling.batch_size)
+            for group in waiting:
+                playing.start(group)
+            if not (are_finished := partial(playing.have_finished, waiting))():
+                self._play_until(sampler, watch, temperature, are_finished)
             for name, own in _groups_by_task(waiting).items():
-                if accepted := self.tasks[name].player.accept([[play.answer() for play in plays[g]] for g in own]):
+                if accepted := self.tasks[name].player.accept([playing.take(group) for group in own]):
                     answers[name] = accepted
         return answers
+
+    def _play_until(self, sampler: Sampler, watch: Stopwatch, temperature: float, until: Callable[[], bool]) -> None:
+        """Write the turns of all groups that have been started, until enough of them have finished."""
+        for task in self.tasks.values():
+            task.player.begin_batch()
+        how, rules, size = self._first.distribution(temperature), self._first.stop_rules, self.sampling.batch_size
+        waited = self._playing.run(partial(sampler.generate, how=how, rules=rules, batch_size=size), until)
+        if any(task.has_turns for task in self.tasks.values()):
+            watch.metrics["time/waiting"] += waited
 
     def _score(
         self, groups: Sequence[GroupSpec], answers: Mapping[str, Sequence[Answer]], state: TrainerState

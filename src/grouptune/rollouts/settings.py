@@ -34,5 +34,8 @@ class SamplingSettings(Section):
     """The number of answers to each held-out prompt."""
     batch_size: Count = 128
     """The most answers that are written at a time. It bounds the KV cache, and does not change the samples."""
+    max_staleness: Annotated[int, Field(ge=0, le=1000)] = 0
+    """For slow environments, tools and agents: the steps for which an episode may go on while other groups are trained.
+    At 0, a step waits for all its episodes."""
     rollout: Code | None = None
     """Your own function that writes the answers, as `file.py:function`, in place of the built-in sampling."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
@@ -33,11 +33,13 @@ from grouptune.models.lora.adapters import Model
 from grouptune.recipe.method_keys import check_method_keys
 from grouptune.recipe.settings import Recipe
 from grouptune.rewards.registry import check_reward
+from grouptune.rollouts.lookahead import Draws, Trades
 from grouptune.rollouts.text import codec_for
 from grouptune.runs.checkpoints import Checkpoint
 from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import warn_of_changed_origins
 from grouptune.training.method_setup import build_method
+from grouptune.training.staleness import check_staleness
 from grouptune.training.trained_rows import earlier_trained_rows
 
 log = logging.getLogger(__name__)
@@ -107,6 +109,8 @@ class Job:
 
         tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
         self.method = build_method(recipe, self.codec, info, tables, workers)
+        if for_training:
+            check_staleness(recipe, self.method)
         task = self.method.setup.tasks[SOLE_TASK]
         self._examples: tuple[Examples | None, Examples | None] = task.train, task.held_out
         self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
@@ -196,6 +200,19 @@ class Job:
     def draws(self, steps_taken: int) -> Iterator[list[Any]]:
         """Yield the next step's rows and then lists of spare ones, and switch to that step's image augmentation."""
         return ([TaskRow(SOLE_TASK, row) for row in rows] for rows in self.order.draws(self._start_draw(steps_taken)))
+
+    def looking_ahead(self, trades: Trades) -> AbstractContextManager[None]:
+        """Let sampling run ahead of the steps in this block, if the recipe allows any staleness."""
+        rollouts, updates = self.method.setup.rollouts, self.method.updates
+        if not (rollouts and self.recipe.sampling.max_staleness):
+            return nullcontext()
+
+        def rows(number: int) -> list[TaskRow]:
+            return [TaskRow(SOLE_TASK, row) for row in self.order.rows(number)]
+
+        count = math.ceil(self.steps / updates)
+        per_epoch = count if self.recipe.data.train is None else self.order.steps_per_epoch  # seeds have no epochs
+        return rollouts.looking_ahead(Draws(rows, count, per_epoch, updates), trades)
 
     def _start_draw(self, steps_taken: int) -> int:
         assert self._examples[0] is not None

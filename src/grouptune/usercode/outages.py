@@ -31,6 +31,10 @@ class OutageWatch:
         """Record a success, which ends any outage."""
         self.has_worked, self._lost_batches, self._waiting_since = True, 0, None
 
+    def restart_wait(self) -> None:
+        """Count any outage from its next failure, because the time until now was not spent on waiting for it."""
+        self._waiting_since = None
+
     def accepts_lost_batch(self, error: BaseException) -> bool:
         """Return True if the run may go on after a whole batch failed. Otherwise pause, and return False for a retry.
 

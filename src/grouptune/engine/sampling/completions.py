@@ -117,4 +117,5 @@ class Completion:
         tokens = self.tokens
         positions = tuple(range(len(self.request.prompt), len(tokens)))
         drawn = tuple(self.logprobs), tuple(self._entropies)
-        return Episode(tokens, positions, self.stop, *drawn, self.request.images, weights_version=self.weights_version)
+        versions = () if self.weights_version is None else (self.weights_version,) * len(positions)
+        return Episode(tokens, positions, self.stop, *drawn, self.request.images, weights_versions=versions)

@@ -40,7 +40,7 @@ class Grpo(Method[Examples]):
         super().__init__(setup)
         assert setup.rollouts is not None
         self._rollouts = rollouts = setup.rollouts
-        if objective.sampler_correction == "auto" and rollouts.sampling.rollout:
+        if objective.sampler_correction == "auto" and (rollouts.sampling.rollout or rollouts.sampling.max_staleness):
             objective = objective.model_copy(update={"sampler_correction": "token_truncate"})
         self._objective, self._temperature = objective, setup.temperature
         self.vocabulary, self.updates = setup.tokenizer_size, objective.passes * objective.minibatches
@@ -65,6 +65,8 @@ class Grpo(Method[Examples]):
         groups, drawn, metrics = self._draw_groups(engine, draws, state, watch)
         batches, own_metrics = self._minibatches(engine, groups, watch)
         metrics |= own_metrics
+        if self._rollouts.sampling.max_staleness:
+            metrics |= _staleness(groups, engine.weights_version)
         if self.setup.diagnostics:
             advantages = torch.cat([batch.advantages for batch in batches])
             metrics |= {"advantages": advantages.mean().item(), "temperature": self._temperature}
@@ -93,7 +95,7 @@ class Grpo(Method[Examples]):
     ) -> tuple[list[Group], list[Drawn], Metrics]:
         """Sample a step's groups, resampling tied ones if asked. Return the groups, all draws and the metrics."""
         tries, step = self._objective.resample_tries, state.global_step + 1
-        drawn = [first := self._rollouts.run(engine, next(draws), state, watch, step, self._temperature)]
+        drawn = [first := self._rollouts.run_step(engine, next(draws), state, watch, self._temperature)]
         # Of the first draw only: resampling picks rows by their rewards, and would bias these.
         groups, metrics = list(first.groups), first.metrics(self._training_metrics)
         for attempt in range(tries):  # DAPO's dynamic sampling (arXiv:2503.14476)
@@ -190,6 +192,12 @@ def task_by_task(groups: Sequence[Group], compute: Callable[[list[int]], Tensor]
     places = by_task((group.task, place) for place, group in enumerate(groups)).values()
     order = torch.tensor([place for own in places for place in own]).argsort()
     return torch.cat([compute(own) for own in places])[order]
+
+
+def _staleness(groups: Sequence[Group], version: int) -> Metrics:
+    """Return the mean and the largest number of steps that the policy has taken since it sampled a token."""
+    ages = [version - own for group in groups for episode in group.episodes for own in episode.weights_versions]
+    return {"staleness/mean": fmean(ages), "staleness/max": max(ages)} if ages else {}
 
 
 def _entropy(rollout: Rollout) -> Metrics:

@@ -30,6 +30,10 @@ class Health:
         self._connections.worked()
         self._next_try = 0.0
 
+    def begin_batch(self) -> None:
+        """Record that sampling begins. An episode that is still queueing for its server could not retry meanwhile."""
+        self._connections.restart_wait()
+
     def wait_to_retry(self, cause: Unavailable) -> Generator[float, None, None]:
         """Yield seconds to sleep until this episode may connect again. Episodes take turns, to spare the server."""
         watch = self._connections

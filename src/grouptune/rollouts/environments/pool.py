@@ -1,7 +1,8 @@
 """Adapt environments written for TRL, which have `reset(**row)`, methods that are tools, and maybe `get_reward`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from grouptune.core.episodes import Row
@@ -12,13 +13,13 @@ Factory = Callable[[], Any]
 
 
 class Pool:
-    """Keep TRL environments for reuse. Each serves one episode of a batch, and a new one is made if none is free."""
+    """Keep TRL environments for reuse. Each serves one episode until it is scored, and more are made as needed."""
 
     def __init__(self, factories: Factory | Mapping[str, Factory]) -> None:
         self._is_routed = isinstance(factories, Mapping)
         self._factories = dict(factories) if isinstance(factories, Mapping) else {"": factories}
         self._instances = {name: [factory()] for name, factory in self._factories.items()}
-        self._taken = dict.fromkeys(self._factories, 0)
+        self._taken, self._lock = set[int](), threading.Lock()  # the ids of the instances that are in use
         self._classes = list(dict.fromkeys(type(first) for [first] in self._instances.values()))
         if lacking := [kind for kind in self._classes if not callable(getattr(kind, "reset", None))]:
             raise InputError(f"the environment {lacking[0].__name__} needs a reset method")
@@ -35,14 +36,18 @@ class Pool:
         name = str(row.get("environment")) if self._is_routed else ""
         if name not in self._factories:
             raise InputError(f"a row asks for the environment {name!r}. {suggestion(name, self._factories)}")
-        if self._taken[name] == len(self._instances[name]):
-            self._instances[name].append(self._factories[name]())
-        self._taken[name] += 1
+        with self._lock:
+            instance = next((each for each in self._instances[name] if id(each) not in self._taken), None)
+            if instance is None:
+                self._instances[name].append(instance := self._factories[name]())
+            self._taken.add(id(instance))
         arguments = {key: value for key, value in row.items() if key != "environment" or not self._is_routed}
-        return self._instances[name][self._taken[name] - 1], arguments
+        return instance, arguments
 
-    def free_all(self) -> None:
-        self._taken = dict.fromkeys(self._factories, 0)
+    def free(self, instances: Iterable[Any]) -> None:
+        """Let later episodes have these environments."""
+        with self._lock:
+            self._taken -= set(map(id, instances))
 
 
 def _reward_of(kind: Any) -> Callable[..., Any]:
@@ -58,6 +63,7 @@ class PooledEnvironment:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self.instance: Any = None
 
     def reset(self, seed: int, row: Row) -> Any:
         self.instance, arguments = self._pool.take(row)

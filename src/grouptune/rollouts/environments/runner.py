@@ -12,19 +12,23 @@ from grouptune.rollouts.players import Play, Player
 class EnvironmentRunner(EpisodeConfig, Player):
     """Turn rows into conversations between the policy and a task's environment and tools."""
 
+    _accepted: Sequence[Answer] = ()  # the latest batch, also if it is to be played again
+
     @property
     def writes_prompts(self) -> bool:
         return bool(self.settings.use)
 
     def begin_batch(self) -> None:
-        if isinstance(self.make, Pool):
-            self.make.free_all()
+        if isinstance(self.make, Pool):  # by now, the rewards have read the environments that were accepted
+            self.make.free(answer.conversation.environment for answer in self._accepted if answer.conversation)
+        self._accepted = []
 
     def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
         return [EpisodeRunner(self, spec) for spec in group]
 
     def accept(self, groups: Sequence[Sequence[Answer]]) -> list[Answer] | None:
-        if not self.health.accepts([answer for group in groups for answer in group]):
+        self._accepted = [answer for group in groups for answer in group]
+        if not self.health.accepts(self._accepted):
             return None
         if any(len({answer.prompt.tokens for answer in group} - {()}) > 1 for group in groups):
             self.health.warn_once(

@@ -28,9 +28,9 @@ from grouptune.rollouts.environments.protocol import (
     read_step,
 )
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
-from grouptune.rollouts.environments.schedule import Script
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, tools_of
+from grouptune.rollouts.schedule import Script
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.usercode.calling import Importer
 from grouptune.usercode.threads import Call, Caller, CallTimeout, finished
@@ -118,7 +118,7 @@ class EpisodeRunner:
             tuple(entropy for turn in turns for entropy in turn.entropies),
             turns[-1].images if turns else (),
             sum(turn.stop is Stop.LENGTH for turn in turns),
-            turns[-1].weights_version if turns else None,
+            tuple(version for turn in turns for version in turn.weights_versions),
         )
         conversation = Conversation(
             self._messages,
@@ -145,8 +145,10 @@ class EpisodeRunner:
             except Unavailable as cause:
                 yield from self._close()
                 yield from config.health.wait_to_retry(cause)
+            finally:  # even after a failure, so that a pool gets its instance back
+                made = self._environment
+                self._instance = made.instance if isinstance(made, PooledEnvironment) else made
         is_pooled = isinstance(self._environment, PooledEnvironment)
-        self._instance = self._environment.instance if is_pooled else self._environment
         tools = tools_of(self._environment, config.tools, may_be_empty=is_pooled)
         self._toolbox = Toolbox(tools, spec.examples.tools(spec.row) if tools else (), config.settings.trl_tools)
         if self._toolbox:

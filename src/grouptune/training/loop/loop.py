@@ -68,7 +68,12 @@ class Loop:
         first_step, start = state.global_step, time.perf_counter()
         view = self._reporter.view
         signals = interrupts.deferred(self._save_from_watchdog, is_only_worker=self._workers.count == 1)
-        with signals, self._reporter.open(), self._saving_when_stopped():
+        with (
+            signals,
+            self._reporter.open(),
+            self._job.looking_ahead(self._progress.trades),
+            self._saving_when_stopped(),
+        ):
             view.say(self._headline())
             self._announce("train_begin")
             while state.global_step < state.max_steps and not host.control.should_training_stop:

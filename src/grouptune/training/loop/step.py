@@ -17,6 +17,7 @@ from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.protocol import Batch, Method
 from grouptune.models.patches.neftune import embedding_noise
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.lookahead import Place, Trades
 from grouptune.runs.checkpoints import read_progress, write_progress
 from grouptune.runs.tied_rows import TieLedger
 
@@ -31,10 +32,12 @@ class Progress:
     owes_evaluation: bool = False  # an evaluation was interrupted, so a resumed run repeats it
     latest: Metrics = field(default_factory=dict)  # each metric's last value, for a loss that adapts to one
     ties: TieLedger = field(default_factory=TieLedger)
+    trades: Trades = field(default_factory=dict)  # slow groups that were put off, and those that took their places
 
     def write(self, folder: Path) -> None:
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
-        write_progress(folder, {**vars(self), "batches": batches, "ties": self.ties.saved()})
+        converted = {"batches": batches, "ties": self.ties.saved(), "trades": list(self.trades.items())}
+        write_progress(folder, vars(self) | converted)
 
     @classmethod
     def read(cls, folder: Path, method: Method[Any], images_of: Callable[[int], tuple[Image, ...]]) -> Self:
@@ -48,12 +51,14 @@ class Progress:
         saved = read_progress(folder)
         batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
         ties = TieLedger.restore(saved["ties"])
-        return cls(batches, saved["unlogged"], saved["loss_sum"], saved["owes_evaluation"], saved["latest"], ties)
+        trades = {Place(*place): Place(*origin) for place, origin in saved.get("trades", ())}
+        plain = {name: saved[name] for name in ("unlogged", "loss_sum", "owes_evaluation", "latest")}
+        return cls(batches, ties=ties, trades=trades, **plain)
 
 
 def _saved_episode(episode: Episode) -> dict[str, Any]:
-    """Return an episode as JSON values, without its weights' version, which is stale after an update."""
-    fields = {name: value for name, value in vars(episode).items() if name != "weights_version"}
+    """Return an episode as JSON values, without its weights' versions, which only a batch's first update reads."""
+    fields = {name: value for name, value in vars(episode).items() if name != "weights_versions"}
     fields["chosen"] = fields.pop("loss_positions")
     return fields | {"images": episode.images[0].row if episode.images else None}
 
