@@ -4,6 +4,7 @@ import fnmatch
 import json
 import logging
 import math
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -47,6 +48,7 @@ def write_manifest(folder: Path, **facts: Any) -> None:
     """Write a model folder's engine.json, with the given facts and each file's checksum for detecting damage."""
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
     sizes.pop(BASE_FILE, None)  # which the user may delete
+    sizes.pop(ENGINE_FILE, None)  # that of the checkpoint from which this folder was copied
     manifest = {
         "format_version": FORMAT_VERSION,
         **facts,
@@ -150,6 +152,23 @@ def best_saved_step(state: TrainerState, run: Path, metric: str, higher_is_bette
     return None if best is None else (best, scores[best])
 
 
+def copy_model(source: Path, target: Path) -> None:
+    """Copy a saved model without its training state. The weights become hard links, which take no room."""
+    shutil.copytree(source, target, ignore=_not_of_model, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
+def _not_of_model(folder: str, names: list[str]) -> set[str]:
+    inner = {name for name in names if os.path.isdir(os.path.join(folder, name))} - {"additional_chat_templates"}
+    return inner | shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*", ".*", "*.html")(folder, names)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    if source.endswith(".safetensors"):  # the small files are copied, because users edit them in place
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copy(source, target)
+
+
 def keep_added_files(old: Path, new: Path) -> None:
     """Copy the files that the user added to the model folder `old`, such as a model card, into its replacement."""
     for path in old.glob("*"):
@@ -164,6 +183,11 @@ def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
             remove_folder(checkpoint_path(run, step))
     for leftover in run.glob(f"checkpoint-*{PARTIAL}"):  # of a run that was killed
         shutil.rmtree(leftover)
+
+
+def checkpoint_count(run: Path) -> int:
+    """Return how many checkpoints a run's folder holds, whole or not."""
+    return len(_checkpoint_steps(run))
 
 
 def _checkpoint_steps(run: Path) -> list[int]:

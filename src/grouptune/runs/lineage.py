@@ -2,15 +2,13 @@
 
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from grouptune.core.files import PARTIAL
 from grouptune.core.fingerprints import Fingerprint, Fingerprinter, is_inner_model
-from grouptune.runs.checkpoints import ENGINE_FILE, PROGRESS_FILE
+from grouptune.runs.checkpoints import ENGINE_FILE, copy_model
 from grouptune.runs.fingerprints import START, find_changes, find_origins, model_folder
 from grouptune.runs.record import SavedRun, is_run
 
@@ -51,31 +49,19 @@ def keep_before_replacing(folder: Path, fingerprinter: Fingerprinter) -> None:
 
 
 def _keep(folder: Path, fingerprint: Fingerprint) -> Path | None:
-    """Copy a model to the folder that its fingerprint names. The weights are hard links, which take no room."""
+    """Copy a model to the folder that its fingerprint names, unless it is there already."""
     if "weights" not in fingerprint.parts:
         return None
     if not (kept := fingerprint.kept_folder(folder)).is_dir():
         # Several later stages may start at once, so each fills a folder of its own, and the first rename wins.
         with tempfile.TemporaryDirectory(PARTIAL, kept.name, kept.parent) as partial:
-            copy = shutil.copytree(folder, Path(partial, "model"), ignore=_not_of_model, copy_function=_link_or_copy)
+            copy_model(folder, copy := Path(partial, "model"))
             try:
                 copy.rename(kept)
             except OSError:
                 if not kept.is_dir():
                     raise
     return kept
-
-
-def _not_of_model(folder: str, names: list[str]) -> set[str]:
-    inner = {name for name in names if os.path.isdir(os.path.join(folder, name))} - {"additional_chat_templates"}
-    return inner | shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*", ".*", "*.html")(folder, names)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    if source.endswith(".safetensors"):  # the small files are copied, because users edit them in place
-        with suppress(OSError):
-            return os.link(source, target)
-    shutil.copy(source, target)
 
 
 def replaced_models(run: SavedRun) -> dict[str, str]:

@@ -15,6 +15,7 @@ from grouptune.runs.checkpoints import (
     Checkpoint,
     best_saved_step,
     checkpoint_path,
+    copy_model,
     final_model,
     keep_added_files,
     latest_checkpoint,
@@ -22,6 +23,7 @@ from grouptune.runs.checkpoints import (
 from grouptune.runs.folder import RunFolder, has_progress, model_source
 from grouptune.runs.record import SavedRun
 from grouptune.training.context import locked_for_all, on_workers
+from grouptune.training.disk import require_room
 from grouptune.training.job import Job, model_info
 from grouptune.training.loop.host import BestRule, RecipeHost
 from grouptune.training.loop.loop import Loop
@@ -100,14 +102,20 @@ class RecipeRun:
             trackers = Trackers(job.recipe, callbacks, engine.model)
             loop = Loop(job, engine, host := RecipeHost(job, trackers), resume)
             self._recall_best(loop.state, host.best)
+            workers.on_rank_zero(lambda: require_room(folder.path, engine, job.recipe.run, loop.state))
             workers.on_rank_zero(lambda: self._record_start(is_resumed=loop.state.global_step > 0))
             with trackers.open():
                 loop.run()
                 with workers.enter_on_rank_zero(lambda: writing_folder(folder.final)) as final:
-                    engine.save(final)
+                    workers.on_rank_zero(lambda: copy_model(self._result(loop.state), final))
                     loop.write_manifest(final, loop.stopped_by)
                     workers.on_rank_zero(lambda: keep_added_files(folder.final, final))
         log.info(f"The model is in {folder.final}, and the report is {folder.path / REPORT_FILE}")
+
+    def _result(self, state: TrainerState) -> Path:
+        """Return the checkpoint with the model that the run ends with: its best if it keeps one, or else its last."""
+        best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
+        return best if best and best.is_dir() else checkpoint_path(self.folder.path, state.global_step)
 
     def _recall_best(self, state: TrainerState, rule: BestRule | None) -> None:
         """Set the state's best step from the log, since the checkpoint may have chosen its best by another metric."""
