@@ -6,7 +6,7 @@ CPU := src/grouptune/backends/cpu
 # Tiny models gain nothing from threads, so each of two cores takes its own files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint docs wheel-check bench gpu-check
+.PHONY: demo test test-slow test-lowest lint docs wheel-check bench race gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -48,6 +48,9 @@ wheel-check: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/decoding.py)
+
+race: $(READY)
+	$(BIN)/python benchmarks/time_to_score.py $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

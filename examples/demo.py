@@ -28,16 +28,14 @@ def make_rows(count: int) -> list[dict[str, str]]:
     return list(rows.values())
 
 
-def main() -> None:
+def make_recipe(output_dir: str) -> dict:
     rows = make_rows(HELD_OUT_ROWS + TRAIN_ROWS)
-    held_out = rows[:HELD_OUT_ROWS]
-    Path("runs").mkdir(exist_ok=True)
-    recipe = {
-        "output_dir": tempfile.mkdtemp(prefix="demo-", dir="runs"),
+    return {
+        "output_dir": output_dir,
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "data": {
             "train": rows[HELD_OUT_ROWS:],
-            "eval": held_out,
+            "eval": rows[:HELD_OUT_ROWS],
             "prompt": PROMPT,
         },
         "sampling": {"group_size": 8, "max_tokens": 4},
@@ -45,7 +43,12 @@ def main() -> None:
         "optimizer": {"learning_rate": 2e-5, "schedule": "linear"},
         "run": {"steps": 30, "prompts_per_step": 12, "save_every": 1000},
     }
-    result = grouptune.train(recipe, *sys.argv[1:])
+
+
+def main() -> None:
+    Path("runs").mkdir(exist_ok=True)
+    recipe = make_recipe(tempfile.mkdtemp(prefix="demo-", dir="runs"))
+    held_out, result = recipe["data"]["eval"], grouptune.train(recipe, *sys.argv[1:])
 
     evaluations = [row for row in result.log_history if "eval_reward" in row]
     before, after = (read_answers(result.model_dir.parent, int(evaluations[place]["step"])) for place in (0, -1))
