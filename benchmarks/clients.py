@@ -77,17 +77,20 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--calls", type=int, default=2, help="By each client.")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-options", help="For llama-server, in place of the fastest of those that are tried.")
+    parser.add_argument(
+        "--peer", action="append", help="Options for llama-server, in place of the two fastest of eight."
+    )
     options = parser.parse_args()
     clients, log = options.clients, Path(tempfile.mkdtemp(), "server.log")
 
-    def medians(command: Sequence[str]) -> list[float]:
-        seeds = itertools.count()  # no prompt comes twice, so no cache helps
+    def medians(name: str, command: Sequence[str]) -> list[float]:
+        seeds, found = itertools.count(), []  # no prompt comes twice, so no cache helps
         with started(command, clients, log) as port:
-            return [
-                median(speed(port, clients, CASES[case], next(seeds), options.calls) for _ in range(options.repeats))
-                for case in options.cases
-            ]
+            for case in options.cases:
+                runs = [speed(port, clients, CASES[case], next(seeds), options.calls) for _ in range(options.repeats)]
+                print(f"{name}, {case}:", *map(round, runs), flush=True)
+                found.append(median(runs))
+        return found
 
     def trial(setting: str) -> float:
         with started([*peer, *setting.split()], clients, log) as port:
@@ -105,15 +108,15 @@ def main() -> None:
         kinds = {"float32": "f32", "bfloat16": "bf16"}[options.dtype], "f16"
         settings = itertools.product(("on", "off"), kinds, ("-kvu", "-no-kvu"))
         tried = (f"-fa {flash} -ctk {kind} -ctv {kind} {unified}" for flash, kind, unified in settings)
-        best = options.peer_options or max(tried, key=trial)
-        ours = medians([sys.executable, "-m", "grouptune", "serve-model", str(folder), f"model.dtype={options.dtype}"])
-        theirs = medians([*peer, *best.split()])
+        finalists = options.peer or sorted(tried, key=trial)[-2:]
+        own = [sys.executable, "-m", "grouptune", "serve-model", str(folder), f"model.dtype={options.dtype}"]
+        ours, theirs = medians("grouptune", own), [medians(each, [*peer, *each.split()]) for each in finalists]
     finally:
         shutil.rmtree(log.parent)
-    print(f"\nTokens a second for {clients} clients in {options.dtype}. llama-server has `{best}`.\n")
+    print(f"\nTokens a second for {clients} clients in {options.dtype}. llama-server has its fastest setting.\n")
     print("| Requests | grouptune | llama-server | Times as many |\n| --- | --- | --- | --- |")
-    for case, own, other in zip(options.cases, ours, theirs, strict=True):
-        print(f"| {case} | {own:.0f} | {other:.0f} | {own / other:.2f} |")
+    for case, figure, *others in zip(options.cases, ours, *theirs, strict=True):
+        print(f"| {case} | {figure:.0f} | {max(others):.0f} | {figure / max(others):.2f} |")
 
 
 def snapshot(name: str) -> str:

@@ -7,11 +7,12 @@ import tiny
 import torch
 from pretend_gpu import PretendGpu
 from tiny_sampling import LONG, NEVER, assert_same_episodes, bursting_backend
+from transformers import TopPLogitsWarper
 
 from grouptune.backends.cuda.runtime import CudaRuntime
 from grouptune.core.episodes import Stop
 from grouptune.engine.sampling.completions import Completion, Request, StopRules
-from grouptune.engine.sampling.draws import Distribution
+from grouptune.engine.sampling.draws import Distribution, nucleus
 from grouptune.engine.sampling.generate import Batching
 from grouptune.engine.sampling.protocol import sample
 
@@ -80,6 +81,15 @@ def test_a_cancelled_answer_comes_back_early_and_leaves_the_others_as_they_were(
     assert len(gone.answer) <= 1 <= len(leaving.answer) <= 8
     expected = sample(engine.sampler, staying, Distribution(), NEVER, 1)
     assert_same_episodes([each.episode() for each in completions], expected)
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9, 0.999])
+def test_top_p_keeps_what_transformers_keeps_but_for_its_choice_among_ties(top_p):
+    scores = (torch.randn(6, 3000, generator=torch.manual_seed(0)) * torch.arange(6)[:, None]).bfloat16().float()
+    scores[:, 7] = -torch.inf
+    kept = nucleus(scores, top_p)
+    assert torch.equal(kept.sort().values, TopPLogitsWarper(top_p)(None, scores).sort().values)
+    assert ((kept == scores) | kept.isinf()).all()
 
 
 @pytest.mark.slow

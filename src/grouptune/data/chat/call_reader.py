@@ -36,7 +36,8 @@ class CallReader:
     @property
     def call_start(self) -> dict[str, Any]:
         """The part of the format that tells where a call begins, as a field of a response template."""
-        return {key: value for key, value in self._calls_field.items() if key in ("open", "open_pattern")}
+        start = {key: value for key, value in self._calls_field.items() if key in ("open", "open_pattern")}
+        return start and start | {"transform": "{content}"}  # the parser demands one if a pattern has named groups
 
     @property
     def call_ends(self) -> tuple[str, ...]:

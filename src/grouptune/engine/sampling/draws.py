@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
@@ -72,10 +73,25 @@ def _filter(scores: Tensor, how: Distribution) -> Tensor:
     if how.top_k:
         scores = TopKLogitsWarper(how.top_k)(None, scores)
     if how.top_p < 1:
-        scores = TopPLogitsWarper(how.top_p)(None, scores)
+        scores = nucleus(scores, how.top_p)
     if how.min_p:
         scores = MinPLogitsWarper(how.min_p)(None, scores)
     return scores
+
+
+def nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """Keep the likeliest tokens whose probabilities add up to `top_p`, as transformers does, and mask the others."""
+    if scores.device.type != "cpu":
+        return TopPLogitsWarper(top_p)(None, scores)
+    # torch's sort would take longer than the model's pass. NumPy's is vectorised, but only for the values alone.
+    ascending = torch.from_numpy(np.sort(scores.numpy()))
+    tails = ascending.softmax(-1).cumsum_(-1)
+    counts = torch.searchsorted(tails, tails.new_full((len(tails), 1), 1 - top_p), right=True)  # of the masked
+    edges = ascending.gather(1, counts.clamp_(max=scores.shape[1] - 1))
+    kept = scores.masked_fill(scores < edges, -torch.inf)
+    for row, edge, ties in zip(kept.numpy(), edges.numpy(), counts - torch.searchsorted(ascending, edges), strict=True):
+        row[np.flatnonzero(row == edge)[: int(ties)]] = -np.inf
+    return kept
 
 
 def draw_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -11,7 +12,7 @@ from grouptune.core import interrupts
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.models.loading.sources import Source
-from grouptune.rollouts.text import answer_text, stop_rules
+from grouptune.rollouts.text import answer_text, codec_for, stop_rules
 from grouptune.server.access import require_key, with_key
 from grouptune.server.chat_model import ChatModel
 from grouptune.server.dispatcher import Dispatcher, EndlessFeed
@@ -32,18 +33,20 @@ def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str 
     require_key(host, key)
     with closing(listen(host, port)) as listener:  # first, so that a port in use is refused before the model loads
         saved = Answerer(source, overrides)
-        codec, sampling = saved.codec, saved.sampling
-        exported = Source.of(saved.model.name, {"revision": saved.model.revision})
-        rules = stop_rules(codec, [*sampling.stop, *exported.stop_texts()])
+        files, info = Source.of(saved.model.name, {"revision": saved.model.revision}), saved.info
+        if files.base() and not saved.image_column:  # an adapter that was trained on text may load without its tower
+            info = replace(info, processor=None)
+        codec, sampling = codec_for(info, saved.data.chat_template_kwargs, saved.images.grid), saved.sampling
+        rules = stop_rules(codec, [*sampling.stop, *files.stop_texts()])
         call_format = saved.environment.response_template if saved.environment else None
         name = Path(source).resolve().name.removesuffix(".toml")
-        model = ChatModel(codec, saved.info.family, partial(answer_text, codec, rules), call_format, name)
+        model = ChatModel(codec, info.family, partial(answer_text, codec, rules), call_format, name)
         _note_differences(saved, model)
         how = Distribution(
             sampling.eval_temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
         )
         session = Session(model, how, sampling.max_tokens if "max_tokens" in sampling.model_fields_set else None)
-        engine, dispatcher = saved.start_engine(bool(saved.info.processor)), Dispatcher(session, kept_tokens)
+        engine, dispatcher = saved.start_engine(bool(info.processor)), Dispatcher(session, kept_tokens)
         with (
             interrupts.deferred(save=lambda: None),
             engine.sampling() as sampler,
