@@ -13,6 +13,7 @@ from threading import Thread
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import pdist
 from simulated import simulate
 from typer.testing import CliRunner
 from written_runs import evaluations, write_run
@@ -54,6 +55,17 @@ READINGS = """(steps) => steps.flatMap((step) => {
         return [entry.title.split(". Press")[0], label, step, value, at];
     });
 })"""
+STEPS = "(figure) => ['min', 'max'].map((end) => chartAt(figure).plot.scales.x[end])"
+IS_IN_SIGHT = """(element) => {
+    const { left, right, top, height } = element.getBoundingClientRect();
+    return [left + 1, right - 1].every((x) => element.contains(document.elementFromPoint(x, top + height / 2)));
+}"""
+PAINTED = """(element) => {
+    const context = new OffscreenCanvas(1, 1).getContext("2d");
+    context.fillStyle = getComputedStyle(element).color;
+    context.fillRect(0, 0, 1, 1);
+    return [...context.getImageData(0, 0, 1, 1).data];
+}"""
 COLOUR = "(element) => getComputedStyle(element).color"
 
 
@@ -180,7 +192,7 @@ def assert_page_agrees(page, file):
         if label == "all tied":  # inferred from the spread
             continue
         if text == "-":
-            assert step not in logged[name] or len(logged[name]) > 2000, (name, step)
+            assert step not in logged[name], (name, step)
             continue
         own_step = int(own_step.removeprefix("at ").replace(",", "") or step)
         value = float(logged[name][own_step]) * (-1 if (name, label) == ("entropy_loss", "entropy") else 1)
@@ -191,7 +203,7 @@ def assert_page_agrees(page, file):
         basis = basis.partition(", standard")[0].replace(",", "")
         spans = [[int(own) for own in span if own] for span in re.findall(r"(\d+)-?(\d*)", basis)]
         rows = logged[names[label]].items()
-        means = [np.mean([float(value) for step, value in rows if span[0] <= step <= span[-1]]) for span in spans]
+        means = [np.nanmean([float(value) for step, value in rows if span[0] <= step <= span[-1]]) for span in spans]
         assert list(map(number, values.split(" → "))) == pytest.approx(means, rel=6e-3, nan_ok=True), label
     return len(readings)
 
@@ -231,26 +243,25 @@ def test_each_card_and_line_of_a_comparison_names_its_run_and_reward(show):
     assert len(colours) == len({colour for _, colour in colours}) == 2
 
 
-def test_a_table_ranks_the_runs_beside_their_settings_and_no_two_share_a_colour(show, tmp_path):
+def test_a_table_ranks_the_runs_beside_their_settings(show, tmp_path):
     runs = [write_run(tmp_path / f"r{n}", evaluations([0.05, n / 10]), {"seed": 100 + n}) for n in range(10)]
     page = show(*map(read_log, runs))
-    table = [[cell.strip() for cell in row.split("\t")[:-1]] for row in page.locator("#ranking tr").all_inner_texts()]
-    assert table[0] == ["run", "held-out reward", "seed", "at step", "before training", "steps"]
-    assert table[1:] == [
+    table = [[cell.strip() for cell in row.split("\t")] for row in page.locator("#ranking tr").all_inner_texts()]
+    assert table[0] == ["run and verdict", "held-out reward", "seed", "at step", "before training", "steps"]
+    assert [[name.split()[0], *cells] for name, *cells in table[1:]] == [
         [f"{10 - n}r{n}", f"{n / 10:g} ± 0.01", f"{100 + n}", "10", "0.05", "10"] for n in range(10)[::-1]
     ]
-    assert len({own.evaluate(COLOUR) for own in chart(page, "Reward, held out").locator(".swatch").all()}) == 10
 
 
 def test_each_figure_of_the_header_says_what_it_is(show):
     rows = [{"step": step, "loss": 200 - step} for step in range(1, 101)]
     assert figures(show(log_of([*rows, {"step": 50, "eval_loss": 1.93}]))) == [
         ["loss, held out", "1.93", "step 50"],
-        ["loss", "197 → 102", "mean of steps 1-5 → 96-100"],
+        ["loss", "197 → 107", "mean of steps 1-5 → 86-100"],
     ]
     assert figures(show(log_of(rows[:3] + evaluations([1.934, 1.931], "eval_loss")))) == [
         ["loss, held out", "1.934 → 1.931", "step 0 → step 10, standard errors 0.01 and 0.01"],
-        ["loss", "199 → 197", "step 1 → step 3"],
+        ["loss", "199 → 198", "step 1 → mean of steps 2-3"],
     ]
 
 
@@ -354,6 +365,108 @@ def test_keys_read_and_zoom(show):
         assert (steps_in_view(page), reward.evaluate(LEGEND)[0][1]) == (steps, value)
 
 
+def test_the_header_and_the_doctor_give_one_figure_for_where_a_reward_ends(show):
+    rewards = np.random.default_rng(0).normal(np.linspace(0.1, 0.7, 700), 0.05).clip(0, 1).tolist()
+    for own in (rewards, rewards[-3:], [*rewards[:-3], math.nan, *rewards[-2:]]):
+        page = show(log_of([{"reward": reward, "rewards/accuracy/mean": reward} for reward in own]))
+        [(_, values, _)] = figures(page)
+        assert set(re.findall(r"ends at ([\d.]*\d)", page.inner_text("main"))) == {values.split(" → ")[1]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [700, 20_000])
+def test_each_logged_step_of_any_metric_has_a_value_at_any_zoom(show, rows):
+    page = show(log_of([{"loss": math.sin(step), "mine": math.cos(step)} for step in range(1, rows + 1)]))
+    page.click("#other-metrics summary")
+    chart(page, "mine").locator("canvas").wait_for()
+    page.evaluate("zoom([300, 340], pageRange())")
+    for name, _, step, value, at in page.evaluate(READINGS, list(range(300, 341))):
+        own = int(at.removeprefix("at ") or step)
+        assert abs(own - step) <= (0 if rows == 700 else 20)  # a long curve is thinned, and names the nearest step
+        assert float(value) == pytest.approx(math.cos(own) if name == "mine" else math.sin(own), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [375, 700])
+def test_a_narrow_table_shows_every_verdict_whole(show, tmp_path, width):
+    keys = ["seed", "optimizer.learning_rate", "optimizer.warmup_steps"]
+    runs = [write_run(tmp_path / f"r{n}", evaluations([0.05, n / 10]), dict.fromkeys(keys, n)) for n in range(3)]
+    page = show(*map(read_log, runs), viewport={"width": width, "height": 2000})
+    for scroll in (0, 9999):
+        page.locator("#ranking .table").evaluate("(table, scroll) => table.scrollLeft = scroll", scroll)
+        cells = page.locator("#ranking .verdict" + ", #ranking td" * (width == 375))
+        assert cells.count() >= 3
+        assert all(cell.evaluate(IS_IN_SIGHT) for cell in cells.all())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [375, 700])
+def test_narrow_answers_are_wide_enough_and_show_both_ends_of_a_prompt(show, tmp_path, width):
+    turns = [("assistant", "word " * 40), ("user", ""), ("assistant", " \n")]
+    messages = [{"role": role, "content": content, "reward": 0.125} for role, content in turns]
+    answers = [SavedAnswer("", 1, "end", 1, {}, {}, messages=messages), SavedAnswer("", 1, "end", 0, {}, {})]
+    groups = [SavedGroup(0, "First line\n" + "a rule\n" * 90 + "The question?", answers, gold={"solution": "so " * 40})]
+    for step in (0, 20):
+        write_samples(tmp_path, "eval", step, groups)
+    page = show(run_with_samples(tmp_path, groups), viewport={"width": width, "height": 740})
+    assert min(own.bounding_box()["width"] for own in page.locator(".group pre:visible").all()) > 35 * 7.8
+    assert page.locator(".sampled .blank").all_inner_texts() == ["empty", "only white space", "empty"]
+    prompt = page.locator(".sampled .prompt")
+    assert prompt.evaluate("box => box.scrollHeight == box.clientHeight && box.clientHeight < 200")
+    assert re.fullmatch(r"First line\n.*more characters.*The question\?", prompt.inner_text(), re.DOTALL)
+    prompt.locator("summary").click()
+    assert prompt.inner_text().count("a rule") == 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "scheme", "least"), [(8, "light", 55), (9, "dark", 55), (24, "light", 30)])
+def test_every_run_has_a_colour_that_can_be_told_from_the_others(show, count, scheme, least):
+    page = show(*(with_rewards(3, f"r{n}", x=n) for n in range(count)), color_scheme=scheme)
+    colours = np.array([swatch.evaluate(PAINTED) for swatch in chart(page, "Reward").locator(".swatch").all()])
+    assert len(colours) == count
+    assert pdist(colours).min() > least
+
+
+def test_a_chart_spans_only_the_runs_that_it_shows(show):
+    page = show(with_rewards(40, "short", x=1, own=1), with_rewards(700, "long", x=2, y=1))
+    both, own = chart(page, "Reward"), chart(page, "Reward: own")
+    assert (both.evaluate(STEPS), own.evaluate(STEPS)) == ([1, 700], [1, 40])
+    page.evaluate("zoom([20, 300], pageRange())")
+    assert (both.evaluate(STEPS), own.evaluate(STEPS)) == ([20, 300], [20, 40])
+    page.click("#reset")
+    both.locator("button").nth(1).click()
+    assert both.evaluate(STEPS) == [1, 40]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("others", [[], [with_rewards(900, "long", x=1)]])
+@pytest.mark.parametrize("code", ["gradient_growth", "dead_reward"])
+def test_arrow_keys_keep_a_findings_zoom(show, code, others):
+    page = show(simulated(code), *others)
+    card = page.locator(f"#run-0-{code}")
+    card.locator("[data-zoom]").click()
+    zoomed = page.evaluate("view.zoom")
+    for keys in ("ArrowRight ArrowRight ArrowLeft", "ArrowLeft ArrowLeft End ArrowRight Home"):
+        for key in keys.split():
+            card.locator(".plot").first.press(key)
+        now = page.evaluate("view.zoom")
+        assert now == zoomed if "End" not in keys else np.ptp(now or 0) == pytest.approx(np.ptp(zoomed or 0))
+
+
+def test_the_labels_of_both_axes_are_exact_at_any_zoom(show):
+    rows = [
+        {"step": 1_230_000 + n, "loss": 123_456 + n / 8, "grad_norm": 1, "lr": 1e-5 + n * 1e-10} for n in range(500)
+    ]
+    page = show(log_of([{"step": 1, "grad_norm": 1}, *rows]))
+    for steps in (None, [1_230_100, 1_230_400], [1_230_100, 1_230_104]):
+        page.evaluate("steps => zoom(steps, pageRange())", steps)
+        for ticks, labels in page.evaluate(
+            "charts.flatMap(({ plot }) => plot.axes.map((a) => [a._splits, a._values]))"
+        ):
+            read = [number(label.replace("K", "e3").replace("M", "e6")) for label in labels]
+            assert read == pytest.approx(ticks, rel=1e-12, abs=0)
+
+
 def test_the_same_held_out_rows_before_and_after_are_one_press_from_the_top(show, tmp_path):
     write_samples(
         tmp_path, "eval", 0, [answered(row, f"old {row}", float(row == 8), f"gold {row}") for row in range(10)]
@@ -415,7 +528,7 @@ def test_an_open_page_follows_the_run_and_keeps_the_readers_place(show, tmp_path
     place = answer.bounding_box()
     train_to(100, is_training=False)
     page.locator("#training").wait_for(state="detached")
-    assert figures(page)[0][1] == "3 → 98"
+    assert figures(page)[0][1] == "3 → 93"
     assert (answer.bounding_box(), page.evaluate("history.length")) == (pytest.approx(place, abs=1), history)
 
 

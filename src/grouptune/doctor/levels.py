@@ -126,7 +126,7 @@ def _built_in(log: RunLog, name: str) -> tuple[Role, float | None] | None:
 
 
 def _level(log: RunLog, name: str, curve: Series) -> Level:
-    role, final, best = role_of(log, name), curve.tail(0.15, min(3, len(curve) // 3 + 1)).mean, curve.values.max()
+    role, final, best = role_of(log, name), curve.ending.mean, curve.values.max()
     with_top = partial(Level, name, role, curve, final)
     if (built_in := _built_in(log, name)) and built_in[1] is not None:
         return with_top(built_in[1], "", True)

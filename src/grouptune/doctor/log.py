@@ -21,6 +21,7 @@ Kind = Literal["rl", "preference", "supervised", "distillation", "unknown"]
 Values = NDArray[np.float64]
 
 MAX_STEP = 2**53
+MAX_ENDING_ROWS = 50
 LARGEST_VALUE = 1e100  # values are kept between this and its inverse, so that squares and ratios stay finite
 REWARD_FAILURES = {"errors": "raised on", "timeouts": "timed out on", "no_gold": "had no gold value for"}
 PREFERENCE_METRICS = {"margin", "eval_rewards/chosen"} | {
@@ -93,6 +94,11 @@ class Series:
     @property
     def is_held_out(self) -> bool:
         return self.name.startswith("eval_")
+
+    @property
+    def ending(self) -> Self:
+        """The last rows, whose mean is the one figure that is given for where a noisy curve ends."""
+        return self.tail(0.15, min(3, len(self) // 3 + 1))[-MAX_ENDING_ROWS:]
 
     @property
     def positive(self) -> Self:

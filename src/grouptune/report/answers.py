@@ -25,6 +25,7 @@ MAX_MOVERS = 3  # held-out rows that rose most, and as many that fell most
 MAX_ANSWERS = 8  # different ones in a group, evenly spaced from the best to the worst
 MAX_MESSAGES, MAX_IMAGES, MAX_BOXES = 100, 4, 100
 MAX_LATER_IMAGES = 8  # in one conversation
+OPEN_CHARACTERS, OPEN_LINES = 200, 4  # at each end of a long prompt
 MAX_BYTES = 32 * 2**20  # read of one evaluation's file
 DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -109,7 +110,7 @@ def _group(saved: Json) -> Json:
         "boxes": sum(len(own.get("boxes", [])[MAX_BOXES:]) for own in (saved, *saved["answers"])),
     }
     return {
-        "prompt": shortened(prompt_text(saved["prompt"])),
+        "prompt": _folded(shortened(prompt_text(saved["prompt"]))),
         "gold": {column: str(text) for column, text in saved.get("gold", {}).items()},
         "answers": [_answer(alike[key][0], rewards, pictures) | {"copies": len(alike[key])} for key in keys],
         "left_out": {noun: count for noun, count in left_out.items() if count},
@@ -117,6 +118,15 @@ def _group(saved: Json) -> Json:
         "images": images[:MAX_IMAGES],
         "gold_boxes": _rectangles(saved),
     }
+
+
+def _folded(prompt: str) -> tuple[str, str, str]:
+    """Split a prompt into its start, a middle to fold away and its end. A short prompt is all start."""
+    start = "\n".join(prompt[:OPEN_CHARACTERS].split("\n")[:OPEN_LINES])
+    end = "\n".join(prompt[-OPEN_CHARACTERS:].split("\n")[-OPEN_LINES:])
+    middle = prompt[len(start) : len(prompt) - len(end)]
+    is_long = len(middle) > OPEN_CHARACTERS or middle.count("\n") > OPEN_LINES
+    return (start, middle, end) if is_long else (prompt, "", "")
 
 
 def _answer(saved: Json, group_rewards: list[float], pictures: list[str]) -> Json:

@@ -26,7 +26,6 @@ ASSETS = Path(__file__).parent / "assets"
 OPENING = re.compile(r'<!DOCTYPE html>\s*<html lang="en">\s*<head>.*?<title>[^<]* · grouptune doctor</title>', re.S)
 OPENING_BYTES = 2**18
 MAX_OTHER_CHARTS = 200
-MAX_OTHER_POINTS = 400
 MAX_CHARTS_OF_A_FINDING = 2
 
 
@@ -39,7 +38,7 @@ def write_report(
     """
     check_report_path(file)
     logs = [run.log for run in runs]
-    colours = [plots.colour(index) if len(runs) > 1 else None for index in range(len(runs))]
+    colours = [plots.colour(index, len(runs)) if len(runs) > 1 else None for index in range(len(runs))]
     shown = list(map(ShownRun, run_labels(logs), runs, colours))
     names = {tuple(reward_names(log)) for log in logs} - {()}
     with_each_reward = len(names) > 1 or not all(has_one_reward(log) for log in logs if reward_names(log))
@@ -134,7 +133,7 @@ def _other_metrics(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]]) 
     single = [[curve for curve in own if len(curve) == 1 and curve.name not in drawn] for own in metrics]
     once = [{c.name: wording.describe_change(log, c) for c in own} for log, own in zip(logs, single, strict=True)]
     return {
-        "plots": plots.overlay(runs, others, MAX_OTHER_POINTS),
+        "plots": plots.overlay(runs, others),
         "not_drawn": curves[MAX_OTHER_CHARTS:],
         "once": {name: [own.get(name) for own in once] for name in sorted(set[str]().union(*once))},
     }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from grouptune.doctor.scores import standard_errors
 from grouptune.report import wording
 from grouptune.report.curves import HELD_OUT, Chart
 
-MAX_POINTS = 2000  # of one curve
+MAX_WHOLE_ROWS, THINNED_ROWS = 5000, 2000  # a longer curve is thinned
 MIN_ROWS_TO_SMOOTH = 40
-GOLDEN_ANGLE = 137.5  # between hues, which keeps any number of them apart
+CHOSEN_COLOURS, SHADES = 8, 3  # in report.css
 
 Plot = dict[str, Any]  # what assets/chart.html shows. Its "data" goes to charts.js, and holds no text from the log
 
@@ -29,6 +30,13 @@ class ShownRun:
     diagnosis: Diagnosis
     colour: str | None  # None for a report's only run, in whose charts colours tell training from held-out rows
 
+    @cached_property
+    def step_range(self) -> tuple[int, int]:
+        """The first and the last step on the run's axis."""
+        spans = [curve.span for curve in self.diagnosis.log.metrics.values()] or [(0, 1)]
+        first, last = min(span[0] for span in spans), max(span[1] for span in spans)
+        return (first, last) if first < last else (max(0, first - 1), last + 1)
+
 
 class Line(NamedTuple):
     """One curve of one run, with its label and colour in a plot."""
@@ -39,17 +47,15 @@ class Line(NamedTuple):
     colour: str
 
 
-def colour(index: int) -> str:
-    return f"var(--line-{index}, hsl({index * GOLDEN_ANGLE % 360:.0f} 55% 50%))"
+def colour(index: int, count: int = 2) -> str:
+    """Return one of `count` colours. Many are spread around the hues, and neighbours also differ in lightness."""
+    if count <= CHOSEN_COLOURS:
+        return f"var(--line-{index})"
+    hue = 255 + 360 * index / (SHADES * math.ceil(count / SHADES))
+    return f"oklch(var(--shade-{index % SHADES}) 0.15 {hue % 360:.1f})"
 
 
-def _step_range(runs: Sequence[ShownRun]) -> tuple[int, int]:
-    spans = [curve.span for run in runs for curve in run.diagnosis.log.metrics.values()] or [(0, 1)]
-    first, last = min(span[0] for span in spans), max(span[1] for span in spans)
-    return (first, last) if first < last else (max(0, first - 1), last + 1)
-
-
-def plot_of(run: ShownRun, chart: Chart, finding: int | None = None, most_points: int = MAX_POINTS) -> Plot:
+def plot_of(run: ShownRun, chart: Chart, finding: int | None = None) -> Plot:
     """Prepare one chart of one run, marking the finding with the given index or else all that concern its curves."""
     lines = [Line(run, label, own, run.colour or colour(int(own.is_held_out))) for label, own in chart.curves.items()]
     marks = [
@@ -57,13 +63,13 @@ def plot_of(run: ShownRun, chart: Chart, finding: int | None = None, most_points
         for index, found in enumerate(run.diagnosis.findings)
         if finding in (None, index) and any(line.curve.name in found.metrics for line in lines)
     ]
-    return _plot(chart.title, lines, chart.logarithmic, [run], marks, most_points)
+    return _plot(chart.title, lines, chart.logarithmic, marks)
 
 
-def overlay(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_points: int = MAX_POINTS) -> list[Plot]:
+def overlay(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]]) -> list[Plot]:
     """Lay the charts of all runs over each other, with at most one line of each run in a plot."""
     if len(runs) == 1:
-        return [plot_of(runs[0], chart, None, most_points) for chart in charts[0]]
+        return [plot_of(runs[0], chart) for chart in charts[0]]
     lines: dict[str, list[Line]] = {}
     titles: list[str] = []
     for run, own in zip(runs, charts, strict=True):
@@ -76,21 +82,19 @@ def overlay(runs: Sequence[ShownRun], charts: Sequence[Sequence[Chart]], most_po
                 place = titles.index(title)
                 lines.setdefault(title, []).append(Line(run, label, curve, run.colour or ""))
     logarithmic = {chart.title for own in charts for chart in own if chart.logarithmic}
-    return [_plot(title, lines[title], title in logarithmic, runs, [], most_points) for title in titles]
+    return [_plot(title, lines[title], title in logarithmic, []) for title in titles]
 
 
-def _plot(
-    title: str, lines: list[Line], logarithmic: bool, runs: Sequence[ShownRun], marks: list[Any], most: int
-) -> Plot:
+def _plot(title: str, lines: list[Line], logarithmic: bool, marks: list[Any]) -> Plot:
     values = np.concatenate([line.curve.values[np.isfinite(line.curve.values)] for line in lines])
     logarithmic = logarithmic and bool((values > 0).any() and (values >= 0).all())
-    drawn = [_line_data(line, logarithmic, most) for line in lines]
+    drawn = [_line_data(line, logarithmic) for line in lines]
     notes = [
         (f"{line.run.label}: " if line.run.colour else "") + note
         for line, data in zip(lines, drawn, strict=True)
         for note in _notes(line, logarithmic, len(data["steps"]))
     ]
-    data = {"logarithmic": logarithmic, "range": _step_range(runs), "marks": marks, "lines": drawn}
+    data = {"logarithmic": logarithmic, "marks": marks, "lines": drawn}
     return {"title": title, "lines": lines, "notes": notes, "data": data}
 
 
@@ -105,17 +109,19 @@ def _notes(line: Line, logarithmic: bool, drawn: int) -> list[str]:
     return notes
 
 
-def _line_data(line: Line, logarithmic: bool, most_points: int) -> dict[str, Any]:
+def _line_data(line: Line, logarithmic: bool) -> dict[str, Any]:
     curve = line.curve
     is_drawable = np.isfinite(curve.values) & ((curve.values > 0) | (not logarithmic))
-    rows = _rows_to_draw(curve.values, is_drawable, most_points)
+    rows = _rows_to_draw(curve.values, is_drawable)
     is_exact = curve.is_held_out or curve.name in (*Metric.LEARNING_RATE.value, "epoch")
     is_noisy = np.count_nonzero(is_drawable) >= MIN_ROWS_TO_SMOOTH and not is_exact
     errors = np.array(standard_errors(line.run.diagnosis.log, curve[rows]))
+    gaps = np.diff(curve.steps[rows])
     return {
         "heldOut": curve.is_held_out,
-        "runEnd": line.run.diagnosis.log.steps,
-        "interval": float(np.median(np.diff(curve.steps))) if len(curve) > 1 else 0,
+        "runRange": line.run.step_range,
+        # A row stands for the steps around it, and in a thinned curve also for the rows that were left out.
+        "interval": float(np.median(gaps) if rows.all() else gaps.max()) if len(gaps) else 0,
         "steps": curve.steps[rows].tolist(),
         "values": _rounded(curve.values[rows]),
         "errors": _rounded(errors) if np.isfinite(errors).any() else None,
@@ -123,11 +129,11 @@ def _line_data(line: Line, logarithmic: bool, most_points: int) -> dict[str, Any
     }
 
 
-def _rows_to_draw(values: Values, is_drawable: NDArray[np.bool_], most: int) -> NDArray[np.bool_]:
+def _rows_to_draw(values: Values, is_drawable: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Thin a long curve to the lowest and highest row of each short stretch, and the rows at the edges of its gaps."""
-    if len(values) <= most:
+    if len(values) <= MAX_WHOLE_ROWS:
         return np.ones(len(values), bool)
-    width = math.ceil(2 * len(values) / most)
+    width = math.ceil(2 * len(values) / THINNED_ROWS)
     starts, kept = np.arange(0, len(values), width), np.zeros(len(values), bool)
     edges = np.flatnonzero(np.diff(is_drawable))
     edges = edges[np.unique(edges // width, return_index=True)[1]]

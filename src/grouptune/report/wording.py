@@ -12,7 +12,7 @@ from grouptune.doctor.levels import describe_levels, standing
 from grouptune.doctor.log import LARGEST_VALUE, Metric, RunLog, Series
 from grouptune.report.terminal import one_line
 
-MAX_ROWS_AVERAGED = 5
+MAX_FIRST_ROWS = 5  # that are averaged. A curve is steepest at its start
 MEAN = "mean of steps "
 KINDS = {"rl": "RL run", "unknown": "Run of unknown kind"}
 
@@ -85,9 +85,9 @@ def describe_change(log: RunLog, curve: Series) -> tuple[str, str]:
 def end_of(curve: Series, row: int) -> tuple[float, str]:
     """Return a curve's value at its first row (0) or last row (-1), with its steps. Noisy rows are averaged."""
     is_noisy = not curve.is_held_out and curve.name not in Metric.LEARNING_RATE.value
-    width = min(max(1, len(curve) // 10), MAX_ROWS_AVERAGED) if is_noisy else 1
-    rows = curve[-width:] if row else curve[:width]
-    if width == 1 or not (np.abs(rows.values) < LARGEST_VALUE).all():
+    usable = curve[np.abs(curve.values) < LARGEST_VALUE]
+    rows = usable.ending if row else usable.head(0.1)[:MAX_FIRST_ROWS]
+    if not is_noisy or len(rows) < 2 or not abs(curve.values[row]) < LARGEST_VALUE:
         return float(curve.values[row]), f"step {curve.steps[row]:,}"
     return rows.mean, f"{MEAN}{rows.steps[0]:,}-{rows.steps[-1]:,}"
 

@@ -41,7 +41,7 @@ def parse(text: str) -> Runs:
         state = json.loads(text)
     except (ValueError, RecursionError) as error:
         # The last of ms-swift's lines has a history too, but in the middle of the line and after the fault.
-        if HISTORY in text[: getattr(error, "pos", HEAD)] or re.search(rf"\n *{HISTORY}", text[:HEAD]):
+        if HISTORY in text[: getattr(error, "pos", HEAD)] or re.search(rf"\n[ {{]*{HISTORY}", text[:HEAD]):
             raise InputError(describe_fault(text)) from None
         return {}
     return {"": state} if isinstance(state, dict) and "log_history" in state else {}

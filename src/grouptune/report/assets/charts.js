@@ -8,13 +8,20 @@ let charts = [];
 const NEAR = 8; // pixels, within which a row counts as being at the cursor
 const FONT = "11px system-ui, sans-serif";
 const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const whole = (step) => step.toLocaleString("en");
-const visibleRange = (chart) => view.zoom ?? chart.range;
 const shownLines = (chart) => chart.lines.filter((line) => !view.hiddenLines.has(line.entry.id));
+
+const joinedRange = (lines) => [Math.min(...lines.map((line) => line.runRange[0])), Math.max(...lines.map((line) => line.runRange[1]))];
+
+// The zoomed steps, as far as the chart's own runs reach into them.
+function visibleRange({ range }) {
+  if (!view.zoom) return range;
+  const [min, max] = [Math.max(view.zoom[0], range[0]), Math.min(view.zoom[1], range[1])];
+  return max - min >= 1 ? [min, max] : view.zoom;
+}
 
 function format(value) {
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
@@ -23,10 +30,18 @@ function format(value) {
   return size < 1e4 ? String(Number(value.toPrecision(4))) : whole(Math.round(value));
 }
 
-function formatTick(value) {
-  const size = Math.abs(value);
-  if (size >= 1e4 && size < 1e12) return compact.format(value);
-  return size && (size < 1e-3 || size >= 1e12) ? format(value) : String(Number(value.toPrecision(6)));
+// Labels an axis with as many digits as its ticks need, so that each label is exact and no two are alike.
+function formatTicks(ticks) {
+  const gap = Math.min(...ticks.slice(1).map((tick, index) => tick - ticks[index]));
+  const isExact = (digits) => ticks.every((tick) => Math.abs(tick.toPrecision(digits) - tick) <= gap / 100);
+  let digits = 4;
+  while (digits < 16 && !isExact(digits)) digits++;
+  return ticks.map((tick) => {
+    const size = Math.abs(tick);
+    if (size && (size < 1e-3 || size >= 1e12)) return Number(tick.toPrecision(digits)).toExponential();
+    const notation = size >= 1e4 && digits == 4 ? "compact" : "standard";
+    return (tick || 0).toLocaleString("en", { notation, maximumSignificantDigits: digits, useGrouping: size >= 1e4 });
+  });
 }
 
 // Null for a value that has no place on the scale. The bounds keep uPlot's arithmetic finite.
@@ -67,7 +82,7 @@ function showValues(chart) {
   const step = view.cursor >= min && view.cursor <= max ? view.cursor : null;
   const rows = lines.map((line) => {
     if (step == null) return lastRowInView(chart, line);
-    return step <= line.runEnd ? rowNear(chart, line, step) : null;
+    return step <= line.runRange[1] ? rowNear(chart, line, step) : null;
   });
   const heading = step ?? Math.max(...lines.map((line, index) => line.steps[rows[index]] ?? -1));
   figure.querySelector(".step").textContent = heading < 0 ? "" : `step ${whole(heading)}`;
@@ -217,21 +232,23 @@ function drawChart(figure) {
     line.errors = line.errors?.map(Number);
     line.drawn = line.values.map((value) => drawable(value, chart.logarithmic));
   });
+  chart.range = joinedRange(shownLines(chart).length ? shownLines(chart) : chart.lines);
   const series = shownLines(chart).flatMap((line) => seriesOf(chart, line).map((own) => [line.steps, ...own]));
   const axis = { font: FONT, stroke: themed("muted"), grid: { stroke: themed("rule"), width: 1 }, ticks: { show: false } };
-  const values = (_, ticks) => ticks.map(formatTick);
+  const values = (_, ticks) => formatTicks(ticks);
+  const size = (_, labels) => Math.max(52, ...(labels ?? []).map((label) => 12 + 6.5 * label.length));
   const options = {
     width: holder.clientWidth,
     height: holder.clientHeight,
-    padding: [chart.marks.length ? 20 : 10, 16, 0, 0],
+    padding: [chart.marks.length ? 20 : 10, 24, 0, 0],
     series: [{}, ...series.map(([, , own]) => own)],
     scales: {
       x: { time: false, range: () => visibleRange(chart) },
       y: { distr: chart.logarithmic ? 3 : 1, range: () => valueRange(chart) },
     },
     axes: [
-      { ...axis, size: 24, values, incrs: WHOLE_STEPS },
-      { ...axis, size: 52, space: 26, values, ...(chart.logarithmic && { splits: logarithmicTicks, filter: (_, all) => all }) },
+      { ...axis, size: 24, space: 60, values, incrs: WHOLE_STEPS },
+      { ...axis, size, space: 26, values, ...(chart.logarithmic && { splits: logarithmicTicks, filter: (_, all) => all }) },
     ],
     legend: { show: false },
     cursor: { show: false },

@@ -31,7 +31,7 @@ function bookmark() {
 // What was open stays open. A step whose answers are being read stays too, though the selection has moved on.
 function carryOver(old, part, inView) {
   const beingRead = [...old.querySelectorAll("details.step[open]")].filter((step) => inView.has(step));
-  for (const details of part.querySelectorAll("details")) {
+  for (const details of part.querySelectorAll("details[id]")) {
     details.open = old.querySelector(`#${details.id}`)?.open ?? (details.open && !beingRead.length);
   }
   const number = (step) => Number(step.id.split("-").at(-1));

@@ -7,6 +7,7 @@ const reset = document.getElementById("reset");
 let gesture = null; // while a chart is pressed: that chart, and each pointer's first step and its places
 
 const chartAt = (element) => charts.find((chart) => chart.figure.contains(element));
+const pageRange = () => joinedRange(charts.flatMap((chart) => chart.lines));
 
 function moveCursor(step) {
   view.cursor = step;
@@ -85,14 +86,15 @@ function release(event) {
   if (!pointers.size) gesture = null;
 }
 
-// Moves the cursor to a logged step, and the zoomed view with it.
+// Moves the cursor to a logged step. A zoomed view follows it past its edge, and keeps its width.
 function walk(chart, choose) {
   const steps = chart.plot.data[0];
-  const [min, max] = visibleRange(chart);
-  const step = steps[clamp(choose(steps, view.cursor ?? max), 0, steps.length - 1)];
+  const [min, max] = view.zoom ?? chart.range;
+  const from = view.cursor >= min && view.cursor <= max ? view.cursor : null;
+  const step = steps[clamp(choose(steps, from), 0, steps.length - 1)];
   const shift = step - clamp(step, min, max);
   view.cursor = step;
-  if (shift) zoom([min + shift, max + shift], chart.range);
+  if (shift) zoom([min + shift, max + shift], pageRange());
   else moveCursor(step);
 }
 
@@ -108,8 +110,8 @@ function pressKey(event) {
   const [min, max] = chart ? visibleRange(chart) : [];
   const stride = event.shiftKey ? (max - min) / 10 : 0;
   const keys = {
-    ArrowLeft: () => walk(chart, (steps, from) => firstFrom(steps, from - stride) - 1),
-    ArrowRight: () => walk(chart, (steps, from) => firstFrom(steps, Math.floor(from + stride) + 1)),
+    ArrowLeft: () => walk(chart, (steps, from) => firstFrom(steps, from == null ? Math.floor(max) + 1 : from - stride) - 1),
+    ArrowRight: () => walk(chart, (steps, from) => firstFrom(steps, from == null ? min : Math.floor(from + stride) + 1)),
     Home: () => walk(chart, () => 0),
     End: () => walk(chart, (steps) => steps.length),
     "+": () => scale(chart, 0.5),
@@ -131,7 +133,7 @@ function click({ target }) {
   } else if (target.dataset.zoom) {
     const [first, last] = target.dataset.zoom.split(" ").map(Number);
     const margin = Math.max(5, (last - first) / 10);
-    zoom([first - margin, last + margin], [0, Math.max(last, ...charts.map((chart) => chart.range[1]))]);
+    zoom([first - margin, last + margin], pageRange());
   } else if (target == reset) {
     zoom(null);
   }
