@@ -25,6 +25,7 @@ nav:
       - guide/doctor.md
       - guide/report.md
       - guide/serving.md
+      - guide/exporting.md
   - Reference:
       - reference/commands.md
       - reference/recipes.md

@@ -1,4 +1,4 @@
-"""Checks exports in llama.cpp, Ollama and `transformers serve`. docs/guide/serving.md has the method.
+"""Checks exports in llama.cpp, Ollama and `transformers serve`. docs/guide/exporting.md has the method.
 
 `llama-server` and `ollama` must be on the PATH. Each is started on a free loopback port, and stopped again. From
 conda-forge they need an environment each: in a shared one Ollama loads llama.cpp's libggml, and crashes.

@@ -34,6 +34,8 @@ TESTS = [
     "test_json_reward",
     "test_judge_reward",
     "test_report",
+    "test_chat_protocol",
+    "test_served_model",
     "test_log_forms",
 ]
 

@@ -73,7 +73,7 @@ def test_the_manuals_image_recipe_trains(photo_project):
 def test_the_manuals_exported_model_answers(project, monkeypatch, capsys):
     monkeypatch.chdir(project.parent)
     grouptune.export(grouptune.train(project, "adapter.rank=2").model_dir.parent, "my-model")
-    exec(block("guide/serving.md", "python"), {})
+    exec(block("guide/exporting.md", "python"), {})
     assert "'role': 'assistant'" in capsys.readouterr().out
 
 
