@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import PIL.Image
 
@@ -74,7 +76,11 @@ class Image:
 
 @dataclass(frozen=True)
 class Episode:
-    """A token sequence to learn from: a sampled answer with its prompt, or a supervised example."""
+    """A token sequence to learn from: a sampled answer with its prompt, or a supervised example.
+
+    An agent that rewrites its history makes several sequences, or branches. They lie end to end in one episode, so a
+    loss treats their tokens as one answer, while the model reads each of `branches` by itself.
+    """
 
     tokens: tuple[int, ...]
     loss_positions: tuple[int, ...]  # rising positions of the tokens that carry loss; never 0
@@ -84,6 +90,62 @@ class Episode:
     images: tuple[Image, ...] = ()
     cut_turns: int = 0  # how many turns of a conversation were cut off at the length limit
     weights_versions: tuple[int, ...] = ()  # for each loss token, the optimizer steps taken before it was sampled
+    branch_starts: tuple[int, ...] = ()  # the position at which each branch after the first begins
+
+    @classmethod
+    def joined(cls, turns: Iterable["Episode"], stop: Stop) -> Self:
+        """Join sampled turns into one episode, in which each turn's loss tokens appear once.
+
+        A turn whose prompt begins with all the tokens of a branch continues it. Any other begins a new branch.
+        """
+        branches: list[list[Episode]] = []
+        for turn in turns:
+            if continued := [branch for branch in branches if turn.continues(branch[-1])]:
+                max(continued, key=lambda branch: len(branch[-1].tokens)).append(turn)
+            else:
+                branches.append([turn])
+        starts = [*accumulate((len(branch[-1].tokens) for branch in branches), initial=0)][:-1]
+        placed = [(start, turn) for start, branch in zip(starts, branches, strict=True) for turn in branch]
+        return cls(
+            tuple(token for branch in branches for token in branch[-1].tokens),
+            tuple(start + position for start, turn in placed for position in turn.loss_positions),
+            stop,
+            tuple(logprob for _, turn in placed for logprob in turn.logprobs),
+            tuple(entropy for _, turn in placed for entropy in turn.entropies),
+            tuple(image for branch in branches for image in branch[-1].images),
+            sum(turn.stop is Stop.LENGTH for _, turn in placed),
+            tuple(version for _, turn in placed for version in turn.weights_versions),
+            tuple(starts[1:]),
+        )
+
+    def continues(self, earlier: "Episode") -> bool:
+        """Return whether this turn's prompt begins with all the tokens of an earlier turn."""
+        length = len(earlier.tokens)
+        return length <= self.loss_positions[0] and self.tokens[:length] == earlier.tokens
+
+    @property
+    def branches(self) -> list[Self]:
+        """The sequences that the model reads, each as an episode with one branch."""
+        if not self.branch_starts:
+            return [self]
+        branches, images = [], iter(self.images)
+        for start, end in pairwise((0, *self.branch_starts, len(self.tokens))):
+            own = slice(bisect_left(self.loss_positions, start), bisect_left(self.loss_positions, end))
+            shown, placeholders = list[Image](), sum(token < 0 for token in self.tokens[start:end])
+            while placeholders > sum(image.length for image in shown):
+                shown.append(next(images))
+            branch = replace(
+                self,
+                tokens=self.tokens[start:end],
+                loss_positions=tuple(position - start for position in self.loss_positions[own]),
+                logprobs=self.logprobs[own],
+                entropies=self.entropies[own],
+                images=tuple(shown),
+                weights_versions=self.weights_versions[own],
+                branch_starts=(),
+            )
+            branches.append(branch)
+        return branches
 
     @property
     def weights_version(self) -> int | None:
@@ -97,7 +159,7 @@ class Episode:
 
     @property
     def context(self) -> tuple[int, ...]:
-        """The input for the forward pass: all tokens before the last one that carries loss."""
+        """The input for the forward pass of one branch: all tokens before the last one that carries loss."""
         return self.tokens[: self.loss_positions[-1]]
 
     @property
@@ -186,8 +248,10 @@ class Conversation:
     parts: Mapping[str, float]  # the same rewards, summed by their names
     tools: tuple[str, ...]  # the names of the tools that the model could call
     tool_uses: tuple[ToolUse, ...]
-    error: BaseException | None  # what the environment raised, if that ended the episode
+    error: BaseException | None  # what the environment or the agent raised, if that ended the episode
     environment: Any
+    # Where an agent began a branch: the index of its first message, and how many earlier messages it kept.
+    jumps: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -201,5 +265,12 @@ class Answer:
 
     @property
     def has_failed(self) -> bool:
-        """Whether the environment raised an error during this episode."""
+        """Whether the environment or the agent raised an error during this episode."""
         return self.conversation is not None and self.conversation.error is not None
+
+    @property
+    def fault(self) -> BaseException | None:
+        """That error, unless an agent raised it because the policy had used up the turns or the context."""
+        return (
+            self.conversation.error if self.conversation and self.episode.stop in (Stop.ERROR, Stop.TIMEOUT) else None
+        )

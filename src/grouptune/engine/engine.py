@@ -20,6 +20,7 @@ from grouptune.engine.plan import EnginePlan
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.scoring.backward import BackwardPass
 from grouptune.engine.scoring.batch import LossBatch
+from grouptune.engine.scoring.branches import BranchBatch
 from grouptune.engine.scoring.load_balancing import WholeEpisode, choose_balancing
 from grouptune.engine.scoring.scorers import Reader, TokenScores
 from grouptune.engine.startup.assembly import assemble, assemble_second
@@ -156,7 +157,7 @@ class TokenEngine:
 
         The micro-batches are those of a later update on the batch, so unchanged weights give the same rounding too.
         """
-        places = batch.unmasked() if self._balancing else batch.trained()
+        places = self._computed(batch)
         episodes = [WholeEpisode(**vars(batch.episodes[n])) if self._balancing else batch.episodes[n] for n in places]
         scored = self.logprobs(
             episodes,
@@ -169,6 +170,9 @@ class TokenEngine:
     def forward_backward(self, batch: LossBatch, watch: Stopwatch | None = None) -> Metrics:
         """Add the gradient of the batch's loss to those accumulated since the last step, and return its metrics."""
         watch = watch or Stopwatch(self.backend)
+        if any(episode.branch_starts for episode in batch.episodes):
+            with watch.stage("update"):
+                batch = BranchBatch.of(batch, self._computed(batch), self.executor, self.start.reference)
         backward = BackwardPass(
             self.executor, batch, watch, self.start.reference, self._balancing, self.optimizer.loss_scale
         )
@@ -235,6 +239,10 @@ class TokenEngine:
         self.weights.release()
         if hasattr(self, "optimizer"):
             self.optimizer.release()
+
+    def _computed(self, batch: LossBatch) -> list[int]:
+        """Return the indices of the episodes that an update runs the model on. Load balancing needs tied groups too."""
+        return batch.unmasked() if self._balancing else batch.trained()
 
     @property
     def _saves_reference(self) -> bool:

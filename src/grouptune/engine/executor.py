@@ -57,6 +57,12 @@ class Executor:
         self, read: Reader, episodes: Sequence[Episode], group_ids: Sequence[int] = (), owners: Sequence[int] = ()
     ) -> list[TokenScores]:
         """Score the episodes without gradients, each on one worker, and give every worker all scores on the CPU."""
+        if any(episode.branch_starts for episode in episodes):
+            by_episode = [episode.branches for episode in episodes]
+            places = [place for place, own in enumerate(by_episode) for _ in own]
+            group_ids, owners = ([values[place] for place in places if values] for values in (group_ids, owners))
+            flat = iter(self.read_each(read, [branch for own in by_episode for branch in own], group_ids, owners))
+            return [TokenScores.joined([next(flat) for _ in own]) for own in by_episode]
 
         def read_own_share(budget: int) -> dict[int, TokenScores]:
             scored: dict[int, TokenScores] = {}

@@ -56,7 +56,7 @@ class FunctionReward(Reward):
             **{column: [answer.prompt.row.get(column) for answer in answers] for column in columns},
             "prompts": [answer.prompt.content for answer in answers],
             "completions": [_completion(answer) for answer in answers],
-            "completion_ids": [list(answer.episode.tokens[answer.episode.loss_positions[0] :]) for answer in answers],
+            "completion_ids": [_completion_ids(answer) for answer in answers],
             "trainer_state": context.trainer_state,
             "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: context.columns.setdefault(column, []).extend(values),
@@ -73,6 +73,11 @@ class FunctionReward(Reward):
         limit = TimeLimit(self._timeout, "rewards.timeout")
         with closing(Caller(limit)) as caller:
             return caller.start(lambda: as_list(finished(self._function(**arguments), limit))).result()
+
+
+def _completion_ids(answer: Answer) -> list[int]:
+    """Return the tokens from the first sampled one on, with any observations, for one branch after another."""
+    return [token for branch in answer.episode.branches for token in branch.tokens[branch.loss_positions[0] :]]
 
 
 def _completion(answer: Answer) -> str | Chat:

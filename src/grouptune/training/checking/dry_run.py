@@ -71,7 +71,7 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     state, batches, estimate = _try_steps(job, job.start_engine())
     # A student's samples are not judged by their rewards.
     groups = [group for batch in batches for group in batch.samples] if recipe.method_spec.needs_rewards else []
-    example = job.first_row_episodes() or [next(episode for episode in batches[0].episodes if episode.loss_positions)]
+    example = job.first_row_episodes() or next(each.branches for each in batches[0].episodes if each.loss_positions)
     facts, is_classifier = KnownSettings.of_recipe(recipe.model_dump()), recipe.method_spec.head == "score"
     return CheckResult(
         findings=preflight(RunLog.from_state({"log_history": state.log_history}, "the trial", "recipe", facts), groups),

@@ -31,10 +31,10 @@ def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, s
     also runs a synthetic batch of the right size.
     """
     scorer, budget = engine.executor.scorer, engine.executor.budget.size
-    lengths = [len(episode.context) for batch in trial for episode in batch.episodes if episode.loss_positions]
+    lengths = [len(branch.context) for batch in trial for branch in _scored_branches(batch.episodes)]
 
     def computed(episodes: Sequence[Episode]) -> int:
-        scored = [episode for episode in episodes if episode.loss_positions]
+        scored = _scored_branches(episodes)
         return len(scorer.multiplicities(scored)) if scored else 0
 
     unshared = sum(computed(batch.episodes) for batch in trial) / sum(lengths)
@@ -50,6 +50,10 @@ def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, s
             engine.forward_backward(_Rehearsal(episodes=episodes, weights=torch.ones(len(episodes))))
         engine.step(learning_rate=0.0)
     return engine.backend.runtime.peak_memory()
+
+
+def _scored_branches(episodes: Sequence[Episode]) -> list[Episode]:
+    return [branch for episode in episodes if episode.loss_positions for branch in episode.branches]
 
 
 def _largest_sum(lengths: Sequence[int], count: float, steps: int) -> float:
