@@ -1,4 +1,7 @@
-"""Environments, chat templates and scripted policies for the tests of conversations."""
+"""Environments, agents, chat templates and scripted policies for the tests of conversations."""
+
+import json
+import urllib.request
 
 import tiny
 import torch
@@ -63,6 +66,36 @@ def recipe(folder, model, environment, **sections):
         "run": {"steps": 2, "prompts_per_step": 2},
         **sections,
     }
+
+
+def agent_recipe(folder, model, agent, **sections):
+    rows = [{"question": f"Question {number}?", "answer": "6"} for number in range(8)]
+    own = {"environment": None, "agent": agent if isinstance(agent, dict) else {"use": agent}, "data": {"train": rows}}
+    return recipe(folder, model, None) | own | sections
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def ask(base_url, api_key, messages, timeout=60, **options):
+    """Call a chat server without a client library, and return the message of each choice."""
+    body = json.dumps({"model": "any", "messages": messages, **options}).encode()
+    headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+    request = urllib.request.Request(f"{base_url}/chat/completions", body, headers)
+    with urllib.request.urlopen(request, timeout=timeout) as response:
+        return [choice["message"] for choice in json.load(response)["choices"]]
+
+
+def rewriting_agent(row, base_url, api_key):
+    """Two turns, a helper's summary of them, and two more turns that keep only the summary and the last answer."""
+    messages = [{"role": "system", "content": "Rules."}, user(row["question"])]
+    for turn in range(4):
+        if turn == 2:
+            [summary] = ask(base_url, api_key, [user(f"Sum up: {messages[2]['content']}")])
+            messages[1:-2] = [user(f"So far: {summary['content']}")]
+        messages += [ask(base_url, api_key, messages)[0], user("Go on.")]
+    return sum(messages[-2]["content"].encode()) % 7
 
 
 class Stage:

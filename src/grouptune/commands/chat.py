@@ -47,6 +47,7 @@ class ChatSession:
         model.sampling = model.sampling.changed(eval_group_size=1)
         if model.environment and model.environment.use:  # the user takes its place. Tools alone stay
             model.environment = None
+        model.agent = None
         self._untemplated = model.data.changed(prompt=None)
         greeting = Examples(_table({"prompt": "Hello"}), self._untemplated, model.codec)
         model.load(greeting, expects_images=bool(self._image_column))

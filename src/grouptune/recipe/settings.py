@@ -18,6 +18,7 @@ from grouptune.methods.settings import METHODS, MethodSpec
 from grouptune.models.settings import AdapterSettings, ModelSettings
 from grouptune.recipe.task_settings import CHOICE, OWN_KEYS, TaskSettings
 from grouptune.rewards.settings import RewardSettings
+from grouptune.rollouts.agents.settings import AgentSettings
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.training.settings import RunSettings
@@ -46,6 +47,8 @@ class Recipe(Section):
     data: DataSettings = DataSettings()
     environment: EnvironmentSettings | None = None
     """With an `[environment]` table, the model acts over several turns, or calls tools."""
+    agent: AgentSettings | None = None
+    """With an `[agent]` table, your own agent plays each episode, and calls the model as it would call OpenAI's."""
     images: ImageSettings = ImageSettings()
     sampling: SamplingSettings = SamplingSettings()
     rewards: list[RewardSettings] = []
@@ -86,7 +89,7 @@ class Recipe(Section):
             spec.rows,
             reward_columns=tuple(filter(None, columns)),
             has_own_code=spec.samples and any(callable(r.use) or ".py:" in r.use or r.use == "judge" for r in rewards),
-            has_environment=bool(environment and environment.use),
+            has_environment=self.has_own_episodes,
             has_rewards=bool(rewards) or spec.samples,
             has_score_head=spec.head == "score",
             episodes=(
@@ -96,12 +99,24 @@ class Recipe(Section):
         )
 
     @property
+    def has_own_episodes(self) -> bool:
+        """Whether an environment or an agent makes the prompts of the rows, and may give a reward."""
+        return bool(self.agent or (self.environment and self.environment.use))
+
+    @property
     def has_held_out(self) -> bool:
         """Whether the recipe asks for held-out rows or episodes to evaluate on, in any of its tasks."""
         if self.tasks:
             return any(task.has_held_out for task in self.by_task.values())
         generated = self.environment and self.environment.eval_episodes
         return self.data.eval is not None or self.data.hold_out is not None or bool(generated)
+
+    @property
+    def agent_settings(self) -> AgentSettings | None:
+        """The [agent] table with its `output` decided: the reward if the method needs one and has no other."""
+        if not self.agent or self.agent.output:
+            return self.agent
+        return self.agent.changed(output="reward" if self.method_spec.needs_rewards and not self.rewards else "text")
 
     @property
     def method_spec(self) -> MethodSpec:
@@ -132,6 +147,7 @@ class Recipe(Section):
         for name, task in self.by_task.items():
             with naming_task(name):
                 task._check_data_source()
+                task._check_agent()
                 task._check_task_settings()
         return self
 
@@ -158,11 +174,22 @@ class Recipe(Section):
         elif not self.run.steps or self.data.hold_out:
             raise InputError("without data.train there are no rows to count epochs in or to hold out; set run.steps")
 
+    def _check_agent(self) -> None:
+        if not self.agent:
+            return
+        if not self.method_spec.samples:
+            raise InputError('[agent] is for a method that samples answers, such as method = "grpo"')
+        others = {"[environment]": self.environment, "data.prompt": self.data.prompt}
+        if clash := [name for name, own in (others | {"sampling.rollout": self.sampling.rollout}).items() if own]:
+            raise InputError(f"an agent writes its own prompts and runs its own tools, so leave out {clash[0]}")
+        if self.agent.output == "text" and self.method_spec.needs_rewards and not self.rewards:
+            raise InputError('with agent.output = "text", a [[rewards]] table must score that text')
+
     def _check_task_settings(self) -> None:
         if self.environment and not self.method_spec.samples:
             raise InputError('[environment] is for method = "grpo"')
-        if self.method_spec.needs_rewards and not self.rewards and not (self.environment and self.environment.use):
-            raise InputError(f"{self.method.upper()} needs at least one [[rewards]] table, or an environment")
+        if self.method_spec.needs_rewards and not self.rewards and not self.has_own_episodes:
+            raise InputError(f"{self.method.upper()} needs at least one [[rewards]] table, an environment or an agent")
         if not self.images.boxes and any(reward.use in ("iou", "detection") for reward in self.rewards):
             raise InputError("the rewards iou and detection need images.boxes, the column of the gold boxes")
         if self.images.boxes and not self.images.box_format:  # a task may set one, and the recipe the other

@@ -11,6 +11,7 @@ from grouptune.core.fields import Count, Positive, Section, Text
 from grouptune.core.image_settings import ImageSettings
 from grouptune.data.settings import DataSettings
 from grouptune.rewards.settings import RewardSettings
+from grouptune.rollouts.agents.settings import AgentSettings
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.settings import SamplingSettings
 
@@ -76,6 +77,8 @@ class TaskSettings(Section):
     """The task's rewards, each with the keys of `[[rewards]]`."""
     environment: EnvironmentSettings | None = None
     """The task's environment or tools, with the keys of `[environment]`."""
+    agent: AgentSettings | None = None
+    """The task's agent, with the keys of `[agent]`."""
     sampling: TaskSampling = TaskSampling()
     """`max_tokens` and `stop`, in place of those in `[sampling]`."""
     images: TaskImages = TaskImages()

@@ -60,7 +60,7 @@ def conversation_metrics(rollout: Rollout, with_errors: bool = False) -> Metrics
     answers = rollout.answers
     stops = Counter(answer.episode.stop for answer in answers)
     metrics: Metrics = {f"stops/{stop}": stops[stop] / len(answers) for stop in Stop if stop is not Stop.DATA}
-    metrics["environment/errors"] = sum(answer.has_failed for answer in answers)
+    metrics["environment/errors"] = sum(answer.fault is not None for answer in answers)
     if not (whole := [answer.conversation for answer in answers if answer.conversation and not answer.has_failed]):
         return metrics
     metrics["turns/mean"], metrics["turns/max"] = fmean(c.turns for c in whole), max(c.turns for c in whole)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from grouptune.core.episodes import Answer, Episode, Prompt
@@ -41,6 +41,12 @@ class Player(ABC):
     def accept(self, groups: Sequence[Sequence[Answer]]) -> list[Answer] | None:
         """Return the finished groups' answers for scoring, or None if they must be played again after an outage."""
         return [answer for group in groups for answer in group]
+
+
+def with_shared_prompts(group: Sequence[Answer]) -> list[Answer]:
+    """Give answers with equal prompts one and the same `Prompt` object, by which rewards recognise a group."""
+    prompts = {answer.prompt.tokens: answer.prompt for answer in group}
+    return [replace(answer, prompt=prompts[answer.prompt.tokens]) for answer in group]
 
 
 @dataclass

@@ -90,8 +90,11 @@ def _later_images(group: Sequence[Answer]) -> list[Image]:
 
 def _messages(conversation: Conversation, image_places: Mapping[Image, int]) -> list[dict[str, Any]]:
     """Return a conversation's messages as text. One with saved pictures has their places among its group's."""
-    saved = []
+    saved: list[dict[str, Any]] = []
     for place, message in enumerate(conversation.messages):
+        if (kept := conversation.jumps.get(place)) is not None:
+            start = f"It keeps the first {kept} of the earlier messages." if kept else "It keeps no earlier message."
+            saved.append({"role": "branch", "content": f"The agent begins another branch. {start}", "reward": None})
         parts = [message.get("reasoning_content"), message.get("thinking"), content_text(message["content"] or "")]
         parts += [to_json(message["tool_calls"])] if message.get("tool_calls") else []
         content = "\n".join(str(part) for part in parts if part)

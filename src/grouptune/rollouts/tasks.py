@@ -24,6 +24,8 @@ from grouptune.models.reward_model import RewardModel
 from grouptune.rewards.registry import build_rewards
 from grouptune.rewards.runner import RewardRunner
 from grouptune.rewards.settings import RewardSettings
+from grouptune.rollouts.agents.rewards import AGENT_REWARD, AgentReward
+from grouptune.rollouts.agents.settings import AgentSettings
 from grouptune.rollouts.custom import RolloutFunction
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD, EnvironmentReward
@@ -78,6 +80,7 @@ class Task:
         sampling: SamplingSettings,
         rewards: Sequence[RewardSettings],
         environment: EnvironmentSettings | None,
+        agent: AgentSettings | None,
         max_prompt_length: int | None,
         seed: int,
         device: torch.device,
@@ -94,6 +97,8 @@ class Task:
         self.max_episode_tokens = sampling.max_tokens  # that the policy may write
         if environment:
             self.max_episode_tokens = min(environment.max_tokens or 2**63, environment.max_turns * sampling.max_tokens)
+        elif agent:
+            self.max_episode_tokens = agent.max_turns * sampling.max_tokens
 
         sources = [examples for examples in (train, held_out) if examples]
         tables = [examples.table for examples in sources]
@@ -107,16 +112,22 @@ class Task:
             columns += self._reward_parameters()  # the function may give the rewards any column
         load = partial(RewardModel, device=device)
         self.rewards = build_rewards(rewards, tables, columns, self.max_episode_tokens, importer, load)
+        names, is_shared = set(self.rewards), workers.count > 1
         if environment and environment.use and not isinstance(environment.use, Pool):
-            if TOTAL_REWARD in self.rewards:
-                raise InputError(f"a reward is named {TOTAL_REWARD!r}, as the environment's own is; rename it")
-            self.rewards[TOTAL_REWARD] = EnvironmentReward(environment.on_failure)
+            self._add_own_reward(TOTAL_REWARD, EnvironmentReward(environment.on_failure))
+        elif agent:
+            self._add_own_reward(AGENT_REWARD, AgentReward(agent.on_failure))
         self.reward_weights = torch.tensor([each.weight for each in self.rewards.values()], dtype=torch.float64)
-        names, is_shared = self.rewards.keys() - {TOTAL_REWARD}, workers.count > 1
         self.player: Player = self._single_turns
         if environment:
             self.player = EnvironmentRunner(
                 environment, sampling, info, codec, text_of, importer, names, is_shared, sources[0]
+            )
+        elif agent:
+            from grouptune.rollouts.agents.player import AgentPlayer  # the web framework is slow to import
+
+            self.player = AgentPlayer(
+                agent, sampling.max_tokens, codec, info.family, text_of, importer, names, is_shared
             )
         self._runner = RewardRunner(self.rewards, is_shared)
         self.longest_prompt = max(map(self._check_rows, sources))
@@ -163,7 +174,12 @@ class Task:
 
     def metrics(self, rollout: Rollout, is_held_out: bool = False) -> Metrics:
         """Summarise a rollout's answers and rewards. Held-out ones also get standard errors and recall by label."""
-        return rollout_metrics(rollout, self.rewards, self.has_turns, is_held_out)
+        metrics = rollout_metrics(rollout, self.rewards, self.has_turns, is_held_out)
+        has_parts = any(answer.conversation and answer.conversation.parts for answer in rollout.answers)
+        if isinstance(self.rewards.get(AGENT_REWARD), AgentReward) and self.reward_settings and not has_parts:
+            # The agent returns only text, so it has no reward that could be missing.
+            return {name: value for name, value in metrics.items() if not name.startswith(f"rewards/{AGENT_REWARD}/")}
+        return metrics
 
     def distribution(self, temperature: float) -> Distribution:
         """Return the way in which tokens are drawn at a temperature."""
@@ -184,6 +200,12 @@ class Task:
             row: [Answer(prompt, episode, turns.text_of(episode)) for episode in islice(episodes, size)]
             for row, prompt in prompts.items()
         }
+
+    def _add_own_reward(self, name: str, reward: EnvironmentReward) -> None:
+        """Add the reward that an environment or an agent gives to those of the recipe."""
+        if name in self.rewards:
+            raise InputError(f"a reward is named {name!r}, as the {name}'s own is; rename it")
+        self.rewards[name] = reward
 
     def _check_rows(self, examples: Examples) -> int:
         """Check every row, and return the longest prompt's length. That is 0 if the player writes the prompts."""

@@ -172,7 +172,7 @@ class Job:
 
     def has_plain_prompts(self) -> bool:
         """Return True if the training prompts are bare text, without the chat template or a copy of its tokens."""
-        if self.recipe.data.prompt or self.recipe.environment or self.has_images:
+        if self.recipe.data.prompt or self.recipe.environment or self.recipe.agent or self.has_images:
             return False
         text = first_plain_text(self.tables["data.train"], self.recipe.data, self.recipe.method_spec.rows)
         return text is not None and self.codec.escape(text) == text

@@ -45,6 +45,7 @@ def build_method(
             sampling=recipe.sampling,
             rewards=recipe.rewards,
             environment=recipe.environment,
+            agent=recipe.agent_settings,
             max_prompt_length=data.max_length if spec.samples else None,
             seed=recipe.seed,
             device=choose_device(recipe.model.device),

@@ -15,11 +15,15 @@ CLOSING_TIME = 10.0  # for all environments together, when training ends early
 
 
 class Health:
-    """Watch a run's environment and tools, report their first errors, and pace the retries while they are down."""
+    """Watch a task's environment, tools or agent, report their first errors, and pace the retries while they are down.
 
-    def __init__(self, max_outage: float, tolerate_first_failure: bool) -> None:
-        self._batches = OutageWatch("The environment", "episode", max_outage, tolerate_first_failure)
-        self._connections = OutageWatch("The environment", "connection", max_outage)
+    `table` is the recipe's table that names them.
+    """
+
+    def __init__(self, table: str, max_outage: float, tolerate_first_failure: bool) -> None:
+        self._table = table
+        self._batches = OutageWatch(f"The {table}", "episode", max_outage, tolerate_first_failure)
+        self._connections = OutageWatch(f"The {table}", "connection", max_outage)
         self.warn_once = self._batches.warn_once
         self._next_try = 0.0
         self._working_tools: set[str] = set()
@@ -47,10 +51,10 @@ class Health:
         """Return True if a batch of episodes can be used, or False, after a pause, if it should be played again."""
         conversations = [answer.conversation for answer in answers if answer.conversation]
         self._watch_tools([use for conversation in conversations for use in conversation.tool_uses])
-        if errors := [conversation.error for conversation in conversations if conversation.error]:
+        if errors := [answer.fault for answer in answers if answer.fault]:
             self.warn_once(
-                f"The environment failed with {type(errors[0]).__name__}. Such episodes are counted in "
-                "environment/errors, and scored as environment.on_failure says. The first traceback:",
+                f"The {self._table} failed with {type(errors[0]).__name__}. Such episodes are counted in "
+                f"environment/errors, and scored as {self._table}.on_failure says. The first traceback:",
                 errors[0],
             )
         if len(errors) == len(answers):

@@ -1,7 +1,7 @@
 """The interface of an environment, and the checks on what it returns."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -42,8 +42,8 @@ class EnvironmentReward(Reward):
     def __init__(self, on_failure: OnFailure) -> None:
         self.on_failure = on_failure
 
-    def __call__(self, answers: Sequence[Answer], context: Context) -> list[float]:
-        return list(map(self.earned_before_failure, answers))
+    def score(self, answer: Answer, context: Context) -> float | None:
+        return self.earned_before_failure(answer)
 
     def earned_before_failure(self, answer: Answer) -> float:
         return math.fsum(answer.conversation.parts.values()) if answer.conversation else 0.0
@@ -58,17 +58,22 @@ class Step:
     done: bool
 
 
-def read_step(result: Any) -> Step:
+def read_step(result: Any, taken: Collection[str] = ()) -> Step:
     """Check what an environment's `step` returned, and raise TypeError if it is malformed."""
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise TypeError(f"step must return (observation, reward, done), not {result!r:.80}")
     observation, reward, done = result
     if done not in (True, False):
         raise TypeError(f"step must return (observation, reward, done), and its done is {done!r:.40}")
-    parts = reward if isinstance(reward, Mapping) else {} if reward is None else {TOTAL_REWARD: reward}
-    if any(isinstance(value, str) or not math.isfinite(value) for value in parts.values()):
-        raise TypeError(f"a step's reward must be a finite number or a dict of such, not {reward!r:.80}")
-    return Step(observation, {str(name): float(value) for name, value in parts.items()}, bool(done))
+    return Step(observation, {} if reward is None else read_reward(reward, TOTAL_REWARD, taken), bool(done))
+
+
+def read_reward(reward: Any, total: str, taken: Collection[str]) -> dict[str, float]:
+    """Return a reward by its parts, or raise TypeError. A bare number is under `total`, which prefixes a taken name."""
+    parts = reward if isinstance(reward, Mapping) else {total: reward}
+    if not all(hasattr(value, "__float__") and math.isfinite(value) for value in parts.values()):
+        raise TypeError(f"the {total}'s reward must be a finite number or a dict of such, not {reward!r:.80}")
+    return {f"{total}_{name}" if name in taken else str(name): float(value) for name, value in parts.items()}
 
 
 def read_observation(observation: Any) -> Chat:

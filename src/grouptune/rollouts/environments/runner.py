@@ -1,12 +1,11 @@
 """Play batches of episodes in a recipe's environment, with its tools."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from grouptune.core.episodes import Answer
 from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
-from grouptune.rollouts.players import Play, Player
+from grouptune.rollouts.players import Play, Player, with_shared_prompts
 
 
 class EnvironmentRunner(EpisodeConfig, Player):
@@ -35,10 +34,4 @@ class EnvironmentRunner(EpisodeConfig, Player):
                 "The episodes of one group begin with different observations, so their advantages compare tasks and "
                 "not actions. Draw all that is random in reset from its seed, as with random.Random(seed)."
             )
-        return [answer for group in groups for answer in _with_shared_prompts(group)]
-
-
-def _with_shared_prompts(group: Sequence[Answer]) -> list[Answer]:
-    """Give answers with equal prompts one and the same `Prompt` object, by which rewards recognise a group."""
-    prompts = {answer.prompt.tokens: answer.prompt for answer in group}
-    return [replace(answer, prompt=prompts[answer.prompt.tokens]) for answer in group]
+        return [answer for group in groups for answer in with_shared_prompts(group)]

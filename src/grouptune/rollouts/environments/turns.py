@@ -21,7 +21,6 @@ from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment
 from grouptune.rollouts.environments.protocol import (
-    TOTAL_REWARD,
     Unavailable,
     final_observation,
     read_observation,
@@ -59,7 +58,7 @@ class EpisodeConfig:
         self.reader = cache(partial(CallReader, codec, info.family, settings.response_template))
         if self.tools and Toolbox(self.tools, examples.tools(0), settings.trl_tools):
             self.reader()  # refuses a model whose calls cannot be read, before its weights are loaded
-        self.health = Health(settings.max_outage, tolerate_first_failure)
+        self.health = Health("environment", settings.max_outage, tolerate_first_failure)
         self.make = environment_factory(settings, importer, self.health.warn_once)
 
 
@@ -110,16 +109,7 @@ class EpisodeRunner:
     def answer(self) -> Answer:
         """Return the finished episode. A failed one keeps its turns, so that training can discourage them."""
         turns = [] if self._error and self._config.settings.on_failure == "unscored" else self._turns
-        episode = Episode(
-            turns[-1].tokens if turns else (),
-            tuple(position for turn in turns for position in turn.loss_positions),
-            self._stop,
-            tuple(logprob for turn in turns for logprob in turn.logprobs),
-            tuple(entropy for turn in turns for entropy in turn.entropies),
-            turns[-1].images if turns else (),
-            sum(turn.stop is Stop.LENGTH for turn in turns),
-            tuple(version for turn in turns for version in turn.weights_versions),
-        )
+        episode = Episode.joined(turns, self._stop)
         conversation = Conversation(
             self._messages,
             len(self._turns),
@@ -179,13 +169,14 @@ class EpisodeRunner:
                     self._messages += observation
                     return Stop.TURNS
             elif hasattr(self._environment, "step"):
-                step = read_step((yield self._caller.start(partial(self._environment.step, config.text_of(turn)))))
+                result = yield self._caller.start(partial(self._environment.step, config.text_of(turn)))
+                step = read_step(result, config.reward_names)
                 is_over = step.done or is_last
                 observation = final_observation(step.observation) if is_over else read_observation(step.observation)
                 observation = self._with_read_images(observation)
                 config.health.reached()
                 for name, value in step.reward.items():
-                    self._parts[f"{TOTAL_REWARD}_{name}" if name in config.reward_names else name] += value
+                    self._parts[name] += value
                 self._rewards[len(self._messages) - 1] = sum(step.reward.values())
                 if is_over:
                     self._messages += observation

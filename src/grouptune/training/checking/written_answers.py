@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 @running()
 def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     """Score the answers in a file with a recipe's rewards, and return them by their lines. No weights are loaded."""
-    if not recipe.rewards or recipe.environment:
-        raise InputError("--answers needs a recipe with rewards, and without an environment")
+    if not recipe.rewards or recipe.environment or recipe.agent:
+        raise InputError("--answers needs a recipe with rewards, and without an environment or an agent")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))
     train = load_source(recipe.data_request, "train")
     column = "text" if file.suffix.lower() == ".txt" else "completion"

@@ -45,7 +45,7 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
                 "this evaluation writes no answers, so there are no predictions. "
                 "For SFT, add a [[rewards]] table; or use `grouptune generate`"
             )
-        if not any(key.startswith(("data", "environment")) for key in keys):
+        if not any(key.startswith(("data", "environment", "agent")) for key in keys):
             _warn_of_other_rows(job)
         log.info(f"Evaluating {model.name}")
         evaluation = timed_evaluation(job.method, model.engine(job), TrainerState(), job.recipe.run.prompts_per_step)

@@ -79,6 +79,7 @@ class Answerer:
         shows_boxes = recipe.images.boxes in template_fields(self.data)
         self.images = recipe.images if shows_boxes else recipe.images.changed(boxes=None)
         self.sampling, self.environment, self.info = recipe.sampling, recipe.environment, found.info()
+        self.agent = recipe.agent_settings
         self.codec = codec_for(self.info, self.data.chat_template_kwargs, self.images.grid)
 
     @cached_property
@@ -127,6 +128,7 @@ class Answerer:
             sampling=self.sampling,
             rewards=[],
             environment=self.environment,
+            agent=self.agent,
             max_prompt_length=self.data.max_length,
             seed=self.recipe.seed,
             device=choose_device(self.model.device),
@@ -180,7 +182,7 @@ class Answerer:
         else:
             listed = [row if isinstance(row, Mapping) else {only_field: row} for row in rows]
             given = table = load_source(self._request(listed), "eval")
-        if not self.data.prompt and (not self.environment or "prompt" in table.columns):
+        if not (self.data.prompt or self.agent) and (not self.environment or "prompt" in table.columns):
             if self.recipe.method_spec.rows == "answers" or "prompt" not in table.columns:
                 table = with_chats_split(table, self.data)
             if isinstance(table[0].get("prompt"), str) and self.reads_chats:
@@ -188,7 +190,10 @@ class Answerer:
         return given, load_tables(self._request(table), False, {})["data.eval"]
 
     def _request(self, rows: Any) -> DataRequest:
-        data, has_environment = self.data.changed(eval=rows), bool(self.environment and self.environment.use)
+        data, has_environment = (
+            self.data.changed(eval=rows),
+            bool(self.agent or (self.environment and self.environment.use)),
+        )
         return DataRequest(data, self.images, self.recipe.seed, "prompts", has_environment=has_environment)
 
 

@@ -1,10 +1,10 @@
 """Remembers sampled answers, so that a call which sends one back gets its token ids and not a new tokenization."""
 
 import json
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import xxhash
@@ -33,13 +33,11 @@ class History:
     A client sends an answer back as text, which may have other tokens than those that were sampled. It may also strip
     the text, add the stop string, drop the reasoning, and write tool calls with other ids or as other JSON. Such an
     answer is still recognised, and the chat template renders only the messages around it.
-
-    Beyond `most_tokens`, the oldest answers are forgotten.
     """
 
-    def __init__(self, model: ChatModel, most_tokens: float = float("inf")) -> None:
-        self._model, self._room = model, most_tokens
-        self._answers = OrderedDict[Hashable, _Recorded]()  # by what came before each, and what it said
+    def __init__(self, model: ChatModel) -> None:
+        self._model = model
+        self._answers: dict[Hashable, _Recorded] = {}  # by what came before each, and what it said
 
     def prompt(self, call: ChatCall) -> tuple[int, ...]:
         """Return the token ids of a call's messages, up to where the answer begins."""
@@ -56,10 +54,10 @@ class History:
             positions = tuple(range(episode.loss_positions[0] - opening, len(episode.tokens)))
             recorded = _Recorded(Episode(episode.tokens, positions, episode.stop), _reasoning(message))
             text, written = message["content"], self._model.codec.decode(episode.loss_tokens)
-            stopped = [own + stop for stop in call.stop if stop in written for own in (text, text.rstrip())]
+            before = {stop: written.partition(stop)[0] for stop in call.stop if stop in written}
+            stopped = [own + stop for stop in before for own in (before[stop], text.rstrip())]
             for said in {_said({**message, "content": content}) for content in (text, *stopped)}:
-                self._keep((context, said), recorded)
-                self._keep(_anywhere(call, said, recorded.reasoning), recorded)
+                self._answers[context, said] = self._answers[_anywhere(call, said, recorded.reasoning)] = recorded
 
     def _from_recorded(self, call: ChatCall) -> tuple[int, ...]:
         """Join recorded answers and the messages between them, or return no ids if the call has no such answer."""
@@ -89,13 +87,15 @@ class History:
         following = _with_tool_names(call.messages[start:end], call.messages[start - 1])
         return turn.tokens + turn_separator_ids(self._model.codec, turn, following, call.inputs.kwargs)
 
-    def _keep(self, key: Hashable, recorded: _Recorded) -> None:
-        if replaced := self._answers.pop(key, None):
-            self._room += len(replaced.turn.tokens)
-        self._answers[key] = recorded
-        self._room -= len(recorded.turn.tokens)
-        while self._room < 0:
-            self._room += len(self._answers.popitem(last=False)[1].turn.tokens)
+
+def same_messages(first: Chat, second: Chat) -> int:
+    """Count the messages with which two chats begin alike, however a client has written the answers among them."""
+    pairs = zip(map(_meaning, first), map(_meaning, second), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _meaning(message: Message) -> tuple[str, Any]:
+    return message["role"], _said(message) if message["role"] == "assistant" else message["content"]
 
 
 def _contexts(call: ChatCall) -> list[bytes]:
@@ -103,8 +103,7 @@ def _contexts(call: ChatCall) -> list[bytes]:
     digest = xxhash.xxh3_128(_json([call.inputs.tools, call.inputs.kwargs]))
     contexts = [digest.digest()]
     for message in call.messages:
-        content = _said(message) if message["role"] == "assistant" else message["content"]
-        digest.update(_json([message["role"], message.get("name"), content, _reasoning(message)]))
+        digest.update(_json([*_meaning(message), message.get("name"), _reasoning(message)]))
         contexts.append(digest.digest())
     return contexts
 

@@ -1,0 +1,108 @@
+"""Records the calls that an agent makes in one episode, and chooses the answers to train on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from grouptune.core.episodes import Stop
+from grouptune.engine.sampling.completions import Request
+from grouptune.engine.sampling.draws import random_key
+from grouptune.rollouts.agents.history import History
+from grouptune.server.answers import Choice
+from grouptune.server.calls import ChatCall
+from grouptune.server.chat_model import ChatModel
+from grouptune.server.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
+from grouptune.server.sessions import Session
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """An answer that reached the agent, with its call. Times count the episode's events."""
+
+    call: ChatCall
+    choice: Choice
+    asked_at: int
+    answered_at: int
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        episode = self.choice.episode
+        return episode.tokens[: episode.loss_positions[0]]
+
+
+class RecordingSession(Session):
+    """Answers one episode's calls with the run's sampling settings, and keeps the answers that reach the agent."""
+
+    def __init__(self, model: ChatModel, key: int, max_tokens: int, max_turns: int) -> None:
+        super().__init__(model, max_tokens=max_tokens)
+        self._key, self._turn_tokens, self._max_turns = key, max_tokens, max_turns
+        self._history, self._clock = History(model), count()
+        self._open: dict[int, tuple[ChatCall, int]] = {}  # by id, with the time at which each was asked
+        self._draws: dict[tuple[int, ...], int] = defaultdict(int)  # how many answers each prompt has been given
+        self.first_call: ChatCall | None = None
+        self.calls = 0  # those over the limit count as one
+        self.turns: list[Turn] = []  # in the order of their answers
+        self.limit: Stop | None = None  # which limit the latest call was refused for
+
+    def prompt(self, call: ChatCall) -> tuple[int, ...]:
+        self.calls, self.first_call = min(self.calls, self._max_turns) + 1, self.first_call or call
+        self.limit = Stop.TURNS if self.calls > self._max_turns else None
+        if self.limit:
+            message = f"This episode has made its {self._max_turns} calls (agent.max_turns)."
+            raise ApiError(message, None, "max_turns_exceeded")
+        self._open[id(call)] = call, next(self._clock)
+        return self._history.prompt(call)
+
+    def request(self, call: ChatCall, prompt: tuple[int, ...], index: int) -> Request:
+        asked = super().request(call, prompt, index)
+        # The draws follow from the prompt and not from the order of calls, which the agent's threads decide.
+        key = random_key(self._key, hash(prompt), self._draws[prompt])
+        self._draws[prompt] += 1
+        return replace(asked, max_tokens=min(asked.max_tokens, self._turn_tokens), key=key, how=None)
+
+    def answered(self, call: ChatCall, choices: Sequence[Choice]) -> None:
+        self._history.record(call, choices)
+        (_, asked_at), now = self._open.pop(id(call)), next(self._clock)
+        self.turns += [Turn(call, choice, asked_at, now) for choice in choices]
+
+    def refused(self, call: ChatCall, error: ApiError) -> None:
+        if error.code == CONTEXT_LENGTH_EXCEEDED:
+            self.limit = Stop.LENGTH
+
+    def trained_turns(self, final_text: str) -> list[Turn]:
+        """Return the turns without those that the agent retried or passed over.
+
+        The only answer to a prompt is always trained. Of several, those are trained that the agent shows it has used.
+        If it shows none, then all but those that it asked for again after it had them.
+        """
+        by_prompt = defaultdict(list)
+        for turn in self.turns:
+            by_prompt[turn.prompt].append(turn)
+        trained = set[Turn]()
+        for rivals in by_prompt.values():
+            last_asked = max(turn.asked_at for turn in rivals)
+            used = self._used(rivals, final_text) if len(rivals) > 1 else rivals
+            trained.update(used or (turn for turn in rivals if turn.answered_at > last_asked))
+        return [turn for turn in self.turns if turn in trained]
+
+    def _used(self, rivals: Sequence[Turn], final_text: str) -> list[Turn]:
+        """Return the answers to one prompt that a later call continues or quotes, or that the final text quotes."""
+        show, prompt = self.model.codec.show, rivals[0].prompt
+        later = [turn for turn in self.turns if turn.asked_at > rivals[0].answered_at and turn.prompt != prompt]
+        own_text, texts = show(prompt), [show(own) for own in {turn.prompt for turn in later}]
+        distinct = {turn.choice.episode.tokens: turn for turn in rivals}  # of equal answers, the last
+        used = []
+        for turn in sorted(distinct.values(), key=lambda turn: -len(self._text(turn))):
+            text = self._text(turn)
+            is_quoted = text and (text in final_text or any(own.count(text) > own_text.count(text) for own in texts))
+            if is_quoted or any(other.choice.episode.continues(turn.choice.episode) for other in later):
+                used.append(turn)
+                # A shorter answer must not be found inside this one.
+                own_text, final_text, *texts = (own.replace(text, "") for own in (own_text, final_text, *texts))
+        return used
+
+    def _text(self, turn: Turn) -> str:
+        """Return the text by which an answer is found elsewhere: its content, or a tool call as it was sampled."""
+        message = turn.choice.message
+        return str(self.model.text_of(turn.choice.episode) if "tool_calls" in message else message["content"]).strip()
