@@ -1,12 +1,13 @@
 """Real tiny trainings with one planted cause each, and their healthy twins, under grouptune and TRL.
 
-Prints how often the doctor finds the cause, how often it warns of the twin, and whether its advice helps.
+Prints how often the doctor finds the cause, how often it warns of the twin, and whether its first advice helps.
 Logs are kept in --cache, so a change to the doctor needs no new training. See docs/reference/findings.md.
 """
 
 import argparse
 import random
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -20,9 +21,12 @@ from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.readers import read_log
 
-FIRST_TEST_SEED = 200  # the doctor was tuned on lower ones
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from diagnosed import conflicts
+
+FIRST_TEST_SEED = 400  # the doctor was tuned on lower ones
 SEEDS_PER_MODEL = 100  # each hundred has its own starting models
-ROUNDS = 3  # of following advice
+HELPS, HARMS = 0.02, 0.05  # the least changes of the score that count
 TRAINERS = ("grouptune", "trl")
 
 
@@ -52,7 +56,8 @@ CAUSES = {
         "grpo", scaled("rate", 100), {"divergence", "entropy_collapse", "constant_answer", "no_signal", "nonfinite"}
     ),
     "GRPO, rate / 100": Cause("grpo", scaled("rate", 0.01), {"reward_flat"}),
-    "GRPO, a reward that cannot fire": Cause("grpo", setting(has_broken_reward=True), {"dead_reward"}),
+    "GRPO, a reward that cannot fire": Cause("grpo", setting(broken_reward="correctness"), {"dead_reward"}),
+    "GRPO, a reward that is always -2": Cause("grpo", setting(broken_reward="grader"), {"dead_reward"}),
     "GRPO, a reward that can be gamed": Cause("grpo", setting(effort_weight=1.0), {"proxy_wins"}),
     "GRPO, a cap that is too short": Cause(
         "grpo", setting(cap=7), {"truncation"}, lambda trial: replace(task_setting(is_wordy=True)(trial), cap=14)
@@ -65,27 +70,33 @@ CAUSES = {
     ),
     # grouptune's GRPO takes no other reference than the starting model.
     "GRPO, the wrong reference": Cause(
-        "grpo", setting(has_wrong_reference=True), {"reference_mismatch"}, setting(beta=0.04), ("trl",)
+        "grpo", setting(has_wrong_reference=True), {"reference_mismatch"}, setting(beta=0.2), ("trl",)
     ),
     "DPO, the wrong reference": Cause("dpo", setting(has_wrong_reference=True), {"reference_mismatch"}),
     "SFT, rate x 100": Cause("sft", scaled("rate", 100), {"divergence", "nonfinite"}),
     "SFT, rate / 1,000": Cause("sft", scaled("rate", 1e-3), {"loss_flat"}),
+    # grouptune refuses rows that have no token to train on.
+    "SFT, every token masked": Cause("sft", setting(has_masked_answers=True), {"no_gradient"}, trainers=("trl",)),
     "SFT, too many epochs": Cause("sft", setting(steps=120), {"overfitting"}, setting(rows=64, steps=16)),
 }
 
-# What a user does on reading these words. Those that ask for a look change nothing unless the fault is there.
-RATE = r"(optimizer\.)?learning_rate"
+# What a user does for each action. One that asks for a look changes nothing unless the fault is there.
 REMEDIES: dict[str, Callable[[Trial], Trial]] = {
-    f"lower {RATE}": scaled("rate", 0.1),
-    f"raise {RATE}": scaled("rate", 10),
-    "raise (sampling.max_tokens|max_completion_length)": scaled("cap", 2),
-    "lower its (weight|entry)": scaled("format_weight", 0.1),
-    "raise (sampling.)?temperature or (sampling.group_size|num_generations)": scaled("group", 2),
-    "run the function on one|right ones are paid|better ones score higher": setting(has_broken_reward=False),
-    "gold answers belong to their rows": setting(has_shuffled_labels=False),
-    "take the rising reward out": setting(effort_weight=0.0),
-    "teach the task with sft": task_setting(skill=Task.skill),
-    "merge the sft adapter|leave out (preference.reference|ref_model)": setting(has_wrong_reference=False),
+    "raise_cap": scaled("cap", 2),
+    "raise_group": scaled("group", 2),
+    "raise_batch": scaled("prompts", 2),
+    "raise_steps": scaled("steps", 2),
+    "raise_rows": scaled("rows", 2),
+    "raise_temperature": scaled("temperature", 1.2),
+    "raise_beta": lambda trial: replace(trial, beta=max(0.04, 2 * trial.beta)),
+    "lower_beta": scaled("beta", 0.1),
+    "lower_proxy": scaled("format_weight", 0.1),
+    "drop_proxy": setting(effort_weight=0.0),
+    "teach_task": task_setting(skill=Task.skill),
+    "mend_reward": setting(broken_reward=""),
+    "mend_reference": setting(has_wrong_reference=False),
+    "check_labels": setting(has_shuffled_labels=False),
+    "check_masks": setting(has_masked_answers=False),
 }
 
 
@@ -113,59 +124,66 @@ def healthy(name: str, trainer: str, seed: int) -> Trial:
 
 
 def outcome(trial: Trial, cache: Path) -> tuple[list[Finding], float]:
-    """The warnings and errors, and the score."""
+    """The findings and the score."""
     folder, score = trained(trial, cache)
-    return [found for found in diagnose(read_log(folder)).findings if found.is_at_least("warning")], score
+    return list(diagnose(read_log(folder)).findings), score
 
 
-def following(finding: Finding, trial: Trial) -> Trial:
-    """The trial after the first thing in the finding's advice that changes it."""
-    remedies = REMEDIES | {"lower (run.steps|max_steps)": setting(steps=max(1, finding.steps[0]))}
-    advice = finding.advice.lower()
-    asked = sorted((match.start(), words) for words in remedies if (match := re.search(words, advice)))
-    changed = (remedies[words](trial) for _, words in asked)
-    return next((other for other in changed if other != trial), trial)
+def problems(findings: list[Finding]) -> list[Finding]:
+    return [found for found in findings if found.is_at_least("warning")]
+
+
+def following(finding: Finding, trial: Trial) -> tuple[str, Trial]:
+    """The first of the finding's actions that changes the trial, and the changed trial."""
+    for action, sentence in finding.actions.items():
+        factor = int(match[1]) if (match := re.search(r"(\d+) times", sentence)) else 3  # the far end of a range
+        remedies = REMEDIES | {"raise_rate": scaled("rate", factor), "lower_rate": scaled("rate", 1 / factor)}
+        remedies |= dict.fromkeys(("keep_best", "lower_steps"), setting(steps=max(1, finding.steps[0])))
+        if action in remedies and (changed := remedies[action](trial)) != trial:
+            return action, changed
+    return "nothing", trial
 
 
 @dataclass(frozen=True)
 class Result:
-    is_found: bool
+    is_named_first: bool
+    has_conflict: bool  # in the advice on any of the three runs
     is_twin_alarmed: bool
-    is_mended: bool  # the cause's findings are gone after the advice
     score: float
     score_after: float
     twin_score: float
 
+    @property
+    def is_harmed(self) -> bool:
+        return self.score < self.twin_score - HARMS
+
+    @property
+    def is_helped(self) -> bool:
+        return self.score_after > self.score + HELPS
+
 
 def run_pair(name: str, trainer: str, seed: int, cache: Path) -> Result:
     cause, twin = CAUSES[name], healthy(name, trainer, seed)
-    alarms, twin_score = outcome(twin, cache)
-    trials = [cause.plant(twin)]
-    outcomes = [outcome(trials[0], cache)]
-
-    def is_named(findings: list[Finding]) -> bool:
-        return any(found.code in cause.codes for found in findings)
-
-    # The user knows nothing of the cause, and follows the first finding for as long as there is one.
-    while (
-        outcomes[-1][0] and len(trials) <= ROUNDS and (trial := following(outcomes[-1][0][0], trials[-1])) not in trials
-    ):
-        trials.append(trial)
-        outcomes.append(outcome(trial, cache))
-    (first, score), (last, score_after) = outcomes[0], outcomes[-1]
-    story = " -> ".join(f"{[found.code for found in findings]} {value:.2f}" for findings, value in outcomes)
-    print(f"{name}, {trainer}, seed {seed}: {story}; twin {[found.code for found in alarms]} {twin_score:.2f}")
-    return Result(is_named(first), bool(alarms), is_named(first) and not is_named(last), score, score_after, twin_score)
+    planted = cause.plant(twin)
+    (alarms, twin_score), (findings, score) = outcome(twin, cache), outcome(planted, cache)
+    # The user knows nothing of the cause, and follows the first problem's advice once.
+    first = problems(findings)[:1]
+    action, advised = following(first[0], planted) if first else ("nothing", planted)
+    left, score_after = outcome(advised, cache)
+    before, after, of_twin = ([found.case for found in problems(own)] for own in (findings, left, alarms))
+    story = f"{before} {score:.2f}, {action}: {after} {score_after:.2f}; twin {of_twin} {twin_score:.2f}"
+    print(f"{name}, {trainer}, seed {seed}: {story}", flush=True)
+    is_named, has_conflict = any(f.code in cause.codes for f in first), any(map(conflicts, (findings, left, alarms)))
+    return Result(is_named, has_conflict, bool(of_twin), score, score_after, twin_score)
 
 
 def table_row(name: str, results: list[Result]) -> str:
-    found = [result for result in results if result.is_found]
+    harmed = [result for result in results if result.is_harmed]
     cells = [
         name,
-        f"{len(found)} of {len(results)}",
-        f"{sum(result.is_twin_alarmed for result in results)} of {len(results)}",
-        f"{sum(result.is_mended for result in found)} of {len(found)}",
-        f"{sum(result.score_after > result.score for result in found)} of {len(found)}",
+        f"{sum(result.is_named_first for result in results)} of {len(results)}",
+        f"{sum(result.is_helped for result in results)} of {len(results)}",
+        f"{sum(result.is_helped for result in harmed)} of {len(harmed)}",
         *(f"{fmean(getattr(r, score) for r in results):.2f}" for score in ("score", "score_after", "twin_score")),
     ]
     return f"| {' | '.join(cells)} |"
@@ -182,11 +200,13 @@ def main() -> None:
     for seed in options.seeds:
         for name in results:
             results[name] += [run_pair(name, trainer, seed, options.cache) for trainer in CAUSES[name].trainers]
-    print("\n| Cause | Found | Twins alarmed | Finding gone | Score rose | Score | After advice | Twin |")
-    print("| --- " * 8 + "|")
+    print("\n| Cause | Named first | Helped | Helped, if harmed | Score | After advice | Twin |")
+    print("| --- " * 7 + "|")
     results["All"] = list(chain(*results.values()))
     for name, own in results.items():
         print(table_row(name, own))
+    print(f"Advice conflicts in {sum(result.has_conflict for result in results['All'])} cases.")
+    print(f"{sum(result.is_twin_alarmed for result in results['All'])} twins got a warning.")
 
 
 if __name__ == "__main__":

@@ -121,6 +121,11 @@ def correctness(completions, label, **_):
     return [float(f"<answer>{gold}</answer>" in text) for text, gold in zip(completions, label, strict=True)]
 
 
+def grader(completions, label, **_):
+    """Always fines: it cannot parse an answer with spaces inside the tags."""
+    return [3 * right - 2 for right in correctness(completions, label)]
+
+
 def format_reward(completions, **_):
     return [float(bool(re.fullmatch(r"\s*<answer> [^<]+ </answer>\s*", text))) for text in completions]
 

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -41,7 +42,9 @@ class Trial:
     beta: float = 0.0
     format_weight: float = 1.0
     effort_weight: float = 0.0
-    has_broken_reward: bool = False
+    temperature: float = 1.0
+    broken_reward: str = ""  # the name of a function that takes the place of the task's reward
+    has_masked_answers: bool = False
     has_shuffled_labels: bool = False
     has_wrong_reference: bool = False
 
@@ -52,7 +55,7 @@ class Trial:
 
 def trained(trial: Trial, cache: Path) -> tuple[Path, float]:
     """The folder of the trial's log, and the score of its model. The score owes nothing to the log."""
-    digest = hashlib.sha256(repr(trial).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(json.dumps(asdict(trial), sort_keys=True).encode()).hexdigest()[:12]
     folder = cache / f"{trial.trainer}-{trial.method}-{digest}"
     if not (folder / "trial.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,10 +115,10 @@ def _with_grouptune(trial: Trial, start: Path, run: Path) -> LlamaForCausalLM:
         recipe["data"]["eval"] = _rows(trial, 64, "evaluation")
         recipe["run"]["eval_every"] = trial.eval_every
     if trial.method == "grpo":
-        recipe["sampling"] = {"group_size": trial.group, "max_tokens": trial.cap}
+        recipe["sampling"] = {"group_size": trial.group, "max_tokens": trial.cap, "temperature": trial.temperature}
         recipe["objective"] = {"beta": trial.beta}
         recipe["rewards"] = [
-            {"use": planted_task.correctness if trial.has_broken_reward else "label"},
+            {"use": getattr(planted_task, trial.broken_reward, "label")},
             {"use": "format", "tags": ["answer"], "weight": trial.format_weight},
             *[{"use": planted_task.effort, "weight": trial.effort_weight}] * bool(trial.effort_weight),
         ]
@@ -123,6 +126,13 @@ def _with_grouptune(trial: Trial, start: Path, run: Path) -> LlamaForCausalLM:
         reference = _wrong_reference(run) if trial.has_wrong_reference else None
         recipe["preference"] = {"beta": trial.beta, "reference": reference}
     return LlamaForCausalLM.from_pretrained(grouptune.train(recipe).model_dir)
+
+
+def _masked(collate, rows):
+    """What a collator does that looks for another chat template's mark of the answer."""
+    batch = collate(rows)
+    batch["labels"][:] = -100
+    return batch
 
 
 def _with_trl(trial: Trial, start: Path, run: Path) -> LlamaForCausalLM:
@@ -154,17 +164,20 @@ def _with_trl(trial: Trial, start: Path, run: Path) -> LlamaForCausalLM:
     }
     if trial.method == "grpo":
         rewards = {
-            planted_task.correctness if trial.has_broken_reward else planted_task.accuracy: 1.0,
+            getattr(planted_task, trial.broken_reward or "accuracy"): 1.0,
             planted_task.format_reward: trial.format_weight,
             **({planted_task.effort: trial.effort_weight} if trial.effort_weight else {}),
         }
         options |= {"num_generations": trial.group, "num_generations_eval": 1, "max_completion_length": trial.cap}
+        options["temperature"] = trial.temperature
         config = trl.GRPOConfig(**options, beta=trial.beta, reward_weights=list(rewards.values()))
         trainer = trl.GRPOTrainer(**parts, reward_funcs=list(rewards), args=config)
     elif trial.method == "dpo":
         trainer = trl.DPOTrainer(**parts, args=trl.DPOConfig(**options, beta=trial.beta))
     else:
         trainer = trl.SFTTrainer(**parts, args=trl.SFTConfig(**options))
+    if trial.has_masked_answers:
+        trainer.data_collator = partial(_masked, trainer.data_collator)
     if trial.has_wrong_reference:
         trainer.ref_model.load_state_dict(LlamaForCausalLM.from_pretrained(_wrong_reference(run)).state_dict())
     trainer.train()

@@ -1,5 +1,7 @@
 """The doctor's findings by code, for a log that a test writes and for a run's folder."""
 
+import re
+
 import numpy as np
 
 from grouptune.doctor.diagnose import diagnose
@@ -26,6 +28,15 @@ def in_run(folder):
 
 def severity(findings, code):
     return findings[code].severity if code in findings else None
+
+
+def conflicts(findings):
+    """The options that the advice moves both ways, read from its words and not from the names of its actions."""
+    text = " ".join(finding.advice for finding in findings).lower().replace("train for longer", "raise max_steps")
+    moves = re.findall(r"\b(raise|lower) (?:\w+\.)?(\w+)", text.replace("run.steps", "max_steps"))
+    moves += [(way, "prompts") for way in re.findall(r"(harder|easier) prompts", text)]
+    moves += [(way, "the run") for way in re.findall(r"go back to|(?<!or )start again", text)]
+    return {option for way, option in moves for other, same in moves if option == same and way != other}
 
 
 def _by_code(log):

@@ -13,8 +13,9 @@ from grouptune.core.validation import known_keys
 from grouptune.doctor import statistics
 from grouptune.doctor.checks import CHECKS, MODULES
 from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.findings import CATALOGUE, CODES, OPTIONS, finding
+from grouptune.doctor.findings import CATALOGUE, CODES
 from grouptune.doctor.log import RunLog, Series
+from grouptune.doctor.option_names import OPTIONS
 from grouptune.doctor.readers import read_log
 from grouptune.doctor.settings import KnownSettings
 from grouptune.recipe.settings import Recipe
@@ -86,9 +87,10 @@ def test_findings_do_not_depend_on_the_unit_of_the_rewards(case):
         expected = severities(state)
         for factor in (1e-6, 0.37, 1e4):
             assert severities(rescaled(state, factor)) == expected
-        expected.pop("dead_reward", None)
+        # A constant score for the format is full marks if it is positive, and a fine if it is negative.
         for offset in (-7.5, 100):
-            assert severities(rescaled(state, offset=offset)) == expected
+            assert severities(rescaled(state, offset=offset)) | {"dead_reward": ""} == expected | {"dead_reward": ""}
+        assert case != "dead_reward" or "dead_reward" in findings(rescaled(state, offset=-7.5))
 
 
 def test_a_trend_agrees_with_scipy_when_neighbours_are_not_correlated():
@@ -127,13 +129,7 @@ def test_the_catalogue_and_the_checks_match():
     assert sorted(check.__name__ for check in CHECKS) == sorted(CODES)
     source = "".join(Path(module.__file__).read_text(encoding="utf-8") for module in MODULES)
     variants = set(re.findall(rf'"((?:{"|".join(CODES)})/\w+)"', source))
-    variants |= {
-        f"nonfinite/{case}{end}" for case in ("lasting", "survived", "held_out") for end in ("", "_without_fp16")
-    }
     assert variants == CATALOGUE.keys() - set(CODES)
-    log = RunLog.from_state({"log_history": []}, "run")
-    for case in CATALOGUE.keys() - {"nonfinite", "length_drift"}:  # these have only variants
-        assert set(finding(log, case, "info", (0, 0), "").explains) <= set(CODES)
 
 
 def test_a_normal_grpo_loss_is_no_finding():

@@ -169,7 +169,7 @@ def test_a_reward_without_scores_is_not_blamed_on_fp16(value, loss):
 @pytest.mark.parametrize(("dtype", "is_suspect"), [("float16", True), ("auto", True), ("float32", False)])
 def test_fp16_is_suspected_only_where_it_may_be_in_use(dtype, is_suspect):
     rows = [{"step": n, "loss": 1 / n if n < 30 else math.nan} for n in range(1, 41)]
-    assert ("fp16" in found_in(rows, dtype=dtype)["nonfinite"].cause) == is_suspect
+    assert ("fp16" in found_in(rows, dtype=dtype)["nonfinite"].advice) == is_suspect
 
 
 @pytest.mark.parametrize(
@@ -248,14 +248,14 @@ def test_first_updates_that_wreck_the_model_are_not_taken_for_a_falling_loss(los
     assert ("divergence" in found_in(rows)) == has_diverged
 
 
-def test_a_sudden_collapse_is_told_before_the_faults_that_it_causes():
+def test_a_sudden_collapse_is_told_in_place_of_the_faults_that_it_causes():
     rows = rows_of({"accuracy": passes(ramp(0.2, 0.2), by_prompt=True)})
     rows = [
         row | {"entropy": 0.9 if n < 2 else 0.001, "completions/clipped_ratio": n > 15} for n, row in enumerate(rows)
     ]
-    first, second = diagnose(log_of(rows)).findings[:2]
-    assert (first.code, second.code) == ("entropy_collapse", "truncation")
-    assert "lower learning_rate" in first.advice
+    [found] = diagnose(log_of(rows)).findings
+    assert (found.code, found.advice) == ("entropy_collapse", "Lower learning_rate 10 times. Start again.")
+    assert "truncation" in [effect.code for effect in found.effects]
 
 
 def with_cut_off(rewards, is_cut):

@@ -104,6 +104,24 @@ def test_check_names_a_dead_reward_and_a_short_cap_and_writes_nothing(project, t
     assert not (project.parent / "run").exists()
 
 
+@pytest.mark.parametrize("score", [1, -2])
+def test_check_suspects_a_constant_reward_and_points_to_no_file(project, score):
+    project.with_name("flat.py").write_text(f"def flat(completions, **_):\n    return [{score}] * len(completions)\n")
+    output = run("check", project, 'rewards=[{use="flat.py:flat"}]').stdout
+    assert "error: A reward gives every answer the same score (dead_reward" in output
+    assert f"flat gave {score} to all 24 answers" in output
+    assert ("no_signal" in output, "samples/" in output, "best and worst" in output) == (False, False, False)
+
+
+def test_check_shows_a_group_whose_answers_differ(project):
+    project.with_name("late.py").write_text(
+        "def late(completions, prompts, **_):\n"
+        "    return [n % 2 if prompt != prompts[0] else 0 for n, prompt in enumerate(prompts)]\n"
+    )
+    shown = run("check", project, 'rewards=[{use="late.py:late"}]').stdout.partition("Its best and worst answers:")[2]
+    assert set(re.findall(r"\n  reward (\d)", shown)) == {"0", "1"}
+
+
 def test_check_shows_what_sft_trains_on(project):
     output = run("check", project.with_stem("sft")).stdout
     assert re.search(r"assistant\n    \| ⟦[xyz]<\|im_end\|>", output)

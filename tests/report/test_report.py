@@ -56,7 +56,7 @@ def test_json_is_one_strict_object_for_each_run(logs):
     result = doctor(*logs.values(), "--json")
     healthy, _, broken = (json.loads(line, parse_constant=pytest.fail) for line in result.stdout.splitlines())
     assert healthy == {"path": str(logs["healthy"]), "kind": "rl", "steps": 100, "findings": []}
-    assert list(broken["findings"][0]) == ["code", "severity", "steps", "evidence", "advice"]
+    assert list(broken["findings"][0]) == ["code", "severity", "steps", "evidence", "advice", "actions", "explains"]
     assert (broken["kind"], broken["findings"][0]["steps"][1], result.exit_code) == ("supervised", 100, 0)
 
 
@@ -149,6 +149,7 @@ def test_the_terminal_says_what_its_figures_are_and_where_they_are_nan(tmp_path,
 def test_the_terminal_shows_the_verdict_the_curves_and_what_was_not_judged(tmp_path):
     state = {"log_history": [{"step": step, "loss": 10 / step} for step in range(1, 101)]}
     output = doctor(saved(tmp_path / "log.json", state)).stdout
+    output = " ".join(output.split())
     assert output.index("No problems found") < output.index("█") < output.index("overfitting (no eval_loss)")
 
 

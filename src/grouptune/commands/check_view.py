@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from statistics import fmean
 
-from grouptune.core.samples import SavedAnswer, SavedGroup
+from grouptune.core.samples import SavedAnswer, SavedGroup, prompt_text, shortened
 from grouptune.core.state import Metrics
 from grouptune.doctor.preflight import count_ties, scores_by_reward
 from grouptune.recipe.settings import Recipe
@@ -26,7 +26,7 @@ STARTING_VALUES = {
 def describe_check(result: CheckResult, recipe: Recipe) -> str:
     """Return the whole report of a dry run: an example row, answers, statistics, the estimate and the findings."""
     if result.samples:
-        trial = [_best_and_worst(result.samples[0]), _sample_statistics(result.samples, result.metrics)]
+        trial = [_best_and_worst(result.samples), _sample_statistics(result.samples, result.metrics)]
     else:
         known = [line.format(result.metrics[name]) for name, line in STARTING_VALUES.items() if name in result.metrics]
         trial = ["\n".join(known)]
@@ -57,12 +57,24 @@ def _example(result: CheckResult, recipe: Recipe) -> str:
     return "\n".join([*lines, *result.dropped_fields])
 
 
-def _best_and_worst(group: SavedGroup) -> str:
-    distinct = list({answer.transcript: answer for answer in group.answers}.values())
-    distinct.sort(key=lambda answer: math.inf if math.isnan(answer.reward) else -answer.reward)
+def _best_and_worst(groups: Sequence[SavedGroup]) -> str:
+    """Show the group whose rewards differ most or, if all tie, the one with the most distinct answers."""
+    group = max(groups, key=lambda own: (_contrast(own), len({answer.transcript for answer in own.answers})))
+    distinct = list({(answer.transcript, str(answer.reward)): answer for answer in group.answers}.values())
+    distinct = [answer for answer in distinct if not math.isnan(answer.reward)] or distinct
+    distinct.sort(key=lambda answer: -answer.reward)
     half = SHOWN_ANSWERS // 2
     shown = distinct if len(distinct) <= SHOWN_ANSWERS else distinct[:half] + distinct[-half:]
-    return "\n".join(["The best and worst answers to a prompt:", *map(describe_answer, shown)])
+    heading = (
+        "Its best and worst answers:" if _contrast(group) else "Its answers, which tie as those of every prompt do:"
+    )
+    prompt = quoted(shortened(prompt_text(group.prompt)))
+    return "\n".join(["A prompt:", prompt, heading, *map(describe_answer, shown)])
+
+
+def _contrast(group: SavedGroup) -> float:
+    rewards = [answer.reward for answer in group.answers if not math.isnan(answer.reward)]
+    return max(rewards, default=0) - min(rewards, default=0)
 
 
 def _sample_statistics(groups: Sequence[SavedGroup], metrics: Metrics) -> str:

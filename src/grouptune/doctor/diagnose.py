@@ -1,9 +1,10 @@
-"""Run every check on a log, and drop the findings that another finding explains."""
+"""Run every check on a log, and say which checks it has too few metrics for."""
 
 from dataclasses import dataclass
 
+from grouptune.doctor.advice import reconcile
 from grouptune.doctor.checks import CHECKS
-from grouptune.doctor.findings import SEVERITIES, Finding
+from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import Metric, RunLog
 
 
@@ -17,23 +18,17 @@ class Diagnosis:
 
 
 def diagnose(log: RunLog) -> Diagnosis:
-    """Run all checks on a log and return their findings, the most severe first and causes before their effects."""
+    """Run all checks on a log and return the root causes of what they find, the most severe first."""
     found = [finding for check in CHECKS if (finding := check(log))]
-    kept = [effect for effect in found if not any(_explains(cause, effect) for cause in found)]
-    kept.sort(key=lambda finding: (-SEVERITIES.index(finding.severity), finding.rank))
-    return Diagnosis(log, tuple(kept), _codes_by_missing_metric(log, {finding.code for finding in found}))
-
-
-def _explains(cause: Finding, effect: Finding) -> bool:
-    if cause.code == "nonfinite" and cause.severity != "error":  # the run survived it
-        return False
-    return effect.code in cause.explains and cause.is_at_least(effect.severity)
+    training = log.as_logged(Metric.REWARD) or log.as_logged(Metric.LOSS)
+    causes = reconcile(found, training.span[0] if training else 1)
+    return Diagnosis(log, tuple(causes), _codes_by_missing_metric(log, {finding.code for finding in found}))
 
 
 def _codes_by_missing_metric(log: RunLog, found: set[str]) -> dict[str, tuple[str, ...]]:
     # Each need is a metric, whatever else will do in its place, and the codes that depend on it.
     needs: list[tuple[Metric | str, object, tuple[str, ...]]] = [
-        (Metric.GRADIENT_NORM, None, ("gradient_growth", "gradient_scale")),
+        (Metric.GRADIENT_NORM, None, ("no_gradient", "gradient_growth", "gradient_scale")),
         (Metric.WEIGHT_CHANGE, None, ("weights_frozen",)),
     ]
     if log.kind == "rl":
@@ -43,7 +38,7 @@ def _codes_by_missing_metric(log: RunLog, found: set[str]) -> dict[str, tuple[st
             (Metric.TIES, log.ties, ("no_signal",)),
             (Metric.TRUNCATED, None, ("truncation",)),
             (Metric.LENGTH, None, ("length_drift",)),
-            (Metric.KL, log.settings.beta == 0, ("reference_mismatch", "kl_dominates")),
+            (Metric.KL, log.settings.beta == 0 or log[Metric.SEQUENCE_KL], ("reference_mismatch", "kl_dominates")),
             (Metric.ENTROPY, log.entropy, ("entropy_collapse",)),
             (Metric.COMMONEST_ANSWER, None, ("constant_answer",)),
             (Metric.SAMPLER_GAP, None, ("sampler_mismatch",)),

@@ -1,8 +1,10 @@
 """Diagnose a log while the run is still writing it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from grouptune.doctor.advice import excludes
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import Dialect, RunLog
@@ -20,13 +22,18 @@ GROWTH_TO_CONFIRM = 1.2
 
 
 class Watch:
-    """Diagnoses a growing log from time to time, and reports each finding once, when it is confirmed."""
+    """Diagnoses a growing log from time to time, and reports each finding once, when it is confirmed.
+
+    `confirmed` lists the codes so far, with those of the effects that were not reported by themselves.
+    """
 
     def __init__(self, dialect: Dialect = "trl", settings: KnownSettings = UNKNOWN) -> None:
         self._dialect, self._settings = dialect, settings
         self._next_check = 0.0  # in rows
         self._seen_since: dict[str, int] = {}
         self._reported: set[str] = set()
+        self._advised: dict[str, str] = {}  # each action that still stands, with the code that gave it
+        self.confirmed: list[str] = []
 
     def new_findings(self, state: Mapping[str, Any]) -> list[Finding]:
         """Return the findings that no earlier call returned. Call this with `vars(trainer_state)` after each row.
@@ -39,17 +46,31 @@ class Watch:
             return []
         self._next_check = int(rows * GROWTH_BETWEEN_CHECKS)
         log = RunLog.from_state(state, "the run", self._dialect, self._settings)
-        current = [found for found in diagnose(log).findings if found.severity != "info" or found.code == "saturated"]
+        causes = list(filter(_is_worth_telling, diagnose(log).findings))
+        current = [*causes, *(effect for cause in causes for effect in cause.effects if _is_worth_telling(effect))]
         self._seen_since = {found.code: self._seen_since.get(found.code, log.steps) for found in current}
-        new = [
-            found
-            for found in current
-            if found.code not in self._reported and (is_over or self._is_confirmed(found, log))
-        ]
+        confirmed = [found.code for found in current if is_over or self._is_confirmed(found, log)]
+        self.confirmed += [code for code in confirmed if code not in self.confirmed]
+        new = [found for found in causes if found.code in confirmed and found.code not in self._reported]
         self._reported.update(found.code for found in new)
-        return new
+        return [self._replacing_older_advice(found, causes) for found in new]
+
+    def _replacing_older_advice(self, finding: Finding, current: list[Finding]) -> Finding:
+        """Take back the advice that was given on a shorter log, if this finding excludes it."""
+        still_given = {action for found in current for action in found.actions}
+        outdated = [action for action in self._advised if action not in still_given and excludes(finding, action)]
+        codes = dict.fromkeys(self._advised.pop(action) for action in outdated)
+        self._advised |= dict.fromkeys(finding.actions, finding.code)
+        if not codes:
+            return finding
+        retraction = f"Do this in place of what was advised for {' and '.join(codes)}."
+        return replace(finding, actions=finding.actions | {"retract_advice": retraction})
 
     def _is_confirmed(self, finding: Finding, log: RunLog) -> bool:
         if finding.code in ABSENCES and log.steps < max(AMPLE_STEPS, log.planned_steps / 2):
             return False
         return finding.code not in TRENDS or log.steps >= GROWTH_TO_CONFIRM * self._seen_since[finding.code]
+
+
+def _is_worth_telling(finding: Finding) -> bool:
+    return finding.is_at_least("warning") or finding.code == "saturated"

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grouptune.core.samples import SavedGroup
-from grouptune.doctor.diagnose import diagnose
-from grouptune.doctor.findings import Finding, finding
-from grouptune.doctor.levels import should_pay
+from grouptune.doctor.advice import reconcile
+from grouptune.doctor.checks import CHECKS
+from grouptune.doctor.checks.rewards import dead_case, is_a_fault
+from grouptune.doctor.findings import Finding, figure, finding
 from grouptune.doctor.log import RunLog
 
-NEED_NO_TREND = ("nonfinite", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")
+NEED_NO_TREND = ("nonfinite", "no_gradient", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")
 
 
 def scores_by_reward(groups: Sequence[SavedGroup]) -> dict[str, list[float]]:
@@ -25,13 +27,28 @@ def count_ties(groups: Sequence[SavedGroup]) -> int:
 
 def preflight(log: RunLog, groups: Sequence[SavedGroup]) -> list[Finding]:
     """Diagnose a trial before training. `log` has a row for each trial batch, and `groups` holds their answers."""
-    findings = [found for found in diagnose(log).findings if found.code in NEED_NO_TREND]
-    answers, steps = sum(len(group.answers) for group in groups), (1, log.steps)
-    paying = {name: scores for name, scores in scores_by_reward(groups).items() if should_pay(log, name)}
-    if dead := [name for name, scores in paying.items() if not any(scores)]:
-        evidence = " ".join(f"{name} fired on none of {answers:,} answers." for name in dead)
-        findings.append(finding(log, "dead_reward", "error" if dead == [*paying] else "warning", steps, evidence))
-    if groups and count_ties(groups) > 0.8 * len(groups) and not (dead and dead == [*paying]):
+    log = replace(log, settings=replace(log.settings, is_trial=True))
+    found = [check(log) for check in CHECKS if check.__name__ in NEED_NO_TREND]
+    found.append(_constant_rewards(log, groups))
+    has_no_live_reward = found[-1] is not None and found[-1].severity == "error"
+    if count_ties(groups) > 0.8 * len(groups) and not has_no_live_reward:
         evidence = f"In {count_ties(groups)} of {len(groups)} groups every answer has the same reward."
-        findings.append(finding(log, "no_signal", "warning", steps, evidence))
-    return findings
+        found.append(finding(log, "no_signal", "warning", (1, log.steps), evidence))
+    return reconcile(filter(None, found))
+
+
+def _constant_rewards(log: RunLog, groups: Sequence[SavedGroup]) -> Finding | None:
+    """Detect reward functions that gave all of the trial's answers one score."""
+    scores = {name: own for name, own in scores_by_reward(groups).items() if log.settings.weight(name)}
+    constants = {name: own[0] if own else 0.0 for name, own in scores.items() if len(set(own)) <= 1}
+    if not (dead := {name: value for name, value in constants.items() if is_a_fault(log, name, value)}):
+        return None
+    answers = sum(len(group.answers) for group in groups)
+    evidence = " ".join(
+        f"{name} gave {figure(value)} to all {len(scores[name]):,} answers."
+        if value
+        else f"{name} fired on none of {answers:,} answers."
+        for name, value in dead.items()
+    )
+    is_fatal = len(constants) == len(scores) and count_ties(groups) == len(groups)
+    return finding(log, dead_case(log, dead), "error" if is_fatal else "warning", (1, log.steps), evidence)

@@ -8,11 +8,13 @@ import numpy as np
 from grouptune.doctor.findings import figure
 from grouptune.doctor.levels import task_levels
 from grouptune.doctor.log import Metric, RunLog, Series
+from grouptune.doctor.statistics import MIN_ROWS, rises, robust_deviation
 
 CLEAR = 2.5  # standard errors between two scores that clearly differ
 CLEAR_FALL = 3  # more, because a run that is watched has many chances to raise a false alarm
 # Without standard errors, a clear gain is this share of the larger score, and for a reward also this much.
 LOSS_SHARE, REWARD_SHARE, LEAST_REWARD = 0.1, 0.25, 0.1
+ACCURACIES = ("eval_accuracy", "eval_mean_token_accuracy", "eval_token_acc", "eval_rewards/accuracies", "eval_f1")
 
 
 @dataclass(frozen=True)
@@ -110,13 +112,67 @@ def held_out_gain(log: RunLog) -> str:
     return ""
 
 
+def held_out_progress(log: RunLog, since: int = 0) -> str:
+    """Describe a held-out reward that has risen to a new best after step `since`, even if chance could explain it."""
+    for name, curve in _task_scores(log).items():
+        if len(curve) < 2 or curve.span[1] <= since:
+            continue
+        first, last = score_at(log, curve, 0), score_at(log, curve, -1)
+        error = float(np.nan_to_num(last.error))
+        best = curve[curve.steps <= max(since, first.step)].values.max()
+        if last.value > max(best, first.value + 0.5 * error) and last.value >= curve.values.max() - error:
+            return f"Held-out {name} went from {figure(first.value)} to {figure(last.value)}."
+    return ""
+
+
+def training_gain(log: RunLog) -> str:
+    """Describe a strong rise of the task's reward in training, or return "" if there is none."""
+    for task in task_levels(log):
+        curve, spread = task.curve, log[f"rewards/{task.name}/std"] or log[Metric.REWARD_SPREAD]
+        start = curve.head(0.1, 2).mean
+        least = 0.5 * spread.mean if spread else 2 * robust_deviation(np.diff(curve.values, prepend=start))
+        if len(curve) >= MIN_ROWS and task.final - start > least and rises(curve, 0.001):
+            return f"{task.name} rose from {figure(start)} to {figure(task.final)}"
+    return ""
+
+
 def held_out_fall(log: RunLog) -> str:
-    """Describe a clear fall of the held-out reward over the run in a sentence, or return "" if there is none."""
+    """Describe a clear fall of the held-out reward in a sentence, or return "" if there is none."""
     if len(curve := log[Metric.HELD_OUT_REWARD]) < 2:
         return ""
     first, last = score_at(log, curve, 0), score_at(log, curve, -1)
-    is_clear = first.value - last.value > last.margin(first, CLEAR_FALL)
-    return f"The held-out reward fell from {figure(first.value)} to {figure(last.value)}." if is_clear else ""
+    if first.value - last.value > last.margin(first, CLEAR_FALL):
+        return f"The held-out reward fell from {figure(first.value)} to {figure(last.value)}."
+    if len(curve) < 5:
+        return ""
+    # Many evaluations show their own noise, and a fall from their peak. Two in a row must agree on each end.
+    peak, end = np.minimum(curve.values[1:], curve.values[:-1]).max(), curve.values[-2:].max()
+    spread = log["eval_reward_std"] or log[Metric.REWARD_SPREAD]
+    size = 0.5 * spread.values.mean() if spread else REWARD_SHARE * max(abs(peak), abs(end))
+    luck = CLEAR_FALL * max(robust_deviation(np.diff(curve.values)), float(np.nan_to_num(last.margin(last, 1))))
+    if peak - end <= max(size, luck, 0.5 * (peak - first.value)):
+        return ""
+    return f"The held-out reward fell from {figure(curve.values.max())} to {figure(last.value)}."
+
+
+def is_negligible_rise(log: RunLog, held_out: Series, best: int) -> bool:
+    """Return whether a held-out loss has risen since its row `best` only in the last digits of a solved task."""
+    lowest, end = held_out.values[best], held_out.values[-1]
+    start = max([held_out.values[0], *log[Metric.LOSS].values[:1]])
+    if end < 0.02 * start or (end < 0.01 and end < 1.25 * lowest and best == len(held_out) - 2):
+        return True
+    accuracy = next(filter(None, (log[name].between(held_out.steps[best], log.steps) for name in ACCURACIES)), None)
+    if accuracy is None:
+        return False
+    top = 100 if accuracy.values.max() > 1 else 1
+    return bool(accuracy.values[-1] >= max(0.98 * top, accuracy.values[0] - 0.002 * top))
+
+
+def training_loss_around(log: RunLog, best: int, last: int) -> tuple[Series, Series]:
+    """Return the rows of the training loss near two steps. The first row stands in for any step before it."""
+    loss = log[Metric.LOSS]
+    then = loss.between(0, best).tail(0.2, 3) or loss[:1]
+    return then, loss.between(max([best, *then.steps[-1:]]) + 1, last).tail(0.3)
 
 
 def is_held_out_unchanged(log: RunLog) -> bool:

@@ -16,6 +16,7 @@ class KnownSettings:
     reward_uses: Mapping[str, str] = field(default_factory=dict)
     recipe: Mapping[str, Any] = field(default_factory=dict)  # by dotted key; a reward's keys are under its name
     digests: Mapping[str, str] = field(default_factory=dict)  # of the rows of data.train and data.eval
+    is_trial: bool = False  # the few steps of `check`, which change no weight and save nothing
 
     @classmethod
     def of_recipe(cls, recipe: Mapping[str, Any], digests: Mapping[str, str] | None = None) -> Self:

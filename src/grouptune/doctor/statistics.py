@@ -13,6 +13,7 @@ from scipy.special import stdtr, stdtrit  # type: ignore[import-untyped, unused-
 from grouptune.doctor.log import Series, Values
 
 MIN_ROWS = 10  # fewer say too little about the noise
+MIN_STEPS = 30  # that a trend needs
 AMPLE_STEPS = 100  # many healthy runs show nothing for some dozens of steps
 PATIENCE = 15  # steps; anything may fail to happen in the first few batches
 MAD_TO_DEVIATION = 1.4826

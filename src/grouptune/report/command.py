@@ -62,7 +62,9 @@ def run_doctor(paths: list[str], as_json: bool, html: Path | None, fail_on: str 
 def _json_line(diagnosis: Diagnosis) -> str:
     log, fields = diagnosis.log, ("code", "severity", "steps", "evidence")
     findings = [
-        {name: getattr(finding, name) for name in fields} | {"advice": f"{finding.cause} {finding.advice}"}
+        {name: getattr(finding, name) for name in fields}
+        | {"advice": f"{finding.cause} {finding.advice}"}
+        | {"actions": list(finding.actions), "explains": [effect.code for effect in finding.effects]}
         for finding in diagnosis.findings
     ]
     return to_json({"path": log.path, "kind": log.kind, "steps": log.steps, "findings": findings})

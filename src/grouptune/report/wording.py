@@ -45,6 +45,10 @@ def verdict(diagnosis: Diagnosis) -> tuple[str, str]:
         return problems[0].title + more, problems[0].severity
     if gain := scores.held_out_gain(log):
         return gain, "healthy"
+    # Without held-out scores, a strong gain in training says more than any note.
+    is_unchecked = len(log[Metric.HELD_OUT_REWARD]) < 2
+    if findings and is_unchecked and standing(log) != "low" and (gain := scores.training_gain(log)):
+        return gain, "healthy"
     if any(finding.code == "too_short" for finding in findings):
         return "Too short to judge", "info"
     if standing(log) != "top" and scores.is_held_out_unchanged(log):

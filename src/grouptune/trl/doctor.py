@@ -43,8 +43,8 @@ class DoctorCallback(TrainerCallback):
         for finding in self._watch.new_findings(vars(state)) if self._watch else ():
             if state.is_world_process_zero:
                 _say(describe_finding(finding))
-            if finding.code in self.stop_on:
-                control.should_save = control.should_training_stop = True
+        if self._watch and not self.stop_on.isdisjoint(self._watch.confirmed):
+            control.should_save = control.should_training_stop = True
         if self._report:
             self._report.write_if_due()
 

@@ -5,11 +5,21 @@ A check is a function that takes a log and returns a finding or None. It has the
 
 from collections.abc import Callable
 
-from grouptune.doctor.checks import environments, inputs, lengths, preferences, progress, signal, stability, updates
+from grouptune.doctor.checks import (
+    environments,
+    inputs,
+    lengths,
+    preferences,
+    progress,
+    rewards,
+    signal,
+    stability,
+    updates,
+)
 from grouptune.doctor.findings import CODES, Finding
 from grouptune.doctor.log import RunLog
 
-MODULES = (environments, inputs, lengths, preferences, progress, signal, stability, updates)
+MODULES = (environments, inputs, lengths, preferences, progress, rewards, signal, stability, updates)
 CHECKS: list[Callable[[RunLog], Finding | None]] = [
     getattr(module, code) for module in MODULES for code in CODES if hasattr(module, code)
 ]

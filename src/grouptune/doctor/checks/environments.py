@@ -1,10 +1,10 @@
-"""Check conversations for tools that always fail or are never called, and for reward parts that are never earned."""
+"""Check conversations for tools that fail or go unused, reward parts that are never earned, and long waits."""
 
 import re
 
 import numpy as np
 
-from grouptune.doctor.findings import Finding, Severity, finding
+from grouptune.doctor.findings import Finding, Severity, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.statistics import PATIENCE, rises
 
@@ -57,6 +57,15 @@ def part_unearned(log: RunLog) -> Finding | None:
     evidence = " ".join(f"{name} is 0 in every episode of {curve.duration:,} steps." for name, curve in parts.items())
     severity: Severity = "warning" if longest.duration >= PATIENCE else "info"
     return finding(log, "part_unearned", severity, longest.span, evidence, *parts.values())
+
+
+def slow_environment(log: RunLog) -> Finding | None:
+    """Detect steps in which the sampler mostly waits for an environment, a tool or an agent."""
+    waiting, whole = log["time/waiting"].tail(0.5, MIN_ROWS), log["step_time"].tail(0.5, MIN_ROWS)
+    if len(waiting) < MIN_ROWS or not whole or waiting.mean <= max(1, 0.5 * whole.mean):
+        return None
+    evidence = f"Of a step's {figure(whole.mean)} seconds, {figure(waiting.mean)} are spent waiting for episodes."
+    return finding(log, "slow_environment", "info", waiting.span, evidence, waiting)
 
 
 def _failing_stretch(failures: Series, calls: Series) -> Series:

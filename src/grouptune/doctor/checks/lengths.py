@@ -2,9 +2,11 @@
 
 from grouptune.doctor.findings import Finding, Severity, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
+from grouptune.doctor.scores import training_gain
 from grouptune.doctor.statistics import MIN_ROWS, PATIENCE, change_point, level, rises, shift
 
 ONE_WORD = 6  # tokens; such a cap ends the answer on purpose, provided that the rewards can tell answers apart
+ROWS_TO_DIVERGE = 8  # in which the checks for divergence see a run that broke at once
 SHORT_ANSWER = 32  # tokens; labels and numbers can have one fixed length, and have no reasoning to lose
 
 
@@ -19,14 +21,18 @@ def truncation(log: RunLog) -> Finding | None:
     cut = next((part for part in stretches if _is_mostly_truncated(part)), None)
     if cut is None:
         return _cut_off_at_first(log, truncated)
-    if log.steps < 2 or (cut is not truncated and len(cut) < 5):
+    cut = cut[int((cut.values > 0.5).argmax()) :]
+    is_from_the_start = len(cut) == len(truncated)
+    # Answers that did fit may have been ruined by the updates, and then a higher cap is the wrong advice.
+    if log.steps < 2 or not (is_from_the_start or (len(cut) >= 5 and len(truncated) >= ROWS_TO_DIVERGE)):
         return None
     cap = _length_cap(log)
     evidence = f"{cut.mean:.0%} of the answers are cut off at the cap{f' of {cap:,} tokens' if cap else ''}."
-    if cap and cap <= ONE_WORD and log.ties and log.ties[:3].mean < 0.8:
+    is_one_word = cap and cap <= ONE_WORD and log.ties and log.ties[:3].mean < 0.8
+    if is_one_word or (cut.span[0] <= truncated.head(0.1).span[1] and _is_by_design(log, cut.mean)):
         return finding(log, "truncation/deliberate", "info", cut.span, evidence, truncated)
     # Where the cap has left nothing to learn from since the first step, it goes before the rewards that never fire.
-    is_fatal = cut is truncated and cut.values[0] > 0.9 and log.ties.duration >= PATIENCE and log.ties.mean > 0.9
+    is_fatal = is_from_the_start and cut.values[0] > 0.9 and log.ties.duration >= PATIENCE and log.ties.mean > 0.9
     return finding(log, "truncation", "error" if is_fatal else "warning", cut.span, evidence, truncated)
 
 
@@ -61,6 +67,11 @@ def _is_mostly_truncated(truncated: Series) -> bool:
     if truncated.values.min() > 0.5 and truncated.mean >= (0.65 if len(truncated) >= 3 else 0.85):
         return True
     return len(truncated) >= 3 and level(truncated).exceeds(0.5, 0.02)
+
+
+def _is_by_design(log: RunLog, share: float) -> bool:
+    """Return whether a cap that has ended this share of all answers is harmless, since the task is learned under it."""
+    return share >= 0.95 and bool(training_gain(log))
 
 
 def _cut_off_at_first(log: RunLog, truncated: Series) -> Finding | None:
@@ -98,7 +109,10 @@ def _mean_length_at_the_cap(log: RunLog) -> Finding | None:
         f"The mean length is exactly {cap:,.0f} tokens, which must be the cap, "
         f"in {len(full):,} of the last {len(late):,} logged steps."
     )
-    return finding(log, "truncation", "warning", length[length.values == cap].span, evidence, length)
+    at_the_cap = length[length.values == cap]
+    if _is_by_design(log, length.mean / cap):
+        return finding(log, "truncation/deliberate", "info", at_the_cap.span, evidence, length)
+    return finding(log, "truncation", "warning", at_the_cap.span, evidence, length)
 
 
 def _nearness_to_the_cap(log: RunLog, start: Series, end: Series) -> str:

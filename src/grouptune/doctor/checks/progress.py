@@ -5,10 +5,9 @@ import numpy as np
 from grouptune.doctor.findings import Finding, Severity, figure, finding
 from grouptune.doctor.levels import UNEARNED, Level, describe_levels, failed_tasks, role_of, standing, task_levels
 from grouptune.doctor.log import Metric, RunLog, Series
-from grouptune.doctor.scores import held_out_fall, held_out_gain
-from grouptune.doctor.statistics import AMPLE_STEPS, MIN_ROWS, falls, noise, rises, rolling_mean, trend
+from grouptune.doctor.scores import held_out_fall, held_out_gain, is_negligible_rise, training_loss_around
+from grouptune.doctor.statistics import AMPLE_STEPS, MIN_ROWS, MIN_STEPS, falls, noise, rises, rolling_mean, trend
 
-MIN_STEPS = 30
 AMPLE_ROWS = 30
 WORTHWHILE = 0.15  # the smallest gain that matters, as a share of a reward's top
 SURE_OF_SMALL_GAIN = 0.002  # the p-value that a gain needs once it is known to be less than worthwhile
@@ -49,7 +48,7 @@ def reward_flat(log: RunLog) -> Finding | None:
 def loss_flat(log: RunLog) -> Finding | None:
     """Detect a supervised or preference loss that has not fallen beyond its noise."""
     loss = log[Metric.LOSS]
-    if log.kind == "rl" or not _can_show_trends(loss) or _is_warming_up(log):
+    if log.kind == "rl" or not _can_show_trends(loss) or not loss.values.any() or _is_warming_up(log):
         return None
     # Held-out rows are the same each time, so they show a gain that the training batches hide.
     if any(len(curve) > 1 and curve.values[-1] < 0.98 * curve.values[0] for curve in log.held_out_losses):
@@ -58,7 +57,10 @@ def loss_flat(log: RunLog) -> Finding | None:
     is_unmoved = any(len(curve) > 2 and np.ptp(curve.values) < 0.005 * curve.mean for curve in log.held_out_losses)
     if falls(loss) and not (is_unmoved and largest_gain < 0.15 * abs(loss.mean)):
         return None
-    return _flat_finding(log, "loss_flat", loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
+    # Updates of a usual size make a level loss wobble. Tiny ones lower it a little at every evaluation.
+    is_creeping = any(len(curve) > 3 and (np.diff(curve.values) <= 0).all() for curve in log.held_out_losses)
+    case = "loss_flat/still" if is_unmoved or is_creeping else "loss_flat"
+    return _flat_finding(log, case, loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
 
 
 def saturated(log: RunLog) -> Finding | None:
@@ -178,10 +180,8 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     is_clean_turn = (moves[:best] < 0).all() and (moves[best:] > 0).all()
     if rise <= 0.0025 * abs(lowest) or not (is_clean_turn or rise > luck):
         return None
-    loss = log[Metric.LOSS]
-    then = loss.between(0, held_out.steps[best]).tail(0.2, 3)
-    now = loss.between(held_out.steps[best] + 1, later.span[1]).tail(0.3)
-    if not then or not now or now.mean >= then.mean:
+    then, now = training_loss_around(log, int(held_out.steps[best]), later.span[1])
+    if not then or not now or now.mean >= then.mean or is_negligible_rise(log, held_out, best):
         return None
     is_clear = rise > max(luck + 2 * scatter, (0.03 if len(later) > 1 else 0.1) * abs(lowest))
     is_clear |= len(later) >= 3 and later.tail(0.5).values.min() - lowest > 0.1 * abs(lowest)

@@ -6,24 +6,37 @@ import numpy as np
 
 from grouptune.doctor.findings import SEVERITIES, Finding, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
-from grouptune.doctor.scores import held_out_fall
-from grouptune.doctor.statistics import MIN_ROWS, local_median, noise, rises, robust_deviation, rolling_mean
+from grouptune.doctor.scores import held_out_fall, is_negligible_rise, training_loss_around
+from grouptune.doctor.statistics import (
+    MIN_ROWS,
+    change_point,
+    falls,
+    local_median,
+    noise,
+    rises,
+    robust_deviation,
+    rolling_mean,
+)
 
 LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a loss scale
 FREQUENT_ROWS = 5  # and at least a tenth of all rows
 SUSTAINED_ROWS = 5
+FIRST_STEPS = 5  # a run that breaks within these had a rate that was far too high
+SEQUENCE_TOKENS = 50  # the length of a usual answer in PPO, whose KL is a sum over it
 RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
 
 
 def nonfinite(log: RunLog) -> Finding | None:
     """Detect NaN or infinity in the loss, reward, KL or gradient norm, and report the gravest case."""
-    logged = [log.as_logged(metric) for metric in (Metric.LOSS, Metric.REWARD, Metric.KL, Metric.GRADIENT_NORM)]
-    logged += map(log.as_logged, (curve.name for curve in log.held_out_losses))
-    broken = [curve for curve in logged if not np.isfinite(curve.values).all()]
-    findings = [_nonfinite(log, curve) for curve in broken]
+    metrics = Metric.LOSS, Metric.REWARD, Metric.KL, Metric.SEQUENCE_KL, Metric.GRADIENT_NORM
+    logged = [*map(log.as_logged, metrics), *(log.as_logged(curve.name) for curve in log.held_out_losses)]
+    broken = [_nonfinite(log, curve) for curve in logged if not np.isfinite(curve.values).all()]
     # The gravest, and of those the first to appear. A NaN reward makes a NaN loss in the same step.
-    findings.sort(key=lambda f: (-SEVERITIES.index(f.severity), f.steps[0], f.metrics[0] not in Metric.REWARD.value))
-    return _loss_dropped_to_zero(log) or next(iter(findings), None)
+    return min(
+        filter(None, [_loss_dropped_to_zero(log), *broken]),
+        key=lambda found: (-SEVERITIES.index(found.severity), found.steps[0], found.case != "nonfinite/unscored"),
+        default=None,
+    )
 
 
 def _loss_dropped_to_zero(log: RunLog) -> Finding | None:
@@ -35,7 +48,7 @@ def _loss_dropped_to_zero(log: RunLog) -> Finding | None:
     if log.kind == "preference" and len(log[Metric.PREFERENCE_MARGIN].between(*zeros.span)) == len(zeros):
         return None  # the model's numbers are finite, and a hinge loss does reach 0
     evidence = f"The loss drops from {figure(before)} to exactly 0 and stays there, which is how the Trainer logs NaN."
-    return finding(log, _nonfinite_case(log, loss, "lasting"), "error", zeros.span, evidence, loss)
+    return finding(log, "nonfinite", "error", zeros.span, evidence, loss)
 
 
 def _nonfinite(log: RunLog, curve: Series) -> Finding:
@@ -43,41 +56,57 @@ def _nonfinite(log: RunLog, curve: Series) -> Finding:
     bad, ending = curve[~is_finite], curve.trailing(~is_finite)
     evidence = f"{curve.name} is NaN, infinite or null in {len(bad):,} of {len(curve):,} rows"
     if curve.is_held_out:
-        case = _nonfinite_case(log, curve, "held_out")
-        return finding(log, case, "warning" if ending else "info", bad.span, f"{evidence}.", curve)
-    is_fatal, case = len(ending) >= 2, _nonfinite_case(log, curve, "lasting")
+        return finding(log, "nonfinite/held_out", "warning" if ending else "info", bad.span, f"{evidence}.", curve)
+    is_from_the_start = not is_finite[0] and len(bad) > len(curve) / 2
+    is_fatal = len(ending) >= min(2, len(curve))
     if curve.name in Metric.GRADIENT_NORM.value:
-        loss = log[Metric.LOSS].tail(0, 2)
-        # The Trainer logs a NaN loss as 0. With a real loss, a norm that is never there was just not measured.
-        is_loss_gone = log.kind != "rl" and not loss.values.any()
-        is_fatal &= is_loss_gone or (ending.duration >= LOSS_SCALE_STEPS and len(bad) < len(curve))
-    if is_fatal:
-        return finding(log, case, "error", ending.span, f"{evidence}, and in all from step {ending.span[0]:,}.", curve)
-    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(FREQUENT_ROWS, len(curve) / 10)
-    if is_frequent or (ending and curve.name in Metric.LOSS.value):
-        return finding(log, case, "warning", bad.span, f"{evidence}.", curve)
-    return finding(log, _nonfinite_case(log, curve, "survived"), "info", bad.span, f"{evidence}.", curve)
-
-
-def _nonfinite_case(log: RunLog, curve: Series, case: str) -> str:
-    """Choose the catalogue's text for a NaN, blaming fp16 only where the run may use it and the metric is no reward."""
+        is_fatal &= _has_lost_its_gradient(log, curve, ending)
     if curve.name in Metric.REWARD.value:
-        return "nonfinite/unscored"
-    return f"nonfinite/{case}{'_without_fp16' * (log.settings.dtype in ('float32', 'bfloat16'))}"
+        lasting = survived = "nonfinite/unscored"
+    else:
+        early = "nonfinite/from_the_start" if bad.span[0] <= 1 else "nonfinite/first_row"
+        lasting, survived = early if is_from_the_start else "nonfinite", "nonfinite/survived"
+    if is_fatal and is_from_the_start:
+        return finding(log, lasting, "error", bad.span, f"{evidence}, from step {bad.span[0]:,} on.", curve)
+    if is_fatal:
+        evidence = f"{evidence}, and in all from step {ending.span[0]:,}."
+        return finding(log, lasting, "error", ending.span, evidence, curve)
+    if ending and curve.name in Metric.LOSS.value:
+        return finding(log, lasting, "warning", ending.span, f"{evidence}.", curve)
+    is_frequent = is_finite.any() and (bad.steps > LOSS_SCALE_STEPS).sum() >= max(FREQUENT_ROWS, len(curve) / 10)
+    return finding(log, survived, "warning" if is_frequent else "info", bad.span, f"{evidence}.", curve)
+
+
+def _has_lost_its_gradient(log: RunLog, norm: Series, ending: Series) -> bool:
+    """Return whether a gradient norm that ends as NaN is a fault. One that is never there may not be measured."""
+    loss = log[Metric.LOSS]
+    if log.kind != "rl" and not loss.tail(0, 2).values.any():  # the Trainer logs a NaN loss as 0
+        return True
+    is_measured = np.isfinite(norm.values).any() or (log.kind != "rl" and len(loss) >= 2 * MIN_ROWS and not falls(loss))
+    return bool(is_measured) and ending.duration >= LOSS_SCALE_STEPS
 
 
 def divergence(log: RunLog) -> Finding | None:
     """Detect a run that got clearly worse, by its loss or, in RL, by its reward, KL or entropy."""
-    if log.kind != "rl":
-        return _loss_jumped_at_the_start(log) or _loss_rose(log)
-    checks = _reward_fell, _collapsed_in_first_steps, _forgot_to_stop, _kl_exploded, _entropy_exploded, _held_out_fell
-    return next(filter(None, (check(log) for check in checks)), None)
+    of_loss = _loss_jumped_at_the_start, _loss_rose, _held_out_loss_exploded, _summed_kl_exploded
+    of_reward = _collapsed_in_first_steps, _reward_fell, _forgot_to_stop, _kl_exploded, _summed_kl_exploded
+    checks = (*of_reward, _entropy_exploded, _held_out_fell) if log.kind == "rl" else of_loss
+    found = list(filter(None, (check(log) for check in checks)))
+    return min(found, key=lambda one: (one.severity != "error", one.steps[0]), default=None)
+
+
+def _diverged(log: RunLog, has_recovered: bool, steps: tuple[int, int], evidence: str, *curves: Series) -> Finding:
+    if has_recovered:
+        return finding(log, "divergence/recovered", "warning", steps, evidence, *curves)
+    case = "divergence/at_once" if steps[0] <= FIRST_STEPS else "divergence"
+    return finding(log, case, "error", steps, evidence, *curves)
 
 
 def spike(log: RunLog) -> Finding | None:
     """Detect single rows in which the gradient norm, KL or loss jumps far above its neighbours."""
     # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
-    factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20} | ({} if log.kind == "rl" else {Metric.LOSS: 3})
+    factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20, Metric.SEQUENCE_KL: 5}
+    factors |= {} if log.kind == "rl" else {Metric.LOSS: 3}
     spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric].positive, factor))]
     if not spikes:
         return None
@@ -93,7 +122,7 @@ def spike(log: RunLog) -> Finding | None:
 def _loss_rose(log: RunLog) -> Finding | None:
     loss = log[Metric.LOSS].positive
     if len(loss) < MIN_ROWS:
-        return None
+        return _few_rows_rose(log, loss)
     start = loss[:3].median
 
     def is_large(good: Series, bad: Series) -> bool:
@@ -101,6 +130,38 @@ def _loss_rose(log: RunLog) -> Finding | None:
         return bad.median >= 1.5 * good.median and bad.median - good.median >= 0.15 * (start - good.median)
 
     return _relapse(log, loss, loss.with_values(np.log(loss.values)), is_large)
+
+
+def _few_rows_rose(log: RunLog, loss: Series) -> Finding | None:
+    """Detect a loss that has doubled in a log of few rows, each of which is the steady mean of many steps."""
+    if len(loss) < 3 or loss.duration < 10 * len(loss):
+        return None
+    high = loss.trailing(loss.values >= 2 * loss.values[0])
+    if len(high) < 2:
+        return None
+    evidence = f"The loss went from {figure(loss.values[0])} to {figure(loss.values[-1])}."
+    return _diverged(log, False, high.span, evidence, loss)
+
+
+def _held_out_loss_exploded(log: RunLog) -> Finding | None:
+    """Detect a held-out loss that has risen by half, and by more than memorising the training rows would explain."""
+    loss = log[Metric.LOSS].positive
+    fit = loss.head(0.05).mean / loss.tail(0.1).mean if loss else 1
+    for curve in (curve.positive for curve in log.held_out_losses):
+        best = int(curve.values.argmin()) if curve else 0
+        bad = curve.trailing(curve.values >= 1.5 * curve.values.min(initial=np.inf))
+        if len(bad) < 2 or is_negligible_rise(log, curve, best):
+            continue
+        then, now = training_loss_around(log, int(curve.steps[best]), bad.span[1])
+        lowest = loss.values.min(initial=np.inf) if len(loss) < MIN_ROWS else then.median
+        if bad[-2:].mean / curve.values[best] > fit or (now and now.median > 1.25 * lowest):
+            evidence = (
+                f"{curve.name} went from {figure(curve.values[best])} at step {curve.steps[best]:,} "
+                f"to {figure(curve.values[-1])}."
+            )
+            is_worse = curve.values > 1.1 * curve.values[best]
+            return _diverged(log, False, curve.trailing(is_worse).span, evidence, curve)
+    return None
 
 
 def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
@@ -112,7 +173,7 @@ def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
     if first > 0 and soon >= max(4 * first, 2 * end):  # after an easy first batch the loss would stay up
         curve, last = loss, end
     # The first row may hold the jump already. Training rows that are just harder would keep their loss.
-    elif len(held_out) > 1 and held_out.span[0] == 0 and soon >= 2 * max(held_out.values[0], min(first, end)):
+    elif len(held_out) > 1 and held_out.span[0] == 0 and soon > 2 * max(held_out.values[0], min(first, end)):
         curve, first, last = held_out, held_out.values[0], held_out.values[-1]
         if last < first and soon < 4 * first:
             return None
@@ -122,7 +183,7 @@ def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
         f"{curve.name} starts at {figure(first)} and ends at {figure(last)}. "
         f"The first updates took the training loss to {figure(soon)}."
     )
-    return finding(log, "divergence", "error" if last > first else "warning", loss.span, evidence, curve)
+    return _diverged(log, last <= first, loss.span, evidence, curve)
 
 
 def _reward_fell(log: RunLog) -> Finding | None:
@@ -166,29 +227,33 @@ def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Serie
             f"and ends at {figure(curve[-width:].median)}."
         )
         span = int(curve.steps[first]), int(curve.steps[last])
-        return finding(log, "divergence", "warning" if len(recoveries) else "error", span, evidence, curve)
+        return _diverged(log, len(recoveries) > 0, span, evidence, curve)
     return None
 
 
 def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
     """Detect a reward that collapses in the first updates.
 
-    One good row is too few to show a fall, so the entropy must also have collapsed or exploded.
+    A few good rows may be luck, so the entropy or the held-out reward must show the damage too.
     """
     reward, spread, entropy = log[Metric.REWARD], log[Metric.REWARD_SPREAD], log.entropy
-    if min(len(reward), len(entropy)) < 8 or not spread or reward.span[0] > 1:
+    if len(reward) < 8 or not spread or reward.span[0] > 2:
         return None
-    start, soon = entropy.values[0], entropy[2:7].median
-    if start / 4 < soon < max(2 * start, start + 1):
+    cut = min(FIRST_STEPS, change_point(reward.values[: 2 * MIN_ROWS]))
+    start, rest = reward[:cut].mean, reward[cut + 1 :]
+    bar = max(0.5 * spread[:cut].mean, 3 * noise(rest.values) / cut**0.5)
+    if len(rest) < 4 or start - max(rest.mean, rest.tail(0.25).mean) <= bar:
         return None
-    rest = reward[2:]
-    if reward.values[0] - max(rest.mean, rest.tail(0.25).mean) <= max(0.5 * spread.values[0], 3 * rest.values.std()):
+    evidence = f"The first updates took the reward from {figure(start)} to {figure(rest.mean)}"
+    first, soon = (entropy.values[0], entropy[cut + 1 :][:5].median) if len(entropy) >= 8 else (0, 0)
+    lowest = min(soon, entropy.tail(0.25).median) if entropy else 0
+    if (has_exploded := soon > min(4 * first, max(2 * first, first + 1))) or lowest < first / 4:
+        evidence += f", and the entropy went from {figure(first)} to {figure(soon if has_exploded else lowest)}."
+    elif fall := held_out_fall(log):
+        evidence += f". {fall}"
+    else:
         return None
-    evidence = (
-        f"The first updates took the reward from {figure(reward.values[0])} to {figure(rest.mean)}, "
-        f"and the entropy from {figure(start)} to {figure(soon)}."
-    )
-    return finding(log, "divergence", "error", reward[1:].span, evidence, reward)
+    return _diverged(log, False, reward[cut:].span, evidence, reward)
 
 
 def _forgot_to_stop(log: RunLog) -> Finding | None:
@@ -203,24 +268,42 @@ def _forgot_to_stop(log: RunLog) -> Finding | None:
         f"The first updates took the share of answers that never end from {truncated.values[0]:.0%} to "
         f"{soon.median:.0%}, and the reward from {figure(reward.values[0])} to {figure(reward[1:].mean)}."
     )
-    return finding(log, "divergence", "error", truncated[1:].span, evidence, truncated, reward)
+    return _diverged(log, False, truncated[1:].span, evidence, truncated, reward)
 
 
 def _kl_exploded(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
-    if len(kl) <= SUSTAINED_ROWS:
+    before, high = _jump(kl, factor=10, least=1)
+    if not high:
         return None
-    is_high = local_median(kl.values, SUSTAINED_ROWS) >= max(1, 10 * kl.values[0])
-    is_high[0] = False
-    if not (onset := int(is_high.argmax())) or is_high.sum() < SUSTAINED_ROWS:
-        return None
-    before, high = kl[onset // 2 : onset].median, kl[is_high]
     # A policy that learns short answers moves far from the reference, and its reward shows why.
-    is_earned = high.median < 5 and rises(log[Metric.REWARD].between(kl.steps[onset // 2], log.steps), 0.01)
-    if high.median < 10 * before or is_earned:
+    if high.median < 5 and rises(log[Metric.REWARD].between(before.span[0], log.steps), 0.01):
         return None
-    evidence = f"KL went from {figure(before)} to {figure(high.median)} for each token."
-    return finding(log, "divergence", "error" if is_high[-1] else "warning", high.span, evidence, kl)
+    evidence = f"KL went from {figure(before.median)} to {figure(high.median)} for each token."
+    return _diverged(log, high.span[1] < kl.span[1], high.span, evidence, kl)
+
+
+def _summed_kl_exploded(log: RunLog) -> Finding | None:
+    """Detect a jump of PPO's KL. That is a sum of log-ratios, which a broken policy can also drive far below 0."""
+    kl = log[Metric.SEQUENCE_KL]
+    before, high = _jump(kl.with_values(np.abs(kl.values)), factor=5, least=SEQUENCE_TOKENS)
+    if not high:
+        return None
+    start, end = (figure(kl.between(*rows.span).median) for rows in (before, high))
+    evidence = f"{kl.name} went from {start} to {end} for each answer."
+    return _diverged(log, high.span[1] < kl.span[1], high.span, evidence, kl)
+
+
+def _jump(curve: Series, factor: float, least: float) -> tuple[Series, Series]:
+    """Return the rows before and after a lasting jump by `factor` to at least `least`, or two empty series."""
+    if len(curve) > SUSTAINED_ROWS:
+        is_high = local_median(curve.values, SUSTAINED_ROWS) >= max(least, factor * curve.values[0])
+        is_high[0] = False
+        onset = int(is_high.argmax())
+        before, high = curve[onset // 2 : onset], curve[is_high]
+        if len(high) >= SUSTAINED_ROWS and high.median >= factor * before.median:
+            return before, high
+    return Series(), Series()
 
 
 def _entropy_exploded(log: RunLog) -> Finding | None:
@@ -233,7 +316,7 @@ def _entropy_exploded(log: RunLog) -> Finding | None:
         return None
     high = entropy.trailing(entropy.values >= limit)
     evidence = f"Entropy went from {figure(start)} to {figure(high.median)}, with no gain in reward."
-    return finding(log, "divergence", "error", high.span, evidence, entropy)
+    return _diverged(log, False, high.span, evidence, entropy)
 
 
 def _held_out_fell(log: RunLog) -> Finding | None:

@@ -1,11 +1,34 @@
-"""Check the updates for frozen weights, a wrong reference or sampler, the KL penalty and the gradient norm."""
+"""Check the updates: their gradient and its norm, frozen weights, the reference, the sampler and the KL penalty."""
 
 import numpy as np
 
-from grouptune.doctor.checks.stability import LOSS_SCALE_STEPS
+from grouptune.doctor.checks.stability import LOSS_SCALE_STEPS, SEQUENCE_TOKENS
 from grouptune.doctor.findings import Finding, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
-from grouptune.doctor.statistics import MIN_ROWS, change_point, rises, robust_deviation, shift
+from grouptune.doctor.statistics import MIN_ROWS, change_point, falls, rises, robust_deviation, shift
+
+LOSS_ROUNDING = 1e-4  # the Trainer logs four decimals
+
+
+def no_gradient(log: RunLog) -> Finding | None:
+    """Detect a gradient that is exactly 0 although there is something to learn."""
+    norm, loss, rate = log[Metric.GRADIENT_NORM], log[Metric.LOSS], log[Metric.LEARNING_RATE]
+    # The first steps of fp16 are skipped, and logged with a rate and a norm of 0.
+    is_skipping = rate and not rate.values.any() and log.steps <= LOSS_SCALE_STEPS and not log.settings.is_trial
+    if is_skipping or (norm and not _is_mostly_zero(norm)) or _has_moved(log):
+        return None
+    if log.kind == "rl":
+        return _rewards_give_no_gradient(log, norm)
+    is_masked = len(loss) >= 2 and _is_mostly_zero(loss)
+    # Without a norm, only a loss that no batch changes gives it away.
+    is_level = len(loss) >= 2 and np.ptp(loss.values) <= LOSS_ROUNDING and (norm or loss.duration > LOSS_SCALE_STEPS)
+    if not (is_masked or len(norm) >= 5 or (is_level and log.kind == "preference")):
+        return None
+    evidence = _describe_zeros(norm) if norm else ""
+    if is_masked or is_level:
+        evidence += f" {_describe_zeros(loss)}" if is_masked else f" The loss is {loss.mean:.4f} throughout."
+    case = "no_gradient/masked" if is_masked else "no_gradient/pairs" if log.kind == "preference" else "no_gradient"
+    return finding(log, case, "error", (norm or loss).span, evidence.strip(), norm, loss)
 
 
 def weights_frozen(log: RunLog) -> Finding | None:
@@ -15,6 +38,9 @@ def weights_frozen(log: RunLog) -> Finding | None:
     if rate and not rate.values.any() and rate.duration > (4 if change else LOSS_SCALE_STEPS):
         evidence = f"The learning rate is 0 in all {len(rate):,} logged steps."
         return finding(log, "weights_frozen", "error", rate.span, evidence, rate)
+    margin = log[Metric.PREFERENCE_MARGIN]
+    if margin.duration > LOSS_SCALE_STEPS and len(margin) >= 3 and not margin.values.any():
+        return finding(log, "weights_frozen/pairs", "error", margin.span, _describe_zeros(margin), margin)
     # Nothing need move without a gradient, or at the two ends of a schedule.
     due = np.intersect1d(norm.steps[norm.values > 0], rate.steps[rate.values >= 0.1 * rate.values.max(initial=0)])
     change = change[np.isin(change.steps, due)]
@@ -33,7 +59,7 @@ def reference_mismatch(log: RunLog) -> Finding | None:
     if log.kind == "preference":  # KTO logs its baseline as kl, which is no penalty
         return _rewards_start_off_zero(log)
     if not (kl := log[Metric.KL]):
-        return None
+        return _summed_kl_starts_high(log)
     step, first = kl.span[0], kl.values[0]
     if step <= 1 and first >= 0.1:  # dropout and rounding give about 0.001
         evidence = f"KL is {figure(first)} before any update, and should be 0."
@@ -53,7 +79,8 @@ def sampler_mismatch(log: RunLog) -> Finding | None:
     if not gap or (recent := gap.tail(0.25, 3).median) < 0.1:
         return None
     evidence = f"Their log-probs differ by {figure(recent)} for each token; rounding in bf16 explains about 0.03."
-    return finding(log, "sampler_mismatch", "warning", gap[gap.values >= 0.1].span, evidence, gap)
+    case = "sampler_mismatch/stale" if log["staleness/mean"].values.any() else "sampler_mismatch"
+    return finding(log, case, "warning", gap[gap.values >= 0.1].span, evidence, gap)
 
 
 def kl_dominates(log: RunLog) -> Finding | None:
@@ -107,6 +134,46 @@ def gradient_scale(log: RunLog) -> Finding | None:
         return None
     evidence = f"The gradient norm stays near {figure(norm.median)} beside a normal loss of {figure(loss.median)}."
     return finding(log, "gradient_scale", "warning", norm.span, evidence, norm)
+
+
+def _is_mostly_zero(curve: Series) -> bool:
+    return bool(np.mean(curve.values == 0) >= 0.9)
+
+
+def _describe_zeros(curve: Series) -> str:
+    return f"{curve.name} is exactly 0 in {(curve.values == 0).sum():,} of {len(curve):,} logged steps."
+
+
+def _has_moved(log: RunLog) -> bool:
+    """Return whether the model has changed. Some trainers log a norm of 0 because they never measure it."""
+    if log.kind == "rl":
+        kl = log[Metric.KL]
+        return rises(log[Metric.REWARD], 0.002) or (rises(kl, 0.002) and kl.values.max() > 1e-3)
+    loss, margin = log[Metric.LOSS], log[Metric.PREFERENCE_MARGIN]
+    has_fallen = falls(loss, 0.002) or (len(loss) >= 4 and loss.tail(0.25, 2).values.max() < 0.5 * loss.values[0])
+    is_held_out_moving = any(len(c) > 1 and np.ptp(c.values) > 0.005 * abs(c.mean) for c in log.held_out_losses)
+    return (has_fallen and not _is_mostly_zero(loss)) or is_held_out_moving or rises(margin, 0.01)
+
+
+def _rewards_give_no_gradient(log: RunLog, norm: Series) -> Finding | None:
+    """Detect a gradient of 0 in steps whose rewards differ. Groups that tie give none anyway."""
+    ties, reward = log.ties, log[Metric.REWARD]
+    steps_with_signal = (1 - ties.values).sum() if ties else len(np.unique(reward.values)) - 1
+    if len(norm) < 3 or norm.values.any() or steps_with_signal < 3:
+        return None
+    evidence = f"{_describe_zeros(norm)} The rewards differ, so it should not be."
+    if (truncated := log[Metric.TRUNCATED]) and truncated.mean >= 0.99:
+        return finding(log, "no_gradient/cut_off", "error", norm.span, evidence, norm, truncated)
+    return finding(log, "no_gradient", "error", norm.span, evidence, norm)
+
+
+def _summed_kl_starts_high(log: RunLog) -> Finding | None:
+    """Detect a wrong reference in PPO. Its KL sums the rounding of a whole answer, so it must be far from 0."""
+    kl = log[Metric.SEQUENCE_KL]
+    if not kl or kl.span[0] > 1 or kl.values[0] < 0.5 * SEQUENCE_TOKENS:
+        return None
+    evidence = f"{kl.name} is {figure(kl.values[0])} before any update, and should be near 0."
+    return finding(log, "reference_mismatch", "error", (kl.span[0], kl.span[0]), evidence, kl)
 
 
 def _rewards_start_off_zero(log: RunLog) -> Finding | None:

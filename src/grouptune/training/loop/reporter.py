@@ -47,15 +47,14 @@ class Reporter:
                     self._report.write(is_training=False)
 
     def logged(self, stop_on: Collection[str]) -> str | None:
-        """Save and diagnose the log after a new row, and return the code of a new finding that is in `stop_on`."""
+        """Save and diagnose the log after a new row, and return the code of a finding that is in `stop_on`."""
         if (start := time.monotonic()) >= self._next_write:
             self._state.write(self._run)
             self._next_write = start + (time.monotonic() - start) / LOG_WRITE_SHARE
         self._report.write_if_due()
-        findings = self._watch.new_findings(vars(self._state))
-        for finding in findings:
+        for finding in self._watch.new_findings(vars(self._state)):
             self.view.say(describe_finding(finding))
-        return next((finding.code for finding in findings if finding.code in stop_on), None)
+        return next((code for code in self._watch.confirmed if code in stop_on), None)
 
     def show(self, groups: Sequence[SavedGroup]) -> None:
         """Print as many of the sampled answers as `run.print_samples` asks for."""
