@@ -99,7 +99,7 @@ class TokenEngine:
     def start(self) -> StartingWeights:
         """The hash of the starting weights, with their copy as the reference, made when this is first read."""
         keeps = self.plan.keeps_reference
-        return StartingWeights(self._digest, self.weights.snapshot(not self._saves_reference) if keeps else None)
+        return StartingWeights(self._digest, self.weights.snapshot(not self.saves_reference) if keeps else None)
 
     def start_training(self, total_steps: int | None, given: torch.optim.Optimizer | None = None) -> None:
         """Copy the reference weights, and make the optimizer and its schedule. Call this before `resume`.
@@ -206,7 +206,7 @@ class TokenEngine:
     def save_optimizer(self, folder: Path) -> None:
         """Write the optimizer's state into `folder`, with the reference's weights if the starting model lacks them."""
         self.optimizer.save(folder)
-        if self.start.reference and self._saves_reference:
+        if self.start.reference and self.saves_reference:
             write_tensors(folder / REFERENCE_FILE, self.start.reference, self.workers, self.weights.joined)
 
     def load(self, folder: Path) -> None:
@@ -245,7 +245,7 @@ class TokenEngine:
         return batch.unmasked() if self._balancing else batch.trained()
 
     @property
-    def _saves_reference(self) -> bool:
+    def saves_reference(self) -> bool:
         """Whether checkpoints must hold the reference, because it has a random adapter or moves during the run."""
         return isinstance(self.model, PeftModel) or self.plan.moves_reference
 

@@ -63,7 +63,7 @@ def _checkpoint_bytes(engine: TokenEngine) -> int:
     parameters = list(engine.model.parameters())
     trained = [each for each in parameters if each.requires_grad]
     size = sum(each.numel() for each in trained) * (FP32 + optimizer_bytes(engine.plan.optimizer))
-    also_saved = trained if engine.plan.keeps_reference and engine._saves_reference else []
+    also_saved = trained if engine.plan.keeps_reference and engine.saves_reference else []
     if not isinstance(engine.model, PeftModel):
         also_saved += [each for each in parameters if not each.requires_grad]
     return round(size + sum(each.numel() * each.element_size() for each in also_saved))

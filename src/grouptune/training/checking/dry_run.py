@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from grouptune.core.samples import SavedGroup
@@ -19,6 +20,7 @@ from grouptune.methods.protocol import Batch, Method
 from grouptune.recipe.settings import Recipe
 from grouptune.training.checking.peak_memory import peak_memory
 from grouptune.training.context import running
+from grouptune.training.disk import DiskUse, disk_use, require_room
 from grouptune.training.job import Job
 from grouptune.training.loop.step import Progress, take_step
 
@@ -31,7 +33,7 @@ LOOK_ALIKES = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}  # so tha
 
 @dataclass(frozen=True)
 class CostEstimate:
-    """Holds the time and memory that a whole run is expected to take."""
+    """Holds the time, memory and disk that a whole run is expected to take."""
 
     steps: int
     first_step_seconds: float
@@ -40,6 +42,7 @@ class CostEstimate:
     evaluation_seconds: float
     memory: int  # in bytes
     device: str
+    disk: DiskUse
 
     @property
     def step_seconds(self) -> float:
@@ -88,6 +91,8 @@ def check_recipe(recipe: Recipe) -> CheckResult:
 def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch], CostEstimate]:
     """Take two or three small steps and a small evaluation. Return their log, their batches and the run's cost."""
     state, progress, sampling = job.fresh_state(), Progress(), job.recipe.sampling
+    disk = disk_use(engine, job.recipe.run, state)
+    require_room(Path(job.recipe.output_dir), engine, job.recipe.run, state)
     engine.start_training(job.steps)
     # Try one full batch of the sampler, and scale its time up to a whole step.
     rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
@@ -121,7 +126,7 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
     memory = peak_memory(engine, batches, scale, job.steps)
     estimate = CostEstimate(
-        job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name
+        job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name, disk
     )
     return state, batches, estimate
 
