@@ -5,6 +5,9 @@ import math
 import os
 import re
 import shutil
+import subprocess
+import sys
+import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -13,6 +16,7 @@ from threading import Thread
 
 import numpy as np
 import pytest
+import tiny_agents
 from scipy.spatial.distance import pdist
 from simulated import simulate
 from typer.testing import CliRunner
@@ -55,6 +59,15 @@ READINGS = """(steps) => steps.flatMap((step) => {
         return [entry.title.split(". Press")[0], label, step, value, at];
     });
 })"""
+WAITING_REWARD = """import pathlib, time
+def letters(completions, trainer_state, **_):
+    folder, step = pathlib.Path({folder!r}), trainer_state.global_step
+    if step in (2, 4) and len(completions) > 3:  # so not in an evaluation
+        (folder / f"waits at {{step}}").touch()
+        while not (folder / f"go on from {{step}}").exists():
+            time.sleep(0.05)
+    return [sum(map(str.isalpha, answer[0]["content"])) / 6 for answer in completions]
+"""
 STEPS = "(figure) => ['min', 'max'].map((end) => chartAt(figure).plot.scales.x[end])"
 IS_IN_SIGHT = """(element) => {
     const { left, right, top, height } = element.getBoundingClientRect();
@@ -82,9 +95,9 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens the report of some logs, or else the one that is there. A message, error or request fails the test."""
-    file, complaints, pages = tmp_path / "report.html", [], []
+    complaints, pages = [], []
 
-    def show(*logs, **options):
+    def show(*logs, file=tmp_path / "report.html", **options):
         if logs:
             write_report([diagnose(log) for log in logs], file)
         pages.append(page := browser.new_page(offline=True, **options))
@@ -605,6 +618,66 @@ def test_boxes_are_drawn_on_their_images_at_the_start_and_the_end(show, photo_pr
             drawn = figure.locator(f"rect.{kind}").evaluate("box => box.getBoundingClientRect().toJSON()")
             found = [drawn["x"] - place["x"], drawn["y"] - place["y"], drawn["width"], drawn["height"]]
             assert found == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_page_opened_from_disk_follows_a_real_run_to_its_end(show, project):
+    folder = project.parent
+    (folder / "my_rewards.py").write_text(WAITING_REWARD.format(folder=str(folder)))
+    command = [sys.executable, "-m", "grouptune", "train", project, "run.steps=8", "run.save_every=2"]
+    with subprocess.Popen(command) as training:
+        try:
+            while not (folder / "waits at 2").exists():
+                assert training.poll() is None
+                time.sleep(0.1)
+            page = show(file=folder / "run" / "report.html")
+            page.set_default_timeout(300_000)
+            assert "RL run, 2 of 8 steps" in page.inner_text("header")
+            chart(page, "Reward").locator("button").first.click()
+            (folder / "go on from 2").touch()
+            page.get_by_text("RL run, 4 of 8 steps").wait_for()
+            assert page.inner_text("#training").startswith("Training, as of")
+            (folder / "go on from 4").touch()
+            page.locator("#training").wait_for(state="detached")
+            assert training.wait() == 0
+        finally:
+            training.kill()
+    assert "RL run, 8 steps" in page.inner_text("header")
+    assert chart(page, "Reward").locator("button").first.get_attribute("aria-pressed") == "false"
+    assert page.locator(".held-out h3").all_inner_texts()[:2] == ["Before training", "After step 8"]
+    assert assert_page_agrees(page, folder / "run" / "trainer_state.json") > 100
+
+
+@pytest.mark.slow
+def test_the_page_of_a_real_sweep_ranks_its_runs_by_their_logs(show, project, tmp_path):
+    assert CliRunner().invoke(app, ["sweep", str(project), "optimizer.learning_rate=1e-6,1e-2,3e-2"]).exit_code == 0
+    runs = sorted((project.parent / "run-sweep").iterdir())
+    CliRunner().invoke(app, ["doctor", *map(str, runs), "--html", str(tmp_path / "report.html")])
+    page, scores = show(), {run.name: read_log(run)["eval_reward"].values[-1] for run in runs}
+    names = page.locator("#ranking tbody a").all_inner_texts()
+    assert [scores[name] for name in names] == sorted(scores.values(), reverse=True)
+    shown = [number(text.split(" ±")[0]) for text in page.locator("[data-label='held-out reward']").all_inner_texts()]
+    assert shown == pytest.approx([scores[name] for name in names], rel=6e-3)
+    assert page.locator("td.setting").all_inner_texts() == [name.partition("=")[2] for name in names]
+    legend = chart(page, "Reward, held out").evaluate(LEGEND)
+    assert {label.split()[0]: number(value.split()[0]) for label, value, _ in legend} == pytest.approx(scores, rel=6e-4)
+    assert page.locator(".held-out").count() == 3
+
+
+@pytest.mark.slow
+def test_the_conversations_of_a_real_run_are_shown_turn_by_turn(show, tmp_path, model_folder):
+    grouptune.train(tiny_agents.recipe(tmp_path, model_folder, {"use": tiny_agents.Echo, "eval_episodes": 2}))
+    page = show(file=tmp_path / "run" / "report.html", viewport={"width": 375, "height": 740})
+    last = sorted((tmp_path / "run" / "samples").glob("eval-*"))[-1]
+    messages = json.loads(last.read_text().splitlines()[0])["answers"][0]["messages"]
+    shown = page.locator(".held-out .group").first.locator(".side").last.locator(".message")
+    assert shown.locator("> span").all_inner_texts() == [message["role"] for message in messages]
+    assert shown.locator("> b").all_inner_texts() == [
+        f"{m['reward']:g}" if m["reward"] is not None else "" for m in messages
+    ]
+    assert shown.nth(1).locator("pre").inner_text() == messages[1]["content"]
+    assert len(messages) >= 5
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 def test_markup_in_place_of_an_image_stays_text(tmp_path):

@@ -8,6 +8,7 @@ SHOWN_GROUPS = 6  # how many groups of each samples file the report shows
 MAX_CHARACTERS = 1200  # of a text in the report, and of a saved gold answer
 
 GroupRewards = tuple[int, Sequence[float]]  # a row, and the total reward of each answer in one of its groups
+RowScores = dict[str, tuple[float, float]]  # by metric, the sum of a row's terms and their number
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def sampled_answers(log: RunLog) -> Json | None:
 
 def _training_step(step: int, file: Path) -> Json:
     with file.open("rb") as lines:
-        groups = [_group(json.loads(line)) for line in islice(lines, SHOWN_GROUPS)]
+        groups = [shown_group(json.loads(line)) for line in islice(lines, SHOWN_GROUPS)]
         return {"step": step, "groups": groups, "saved": len(groups) + sum(1 for _ in lines)}
 
 
@@ -84,7 +84,7 @@ def _evaluations(kind: str, files: Sequence[tuple[int, Path, int]]) -> Json:
     return {
         "kind": kind,
         "steps": [step for step, _, _ in files],
-        "rows": [(row, reason, [_group(side[row]) for side in sides]) for row, reason in reasons.items()],
+        "rows": [(row, reason, [shown_group(side[row]) for side in sides]) for row, reason in reasons.items()],
         "count": len(rows),
         "is_whole": is_whole,
         "moves": Counter("higher" if gain > 0 else "lower" if gain < 0 else "the same" for gain in gains.values()),
@@ -95,7 +95,7 @@ def _rewards(group: Json) -> list[float]:
     return [answer["reward"] for answer in group["answers"] if answer["reward"] is not None]
 
 
-def _group(saved: Json) -> Json:
+def shown_group(saved: Json) -> Json:
     """Prepare one prompt and its answers for the page, with the best answer first and equal answers merged."""
     rewards, pictures = _rewards(saved), saved.get("images", [])
     messages = (message for answer in saved["answers"] for message in answer.get("messages", []))

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from grouptune.core.errors import InputError
@@ -23,7 +23,7 @@ from grouptune.report.terminal import escaped, one_line
 
 ASSETS = Path(__file__).parent / "assets"
 # How the report of every version begins. The title lists the runs, so it may be long.
-OPENING = re.compile(r'<!DOCTYPE html>\s*<html lang="en">\s*<head>.*?<title>[^<]* · grouptune doctor</title>', re.S)
+OPENING = re.compile(r'<!DOCTYPE html>\s*<html lang="en">\s*<head>.*?<title>[^<]* · grouptune \w+</title>', re.S)
 OPENING_BYTES = 2**18
 MAX_OTHER_CHARTS = 200
 MAX_CHARTS_OF_A_FINDING = 2
@@ -36,21 +36,27 @@ def write_report(
 
     With `is_training`, the open page watches its file for changes.
     """
-    check_report_path(file)
     logs = [run.log for run in runs]
     colours = [plots.colour(index, len(runs)) if len(runs) > 1 else None for index in range(len(runs))]
     shown = list(map(ShownRun, run_labels(logs), runs, colours))
     names = {tuple(reward_names(log)) for log in logs} - {()}
     with_each_reward = len(names) > 1 or not all(has_one_reward(log) for log in logs if reward_names(log))
     charts = [charts_of(log, with_each_reward) for log in logs]
-    page = _template().render(
-        runs=[_run_context(run, own) for run, own in zip(shown, charts, strict=True)],
-        ranking=rank_runs(logs) if len(runs) > 1 else None,
-        plots=plots.overlay(shown, charts),
-        others=_other_metrics(shown, charts),
-        unreadable=list(map(one_line, unreadable)),
-        written=round(1000 * time.time()) if is_training else None,
-    )
+    context = {
+        "runs": [_run_context(run, own) for run, own in zip(shown, charts, strict=True)],
+        "ranking": rank_runs(logs) if len(runs) > 1 else None,
+        "plots": plots.overlay(shown, charts),
+        "others": _other_metrics(shown, charts),
+        "unreadable": list(map(one_line, unreadable)),
+        "written": round(1000 * time.time()) if is_training else None,
+    }
+    write_page("report.html", context, file)
+
+
+def write_page(template: str, context: dict[str, Any], file: Path) -> None:
+    """Fill in one of the templates in assets/, and write it where there is no file or only an earlier page."""
+    check_report_path(file)
+    page = _templates().get_template(template).render(context)
     try:
         write_file(file.resolve(), page)
     except OSError as error:
@@ -73,7 +79,7 @@ def check_report_path(file: Path) -> None:
 
 
 @cache
-def _template() -> Template:
+def _templates() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(ASSETS),
         autoescape=True,
@@ -85,7 +91,7 @@ def _template() -> Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.globals |= {"wording": wording, "asset": _asset}
     environment.filters["checksum"] = lambda text: f"{zlib.crc32(ascii(text).encode()):08x}"  # for ids that last
-    return environment.get_template("report.html")
+    return environment
 
 
 @cache

@@ -166,10 +166,10 @@ def ranking_text(ranking: Ranking, unreadable: Sequence[str]) -> str:
         rows = [["", "run", *columns, *beside]]
         for row in table.rows:
             rows.append([row.rank, row.label, *(row.cells[c] for c in columns), *(v[row.run] for v in beside.values())])
-        paragraphs.append([f"{table.title}:", *_aligned(rows), *table.notes])
+        paragraphs.append([f"{table.title}:", *aligned(rows), *table.notes])
     if values and not beside:
         rows = [["", key, *(own[row.run] for row in ranking.rows)] for key, own in values.items()]
-        paragraphs.append(["Settings that differ:", *_aligned([["", "", *(row.label for row in ranking.rows)], *rows])])
+        paragraphs.append(["Settings that differ:", *aligned([["", "", *(row.label for row in ranking.rows)], *rows])])
     paragraphs.append([*ranking.notes, *(f"Not in the table: {reason}" for reason in unreadable)])
     return "\n\n".join("\n".join(map(one_line, lines)) for lines in paragraphs if lines)
 
@@ -182,7 +182,7 @@ def _abridged(texts: Sequence[str]) -> list[str]:
     return [text if text == ABSENT else "…" * (start > 0) + text[start:end] + "…" * (len(text) > end) for text in texts]
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Align cells in columns. Lines are never wrapped or cut to the terminal's width, so that no figure is lost."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

@@ -16,11 +16,11 @@ SAMPLES_FOLDER = "samples"
 def write_samples(run: Path, kind: str, step: int, groups: Sequence[SavedGroup]) -> None:
     """Write the groups of one training step or evaluation to a file of their own, if there are any."""
     if groups:
-        lines = (to_json(_as_saved(group)) + "\n" for group in groups)
+        lines = (to_json(as_saved(group)) + "\n" for group in groups)
         write_file(run / SAMPLES_FOLDER / f"{quote(kind, safe='')}-{step:06d}.jsonl", "".join(lines))
 
 
-def _as_saved(group: SavedGroup) -> dict[str, Any]:
+def as_saved(group: SavedGroup) -> dict[str, Any]:
     """Return a group as a dict to save, with secrets hidden in what a reward or an environment produced."""
     saved = {**vars(group), "answers": list(map(vars, group.answers))}
     if not group.task:
