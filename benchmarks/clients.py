@@ -51,8 +51,9 @@ def speed(port: int, clients: int, fields: dict[str, Any], seed: int, calls: int
         return written
 
     async def run() -> float:
-        options: dict[str, Any] = {"limits": httpx.Limits(max_connections=None), "timeout": 600, "trust_env": False}
-        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", **options) as http:
+        # llama-server closes a connection after a stream, sometimes under the next request.
+        fresh, url = httpx.Limits(max_connections=None, max_keepalive_connections=0), f"http://127.0.0.1:{port}"
+        async with httpx.AsyncClient(base_url=url, limits=fresh, timeout=600, trust_env=False) as http:
             start = time.perf_counter()
             written = await asyncio.gather(*(client(number, http) for number in range(clients)))
             return sum(written) / (time.perf_counter() - start)

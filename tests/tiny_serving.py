@@ -9,12 +9,12 @@ import openai
 import tiny
 
 from grouptune.data.chat.codec import Codec
-from grouptune.engine.sampling.draws import Distribution
 from grouptune.models.loading.tool_template import with_tools
 from grouptune.rollouts.text import answer_text, stop_rules
 from grouptune.server.access import with_key
 from grouptune.server.chat_model import ChatModel
-from grouptune.server.dispatcher import Dispatcher, EndlessFeed
+from grouptune.server.dispatcher import Dispatcher
+from grouptune.server.endless import answer_calls
 from grouptune.server.hosting import Server
 from grouptune.server.sessions import Session
 
@@ -34,8 +34,8 @@ def serving(sampler, codec=None, key=None, kept_tokens=None, batch_size=8, **opt
     rules = stop_rules(codec, [])
     session = Session(ChatModel(codec, "llama", partial(answer_text, codec, rules), name="tiny"))
     dispatcher, done = Dispatcher(session, kept_tokens), threading.Event()
-    feed = EndlessFeed(dispatcher, lambda: not done.is_set())
-    thread = threading.Thread(target=sampler.generate, args=(feed, Distribution(), rules, batch_size), daemon=True)
+    work = partial(answer_calls, sampler, dispatcher, rules, batch_size, lambda: not done.is_set())
+    thread = threading.Thread(target=work, daemon=True)
     with Server(with_key(dispatcher, key), **options) as server:
         thread.start()
         with openai.OpenAI(base_url=server.url, api_key=key or "none", max_retries=0, timeout=60) as client:

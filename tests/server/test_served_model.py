@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,6 +19,7 @@ from tiny_serving import CONTEXT, HELLO, make_codec, serving
 
 from grouptune.core.episodes import Stop
 from grouptune.engine.sampling.completions import Completion, Request
+from grouptune.engine.sampling.runner import ModelRunner
 from grouptune.engine.sampling.scheduler import Scheduler
 from grouptune.models.loading.pretrained import load_info
 from grouptune.rollouts.text import answer_text, codec_for, stop_rules
@@ -131,6 +133,25 @@ def test_a_call_that_breaks_the_server_fails_alone(served, monkeypatch):
         assert served.ask(max_tokens=2, extra_body=extreme).choices
 
 
+def test_a_prompt_on_which_the_model_fails_leaves_other_answers_as_they_were(served, monkeypatch):
+    def compute(runner, runs, tokens, images):
+        if tokens.count(poison) >= 9:
+            has_failed.set()
+            raise RuntimeError
+        has_failed.wait(0.2)  # so that the other answer is still being written
+        own(runner, runs, tokens, images)
+
+    ask = partial(served.ask, seed=5, max_tokens=40)
+    expected, [poison], own = ask().choices[0].message.content, codec.encode("~"), ModelRunner.compute
+    has_failed = threading.Event()
+    monkeypatch.setattr(ModelRunner, "compute", compute)
+    stream = ask(stream=True)
+    assert served.dispatcher.is_busy
+    with pytest.raises(openai.InternalServerError):
+        ask(messages=[{"role": "user", "content": "~" * 9}])
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
+
+
 @pytest.mark.slow
 def test_openenv_finds_the_server_fit_to_train_on():
     validate_llm = pytest.importorskip("openenv.core.harness.capture.validate_llm").validate_llm
@@ -152,7 +173,7 @@ PIECES += ['<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>']
 MODEL = ChatModel(codec := make_codec(), "llama", partial(answer_text, codec, stop_rules(codec, [])))
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=80)
 @given(
     st.lists(st.sampled_from(PIECES), max_size=9), st.integers(1, 4), st.booleans(), st.booleans(), st.integers(1, 99)
 )

@@ -2,12 +2,11 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from grouptune.core import interrupts
 from grouptune.core.errors import InputError
 from grouptune.engine.sampling.completions import Completion, Request
 from grouptune.server.answers import AnswerReader, Choice
@@ -17,22 +16,20 @@ from grouptune.server.sessions import Session
 
 log = logging.getLogger(__name__)
 
-MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
-
 
 class LiveCompletion(Completion):
     """A completion whose first `readable` tokens another thread may read while it is being written."""
 
-    def __init__(self, request: Request, exchange: "Exchange") -> None:
+    def __init__(self, request: Request, on_start: Callable[[], None] | None) -> None:
         super().__init__(request)
-        self.exchange, self.readable = exchange, 0
+        self._on_start, self.readable = on_start, 0
 
     def extend(self, *args: Any, **kwargs: Any) -> None:
         super().extend(*args, **kwargs)
         if not self.stop:  # the last tokens may hold a stop string, so they are sent with the finished answer
             is_first, self.readable = not self.readable, len(self.answer)
-            if is_first and self.exchange.call.body.stream:
-                self.exchange.notify()
+            if is_first and self._on_start:
+                self._on_start()
 
 
 class Exchange:
@@ -67,7 +64,8 @@ class Exchange:
                 )  # OpenAI's words, for which some frameworks search
                 raise ApiError(message, "messages", CONTEXT_LENGTH_EXCEEDED)
             self.reader = AnswerReader(model, call, prompt, len(opening))
-            self.completions = [LiveCompletion(session.request(call, prompt, n), self) for n in range(call.n)]
+            on_start = self.notify if call.body.stream else None
+            self.completions = [LiveCompletion(session.request(call, prompt, n), on_start) for n in range(call.n)]
         except (InputError, ApiError) as error:
             refusal = error if isinstance(error, ApiError) else ApiError(f"Invalid request: {error}.")
             session.refused(call, refusal)
@@ -104,7 +102,8 @@ class Dispatcher:
         self.session, self._kept_tokens = session, kept_tokens
         self.news = Future[None]()  # done once there is a reason to call `take`, which replaces it
         self._arrivals = deque[Exchange]()
-        self._writing: dict[Exchange, int] = {}  # with the number of completions that the sampler still has
+        self._writing: dict[Completion, Exchange] = {}  # those that the sampler has not given back
+        self._new: list[Completion] = []
         self._kept: dict[LiveCompletion, tuple[int, ...]] = {}  # the oldest first, with its tokens in the tree
         self._released: list[Completion] = []
         self._refusal: ApiError | None = None  # once it is closed
@@ -113,6 +112,11 @@ class Dispatcher:
     def is_busy(self) -> bool:
         """Whether the sampler has completions that it has not given back."""
         return bool(self._writing)
+
+    @property
+    def under_way(self) -> list[Exchange]:
+        """The calls whose answers the sampler is writing."""
+        return list(dict.fromkeys(self._writing.values()))
 
     def submit(self, exchange: Exchange) -> None:
         """Queue a call for the sampler."""
@@ -130,25 +134,21 @@ class Dispatcher:
         """Return at once the completions of the calls that have arrived, and those that the cache need not keep."""
         if self.news.done():
             self.news = Future()
-        new: list[Completion] = []
         for _ in range(len(self._arrivals)):
             if not (exchange := self._arrivals.popleft()).is_cancelled:
                 self._guarded(exchange, exchange.start)
             if exchange.completions and not exchange.is_cancelled:
-                self._writing[exchange] = len(exchange.completions)
-                new += exchange.completions
+                self._writing |= dict.fromkeys(exchange.completions, exchange)
+                self._new += exchange.completions
                 self._release_continued(exchange)
-        released, self._released = self._released, []
-        return new, released
+        work, self._new, self._released = (self._new, self._released), [], []
+        return work
 
     def give(self, completion: Completion) -> None:
         """Receive a completion from the sampler, and answer its call if it was the last."""
-        assert isinstance(completion, LiveCompletion)
-        exchange = completion.exchange
-        self._writing[exchange] -= 1
-        if self._writing[exchange]:
+        exchange = self._writing.pop(completion)
+        if any(other in self._writing for other in exchange.completions):
             return
-        del self._writing[exchange]
         self.wake()
         if exchange.is_cancelled:
             self._released += exchange.completions
@@ -160,16 +160,18 @@ class Dispatcher:
             self._released.append(oldest := next(iter(self._kept)))
             excess -= len(self._kept.pop(oldest))
 
-    def abandon(self, error: ApiError) -> None:
-        """Fail the calls that the sampler had when it stopped, and forget its cache."""
-        for exchange in self._writing:
+    def start_over(self, lost: Sequence[Exchange], error: ApiError) -> None:
+        """After the sampler has failed and dropped its cache, end the `lost` calls and queue the others again."""
+        for exchange in lost:
             exchange.fail(error)
-        self._writing, self._kept, self._released = {}, {}, []
+        for completion in [each for each in self._writing if each.stop or each.is_cancelled]:
+            self.give(completion)
+        self._new, self._kept, self._released = list(self._writing), {}, []
 
     def close(self, error: ApiError) -> None:
         """Fail every call that is under way and each that arrives from now on, and free the finished turns."""
         self._refusal = error
-        for exchange in (*self._writing, *self._arrivals.copy()):
+        for exchange in (*self.under_way, *self._arrivals.copy()):
             exchange.fail(error)
         self._release(list(self._kept))
 
@@ -190,22 +192,3 @@ class Dispatcher:
         except Exception as error:
             log.exception("A call could not be answered.")
             exchange.fail(ApiError.internal(error))
-
-
-class EndlessFeed:
-    """Feeds a sampler with a dispatcher's calls for as long as `is_open` says so."""
-
-    def __init__(self, dispatcher: Dispatcher, is_open: Callable[[], bool] = lambda: True) -> None:
-        self._dispatcher, self._is_open = dispatcher, is_open
-
-    def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
-        new, released = self._dispatcher.take()
-        while not self._dispatcher.is_busy and self._is_open():
-            interrupts.check()
-            wait([self._dispatcher.news], MAX_SLEEP)
-            new, more = self._dispatcher.take()
-            released += more
-        return new, released
-
-    def give(self, completion: Completion) -> None:
-        self._dispatcher.give(completion)

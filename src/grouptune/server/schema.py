@@ -36,6 +36,8 @@ INSTEAD = {
     **dict.fromkeys(["functions", "function_call"], "Use 'tools' and 'tool_choice'."),
     "response_format": "Answers are not held to a format. Ask for it in the prompt, or name a tool in 'tool_choice'.",
 }
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
+StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 
 class _Object(BaseModel):
@@ -92,7 +94,7 @@ class Message(_Object):
 class Function(_Object):
     """A tool's schema. `strict` is left out, since arguments are not held to the schema."""
 
-    name: Annotated[str, Field(min_length=1)]
+    name: Name
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
 
@@ -106,7 +108,7 @@ class ToolChoice(_Object):
     """Says whether the model may or must call a tool, and which. Each of the protocol's forms is read into this one."""
 
     mode: Literal["none", "auto", "required"] = "auto"
-    tools: list[Tool] | None = None
+    tools: Annotated[list[Tool] | None, Field(max_length=limits.TOOLS)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -118,9 +120,6 @@ class ToolChoice(_Object):
 
 class StreamOptions(_Object):
     include_usage: bool = False
-
-
-StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 
 class Body(_Object):
@@ -149,7 +148,7 @@ class Body(_Object):
     top_k: Annotated[int | None, Field(ge=-1, lt=2**31)] = None
     min_p: Annotated[float | None, Field(ge=0, le=1)] = None
     repetition_penalty: Annotated[float | None, Field(ge=0.1, le=10)] = None
-    chat_template_kwargs: dict[str, str | bool | int | float] = {}
+    chat_template_kwargs: Annotated[dict[Name, str | bool | int | float], Field(max_length=limits.TEMPLATE_KWARGS)] = {}
     return_token_ids: bool = False
 
     @field_validator("stop", mode="before")

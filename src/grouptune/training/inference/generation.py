@@ -58,14 +58,15 @@ class Answerer:
     """Answers new rows with a saved model, prompted as in its run. It needs neither the run's rows nor its rewards.
 
     The constructor loads no weights. A caller may replace its settings, and then calls `load` and `answer`.
+    A server, whose clients write the prompts, turns `writes_prompts` off and calls `start_engine`.
     """
 
     @running()
-    def __init__(self, source: RecipeSource, overrides: Sequence[str]) -> None:
+    def __init__(self, source: RecipeSource, overrides: Sequence[str], writes_prompts: bool = True) -> None:
         renamed = [
             EVALUATION_KEYS.get(key := override_key(text), key) + "".join(text.partition("=")[1:]) for text in overrides
         ]
-        found = _find(source, renamed)
+        found = _find(source, renamed, writes_prompts)
         recipe = self.recipe = found.recipe
         self.model = recipe.model.changed(name=found.name)
         if found.is_untrained:
@@ -197,14 +198,14 @@ class Answerer:
         return DataRequest(data, self.images, self.recipe.seed, "prompts", has_environment=has_environment)
 
 
-def _find(source: RecipeSource, overrides: Sequence[str]) -> SavedModel:
+def _find(source: RecipeSource, overrides: Sequence[str], wants_template: bool) -> SavedModel:
     """Find the model of a recipe or a run, or else the one in a folder without a recipe, such as an export."""
     folder = None if isinstance(source, Mapping) else Path(os.path.realpath(source))
     if not folder or not os.path.isdir(folder) or named_run(folder) or named_run(folder.parent):
         return find_model(source, overrides, runnable=False)
     if not (name := str(folder) if holds_model(folder) else newest_model(folder)):
         raise InputError(f"{source} holds neither a run nor a model")
-    if "data.prompt" not in map(override_key, overrides):
+    if wants_template and "data.prompt" not in map(override_key, overrides):
         log.warning(f"{source} has no recipe, so there is no prompt template. data.prompt=... gives one.")
     defaults = {"method": "sft", "output_dir": str(folder), "data": {"train": None}}  # for the overrides to change
     return find_model(defaults, [f"model.name={json.dumps(name, ensure_ascii=False)}", *overrides])

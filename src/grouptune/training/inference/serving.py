@@ -13,9 +13,11 @@ from grouptune.core.errors import InputError
 from grouptune.engine.sampling.draws import Distribution
 from grouptune.models.loading.sources import Source
 from grouptune.rollouts.text import answer_text, codec_for, stop_rules
+from grouptune.runs.lineage import run_of
 from grouptune.server.access import require_key, with_key
 from grouptune.server.chat_model import ChatModel
-from grouptune.server.dispatcher import Dispatcher, EndlessFeed
+from grouptune.server.dispatcher import Dispatcher
+from grouptune.server.endless import answer_calls
 from grouptune.server.errors import ApiError
 from grouptune.server.hosting import Server, listen
 from grouptune.server.sessions import Session
@@ -32,13 +34,14 @@ def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str 
     """Answer clients with the model of a run, a checkpoint or a folder, until Ctrl-C or SIGTERM raises Interrupted."""
     require_key(host, key)
     with closing(listen(host, port)) as listener:  # first, so that a port in use is refused before the model loads
-        saved = Answerer(source, overrides)
+        saved = Answerer(source, overrides, writes_prompts=False)
         files, info = Source.of(saved.model.name, {"revision": saved.model.revision}), saved.info
         if files.base() and not saved.image_column:  # an adapter that was trained on text may load without its tower
             info = replace(info, processor=None)
         codec, sampling = codec_for(info, saved.data.chat_template_kwargs, saved.images.grid), saved.sampling
         rules = stop_rules(codec, [*sampling.stop, *files.stop_texts()])
-        call_format = saved.environment.response_template if saved.environment else None
+        player = saved.agent or saved.environment
+        call_format = player.response_template if player else None
         name = Path(source).resolve().name.removesuffix(".toml")
         model = ChatModel(codec, info.family, partial(answer_text, codec, rules), call_format, name)
         _note_differences(saved, model)
@@ -55,19 +58,14 @@ def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str 
         ):
             stopping.callback(dispatcher.close, STOPPING)
             log.info(f"Serving {model.name} at {server.url}. Ctrl-C stops.")
-            while True:
-                try:
-                    sampler.generate(EndlessFeed(dispatcher), how, rules, sampling.batch_size)
-                except Exception as error:  # the sampler starts afresh, and only the calls that it had are lost
-                    log.exception("Sampling failed.")
-                    dispatcher.abandon(ApiError.internal(error))
+            answer_calls(sampler, dispatcher, rules, sampling.batch_size)
 
 
 def _note_differences(saved: Answerer, model: ChatModel) -> None:
     """Tell the user what clients must do that `chat` would do for them, and what they cannot ask for."""
     if saved.data.prompt:
         log.info("Messages reach the model as they are sent, so clients must write them as the run's data.prompt does.")
-    elif not saved.reads_chats:
+    elif (run := run_of(saved.recipe.output_dir)) and run.has_plain_prompts:
         log.warning("The run trained on plain text, and its clients' messages go through the chat template.")
     try:
         _ = model.call_reader
