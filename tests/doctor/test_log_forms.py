@@ -109,6 +109,13 @@ def test_a_console_without_bars_takes_its_steps_from_the_closing_summary(read, c
     assert "each row counts as one step" in caplog.text
 
 
+@pytest.mark.parametrize("every", [1, 5, 10, 25])
+@pytest.mark.parametrize("rate", [lambda done: 2e-5 * min(1, done / 120), lambda done: 5e-5 * (1 - done / 438)])
+def test_a_console_without_bars_or_summary_takes_its_steps_from_the_schedule(read, every, rate):
+    rows = [row | {"learning_rate": rate(row["step"] - 1)} if "loss" in row else row for row in sft_rows(every)]
+    assert_same(read(forms.console(rows, 438, "stdout")), rows)
+
+
 def test_rows_that_a_killed_run_never_flushed_do_not_stretch_the_steps(read):
     rows = sft_rows()
     text = forms.console(rows[:44], 400, "buffered")
@@ -264,7 +271,7 @@ def test_events_are_read_without_torch_and_a_missing_package_is_named(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "text", ["Traceback (most recent call last):", "a,b\n1,2\n", '{"prompt": "a"}\n{"prompt": "b"}']
+    "text", ["[INFO] {'loss': None, 'learning_rate': 1}", "a,b\n1,2\n", '{"prompt": "a"}\n{"prompt": "b"}']
 )
 def test_a_file_in_no_form_gets_the_list_of_forms(tmp_path, text):
     (file := tmp_path / "log").write_text(text)

@@ -7,6 +7,7 @@ The message of a reader's InputError continues a sentence that begins with the f
 
 import io
 import json
+import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from grouptune.runs.record import SavedRun
 STANDARD_INPUT = "-"
 MAX_BYTES = 512 * 2**20  # 100,000 rows of GRPO take 100 to 200 MB
 TEXT_READERS = (trainer_state, wandb_csv, llamafactory, swift, verl, console)  # the first that finds a run is taken
+JSON_START = re.compile(r'[\s\[]*+(\{\s*+("|\}|$)|$)')  # unlike "[INFO]" or a printed dict
 LOG_FILES = (swift.FILE, llamafactory.FILE, *console.FILES)
 FORMS = (
     "The doctor reads a trainer_state.json, the console of TRL or the Trainer, W&B's output.log, verl's console, "
@@ -95,8 +97,9 @@ def _parse(content: bytes) -> Runs:
     for reader in TEXT_READERS:
         if runs := reader.parse(text):
             return runs
-    is_json = text.lstrip().startswith(("{", "["))
-    raise InputError(f"{trainer_state.describe_fault(text) if is_json else 'holds no rows of metrics'}. {FORMS}")
+    raise InputError(
+        f"{trainer_state.describe_fault(text) if JSON_START.match(text) else 'holds no rows of metrics'}. {FORMS}"
+    )
 
 
 def _with_recipe(log: RunLog) -> RunLog:

@@ -34,7 +34,7 @@ def _numbers(items: Row) -> Row:
     row = {}
     for name, value in items.items():
         with suppress(TypeError, ValueError, OverflowError):
-            row[name] = float("nan" if value is None else value)
+            row[name] = float("nan" if value is None and "epoch" in items else value)  # None is also in configs
     return row
 
 

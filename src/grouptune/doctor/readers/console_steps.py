@@ -23,6 +23,7 @@ LABEL = re.compile(r"[^\W\d]\)?: +\d+$")  # as in "Map: 100". The Trainer's bars
 # tqdm wipes its bar for each row that it prints, and draws it again. An evaluation's bar then moves the cursor up.
 WIPE = re.compile(r"\r +\r(?!\x1b\[A)")
 EPOCH_ROUNDING = 0.005  # transformers 4 prints two decimals, and transformers 5 four digits
+USUAL_INTERVALS = (1, 2, 5, 10, 20, 25, 50, 100)
 ROUND_NUMBERS = (1000, 500, 100, 50, 10, 25, 5, 1)
 
 
@@ -110,7 +111,11 @@ def _evenly_spaced(rows: list[Row], bars: list[Bar]) -> list[int]:
     epochs = _epochs(rows)
     counted = is_training if any(map(is_training, rows)) else bool
     numbers = _row_numbers([epoch for row, epoch in zip(rows, epochs, strict=True) if counted(row)])
-    interval = _interval(numbers[-1], *_last_step(rows, bars))
+    last_step, error = _last_step(rows, bars)
+    interval = _roundest_interval(numbers[-1], last_step, error) if last_step else _interval_by_rate(rows, numbers)
+    if not interval:
+        log.info("The log shows no progress bar, so each row counts as one step. Save it with 2>&1 to keep the bar.")
+        interval = 1
     steps, waiting = [], (max(1, number * interval) for number in numbers)
     last_epoch = max(epoch for row, epoch in zip(rows, epochs, strict=True) if counted(row))
     per_epoch, step, epoch_of_step = numbers[-1] * interval / (last_epoch or math.inf), 0, -1.0
@@ -142,9 +147,22 @@ def _last_step(rows: list[Row], bars: list[Bar]) -> tuple[float, float]:
     return 0, 0
 
 
-def _interval(rows: int, last_step: float, error: float) -> int:
+def _roundest_interval(rows: int, last_step: float, error: float) -> int:
     """Return the roundest logging interval at which a run of this length prints this many rows."""
-    if not last_step:
-        log.info("The log shows no progress bar, so each row counts as one step. Save it with 2>&1 to keep the bar.")
     least, most = (last_step - error) / (rows + 1), int((last_step + error) / max(rows, 1))
     return next((interval for unit in ROUND_NUMBERS if (interval := most // unit * unit) > max(least, 0)), max(most, 1))
+
+
+def _interval_by_rate(rows: list[Row], numbers: range) -> int:
+    """Return the logging interval that a linear warm-up or decay of the learning rate shows, or else 0.
+
+    Step 1 has a round rate, which is 0 or the peak. The line through the first rows misses it at step 0 by one step.
+    """
+    rates = [row["learning_rate"] for row in rows if "learning_rate" in row][:3]
+    if len(rates) < 3 or numbers[0] != 1 or not math.isclose(rates[1] - rates[0], rates[2] - rates[1], rel_tol=0.05):
+        return 0
+    per_row = (rates[2] - rates[0]) / 2
+    at_zero = rates[0] - per_row
+    per_step = (0 if per_row > 0 else float(f"{at_zero:.1e}")) - at_zero
+    fits = (own for own in USUAL_INTERVALS if per_row and math.isclose(own * per_step, per_row, rel_tol=0.1))
+    return next(fits, 0)

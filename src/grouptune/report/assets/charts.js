@@ -247,7 +247,7 @@ function drawChart(figure) {
       y: { distr: chart.logarithmic ? 3 : 1, range: () => valueRange(chart) },
     },
     axes: [
-      { ...axis, size: 24, space: 60, values, incrs: WHOLE_STEPS },
+      { ...axis, size: 24, space: (_, __, ___, max) => 22 + 6 * whole(Math.round(max)).length, values, incrs: WHOLE_STEPS },
       { ...axis, size, space: 26, values, ...(chart.logarithmic && { splits: logarithmicTicks, filter: (_, all) => all }) },
     ],
     legend: { show: false },
