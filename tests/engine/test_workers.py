@@ -30,7 +30,7 @@ SCRIPTS = Path(__file__).parents[1] / "launched"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="these are the CPU's workers")]
 
 CODE = """
-import os, signal
+import os, signal, time
 
 def spread(completion_ids, tied, **_):
     return [0 if tie else sum(ids) % 11 for ids, tie in zip(completion_ids, tied)]
@@ -60,6 +60,11 @@ class Game:
         return f"task {seed}"
     def step(self, text):
         return "again", len(text) % 3, False
+
+class SlowAtFirst(Game):
+    def reset(self, seed, row):
+        time.sleep(4 * row["text"].startswith(("0", "1")) * ("RANK" in os.environ))
+        return super().reset(seed, row)
 """
 # With the usual epsilon, Adam turns the rounding of a gradient near 0 into a whole step.
 RECIPE = """
@@ -406,6 +411,23 @@ def test_nodes_with_folders_or_rows_of_their_own_are_refused(recipe, tmp_path):
         outcomes = json.loads(Path(f"{file}.{rank}").read_text())
         assert all("all machines share" in outcomes[name]["error"] for name in ("new", "copied"))
         assert "different rows in data.train" in outcomes["rows"]["error"]
+
+
+def test_rows_that_two_workers_put_off_are_trained_on_by_one(recipe):
+    write_rows(recipe.with_name("eight.jsonl"), [{"text": str(n), "tied": False} for n in range(8)])
+    write_rows(recipe.with_name("ninth.jsonl"), [{"text": "9", "tied": False}])
+    stale = [*CASES["environment"], "environment.use=code.py:SlowAtFirst", "sampling.max_staleness=3"]
+    stale += ["data.train=eight.jsonl", "data.eval=ninth.jsonl", "run.prompts_per_step=2", "run.steps=4"]
+    stopped = [*stale, "rewards.0.use=code.py:stops"]
+    jobs = {"stale-stopped": stopped, "stale-whole": [*stale, "run.shard=true", "run.eval_every=1"]}
+    done = launch(SCRIPTS / "on_workers.py", write_jobs(recipe.with_name("stale.json"), recipe, jobs))
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert (recipe.with_name("stale-stopped") / "checkpoint-1").is_dir()
+    grouptune.train(recipe, *stopped, "output_dir=stale-stopped")
+    for name in jobs:
+        files = sorted(recipe.with_name(name).glob("samples/train-*.jsonl"))
+        rows = [json.loads(line)["row"] for file in files for line in file.open()]
+        assert (sorted(rows), {0, 1} & set(rows[:2])) == (list(range(8)), set())
 
 
 def test_work_is_shared_out_evenly():
