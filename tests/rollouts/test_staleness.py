@@ -5,17 +5,21 @@ import signal
 import threading
 import time
 from collections import Counter
+from functools import partial
 from itertools import chain
 
 import pytest
 import tiny
 import torch
-from tiny_agents import Echo, assert_same_gradients, recipe
+from tiny_agents import Echo, ask, assert_same_gradients, recipe, user
 
 import grouptune
 from grouptune.core.errors import InputError
 from grouptune.engine.engine import TokenEngine
+from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.rollouts.environments.protocol import Unavailable
+from grouptune.rollouts.schedule import Schedule
+from grouptune.usercode.threads import Caller, TimeLimit
 
 
 class Steps:
@@ -241,6 +245,49 @@ def test_time_limits_do_not_count_the_update(tmp_path, model_folder, monkeypatch
     source = stale_recipe(tmp_path, model_folder, {"use": Queued, "timeout": 2, "max_outage": 2})
     assert logged(grouptune.train(source), "environment/errors") == [0] * 4
     assert refusals.total() >= 2
+
+
+@pytest.mark.slow
+def test_an_agent_waits_out_an_update_longer_than_its_time_limit(tmp_path, model_folder, monkeypatch):
+    updating = threading.Event()
+    Steps(monkeypatch, lambda engine: engine.weights_version == 0 and (updating.set(), time.sleep(5)))
+
+    def solve(row, base_url, api_key):
+        messages = [user("Begin.")]
+        messages += [ask(base_url, api_key, messages)[0], user("More.")]
+        if row["n"] == 0:
+            updating.wait(30)
+        return len(ask(base_url, api_key, messages)[0]["content"])
+
+    source = stale_recipe(tmp_path, model_folder, Echo) | {"environment": None, "agent": {"use": solve, "timeout": 4}}
+    result = grouptune.train(source)
+    rows = trained_rows(tmp_path)
+    assert (0 in rows[0], sorted(chain(*rows))) == (False, list(range(8)))
+    assert logged(result, "stops/done") == [1] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reply_seconds", "pass_seconds", "turns"), [(0.1, 0.6, 4), (0.6, 0.01, 2)])
+def test_an_ending_call_waits_only_for_replies_that_are_quicker_than_a_pass(reply_seconds, pass_seconds, turns):
+    schedule, written, release = Schedule(most_open=9), [], threading.Event()
+
+    def script(reply):
+        caller = Caller(TimeLimit(30, "limit"))
+        for _ in range(4):
+            yield Request((1,), 1, 0)
+            yield caller.start(reply)
+
+    schedule.add([script(partial(time.sleep, reply_seconds)), script(release.wait)])
+    schedule.begin_call()
+    while new := schedule.take(0.01)[0]:
+        time.sleep(pass_seconds)
+        for completion in new:
+            completion.extend([1], [0.0], [0.0], StopRules(frozenset()))
+            schedule.give(completion)
+        if len(written := written + new) == 3:
+            schedule.end_call()
+    release.set()
+    assert len(written) == turns + 1
 
 
 def test_rows_that_fail_at_once_do_not_fill_a_step(tmp_path, model_folder):

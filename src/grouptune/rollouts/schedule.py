@@ -1,5 +1,6 @@
 """Let many episodes advance at their own pace, and feed their turns to the sampler."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -13,6 +14,8 @@ from grouptune.engine.sampling.completions import Completion, Request
 from grouptune.usercode.threads import Call
 
 MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
+TIMED_REPLIES = 128  # the latest, from which the usual time of a reply is taken
+USUAL_MARGIN = 1.5  # a reply that takes this many times the usual is taken to be a slow one
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,11 @@ class Schedule:
         self._released: list[Completion] = []
         self._last_call = 0.0
         self._uncounted = set[Script]()
-        self._is_ending = self._has_fed = False
+        self._called_at: dict[Script, float] = {}
+        self._reply_seconds = deque[float](maxlen=TIMED_REPLIES)  # the calls' own threads add to this
+        self._is_ending = False
+        self._fed_at: float | None = None  # if the sampler got new turns when it last asked
+        self._longest_pass = 0.0  # the most seconds that it took to ask again after that, in its latest call
         self.idle_seconds = 0.0  # for which the sampler had no turn to write, in its latest call
 
     def add(self, scripts: Iterable[Script], are_single_turns: bool = False) -> None:
@@ -64,12 +71,13 @@ class Schedule:
 
     def begin_call(self) -> None:
         """Prepare for a call of the sampler, which lasts until all scripts have ended, or until `end_call`."""
-        self._is_ending, self._has_fed, self.idle_seconds = False, False, 0.0
+        self._is_ending, self._fed_at, self._longest_pass, self.idle_seconds = False, None, 0.0, 0.0
 
     def end_call(self) -> None:
         """Let the sampler finish the turns that it has, and keep later ones for its next call.
 
-        If it has had none, it still gets those that are ready, so that their tools can run in the meantime.
+        If it has had none, it still gets those that are ready, so that their tools can run in the meantime. It also
+        gets those that come soon, where that saves time.
         """
         self._is_ending = True
 
@@ -77,30 +85,15 @@ class Schedule:
         self._sampling.pop(completion)(completion)
 
     def take(self, patience: float) -> tuple[list[Completion], list[Completion]]:
-        while True:
-            interrupts.check()
-            self._advance()
-            now = time.monotonic()
-            if self._is_ending and self._has_fed:
-                released, self._released = self._released, []
-                return [], released
-            if not self._open:
-                break
-            wake = min([*self._sleeping.values(), *(call.deadline for call in self._calling.values())], default=now)
-            if self._sampling or self._is_ending:
-                # Wait briefly for a quick reply, or its episode would fall one forward pass behind its group.
-                wake = min(wake, self._last_call + patience) if self._calling else now
-                if wake <= now:
-                    break
-            wake = min(wake, now + MAX_SLEEP)
-            if self._calling:
-                wait([call.future for call in self._calling.values()], wake - now, FIRST_COMPLETED)
-            else:
-                time.sleep(max(0.0, wake - now))
-            self.idle_seconds += 0.0 if self._sampling else time.monotonic() - now
-        self._has_fed |= bool(self._new)
-        work, self._new, self._released = (self._new, self._released), [], []
-        return work
+        if self._fed_at is not None:
+            self._longest_pass = max(self._longest_pass, time.monotonic() - self._fed_at)
+        self._wait(patience)
+        released, self._released, self._fed_at = self._released, [], None
+        if self._is_ending and self._longest_pass and not self._grace():
+            return [], released
+        new, self._new = self._new, []
+        self._fed_at = time.monotonic() if new else None
+        return new, released
 
     def close(self) -> None:
         """End the episodes that are still open, as after an interrupt."""
@@ -108,11 +101,45 @@ class Schedule:
             for script in self._open:
                 scripts.callback(script.close)
 
+    def _wait(self, patience: float) -> None:
+        """Let the episodes advance until there are turns for the sampler, or until none are worth waiting for."""
+        while True:
+            interrupts.check()
+            self._advance()
+            now = time.monotonic()
+            if not self._open:
+                return
+            wake = min([*self._sleeping.values(), *(call.deadline for call in self._calling.values())], default=now)
+            if self._sampling:
+                # Wait briefly for a quick reply, or its episode would fall one forward pass behind its group.
+                wake = min(wake, self._last_call + patience) if self._calling else now
+            elif self._is_ending:
+                latest = max(self._called_at.values(), default=-math.inf)
+                wake = min(wake, latest + max(patience, self._grace()))
+            if wake <= now and (self._sampling or self._is_ending):
+                return
+            wake = min(wake, now + MAX_SLEEP)
+            if self._calling:
+                wait([call.future for call in self._calling.values()], wake - now, FIRST_COMPLETED)
+            else:
+                time.sleep(max(0.0, wake - now))
+            self.idle_seconds += 0.0 if self._sampling else time.monotonic() - now
+
+    def _grace(self) -> float:
+        """Return for how many seconds a reply is still waited for when the sampler's call is to end, which may be 0.
+
+        The next call must read every open episode's history again, which costs about as much as this call's longest
+        pass. If replies are usually quicker than that, it is cheaper to let the quick episodes finish.
+        """
+        replies = sorted(self._reply_seconds)
+        usual = USUAL_MARGIN * replies[len(replies) * 3 // 4] if replies else math.inf  # resets are often quicker
+        return usual if usual < self._longest_pass else 0.0
+
     def _advance(self) -> None:
         now = time.monotonic()
         for script, call in list(self._calling.items()):
             if call.future.done() or now >= call.deadline:
-                del self._calling[script]
+                del self._calling[script], self._called_at[script]
                 error = call.future.exception() if call.future.done() else call.abandon()
                 self._resume(script, None if error else call.future.result(), error)
         for script in [script for script, until in self._sleeping.items() if now >= until]:
@@ -140,6 +167,8 @@ class Schedule:
             self._sampling[completion] = lambda ended: self._resume(script, ended.episode())
             self._new.append(completion)
         elif isinstance(wanted, Call):
-            self._calling[script], self._last_call = wanted, time.monotonic()
+            self._calling[script] = wanted
+            self._called_at[script] = self._last_call = start = time.monotonic()
+            wanted.future.add_done_callback(lambda _: self._reply_seconds.append(time.monotonic() - start))
         else:
             self._sleeping[script] = time.monotonic() + wanted
