@@ -28,6 +28,6 @@ python -c "
 from transformers import pipeline
 print(pipeline('text-generation', 'mine')([{'role': 'user', 'content': 'Hello'}], max_new_tokens=3))"
 
-# Only now comes an extra, so that all of the above has worked without one.
-env -u CC pip install --quiet --no-compile --constraint "$checkout/constraints.txt" reasoning-gym
+# Only now come the extras, so that all of the above has worked without any.
+env -u CC pip install --quiet --no-compile --constraint "$checkout/constraints.txt" openai reasoning-gym
 python "$checkout/tests/every_recipe.py"
