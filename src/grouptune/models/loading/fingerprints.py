@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from grouptune.core.files import checksum
 from grouptune.core.fingerprints import Fingerprint
+from grouptune.models.loading.mapped_files import MappedFiles
 from grouptune.models.loading.sources import Source
 
 # Stored runs hold hashes made with these, so they must never change.
@@ -76,6 +77,7 @@ def _hash_weights(files: list[Path]) -> str:
     is_sampled = sum(file.stat().st_size for file in files) > WHOLE_BYTES
     for file in files:
         with safe_open(file, "pt") as stored:
+            pages = MappedFiles()
             for name in stored.keys():  # noqa: SIM118, as it is no dict
                 tensor = stored.get_tensor(name)  # mapped from the file, and read only where it is touched
                 content, digest = tensor.reshape(-1).view(torch.uint8).numpy(), xxhash.xxh3_64()
@@ -86,6 +88,7 @@ def _hash_weights(files: list[Path]) -> str:
                 else:
                     digest.update(content)
                 digests[name] = list(tensor.shape), digest.hexdigest()
+                pages.release(tensor)
     return hash_value(digests)
 
 
