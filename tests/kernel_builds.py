@@ -16,7 +16,7 @@ CROSS_COMPILER, QEMU = ["aarch64-linux-gnu-gcc"], ["qemu-aarch64", "-L", "/usr/a
 # AVX-512's vectors and tiles, which the compiler splits to fit any processor.
 WIDE = "16 lanes"
 EMULATED = (
-    ["NEON under qemu", WIDE, f"{WIDE}, with guard pages", "native, with guard pages"]
+    ["NEON under qemu", "NEON-DOT under qemu", WIDE, f"{WIDE}, with guard pages", "native, with guard pages"]
     if platform.system() == "Linux"
     else [WIDE]
 )
@@ -58,7 +58,7 @@ def emulated_library(name, dtype, folder):
         narrowest = usable_instruction_sets()[-1]
         instructions = replace(narrowest, name=WIDE, flags=("-DLANES=16", *narrowest.flags[1:], "-Wno-psabi"))
     elif name.startswith("NEON"):
-        instructions = next(each for each in build.INSTRUCTION_SETS if each.name == "NEON")
+        instructions = next(each for each in build.INSTRUCTION_SETS if each.name == name.split()[0])
         compiler, launcher = CROSS_COMPILER, QEMU
     folder = folder / instructions.name
     file = folder / build.library_name(instructions, dtype_name := str(dtype).removeprefix("torch."))

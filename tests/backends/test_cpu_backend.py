@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import time
 from collections import Counter
 
 import pytest
@@ -287,11 +288,13 @@ def test_a_missing_compiler_is_reported_and_builds_nothing(tmp_path, monkeypatch
     ("has", "cap", "names"),
     [
         (
-            "avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl avx512_bf16 amx_bf16",
+            "avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni avx512_bf16 avx_vnni amx_bf16",
             "AVX512",
-            ["AVX512-BF16", "AVX-512", "AVX2"],
+            ["AVX512-BF16", "AVX512-VNNI", "AVX-512", "AVX-VNNI", "AVX2"],
         ),
-        ("avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl avx512_bf16", "AVX2", ["AVX2"]),
+        ("avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl avx512_bf16 avx_vnni", "AVX2", ["AVX2"]),
+        ("avx2 fma3 avx_vnni", "AVX2", ["AVX-VNNI", "AVX2"]),
+        ("neon dot", "DEFAULT", ["NEON-DOT", "NEON"]),
         ("avx2 fma3 avx512_f", "AVX2", ["AVX2"]),
         ("neon", "DEFAULT", ["NEON"]),
         ("sse4_2 avx", "DEFAULT", []),
@@ -303,6 +306,21 @@ def test_the_instruction_set_follows_the_processor_and_torchs_cap(monkeypatch, h
     assert [instructions.name for instructions in library.usable_instruction_sets()] == names
 
 
+def test_time_without_a_core_does_not_count_against_a_product(monkeypatch):
+    threads, allowed = set(), torch.get_num_threads()
+
+    def working(steps, waits):
+        return lambda *_: (threads.add(torch.get_num_threads()), sum(range(steps)), time.sleep(waits))
+
+    for name in ("forward", "input_gradient", "weight_gradient"):
+        monkeypatch.setattr(products.TorchProducts, name, working(50_000, 0))
+        monkeypatch.setattr(products.KernelProducts, name, working(0, 0.004))
+    torch.set_num_threads(3)
+    found = products.time_products(library.best_library(torch.float32)), torch.get_num_threads()
+    torch.set_num_threads(allowed)
+    assert (found, threads) == (([], 3), {1})
+
+
 def test_a_product_that_torch_wins_is_left_to_it_and_the_choice_is_kept(tmp_path, monkeypatch, kernel_calls):
     """As with AMX. The clock makes our forward product for many tokens slow, and PyTorch's others."""
     clock, kernels = [0.0], library.best_library(torch.float32)
@@ -312,7 +330,7 @@ def test_a_product_that_torch_wins_is_left_to_it_and_the_choice_is_kept(tmp_path
 
     monkeypatch.setattr("grouptune.backends.trials.CHOICES_FOLDER", tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(products.time, "perf_counter", lambda: clock[-1])
+        patch.setattr(products.time, "thread_time", lambda: clock[-1])
         for name in ("forward", "input_gradient", "weight_gradient"):
             patch.setattr(products.TorchProducts, name, taking(lambda _: 2))
             patch.setattr(

@@ -15,14 +15,23 @@ from grouptune.backends.cpu import head
 from grouptune.backends.cpu.backend import cpu_backend
 from grouptune.backends.cpu.library import open_library, usable_instruction_sets
 from grouptune.backends.protocol import AttentionOptions, Projection
+from grouptune.backends.reference.int8 import Int8Weight
+from grouptune.backends.reference.linear import Lora
 from grouptune.tree.packing import pack_tree
 from grouptune.tree.prefix_tree import Run
 
 CPU = torch.device("cpu")
 REFERENCE = reference_backend(CPU, torch.float32)
 NATIVE = {instructions.name: instructions for instructions in usable_instruction_sets()}
+
+
+def is_slow(name):
+    """A build with VNNI differs from its plain twin in one instruction."""
+    return name in EMULATED or (name.endswith("VNNI") and name != next(iter(NATIVE)))
+
+
 BUILDS = [
-    pytest.param((name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * (name in EMULATED))
+    pytest.param((name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * is_slow(name))
     for name in (*NATIVE, *EMULATED)
     for dtype in (torch.float32, torch.bfloat16)
 ]
@@ -84,7 +93,7 @@ def bench(library, monkeypatch):
 LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
 
 
-@pytest.mark.parametrize("bias", [None, "one", "by token"])
+@pytest.mark.parametrize("extra", [None, "bias", "bias and LoRA"])
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"),
     [
@@ -97,10 +106,58 @@ LINEAR = ("linear", "linear_input_gradient", "linear_weight_gradient")
         (101, 9, 1801),  # and along the outputs
     ],
 )
-def test_a_linear_layer(bench, tokens, inputs, outputs, bias):
-    shapes = [(1, tokens, inputs), (outputs, inputs), {"one": (outputs,), "by token": (1, tokens, outputs)}.get(bias)]
-    tensors = [bench.numbers(*shape) for shape in shapes if shape]
-    bench.compare(lambda backend, x, weight, bias=None: backend.kernels.linear(x, weight, bias), tensors, LINEAR)
+def test_a_linear_layer(bench, tokens, inputs, outputs, extra):
+    shapes = [(1, tokens, inputs), (outputs, inputs), (outputs,), (6, inputs), (outputs, 6)]
+    tensors = [bench.numbers(*shape) for shape in shapes[: {None: 2, "bias": 3}.get(extra)]]
+
+    def layer(backend, x, weight, bias=None, *lora):
+        return backend.kernels.linear(x, weight, bias, Lora(*lora, 0.5) if lora else None)
+
+    bench.compare(layer, tensors, LINEAR)
+
+
+@pytest.mark.parametrize("has_dropout", [False, True])
+@pytest.mark.parametrize(("tokens", "rank"), [(8, 1), (8, 16), (130, 16), (30, 301)])
+def test_lora_is_what_its_formula_says(bench, tokens, rank, has_dropout):
+    def layer(backend, x, down, up):
+        dropped = x * kept if has_dropout else None
+        if backend is REFERENCE:
+            return x @ weight.float().T + 0.3 * (dropped if has_dropout else x) @ down.T @ up.T
+        return backend.kernels.linear(x, weight, None, Lora(down, up, 0.3, dropped))
+
+    weight, kept = bench.numbers(90, 70).detach(), torch.rand(tokens, 70) < 0.5
+    bench.compare(layer, [bench.numbers(*shape) for shape in ((tokens, 70), (rank, 70), (90, rank))], LINEAR)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"),
+    [*((tokens, 130, 205) for tokens in (1, 8, 17, 33, 64, 150)), (1, 1, 1), (5, 3, 70), (70, 320, 64)],
+)
+def test_a_linear_layer_in_8_bits(bench, tokens, inputs, outputs):
+    def layer(backend, x, bias, down, up):
+        own = Int8Weight.of(weight, bench.dtype) if backend is bench.backend else weight
+        return backend.kernels.linear(x, own, bias, Lora(down, up, 0.1))
+
+    weight = torch.randn(outputs, inputs)
+    tensors = [bench.numbers(*shape) for shape in ((1, tokens, inputs), (outputs,), (5, inputs), (outputs, 5))]
+    bench.compare(layer, tensors, [*LINEAR, "int8_linear", "int8_linear_input_gradient"], share=0.015)
+
+
+def test_8_bits_keep_each_tokens_precision_beside_outliers_and_whatever_the_batch(bench):
+    """One channel is huge where the weights are small, and the tokens' sizes span 24 orders of magnitude."""
+    weight, sizes = torch.randn(192, 256), torch.logspace(-12, 12, 70)[:, None]
+    inputs, upstream = torch.randn(70, 256) * sizes, (torch.randn(70, 192) * sizes).to(bench.dtype)
+    inputs[:, 7] *= 1000
+    weight[:, 7] /= 1000
+    weight[:, 9] = weight[5] = 0
+    inputs, held = inputs.to(bench.dtype).requires_grad_(), Int8Weight.of(weight, bench.dtype)
+    outputs = bench.backend.kernels.linear(inputs, held, None)
+    outputs.backward(upstream)
+    for found, left, right in ((outputs, inputs, weight.T), (inputs.grad, upstream, weight)):
+        expected = left.double() @ right.double()
+        assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.016
+    torch.set_num_threads(1)
+    assert torch.equal(bench.backend.kernels.linear(inputs[40:43], held, None), outputs[40:43])
 
 
 def test_a_layers_output_may_be_changed_in_place_and_its_input_need_not_be_contiguous(bench):
@@ -270,6 +327,7 @@ def test_a_value_that_is_not_finite_is_never_hidden(bench, poison):
     heads, ones = x.view(4, 1, 40), torch.ones_like(x)
     results = [
         backend.kernels.linear(x, ones, None),
+        backend.kernels.linear(x, Int8Weight.of(ones, bench.dtype), None),
         backend.kernels.rms_norm(x, ones[0], 0.1, 0.0),
         backend.kernels.swiglu(x, ones),
         backend.kernels.gelu(x),
@@ -278,4 +336,4 @@ def test_a_value_that_is_not_finite_is_never_hidden(bench, poison):
         ),
         backend.kernels.weigh_tokens(x.float(), 1.0)[1],
     ]
-    assert [bool(result[1].isfinite().all()) for result in results] == [False] * 6
+    assert [bool(result[1].isfinite().all()) for result in results] == [False] * 7

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 import grouptune
 from grouptune import InputError
 from grouptune.backends.choice import choose_backend
+from grouptune.backends.reference.int8 import Int8Weight
 from grouptune.backends.reference.runtime import Runtime
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.optimizer import Optimizer
@@ -67,7 +68,9 @@ def estimated_and_held(monkeypatch, recipe, *overrides):
         moments = [value for state in optimizer.inner[0].state.values() for value in state.values()]
         own = [*engines[0].model.parameters(), *engines[0].weights.tensors.values()]
         for tensor in (*own, *gradients, *moments, *(engines[0].start.reference or {}).values()):
-            if torch.is_tensor(tensor) and tensor.ndim:
+            if isinstance(tensor, Int8Weight):
+                held[tensor.parts.tiles.data_ptr()] = sum(part.nbytes for part in tensor.parts[:-1])
+            elif torch.is_tensor(tensor) and tensor.ndim:
                 held[tensor.data_ptr()] = tensor.nbytes
         return metrics
 
@@ -92,7 +95,9 @@ def test_the_estimate_is_the_bytes_held(project, published, monkeypatch, dtype, 
 
 
 @pytest.mark.parametrize(
-    "settings", [["optimizer.name=adamw_8bit"], ["adapter.rank=4", "model.quantization=4bit"]], ids=str
+    "settings",
+    [["optimizer.name=adamw_8bit"], *(["adapter.rank=4", f"model.quantization={bits}"] for bits in ("4bit", "int8"))],
+    ids=str,
 )
 def test_with_rounded_values_the_estimate_is_a_little_under_the_bytes_held(project, published, monkeypatch, settings):
     estimate, held = estimated_and_held(monkeypatch, project, f"model.name={published}", *settings)

@@ -29,6 +29,7 @@ CASES = {
     "grpo-triton-lora": ("grpo", "qwen3", LORA, {"triton": True}),
     "grpo-triton-hybrid": ("grpo", "qwen3_5_text", [], {"triton": True}),
     "grpo-4bit": ("grpo", "llama", QLORA, {}),
+    "grpo-int8": ("grpo", "llama", [*LORA, "model.quantization=int8"], {}),
     "grpo-images": ("grpo", "smolvlm", [], {}),
     "grpo-padded": ("grpo", "bloom", ["sampling.top_p=0.9"], {}),
     "rloo-experts": ("rloo", "qwen2_moe", ["objective.beta=0.1"], {}),
@@ -48,14 +49,14 @@ def spread(completion_ids, **_):
     return [sum(ids) % 11 for ids in completion_ids]
 
 
-def recipe_of(folder, method, family):
+def recipe_of(folder, method, family, **sizes):
     rows, model = ROWS.get(method, [{"prompt": row["prompt"]} for row in PAIRS]), folder / "model"
     if family in tiny_vision.SHARING | tiny_vision.NOT_SHARING:
         tiny_vision.save_model(model, family)
         tiny_vision.photo(0, (16, 16)).save(folder / "photo.png")
         rows = [{**row, "image": str(folder / "photo.png")} for row in rows]
     else:
-        tiny.save_model(model, family, **{"num_hidden_layers": 1} if family in tiny.SHARING else {})
+        tiny.save_model(model, family, **sizes, **{"num_hidden_layers": 1} if family in tiny.SHARING else {})
     sampling = {"sampling": {"group_size": 2, "max_tokens": 3, "batch_size": 4}}
     own = {
         **{name: {**sampling, "rewards": [{"use": spread}]} for name in ("grpo", "rloo")},
@@ -96,7 +97,7 @@ def steps(history):
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name != "grpo")) for name in CASES])
 def test_a_run_trains_and_resumes(case, tmp_path, caplog):
     method, family, overrides, options = CASES[case]
-    recipe = recipe_of(tmp_path, method, family)
+    recipe = recipe_of(tmp_path, method, family, **{"hidden_size": 64} if "int8" in case else {})
     with PretendGpu(**options) as gpu:
         whole = steps(grouptune.train(recipe, *overrides).log_history)
         for folder in [tmp_path / "run" / "final", *(tmp_path / "run").glob("checkpoint-[2-9]")]:

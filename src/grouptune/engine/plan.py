@@ -62,7 +62,7 @@ class EnginePlan:
         return StatePlan(
             name=self.model.name,
             adapter=with_trained_head(adapter) if adapter and self.is_classifier else adapter,
-            bits=4 if self.model.quantization else None,
+            bits={"int8": 8, "4bit": 4, None: None}[self.model.quantization],
             options={"trust_remote_code": self.model.trust_remote_code, "revision": self.model.revision},
             frozen_parts=set(Part) - self.peak_rates.keys(),
             dtype=dtype,

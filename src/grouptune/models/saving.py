@@ -1,5 +1,6 @@
 """Writes a model or its adapter to a folder, and reads saved weights back into a model that is in use."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from grouptune.core.errors import InputError
 from grouptune.models.loading.pretrained import FIXED_OPTIONS, refuse_pickles
 from grouptune.models.loading.sources import Source, cached_source
-from grouptune.models.lora.adapters import QUANTIZATION_FILE, Model, has_virtual_tokens
+from grouptune.models.lora.adapters import QUANTIZATION_FILE, Int8Config, Model, has_virtual_tokens, holds_int8
 from grouptune.models.lora.base_models import base_fingerprint, base_source, record_base, require_same_base
 from grouptune.models.vision.families import PROCESSOR_FILES, takes_images
 
@@ -75,6 +76,8 @@ def _save_adapter(folder: Path, model: PeftModel, state: Mapping[str, Tensor] | 
         save_file({k: v.cpu() for k, v in model.prompt_encoder.state_dict().items()}, folder / ENCODER_FILE)
     if isinstance(quantization := getattr(model.config, "quantization_config", None), BitsAndBytesConfig):
         quantization.to_json_file(folder / QUANTIZATION_FILE)
+    elif holds_int8(model):
+        (folder / QUANTIZATION_FILE).write_text(json.dumps(Int8Config().to_dict()))
 
 
 def _embedding_tables(model: PeftModel) -> tuple[bool | str, list[str]]:

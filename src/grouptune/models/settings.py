@@ -24,8 +24,9 @@ class ModelSettings(Section):
     chat_template: Location | None = None
     """Another chat template: a `.jinja` file, the name of a model to copy it from, or `with-tools`, which adds tool
     calling to the model's own."""
-    quantization: Literal["4bit"] | None = None
-    """Stores the frozen weights in 4 bits, as in QLoRA. It needs an `[adapter]` and bitsandbytes."""
+    quantization: Literal["int8", "4bit"] | None = None
+    """Holds the frozen weights in fewer bits, and so needs an `[adapter]`. `int8` halves them, and is faster on a CPU.
+    `4bit` is QLoRA, and needs bitsandbytes."""
     trust_remote_code: bool = False
     """Allows a model to run the Python code that comes with it."""
 

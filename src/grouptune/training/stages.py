@@ -171,10 +171,10 @@ def _check_model_files(name: str, shape: _Shape) -> None:
         raise InputError(f"model {name}: it has no weights in safetensors files")
     if not shape.is_classifier and os.path.isdir(name) and holds_classifier(name):
         raise InputError(f"model {name}: it is a reward model or another classifier, and cannot write text")
-    if shape.model.quantization:
+    if shape.model.quantization == "4bit":
         require_bitsandbytes("model.quantization")
-        if not shape.adapter and not base_model_name(name, shape.model.revision):
-            raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
+    if shape.model.quantization and not shape.adapter and not base_model_name(name, shape.model.revision):
+        raise InputError(f"model {name}: quantised weights cannot be trained, so it needs an adapter")
 
 
 def _check_best_metric(recipe: Recipe) -> None:

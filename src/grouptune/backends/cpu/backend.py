@@ -17,7 +17,7 @@ from grouptune.backends.cpu.runtime import CpuRuntime, temporary
 from grouptune.backends.protocol import AttentionOptions, AttentionPlan, FastPath, Projection
 from grouptune.backends.recomputation import is_recomputable
 from grouptune.backends.reference.kernels import Kernels
-from grouptune.backends.reference.linear import Linear, TorchProducts
+from grouptune.backends.reference.linear import Linear, Lora, TorchProducts
 from grouptune.tree.prefix_tree import Run
 
 FAST_PATHS = tuple(path for path in FastPath if path not in (FastPath.MERGING, FastPath.INSTALLED_KERNELS))
@@ -64,18 +64,20 @@ class CpuKernels(Kernels):
         return output.view(query.shape)
 
     def linear(
-        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Callable[[], Tensor] | None = None
+        self,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        lora: Lora | None = None,
+        known: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        is_dense = weight.is_contiguous() and (bias is None or bias.is_contiguous())
-        if (
-            not self._kernels(FastPath.LINEAR, inputs, weight, bias)
-            or not is_dense
-            or inputs.shape[-1] != weight.shape[1]
-        ):
-            return super().linear(inputs, weight, bias, known)
+        own = [each for each in (weight, bias, *(lora or ())[:2]) if each is not None]
+        is_dense = all(each.is_contiguous() for each in own)
+        if not self._kernels(FastPath.LINEAR, inputs, *own) or not is_dense or inputs.shape[-1] != weight.shape[1]:
+            return super().linear(inputs, weight, bias, lora, known)
         if known or torch.is_grad_enabled():
-            return Linear.apply(inputs, weight, bias, known, self._products)
-        return self._products.forward(inputs, weight, bias)
+            return Linear.apply(inputs, weight, bias, known, self._products, *lora or ())
+        return self._products.adapted(inputs, weight, bias, lora)
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         if (library := self._kernels(FastPath.NORM, inputs, weight)) and inputs.shape[-1:] == weight.shape:

@@ -33,11 +33,17 @@ class InstructionSet:
 
 _AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 _AVX512_FLAGS = ("-DLANES=16", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_VNNI, _VNNI_FLAGS = (*_AVX512, "avx512_vnni"), (*_AVX512_FLAGS, "-mavx512vnni")
+_AVX2, _AVX2_FLAGS = ("avx2", "fma3"), ("-DLANES=8", "-mavx2", "-mfma")
+_X86, _ARM = ("x86_64",), ("aarch64", "arm64")
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("AVX512-BF16", ("x86_64",), (*_AVX512, "avx512_bf16"), (*_AVX512_FLAGS, "-mavx512bf16")),
-    InstructionSet("AVX-512", ("x86_64",), _AVX512, _AVX512_FLAGS),
-    InstructionSet("AVX2", ("x86_64",), ("avx2", "fma3"), ("-DLANES=8", "-mavx2", "-mfma")),
-    InstructionSet("NEON", ("aarch64", "arm64"), ("neon",), ("-DLANES=4",)),
+    InstructionSet("AVX512-BF16", _X86, (*_VNNI, "avx512_bf16"), (*_VNNI_FLAGS, "-mavx512bf16")),
+    InstructionSet("AVX512-VNNI", _X86, _VNNI, _VNNI_FLAGS),
+    InstructionSet("AVX-512", _X86, _AVX512, _AVX512_FLAGS),
+    InstructionSet("AVX-VNNI", _X86, (*_AVX2, "avx_vnni"), (*_AVX2_FLAGS, "-mavxvnni")),
+    InstructionSet("AVX2", _X86, _AVX2, _AVX2_FLAGS),
+    InstructionSet("NEON-DOT", _ARM, ("neon", "dot"), ("-DLANES=4", "-march=armv8.2-a+dotprod")),
+    InstructionSet("NEON", _ARM, ("neon",), ("-DLANES=4",)),
 )
 
 

@@ -67,12 +67,10 @@ def _check_status(succeeded: int) -> None:
 
 def usable_instruction_sets() -> list[InstructionSet]:
     """Return the instruction sets that this processor has and ATEN_CPU_CAPABILITY allows, the fastest first."""
-    has, is_capped = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return [
-        instructions
-        for instructions in build.INSTRUCTION_SETS
-        if all(has.get(name) and not (is_capped and name.startswith("avx512")) for name in instructions.capabilities)
-    ]
+    has = torch.cpu.get_capabilities()
+    is_capped = has.get("avx512_f") and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    usable = [each for each in build.INSTRUCTION_SETS if all(map(has.get, each.capabilities))]
+    return [each for each in usable if not is_capped or each.name == "AVX2"]
 
 
 def open_library(instructions: InstructionSet, dtype: torch.dtype) -> Library:

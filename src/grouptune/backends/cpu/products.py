@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from grouptune.backends.cpu.build import source_digest
-from grouptune.backends.cpu.library import Library
+from grouptune.backends.cpu.library import Argument, Library
 from grouptune.backends.cpu.runtime import temporary
-from grouptune.backends.reference.linear import TorchProducts
+from grouptune.backends.reference.int8 import SIDE, Int8Weight
+from grouptune.backends.reference.linear import TorchProducts, Update
 from grouptune.backends.trials import remembered
 
 PRODUCTS = ("decode", "forward", "input_gradient", "weight_gradient")
 DECODE_TOKENS = 96  # as FEW_TOKENS in products.c
+ROUNDED_BYTES = 72  # that int8.c needs for SIDE values of a token
 TRIAL_ROUNDS = 5
 CLEAR_WIN = 1.15  # the speed-up that PyTorch must reach. A smaller one may be noise
 
@@ -28,21 +30,20 @@ class KernelProducts(TorchProducts):
     def __init__(self, library: Library, left_to_torch: Collection[str] = ()) -> None:
         self._library, self.left_to_torch = library, left_to_torch
 
-    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, update: Update | None = None) -> Tensor:
         outputs, width = weight.shape
         tokens = inputs.numel() // width
-        if ("decode" if tokens <= DECODE_TOKENS else "forward") in self.left_to_torch:
-            return super().forward(inputs, weight, bias)
+        if self._is_left_to_torch("decode" if tokens <= DECODE_TOKENS else "forward", weight):
+            return super().forward(inputs, weight, bias, update)
         result = temporary((*inputs.shape[:-1], outputs), inputs.dtype)
-        by_token = bias is not None and bias.ndim > 1
-        self._library.call("linear", inputs.contiguous(), weight, bias, result, tokens, width, outputs, by_token)
+        self._multiply("linear", inputs, weight, update, bias, result, tokens, width, outputs)
         return result
 
-    def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
-        if "input_gradient" in self.left_to_torch:
-            return super().input_gradient(upstream, weight)
+    def input_gradient(self, upstream: Tensor, weight: Tensor, update: Update | None = None) -> Tensor:
+        if self._is_left_to_torch("input_gradient", weight):
+            return super().input_gradient(upstream, weight, update)
         result = temporary((len(upstream), weight.shape[1]), upstream.dtype)
-        self._library.call("linear_input_gradient", upstream.contiguous(), weight, result, *result.shape, len(weight))
+        self._multiply("linear_input_gradient", upstream, weight, update, result, *result.shape, upstream.shape[1])
         return result
 
     def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
@@ -51,6 +52,20 @@ class KernelProducts(TorchProducts):
             return
         tensors = upstream.contiguous(), inputs.contiguous(), total
         self._library.call("linear_weight_gradient", *tensors, *inputs.shape, len(total), adds)
+
+    def _is_left_to_torch(self, product: str, weight: Tensor) -> bool:
+        return product in self.left_to_torch and not isinstance(weight, Int8Weight)
+
+    def _multiply(self, kernel: str, left: Tensor, weight: Tensor, update: Update | None, *others: Argument) -> None:
+        """Call a kernel that multiplies by a layer's weight, or its twin for a weight in 8 bits."""
+        weights = [weight]
+        if isinstance(weight, Int8Weight):
+            tokens, blocks = left.numel() // left.shape[-1], -(-left.shape[-1] // SIDE)
+            buffer = temporary((tokens + -tokens % SIDE, blocks, ROUNDED_BYTES), torch.uint8)
+            *parts, _ = weight.parts  # the kernels rotate by sums and differences
+            kernel, weights = f"int8_{kernel}", [*parts, buffer]
+        factors = (update[0].contiguous(), update[1], update[0].shape[1]) if update else (None, None, 0)
+        self._library.call(kernel, left.contiguous(), *weights, *others, *factors)
 
 
 @cache
@@ -69,7 +84,11 @@ def faster_in_torch(library: Library) -> list[str]:
 
 
 def time_products(library: Library) -> list[str]:
-    """Time each matrix product on a small model's layer, and return the names of those that PyTorch clearly wins."""
+    """Time each matrix product on a small model's layer, and return the names of those that PyTorch clearly wins.
+
+    The choice lasts, so it must not depend on what else the machine is doing. Threads wait for each other whenever one
+    loses its core, so the products run on one thread, and only the time in which it runs is counted.
+    """
 
     def filled(*shape: int) -> Tensor:
         return torch.full(shape, 0.5, dtype=library.dtype)
@@ -82,17 +101,21 @@ def time_products(library: Library) -> list[str]:
         "input_gradient": lambda products: products.input_gradient(upstream, weight),
         "weight_gradient": lambda products: products.weight_gradient(upstream, inputs, total, True),
     }
-    rivals = KernelProducts(library), TorchProducts()
-    return [name for name, trial in trials.items() if _second_wins(trial, *rivals)]
+    rivals, threads = (KernelProducts(library), TorchProducts()), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [name for name, trial in trials.items() if _second_wins(trial, *rivals)]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _second_wins(trial: Callable[[TorchProducts], object], *rivals: TorchProducts) -> bool:
     best = [float("inf")] * 2
     for attempt in range(TRIAL_ROUNDS):
         for place, products in enumerate(rivals):
-            start = time.perf_counter()
+            start = time.thread_time()
             trial(products)
-            best[place] = min(best[place], time.perf_counter() - start)
+            best[place] = min(best[place], time.thread_time() - start)
         if attempt and best[1] > 2 * best[0]:  # PyTorch may be emulating bf16, which takes seconds
             break
     return best[0] > CLEAR_WIN * best[1]

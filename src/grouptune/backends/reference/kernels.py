@@ -10,7 +10,7 @@ from grouptune.backends.protocol import AttentionPlan, Draws, FastPath, Projecti
 from grouptune.backends.reference.attention import BlockPlan
 from grouptune.backends.reference.draws import race
 from grouptune.backends.reference.head import ChunkedLogprobs
-from grouptune.backends.reference.linear import Linear, TorchProducts
+from grouptune.backends.reference.linear import Linear, Lora, TorchProducts
 from grouptune.backends.reference.runtime import Runtime
 from grouptune.tree.prefix_tree import Run
 
@@ -44,11 +44,17 @@ class Kernels:
         return F.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
 
     def linear(
-        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: Callable[[], Tensor] | None = None
+        self,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        lora: Lora | None = None,
+        known: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        """Compute a linear layer. If given, `known()` supplies the output, and only the backward pass multiplies."""
-        products = TorchProducts()
-        return Linear.apply(inputs, weight, bias, known, products) if known else products.forward(inputs, weight, bias)
+        """Compute a linear layer with an optional adapter. If given, `known()` supplies the output."""
+        if known:
+            return Linear.apply(inputs, weight, bias, known, TorchProducts(), *lora or ())
+        return TorchProducts().adapted(inputs, weight, bias, lora)
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         """Divide the inputs by their root mean square over the last axis, and multiply by `weight + offset`."""

@@ -1,7 +1,7 @@
-"""Computes a linear layer as three matrix products, of which the forward one can be skipped."""
+"""Computes a linear layer and its LoRA adapter as matrix products, of which the forward one can be skipped."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,22 +9,45 @@ from torch import Tensor
 
 from grouptune.backends.gradients import gradient_of, takes_gradient_in_place
 from grouptune.backends.recomputation import save_for_backward, saved_tensors
+from grouptune.backends.reference.int8 import Int8Weight
+
+Update = tuple[Tensor, Tensor]  # the two thin factors of a second product, which is added before the first is rounded
+
+
+class Lora(NamedTuple):
+    """Describes what a LoRA adapter adds to a linear layer's output: scale x inputs down^T up^T."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    dropped: Tensor | None = None  # with dropout, the adapter's own version of the inputs
 
 
 class TorchProducts:
     """Computes a linear layer's output and its two gradients in PyTorch. A backend may override any of them."""
 
-    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Return a linear layer's output, rounded only once. The bias may also have the output's own shape."""
-        if bias is None or bias.ndim == 1:
-            return F.linear(inputs, weight, bias)
-        return torch.addmm(bias.reshape(-1, len(weight)), inputs.reshape(-1, weight.shape[1]), weight.T).view(
-            bias.shape
-        )
+    def adapted(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None) -> Tensor:
+        """Return the output of a linear layer with an optional LoRA adapter."""
+        return self.forward(inputs, weight, bias, lora and (self.hidden(inputs, lora), lora.up))
 
-    def input_gradient(self, upstream: Tensor, weight: Tensor) -> Tensor:
-        """Return the gradient of a linear layer's inputs, given that of its outputs."""
-        return upstream @ weight
+    def hidden(self, inputs: Tensor, lora: Lora) -> Tensor:
+        """Return the scaled values between a LoRA adapter's two matrices, as [tokens, rank]."""
+        own = inputs if lora.dropped is None else lora.dropped
+        return self.forward(own.reshape(-1, own.shape[-1]), lora.down, None) * lora.scale
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, update: Update | None = None) -> Tensor:
+        """Return inputs weight^T + hidden up^T + bias, where `update` is (hidden, up)."""
+        if update is None:
+            return F.linear(inputs, weight, bias)
+        added, flat = F.linear(*update), inputs.reshape(-1, weight.shape[1])
+        summed = added + F.linear(flat, weight, None) if isinstance(weight, Int8Weight) else added.addmm(flat, weight.T)
+        outputs = summed.view(*inputs.shape[:-1], len(weight))
+        return outputs if bias is None else outputs + bias  # adding it to the update would round that away
+
+    def input_gradient(self, upstream: Tensor, weight: Tensor, update: Update | None = None) -> Tensor:
+        """Return upstream weight + hidden down, where `update` is (hidden, down): the gradient of a layer's inputs."""
+        gradient = weight.transposed_product(upstream) if isinstance(weight, Int8Weight) else upstream @ weight
+        return gradient if update is None else gradient.addmm_(*update)
 
     def weight_gradient(self, upstream: Tensor, inputs: Tensor, total: Tensor, adds: bool) -> None:
         """Compute the gradient of a linear layer's weight into the fp32 `total`.
@@ -54,7 +77,10 @@ class TorchProducts:
 
 
 class Linear(torch.autograd.Function):
-    """Gives autograd a linear layer that can skip a known output, and adds its weight's gradient in place."""
+    """Gives autograd a linear layer that can skip a known output, and adds its weights' gradients in place.
+
+    The last arguments are the fields of a `Lora`, if the layer has one.
+    """
 
     @staticmethod
     def forward(
@@ -64,22 +90,41 @@ class Linear(torch.autograd.Function):
         bias: Tensor | None,
         known: Callable[[], Tensor] | None,
         products: TorchProducts,
+        *adapter: Any,
     ) -> Tensor:
-        save_for_backward(ctx, *[inputs] * ctx.needs_input_grad[1])
         ctx.weight, ctx.products = weight, products  # the weight itself: a saved copy would not have its `.grad`
-        ctx.bias_is_by_token = bias is not None and bias.ndim > 1
-        outputs = known() if known else products.forward(inputs, weight, bias)
+        saved, update, ctx.lora = [inputs] * ctx.needs_input_grad[1], None, None
+        if adapter:
+            lora = Lora(*adapter)
+            update = products.hidden(inputs, lora), lora.up
+            saved += [inputs if lora.dropped is None else lora.dropped, update[0]]
+            ctx.lora, ctx.has_dropout = lora._replace(dropped=None), lora.dropped is not None
+        save_for_backward(ctx, *saved)
+        outputs = known() if known else products.forward(inputs, weight, bias, update)
         return outputs.detach()  # autograd would not let the model change a view in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, flat = ctx.weight, upstream.reshape(-1, upstream.shape[-1]).contiguous()
-        needs_inputs, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        width = weight.shape[1]
+        products, weight, lora = ctx.products, ctx.weight, ctx.lora
+        needs_inputs, needs_weight, needs_bias, _, _, *adapter_needs = ctx.needs_input_grad
+        flat, shape = upstream.reshape(-1, upstream.shape[-1]).contiguous(), (*upstream.shape[:-1], weight.shape[1])
+        saved = [each.reshape(-1, each.shape[-1]) for each in saved_tensors(ctx)]
+        update, adapter_gradients = None, []
+        if lora:
+            needs_down, needs_up, _, needs_dropped = adapter_needs
+            hidden_gradient = products.input_gradient(flat, lora.up).mul_(lora.scale)
+            update = None if ctx.has_dropout else (hidden_gradient, lora.down)
+            adapter_gradients = [
+                products.accumulate(lora.down, hidden_gradient, saved[-2]) if needs_down else None,
+                products.accumulate(lora.up, flat, saved[-1]) if needs_up else None,
+                None,
+                products.input_gradient(hidden_gradient, lora.down).view(shape) if needs_dropped else None,
+            ]
         return (
-            ctx.products.input_gradient(flat, weight).view(*upstream.shape[:-1], width) if needs_inputs else None,
-            ctx.products.accumulate(weight, flat, saved_tensors(ctx)[0].reshape(-1, width)) if needs_weight else None,
-            (upstream if ctx.bias_is_by_token else flat.sum(0)) if needs_bias else None,
+            products.input_gradient(flat, weight, update).view(shape) if needs_inputs else None,
+            products.accumulate(weight, flat, saved[0]) if needs_weight else None,
+            flat.sum(0) if needs_bias else None,
             None,
             None,
+            *adapter_gradients,
         )

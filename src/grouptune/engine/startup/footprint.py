@@ -30,7 +30,7 @@ class StatePlan:
 
     name: str
     adapter: PeftConfig | None = None
-    bits: int | None = None  # to which bitsandbytes will round the model
+    bits: int | None = None  # to which loading will round the model
     options: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`
     frozen_parts: Collection[Part] = ()  # with any adapter in them
     dtype: torch.dtype = torch.float32  # to compute in
@@ -134,7 +134,7 @@ def count_weights(plan: StatePlan) -> WeightCounts:
 
 
 def _quantised_weights(network: PreTrainedModel, is_stored: bool) -> set[nn.Parameter]:
-    """Return the matrices that will be quantised: the linear layers' for bitsandbytes, or all in a quantised model."""
+    """Return the matrices that will be quantised: the linear layers' at loading, or all in a quantised model."""
     tables = (network.get_input_embeddings(), network.get_output_embeddings())
     layers = [layer for layer in network.modules() if is_stored or isinstance(layer, nn.Linear | Conv1D)]
     return {weight for layer in layers if layer not in tables for weight in layer.parameters(False) if weight.ndim > 1}

@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 
 from grouptune.backends.backend import Backend
 from grouptune.backends.protocol import FastPath
+from grouptune.backends.reference.int8 import Int8Weight
 from grouptune.core.episodes import Episode
 from grouptune.engine.scoring.scorers import Scorer
 from grouptune.engine.startup.footprint import StatePlan, WeightCounts, training_bytes
 from grouptune.engine.startup.verification import ordinary_tokens
-from grouptune.models.patches.layers import plain_linear_layers
+from grouptune.models.patches.activation_cache import cached_layers
 from grouptune.models.patches.merging import mergeable_layers
 from grouptune.models.policy import transformer_blocks
 
@@ -47,7 +48,7 @@ def choose_token_budget(
     `token_bytes` comes from `activation_bytes`. `is_cached` says that the update may reuse the sampler's activations.
     """
     cached = backend.runtime.cached_micro_batches * is_cached
-    cached_values = cached * sum(layer.out_features for layer in plain_linear_layers(model.get_decoder()))
+    cached_values = cached * sum(layer.out_features for layer in cached_layers(model.get_decoder()))
     spare = spare_memory(model, backend, plan) - _merged_bytes(model, backend)
     fitting = spare // (2 * token_bytes + cached_values * backend.dtype.itemsize)
     # A micro-batch that reads the sampler's activations keeps half as many, and a larger one splits fewer groups.
@@ -75,7 +76,9 @@ def _saved_bytes(scorer: Scorer, tokens: list[int]) -> list[int]:
     kinds = {block: tuple((p.shape, p.requires_grad) for p in block.parameters()) for block in blocks}
     by_kind: dict[object, int] = {}
     # The tensors are held, so that no address is used twice.
-    seen: dict[int, Tensor] = {each.untyped_storage().data_ptr(): each for each in model.parameters()}
+    seen: dict[int, Tensor] = {
+        each.untyped_storage().data_ptr(): each for each in model.parameters() if not isinstance(each, Int8Weight)
+    }
     sizes: list[int] = []
 
     def count(tensor: Tensor) -> None:

@@ -26,6 +26,7 @@ from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, sampled_logprobs
 from grouptune.engine.startup.layerwise import Site, Tracker, relative_error
 from grouptune.models.loading.pretrained import context_limit
+from grouptune.models.lora.adapters import holds_int8
 from grouptune.models.patches.install import patched
 from grouptune.models.policy import Policy, transformer_blocks
 from grouptune.models.vision.families import tower_modules, tower_parameters
@@ -160,7 +161,7 @@ def _scorer_fault(
     for example when all its attention goes to the first token, that a right kernel differs there.
     """
     errors = _tracked_pass(scorer, Tracker(expected)).errors()
-    tolerance = FP32_TOLERANCE if scorer.policy.backend.dtype == torch.float32 else LAYER_TOLERANCE
+    tolerance = FP32_TOLERANCE if _is_exact(scorer.policy) else LAYER_TOLERANCE
     block_types = dict(enumerate(getattr(scorer.policy.model.config.get_text_config(), "layer_types", None) or ()))
     alike = defaultdict(list)
     for site, error in errors.items():
@@ -173,6 +174,11 @@ def _scorer_fault(
         if 2 * len(wrong) >= len(sites):
             return _described(wrong[0].name, errors[wrong[0]])
     return None
+
+
+def _is_exact(policy: Policy) -> bool:
+    """Return whether all is computed in fp32. Beside 8-bit weights, a kernel may round its inputs to 8 bits too."""
+    return policy.backend.dtype == torch.float32 and not holds_int8(policy.model)
 
 
 def _described(name: str, error: float) -> str:
@@ -249,7 +255,7 @@ def _sampler_fault(sampler: Sampler, oracle: Scorer) -> str | None:
     scored = oracle.score(episodes).logprobs
 
     error = relative_error(sampled_logprobs(episodes, policy.device), scored).item()
-    if error <= (FP32_TOLERANCE if policy.backend.dtype == torch.float32 else SAMPLER_TOLERANCE):
+    if error <= (FP32_TOLERANCE if _is_exact(policy) else SAMPLER_TOLERANCE):
         return None
     with Tracker(jitter=True).following(policy.model):
         rounding = relative_error(oracle.score(episodes).logprobs, scored).item()

@@ -31,11 +31,14 @@ from grouptune.core.errors import InputError
 from grouptune.core.fingerprints import Fingerprint, Fingerprinter
 from grouptune.models.loading.classifiers import HEAD, holds_classifier, is_classifier
 from grouptune.models.loading.fingerprints import hash_value, model_fingerprint, network_fingerprint
+from grouptune.models.loading.placing import dequantise_int8, place, place_in_int8
 from grouptune.models.loading.sources import NO_PICKLES, Source, as_input_errors, cached_source, without_place
 from grouptune.models.loading.tool_template import WITH_TOOLS, with_tools
 from grouptune.models.lora.adapters import (
     ADAPTER_CONFIG,
+    Int8Config,
     Model,
+    Quantization,
     add_adapter,
     import_bitsandbytes,
     is_quantised,
@@ -189,7 +192,7 @@ def load_model(
     defaults = {
         "trust_remote_code": settings.trust_remote_code,
         "dtype": "auto" if device is None else dtype if base or adapter else torch.float32,
-        "quantization_config": qlora_config(dtype) if settings.quantization else saved_quantization(source, dtype),
+        "quantization_config": _quantization(settings.quantization, source, adapter, dtype),
     }
     network = _load_base(source, device, **defaults | without_place(options))
     if base:
@@ -204,6 +207,15 @@ def load_model(
     return model
 
 
+def _quantization(
+    asked: str | None, source: Source, adapter: PeftConfig | None, dtype: torch.dtype
+) -> Quantization | None:
+    """Return the quantisation that is asked for, or else the one that a saved adapter was trained on."""
+    if asked == "int8":
+        return Int8Config.under(PeftConfig.from_pretrained(source.adapter_folder()) if source.base() else adapter)
+    return qlora_config(dtype) if asked else saved_quantization(source, dtype)
+
+
 def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
     """Load a model in fp32 on the CPU, with any adapter merged into the weights that it was trained on."""
     source = Source(name)
@@ -215,6 +227,7 @@ def load_plain_model(name: str, trusted: bool = False) -> PreTrainedModel:
         trust_remote_code=trusted,
         quantization_config=saved_quantization(source, torch.float32),
     )
+    dequantise_int8(network)
     if is_quantised(network):
         network = network.dequantize(torch.float32)
     return merged(_with_adapter(network, source, torch_device="cpu")) if source.base() else network
@@ -251,6 +264,9 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
             options.pop("quantization_config", None)
             if own.get("quant_method") == "bitsandbytes":
                 require_bitsandbytes(f"the quantised model {name}")
+        int8, dtype = None, options.get("dtype", "auto")
+        if isinstance(options.get("quantization_config"), Int8Config):
+            int8, options["dtype"] = options.pop("quantization_config"), "auto"  # uncast, the weights stay mapped
         if own or "quantization_config" in options:
             options["device_map"] = {"": device or choose_device()}
         is_text = not takes_images(config) or (text_alone and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
@@ -267,12 +283,10 @@ def load_network(name: str, device: torch.device | None, text_alone: bool = Fals
     source.note_on(model)
     if missing:  # transformers would leave them random
         raise InputError(f"model {name}: its files lack {len(missing)} weights that it needs, such as {min(missing)}")
-    if is_quantised(model) or device is None:
-        return model
-    for parameter in model.parameters():
-        # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
-        parameter.data = parameter.data.to(device, copy=True)
-    return model.to(device)
+    if int8:
+        dtype = model.dtype if dtype == "auto" else dtype
+        return place_in_int8(model, device or torch.device("cpu"), dtype, int8.whole_layers)
+    return model if is_quantised(model) or device is None else place(model, device)
 
 
 def refuse_pickles(source: Source, config: PreTrainedConfig) -> None:

@@ -1,10 +1,11 @@
-"""Adds and merges peft adapters, and sets up bitsandbytes for quantised base models."""
+"""Adds and merges peft adapters, and says how their base models are quantised."""
 
 import copy
 import importlib.util
 import logging
-from dataclasses import replace
-from typing import TypeAlias
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model
@@ -12,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
+from grouptune.backends.reference.int8 import Int8Weight
 from grouptune.core.errors import InputError, first_line
 from grouptune.models.loading.sources import Source
 from grouptune.models.lora.targets import LenientLoraConfig, fitted_config
@@ -28,6 +30,23 @@ Model: TypeAlias = PreTrainedModel | PeftModel
 
 # Hide bitsandbytes' warning that this kernel is missing. No run uses it, because it has no backward pass.
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
+
+
+@dataclass(frozen=True)
+class Int8Config:
+    """Asks for frozen weights in 8 bits, where a BitsAndBytesConfig would ask for that library's."""
+
+    whole_layers: Collection[str] = ()  # the adapter's `modules_to_save`
+
+    @classmethod
+    def under(cls, adapter: PeftConfig | None) -> "Int8Config":
+        return cls(getattr(adapter, "modules_to_save", None) or ())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": "int8", "bits": 8}
+
+
+Quantization: TypeAlias = BitsAndBytesConfig | Int8Config
 
 
 def import_bitsandbytes() -> bool:
@@ -55,10 +74,12 @@ def qlora_config(dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def saved_quantization(source: Source, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+def saved_quantization(source: Source, dtype: torch.dtype) -> Quantization | None:
     """Return the quantisation of the base model that a saved adapter was trained on, or None if it had none."""
     if not source.file(ADAPTER_CONFIG) or not (saved := source.read_json(QUANTIZATION_FILE)):
         return None
+    if saved == Int8Config().to_dict():
+        return Int8Config.under(PeftConfig.from_pretrained(source.adapter_folder()))
     require_bitsandbytes(f"the adapter {source.name}")
     return BitsAndBytesConfig.from_dict(saved | {"bnb_4bit_compute_dtype": dtype})
 
@@ -125,7 +146,11 @@ def leading_virtual_tokens(model: Model) -> int:
 
 
 def is_quantised(network: PreTrainedModel) -> bool:
-    return getattr(network, "hf_quantizer", None) is not None
+    return getattr(network, "hf_quantizer", None) is not None or holds_int8(network)
+
+
+def holds_int8(model: nn.Module) -> bool:
+    return any(isinstance(weight, Int8Weight) for weight in model.parameters())
 
 
 def merged(model: PeftModel) -> PreTrainedModel:

@@ -13,16 +13,25 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from grouptune.backends.backend import Backend
 from grouptune.backends.budget import Budget
 from grouptune.backends.recomputation import recomputable
+from grouptune.backends.reference.linear import Lora
 from grouptune.models.patches.install import Patch, Stage, replacing, wrapping
 from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.tree.prefix_tree import Run
 
 SAMPLER_CHECK_EVERY = 25  # steps. This often, one micro-batch is also scored without the cache, as a check
+
+
+def cached_layers(trunk: nn.Module) -> list[nn.Linear]:
+    """Return the layers whose outputs are worth keeping. LoRA's own are cheap, and would double the cache."""
+    adapted = [layer for layer in trunk.modules() if isinstance(layer, LoraLayer)]
+    thin = {part for layer in adapted for part in (*layer.lora_A.values(), *layer.lora_B.values())}
+    return [layer for layer in plain_linear_layers(trunk) if layer not in thin]
 
 
 class ActivationCache:
@@ -34,7 +43,7 @@ class ActivationCache:
 
     def __init__(self, trunk: nn.Module, backend: Backend, budget: Budget | None) -> None:
         self._backend, self._budget = backend, budget
-        self._layers = plain_linear_layers(trunk) if budget and backend.runtime.cached_micro_batches else []
+        self._layers = cached_layers(trunk) if budget and backend.runtime.cached_micro_batches else []
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity + 1, width] each. The last row takes what does not fit
         self._capacity = self._used = self.weights_version = 0
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
@@ -72,7 +81,7 @@ class ActivationCache:
         """Yield the patches for one sampling pass that store the linear layers' outputs in these cache rows."""
         calls = Counter[nn.Linear]()
 
-        def record(layer: nn.Linear, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        def record(layer: nn.Linear, forward: Callable[..., Tensor], *inputs: object) -> Tensor:
             output = forward(*inputs)
             is_by_token = output.shape[:-1] == (1, len(rows))
             calls[layer] += 1 if is_by_token else 2
@@ -114,18 +123,18 @@ class ActivationCache:
         return self._rows[tokens] if tokens in self._rows else np.append(self._rows[tokens[:-1]], self._capacity)
 
     def _replay(
-        self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor, update: Tensor | None = None
+        self, rows: Tensor, missing: Tensor, layer: nn.Linear, inputs: Tensor, lora: Lora | None = None
     ) -> Tensor:
-        """Return a layer's stored outputs, with the gradients of computing them. LoRA's `update` replaces its bias."""
+        """Return a layer's stored outputs, with the gradients of computing them."""
         linear, outputs = self._backend.kernels.linear, self._outputs[layer]
-        bias = layer.bias if update is None else update
 
         def gather() -> Tensor:
             return self._backend.kernels.gather_rows(outputs, rows)[None]
 
         def completed() -> Tensor:
-            own_bias = bias if update is None else update.index_select(1, missing)
-            return gather().index_copy_(1, missing, linear(inputs.index_select(1, missing), layer.weight, own_bias))
+            own = lora._replace(dropped=lora.dropped[:, missing]) if lora and lora.dropped is not None else lora
+            computed = linear(inputs.index_select(1, missing), layer.weight, layer.bias, own)
+            return gather().index_copy_(1, missing, computed)
 
-        result = linear(inputs, layer.weight, bias, completed if len(missing) else gather)
+        result = linear(inputs, layer.weight, layer.bias, lora, completed if len(missing) else gather)
         return result if len(missing) else recomputable(result, gather)

@@ -1,18 +1,19 @@
-"""Computes LoRA in 16 bits so that a small adapter is not rounded away.
+"""Computes a LoRA adapter inside its base layer's matrix products.
 
 peft adds the low-rank update to the base layer's rounded output, so a small update, as early in training, often changes
-nothing. Here the base layer's product adds the update to its fp32 sums, before it rounds them.
+nothing. Here the base layer's product adds the update to its fp32 sums, before it rounds them. The update is then never
+a tensor of its own, in either pass.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from grouptune.backends.backend import Backend
+from grouptune.backends.reference.linear import Lora
 from grouptune.models.patches.install import Patch, Stage, wrapping
 
 
@@ -31,21 +32,24 @@ def active_adapters(layer: Any) -> list[str]:
 
 
 def lora_patches(model: nn.Module, backend: Backend) -> Iterator[Patch]:
-    """Yield patches that add each LoRA update inside its base layer's matrix product. In fp32 there are none."""
-    for layer in plain_lora_layers(model) if backend.dtype != torch.float32 else ():
+    """Yield patches that add each LoRA update inside its base layer's matrix product."""
+    for layer in plain_lora_layers(model):
         if "forward" not in vars(layer) | vars(layer.base_layer):  # or a library has patched it
             yield wrapping(Stage.KERNELS, layer, "forward", partial(_adapted, layer))
             yield wrapping(Stage.KERNELS, layer.base_layer, "forward", partial(_base, layer.base_layer, backend))
 
 
 def _adapted(layer: Any, own: Callable[..., Tensor], inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not (names := active_adapters(layer)) or inputs.dtype != layer.lora_A[names[0]].weight.dtype:
+    if args or kwargs or len(names := active_adapters(layer)) != 1:
         return own(inputs, *args, **kwargs)
-    updates = (layer.lora_B[n](layer.lora_A[n](layer.lora_dropout[n](inputs)) * layer.scaling[n]) for n in names)
-    outputs: Tensor = layer.base_layer(inputs, reduce(torch.add, updates))
-    return outputs if layer.bias is None else outputs + layer.bias  # adding it to the update would round that away
+    [name] = names
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    if inputs.dtype != down.dtype:
+        return own(inputs)
+    dropped = layer.lora_dropout[name](inputs)
+    return layer.base_layer(inputs, Lora(down, up, layer.scaling[name], None if dropped is inputs else dropped))
 
 
-def _base(layer: Any, backend: Backend, own: Callable[..., Tensor], inputs: Tensor, *update: Tensor) -> Tensor:
-    """Compute the linear layer under a LoRA adapter, adding the adapter's `update`, if given, in place of the bias."""
-    return backend.kernels.linear(inputs, layer.weight, update[0]) if update else own(inputs)
+def _base(layer: Any, backend: Backend, own: Callable[..., Tensor], inputs: Tensor, lora: Lora | None = None) -> Tensor:
+    """Compute the linear layer under a LoRA adapter, together with that adapter if it is given."""
+    return backend.kernels.linear(inputs, layer.weight, layer.bias, lora) if lora else own(inputs)

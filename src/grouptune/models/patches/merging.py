@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from grouptune.backends.backend import Backend
 from grouptune.backends.protocol import FastPath
+from grouptune.backends.reference.int8 import Int8Weight
 from grouptune.models.patches.install import Patch, Stage, replacing
 from grouptune.models.patches.layers import plain_linear_layers
 from grouptune.models.patches.low_rank import active_adapters, plain_lora_layers
@@ -65,9 +66,10 @@ class MergedProjections:
 
 
 def mergeable_layers(trunk: nn.Module) -> list[nn.Module]:
-    """Return the linear layers that can be merged: plain ones and those with plain LoRA, but not 4-bit ones or DoRA."""
+    """Return the linear layers that can be merged: plain ones and those with plain LoRA, unless they are quantised."""
     inner = {part for layer in trunk.modules() if isinstance(layer, BaseTunerLayer) for part in layer.modules()}
-    return [*(layer for layer in plain_linear_layers(trunk) if layer not in inner), *plain_lora_layers(trunk)]
+    layers = [*(layer for layer in plain_linear_layers(trunk) if layer not in inner), *plain_lora_layers(trunk)]
+    return [layer for layer in layers if not isinstance(layer.weight, Int8Weight)]
 
 
 def _is_worth_merging(layers: Sequence[Any]) -> bool:

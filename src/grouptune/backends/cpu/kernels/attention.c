@@ -85,8 +85,6 @@ static Left gather_rows(const Attention *a, const Task *t, const element *tensor
     return (Left){to, stride, PER_WORD};
 }
 
-INLINE Left rows_from(Left left, long row) { return (Left){left.data + row * left.row_stride, left.row_stride, left.step_stride}; }
-
 // Masks the scores that a row may not see among the `span` keys from `start` on, and the padding of the last vector.
 INLINE void mask_row(Range seen, long start, long span, float *scores) {
     for (long key = 0; key < MIN(span, seen.start - start); key++) scores[key] = -INFINITY;
@@ -124,23 +122,29 @@ INLINE void add_values(int vectors, long n, Rows value, long column, const float
 // Attends for a task with one query, as in decoding. Packing would cost more than it saves, so keys and values are read in
 // place. All heads use a few nodes at a time, and a prompt that the previous task has read is still in the CPU's cache.
 static void attend_one_query(const Attention *a, const Task *t, float *scores, float *sums, Softmax *softmax) {
-    long size = a->size, whole = size / LANES * LANES, stride = ROUND_UP(t->keys, LANES), width = ROUND_UP(size, PANEL);
+    long size = a->size, unit = LANES * PER_WORD, whole = size / unit * unit, stride = ROUND_UP(t->keys, LANES), width = ROUND_UP(size, PANEL);
     long group = a->heads / a->key_heads;
     const element *queries = a->query + head_of(a, t, 0) * size;
     for (long start = 0; start < t->keys; start += LANES) {
         const element *keys[LANES];
         UNROLLED for (int k = 0; k < LANES; k++) keys[k] = row_of(t->key, MIN(start + k, t->keys - 1));
-        for (long row = 0, column = 0; row < t->rows; column += size)
+        for (long row = 0, column = 0; row < t->rows; column += size) {
+            for (long key = start; key < MIN(start + LANES, t->keys); key++) {  // the weights have pushed them out of the cache
+                if (key + LANES < t->keys) prefetch_bytes(row_of(t->key, key + LANES) + column, size * sizeof(element));
+                prefetch_bytes(row_of(t->value, key) + column, size * sizeof(element));
+            }
             for (long end = row + group; row < end; row++) {
                 const element *query = queries + row * size;
+                long rest = (size - whole) * sizeof(element);
                 floats dots[LANES];
                 UNROLLED for (int k = 0; k < LANES; k++) dots[k] = splat(0);
-                for (long i = 0; i < whole; i += LANES)
-                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + i, LANES) * load(keys[k] + column + i, LANES);
-                if (whole < size)
-                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] += load(query + whole, size - whole) * load(keys[k] + column + whole, size - whole);
+                for (long i = 0; i < whole; i += unit)
+                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] = add_products(dots[k], *(const words *)(query + i), *(const words *)(keys[k] + column + i));
+                if (rest)
+                    UNROLLED for (int k = 0; k < LANES; k++) dots[k] = add_products(dots[k], load_bytes(query + whole, rest), load_bytes(keys[k] + column + whole, rest));
                 *(floats *)(scores + row * stride + start) = row_sums(dots);
             }
+        }
     }
     for (long row = 0; row < t->rows; row++) {
         float *own = scores + row * stride;
@@ -174,7 +178,7 @@ static void attend_in_blocks(const Attention *a, const Task *t, const Buffers *b
         for (long first = 0; first < t->rows; first += ROW_BLOCK) {
             long rows = MIN(ROW_BLOCK, t->rows - first), span = span_of(a, t, first, rows, start);
             if (span <= 0) continue;
-            multiply(rows_from(query, first), rows, b->keys, steps, ROUND_UP(span, PANEL), steps, b->scores, SCORE_STRIDE, false);
+            multiply(rows_from(query, first), rows, b->keys, steps, ROUND_UP(span, LANES), steps, b->scores, SCORE_STRIDE, false);
             for (long row = 0; row < rows; row++) {
                 float *scores = b->scores + row * SCORE_STRIDE, *sums = b->sums + (first + row) * width, scale = a->scale;
                 element *weights = b->weights + row * SCORE_STRIDE;
@@ -276,8 +280,8 @@ static void backward(void *job, Thread *thread) {
             for (long first = 0; first < t.rows; first += ROW_BLOCK) {
                 long rows = MIN(ROW_BLOCK, t.rows - first), span = span_of(a, &t, first, rows, start), skipped = STEPS(first) * PANEL;
                 if (span <= 0) continue;
-                multiply(rows_from(query, first), rows, keys, steps, ROUND_UP(span, PANEL), steps, scores, SCORE_STRIDE, false);
-                multiply(rows_from(upstream, first), rows, values, steps, ROUND_UP(span, PANEL), steps, weight_gradients, SCORE_STRIDE, false);
+                multiply(rows_from(query, first), rows, keys, steps, ROUND_UP(span, LANES), steps, scores, SCORE_STRIDE, false);
+                multiply(rows_from(upstream, first), rows, values, steps, ROUND_UP(span, LANES), steps, weight_gradients, SCORE_STRIDE, false);
                 for (long row = 0; row < rows; row++) {
                     float normaliser = a->normalisers[head_of(a, &t, first + row)], mean = means[first + row], scale = a->scale;
                     mask_row(keys_seen(a, &t, first + row), start, span, scores + row * SCORE_STRIDE);

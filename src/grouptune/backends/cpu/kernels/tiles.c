@@ -9,7 +9,7 @@ INLINE void prefetch_row(Rows rows, long row, long width) {
 
 void pack_transposed(Rows rows, long depth, word *panels) {
     long steps = STEPS(depth), row_bytes = depth * sizeof(element);
-    for (long first = 0; first < ROUND_UP(rows.count, PANEL); first += LANES) {
+    for (long first = 0; first < rows.count; first += LANES) {
         word *columns = panels + first / PANEL * steps * PANEL + first % PANEL;
         FOR_VECTORS(step, n, steps) {
             long bytes = MIN((long)sizeof(words), row_bytes - 4 * step);
@@ -56,16 +56,22 @@ static __attribute__((noinline)) void tile_row(long rows, Left left, const word 
 #undef CASE
 }
 
+// Computes the `n` columns of one vector of a panel, as for LoRA's few columns. Twelve rows keep the multipliers busy.
+static __attribute__((noinline)) void tile_column(long rows, Left left, const word *panel, long n, long steps, float *result, long stride, bool adds) {
+    for (long height; rows > 0; rows -= height, left.data += height * left.row_stride) {
+        float sums[2 * TILE_ROWS][LANES];
+        height = rows >= 2 * TILE_ROWS ? 2 * TILE_ROWS : MIN(TILE_ROWS, rows);
+#define CASE(count) case count: tile(count, 1, false, left, panel, steps, sums[0], LANES, false, (Prefetch){0}); break;
+        switch (height) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(12) }
+#undef CASE
+        for (long r = 0; r < height; r++, result += stride) store_floats(result, *(floats *)sums[r] + (adds ? load_floats(result, n) : splat(0)), n);
+    }
+}
+
 // A tile's rows of the left operand stay in the L1 cache, while the panels stream past them from L2.
 void multiply(Left left, long rows, const word *panels, long panel_steps, long columns, long steps, float *result, long stride, bool adds) {
-    long whole = columns / PANEL, rest = columns % PANEL;
-    for (long row = 0; row < rows; row += TILE_ROWS, left.data += TILE_ROWS * left.row_stride, result += TILE_ROWS * stride) {
-        long height = MIN(TILE_ROWS, rows - row);
-        tile_row(height, left, panels, panel_steps, whole, steps, result, stride, adds);
-        if (!rest) continue;
-        float edge[TILE_ROWS][PANEL], *corner = result + whole * PANEL;
-        tile_row(height, left, panels + whole * panel_steps * PANEL, panel_steps, 1, steps, edge[0], PANEL, false);
-        for (long r = 0; r < height; r++)
-            for (long i = 0; i < rest; i++) corner[r * stride + i] = edge[r][i] + (adds ? corner[r * stride + i] : 0);
-    }
+    long whole = columns / PANEL;
+    for (long row = 0; row < rows && whole; row += TILE_ROWS)
+        tile_row(MIN(TILE_ROWS, rows - row), rows_from(left, row), panels, panel_steps, whole, steps, result + row * stride, stride, adds);
+    FOR_VECTORS(i, n, columns % PANEL) tile_column(rows, left, panels + whole * panel_steps * PANEL + i, n, steps, result + whole * PANEL + i, stride, adds);
 }

@@ -21,7 +21,10 @@ typedef struct { const char *data; long stride; } Prefetch;
 
 INLINE const element *row_of(Rows rows, long i) { return rows.data + rows.stride * (rows.index ? rows.index[i] : i); }
 
-// Packs an operand whose product sums along each row, over `depth` values. The rows become the panels' columns. Padding is zero.
+INLINE Left rows_from(Left left, long row) { return (Left){left.data + row * left.row_stride, left.row_stride, left.step_stride}; }
+
+// Packs an operand whose product sums along each row, over `depth` values. The rows become the panels' columns, with
+// zeros to fill the last vector.
 void pack_transposed(Rows rows, long depth, word *panels);
 
 // Packs an operand whose product sums over its rows of `width` values. The panels are `panel` wide. Padding is zero.

@@ -7,8 +7,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
-#ifdef __AVX512BF16__
+#ifdef __x86_64__
 #include <immintrin.h>
+#else
+#include <arm_neon.h>
 #endif
 
 // Marks a function that Python calls. It takes only pointers, longs and doubles, and returns false if it ran out of memory.
@@ -20,17 +22,23 @@
 #define CEIL_DIV(n, unit) (((n) + (unit) - 1) / (unit))
 #define ROUND_UP(n, unit) (CEIL_DIV(n, unit) * (unit))
 #define CACHE_LINE 64
+#define ROUNDING_SHIFT 0x1.8p23f  // adding it rounds a float to a whole number, which lands in the lowest bits
 
 // Steps `i` through `count` values a vector at a time. `n` lanes are in use: all of them, except in the last vector.
 #define FOR_VECTORS(i, n, count) for (long i = 0, n; (n = MIN(LANES, (count) - i)) > 0; i += LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t word __attribute__((aligned(2), may_alias));  // one fp32 value, or two neighbouring bf16 values
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats select_lanes(words mask, floats yes, floats no) { return (floats)((mask & (words)yes) | (~mask & (words)no)); }
 INLINE floats maximum(floats a, floats b) { return select_lanes((words)(a > b), a, b); }
+
+INLINE void prefetch_bytes(const void *from, long bytes) {
+    for (long byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch((const char *)from + byte, 0, 2);
+}
 
 // Reads `bytes` of a vector and leaves zeros after them. Nothing beyond is touched.
 INLINE words load_bytes(const void *from, long bytes) {
@@ -52,7 +60,13 @@ INLINE void store_floats(float *to, floats values, long n) {
 typedef uint16_t element;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-INLINE floats widened(halves values) { return (floats)(__builtin_convertvector(values, words) << 16); }
+INLINE floats widened(halves values) {
+#ifdef __AVX512F__  // gcc would convert each half apart
+    return (floats)((words)_mm512_cvtepu16_epi32((__m256i)values) << 16);
+#else
+    return (floats)(__builtin_convertvector(values, words) << 16);
+#endif
+}
 
 // Rounds to the nearest bf16, with ties to even.
 INLINE halves narrowed(floats values) {
@@ -100,6 +114,33 @@ INLINE floats rounded(floats values) { return values; }
 INLINE words broadcast_word(const element *from) { return (words)splat(*(const aliased_float *)from); }
 INLINE floats add_products(floats sums, words a, words b) { return sums + (floats)a * (floats)b; }
 #endif
+
+// VNNI multiplies unsigned bytes by signed ones. XOR with this adds 128 to each signed byte of a word.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define BYTE_OFFSET 0x80808080
+#else
+#define BYTE_OFFSET 0
+#endif
+
+// Adds to each lane's integer the dot product of that lane's four bytes, from -127 to 127. Those of `a` have BYTE_OFFSET.
+INLINE words add_byte_products(words sums, words a, words b) {
+#if defined(__AVX512VNNI__)
+    return (words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(__AVXVNNI__)
+    return (words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#elif defined(__AVX512BW__)  // with the signs of `a` moved to `b`, a pair of products fits in 16 bits
+    __m512i flipped = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(), (__m512i)b);
+    return sums + (words)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)a), flipped), _mm512_set1_epi16(1));
+#elif defined(__AVX2__) && LANES == 8
+    __m256i flipped = _mm256_sign_epi8((__m256i)b, (__m256i)a);
+    return sums + (words)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)a), flipped), _mm256_set1_epi16(1));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return (words)vdotq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b);
+#else
+    UNROLLED for (int shift = 0; shift < 32; shift += 8) sums += (words)(((ints)(a << shift) >> 24) * ((ints)(b << shift) >> 24));
+    return sums;
+#endif
+}
 
 // The shuffle patterns that interleave the low halves, and the high halves, of two vectors.
 #if LANES == 4
@@ -156,8 +197,7 @@ INLINE float lane_max(floats v) {
 
 // Needs x <= 88. exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven terms of the series are good to 2e-7. NaN stays NaN.
 INLINE floats exponential(floats x) {
-    const float shift = 0x1.8p23f;  // adding it rounds to a whole number, which lands in the lowest bits
-    floats shifted = x * 1.44269504f + shift, n = shifted - shift;
+    floats shifted = x * 1.44269504f + ROUNDING_SHIFT, n = shifted - ROUNDING_SHIFT;
     floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first of which multiplies exactly
     floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     floats power = (floats)(((words)shifted + 127) << 23);
