@@ -69,7 +69,11 @@ def default_text(field: FieldInfo, description: str) -> str:
         return "varies"
     if field.is_required():
         return "required"
-    return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default).replace('e-0', 'e-')}`"
+    return (
+        ""
+        if isinstance(field.default, Section) or field.default in (None, [], {})
+        else f"`{json.dumps(field.default).replace('e-0', 'e-')}`"
+    )
 
 
 def rows(kind: type[Section], prefix: str) -> Iterator[tuple[str, ...]]:

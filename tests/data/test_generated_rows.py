@@ -58,7 +58,7 @@ def job_of(recipe, *overrides):
 
 
 def texts(job, step):
-    return [job.tables["data.train"][row]["text"] for row in job.order.rows(step)]
+    return [job.tables["data.train"][row]["text"] for _, row in job.order.rows(step)]
 
 
 def test_steps_take_new_seeds_without_end_and_none_that_is_held_out(recipe):

@@ -356,7 +356,7 @@ def test_changing_any_one_field_changes_what_is_learned_or_is_refused(method, na
 
 def photo_episode(photo_project, row, **data):
     recipe = recipe_for("sft", [row], str(photo_project.with_name("model")), **data)
-    return Job(recipe, model_info(recipe)).first_row_episodes()
+    return Job(recipe, model_info(recipe)).tasks[""].first_row_episodes()
 
 
 def test_each_picture_goes_to_its_mark(photo_project):

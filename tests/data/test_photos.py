@@ -120,7 +120,7 @@ def test_an_image_that_does_not_fit_is_refused_and_never_cut(photo_project, meth
 
 
 def target(job):
-    [episode] = job._examples[0].episodes(0)
+    [episode] = job.tasks[""].train.episodes(0)
     return job.codec.decode(episode.loss_tokens).strip()
 
 
@@ -169,7 +169,7 @@ def test_every_way_to_give_an_image_gives_the_same_episode(photo_project):
     for source in sources:
         settings = load_recipe(recipe | {"data": {"train": source, "train_on": "assistant"}, "images": {}})
         made = Job(settings, model_info(settings))
-        episodes |= set(made._examples[0].episodes(0))
+        episodes |= set(made.tasks[""].train.episodes(0))
     [episode] = episodes
     assert made.codec.decode(episode.loss_tokens) == "A <image>.\n"
     assert sum(token < 0 for token in episode.tokens) == episode.images[0].length
@@ -210,7 +210,7 @@ def test_each_family_writes_its_own_coordinates(family, written):
     recipe = {"output_dir": "unused", "model": {"name": "tiny"}, "data": {"train": [row]}, "rewards": [{"use": "iou"}]}
     recipe["images"] = {"boxes": "bbox", "box_format": "xyxy"}
     info = describe_model(model.config, model.generation_config, processor.tokenizer, processor)
-    prompt = Job(load_recipe(recipe), info)._examples[0].prompt(0)
+    prompt = Job(load_recipe(recipe), info).tasks[""].train.prompt(0)
     assert prompt.images[0].patches == (1, 448 // 14, 840 // 14)
     assert scores(built("iou"), prompt, written) == [pytest.approx(1)]
 
@@ -218,7 +218,7 @@ def test_each_family_writes_its_own_coordinates(family, written):
 def prompt_with(project, boxes):
     """Its image has 40 x 24 pixels, and the model writes 50 x 50."""
     detection = 'rewards=[{use="detection"}]'
-    return job(project, [GOOD | {"bbox": boxes}], "images.grid=50", detection)._examples[0].prompt(0)
+    return job(project, [GOOD | {"bbox": boxes}], "images.grid=50", detection).tasks[""].train.prompt(0)
 
 
 def test_iou(photo_project):
@@ -241,7 +241,7 @@ def test_detection_matches_one_to_one_and_spraying_does_not_pay(photo_project):
 def examples_of(project, rows, **recipe):
     own = load_recipe(project.with_stem("sft")).model_dump(exclude_unset=True)
     settings = load_recipe(own | {"data": {"train": rows}, "images": {}} | recipe)
-    return Job(settings, model_info(settings))._examples[0]
+    return Job(settings, model_info(settings)).tasks[""].train
 
 
 def test_no_image_is_doubled_or_lost(photo_project):

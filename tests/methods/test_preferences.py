@@ -108,7 +108,7 @@ def episodes_of(recipe, row, *overrides):
     job = Job(settings, model_info(settings))
     return [
         (job.codec.show(e.tokens[: e.loss_positions[0]]), job.codec.show(e.loss_tokens))
-        for e in job.first_row_episodes()
+        for e in job.tasks[""].first_row_episodes()
     ]
 
 
@@ -365,7 +365,7 @@ def test_a_reward_models_whole_chats_need_no_common_start(recipe):
     row = {"chosen": [USER, GOOD], "rejected": [USER | {"content": "Another"}, BAD]}
     settings = load_recipe(recipe("reward") | {"data": {"train": [row]}})
     job = Job(settings, model_info(settings))
-    assert ["Another" in job.codec.show(item.tokens) for item in job.first_row_episodes()] == [False, True]
+    assert ["Another" in job.codec.show(item.tokens) for item in job.tasks[""].first_row_episodes()] == [False, True]
 
 
 def test_a_teachers_head_may_lack_the_tokenizers_last_ids(recipe, tmp_path):

@@ -66,7 +66,7 @@ def test_training_rows_change_by_step_and_row_and_held_out_rows_never(photo_proj
         bright_box((40, 24), (4, 6, 20, 18)).save(photo_project.parent / "photos" / f"{number}.png")
     recipe = load_recipe(photo_project, [AUGMENT, "data.eval=train.jsonl", "data.eval_trained_rows=true"])
     job = Job(recipe, model_info(recipe))
-    train, held_out = job._examples
+    train, held_out = job.tasks[""].train, job.tasks[""].held_out
 
     def shown(steps_taken):
         job.draws(steps_taken)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from grouptune.core.samples import SavedAnswer, SavedGroup, prompt_text, shortened
 from grouptune.core.state import Metrics
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.doctor.preflight import count_ties, scores_by_reward
 from grouptune.recipe.settings import Recipe
 from grouptune.report.terminal import describe_answer, printable, quoted
@@ -25,14 +26,20 @@ STARTING_VALUES = {
 
 def describe_check(result: CheckResult, recipe: Recipe) -> str:
     """Return the whole report of a dry run: an example row, answers, statistics, the estimate and the findings."""
-    if result.samples:
-        trial = [_best_and_worst(result.samples), _sample_statistics(result.samples, result.metrics)]
-    else:
-        known = [line.format(result.metrics[name]) for name, line in STARTING_VALUES.items() if name in result.metrics]
-        trial = ["\n".join(known)]
-    verdict = "No other problem found." if result.dropped_fields else "No problem found."
+    tasks, recipes = result.tasks or {SOLE_TASK: result}, recipe.by_task
+    trials = [part for name, own in tasks.items() for part in _trial(name, own, recipes[name])]
+    verdict = "No other problem found." if any(own.dropped_fields for own in tasks.values()) else "No problem found."
     findings = list(map(describe_finding, result.findings)) or [verdict]
-    return printable("\n\n".join([_example(result, recipe), *trial, _estimate(result), *findings]))
+    return printable("\n\n".join([*trials, _estimate(result), *findings]))
+
+
+def _trial(task: str, result: CheckResult, recipe: Recipe) -> list[str]:
+    """Return the paragraphs about one task: an example row, and its answers or its starting values."""
+    opening = [f"== Task {task} =="] * bool(task) + [_example(result, recipe)]
+    if result.samples:
+        return [*opening, _best_and_worst(result.samples), _sample_statistics(result.samples, result.metrics)]
+    known = [line.format(result.metrics[name]) for name, line in STARTING_VALUES.items() if name in result.metrics]
+    return [*opening, "\n".join(known)]
 
 
 def describe_scored_answers(answers: Mapping[str, SavedAnswer]) -> str:

@@ -92,9 +92,13 @@ def _open_environment(name: str, settings: list[str], advice: str = "") -> "tupl
 
     if not name.endswith(".py") and (name.endswith(".toml") or (name not in BUILT_IN and os.path.exists(name))):
         is_model = any(os.path.isfile(os.path.join(name, file)) for file in ("config.json", "adapter_config.json"))
-        if is_model or (recipe := open_recipe(name, settings)).environment is None:
+        tasks = {} if is_model else open_recipe(name, settings).by_task
+        found = {task: (own.environment, own) for task, own in tasks.items() if own.environment}
+        if not found:
             raise InputError(f"{name} has no [environment]{advice}")
-        return recipe.environment, recipe
+        if len(found) > 1:
+            raise InputError(f"several tasks of {name} have an environment. Choose with task=NAME: {', '.join(found)}")
+        return next(iter(found.values()))
     table = "environment." if is_address(name) else "environment.kwargs."
     overrides = [text if text.startswith("environment.") else table + text for text in settings]
     values = recipe_values({"environment": {"use": name}}, overrides)["environment"]

@@ -1,6 +1,7 @@
 """Names the rows and the metrics of a run's tasks. A recipe without [[tasks]] has one task, whose name is empty."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -9,6 +10,7 @@ from grouptune.core.errors import InputError, TrainingError
 from grouptune.core.state import Metrics
 
 SOLE_TASK = ""
+TASK_KEY = re.compile(r"(?P<held_out>eval_|)tasks/(?P<task>[\w-]+)/(?P<metric>.+)", re.DOTALL)
 
 # The metrics that a mixture also logs as a mean over its tasks.
 AVERAGED = (
@@ -56,6 +58,34 @@ def naming_task(task: str) -> Iterator[None]:
 def task_key(task: str, metric: str) -> str:
     """Return the name under which a task's metric is logged, such as "tasks/maths/reward"."""
     return f"tasks/{task}/{metric}" if task else metric
+
+
+def task_setting(task: str, key: str) -> str:
+    """Return the dotted key of a task's setting, such as "tasks.maths.data.train"."""
+    return f"tasks.{task}.{key}" if task else key
+
+
+def task_file(task: str, name: str) -> str:
+    """Return the name of a task's own file in a run's folder, such as "tied_rows.maths.json" for "tied_rows.json"."""
+    return name.replace(".", f".{task}.", 1) if task else name
+
+
+def task_metrics(row: Mapping[str, T], task: str) -> dict[str, T]:
+    """Return a task's own metrics from a row of the log, under the names that they have outside a mixture."""
+    prefix = task_key(task, "")
+    return {key.replace(prefix, "", 1): row[key] for key in row if key.startswith((prefix, f"eval_{prefix}"))}
+
+
+def run_metrics(row: Mapping[str, T]) -> dict[str, T]:
+    """Return the metrics of a row that are about the whole run, such as the gradient's norm, and no task has too."""
+    matches = {key: TASK_KEY.fullmatch(key) for key in row}
+    of_tasks = {match["held_out"] + match["metric"] for match in matches.values() if match}
+    return {key: value for key, value in row.items() if not matches[key] and key not in of_tasks}
+
+
+def task_names(keys: Iterable[str]) -> list[str]:
+    """Return the names of the tasks that have metrics among these keys of a log."""
+    return list(dict.fromkeys(match["task"] for key in keys if (match := TASK_KEY.fullmatch(key))))
 
 
 def mixed_metrics(metrics: Mapping[str, Metrics], weights: Mapping[str, float]) -> Metrics:

@@ -1,11 +1,13 @@
 """Run every check on a log, and say which checks it has too few metrics for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from grouptune.doctor.advice import reconcile
 from grouptune.doctor.checks import CHECKS
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import Metric, RunLog
+from grouptune.doctor.mixtures import of_mixture
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,17 @@ class Diagnosis:
     log: RunLog
     findings: tuple[Finding, ...]  # the most important first
     unjudged: dict[str, tuple[str, ...]]  # for each missing metric, the codes that need it
+    tasks: Mapping[str, "Diagnosis"] = field(default_factory=dict)  # of a mixture: each task's by itself
 
 
 def diagnose(log: RunLog) -> Diagnosis:
     """Run all checks on a log and return the root causes of what they find, the most severe first."""
+    if tasks := {name: diagnose(own) for name, own in log.tasks.items()}:
+        findings = of_mixture(log, {name: own.findings for name, own in tasks.items()})
+        unjudged = {
+            f"{metric} in {name}": codes for name, own in tasks.items() for metric, codes in own.unjudged.items()
+        }
+        return Diagnosis(log, tuple(findings), unjudged, tasks)
     found = [finding for check in CHECKS if (finding := check(log))]
     training = log.as_logged(Metric.REWARD) or log.as_logged(Metric.LOSS)
     causes = reconcile(found, training.span[0] if training else 1)

@@ -30,6 +30,12 @@ class Finding:
     actions: dict[str, str]  # each sentence of the advice, under a name such as "lower_rate"
     metrics: tuple[str, ...]  # the names of the curves that show it
     effects: tuple["Finding", ...] = ()  # the findings that follow from it, and are not reported by themselves
+    task: str = ""  # the name of the one task of a mixture that has it
+
+    @property
+    def key(self) -> str:
+        """The code and any task, which together tell a log's findings apart."""
+        return f"{self.code}-{self.task}" if self.task else self.code
 
     @property
     def code(self) -> str:

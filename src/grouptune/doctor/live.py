@@ -48,11 +48,11 @@ class Watch:
         log = RunLog.from_state(state, "the run", self._dialect, self._settings)
         causes = list(filter(_is_worth_telling, diagnose(log).findings))
         current = [*causes, *(effect for cause in causes for effect in cause.effects if _is_worth_telling(effect))]
-        self._seen_since = {found.code: self._seen_since.get(found.code, log.steps) for found in current}
-        confirmed = [found.code for found in current if is_over or self._is_confirmed(found, log)]
-        self.confirmed += [code for code in confirmed if code not in self.confirmed]
-        new = [found for found in causes if found.code in confirmed and found.code not in self._reported]
-        self._reported.update(found.code for found in new)
+        self._seen_since = {found.key: self._seen_since.get(found.key, log.steps) for found in current}
+        confirmed = {found.key: found.code for found in current if is_over or self._is_confirmed(found, log)}
+        self.confirmed += [code for code in dict.fromkeys(confirmed.values()) if code not in self.confirmed]
+        new = [found for found in causes if found.key in confirmed and found.key not in self._reported]
+        self._reported.update(found.key for found in new)
         return [self._replacing_older_advice(found, causes) for found in new]
 
     def _replacing_older_advice(self, finding: Finding, current: list[Finding]) -> Finding:
@@ -69,7 +69,7 @@ class Watch:
     def _is_confirmed(self, finding: Finding, log: RunLog) -> bool:
         if finding.code in ABSENCES and log.steps < max(AMPLE_STEPS, log.planned_steps / 2):
             return False
-        return finding.code not in TRENDS or log.steps >= GROWTH_TO_CONFIRM * self._seen_since[finding.code]
+        return finding.code not in TRENDS or log.steps >= GROWTH_TO_CONFIRM * self._seen_since[finding.key]
 
 
 def _is_worth_telling(finding: Finding) -> bool:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grouptune.core.errors import InputError
+from grouptune.core.tasks import SOLE_TASK, run_metrics, task_key, task_metrics, task_names
 from grouptune.doctor.settings import UNKNOWN, KnownSettings
 
 Dialect = Literal["recipe", "trl"]
@@ -136,6 +137,7 @@ class RunLog:
     settings: KnownSettings = UNKNOWN
     folder: Path | None = None  # the run folder, if there is one
     best_step: int | None = None  # of the best evaluation, if the trainer was asked to look for it
+    task: str = SOLE_TASK  # the name of the task, if this is one of a mixture's `tasks`
 
     @classmethod
     def from_state(
@@ -163,8 +165,26 @@ class RunLog:
         return next((self.metrics[name] for name in spellings if name in self.metrics), Series())
 
     @cached_property
+    def tasks(self) -> dict[str, Self]:
+        """A log for each task of a mixture, in which its metrics have their usual names, beside those of the run."""
+        logs, shared = {}, run_metrics(self.metrics)
+        for task in task_names(self.metrics):
+            own = {name: replace(series, name=name) for name, series in task_metrics(self.metrics, task).items()}
+            settings = replace(self.settings.tasks.get(task, self.settings), is_trial=self.settings.is_trial)
+            logs[task] = replace(self, metrics=shared | own, settings=settings, task=task)
+        return logs
+
+    def name_of(self, task: str, metric: str) -> str:
+        """Return the name in this log of what a task's own log calls `metric`."""
+        own = metric.removeprefix("eval_")
+        name = metric.removesuffix(own) + task_key(task, own)
+        return name if name in self.metrics else metric
+
+    @cached_property
     def kind(self) -> Kind:
         """The kind of training, as judged from the names of the metrics."""
+        if self.tasks:
+            return next(iter(self.tasks.values())).kind
         names = self.metrics
         if not PREFERENCE_METRICS.isdisjoint(names):  # first, since online DPO logs scores too
             return "preference"

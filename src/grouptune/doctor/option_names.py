@@ -1,5 +1,6 @@
 """Name each option that the doctor's advice mentions as the user's trainer does."""
 
+from grouptune.core.tasks import task_setting
 from grouptune.doctor.log import RunLog
 
 # In a recipe, and in TRL or the transformers Trainer.
@@ -58,6 +59,8 @@ IN_A_TRIAL = {"answers": "the answers above", "masks": "they are marked in the r
 def option_names(log: RunLog) -> dict[str, str]:
     """Return the words that stand for each placeholder of findings.toml in the advice on this log."""
     names = {key: spellings[log.dialect == "trl"] for key, spellings in OPTIONS.items()}
+    if log.task and log.dialect == "recipe":
+        names["cap"] = task_setting(log.task, names["cap"])
     if any(metric.startswith("critic/") for metric in log.metrics):
         return names | IN_VERL
     return names | IN_A_TRIAL if log.settings.is_trial else names

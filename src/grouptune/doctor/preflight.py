@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from grouptune.core.samples import SavedGroup
+from grouptune.core.tasks import by_task
 from grouptune.doctor.advice import reconcile
 from grouptune.doctor.checks import CHECKS
 from grouptune.doctor.checks.rewards import dead_case, is_a_fault
 from grouptune.doctor.findings import Finding, figure, finding
 from grouptune.doctor.log import RunLog
+from grouptune.doctor.mixtures import of_mixture
 
 NEED_NO_TREND = ("nonfinite", "no_gradient", "reference_mismatch", "sampler_mismatch", "reward_errors", "truncation")
 
@@ -27,6 +29,9 @@ def count_ties(groups: Sequence[SavedGroup]) -> int:
 
 def preflight(log: RunLog, groups: Sequence[SavedGroup]) -> list[Finding]:
     """Diagnose a trial before training. `log` has a row for each trial batch, and `groups` holds their answers."""
+    if log.tasks:
+        samples = by_task((group.task, group) for group in groups)
+        return of_mixture(log, {name: preflight(own, samples.get(name, ())) for name, own in log.tasks.items()})
     log = replace(log, settings=replace(log.settings, is_trial=True))
     found = [check(log) for check in CHECKS if check.__name__ in NEED_NO_TREND]
     found.append(_constant_rewards(log, groups))

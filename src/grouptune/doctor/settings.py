@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from grouptune.core.tasks import task_setting
+from grouptune.runs.record import stored_tasks
+
 
 @dataclass(frozen=True)
 class KnownSettings:
@@ -17,6 +20,7 @@ class KnownSettings:
     recipe: Mapping[str, Any] = field(default_factory=dict)  # by dotted key; a reward's keys are under its name
     digests: Mapping[str, str] = field(default_factory=dict)  # of the rows of data.train and data.eval
     is_trial: bool = False  # the few steps of `check`, which change no weight and save nothing
+    tasks: Mapping[str, "KnownSettings"] = field(default_factory=dict)  # of a mixture, by name
 
     @classmethod
     def of_recipe(cls, recipe: Mapping[str, Any], digests: Mapping[str, str] | None = None) -> Self:
@@ -33,8 +37,15 @@ class KnownSettings:
         for name, value in (dict(recipe) | {f"rewards.{name}": keys for name, keys in rewards.items()}).items():
             if isinstance(value, dict):  # the table's own entry tells a run that has it from one that does not
                 dotted |= {name: True} | {f"{name}.{key}": item for key, item in value.items()}
-            elif name not in ("rewards", "output_dir"):
+            elif name not in ("rewards", "tasks", "output_dir"):
                 dotted[name] = value
+        digests, tasks = {key: str(digest) for key, digest in (digests or {}).items()}, {}
+        for task, alone in zip(recipe.get("tasks", ()), stored_tasks(recipe).values(), strict=False):
+            prefix = task_setting(task["name"], "")
+            own_digests = {key.removeprefix(prefix): digests[key] for key in digests if key.startswith(prefix)}
+            own = tasks[task["name"]] = cls.of_recipe(alone, own_digests)
+            dotted |= {prefix + key: value for key, value in own.recipe.items() if key.partition(".")[0] in task}
+            dotted[f"{prefix}weight"] = task["weight"]
         return cls(
             max_tokens=int(dotted["sampling.max_tokens"]),
             beta=float(dotted["objective.beta"]),
@@ -42,7 +53,8 @@ class KnownSettings:
             reward_weights={name: float(reward["weight"]) for name, reward in rewards.items()},
             reward_uses={name: str(reward["use"]) for name, reward in rewards.items()},
             recipe=dotted,
-            digests={key: str(digest) for key, digest in (digests or {}).items()},
+            digests=digests,
+            tasks=tasks,
         )
 
     def weight(self, reward: str) -> float:

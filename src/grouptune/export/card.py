@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from grouptune.core.redaction import HIDDEN, redacted
 from grouptune.core.state import STATE_FILE
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.export.usage import Usage
 from grouptune.runs.checkpoints import FINAL_FOLDER, latest_checkpoint
 from grouptune.runs.record import SavedRun
@@ -75,6 +76,15 @@ def export_sections(source: Path, stages: Sequence[SavedRun], usage: Usage, has_
 def _prompt(usage: Usage) -> Iterator[str]:
     yield "## Prompt"
     yield "Use the tokenizer's chat template." if usage.is_chat else "Write plain text, without a chat template."
+    for name, own in (usage.tasks or {SOLE_TASK: usage}).items():
+        if blocks := list(_task_prompt(own, own.template_kwargs == usage.template_kwargs)):
+            yield from [f"### The task {_code(name)}"] * bool(name) + blocks
+    if usage.tools:
+        yield from ("## Tools", "It was trained with these. Pass them as `tools` with each request.")
+        yield _block("json", _json(usage.tools, indent=2))
+
+
+def _task_prompt(usage: Usage, is_default: bool) -> Iterator[str]:
     if usage.prompt:
         yield "It was trained on this, with a value in place of each `{field}`. `{{` and `}}` stand for single braces."
     for message in usage.prompt:
@@ -83,12 +93,10 @@ def _prompt(usage: Usage) -> Iterator[str]:
     if usage.completion:
         yield from ("It was trained to answer:", _block("text", usage.completion))
     if kwargs := usage.template_kwargs:
-        yield f"The chat template has the defaults {_code(_json(_public(kwargs)))}."
+        values = _code(_json(_public(kwargs)))
+        yield f"The chat template has the defaults {values}." if is_default else f"Give the chat template {values}."
     if usage.stop:
         yield f"Its answers end at {_code(_json(usage.stop))}. Outside transformers, pass that as `stop`."
-    if usage.tools:
-        yield from ("## Tools", "It was trained with these. Pass them as `tools` with each request.")
-        yield _block("json", _json(usage.tools, indent=2))
 
 
 def _results(source: Path) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -26,21 +26,31 @@ class Usage:
     stop: Sequence[str] = ()
     call_format: str | Mapping[str, Any] | None = None  # if the recipe sets one
     tools: Sequence[Any] = ()  # JSON schemas
+    # Of a mixture, by name. The fields above then hold only what all tasks have in common.
+    tasks: Mapping[str, "Usage"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, run: SavedRun | None, has_chat_template: bool) -> Self:
         """Describe the model in the folder `name` by the run that trained it, or by what an earlier export noted."""
         if run is None:
             return cls(has_chat_template, stop=Source(name).stop_texts())
-        data, prompt = run.recipe["data"], run.recipe["data"]["prompt"]
+        is_chat, tools = has_chat_template and not run.has_plain_prompts, _sampled_tools(run.path) or run.tools
+        tasks = {task: cls._of_task(recipe, is_chat) for task, recipe in run.tasks.items()}
+        first, *others = map(vars, tasks.values())
+        shared = {key: value for key, value in first.items() if all(other[key] == value for other in others)}
+        shared["stop"] = [text for text in first["stop"] if all(text in other["stop"] for other in others)]
+        return replace(cls(**shared), tools=tools, tasks=tasks if others else {})
+
+    @classmethod
+    def _of_task(cls, recipe: Mapping[str, Any], is_chat: bool) -> Self:
+        data, prompt = recipe["data"], recipe["data"]["prompt"]
         return cls(
-            has_chat_template and not run.has_plain_prompts,
+            is_chat,
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or [],
             data["completion"],
             data["chat_template_kwargs"],
-            run.recipe["sampling"]["stop"],
-            (run.recipe.get("environment") or {}).get("response_template"),
-            _sampled_tools(run.path) or run.tools,
+            recipe["sampling"]["stop"],
+            (recipe.get("environment") or {}).get("response_template"),
         )
 
     @property

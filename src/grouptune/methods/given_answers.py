@@ -5,13 +5,14 @@ import math
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Generic, TypeVar
 
 from grouptune.core.episodes import Episode
 from grouptune.core.errors import InputError, RowError
 from grouptune.core.state import TrainerState
-from grouptune.core.tasks import TaskRow
+from grouptune.core.tasks import TaskRow, naming_task
 from grouptune.data.layouts.supervised import AnswerExamples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.stopwatch import Stopwatch
@@ -35,8 +36,9 @@ class GivenAnswers(Method[A], Generic[A, R]):
         self._held_out_rows: dict[str, Sequence[int]] = {}
         self.longest_episode = 0
         for name, task in setup.tasks.items():
-            self.rows[name], self._lengths[name] = self._usable_rows(task.train, task.max_length)
-            self._held_out_rows[name], held_out_lengths = self._usable_rows(task.held_out, task.max_length)
+            with naming_task(name):
+                self.rows[name], self._lengths[name] = self._usable_rows(task.train, task.max_length)
+                self._held_out_rows[name], held_out_lengths = self._usable_rows(task.held_out, task.max_length)
             self.longest_episode = max(chain([self.longest_episode], self._lengths[name], held_out_lengths))
 
     @abstractmethod
@@ -55,12 +57,13 @@ class GivenAnswers(Method[A], Generic[A, R]):
         self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         with watch.stage("data"):
-            rows = [read for row in next(draws) if (read := self._training_row(row))]
+            rows = [(row.task, read) for row in next(draws) if (read := self._training_row(row))]
         if not rows:  # generated rows are not all checked beforehand
             step = state.global_step + 1
             raise RowError(f"step {step} has nothing to train on within {self.setup.max_length} tokens")
         with watch.stage(self.batch_stage):
-            return [self._batch(engine, rows)]
+            batch = self._batch(engine, [read for _, read in rows])
+        return [replace(batch, tasks=[rows[row][0] for row in batch.row_ids or batch.group_ids])]
 
     def _training_row(self, row: TaskRow) -> R | None:
         task = self.setup.tasks[row.task]

@@ -12,7 +12,7 @@ import torch
 from grouptune.core.episodes import Episode
 from grouptune.core.samples import GroupRewards, SavedGroup
 from grouptune.core.state import Metrics, TrainerState
-from grouptune.core.tasks import mixed_metrics
+from grouptune.core.tasks import TaskRow, mixed_metrics, task_key
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.parallel.workers import Workers
@@ -40,9 +40,11 @@ class Batch(LossBatch):
 
     row_metrics: ClassVar[Sequence[str]] = ()  # recorded once for each row. Evaluation gives their standard errors
     row_ids: Sequence[int] = ()  # the row of each episode, counted from 0, if a row can have several
+    tasks: Sequence[str] = ()  # the name of each episode's task
     metrics: Metrics = field(default_factory=dict)
     samples: Sequence[SavedGroup] = ()
-    rewards_by_row: Sequence[GroupRewards] = ()  # of every group drawn for it, also those that resampling replaced
+    # By task, of every group drawn for it, also those that resampling replaced.
+    rewards_by_row: Mapping[str, Sequence[GroupRewards]] = field(default_factory=dict)
 
     def prepared(self, engine: TokenEngine, latest: Metrics) -> Self:
         """Return the batch with whatever its update needs from the present weights or from the latest metrics."""
@@ -52,6 +54,21 @@ class Batch(LossBatch):
         """Return the mean of each list of values that `loss` recorded beside the loss itself, under the same name."""
         lists = {name: own for name, own in record.items() if name != "loss" and own.ndim == 1 and len(own)}
         return {name: own.double().mean().item() for name, own in lists.items()}
+
+    def subset_metrics(self, record: Record, members: Sequence[int]) -> Metrics:
+        """Return each task's mean loss, and its mean of whatever else `loss` recorded for every token or every row."""
+        if not any(self.tasks):
+            return {}
+        names, row_ids = list(dict.fromkeys(self.tasks)), self.row_ids or self.group_ids or range(len(self.episodes))
+        lengths = torch.tensor([len(self.episodes[place].loss_positions) for place in members])
+        of_tokens = torch.tensor([names.index(self.tasks[place]) for place in members]).repeat_interleave(lengths)
+        of_rows = torch.tensor([*{row_ids[place]: names.index(self.tasks[place]) for place in members}.values()])
+        metrics = {}
+        for name, values in (record | {"loss": record["loss"] * len(record["loss"])}).items():
+            if (tasks := next((own for own in (of_tokens, of_rows) if own.shape == values.shape), None)) is not None:
+                for task in tasks.unique().tolist():
+                    metrics[task_key(names[task], name)] = values[tasks == task].double().mean().item()
+        return metrics
 
     def read_summarised(self, scorer: Scorer, episodes: Sequence[Episode]) -> TokenScores:
         """Score episodes, and add each position's "entropy" and "mean_logprob" over the vocabulary, with gradients."""
@@ -69,7 +86,7 @@ class Batch(LossBatch):
 
     def saved(self) -> dict[str, Any]:
         """Return what a checkpoint must hold beside the episodes, as JSON values. `Method.restore` reads it."""
-        return {"weights": self.weights.tolist()}
+        return {"weights": self.weights.tolist()} | ({"tasks": self.tasks} if any(self.tasks) else {})
 
 
 @dataclass(frozen=True)
@@ -146,7 +163,7 @@ class Method(ABC, Generic[E]):
 
     @abstractmethod
     def collect(
-        self, engine: TokenEngine, draws: Iterator[Sequence[Any]], state: TrainerState, watch: Stopwatch
+        self, engine: TokenEngine, draws: Iterator[Sequence[TaskRow]], state: TrainerState, watch: Stopwatch
     ) -> Sequence[Batch]:
         """Return the batches for the next `updates` optimizer steps.
 

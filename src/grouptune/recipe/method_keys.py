@@ -3,6 +3,7 @@
 import logging
 
 from grouptune.core.errors import InputError
+from grouptune.core.tasks import naming_task
 from grouptune.methods.settings import METHODS
 from grouptune.recipe.settings import Recipe
 
@@ -11,6 +12,12 @@ log = logging.getLogger(__name__)
 
 def check_method_keys(recipe: Recipe) -> None:
     """Raise InputError if the recipe sets a key that only other methods read, or warn if its method tolerates that."""
+    for name, task in recipe.by_task.items():
+        with naming_task(name):
+            _check_task_keys(task)
+
+
+def _check_task_keys(recipe: Recipe) -> None:
     spec = recipe.method_spec
     for key in sorted({key for other in METHODS for key in other.keys_read} - spec.keys_read):
         table, _, name = key.rpartition(".")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -37,8 +37,8 @@ class TaskSampling(Section):
 
     max_tokens: Count | None = None
     """The longest answer, or turn of a conversation."""
-    stop: list[Text] | None = None
-    """Strings that end an answer."""
+    stop: list[Text] = []
+    """Strings that end an answer, beside those of [sampling]."""
 
     @model_validator(mode="before")
     @classmethod
@@ -80,16 +80,22 @@ class TaskSettings(Section):
     agent: AgentSettings | None = None
     """The task's agent, with the keys of `[agent]`."""
     sampling: TaskSampling = TaskSampling()
-    """`max_tokens` and `stop`, in place of those in `[sampling]`."""
+    """`max_tokens`, in place of that in `[sampling]`, and `stop`, whose strings are added to those there."""
     images: TaskImages = TaskImages()
     """`column`, `boxes`, `box_format` and `augment`, in place of those in `[images]`."""
+
+    @model_validator(mode="after")
+    def _check_stop(self) -> Self:
+        if self.agent and self.sampling.stop:
+            raise ValueError("an agent sends its own stop strings with each call, so leave out sampling.stop")
+        return self
 
     def tables(self, sampling: SamplingSettings, images: ImageSettings) -> dict[str, Any]:
         """Return the tables of a recipe that has this task alone, given the run's [sampling] and [images]."""
         own = {name: table for name, table in self if name not in ("name", "weight")}
         for name, shared in (("sampling", sampling), ("images", images)):
             own[name] = shared.changed(**own[name].model_dump(exclude_none=True))
-        return own
+        return own | {"sampling": own["sampling"].changed(stop=[*sampling.stop, *self.sampling.stop])}
 
 
 def task_tables(values: Mapping[str, Any]) -> list[dict[str, Any]]:

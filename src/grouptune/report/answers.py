@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from grouptune.core.samples import SHOWN_GROUPS, prompt_text, shortened
+from grouptune.core.tasks import SOLE_TASK, by_task
 from grouptune.doctor.findings import figure
 from grouptune.doctor.log import RunLog
 from grouptune.doctor.scores import kept_step
@@ -46,7 +47,8 @@ def sampled_answers(log: RunLog) -> Json | None:
         own, kept = files[kind], kept_step(log)
         chosen = {step: own[step] for step in (min(own), kept if kept is not None and kept in own else max(own))}
         try:
-            held_out.append(_evaluations(kind, tuple((step, f, f.stat().st_mtime_ns) for step, f in chosen.items())))
+            stamped = tuple((step, file, file.stat().st_mtime_ns) for step, file in chosen.items())
+            held_out += _evaluations(kind, stamped, max(1, len(log.tasks)))
         except DAMAGED:
             left_out.append(f"{' or '.join(file.name for file in chosen.values())} cannot be read.")
     for step in _evenly_spaced(sorted(by_step, reverse=True), MAX_STEPS):
@@ -65,13 +67,25 @@ def _training_step(step: int, file: Path) -> Json:
 
 
 @lru_cache(MAX_HELD_OUT_SETS)  # a training run writes its report many times between two evaluations
-def _evaluations(kind: str, files: Sequence[tuple[int, Path, int]]) -> Json:
-    """Put the same held-out rows of one or two evaluations side by side, given each one's step, file and mtime."""
+def _evaluations(kind: str, files: Sequence[tuple[int, Path, int]], tasks: int) -> list[Json]:
+    """Read one or two evaluations, given each one's step, file and mtime, and compare them task by task."""
     sides, is_whole = [], True
     for _, file, _ in files:
         with file.open("rb") as lines:
-            sides.append({int(group["row"]): group for group in map(json.loads, lines.readlines(MAX_BYTES))})
+            groups = map(json.loads, lines.readlines(MAX_BYTES * min(tasks, MAX_HELD_OUT_SETS)))
+            sides.append(by_task((str(group.get("task", SOLE_TASK)), group) for group in groups))
             is_whole &= not lines.read(1)
+    shared = {"steps": [step for step, _, _ in files], "is_whole": is_whole}
+    return [
+        _side_by_side([{int(group["row"]): group for group in side.get(task, ())} for side in sides])
+        | shared
+        | {"kind": f"task {task}" if task else kind}
+        for task in sides[-1] or [SOLE_TASK]
+    ]
+
+
+def _side_by_side(sides: Sequence[dict[int, Json]]) -> Json:
+    """Put the same held-out rows of one or two evaluations side by side."""
     before, after = sides[0], sides[-1]
     rows = [row for row in after if row in before]
     scores = {row: (_rewards(before[row]), _rewards(after[row])) for row in rows if len(sides) > 1}
@@ -82,11 +96,8 @@ def _evaluations(kind: str, files: Sequence[tuple[int, Path, int]]) -> Json:
         reasons |= dict.fromkeys([row for row in rest if gains[row] > 0][:MAX_MOVERS], "among the largest gains")
         reasons |= dict.fromkeys([row for row in rest if gains[row] < 0][:MAX_MOVERS], "among the largest losses")
     return {
-        "kind": kind,
-        "steps": [step for step, _, _ in files],
         "rows": [(row, reason, [shown_group(side[row]) for side in sides]) for row, reason in reasons.items()],
         "count": len(rows),
-        "is_whole": is_whole,
         "moves": Counter("higher" if gain > 0 else "lower" if gain < 0 else "the same" for gain in gains.values()),
     }
 
@@ -110,6 +121,7 @@ def shown_group(saved: Json) -> Json:
         "boxes": sum(len(own.get("boxes", [])[MAX_BOXES:]) for own in (saved, *saved["answers"])),
     }
     return {
+        "task": str(saved.get("task", SOLE_TASK)),
         "prompt": _folded(shortened(prompt_text(saved["prompt"]))),
         "gold": {column: str(text) for column, text in saved.get("gold", {}).items()},
         "answers": [_answer(alike[key][0], rewards, pictures) | {"copies": len(alike[key])} for key in keys],

@@ -64,6 +64,7 @@ def _json_line(diagnosis: Diagnosis) -> str:
     findings = [
         {name: getattr(finding, name) for name in fields}
         | {"advice": f"{finding.cause} {finding.advice}"}
+        | ({"task": finding.task} if finding.task else {})
         | {"actions": list(finding.actions), "explains": [effect.code for effect in finding.effects]}
         for finding in diagnosis.findings
     ]

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from grouptune.core.tables import within_task
+from grouptune.core.tasks import TASK_KEY, task_setting
 from grouptune.doctor.log import Metric, RunLog
 from grouptune.doctor.scores import held_out_rewards
 
@@ -28,7 +30,9 @@ def differing_settings(logs: Sequence[RunLog]) -> dict[str, list[str]]:
     runs = [log.settings.recipe for log in logs]
     if not all(runs):
         runs = [{**_logged_settings(log), **log.settings.recipe} for log in logs]
-    elif not any(key.startswith("data.") for key in differing(runs)):  # a file may have been edited between runs
+    elif not any(
+        within_task(key).startswith("data.") for key in differing(runs)
+    ):  # a file may have been edited between runs
         digests = [{f"digest of {key}": digest[:8] for key, digest in log.settings.digests.items()} for log in logs]
         runs = [{**run, **own} for run, own in zip(runs, digests, strict=True)]
     return {key: _as_text(key, runs) for key in differing(runs)}
@@ -38,6 +42,8 @@ def meaning_of_score(log: RunLog, metric: str) -> Settings:
     """Return all that decides what a held-out metric measures in a run. Each key begins with a name for users."""
     settings = log.settings.recipe
     meaning: dict[str, Any] = {"the metric": metric}
+    if log.tasks:
+        return meaning | _meaning_in_mixture(log, metric)
     if digest := log.settings.digests.get("data.eval"):
         meaning["the held-out rows"] = digest
     if metric.endswith("loss"):
@@ -58,6 +64,18 @@ def meaning_of_score(log: RunLog, metric: str) -> Settings:
         elif (is_total and table.startswith("rewards.")) or (is_part and own != "weight"):
             meaning[f"the {'reward weights' if own == 'weight' else 'rewards'}: {key}"] = value
     return meaning
+
+
+def _meaning_in_mixture(log: RunLog, metric: str) -> dict[str, Any]:
+    """Return what decides the score of one task, or the mean score of all."""
+    if (key := TASK_KEY.fullmatch(metric)) and key["task"] in log.tasks:
+        return dict(meaning_of_score(log.tasks[key["task"]], key["held_out"] + key["metric"]), **{"the metric": metric})
+    meaning: dict[str, Any] = {
+        f"{name}: {task}": value
+        for task, own in log.tasks.items()
+        for name, value in meaning_of_score(own, metric).items()
+    }
+    return meaning | {"the tasks": {task: log.settings.recipe.get(task_setting(task, "weight")) for task in log.tasks}}
 
 
 def _logged_settings(log: RunLog) -> dict[str, Any]:

@@ -69,7 +69,21 @@ def charts_of(log: RunLog, with_each_reward: bool | None = None) -> list[Chart]:
         *(Chart(f"Failures: {curve.name}", {curve.name: curve}) for curve in failures if curve.values.any()),
     ]
     charts = [replace(chart, curves={label: own for label, own in chart.curves.items() if own}) for chart in charts]
-    return [chart for chart in charts if chart.curves]
+    charts = [chart for chart in charts if chart.curves]
+    results = sum(chart.is_result for chart in charts)
+    return [*charts[:results], *_task_charts(log), *charts[results:]]
+
+
+def _task_charts(log: RunLog) -> list[Chart]:
+    """Return the charts of the metrics that each task of a mixture has for itself, with all tasks' results first."""
+    charts = []
+    for task, own in log.tasks.items():
+        for chart in charts_of(own):
+            names = {label: log.name_of(task, curve.name) for label, curve in chart.curves.items()}
+            if any(name != chart.curves[label].name for label, name in names.items()):
+                curves = {f"{task}: {label}": replace(chart.curves[label], name=name) for label, name in names.items()}
+                charts.append(replace(chart, title=f"{task}: {chart.title}", curves=curves))
+    return sorted(charts, key=lambda chart: not chart.is_result)
 
 
 def other_metrics(log: RunLog, charts: Iterable[Chart]) -> list[Series]:

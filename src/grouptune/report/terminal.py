@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from grouptune.core.redaction import redacted
 from grouptune.core.samples import SavedAnswer, SavedGroup, prompt_text
+from grouptune.core.tasks import task_metrics, task_names
 
 # All that would move, reorder or hide text. Tabs, line ends and the joiners that emoji and Persian need stay.
 CONTROL_CHARACTERS = re.compile(
@@ -42,10 +43,11 @@ def one_line(text: str) -> str:
 
 
 def describe_evaluation(metrics: Mapping[str, float]) -> str:
-    """Summarise an evaluation in one line, with each score and its standard error."""
+    """Summarise an evaluation in one line, with each score and its standard error. Tasks get a line each."""
+    tasks = {task: describe_evaluation(task_metrics(metrics, task)) for task in task_names(metrics)}
     lines = []
     for key, value in metrics.items():
-        if key.startswith("eval_baselines/"):  # the doctor speaks of these, if there is cause
+        if key.startswith(("eval_baselines/", "eval_tasks/")):  # the doctor speaks of baselines, if there is cause
             continue
         if (error := metrics.get(f"{key.removesuffix('/mean')}/stderr", metrics.get(f"{key}_stderr"))) is not None:
             name = key.removeprefix("eval_").removeprefix("rewards/").removesuffix("/mean")
@@ -57,7 +59,7 @@ def describe_evaluation(metrics: Mapping[str, float]) -> str:
             lines.append(f"mean recall {value:.3f}{detail}")
     if unscored := metrics.get("eval_frac_unscored"):
         lines.append(f"{unscored:.1%} of the answers are unscored and left out")
-    return printable(", ".join(lines))
+    return printable(", ".join(lines) + "".join(f"\n  {task}: {line}" for task, line in tasks.items()))
 
 
 def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
@@ -67,7 +69,11 @@ def describe_samples(groups: Sequence[SavedGroup], count: int) -> str:
         if not (shown := group.answers[:count]):
             break
         count -= len(shown)
-        lines += [f"row {group.row}:", quoted(prompt_text(group.prompt)), *map(describe_answer, shown)]
+        lines += [
+            f"{group.task} row {group.row}:".lstrip(),
+            quoted(prompt_text(group.prompt)),
+            *map(describe_answer, shown),
+        ]
     return printable("\n".join(lines))
 
 

@@ -43,12 +43,17 @@ def verdict(diagnosis: Diagnosis) -> tuple[str, str]:
     if problems := [finding for finding in findings if finding.is_at_least("warning")]:
         more = f", and {count(len(problems) - 1, 'more problem')}" if problems[1:] else ""
         return problems[0].title + more, problems[0].severity
+    for name, task in diagnosis.tasks.items():  # a gain of the mean must not hide a task that has none
+        if (own := verdict(task))[1] != "healthy":
+            return f"Task {name}: {own[0]}", own[1]
     if gain := scores.held_out_gain(log):
         return gain, "healthy"
     # Without held-out scores, a strong gain in training says more than any note.
     is_unchecked = len(log[Metric.HELD_OUT_REWARD]) < 2
     if findings and is_unchecked and standing(log) != "low" and (gain := scores.training_gain(log)):
         return gain, "healthy"
+    if diagnosis.tasks:
+        return "No problems found", "healthy"
     if any(finding.code == "too_short" for finding in findings):
         return "Too short to judge", "info"
     if standing(log) != "top" and scores.is_held_out_unchanged(log):
@@ -63,7 +68,16 @@ def remarks(diagnosis: Diagnosis) -> list[str]:
     log, sentences = diagnosis.log, []
     if (gain := scores.held_out_gain(log)) and gain != verdict(diagnosis)[0]:
         sentences.append(f"{gain}.")
-    if (levels := describe_levels(log)) and not any(levels in finding.evidence for finding in diagnosis.findings):
+    for name, task in diagnosis.tasks.items():
+        if told := " ".join(
+            filter(None, [(gain := scores.held_out_gain(task.log)) and f"{gain}.", describe_levels(task.log)])
+        ):
+            sentences.append(f"Task {name}: {told}")
+    if (
+        not log.tasks
+        and (levels := describe_levels(log))
+        and not any(levels in finding.evidence for finding in diagnosis.findings)
+    ):
         sentences.append(levels)
     step, score = scores.kept_step(log), scores.final_score(log, scores.main_metric(log))
     if score and step is not None and step != log.steps:

@@ -57,6 +57,7 @@ class SingleTurns(Player):
     text_of: Callable[[Episode], str]
     max_tokens: int
     context_length: int
+    stop: tuple[str, ...]  # strings that the sampler's own rules may lack
 
     has_turns = False
 
@@ -71,7 +72,7 @@ class SingleTurns(Player):
     def request(self, prompt: Prompt, key: int) -> Request:
         """Ask the sampler for one answer to a prompt, with the random draws of `key`."""
         room = min(self.max_tokens, self.context_length - len(prompt.tokens))
-        return Request(prompt.tokens, room, key, prompt.images)
+        return Request(prompt.tokens, room, key, prompt.images, stop=self.stop)
 
 
 class _SingleTurn:

@@ -7,7 +7,7 @@ from functools import partial
 
 from grouptune.core.episodes import Answer
 from grouptune.core.state import TrainerState
-from grouptune.core.tasks import TaskRow, by_task
+from grouptune.core.tasks import TaskRow, by_task, naming_task
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.protocol import Sampler
@@ -30,6 +30,9 @@ class Rollouts:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks, self._first = {task.name: task for task in tasks}, tasks[0]
         self.sampling, self.workers, self.importer = self._first.sampling, self._first.workers, self._first.importer
+        rules = self._first.stop_rules
+        shared = [text for text in rules.strings if all(text in task.stop_rules.strings for task in tasks)]
+        self._stop_rules = replace(rules, strings=shared)  # a task's requests carry its others
         self._playing = Playing(self.sampling.batch_size)
         self._lookahead: Lookahead | None = None
 
@@ -181,15 +184,16 @@ class Rollouts:
             if not (are_finished := partial(playing.have_finished, waiting))():
                 self._play_until(sampler, watch, temperature, are_finished)
             for name, own in _groups_by_task(waiting).items():
-                if accepted := self.tasks[name].player.accept([playing.take(group) for group in own]):
-                    answers[name] = accepted
+                with naming_task(name):
+                    if accepted := self.tasks[name].player.accept([playing.take(group) for group in own]):
+                        answers[name] = accepted
         return answers
 
     def _play_until(self, sampler: Sampler, watch: Stopwatch, temperature: float, until: Callable[[], bool]) -> None:
         """Write the turns of all groups that have been started, until enough of them have finished."""
         for task in self.tasks.values():
             task.player.begin_batch()
-        how, rules, size = self._first.distribution(temperature), self._first.stop_rules, self.sampling.batch_size
+        how, rules, size = self._first.distribution(temperature), self._stop_rules, self.sampling.batch_size
         waited = self._playing.run(partial(sampler.generate, how=how, rules=rules, batch_size=size), until)
         if any(task.has_turns for task in self.tasks.values()):
             watch.metrics["time/waiting"] += waited

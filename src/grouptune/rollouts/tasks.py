@@ -93,7 +93,8 @@ class Task:
         self.stop_rules, context_length = stop_rules(codec, sampling.stop), info.context_length or sys.maxsize
         self._prompt_limits = {"data.max_length": max_prompt_length, "the model's context": context_length - 1}
         text_of = partial(answer_text, codec, self.stop_rules)
-        self._single_turns = SingleTurns(self._checked, text_of, sampling.max_tokens, context_length)
+        own_stop = tuple(sampling.stop) if name else ()  # in a mixture, the sampler knows only those that all share
+        self._single_turns = SingleTurns(self._checked, text_of, sampling.max_tokens, context_length, own_stop)
         self.max_episode_tokens = sampling.max_tokens  # that the policy may write
         if environment:
             self.max_episode_tokens = min(environment.max_tokens or 2**63, environment.max_turns * sampling.max_tokens)
@@ -129,7 +130,9 @@ class Task:
             self.player = AgentPlayer(
                 agent, sampling.max_tokens, codec, info.family, text_of, importer, names, is_shared
             )
-        self._runner = RewardRunner(self.rewards, is_shared)
+        self._runner = RewardRunner(
+            {f"{name}/{key}" if name else key: own for key, own in self.rewards.items()}, is_shared
+        )
         self.longest_prompt = max(map(self._check_rows, sources))
 
     @property

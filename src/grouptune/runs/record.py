@@ -14,6 +14,7 @@ from grouptune.core.files import to_json, write_file
 from grouptune.core.fingerprints import Fingerprint
 from grouptune.core.redaction import HIDDEN, without_secrets
 from grouptune.core.tables import dotted_keys, map_texts, texts_in, with_task_names, within_task
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.runs.migrations import FORMAT_VERSION, upgraded
 
 RECIPE_FILE = "recipe.json"
@@ -24,6 +25,19 @@ TEXT_KEYS = ("data.prompt", "data.completion", "data.chat_template_kwargs", "sam
 def _is_text(key: str) -> bool:
     """Return whether a key holds text that shapes prompts or answers, which is never a path or a placeholder."""
     return within_task(key).startswith(TEXT_KEYS)
+
+
+def stored_tasks(recipe: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return each task of a saved recipe as a recipe without [[tasks]], by name, as `Recipe.by_task` does."""
+
+    def alone(task: Mapping[str, Any]) -> dict[str, Any]:
+        own = {name: table for name, table in task.items() if name not in ("name", "weight")}
+        for name in ("sampling", "images"):
+            own[name] = recipe[name] | {key: value for key, value in own[name].items() if value is not None}
+        own["sampling"]["stop"] = recipe["sampling"]["stop"] + task["sampling"]["stop"]
+        return {**recipe, **own, "tasks": []}
+
+    return {task["name"]: alone(task) for task in recipe.get("tasks", ())} or {SOLE_TASK: dict(recipe)}
 
 
 def is_run(folder: Path) -> bool:
@@ -100,6 +114,11 @@ class SavedRun:
     def settings(self) -> dict[str, Any]:
         """The recipe as a flat dict with keys such as "data.train", and paths updated if the project has moved."""
         return dotted_keys(self._relocated())
+
+    @property
+    def tasks(self) -> dict[str, dict[str, Any]]:
+        """The stored recipe as each of its tasks sees it, by the task's name."""
+        return stored_tasks(self.recipe)
 
     def as_written(self) -> dict[str, Any]:
         """Return the recipe as a user would write it: with paths for the run's current location, and no defaults."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from grouptune.core.files import to_json, write_file
 from grouptune.core.redaction import redacted
 from grouptune.core.samples import GroupRewards
+from grouptune.core.tasks import SOLE_TASK, task_file
 
 TIED_ROWS_FILE = "tied_rows.json"
 MAX_TRACKED_ROWS = 100_000  # the first that are drawn
@@ -51,18 +52,19 @@ class TiedRows:
     highest: float
     rows: Sequence[TiedRow]  # in the order of LEVELS, and then of the data
 
-    def write(self, run: Path) -> None:
+    def write(self, run: Path, task: str = SOLE_TASK) -> None:
         """Write the file, or remove an earlier one if no row ties any more."""
+        file = run / task_file(task, TIED_ROWS_FILE)
         if self.rows:
-            write_file(run / TIED_ROWS_FILE, to_json(redacted(asdict(self)), indent=1) + "\n")
+            write_file(file, to_json(redacted(asdict(self)), indent=1) + "\n")
         else:
-            (run / TIED_ROWS_FILE).unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
 
     @classmethod
-    def read(cls, run: Path) -> Self | None:
+    def read(cls, run: Path, task: str = SOLE_TASK) -> Self | None:
         """Read the list from a run's folder, or return None if the file is missing or damaged."""
         try:
-            saved = json.loads((run / TIED_ROWS_FILE).read_bytes())
+            saved = json.loads((run / task_file(task, TIED_ROWS_FILE)).read_bytes())
             rows = [TiedRow(**{**row, "place": str(row["place"]), "draws": int(row["draws"])}) for row in saved["rows"]]
             found = cls(
                 int(saved["step"]), int(saved["redrawn"]), float(saved["lowest"]), float(saved["highest"]), rows

@@ -3,23 +3,18 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from grouptune.core.episodes import Episode, Image
+from grouptune.core.episodes import Image
 from grouptune.core.errors import InputError, suggestion
 from grouptune.core.state import TrainerState
-from grouptune.core.tasks import SOLE_TASK, TaskRow
+from grouptune.core.tasks import SOLE_TASK, TaskRow, naming_task, task_setting
 from grouptune.data.chat.codec import Codec
-from grouptune.data.layouts.examples import Examples
-from grouptune.data.layouts.layout import first_plain_text
-from grouptune.data.layouts.supervised import AnswerExamples
-from grouptune.data.order import EndlessOrder, RowOrder
-from grouptune.data.sources.generated import EndlessTable
-from grouptune.data.sources.loading import load_tables
+from grouptune.data.order import MixedOrder, TaskOrder
 from grouptune.data.sources.row_hashes import pictures_digest
 from grouptune.doctor.findings import CODES
 from grouptune.engine.engine import TokenEngine
@@ -40,11 +35,11 @@ from grouptune.runs.folder import PICTURES, model_source
 from grouptune.runs.lineage import warn_of_changed_origins
 from grouptune.training.method_setup import build_method
 from grouptune.training.staleness import check_staleness
+from grouptune.training.task_job import TaskJob, load_task_tables
 from grouptune.training.trained_rows import earlier_trained_rows
+from grouptune.usercode.calling import Importer
 
 log = logging.getLogger(__name__)
-
-TOOL_SAMPLE_ROWS = 32
 
 
 def model_info(recipe: Recipe, name: str | None = None) -> ModelInfo:
@@ -75,8 +70,10 @@ def make_codec(recipe: Recipe, info: ModelInfo) -> Codec:
 def check_names(recipe: Recipe) -> None:
     """Raise InputError for a key that the method does not read, an unknown reward or an unknown finding."""
     check_method_keys(recipe)
-    for reward in recipe.rewards:
-        check_reward(reward)
+    for name, task in recipe.by_task.items():
+        with naming_task(name):
+            for reward in task.rewards:
+                check_reward(reward)
     if unknown := [code for code in recipe.run.stop_on if code not in CODES]:
         raise InputError(f"run.stop_on: there is no finding {unknown[0]!r}. {suggestion(unknown[0], CODES)}")
 
@@ -85,7 +82,7 @@ class Job:
     """Holds a recipe with its rows read, its tokenizer loaded and its method built, ready to be given an engine.
 
     Recipes, `check` and TRL scripts all set a run up by making one and calling `start_engine`. Making one refuses bad
-    input early, since it needs no weights. With `for_training` off, only held-out rows are kept.
+    input early, since it needs no weights. With `for_training` off, only held-out rows and their tasks are kept.
     """
 
     def __init__(
@@ -93,33 +90,36 @@ class Job:
     ) -> None:
         check_names(recipe)
         self.workers, info = workers, info or model_info(recipe)
-        self.recipe, self._info, data = recipe, info, recipe.data
-        earlier = earlier_trained_rows(info.tokenizer.name_or_path) if recipe.has_held_out else {}
-        self.tables = load_tables(recipe.data_request, for_training, earlier)
-        self.is_endless = isinstance(self.tables.get("data.train"), EndlessTable)
-        if self.is_endless and (data.balance or data.packing or not recipe.run.steps):
-            raise InputError(
-                "the rows of data.train have no end, so they need run.steps, and cannot be balanced or packed. "
-                "Or take a fixed number of them, with data.train_rows."
-            )
-        self.has_held_out = "data.eval" in self.tables
+        self.recipe, self._info = recipe, info
+        self.tasks = self._read_tasks(for_training)
+        # Under "data.train" and "data.eval" or, in a mixture, "tasks.NAME.data.train" and so on.
+        self.tables = {
+            task_setting(name, key): rows for name, task in self.tasks.items() for key, rows in task.tables.items()
+        }
+        self.has_held_out = any(task.held_out for task in self.tasks.values())
         if recipe.run.keep_best and not self.has_held_out:
             raise InputError("run.keep_best needs held-out rows that the model is not trained on, and there are none")
-        self.codec = make_codec(recipe, info)
-
-        tables = [self.tables.get(key) for key in ("data.train", "data.eval")]
-        self.method = build_method(recipe, self.codec, info, tables, workers)
+        self.codec = next(iter(self.tasks.values())).codec  # the others differ only in the chat template's variables
+        self.method = build_method(recipe, [task.setup for task in self.tasks.values()], self.codec, workers)
         if for_training:
             check_staleness(recipe, self.method)
-        task = self.method.setup.tasks[SOLE_TASK]
-        self._examples: tuple[Examples | None, Examples | None] = task.train, task.held_out
-        self.left_out = [line for examples in self._examples if examples for line in examples.left_out.describe()]
-        for line in self.left_out:
+        for line in (line for task in self.tasks.values() for line in task.left_out()):
             log.warning(line)
-        self.has_images = any(examples and examples.has_images for examples in self._examples)  # all rows are read
+        self.has_images = any(task.has_images for task in self.tasks.values())  # all rows are read
         require_same_tokens(*second_model(recipe), recipe.model, info, self.has_images)
-        if info.placeholders and not self.has_images and recipe.images.column is None:
+        if info.placeholders and all(task.may_have_missed_images for task in self.tasks.values()):
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
+
+    def _read_tasks(self, for_training: bool) -> dict[str, TaskJob]:
+        recipe, info, importer, tasks = self.recipe, self._info, Importer(), {}
+        recipes = {name: own for name, own in recipe.by_task.items() if for_training or not name or own.has_held_out}
+        earlier = earlier_trained_rows(info.tokenizer.name_or_path) if recipe.has_held_out else {}
+        weights = {task.name: task.weight for task in recipe.tasks} or {SOLE_TASK: 1.0}
+        for name, tables in load_task_tables(recipes, for_training, earlier).items():
+            with naming_task(name):
+                own, share = recipes[name], weights[name] / sum(weights.values())
+                tasks[name] = TaskJob(name, share, own, tables, make_codec(own, info), info, self.workers, importer)
+        return tasks
 
     def start_engine(
         self, resume: Checkpoint | None = None, loaded: Model | None = None, shard: bool = False
@@ -165,79 +165,77 @@ class Job:
 
     def _own_digests(self) -> dict[str, str]:
         digests = {key: table.digest() for key, table in self.tables.items()}
-        if self.has_images:
-            request = self.recipe.data_request
-            digests |= {PICTURES + key: pictures_digest(table, request) for key, table in self.tables.items()}
+        for name, task in self.tasks.items() if self.has_images else ():
+            for key, table in task.tables.items():
+                digests[PICTURES + task_setting(name, key)] = pictures_digest(table, task.recipe.data_request)
         return digests
 
+    def describe_rows(self) -> str:
+        """Say in a few words what the run trains on, such as "1,000 rows"."""
+        counts = {name: f"{len(self.method.rows[name]):,} rows" for name in self.tasks}
+        for name, task in self.tasks.items():
+            if not task.setup.rows_recur:
+                counts[name] = "generated rows" if task.is_endless else "an environment"
+        shares = (f"{name} ({task.setup.share:.0%}, {counts[name]})" for name, task in self.tasks.items())
+        return counts.get(SOLE_TASK) or ", ".join(shares)
+
     def has_plain_prompts(self) -> bool:
-        """Return True if the training prompts are bare text, without the chat template or a copy of its tokens."""
-        if self.recipe.data.prompt or self.recipe.environment or self.recipe.agent or self.has_images:
-            return False
-        text = first_plain_text(self.tables["data.train"], self.recipe.data, self.recipe.method_spec.rows)
-        return text is not None and self.codec.escape(text) == text
+        """Return True if all training prompts are bare text, without the chat template or a copy of its tokens."""
+        return all(task.has_plain_prompts() for task in self.tasks.values())
 
     def shared_tools(self) -> list[dict[str, Any]]:
         """Return the schemas of the tools that a sample of the training rows all offer, leaving out rows with none."""
-        offers, rows = [], len(self.tables["data.train"])
-        for row in range(0, rows, max(1, rows // TOOL_SAMPLE_ROWS)):
-            with suppress(InputError):  # a row that training leaves out
-                if self._examples[0] and (tools := self._examples[0].tools(row)):
-                    offers.append(tools)
+        offers = [offer for task in self.tasks.values() for offer in task.offered_tools()]
         return [tool for tool in offers[0] if all(tool in offer for offer in offers)] if offers else []
 
-    def first_row_episodes(self) -> list[Episode]:
-        """Return the episodes of the first usable training row, or none if the method samples its own."""
-        if not isinstance(examples := self._examples[0], AnswerExamples):
-            return []
-        rows = (examples.episodes(row, self.method.longest_episode) for row in range(len(examples.table)))
-        return next(filter(None, rows))
-
-    def unread_columns(self) -> list[str]:
-        """Return the columns of the training rows of which nothing reaches the model."""
-        return self._examples[0].unread_columns() if self._examples[0] else []
-
-    def draws(self, steps_taken: int) -> Iterator[list[Any]]:
+    def draws(self, steps_taken: int) -> Iterator[list[TaskRow]]:
         """Yield the next step's rows and then lists of spare ones, and switch to that step's image augmentation."""
-        return ([TaskRow(SOLE_TASK, row) for row in rows] for rows in self.order.draws(self._start_draw(steps_taken)))
+        return self.order.draws(self._start_draw(steps_taken))
 
     def looking_ahead(self, trades: Trades) -> AbstractContextManager[None]:
         """Let sampling run ahead of the steps in this block, if the recipe allows any staleness."""
         rollouts, updates = self.method.setup.rollouts, self.method.updates
         if not (rollouts and self.recipe.sampling.max_staleness):
             return nullcontext()
-
-        def rows(number: int) -> list[TaskRow]:
-            return [TaskRow(SOLE_TASK, row) for row in self.order.rows(number)]
-
         count = math.ceil(self.steps / updates)
-        per_epoch = count if self.recipe.data.train is None else self.order.steps_per_epoch  # seeds have no epochs
-        return rollouts.looking_ahead(Draws(rows, count, per_epoch, updates), trades)
+        has_epochs = all(task.setup.rows_recur for task in self.tasks.values())
+        draws = Draws(self.order.rows, count, self.order.steps_per_epoch if has_epochs else count, updates)
+        return rollouts.looking_ahead(draws, trades)
 
     def _start_draw(self, steps_taken: int) -> int:
-        assert self._examples[0] is not None
         number = steps_taken // self.method.updates + 1  # the updates on one set of answers share it
-        self._examples[0].augment_for(self.recipe.data_seed, number)
+        for task in self.tasks.values():
+            assert task.train is not None
+            task.train.augment_for(task.recipe.data_seed, number)
         return number
 
-    def images_of(self, steps_taken: int, row: int) -> tuple[Image, ...]:
+    def images_of(self, steps_taken: int, task: str, row: int) -> tuple[Image, ...]:
         """Return a training row's images, augmented as the next step will show them."""
-        assert self._examples[0] is not None
         self._start_draw(steps_taken)
-        if self.recipe.environment:
-            return self._examples[0].opening(row, [{"role": "user", "content": ""}], ()).images
-        return self._examples[0].prompt(row).images
+        return self.tasks[task].images_of(row)
 
     @cached_property
-    def order(self) -> RowOrder | EndlessOrder:
-        """Return the order in which the steps take the training rows."""
-        data, rows, per_step = self.recipe.data, self.method.rows[SOLE_TASK], self.recipe.run.prompts_per_step
-        if self.is_endless:
-            return EndlessOrder(per_step, math.ceil(self.steps / self.method.updates), self.recipe.data_seed)
-        if data.drop_last and len(rows) < per_step:
-            raise InputError(f"a step takes {per_step} rows, and there are only {len(rows)}")
-        classes = self.tables["data.train"].classes(data.balance) if data.balance else None
-        return RowOrder(rows, per_step, self.recipe.data_seed, data.shuffle, classes, data.drop_last)
+    def order(self) -> TaskOrder:
+        """Return the order in which the steps take the training rows.
+
+        A mixture's epoch has as many rows as its tasks together. If the rows of any task have no end, it is the run.
+        """
+        rows, per_step = self.method.rows, self.recipe.run.prompts_per_step
+        draws = math.ceil((self.recipe.run.steps or 0) / self.method.updates)
+        orders = {name: task.order(rows[name], draws) for name, task in self.tasks.items()}
+        if SOLE_TASK in orders:
+            return TaskOrder(orders, orders[SOLE_TASK].steps_per_epoch)
+        if all(task.setup.rows_recur for task in self.tasks.values()):
+            draws = math.ceil(sum(map(len, rows.values())) / per_step)
+        weights = {task.name: task.weight for task in self.recipe.tasks}
+        return MixedOrder(orders, weights, per_step, draws, self.recipe.seed)
+
+    def steps_per_pass(self, task: TaskJob) -> int:
+        """Return the number of optimizer steps in which a task's rows are all drawn once."""
+        if len(self.tasks) == 1 or task.is_endless:
+            return self.steps_per_epoch
+        per_step = task.setup.share * self.recipe.run.prompts_per_step
+        return math.ceil(len(self.method.rows[task.setup.name]) / per_step) * self.method.updates
 
     @property
     def steps_per_epoch(self) -> int:
@@ -247,8 +245,6 @@ class Job:
     def steps(self) -> int:
         """Return the number of optimizer steps in the whole run."""
         run = self.recipe.run
-        if self.is_endless and run.steps:
-            return run.steps
         # Computed even when run.steps is set, so that rows which cannot be ordered are refused before the folder is
         # made.
         by_epochs = math.ceil(round((run.epochs or 1) * self.steps_per_epoch, 9))

@@ -128,7 +128,8 @@ class RecipeRun:
 
     def _record_start(self, is_resumed: bool) -> None:
         self.folder.record(self._digests, self.job.has_plain_prompts(), self.job.shared_tools())
-        record_trained_rows(self.job.tables["data.train"], self.job.recipe, is_resumed)
+        for name, task in self.job.tasks.items():
+            record_trained_rows(name, task.tables["data.train"], task.recipe, is_resumed)
 
 
 def _output_folder(recipe: Recipe) -> RunFolder:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from grouptune.core.errors import InputError, TrainingError, suggestion
-from grouptune.data.sources.loading import load_tables
+from grouptune.core.tasks import AVERAGED, TASK_KEY, naming_task
 from grouptune.engine.optimizer import check_optimizer
 from grouptune.engine.parallel.launchers import launched_world_size
 from grouptune.engine.parallel.workers import Workers
@@ -34,6 +34,7 @@ from grouptune.training.context import on_workers
 from grouptune.training.job import check_names
 from grouptune.training.loop.trackers import tracker_callbacks
 from grouptune.training.recipe_run import RecipeRun, run_recipe
+from grouptune.training.task_job import load_task_tables
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ def _check(stage: PlannedRun, shape: _Shape, pending: Mapping[Path, _Shape], wor
     recipe, model = stage.recipe, shape.model
     try:
         if awaited := _awaited_run(stage, pending):
-            load_tables(recipe.data_request, True, {})
+            load_task_tables(recipe.by_task, True, {})
             return awaited
         name, processor = model_source(model.name), recipe.images.processor
         info = load_info(name, model.chat_template, processor, model.trust_remote_code, revision=model.revision)
@@ -134,7 +135,8 @@ def _awaited_run(stage: PlannedRun, pending: Mapping[Path, _Shape]) -> Path | No
     recipe, second = stage.recipe, stage.recipe.method_spec.second_model
     runs = [
         _maker(stage, "rewards.model", reward.model, pending, True)
-        for reward in recipe.rewards
+        for task in recipe.by_task.values()
+        for reward in task.rewards
         if reward.use == "model"
     ]
     runs += [_maker(stage, second, attrgetter(second)(recipe), pending, False)] if second else []
@@ -181,6 +183,20 @@ def _check_best_metric(recipe: Recipe) -> None:
     """Raise InputError if `run.keep_best` is plainly not the name of a metric that the evaluation will give."""
     if not (metric := recipe.run.keep_best):
         return
+    if key := TASK_KEY.fullmatch(metric):
+        names = [task.name for task in recipe.tasks]
+        if key["task"] not in names:
+            raise InputError(f"run.keep_best: there is no task {key['task']!r}. {suggestion(key['task'], names)}")
+        with naming_task(key["task"]):
+            _check_task_metric(recipe.by_task[key["task"]], key["held_out"] + key["metric"])
+    elif not recipe.tasks:
+        _check_task_metric(recipe, metric)
+    elif metric not in (means := [f"eval_{name}" for name in AVERAGED]):
+        known = [*means[:2], *(f"eval_tasks/{task.name}/reward" for task in recipe.tasks)]
+        raise InputError(f"run.keep_best: a mixture's evaluation has no metric {metric!r}. {suggestion(metric, known)}")
+
+
+def _check_task_metric(recipe: Recipe, metric: str) -> None:
     named = [f"eval_rewards/{name}/" for name in reward_names(recipe.rewards)]
     usual = ["eval_loss"] * (not recipe.method_spec.needs_rewards) + ["eval_reward"] * bool(named or recipe.environment)
     usual += [f"{prefix}mean" for prefix in named]

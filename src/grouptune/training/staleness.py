@@ -21,7 +21,7 @@ def check_staleness(recipe: Recipe, method: Method[Any]) -> None:
         )
     elif most < method.updates:
         problem = f"must be at least {method.updates}, because each batch of answers is trained on for that many steps"
-    elif recipe.images.augment:
+    elif any(task.images.augment for task in recipe.by_task.values()):
         problem = "cannot be combined with images.augment, which changes the pictures from step to step"
     else:
         return

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from grouptune.core.files import write_file
+from grouptune.core.tasks import task_file
 from grouptune.data.sources.generated import EndlessTable
 from grouptune.data.sources.row_hashes import RowHashes, hash_rows
 from grouptune.data.sources.table import Table
@@ -19,9 +20,9 @@ log = logging.getLogger(__name__)
 ROWS_FILE = "trained_rows.safetensors"
 
 
-def record_trained_rows(table: Table, recipe: Recipe, is_resumed: bool) -> None:
-    """Write hashes of the training rows into the run's folder. Endless rows are skipped, as none is ever held out."""
-    file = Path(recipe.output_dir, ROWS_FILE)
+def record_trained_rows(task: str, table: Table, recipe: Recipe, is_resumed: bool) -> None:
+    """Write hashes of a task's training rows into the run's folder. Endless rows are skipped, as none is held out."""
+    file = Path(recipe.output_dir, task_file(task, ROWS_FILE))
     if is_resumed and file.is_file():  # a resumed run has the same rows
         return
     if isinstance(table, EndlessTable) or not (hashes := hash_rows(table, recipe.data_request)):
@@ -33,12 +34,17 @@ def record_trained_rows(table: Table, recipe: Recipe, is_resumed: bool) -> None:
 
 
 def earlier_trained_rows(model: str) -> dict[str, RowHashes]:
-    """Return the hashes of the training rows of each run that went into a model, by the run's folder."""
-    return {str(run.path): rows for run in stages(model) if (rows := _read_trained_rows(run.path))}
+    """Return the hashes of the training rows of each run that went into a model, by the run's folder and task."""
+    files = {
+        f"{run.path}{f' (task {task})' if task else ''}": run.path / task_file(task, ROWS_FILE)
+        for run in stages(model)
+        for task in run.tasks
+    }
+    return {name: rows for name, file in files.items() if (rows := _read_trained_rows(file))}
 
 
-def _read_trained_rows(run: Path) -> RowHashes | None:
-    if not (file := run / ROWS_FILE).is_file():  # the run is older than that file
+def _read_trained_rows(file: Path) -> RowHashes | None:
+    if not file.is_file():  # the run is older than that file
         return None
     try:
         with safe_open(file, "np") as stored:

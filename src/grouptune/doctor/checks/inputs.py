@@ -50,7 +50,7 @@ def ignores_input(log: RunLog) -> Finding | None:
 
 def tied_rows(log: RunLog) -> Finding | None:
     """Name the training rows whose answers all get the same reward each time that the row is drawn."""
-    saved = TiedRows.read(log.folder) if log.folder else None
+    saved = TiedRows.read(log.folder, log.task) if log.folder else None
     if saved is None or not 1 <= saved.step <= log.steps:  # the log may be that of an earlier checkpoint
         return None
     by_level = {level: [row for row in saved.rows if row.level == level] for level in LEVELS}

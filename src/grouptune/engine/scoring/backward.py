@@ -62,7 +62,8 @@ class BackwardPass:
         if balancing:
             metrics["aux_loss"] = record.pop("aux_loss").sum().item()
             metrics["loss"] += balancing.coefficient * metrics["aux_loss"]
-        return metrics | self._batch.update_metrics(record)
+        members = record.pop("members").tolist()
+        return metrics | self._batch.update_metrics(record) | self._batch.subset_metrics(record, members)
 
     def _undo(self) -> None:
         """Drop the partial gradients of an attempt that ran out of memory, so that it can start again."""
@@ -121,7 +122,7 @@ class BackwardPass:
                     (loss * self._scale).backward()
                 if vision := executor.policy.vision:
                     vision.tower.finish(image for image, last in last_use.items() if last == number)
-            record["computed"] = torch.tensor([scores.computed])
+            record |= {"computed": torch.tensor([scores.computed]), "members": torch.tensor(memberships[number])}
             records.append({name: values.detach().cpu() for name, values in record.items()})
         return records
 

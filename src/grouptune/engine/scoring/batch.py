@@ -59,6 +59,10 @@ class LossBatch(ABC):
         """Compute the step's metrics from what `loss` returned, concatenated over all micro-batches and workers."""
         return {}
 
+    def subset_metrics(self, record: Record, members: Sequence[int]) -> Metrics:
+        """Compute metrics for subsets of the batch. `members` lists the episodes in the order of `record`."""
+        return {}
+
     def by_token(self, values: Tensor, part: MicroBatch) -> Tensor:
         """Repeat each episode's value for every loss token that it has in the micro-batch, in fp32 on the device."""
         lengths = torch.tensor([len(self.episodes[index].loss_positions) for index in part.members])

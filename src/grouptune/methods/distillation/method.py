@@ -47,7 +47,8 @@ class SampledDistillation(Method[Examples]):
 
     def _batch(self, engine: TokenEngine, groups: Sequence[Group]) -> Batch:
         batch = _batch(engine, [group.episodes for group in groups], self.setup.temperature, self._beta)
-        return replace(batch, sampled_by=[groups[row].worker for row in batch.row_ids])
+        own = [groups[row] for row in batch.row_ids]
+        return replace(batch, sampled_by=[group.worker for group in own], tasks=[group.task for group in own])
 
 
 class GivenDistillation(Sft):

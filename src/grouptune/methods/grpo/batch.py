@@ -1,6 +1,6 @@
 """GRPO's loss on one batch, and the statistics of its update, under TRL's names where it has one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -88,6 +88,10 @@ class GrpoBatch(Batch):
         if self.diagnostics:
             metrics |= _diagnostics(record) | {"clip_ratio": metrics.get("clip_ratio/region_mean", 0.0)}
         return metrics
+
+    def subset_metrics(self, record: Record, members: Sequence[int]) -> Metrics:
+        """Return nothing, since a task is judged by its rewards, and the record lacks the groups that tied."""
+        return {}
 
     def saved(self) -> dict[str, Any]:
         old = self.old_logprobs or {}

@@ -162,7 +162,8 @@ class Grpo(Method[Examples]):
             own_weights = loss.token_weights(lengths[part], cap) if objective.loss == "bnpo" else weights[part]
             own, row_ids = [episodes[index] for index in part], [rows[index] for index in part]
             batch = new_batch(episodes=own, weights=own_weights, advantages=advantages[part], row_ids=row_ids)
-            batches.append(replace(batch, sampled_by=[groups[row].worker for row in row_ids]))
+            workers, tasks = [groups[row].worker for row in row_ids], [groups[row].task for row in row_ids]
+            batches.append(replace(batch, sampled_by=workers, tasks=tasks))
         return batches
 
     def _held_out_batch(
@@ -178,10 +179,10 @@ class Grpo(Method[Examples]):
     def _answer_metrics(self, task: Task, rollout: Rollout) -> Metrics:
         return super()._answer_metrics(task, rollout) | _entropy(rollout)
 
-    def _rewards_by_row(self, drawn: Sequence[Drawn]) -> list[GroupRewards]:
-        """Return each drawn row with its answers' total rewards, leaving out tasks whose rows are never drawn twice."""
+    def _rewards_by_row(self, drawn: Sequence[Drawn]) -> dict[str, list[GroupRewards]]:
+        """Return each task's drawn rows with their answers' total rewards, unless its rows are never drawn twice."""
         groups = (group for each in drawn for group in each.groups if self.setup.tasks[group.task].rows_recur)
-        return [(group.saved.row, group.totals.tolist()) for group in groups]
+        return by_task((group.task, (group.saved.row, group.totals.tolist())) for group in groups)
 
 
 def task_by_task(groups: Sequence[Group], compute: Callable[[list[int]], Tensor]) -> Tensor:

@@ -54,6 +54,7 @@ class EpisodeConfig:
     ) -> None:
         self.settings, self.turn_tokens, self.context_length = settings, sampling.max_tokens, info.context_length
         self.codec, self.text_of, self.reward_names = codec, text_of, reward_names
+        self.stop = tuple(sampling.stop)  # in a mixture, the sampler knows only those that all tasks share
         self.tools = find_tools(settings, importer)
         self.reader = cache(partial(CallReader, codec, info.family, settings.response_template))
         if self.tools and Toolbox(self.tools, examples.tools(0), settings.trl_tools):
@@ -156,7 +157,7 @@ class EpisodeRunner:
         limit = min(filter(None, limits), default=None)
         while True:
             room = min(config.turn_tokens, limit - len(tokens)) if limit else config.turn_tokens
-            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), images)
+            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), images, stop=config.stop)
             self._turns.append(turn)
             is_last = len(self._turns) == settings.max_turns
             message, problem = self._parse_turn(turn)

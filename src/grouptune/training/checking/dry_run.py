@@ -2,14 +2,15 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
+from grouptune.core.tasks import SOLE_TASK, TaskRow, by_task, run_metrics, task_metrics
 from grouptune.data.chat.codec import Codec
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import RunLog
@@ -23,6 +24,7 @@ from grouptune.training.context import running
 from grouptune.training.disk import DiskUse, disk_use, require_room
 from grouptune.training.job import Job
 from grouptune.training.loop.step import Progress, take_step
+from grouptune.training.task_job import TaskJob
 
 MIN_ROWS = 4
 SFT_ROWS = 32
@@ -65,6 +67,8 @@ class CheckResult:
     spelt_out: list[str]  # special tokens whose text is in the example, and is read as ordinary text
     unread_columns: list[str]
     dropped_fields: list[str]  # a sentence for each part of the chats that the chat template leaves out
+    # Of a mixture: each task's own result, which alone has the four fields above.
+    tasks: Mapping[str, "CheckResult"] = field(default_factory=dict)
 
 
 @running()
@@ -74,18 +78,26 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     state, batches, estimate = _try_steps(job, job.start_engine())
     # A student's samples are not judged by their rewards.
     groups = [group for batch in batches for group in batch.samples] if recipe.method_spec.needs_rewards else []
-    example = job.first_row_episodes() or next(each.branches for each in batches[0].episodes if each.loss_positions)
     facts, is_classifier = KnownSettings.of_recipe(recipe.model_dump()), recipe.method_spec.head == "score"
-    return CheckResult(
-        findings=preflight(RunLog.from_state({"log_history": state.log_history}, "the trial", "recipe", facts), groups),
-        metrics=merge_rows(state.log_history),
-        samples=groups,
-        estimate=estimate,
-        example=[_marked(job.codec, each.tokens, () if is_classifier else each.loss_positions) for each in example],
-        spelt_out=sorted({token for episode in example for token in job.codec.spelt_out(episode.tokens)}),
-        unread_columns=job.unread_columns(),
-        dropped_fields=job.left_out,
-    )
+    findings = preflight(RunLog.from_state({"log_history": state.log_history}, "the trial", "recipe", facts), groups)
+    metrics, sampled = merge_rows(state.log_history), by_task(zip(batches[0].tasks, batches[0].episodes, strict=True))
+
+    def result_of(name: str, task: TaskJob) -> CheckResult:
+        trained = (episode.branches for episode in sampled[name] if episode.loss_positions)
+        example, codec = task.first_row_episodes() or next(trained, []), task.codec
+        return CheckResult(
+            findings=[finding for finding in findings if finding.task == name],
+            metrics=run_metrics(metrics) | task_metrics(metrics, name),
+            samples=[group for group in groups if group.task == name],
+            estimate=estimate,
+            example=[_marked(codec, each.tokens, () if is_classifier else each.loss_positions) for each in example],
+            spelt_out=sorted({token for episode in example for token in codec.spelt_out(episode.tokens)}),
+            unread_columns=task.train.unread_columns() if task.train else [],
+            dropped_fields=task.left_out(),
+        )
+
+    tasks = {name: result_of(name, task) for name, task in job.tasks.items()}
+    return tasks.get(SOLE_TASK) or CheckResult(findings, metrics, groups, estimate, [], [], [], [], tasks)
 
 
 def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch], CostEstimate]:
@@ -102,7 +114,11 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
         """Take all the updates on one small batch, and return it, its metrics and the time of a full-sized update."""
         taken, start = state.global_step, time.perf_counter()
         steps_taken = taken * method.updates if job.order.steps_per_epoch > taken + 1 else 0  # the last may be short
-        draws = (draw[:rows] for draw in job.draws(steps_taken))
+        draws = job.draws(steps_taken)
+        tried = next(draws)[:rows]
+        if job.recipe.tasks and not taken:  # every task gets enough rows to be judged by, whatever its weight
+            tried = [TaskRow(task, row) for task, own in by_task(next(draws)).items() for row in own[:rows]]
+        draws = chain([tried], draws)
         updates = [
             take_step(job.recipe, method, engine, state, progress, draws, lambda _: None, 0.0)
             for _ in range(method.updates)
@@ -120,11 +136,12 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
     later_seconds = step(later)[2] if (later := job.method.late_in_training()) else seconds
     evaluations, evaluation_seconds = 0, 0.0
     if job.has_held_out:
+        held_out_rows = sum(len(task.held_out.table) for task in job.tasks.values() if task.held_out)
         start = time.perf_counter()
         tried = job.method.evaluate(engine, replace(state, global_step=0), EVAL_ROWS).rows
-        evaluation_seconds = (time.perf_counter() - start) * len(job.tables["data.eval"]) / tried
+        evaluation_seconds = (time.perf_counter() - start) * held_out_rows / tried
         evaluations = 1 + math.ceil(job.steps / state.eval_steps)
-    memory = peak_memory(engine, batches, scale, job.steps)
+    memory = peak_memory(engine, batches[1:] if job.recipe.tasks else batches, scale, job.steps)
     estimate = CostEstimate(
         job.steps, seconds, later_seconds, evaluations, evaluation_seconds, memory, engine.backend.name, disk
     )

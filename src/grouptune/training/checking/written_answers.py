@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 @running()
 def score_answers(recipe: Recipe, file: Path) -> dict[str, SavedAnswer]:
     """Score the answers in a file with a recipe's rewards, and return them by their lines. No weights are loaded."""
+    recipe = recipe.only_task()
     if not recipe.rewards or recipe.environment or recipe.agent:
         raise InputError("--answers needs a recipe with rewards, and without an environment or an agent")
     data, codec = recipe.data, make_codec(recipe, model_info(recipe))

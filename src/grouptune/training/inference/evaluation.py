@@ -12,18 +12,19 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState
-from grouptune.core.tables import texts_in
+from grouptune.core.tables import texts_in, within_task
+from grouptune.core.tasks import by_task
 from grouptune.data.layouts.layout import with_chats_split
 from grouptune.data.layouts.template import CompletionTemplate
-from grouptune.data.sources.table import Table
 from grouptune.methods.protocol import timed_evaluation
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.record import SavedRun, named_run
 from grouptune.training.context import on_workers
-from grouptune.training.inference.predictions import check_target, records, write_predictions
+from grouptune.training.inference.predictions import Record, check_target, records, write_predictions
 from grouptune.training.inference.saved_model import SavedModel, find_model
 from grouptune.training.job import Job
+from grouptune.training.task_job import TaskJob
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
     if not recipe.has_held_out:
         raise InputError("there are no held-out rows to evaluate on; set data.eval or data.hold_out")
     if file:
-        check_target(file, [path for _, path in texts_in(recipe.data.model_dump(include={"train", "eval"}))])
+        sources = [task.data.model_dump(include={"train", "eval"}) for task in recipe.by_task.values()]
+        check_target(file, [path for _, path in texts_in(sources)])
     with on_workers(recipe) as workers:
         job = Job(recipe, model.info(), for_training=False, workers=workers)
         if file and not job.method.uses_sampler:
@@ -45,12 +47,12 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
                 "this evaluation writes no answers, so there are no predictions. "
                 "For SFT, add a [[rewards]] table; or use `grouptune generate`"
             )
-        if not any(key.startswith(("data", "environment", "agent")) for key in keys):
+        if not any(within_task(key).startswith(("data", "environment", "agent")) for key in keys):
             _warn_of_other_rows(job)
         log.info(f"Evaluating {model.name}")
         evaluation = timed_evaluation(job.method, model.engine(job), TrainerState(), job.recipe.run.prompts_per_step)
         if evaluation.samples:
-            workers.on_rank_zero(lambda: _save(model, job.tables["data.eval"], evaluation.samples, file))
+            workers.on_rank_zero(lambda: _save(model, job, evaluation.samples, file))
     if not model.is_untrained:
         return evaluation.metrics
     state = "holds no trained model" if os.path.exists(recipe.output_dir) else "does not exist"
@@ -62,18 +64,26 @@ def evaluate_model(source: RecipeSource, overrides: Sequence[str], file: Path | 
 
 
 def _warn_of_other_rows(job: Job) -> None:
-    run, table = named_run(job.recipe.output_dir), job.tables["data.eval"]
-    if run and SavedRun.read(run).data_digests.get("data.eval") not in (None, table.digest()):
-        log.warning(f"{table.name}: these are not the held-out rows that the run had, so its log does not compare.")
+    digests = SavedRun.read(run).data_digests if (run := named_run(job.recipe.output_dir)) else {}
+    for key, table in job.tables.items():
+        if digests.get(key) not in (None, table.digest()):
+            log.warning(f"{table.name}: these are not the held-out rows that the run had, so its log does not compare.")
 
 
-def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: Path | None) -> None:
+def _records(task: TaskJob, groups: Sequence[SavedGroup]) -> list[Record]:
+    """Return a record for each answer to one task's held-out rows."""
+    recipe, table = task.recipe, task.tables["data.eval"]
+    answered = with_chats_split(table, recipe.data) if not recipe.method_spec.samples else table
+    return [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
+
+
+def _save(model: SavedModel, job: Job, groups: Sequence[SavedGroup], file: Path | None) -> None:
     recipe = model.recipe
     if file is None and not named_run(recipe.output_dir):  # a file in output_dir would keep a run from starting there
         log.info("There is no run folder to keep the predictions in. --predictions FILE saves them.")
         return
-    answered = with_chats_split(table, recipe.data) if not recipe.method_spec.samples else table
-    rows = [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
+    tasks = by_task((group.task, group) for group in groups)
+    rows = [record for name, own in tasks.items() for record in _records(job.tasks[name], own)]
     columns = dict.fromkeys(name for row in rows for name in row)
     try:
         if file is None:
@@ -85,9 +95,14 @@ def _save(model: SavedModel, table: Table, groups: Sequence[SavedGroup], file: P
 
 def _usual_file(model: SavedModel) -> Path:
     """Return the default file for predictions, named after the model and the rows so that others are not replaced."""
-    name, rows = Path(model.name), model.recipe.data.eval
+    name, tasks = Path(model.name), model.recipe.by_task
+    sources = ((task, own.data.eval) for task, own in tasks.items())
+    rows = "-".join(
+        "-".join(filter(None, [task, Path(file).stem if isinstance(file, str) else "held-out"]))
+        for task, file in sources
+    )
     who = "-".join(name.parts[-2:]) if model.is_overridden or model.is_untrained else name.name
-    stem = f"{who[-80:]}-on-{Path(rows).stem[-80:] if isinstance(rows, str) else 'held-out'}"
+    stem = f"{who[-80:]}-on-{rows[-80:]}"
     return Path(model.recipe.output_dir, PREDICTIONS_FOLDER, re.sub(r"[^\w.=-]+", "-", stem, flags=re.ASCII) + ".jsonl")
 
 

@@ -15,6 +15,7 @@ from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
 from grouptune.core.fields import is_generated
 from grouptune.core.state import TrainerState
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.data.layouts.columns import IMAGE_COLUMNS
 from grouptune.data.layouts.examples import Examples
 from grouptune.data.layouts.layout import first_plain_text, with_chats_split
@@ -28,6 +29,7 @@ from grouptune.engine.parallel.workers import ALONE, Workers
 from grouptune.engine.plan import EnginePlan
 from grouptune.engine.startup.starting import load_frozen_engine
 from grouptune.recipe.loading import RecipeSource, override_key
+from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.groups import Rollout
 from grouptune.rollouts.sampled import IMAGE_ROWS_AT_ONCE, Rollouts
 from grouptune.rollouts.tasks import HELD_OUT, Task
@@ -67,7 +69,8 @@ class Answerer:
             EVALUATION_KEYS.get(key := override_key(text), key) + "".join(text.partition("=")[1:]) for text in overrides
         ]
         found = _find(source, renamed, writes_prompts)
-        recipe = self.recipe = found.recipe
+        self._task_name = next(iter(found.recipe.by_task))
+        recipe = self.recipe = _task_to_answer(found.recipe, writes_prompts)
         self.model = recipe.model.changed(name=found.name)
         if found.is_untrained:
             raise InputError(
@@ -114,7 +117,7 @@ class Answerer:
         with suppress(OSError, ValueError, StopIteration):
             samples = next(Path(self.recipe.output_dir, SAMPLES_FOLDER).glob("*.jsonl"))
             with samples.open(encoding="utf-8") as file:
-                return json.loads(file.readline())
+                return next(row for row in map(json.loads, file) if row.get("task", SOLE_TASK) == self._task_name)
         with suppress(InputError):
             return None if is_generated(self.recipe.data.train) else load_source(self.recipe.data_request, "train")[0]
         return None
@@ -196,6 +199,23 @@ class Answerer:
             bool(self.agent or (self.environment and self.environment.use)),
         )
         return DataRequest(data, self.images, self.recipe.seed, "prompts", has_environment=has_environment)
+
+
+def _task_to_answer(recipe: Recipe, writes_prompts: bool) -> Recipe:
+    """Return the recipe of the task by which to prompt the model. Tasks that all prompt alike need no choice."""
+
+    def prompting(task: Recipe) -> list[Any]:
+        reading = [getattr(task.data, key) for key in (*READING_KEYS, "cut_prompts")]
+        return [*reading, task.sampling.model_dump(), task.images.model_dump(), task.environment, task.agent]
+
+    first, *others = recipe.by_task.values()
+    if all(prompting(other) == prompting(first) for other in others):
+        return first
+    if writes_prompts:
+        return recipe.only_task()
+    own, rest = first.data.chat_template_kwargs, [other.data.chat_template_kwargs for other in others]
+    shared = {name: value for name, value in own.items() if all(kwargs.get(name) == value for kwargs in rest)}
+    return recipe.changed(tasks=[], data=first.data.changed(chat_template_kwargs=shared))
 
 
 def _find(source: RecipeSource, overrides: Sequence[str], wants_template: bool) -> SavedModel:

@@ -30,7 +30,8 @@ def records(table: Table, group: SavedGroup, gold: Any = None) -> Iterator[Recor
     row = dict.fromkeys(table.columns) | dict(table[group.row])
     for answer in group.answers:
         record = {str(name): _plain(cell) for name, cell in row.items()}
-        added = {"prediction": answer.text, **_scores(answer, gold), "stop": answer.stop}
+        added: Record = {"task": group.task} if group.task else {}
+        added |= {"prediction": answer.text, **_scores(answer, gold), "stop": answer.stop}
         added |= {"transcript": redacted(answer.messages)} if answer.messages else {}
         added |= {} if "prompt" in row else {"prompt": group.prompt}
         for name, value in (added | {"source": os.path.basename(table.place(group.row))}).items():

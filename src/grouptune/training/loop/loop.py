@@ -96,10 +96,7 @@ class Loop:
 
     def _headline(self) -> str:
         recipe, engine, workers = self._job.recipe, self._engine, self._workers.count
-        subject = (
-            "an environment" if recipe.data.train is None else f"{sum(map(len, self._job.method.rows.values())):,} rows"
-        )
-        subject = "generated rows" if self._job.is_endless else subject
+        subject = self._job.describe_rows()
         facts = [engine.backend.name, str(engine.executor.budget)]
         facts += [f"{'sharded over' if engine.weights.is_sharded else 'on'} {workers} workers"] * (workers > 1)
         steps = f"from step {self.state.global_step} to {self.state.max_steps}"
@@ -160,7 +157,8 @@ class Loop:
         step, earlier_state = state.global_step + 1, copy.copy(state)
         self._workers.on_rank_zero(lambda: write_samples(self._run, "train", step, batch.samples))
         self._samples = batch.samples or self._samples
-        progress.ties.add(batch.rewards_by_row)
+        for task, rewards in batch.rewards_by_row.items():
+            progress.ties[task].add(rewards)
 
         tokens = sum(len(episode.tokens) for episode in batch.episodes)
         state.global_step, state.epoch = step, step / job.steps_per_epoch
@@ -223,7 +221,8 @@ class Loop:
             for name, each in self._host.evaluators.items()
         }
         self._progress.owes_evaluation = False
-        rows = "evaluation" if self._job.recipe.data.eval_trained_rows else "held out"  # they may be trained on
+        may_be_trained_on = any(task.recipe.data.eval_trained_rows for task in self._job.tasks.values())
+        rows = "evaluation" if may_be_trained_on else "held out"
         for prefix, evaluation in results.items():
             row = evaluation.metrics
             self._workers.on_rank_zero(partial(write_samples, self._run, prefix, state.global_step, evaluation.samples))
@@ -263,7 +262,9 @@ class Loop:
         self._host.on("save", state)
 
     def _write_tied_rows(self) -> None:
-        self._progress.ties.tied_rows(self.state.global_step, self._job.tables["data.train"].place).write(self._run)
+        for name, task in self._job.tasks.items():
+            tied = self._progress.ties[name].tied_rows(self.state.global_step, task.tables["data.train"].place)
+            tied.write(self._run, name)
 
     def write_manifest(self, folder: Path, stopped_by: str | None = None) -> None:
         """Add the log to a saved model's folder, and then the manifest that marks the folder as whole."""

@@ -1,7 +1,8 @@
 """Takes one optimizer step, for a run and for `check` alike, and holds what it carries to the next."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from transformers import set_seed
 from grouptune.core import interrupts
 from grouptune.core.episodes import Episode, Image, Stop
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import SOLE_TASK, TaskRow, task_key
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.draws import random_key
 from grouptune.engine.stopwatch import Stopwatch
@@ -31,26 +33,37 @@ class Progress:
     loss_sum: float = 0.0
     owes_evaluation: bool = False  # an evaluation was interrupted, so a resumed run repeats it
     latest: Metrics = field(default_factory=dict)  # each metric's last value, for a loss that adapts to one
-    ties: TieLedger = field(default_factory=TieLedger)
+    ties: dict[str, TieLedger] = field(default_factory=lambda: defaultdict(TieLedger))  # by task
     trades: Trades = field(default_factory=dict)  # slow groups that were put off, and those that took their places
 
     def write(self, folder: Path) -> None:
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
-        converted = {"batches": batches, "ties": self.ties.saved(), "trades": list(self.trades.items())}
+        converted = {"batches": batches, "trades": list(self.trades.items()), "ties": TieLedger().saved()}
+        converted |= {task_key(task, "ties"): ledger.saved() for task, ledger in self.ties.items()}
         write_progress(folder, vars(self) | converted)
 
     @classmethod
-    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[int], tuple[Image, ...]]) -> Self:
+    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[str, int], tuple[Image, ...]]) -> Self:
         """Read the loop's state from a checkpoint. `images_of` loads a row's images, which were not saved."""
-        images = cache(lambda row: () if row is None else images_of(row))
+        images = cache(lambda task, row: () if row is None else images_of(task, row))
 
-        def episode(saved: dict[str, Any]) -> Episode:
+        def episode(saved: dict[str, Any], task: str) -> Episode:
             tokens, chosen, logprobs = (tuple(saved[key]) for key in ("tokens", "chosen", "logprobs"))
-            return Episode(tokens, chosen, Stop(saved["stop"]), logprobs, (), images(saved["images"]))
+            pictures, starts = images(task, saved["images"]), tuple(saved.get("branch_starts", ()))
+            return Episode(tokens, chosen, Stop(saved["stop"]), logprobs, (), pictures, branch_starts=starts)
+
+        def batch(saved: dict[str, Any]) -> Batch:
+            tasks = saved.get("tasks") or [SOLE_TASK] * len(saved["episodes"])
+            return replace(method.restore(list(map(episode, saved["episodes"], tasks)), saved), tasks=tasks)
 
         saved = read_progress(folder)
-        batches = [method.restore(list(map(episode, batch["episodes"])), batch) for batch in saved["batches"]]
-        ties = TieLedger.restore(saved["ties"])
+        batches, ledgers = (
+            list(map(batch, saved["batches"])),
+            {task: task_key(task, "ties") for task in method.setup.tasks},
+        )
+        ties = defaultdict(
+            TieLedger, {task: TieLedger.restore(saved[key]) for task, key in ledgers.items() if key in saved}
+        )
         trades = {Place(*place): Place(*origin) for place, origin in saved.get("trades", ())}
         plain = {name: saved[name] for name in ("unlogged", "loss_sum", "owes_evaluation", "latest")}
         return cls(batches, ties=ties, trades=trades, **plain)
@@ -69,7 +82,7 @@ def take_step(
     engine: TokenEngine,
     state: TrainerState,
     progress: Progress,
-    draws: Iterator[Sequence[int]],
+    draws: Iterator[Sequence[TaskRow]],
     before_update: Callable[[Batch], None],
     learning_rate: float | None = None,
 ) -> tuple[Batch, Metrics]:

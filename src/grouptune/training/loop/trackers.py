@@ -82,7 +82,9 @@ class Trackers:
         self._callbacks, self._model, run = list(callbacks), model, Path(recipe.output_dir)
         self._sends_samples = recipe.run.print_samples > 0
         settings = redacted(without_secrets(json.loads(to_json(recipe.model_dump()))))
-        settings["rewards"] = {str(number): reward for number, reward in enumerate(settings["rewards"])}
+        for level in (settings, *settings["tasks"]):
+            level["rewards"] = {str(number): reward for number, reward in enumerate(level["rewards"])}
+        settings["tasks"] = {task["name"]: task for task in settings["tasks"]}
         self._arguments = _Arguments(
             output_dir=str(run), run_name=run.name, project=recipe.run.project, recipe=flatten_dict(settings)
         )

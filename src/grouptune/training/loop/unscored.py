@@ -5,14 +5,16 @@ None is a legitimate score where a reward does not apply, so a gap counts only w
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from grouptune.core.episodes import is_missing
 from grouptune.core.errors import Outage
 from grouptune.core.state import Metrics, TrainerState
+from grouptune.core.tasks import naming_task, task_metrics
 from grouptune.doctor.log import Dialect
 from grouptune.rewards.registry import reward_names
 from grouptune.training.job import Job
+from grouptune.training.task_job import TaskJob
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +26,27 @@ def require_scores(
     job: Job, state: TrainerState, unlogged: Sequence[Metrics], batch: Metrics, dialect: Dialect
 ) -> None:
     """Raise Outage if a reward has given no scores for too long, judging by the log and a new batch's metrics."""
-    if not job.recipe.method_spec.needs_rewards or "frac_unscored" not in batch or batch.get("environment/errors"):
-        return
-    weights = zip(reward_names(job.recipe.rewards), job.recipe.rewards, strict=True)
+    for name, task in job.tasks.items() if job.recipe.method_spec.needs_rewards else ():
+        own = task_metrics(batch, name)
+        if "frac_unscored" in own and not own.get("environment/errors"):
+            with naming_task(name):
+                rows = (task_metrics(row, name) for row in (*state.log_history, *unlogged))
+                _require_task_scores(job, task, state, rows, own, dialect)
+
+
+def _require_task_scores(
+    job: Job, task: TaskJob, state: TrainerState, earlier: Iterable[Metrics], batch: Metrics, dialect: Dialect
+) -> None:
+    weights = zip(reward_names(task.recipe.rewards), task.recipe.rewards, strict=True)
     silent = [name for name, reward in weights if reward.weight and not _has_score(batch, name)]
     if not silent or any(batch[f"rewards/{name}/errors"] for name in silent):  # the runner deals with those
         return
-    rows = [row for row in (*state.log_history, *unlogged, batch) if "frac_unscored" in row]
-    updates, prompts, is_shuffled = job.method.updates, job.recipe.run.prompts_per_step, job.recipe.data.shuffle
+    rows = [row for row in (*earlier, batch) if "frac_unscored" in row]
+    updates, is_shuffled = job.method.updates, task.recipe.data.shuffle
+    prompts = task.setup.share * job.recipe.run.prompts_per_step
     is_last = state.global_step + updates >= state.max_steps
     has_seen_many = (state.global_step // updates + 1) * prompts >= ENOUGH_PROMPTS
-    has_seen_all = state.global_step + updates >= job.steps_per_epoch
+    has_seen_all = state.global_step + updates >= job.steps_per_pass(task)
     is_fair_sample = is_shuffled or has_seen_all  # a file may well be sorted by the reward that applies to its rows
 
     def has_stopped(shares: Sequence[float], trials: int) -> bool:
@@ -48,7 +60,7 @@ def require_scores(
         scored = [1 - row["frac_unscored"] for row in rows]
         if not any(scored) and (is_last or (has_seen_many and is_fair_sample)):
             dead = silent
-        elif has_stopped(scored, prompts):
+        elif has_stopped(scored, max(1, int(prompts))):
             stopped, dead = silent, silent if is_shuffled else []
     if not dead and dialect != "trl":  # TRL runs such a script to its end, and it learns from its other rewards
         is_due = (has_seen_many and has_seen_all) or (is_last and (has_seen_all or (has_seen_many and is_shuffled)))
