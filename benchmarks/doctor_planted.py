@@ -63,7 +63,7 @@ CAUSES = {
         "grpo", setting(cap=7), {"truncation"}, lambda trial: replace(task_setting(is_wordy=True)(trial), cap=14)
     ),
     "GRPO, shuffled labels": Cause(
-        "grpo", setting(has_shuffled_labels=True), {"proxy_wins", "ignores_input", "constant_answer"}
+        "grpo", setting(has_shuffled_labels=True), {"proxy_wins", "ignores_input", "constant_answer", "reward_flat"}
     ),
     "GRPO, a task out of reach": Cause(
         "grpo", task_setting(skill=0.0), {"proxy_wins", "reward_flat", "dead_reward"}, task_setting(labels=KEYS)
@@ -73,6 +73,8 @@ CAUSES = {
         "grpo", setting(has_wrong_reference=True), {"reference_mismatch"}, setting(beta=0.2), ("trl",)
     ),
     "DPO, the wrong reference": Cause("dpo", setting(has_wrong_reference=True), {"reference_mismatch"}),
+    "DPO, rate x 100": Cause("dpo", scaled("rate", 100), {"divergence", "nonfinite", "logps_falling"}),
+    "DPO, rate / 1,000": Cause("dpo", scaled("rate", 1e-3), {"loss_flat"}),
     "SFT, rate x 100": Cause("sft", scaled("rate", 100), {"divergence", "nonfinite"}),
     "SFT, rate / 1,000": Cause("sft", scaled("rate", 1e-3), {"loss_flat"}),
     # grouptune refuses rows that have no token to train on.

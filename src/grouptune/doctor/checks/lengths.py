@@ -32,7 +32,10 @@ def truncation(log: RunLog) -> Finding | None:
     if is_one_word or (cut.span[0] <= truncated.head(0.1).span[1] and _is_by_design(log, cut.mean)):
         return finding(log, "truncation/deliberate", "info", cut.span, evidence, truncated)
     # Where the cap has left nothing to learn from since the first step, it goes before the rewards that never fire.
-    is_fatal = is_from_the_start and cut.values[0] > 0.9 and log.ties.duration >= PATIENCE and log.ties.mean > 0.9
+    # But it does not explain a reward that pays every answer.
+    is_unpaid = not (log[Metric.REWARD].values > 0).all()
+    is_all_tied = log.ties.duration >= PATIENCE and log.ties.mean > 0.9
+    is_fatal = is_from_the_start and cut.values[0] > 0.9 and is_all_tied and is_unpaid
     return finding(log, "truncation", "error" if is_fatal else "warning", cut.span, evidence, truncated)
 
 

@@ -183,6 +183,8 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     then, now = training_loss_around(log, int(held_out.steps[best]), later.span[1])
     if not then or not now or now.mean >= then.mean or is_negligible_rise(log, held_out, best):
         return None
+    if then.span[0] > held_out.steps[best] and now.mean >= lowest:  # it may only be mending what the first updates broke
+        return None
     is_clear = rise > max(luck + 2 * scatter, (0.03 if len(later) > 1 else 0.1) * abs(lowest))
     is_clear |= len(later) >= 3 and later.tail(0.5).values.min() - lowest > 0.1 * abs(lowest)
     evidence = (

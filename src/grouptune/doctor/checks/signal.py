@@ -3,7 +3,7 @@
 import numpy as np
 
 from grouptune.doctor.findings import Finding, Severity, figure, finding
-from grouptune.doctor.levels import describe_levels, standing, task_levels
+from grouptune.doctor.levels import UNEARNED, describe_levels, standing, task_levels
 from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.scores import held_out_progress
 from grouptune.doctor.statistics import AMPLE_STEPS, MIN_STEPS, PATIENCE, change_point, level, noise, rises
@@ -32,8 +32,16 @@ def _learning_slowly(log: RunLog) -> Finding | None:
 
 def _progress(log: RunLog, stretch: Series) -> str:
     """Say in a sentence that the task's score went on rising during a stretch, or return "" if it did not."""
-    rising = [task.name for task in task_levels(log) if rises(task.curve.between(*stretch.span), 0.01)]
+    # A score that is next to nothing, or only recovering from a fall, is no sign of learning.
+    tasks = [task for task in task_levels(log) if task.share >= UNEARNED]
+    if not tasks or _has_lost_its_start(log[Metric.REWARD]):
+        return ""
+    rising = [task.name for task in tasks if rises(task.curve.between(*stretch.span), 0.01)]
     return held_out_progress(log, stretch.span[0]) or (f"{rising[0]} is still rising." if rising else "")
+
+
+def _has_lost_its_start(reward: Series) -> bool:
+    return len(reward) > 3 and reward.values[0] - reward.ending.mean > 3 * noise(reward[1:].values)
 
 
 def _stuck_at_a_low_reward(log: RunLog) -> Finding | None:
@@ -133,11 +141,12 @@ def constant_answer(log: RunLog) -> Finding | None:
 def _comes_with_learning(log: RunLog, stretch: Series) -> bool:
     """Return whether a stretch of ties or low entropy may just be what learning looks like.
 
-    Unless the reward is low, this is assumed until the stretch is long enough to show a trend.
+    Unless the reward is low, this is assumed while the run is too short to show a trend.
     """
     if standing(log) == "low":
         return bool(_progress(log, stretch))
-    return stretch.duration < MIN_STEPS or rises(log[Metric.REWARD], 0.01) or bool(held_out_progress(log))
+    p = 0.2 if stretch.duration < MIN_STEPS else 0.01
+    return log.steps <= MIN_STEPS or rises(log[Metric.REWARD], p) or bool(held_out_progress(log))
 
 
 def _severity_after_a_rise(log: RunLog, stretch: Series) -> Severity:
