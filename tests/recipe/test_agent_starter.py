@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import runpy
 import sqlite3
 import sys
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 from openai.resources.chat import Completions
 from openai.types.chat import ChatCompletion
 
-from grouptune.recipe.starter import write_starter
+from grouptune.recipe.starter import STARTERS, write_starter
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,17 @@ def test_a_query_can_only_read_and_its_work_is_limited(modules, sql, error, tmp_
         modules[0].query(sql)
     assert modules[0].query("SELECT COUNT(*) FROM staff") == "360"
     assert not list(tmp_path.iterdir())
+
+
+def test_the_script_scores_the_test_questions_on_the_given_server(modules, monkeypatch, capsys):
+    agent, company = modules
+    known = {(row["question"], "http://127.0.0.1/v1", "key"): row["answer"] for row in company.test()[:100]}
+    monkeypatch.setattr(agent, "solve", lambda row, *server: known.get((row["question"], *server), ""))
+    monkeypatch.setitem(sys.modules, "sql_agent", agent)
+    monkeypatch.setitem(sys.modules, "company", company)
+    monkeypatch.setattr(sys, "argv", ["score.py", "http://127.0.0.1/v1", "--api-key=key"])
+    runpy.run_path(STARTERS["agent"] / "score.py", run_name="__main__")
+    assert capsys.readouterr().out == "accuracy 25.0% ± 2.2 on 400 questions\n"
 
 
 def test_a_result_is_short(modules):

@@ -10,7 +10,8 @@ import pytest
 import tiny
 import tiny_vision
 import torch
-from tiny_agents import Stage, assert_same_gradients, recipe, script
+from safetensors.torch import load_file
+from tiny_agents import Stage, agent_recipe, ask, assert_same_gradients, recipe, script, user
 from tiny_vision import photo
 
 import grouptune
@@ -111,6 +112,56 @@ def test_logprobs_and_gradients_equal_the_stock_models(tmp_path, monkeypatch, fa
     assert_same_gradients(ours, tiny.take_gradients(network))
 
 
+def looking_agent(row, base_url, api_key):
+    """A call without a picture, the next with one, and then a new conversation with another."""
+
+    def showing(number):
+        url = f"data:image/png;base64,{base64.b64encode(png(photo(number, SIZES[number]))).decode()}"
+        return user([text("See "), {"type": "image_url", "image_url": {"url": url}}])
+
+    messages = [user(row["question"])]
+    messages += [*ask(base_url, api_key, messages), showing(1)]
+    replies = ask(base_url, api_key, messages) + ask(base_url, api_key, [showing(2)])
+    return sum(str(replies).encode()) % 7
+
+
+@pytest.mark.parametrize("family", slow("qwen2_vl", "idefics3", "llava"))
+def test_an_agent_may_send_pictures_in_later_calls(tmp_path, monkeypatch, family):
+    processor, model = tiny_vision.make_processor(family), tiny_vision.save_model(tmp_path / "model", family)
+    monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", lambda *_, **__: processor)
+    stage = Stage(agent_recipe(tmp_path, model, looking_agent, images={"tower": "trained", "expected": True}))
+    network, vocabulary = stage.engine.policy.model, stage.job.method.vocabulary
+    stage.engine.start_training(1)
+    with stage.engine.one_step():
+        batch = stage.collect()
+        stage.engine.forward_backward(batch)
+    ours = tiny.take_gradients(network)
+
+    gains = 0
+    for episode, advantage in zip(batch.episodes, batch.advantages, strict=True):
+        pictures = zip(episode.branches, ([photo(1, SIZES[1])], [photo(2, SIZES[2])]), strict=True)
+        stock = torch.cat([stock_logprobs(network, processor, *pair, vocabulary) for pair in pictures]).cpu()
+        torch.testing.assert_close(torch.tensor(episode.logprobs), stock, atol=1e-4, rtol=0)
+        gains += stock.sum() * advantage
+    (-gains / sum(len(episode.loss_positions) for episode in batch.episodes)).backward()
+    assert_same_gradients(ours, tiny.take_gradients(network))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("player", ["environment", "agent"])
+def test_a_run_resumes_between_two_updates_on_the_same_pictures(tmp_path, player):
+    source = vision_recipe(tmp_path, data={"train": [{"image": PICTURE}] * 2})
+    if player == "agent":
+        source = agent_recipe(tmp_path, source["model"]["name"], looking_agent)
+    settings = ["objective.passes=2", "images.tower=trained", "optimizer.adam_epsilon=1e-2"]
+    unbroken = grouptune.train(source, *settings, f"output_dir={tmp_path / 'unbroken'}")
+    grouptune.train(source, *settings, "run.steps=1")
+    resumed = grouptune.train(source, *settings)
+    assert resumed.log_history[1]["grad_norm"] == pytest.approx(unbroken.log_history[1]["grad_norm"], rel=1e-4)
+    weights = (load_file(run.model_dir / "model.safetensors") for run in (resumed, unbroken))
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("observation", "content"),
     [
@@ -146,6 +197,7 @@ def test_pictures_beside_other_values_of_a_result_are_shown():
     assert reply("look", (PICTURE, 1))["content"] == [IMAGE_PART, text("[1]")]
 
 
+@pytest.mark.slow
 def test_a_tools_picture_follows_the_rows_and_the_first_observations(tmp_path, monkeypatch):
     canvas, given = photo(2), []
 

@@ -54,7 +54,8 @@ class Loop:
         if resume:
             engine.resume(resume.path, resume.step, resume.start_digest)
             self.state = self.state.continuing(TrainerState.read(resume.path))
-            self._progress = Progress.read(resume.path, job.method, partial(job.images_of, self.state.global_step))
+            images_of = partial(job.images_of, self.state.global_step)
+            self._progress = Progress.read(resume.path, job.method, images_of, job.codec)
         self._saved_step = self.state.global_step
         self._can_save = True  # the weights, the optimizer and the state are all those of `global_step`
         self._flos_per_token = 6 * self._engine.policy.model.num_parameters(exclude_embeddings=True)  # as transformers
@@ -251,7 +252,7 @@ class Loop:
             self._engine.save(folder)
             if self._host.saves_optimizer:
                 self._engine.save_optimizer(folder)
-            self._workers.on_rank_zero(lambda: self._progress.write(folder))
+            self._progress.write(folder, self._workers)
             self._workers.on_rank_zero(lambda: self._host.on("checkpoint", state, folder=folder))
             self.write_manifest(folder)
         self._can_save = True

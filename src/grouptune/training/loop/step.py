@@ -10,10 +10,12 @@ from typing import Any, Self
 from transformers import set_seed
 
 from grouptune.core import interrupts
-from grouptune.core.episodes import Episode, Image, Stop
+from grouptune.core.episodes import NO_ROW, Episode, Image, Stop
 from grouptune.core.state import Metrics, TrainerState
 from grouptune.core.tasks import SOLE_TASK, TaskRow, task_key
+from grouptune.data.chat.codec import Codec
 from grouptune.engine.engine import TokenEngine
+from grouptune.engine.parallel.workers import Workers
 from grouptune.engine.sampling.draws import random_key
 from grouptune.engine.stopwatch import Stopwatch
 from grouptune.methods.protocol import Batch, Method
@@ -22,6 +24,7 @@ from grouptune.recipe.settings import Recipe
 from grouptune.rollouts.lookahead import Place, Trades
 from grouptune.runs.checkpoints import read_progress, write_progress
 from grouptune.runs.tied_rows import TieLedger
+from grouptune.training.loop.pictures import gather_pictures, images_among, read_pictures
 
 
 @dataclass
@@ -36,20 +39,23 @@ class Progress:
     ties: dict[str, TieLedger] = field(default_factory=lambda: defaultdict(TieLedger))  # by task
     trades: Trades = field(default_factory=dict)  # slow groups that were put off, and those that took their places
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, workers: Workers) -> None:
+        """Write the loop's state into a checkpoint. All workers must call this, as each has its own pictures."""
         batches = [{"episodes": list(map(_saved_episode, batch.episodes)), **batch.saved()} for batch in self.batches]
         converted = {"batches": batches, "trades": list(self.trades.items()), "ties": TieLedger().saved()}
         converted |= {task_key(task, "ties"): ledger.saved() for task, ledger in self.ties.items()}
-        write_progress(folder, vars(self) | converted)
+        converted["pictures"] = gather_pictures(self.batches, workers)
+        workers.on_rank_zero(lambda: write_progress(folder, vars(self) | converted))
 
     @classmethod
-    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[str, int], tuple[Image, ...]]) -> Self:
+    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[str, int], tuple[Image, ...]], codec: Codec) -> Self:
         """Read the loop's state from a checkpoint. `images_of` loads a row's images, which were not saved."""
         images = cache(lambda task, row: () if row is None else images_of(task, row))
 
         def episode(saved: dict[str, Any], task: str) -> Episode:
             tokens, chosen, logprobs = (tuple(saved[key]) for key in ("tokens", "chosen", "logprobs"))
-            pictures, starts = images(task, saved["images"]), tuple(saved.get("branch_starts", ()))
+            pictures = images_among(tokens, images(task, saved["images"]), kept)
+            starts = tuple(saved.get("branch_starts", ()))
             return Episode(tokens, chosen, Stop(saved["stop"]), logprobs, (), pictures, branch_starts=starts)
 
         def batch(saved: dict[str, Any]) -> Batch:
@@ -57,6 +63,7 @@ class Progress:
             return replace(method.restore(list(map(episode, saved["episodes"], tasks)), saved), tasks=tasks)
 
         saved = read_progress(folder)
+        kept = read_pictures(saved.get("pictures", ()), codec)
         batches, ledgers = (
             list(map(batch, saved["batches"])),
             {task: task_key(task, "ties") for task in method.setup.tasks},
@@ -73,7 +80,7 @@ def _saved_episode(episode: Episode) -> dict[str, Any]:
     """Return an episode as JSON values, without its weights' versions, which only a batch's first update reads."""
     fields = {name: value for name, value in vars(episode).items() if name != "weights_versions"}
     fields["chosen"] = fields.pop("loss_positions")
-    return fields | {"images": episode.images[0].row if episode.images else None}
+    return fields | {"images": next((image.row for image in episode.images if image.row != NO_ROW), None)}
 
 
 def take_step(
