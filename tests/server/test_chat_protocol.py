@@ -190,6 +190,13 @@ def test_a_body_that_is_no_request_is_refused(served, body):
     assert post(served, body)[0] == 400
 
 
+@pytest.mark.parametrize("arguments", ["[" * 900 + "]" * 900, json.dumps([0] * limits.VALUES)], ids=len)
+def test_json_that_would_hold_up_the_sampler_is_refused(served, arguments):
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert post(served, {"messages": [calling]})[0] == 400
+    assert post(served, f'{{"messages": {json.dumps(HELLO)}, "metadata": {arguments}}}')[0] == 400
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_beyond_the_context_gets_openais_error(served, stream):
     with pytest.raises(openai.BadRequestError, match=f"maximum context length is {CONTEXT}") as refusal:

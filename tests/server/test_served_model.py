@@ -142,14 +142,13 @@ def test_a_prompt_on_which_the_model_fails_leaves_other_answers_as_they_were(ser
         own(runner, runs, tokens, images)
 
     ask = partial(served.ask, seed=5, max_tokens=40)
-    expected, [poison], own = ask().choices[0].message.content, codec.encode("~"), ModelRunner.compute
-    has_failed = threading.Event()
+    [poison], own, has_failed = codec.encode("~"), ModelRunner.compute, threading.Event()
     monkeypatch.setattr(ModelRunner, "compute", compute)
     stream = ask(stream=True)
     assert served.dispatcher.is_busy
     with pytest.raises(openai.InternalServerError):
         ask(messages=[{"role": "user", "content": "~" * 9}])
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == ask().choices[0].message.content
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 """Turns the body of a request into a call, whose messages and tools are in the form that the codec reads."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from pydantic_core import from_json
 
 from grouptune.core.episodes import Chat, Image
 from grouptune.core.errors import InputError
@@ -13,7 +14,7 @@ from grouptune.data.chat.messages import images_in, read_messages
 from grouptune.data.chat.template_marks import reasoning_switch
 from grouptune.server.errors import ApiError, unsupported
 from grouptune.server.images import ImageReader
-from grouptune.server.schema import Body, Message, Part, ToolCall
+from grouptune.server.schema import Body, Message, Part, ToolCall, require_few_values
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def read_call(body: Body, codec: Codec) -> ChatCall:
     """Make the call that a request's body describes, or raise ApiError if the model cannot be given all of it."""
     images = ImageReader(codec)
     given = [_message(message, f"messages[{place}]", images) for place, message in enumerate(body.messages)]
+    require_few_values([message["tool_calls"] for message in given])
     if not codec.template.writes_calls and any(message.tool_calls for message in body.messages):
         raise unsupported("messages", f"For this model, {NO_TOOLS}.")
     try:
@@ -95,8 +97,8 @@ def _parts(content: Sequence[Part], param: str, images: ImageReader) -> list[dic
 def _tool_call(call: ToolCall, param: str) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        arguments = from_json(arguments) if isinstance(arguments, str) else arguments  # it limits the depth
+    except ValueError:
         raise ApiError(f"'{param}.function.arguments' is not valid JSON.", f"{param}.function.arguments") from None
     return {"id": call.id, "function": {"name": call.function.name, "arguments": arguments}}
 

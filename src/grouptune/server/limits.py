@@ -3,7 +3,8 @@
 BODY_BYTES = 32 * 2**20
 BYTES_IN_HAND = 16 * BODY_BYTES  # in the bodies of all requests that are not yet answered
 OPEN_ANSWERS = 1024  # that wait or are being written, for all clients together
-MESSAGES = 4096
+VALUES = 2**17  # in a request's JSON. Each costs far more than its few bytes
+MESSAGES, CALLS_IN_MESSAGE = 4096, 1024
 TOOLS, NAME_CHARACTERS = 128, 256
 TEMPLATE_KWARGS = 32
 CHOICES = 128  # `n`

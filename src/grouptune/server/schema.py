@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from grouptune.server import limits
 from grouptune.server.errors import ApiError, unsupported
@@ -82,7 +83,7 @@ class Message(_Object):
     name: str | None = None
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], Field(max_length=limits.CALLS_IN_MESSAGE)] = []
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -157,15 +158,28 @@ class Body(_Object):
         return [stop] if isinstance(stop, str) else stop
 
 
+def require_few_values(value: Any) -> None:
+    """Refuse parsed JSON with more values than the limit, without visiting them all."""
+    values = [value]
+    for own in values:
+        if isinstance(own, dict | list):
+            if len(values) + len(own) > limits.VALUES:
+                raise ApiError(f"A request may hold {limits.VALUES:,} JSON values.", None, "request_too_large")
+            values += own.values() if isinstance(own, dict) else own
+
+
 def read_body(sent: bytes) -> Body:
     """Parse and check the JSON text of a request, or raise the ApiError that names its first fault."""
     try:
-        body = Body.model_validate_json(sent)
+        require_few_values(fields := from_json(sent))
+        body = Body.model_validate(fields)
     except ValidationError as error:
         fault = error.errors(include_url=False, include_input=False)[0]
         param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])[1:200]
         where = f"'{param}'" if param else "request body"
         raise ApiError(f"Invalid {where}: {fault['msg']}.", param or None, "invalid_value") from None
+    except ValueError as error:
+        raise ApiError(f"The request's body is not valid JSON: {error}.") from None
     for name, value in (body.model_extra or {}).items():
         if name not in WITHOUT_EFFECT and value != NEUTRAL.get(name):
             raise unsupported(name[:200], INSTEAD.get(name, "This server cannot honour it."))
