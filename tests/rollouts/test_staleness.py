@@ -290,6 +290,36 @@ def test_an_ending_call_waits_only_for_replies_that_are_quicker_than_a_pass(repl
     assert len(written) == turns + 1
 
 
+@pytest.mark.slow
+def test_a_mixture_keeps_its_shares_and_its_single_turns_on_policy(tmp_path, model_folder, monkeypatch):
+    source, batches, forward_backward = stale_recipe(tmp_path, model_folder, Echo), [], TokenEngine.forward_backward
+    monkeypatch.setattr(TokenEngine, "forward_backward", lambda *a: (batches.append(a[1]), forward_backward(*a))[1])
+    rows = {"train": [{"n": n} for n in range(4)], "shuffle": False}
+    slow = {"name": "slow", "data": rows, "environment": {"use": held_up(Steps(monkeypatch), {0: 1})}}
+    quick = {"name": "quick", "data": rows | {"prompt": "Say {n}"}, "rewards": [{"use": "length"}]}
+    del source["data"], source["environment"]
+    grouptune.train(source | {"tasks": [slow, quick]})
+    trained = [{group.task: group.row for group in batch.samples} for batch in batches]
+    assert [own["quick"] for own in trained] == sorted(own["slow"] for own in trained) == [0, 1, 2, 3]
+    assert trained[0]["slow"] != 0
+    for version, batch in enumerate(batches):
+        place = [group.task for group in batch.samples].index("quick")
+        assert batch.episodes[2 * place].weights_version == version
+
+
+@pytest.mark.slow
+def test_check_allows_for_the_waiting_that_staleness_saves(tmp_path, model_folder):
+    class Slow(Echo):
+        def step(self, text):
+            time.sleep(1)
+            return "Done.", len(text), True
+
+    result = grouptune.check(stale_recipe(tmp_path, model_folder, Slow, most=3))
+    waiting = result.metrics["time/waiting"]
+    assert waiting / 4 < result.estimate.later_step_seconds < 0.8 * waiting
+
+
+@pytest.mark.slow
 def test_rows_that_fail_at_once_do_not_fill_a_step(tmp_path, model_folder):
     class Broken(Echo):
         def reset(self, seed, row):

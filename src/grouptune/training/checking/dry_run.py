@@ -19,6 +19,7 @@ from grouptune.doctor.settings import KnownSettings
 from grouptune.engine.engine import TokenEngine
 from grouptune.methods.protocol import Batch, Method
 from grouptune.recipe.settings import Recipe
+from grouptune.rollouts.lookahead import draws_in_flight
 from grouptune.training.checking.peak_memory import peak_memory
 from grouptune.training.context import running
 from grouptune.training.disk import DiskUse, disk_use, require_room
@@ -109,6 +110,8 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
     # Try one full batch of the sampler, and scale its time up to a whole step.
     rows = max(MIN_ROWS, sampling.batch_size // sampling.group_size) if job.method.uses_sampler else SFT_ROWS
     scale = max(1, len(job.order.rows(1)) / rows)
+    # The trial waits for all its episodes. With staleness, the steps whose episodes are open together share one wait.
+    overlap = max(1, min(draws_in_flight(sampling.max_staleness, job.method.updates), rows / len(job.order.rows(1))))
 
     def step(method: Method[Any]) -> tuple[Batch, Metrics, float]:
         """Take all the updates on one small batch, and return it, its metrics and the time of a full-sized update."""
@@ -125,7 +128,8 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
         ]
         logs = [metrics for _, metrics in updates]
         fixed = sum(metrics["time/optimizer"] for metrics in logs)
-        return updates[0][0], merge_rows(logs), (fixed + (time.perf_counter() - start - fixed) * scale) / len(logs)
+        whole, waiting = fixed + (time.perf_counter() - start - fixed) * scale, logs[0].get("time/waiting", 0) * scale
+        return updates[0][0], merge_rows(logs), max(whole - waiting, whole / overlap) / len(logs)
 
     batches = []
     for number in (1, 2):  # the first checks the sampler against the scorer, and warms up for the second
