@@ -55,6 +55,12 @@ def drawn(seed):
 def ends_late(seed):
     return {"text": None if seed == 100_000_067 else str(seed), "tied": False}
 
+class Viewer:
+    def reset(self, seed, row):
+        return drawn(seed)["image"]
+    def step(self, text):
+        return [drawn(len(text))["image"], "again"], len(text) % 3, False
+
 class Game:
     def reset(self, seed, row):
         return f"task {seed}"
@@ -99,8 +105,10 @@ CASES = {
     "experts-checkpointed": [*EXPERTS, "run.activation_checkpointing=true"],
     "experts-lora-tied-groups": [*EXPERTS, "adapter.rank=2", "data.train=tied.jsonl", "run.prompts_per_step=2"],
     "experts-a-worker-with-no-group": [*EXPERTS, "run.prompts_per_step=1"],
+    "observed-images": [*PHOTOS, "environment.use=code.py:Viewer", "environment.max_turns=2", "objective.passes=2"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
 }
+RESUMED = ("grpo", "grpo-lora", "observed-images")  # the last two stop between two updates on the same answers
 SHARDING = {"replicated": "run.shard=false", "sharded": "run.shard=true"}
 
 
@@ -176,7 +184,7 @@ def outcomes(recipe):
     jobs = {}
     for mode, shard in SHARDING.items():
         jobs |= {f"{case}-{mode}": [*settings, shard] for case, settings in CASES.items()}
-        for case in ("grpo", "grpo-lora"):
+        for case in RESUMED:
             grouptune.train(recipe, *CASES[case], "run.steps=1", f"output_dir={case}-from-one-{mode}")
             jobs[f"{case}-from-one-{mode}"] = [*CASES[case], shard]
             jobs[f"{case}-to-one-{mode}"] = [*CASES[case], shard, "run.steps=1"]
@@ -223,7 +231,7 @@ def test_two_workers_give_the_update_and_the_log_of_one(recipe, outcomes, case, 
 
 
 @pytest.mark.parametrize("mode", SHARDING)
-@pytest.mark.parametrize("case", ["grpo", "grpo-lora"])
+@pytest.mark.parametrize("case", RESUMED)
 @pytest.mark.parametrize("way", ["from-one", "to-one"])
 def test_a_checkpoint_resumes_under_another_number_of_workers(recipe, outcomes, way, case, mode, capsys):
     name = f"{case}-{way}-{mode}"

@@ -48,7 +48,9 @@ class Progress:
         workers.on_rank_zero(lambda: write_progress(folder, vars(self) | converted))
 
     @classmethod
-    def read(cls, folder: Path, method: Method[Any], images_of: Callable[[str, int], tuple[Image, ...]], codec: Codec) -> Self:
+    def read(
+        cls, folder: Path, method: Method[Any], images_of: Callable[[str, int], tuple[Image, ...]], codec: Codec
+    ) -> Self:
         """Read the loop's state from a checkpoint. `images_of` loads a row's images, which were not saved."""
         images = cache(lambda task, row: () if row is None else images_of(task, row))
 
