@@ -25,6 +25,7 @@ nav:
       - guide/checking.md
       - guide/doctor.md
       - guide/report.md
+      - guide/comparing.md
       - guide/serving.md
       - guide/exporting.md
   - Reference:

@@ -12,9 +12,20 @@ from grouptune.export import export  # at once, or importing that package later 
 if TYPE_CHECKING:
     from grouptune.loops.engine import Engine
     from grouptune.loops.episodes import TextEpisode
-    from grouptune.training.api import check, evaluate, generate, train
+    from grouptune.training.api import check, compare, evaluate, generate, train
 
-__all__ = ["Engine", "InputError", "TextEpisode", "TrainingError", "check", "evaluate", "export", "generate", "train"]
+__all__ = [
+    "Engine",
+    "InputError",
+    "TextEpisode",
+    "TrainingError",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "generate",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -680,6 +680,24 @@ def test_the_conversations_of_a_real_run_are_shown_turn_by_turn(show, tmp_path, 
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+@pytest.mark.slow
+def test_a_comparison_shows_the_rows_that_changed_with_their_pictures(show, photo_project, tmp_path, monkeypatch):
+    monkeypatch.setattr("grouptune.rollouts.previews.SHOWN_GROUPS", 0)  # as for rows after the first few
+    overrides = "data.eval=train.jsonl", "data.eval_trained_rows=true", "optimizer.learning_rate=0.1"
+    run = grouptune.train(photo_project, *overrides).model_dir.parent
+    reward = grouptune.compare(run, html=tmp_path / "report.html")["overall"]["reward"]
+    page = show(viewport={"width": 1100, "height": 800})
+    assert f"to {reward['b']:.3g} on {reward['rows']} rows" in page.inner_text("h1")
+    assert [page.locator(f"#{own} .group").count() for own in ("gains", "losses")] == [
+        reward["higher"],
+        reward["lower"],
+    ]
+    sides = page.locator(".group").first.locator(".side")
+    left, right = (own.locator("img").bounding_box() for own in sides.all())
+    assert (left["y"], left["width"]) == (right["y"], 40)
+    assert left["x"] < right["x"]
+
+
 def test_markup_in_place_of_an_image_stays_text(tmp_path):
     group = SavedGroup(0, "Q", [SavedAnswer("A", 1, "length", 0, {}, {})], [f'">{MARKUP}'])
     file = tmp_path / "page.html"

@@ -1,4 +1,4 @@
-"""Defines the commands that diagnose a run, and evaluate, query or export its model."""
+"""Defines the commands that diagnose a run, and evaluate, compare, query or export its model."""
 
 from collections import deque
 from enum import StrEnum
@@ -58,6 +58,31 @@ def evaluate(
     if is_first_worker():
         label = "the starting model, not a run: " if "is_starting_model" in metrics else ""
         typer.echo(to_json(metrics) if as_json else label + describe_evaluation(metrics))
+
+
+@app.command()
+def compare(
+    arguments: Annotated[list[str], typer.Argument(metavar="[A] B [key=value ...]")],
+    by: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Also split the rows by this column.")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="FILE", help="Score with this recipe, in place of B's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all differences as one JSON object.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the page here, in place of RUN/predictions.")
+    ] = None,
+) -> None:
+    """Score two models on the same held-out rows, and give B minus A with its interval.
+
+    A and B are runs, checkpoints or models. Without A, the run B is compared with the model that it started from.
+    """
+    models, overrides = split_recipes_and_overrides(arguments)
+    if len(models) > 2:
+        raise InputError(f"this command takes two models, and {models[2]!r} is not of the form key=value")
+    from grouptune.report.paired_views import as_dict, describe_comparison
+    from grouptune.training.inference.comparison import compare_models
+
+    comparison = compare_models(models, recipe, overrides, by or (), html)
+    if is_first_worker():
+        typer.echo(to_json(as_dict(comparison)) if as_json else describe_comparison(comparison))
 
 
 @app.command()

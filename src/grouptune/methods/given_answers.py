@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -76,6 +77,10 @@ class GivenAnswers(Method[A], Generic[A, R]):
         assert task.held_out is not None
         usable = [read for row in rows if (read := self._read(task.held_out, row, task.max_length))]
         return self._batch(engine, usable) if usable else None
+
+    def _rows_with_loss(self, task: TaskSetup[A], rows: Sequence[int]) -> Sequence[int]:
+        usable = self._held_out_rows[task.name]
+        return usable[bisect_left(usable, rows[0]) : bisect_right(usable, rows[-1])]
 
     def _usable_rows(self, examples: A | None, most: int | None) -> tuple["array[int]", "array[int]"]:
         """Return the rows that have something to train on, and their lengths. Warn of dropped and cut ones."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 import torch
 
 from grouptune.core.episodes import Episode
-from grouptune.core.samples import GroupRewards, SavedGroup
+from grouptune.core.samples import GroupRewards, RowScores, SavedGroup
 from grouptune.core.state import Metrics, TrainerState
 from grouptune.core.tasks import TaskRow, mixed_metrics, task_key
 from grouptune.data.layouts.examples import Examples
@@ -96,6 +96,7 @@ class Evaluation:
     metrics: Metrics
     rows: int
     samples: Sequence[SavedGroup] = ()
+    row_scores: Mapping[TaskRow, RowScores] = field(default_factory=dict)  # the loss and the batch's `row_metrics`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +194,7 @@ class Method(ABC, Generic[E]):
             mixed_metrics({name: own.metrics for name, own in results.items()}, shares),
             sum(own.rows for own in results.values()),
             [group for own in results.values() for group in own.samples],
+            {row: scores for own in results.values() for row, scores in own.row_scores.items()},
         )
 
     def _evaluate_task(
@@ -204,10 +206,13 @@ class Method(ABC, Generic[E]):
         rows = range(len(task.held_out.table))[:most]
         at_once = setup.workers.count * IMAGE_ROWS_AT_ONCE if task.held_out.has_images else self._rows_at_once(task)
         records, answered, last = list[Record](), list[Rollout](), None
+        row_scores: dict[TaskRow, RowScores] = {}
         for part in (rows[start : start + at_once] for start in rows[::at_once]):
             rollout = rollouts.evaluate(engine, task.sampled, part, state) if rollouts and task.sampled else None
             if batch := self._held_out_batch(engine, task, part, rollout):
                 records.append(_held_out_record(engine, last := batch))
+                own = [TaskRow(task.name, row) for row in self._rows_with_loss(task, part)]
+                row_scores |= _row_scores(own, batch, records[-1])
             if rollout:
                 answered.append(rollout.without_pictures())
         rollout = joined(answered) if answered else None
@@ -215,7 +220,12 @@ class Method(ABC, Generic[E]):
         metrics |= _held_out_metrics(last, list(filter(None, records))) if last else {}
         if setup.baselines and 0 < state.max_steps <= state.global_step:
             metrics |= self._baselines(engine, task, state, rollout)
-        return Evaluation(metrics, len(rows), [group.saved for group in rollout.groups] if rollout else ())
+        samples = [group.saved for group in rollout.groups] if rollout else ()
+        return Evaluation(metrics, len(rows), samples, row_scores)
+
+    def _rows_with_loss(self, task: TaskSetup[E], rows: Sequence[int]) -> Sequence[int]:
+        """Return those of some held-out rows that their batch holds, or none if its loss does not measure a model."""
+        return ()
 
     def _rows_at_once(self, task: TaskSetup[E]) -> int:
         """Return how many held-out rows without images are evaluated together."""
@@ -256,7 +266,7 @@ def timed_evaluation(
 
 @torch.no_grad()
 def _held_out_record(engine: TokenEngine, batch: Batch) -> Record:
-    """Compute a held-out batch's metrics without gradients. "loss" holds each row's sum of terms and their count."""
+    """Compute a held-out batch's metrics without gradients. "loss" holds each row's sum, count and place."""
     if not batch.unmasked():
         return {}
     record = batch.loss(part := batch.scored_whole(engine))
@@ -264,8 +274,20 @@ def _held_out_record(engine: TokenEngine, batch: Batch) -> Record:
     rows = torch.arange(len(terms))
     if len(terms) == len(part.scores.logprobs):
         rows = batch.by_token(torch.tensor(batch.row_ids or range(len(batch.episodes))), part).long()
-    by_row = torch.stack([rows.bincount(terms), rows.bincount().double()], dim=-1)
+    counts = rows.bincount().double()
+    by_row = torch.stack([rows.bincount(terms), counts, torch.arange(len(counts)).double()], dim=-1)
     return record | {"loss": by_row[by_row[:, 1] > 0]}
+
+
+def _row_scores(rows: Sequence[TaskRow], batch: Batch, record: Record) -> dict[TaskRow, RowScores]:
+    """Split the record of a held-out batch of these rows into each row's loss and other scores."""
+    if not (rows and record):
+        return {}
+    others = {name: record[name].tolist() for name in batch.row_metrics}
+    return {
+        rows[int(place)]: {name: (values[number], 1) for name, values in others.items()} | {"loss": (total, count)}
+        for number, (total, count, place) in enumerate(record["loss"].tolist())
+    }
 
 
 def _held_out_metrics(batch: Batch, records: Sequence[Record]) -> Metrics:
@@ -273,7 +295,7 @@ def _held_out_metrics(batch: Batch, records: Sequence[Record]) -> Metrics:
     if not records:
         return {"loss": math.nan}
     record = {name: torch.cat([own[name] for own in records]) for name in records[0]}
-    sums, counts = record["loss"].T
+    sums, counts, _ = record["loss"].T
     errors = {f"{name}_stderr": standard_error(record[name].double(), counts) for name in batch.row_metrics}
     loss = {"loss": (sums.sum() / counts.sum()).item(), "loss_stderr": standard_error(sums, counts)}
     return loss | batch.update_metrics(record) | errors

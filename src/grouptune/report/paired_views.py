@@ -21,8 +21,7 @@ from grouptune.runs.samples import as_saved
 MAX_VALUES = 50  # of one column, in the terminal and on the page
 MAX_ROWS_SHOWN = 10  # that gained most, and as many that lost most
 COLUMNS = ("A", "B", "B - A", f"{CONFIDENCE:.0%} interval", "rows", "higher", "lower")
-MARGINS = ("rewards/margins", "margin")
-NAMES = {"completions/mean_length": "tokens", "rewards/margins": "margin", "loss_per_row": "loss per row"}
+NAMES = {"completions/mean_length": "tokens", "loss_per_row": "loss per row"}
 
 
 class DifferenceTable(NamedTuple):
@@ -124,7 +123,7 @@ def _signed(value: float) -> str:
 
 
 def _shown_row(row: PairedRow, metric: str) -> dict[str, Any]:
-    metrics = [metric, *(name for name in row.scores[0] if name != metric and name in (*MAIN_METRICS, *MARGINS))]
+    metrics = [metric, *(name for name in row.scores[0] if name != metric and name in MAIN_METRICS)]
     return {
         "title": " · ".join(filter(None, [row.task, row.place, *(f"{k}: {v}" for k, v in row.labels.items())])),
         "cells": row.cells,

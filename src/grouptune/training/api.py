@@ -1,13 +1,16 @@
 """Defines the public functions that train, check and use a recipe, which the command line also calls."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 from grouptune.core.samples import SavedAnswer
 from grouptune.recipe.loading import RecipeSource
+from grouptune.report.paired_views import as_dict
 from grouptune.training.checking.dry_run import CheckResult, check_recipe
 from grouptune.training.checking.written_answers import score_answers
+from grouptune.training.inference.comparison import compare_models
 from grouptune.training.inference.evaluation import evaluate_model
 from grouptune.training.inference.generation import Answerer, Rows
 from grouptune.training.inference.predictions import Record
@@ -31,6 +34,23 @@ def evaluate(
     or .csv file `predictions`.
     """
     return evaluate_model(recipe, overrides, None if predictions is None else Path(predictions))
+
+
+def compare(
+    a: RecipeSource,
+    b: RecipeSource | None = None,
+    *overrides: str,
+    by: str | Sequence[str] = (),
+    recipe: RecipeSource | None = None,
+    html: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Score two runs, checkpoints or models on the same held-out rows, and return `b` minus `a` with its interval.
+
+    Without `b`, a run is compared with the model that it started from. `by` names columns to split the rows by. The
+    rows and rewards are those of `recipe`, or else of the last run. A page is saved as `html` or in that run's folder.
+    """
+    sources, columns = [a] if b is None else [a, b], [by] if isinstance(by, str) else by
+    return as_dict(compare_models(sources, recipe, overrides, columns, None if html is None else Path(html)))
 
 
 def generate(run: RecipeSource, rows: Rows, *overrides: str) -> list[Record]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -83,15 +83,21 @@ class Job:
 
     Recipes, `check` and TRL scripts all set a run up by making one and calling `start_engine`. Making one refuses bad
     input early, since it needs no weights. With `for_training` off, only held-out rows and their tasks are kept.
+    Rows that the model or one of its `rivals` in a comparison was trained on are not held out.
     """
 
     def __init__(
-        self, recipe: Recipe, info: ModelInfo | None = None, for_training: bool = True, workers: Workers = ALONE
+        self,
+        recipe: Recipe,
+        info: ModelInfo | None = None,
+        for_training: bool = True,
+        workers: Workers = ALONE,
+        rivals: Sequence[str] = (),
     ) -> None:
         check_names(recipe)
         self.workers, info = workers, info or model_info(recipe)
         self.recipe, self._info = recipe, info
-        self.tasks = self._read_tasks(for_training)
+        self.tasks = self._read_tasks(for_training, rivals)
         # Under "data.train" and "data.eval" or, in a mixture, "tasks.NAME.data.train" and so on.
         self.tables = {
             task_setting(name, key): rows for name, task in self.tasks.items() for key, rows in task.tables.items()
@@ -110,10 +116,11 @@ class Job:
         if info.placeholders and all(task.may_have_missed_images for task in self.tasks.values()):
             log.warning('No row has an image. Name their column in images.column, or set that to "" for text alone.')
 
-    def _read_tasks(self, for_training: bool) -> dict[str, TaskJob]:
+    def _read_tasks(self, for_training: bool, rivals: Sequence[str]) -> dict[str, TaskJob]:
         recipe, info, importer, tasks = self.recipe, self._info, Importer(), {}
         recipes = {name: own for name, own in recipe.by_task.items() if for_training or not name or own.has_held_out}
-        earlier = earlier_trained_rows(info.tokenizer.name_or_path) if recipe.has_held_out else {}
+        models = [*rivals, info.tokenizer.name_or_path] if recipe.has_held_out else []
+        earlier = {run: rows for model in models for run, rows in earlier_trained_rows(model).items()}
         weights = {task.name: task.weight for task in recipe.tasks} or {SOLE_TASK: 1.0}
         for name, tables in load_task_tables(recipes, for_training, earlier).items():
             with naming_task(name):

@@ -45,6 +45,9 @@ class SampledDistillation(Method[Examples]):
         assert rollout is not None
         return self._batch(engine, rollout.groups)
 
+    def _rows_with_loss(self, task: TaskSetup[Examples], rows: Sequence[int]) -> Sequence[int]:
+        return rows
+
     def _batch(self, engine: TokenEngine, groups: Sequence[Group]) -> Batch:
         batch = _batch(engine, [group.episodes for group in groups], self.setup.temperature, self._beta)
         own = [groups[row] for row in batch.row_ids]

@@ -102,8 +102,12 @@ def _usual_file(model: SavedModel) -> Path:
         for task, file in sources
     )
     who = "-".join(name.parts[-2:]) if model.is_overridden or model.is_untrained else name.name
-    stem = f"{who[-80:]}-on-{rows[-80:]}"
-    return Path(model.recipe.output_dir, PREDICTIONS_FOLDER, re.sub(r"[^\w.=-]+", "-", stem, flags=re.ASCII) + ".jsonl")
+    return result_file(Path(model.recipe.output_dir), f"{who[-80:]}-on-{rows[-80:]}", ".jsonl")
+
+
+def result_file(run: Path, stem: str, suffix: str) -> Path:
+    """Return a path among a run's predictions, with any character replaced that a file system might refuse."""
+    return run / PREDICTIONS_FOLDER / (re.sub(r"[^\w.=-]+", "-", stem, flags=re.ASCII) + suffix)
 
 
 def _gold(recipe: Recipe, row: Row) -> Any:

@@ -57,6 +57,11 @@ def _plain(cell: Any) -> Any:
     return f"<{type(cell).__name__}>" if isinstance(cell, bytes) or " at 0x" in repr(cell)[-20:] else cell
 
 
+def cell_text(cell: Any) -> str:
+    """Return a cell as text to show: a string as it is, and anything else as JSON."""
+    return plain if isinstance(plain := _plain(cell), str) else _readable_json(plain)
+
+
 def check_target(path: Path, sources: Iterable[Any] = ()) -> None:
     """Raise InputError if predictions cannot be written to `path`, or would overwrite any other kind of file."""
     if path.suffix.lower() not in SUFFIXES:

@@ -31,6 +31,12 @@ class SavedModel:
     is_overridden: bool  # it was named by an override of model.name
     is_untrained: bool  # the recipe has no run, so this is its starting model
 
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is the very model that its recipe's preference loss compares it with."""
+        reference = self.recipe.preference.reference
+        return isinstance(reference, str) and model_source(reference) == self.name
+
     def info(self) -> ModelInfo:
         """Load the model's tokenizer and config, without its weights."""
         return model_info(self.recipe, self.name)
