@@ -40,11 +40,11 @@ def test_each_sentence_moves_an_option_the_way_that_its_action_says(dialect):
         for action, sentence in CATALOGUE[case]["advice"].items():
             moves = {f"{way}_{option}" for way, option in re.findall(r"(raise|lower) \{(\w+)", sentence.lower())}
             assert moves <= {action, "lower_weights", "raise_preference_beta"}, case
-        assert not conflicts([finding(replace(LOG, dialect=dialect), case, "warning", (50, 90), "")])
+        assert not conflicts([finding(replace(LOG, dialect=dialect), case, "warning", (50, 90), "", factor="30")])
 
 
 def test_no_two_findings_conflict_although_many_would():
-    findings = [finding(LOG, case, "warning", (50, 90), "") for case in CASES]
+    findings = [finding(LOG, case, "warning", (50, 90), "", factor="30") for case in CASES]
     pairs = [pair for pair in permutations(findings, 2) if conflicts(pair)]
     assert len(pairs) > 100
     assert not any(conflicts(reconcile([first, replace(second, severity="error")])) for first, second in pairs)
@@ -58,7 +58,7 @@ def test_no_two_findings_conflict_although_many_would():
     )
 )
 def test_any_findings_are_told_without_a_conflict_or_a_loss(drawn):
-    found = [finding(LOG, case, severity, (first, 500), "") for case, severity, first in drawn]
+    found = [finding(LOG, case, severity, (first, 500), "", factor="30") for case, severity, first in drawn]
     told = reconcile(found)
     assert not conflicts(told)
     assert told == reconcile(reversed(found))

@@ -302,6 +302,25 @@ def test_advice_that_later_steps_overturn_is_taken_back():
     assert diverged.advice.endswith("Do this in place of what was advised for loss_flat.")
 
 
+@pytest.mark.parametrize(
+    ("fall", "rate", "words"),
+    [(0.001, 1e-7, "about 100"), (0.012, 1e-7, "about 30"), (0.001, 2e-5, "about 10"), (0.001, 2e-4, "3 to 10")],
+)
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_a_loss_that_hardly_moves_shows_how_far_too_low_the_rate_is(kind, fall, rate, words):
+    creeping = 0.6931 * np.linspace(1, 1 - fall, 120)
+    columns = {"loss": creeping, "rewards/chosen": 0.001} if kind == "DPO" else {"loss": noisy(0.7, 120)}
+    log = rows_of(columns | {"learning_rate": rate}) + held_out("loss", creeping[::20], 20) * (kind == "SFT")
+    assert problems(log)[0].advice.startswith(f"Raise learning_rate {words} times.")
+
+
+def test_what_follows_a_divergence_is_not_told_when_the_run_half_recovers():
+    steps = np.arange(1, 61)
+    reward = np.select([steps == 1, steps < 30], [0.6, 0], noisy(0.55, 60))
+    columns = {"reward": reward, "reward_std": 0.25, "entropy": np.where(steps == 1, 0.1, 0.5), CUT: steps > 45}
+    assert [found.code for found in told_live(rows_of(columns))] == ["divergence"]
+
+
 def test_advice_on_a_log_of_verl_names_its_options():
     assert "data.max_response_length" in advice(rows_of({"reward": noisy(0.3, 9), "critic/score/max": 1, CUT: 1}))
 

@@ -23,7 +23,7 @@ def reconcile(found: Iterable[Finding], first_step: int = 1) -> list[Finding]:
         places = (
             place
             for place, root in enumerate(roots)
-            if any(_explains(cause, finding, first_step) for cause in (root, *root.effects))
+            if any(explains(cause, finding, first_step) for cause in (root, *root.effects))
         )
         place = next(places, None)
         if place is None:
@@ -58,7 +58,8 @@ def _subject(action: str) -> str:
     return action.partition("_")[2]
 
 
-def _explains(cause: Finding, effect: Finding, first_step: int) -> bool:
+def explains(cause: Finding, effect: Finding, first_step: int = 1) -> bool:
+    """Return whether one finding follows from another."""
     declared, (first, last), onset = CATALOGUE[cause.case], cause.steps, effect.steps[0]
     began_meanwhile = onset > first_step and (1 - ONSET_ERROR) * first - 2 <= onset <= (1 + ONSET_ERROR) * last
     return effect.code in [*declared.get("explains", ()), *(declared.get("leads_to", ()) if began_meanwhile else ())]

@@ -51,10 +51,13 @@ class Finding:
 
 
 def finding(
-    log: RunLog, case: str, severity: Severity, steps: tuple[int, int], evidence: str, *curves: Series
+    log: RunLog, case: str, severity: Severity, steps: tuple[int, int], evidence: str, *curves: Series, **figures: str
 ) -> Finding:
-    """Build a finding with the title, cause and advice of `case`, which names a table of the catalogue."""
-    text, names = CATALOGUE[case], option_names(log) | {"first_step": f"{steps[0]:,}"}
+    """Build a finding with the title, cause and advice of `case`, which names a table of the catalogue.
+
+    `figures` fill those placeholders of the advice that depend on the run.
+    """
+    text, names = CATALOGUE[case], option_names(log) | figures | {"first_step": f"{steps[0]:,}"}
     actions = {action: sentence.format_map(names) for action, sentence in text["advice"].items()}
     if log.settings.dtype in ("float32", "bfloat16"):
         actions.pop("leave_fp16", None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from grouptune.doctor.advice import excludes
+from grouptune.doctor.advice import excludes, explains
 from grouptune.doctor.diagnose import diagnose
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import Dialect, RunLog
@@ -33,6 +33,7 @@ class Watch:
         self._seen_since: dict[str, int] = {}
         self._reported: set[str] = set()
         self._advised: dict[str, str] = {}  # each action that still stands, with the code that gave it
+        self._wrecks: list[Finding] = []
         self.confirmed: list[str] = []
 
     def new_findings(self, state: Mapping[str, Any]) -> list[Finding]:
@@ -52,6 +53,10 @@ class Watch:
         confirmed = {found.key: found.code for found in current if is_over or self._is_confirmed(found, log)}
         self.confirmed += [code for code in dict.fromkeys(confirmed.values()) if code not in self.confirmed]
         new = [found for found in causes if found.key in confirmed and found.key not in self._reported]
+        # A run that has diverged stays damaged, even at a check that does not see it among the later noise.
+        wrecks = [replace(wreck, steps=(wreck.steps[0], log.steps)) for wreck in self._wrecks]
+        new = [found for found in new if not any(explains(wreck, found) for wreck in wrecks)]
+        self._wrecks += [found for found in new if found.code == "divergence" and found.severity == "error"]
         self._reported.update(found.key for found in new)
         return [self._replacing_older_advice(found, causes) for found in new]
 

@@ -10,6 +10,7 @@ from grouptune.doctor.statistics import AMPLE_STEPS, MIN_ROWS, MIN_STEPS, falls,
 
 AMPLE_ROWS = 30
 WORTHWHILE = 0.15  # the smallest gain that matters, as a share of a reward's top
+HIGHEST_USUAL_RATE = 5e-4  # of an adapter
 SURE_OF_SMALL_GAIN = 0.002  # the p-value that a gain needs once it is known to be less than worthwhile
 
 
@@ -55,12 +56,30 @@ def loss_flat(log: RunLog) -> Finding | None:
         return None
     largest_gain = trend(-loss).upper_bound(0.05)
     is_unmoved = any(len(curve) > 2 and np.ptp(curve.values) < 0.005 * curve.mean for curve in log.held_out_losses)
+    # A preference loss starts at one value for every pair, so even a negligible fall is significant.
+    is_unmoved |= log.kind == "preference" and bool(np.ptp(loss.values) < 0.02 * abs(loss.mean))
     if falls(loss) and not (is_unmoved and largest_gain < 0.15 * abs(loss.mean)):
         return None
-    # Updates of a usual size make a level loss wobble. Tiny ones lower it a little at every evaluation.
-    is_creeping = any(len(curve) > 3 and (np.diff(curve.values) <= 0).all() for curve in log.held_out_losses)
-    case = "loss_flat/still" if is_unmoved or is_creeping else "loss_flat"
-    return _flat_finding(log, case, loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
+    if factor := _missing_factor(log, loss):
+        is_sure = is_unmoved or 0 < log.planned_steps <= log.steps or _is_ample(loss)
+        evidence = _describe_flat("loss", loss)
+        return finding(
+            log, "loss_flat/still", "warning" if is_sure else "info", loss.span, evidence, loss, factor=factor
+        )
+    return _flat_finding(log, "loss_flat", loss, is_unmoved or largest_gain < 0.1 * abs(loss.mean))
+
+
+def _missing_factor(log: RunLog, loss: Series) -> str:
+    """Estimate by what factor the learning rate is too low, or return "" unless it is at least 10.
+
+    Updates of a usual size make a level loss wobble. Tiny ones lower it smoothly, and in proportion to the rate.
+    """
+    smooth = [curve for curve in log.held_out_losses if len(curve) > 3 and (np.diff(curve.values) <= 0).all()]
+    curve, rate = smooth[0] if smooth else loss, log[Metric.LEARNING_RATE]
+    if not rate or not (smooth or log.kind == "preference"):
+        return ""
+    moved, size, peak = np.ptp(curve.values), abs(curve.mean), rate.values.max()
+    return next((f"{n}" for n in (100, 30, 10) if n * moved <= 0.5 * size and n * peak <= HIGHEST_USUAL_RATE), "")
 
 
 def saturated(log: RunLog) -> Finding | None:
@@ -152,11 +171,15 @@ def _start_and_end(curve: Series) -> str:
     return f"{figure(curve.head(0.25).mean)} in the first quarter and {figure(curve.tail(0.25).mean)} in the last"
 
 
-def _flat_finding(log: RunLog, case: str, curve: Series, rules_out_a_gain: bool) -> Finding:
-    evidence = (
-        f"The {case.partition('_')[0]} is {_start_and_end(curve)} of {curve.duration:,} steps, "
+def _describe_flat(name: str, curve: Series) -> str:
+    return (
+        f"The {name} is {_start_and_end(curve)} of {curve.duration:,} steps, "
         f"and varies by {figure(curve.values.std())} from row to row."
     )
+
+
+def _flat_finding(log: RunLog, case: str, curve: Series, rules_out_a_gain: bool) -> Finding:
+    evidence = _describe_flat(case.partition("_")[0], curve)
     is_sure = _is_ample(curve) or (rules_out_a_gain and (len(curve) >= AMPLE_ROWS or curve.duration >= AMPLE_STEPS))
     return finding(log, case, "warning" if is_sure else "info", curve.span, evidence, curve)
 
@@ -183,7 +206,9 @@ def _held_out_loss_rose(log: RunLog, held_out: Series) -> Finding | None:
     then, now = training_loss_around(log, int(held_out.steps[best]), later.span[1])
     if not then or not now or now.mean >= then.mean or is_negligible_rise(log, held_out, best):
         return None
-    if then.span[0] > held_out.steps[best] and now.mean >= lowest:  # it may only be mending what the first updates broke
+    if (
+        then.span[0] > held_out.steps[best] and now.mean >= lowest
+    ):  # it may only be mending what the first updates broke
         return None
     is_clear = rise > max(luck + 2 * scatter, (0.03 if len(later) > 1 else 0.1) * abs(lowest))
     is_clear |= len(later) >= 3 and later.tail(0.5).values.min() - lowest > 0.1 * abs(lowest)
