@@ -26,18 +26,18 @@ def result_content(result: Any) -> Content:
     """Convert whatever a tool returned to a message's content: the pictures that it holds, and the rest as text."""
     if (content := read_content(result)) is not None:
         return content
-    entries = (
-        result if isinstance(result, Mapping) else dict(enumerate(result)) if isinstance(result, list | tuple) else {}
-    )
-    pictures = {key: value for key, value in entries.items() if isinstance(value, PIL.Image.Image)}
-    if not pictures:
+    values = result.values() if isinstance(result, Mapping) else result if isinstance(result, list | tuple) else ()
+    if not (parts := [{"type": "image", "image": value} for value in values if _is_picture(value)]):
         return replace_surrogates(str(result))
-    rest = {key: value for key, value in entries.items() if key not in pictures}
-    text = str(rest if isinstance(result, Mapping) else list(rest.values())) if rest else ""
-    return [
-        *({"type": "image", "image": each} for each in pictures.values()),
-        {"type": "text", "text": replace_surrogates(text)},
-    ]
+    if isinstance(result, Mapping):
+        rest: Any = {key: value for key, value in result.items() if not _is_picture(value)}
+    else:
+        rest = [value for value in result if not _is_picture(value)]
+    return [*parts, {"type": "text", "text": replace_surrogates(str(rest))}] if rest else parts
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, PIL.Image.Image)
 
 
 def _read_part(item: Any) -> dict[str, Any] | None:
