@@ -38,7 +38,8 @@ def serving(sampler, codec=None, key=None, kept_tokens=None, batch_size=8, **opt
     thread = threading.Thread(target=work, daemon=True)
     with Server(with_key(dispatcher, key), **options) as server:
         thread.start()
-        with openai.OpenAI(base_url=server.url, api_key=key or "none", max_retries=0, timeout=60) as client:
+        http = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=server.url, api_key=key or "none", max_retries=0, http_client=http) as client:
             ask = partial(client.chat.completions.create, model="any", messages=HELLO)
             try:
                 yield SimpleNamespace(url=server.url, dispatcher=dispatcher, client=client, ask=ask, codec=codec)

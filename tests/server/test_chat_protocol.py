@@ -50,7 +50,7 @@ def post(served, body, headers=None, path="/chat/completions"):
 
 def both_ways(served, **fields):
     """Ask once for a whole reply and once for a stream, which must give the same. Return the first choice."""
-    whole = served.ask(seed=1, **fields)
+    whole = served.ask(seed=1, extra_body=fields)
     ChatCompletion.model_validate(whole.to_dict())
     _, events = post(served, {"seed": 1, "stream": True, "stream_options": {"include_usage": True}, **fields})
     *chunks, last = [event.removeprefix(b"data: ") for event in events.split(b"\n\n")[:-1]]

@@ -90,18 +90,17 @@ def test_clients_are_decoded_together_and_each_gets_what_it_would_alone(served, 
 
 
 def test_earlier_turns_stay_in_a_bounded_cache(served):
-    def usage(*texts):
-        return served.ask(messages=[{"role": "user", "content": text} for text in texts], max_tokens=1).usage
+    def cached(*texts):
+        reply = served.ask(messages=[{"role": "user", "content": text} for text in texts], max_tokens=1)
+        return reply.usage.to_dict()["prompt_tokens_details"]["cached_tokens"]
 
-    first = usage("x" * 100)
-    usage("another client")
-    assert (
-        usage("x" * 100, "more").prompt_tokens_details.cached_tokens >= 100 > first.prompt_tokens_details.cached_tokens
-    )
+    assert cached("x" * 100) < 100
+    cached("another client")
+    assert cached("x" * 100, "more") >= 100
     for letter in "cdefg":
-        usage(letter * 100)
+        cached(letter * 100)
     assert len(served.engine.sampler._runner._tree) < 300 + 130
-    assert usage("x" * 100).prompt_tokens_details.cached_tokens < 100
+    assert cached("x" * 100) < 100
 
 
 @pytest.mark.parametrize("stream", [False, True])
