@@ -157,3 +157,12 @@ def test_a_mixture_is_compared_task_by_task(folder, model_folder):
     for name, rows in (("one", 4), ("two", 12)):
         own = result["tasks"][name]["reward"]
         assert (own["b"], own["rows"]) == (pytest.approx(expected[f"eval_tasks/{name}/reward"]), rows)
+
+
+@pytest.mark.slow
+def test_an_agent_gets_the_same_draws_from_both_models(tmp_path, model_folder):
+    recipe = tiny_agents.agent_recipe(tmp_path, model_folder, tiny_agents.rewriting_agent)
+    overrides = "data.hold_out=2", "optimizer.learning_rate=3e-2", *SAMPLED
+    history = grouptune.train(recipe, *overrides).log_history
+    logged = [row["eval_reward"] for row in history if "eval_reward" in row]
+    assert sides(grouptune.compare(recipe, None, *overrides), "reward") == pytest.approx((logged[0], logged[-1]))
