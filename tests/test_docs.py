@@ -81,7 +81,7 @@ def test_the_manuals_callback_and_server_address_are_valid():
     callbacks = []
     exec(block("guide/checking.md", "python"), {"trainer": SimpleNamespace(add_callback=callbacks.append)})
     assert callbacks[0].stop_on == {"saturated"}
-    assert EnvironmentSettings(**tomllib.loads(block("guide/environments.md", "toml", 1))["environment"]).action_field
+    assert EnvironmentSettings(**tomllib.loads(block("guide/environments.md", "toml", 2))["environment"]).action_field
 
 
 def test_the_readmes_recipe_and_the_engines_programs_run(project, model_folder, monkeypatch):
