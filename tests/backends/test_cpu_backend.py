@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import time
+import tomllib
 from collections import Counter
 
 import pytest
@@ -276,6 +277,21 @@ def test_an_install_without_kernels_says_so_once_and_trains_the_same(
     assert "this install has none" in caplog.text
     assert kernel_calls.total() == calls > 0
     assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_model_with_large_activations_trains_the_same_in_smaller_micro_batches(project, monkeypatch, kernel_calls):
+    def train(name):
+        kernel_calls.clear()
+        rows = [{"text": letter * 30} for letter in "abc"]
+        recipe = {"method": "sft", "model": model, "data": {"train": rows}, "run": {"steps": 1, "prompts_per_step": 3}}
+        history = grouptune.train(recipe | {"output_dir": str(project.parent / name)}).log_history
+        return history[0]["grad_norm"], kernel_calls["log_normalisers"]
+
+    model = tomllib.loads(project.read_text())["model"] | {"device": "cpu"}
+    norm, passes = train("whole")
+    monkeypatch.setattr("grouptune.backends.cpu.runtime.CpuRuntime.ample_activation_bytes", 1)
+    monkeypatch.setattr("grouptune.engine.startup.memory.MIN_AMPLE_TOKENS", 2)
+    assert train("cut") == (pytest.approx(norm, rel=1e-4), passes + 2)
 
 
 def test_a_missing_compiler_is_reported_and_builds_nothing(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ class Budget:
 
     size: int
     wording: str = "{:,}"
+    ample: int | None = None  # a smaller size that is as fast, wherever the work can be cut at no cost
 
     def __str__(self) -> str:
         return self.wording.format(self.size)

@@ -95,7 +95,12 @@ class Executor:
         return self.workers.run_on_all(partial(self.budget.fit, self.backend, work, undo))
 
     def own_micro_batches(
-        self, episodes: Sequence[Episode], budget: int, owners: Sequence[int] = (), group_ids: Sequence[int] = ()
+        self,
+        episodes: Sequence[Episode],
+        budget: int,
+        owners: Sequence[int] = (),
+        group_ids: Sequence[int] = (),
+        ample: int | None = None,
     ) -> list[list[int]]:
         """Return this worker's micro-batches, as lists of indices into `episodes`.
 
@@ -109,7 +114,7 @@ class Executor:
             cut = self.scorer.micro_batches_of_groups([[episodes[i] for i in group] for group in groups], budget)
             parts = [[index for place in part for index in groups[place]] for part in cut]
         else:
-            cut = self.scorer.micro_batches([episodes[index] for index in own], budget)
+            cut = self.scorer.micro_batches([episodes[index] for index in own], budget, ample)
             parts = [[own[place] for place in part] for part in cut]
         passes = max(self.workers.gather(len(parts))) if self.weights.is_sharded else len(parts)
         return parts + [[] for _ in range(passes - len(parts))]

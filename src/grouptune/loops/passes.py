@@ -128,7 +128,7 @@ class _LinearisedBatch(LossBatch):
     By the chain rule, that gives the model the gradient of the user's loss, however the episodes are split up.
     """
 
-    asks_for_reference = False
+    asks_for_reference, is_costly_to_split = False, True
     reader: Reader
     slopes: Callable[[ByIndex], Slopes]
 

@@ -15,6 +15,8 @@ T = TypeVar("T")
 # Maps tokens, their images and a length to [axes, length] position ids, or to None if positions just count up.
 Positions = Callable[[Sequence[int], Sequence[Image], int], NDArray[np.int64] | None]
 
+REPEATED_SHARE = 0.1  # of a micro-batch, which may be computed twice to save memory
+
 
 @dataclass(frozen=True)
 class PackedTree:
@@ -58,11 +60,11 @@ def pack_padded(episodes: Sequence[Episode]) -> PaddedBatch:
     return PaddedBatch(tokens, mask.astype(np.int64), np.concatenate(predictors))
 
 
-def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+def cut_tree(episodes: Sequence[Episode], budget: int, ample: int | None = None) -> list[list[int]]:
     """Group the episodes' indices into micro-batches whose trees have at most `budget` nodes.
 
     Episodes with the same prompt stay together whenever they fit in a micro-batch of their own. A single episode may
-    exceed the budget.
+    exceed the budget. A micro-batch also ends at `ample` nodes, unless the next one would then repeat many of them.
     """
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in sorted(range(len(episodes)), key=lambda index: episodes[index].context):
@@ -75,7 +77,9 @@ def cut_tree(episodes: Sequence[Episode], budget: int) -> list[list[int]]:
         is_small = count_nodes(episodes[index].context for index in group) <= budget
         for members in [group] if is_small else [[index] for index in group]:
             contexts, before = [episodes[index].context for index in members], len(tree)
-            if not batches or len(tree.add_all(contexts)) > max(budget, before):
+            after = len(tree.add_all(contexts))
+            is_ample = ample and after > ample and count_nodes(contexts) - (after - before) <= REPEATED_SHARE * ample
+            if not batches or after > max(budget, before) or is_ample:
                 tree = PrefixTree().add_all(contexts)
                 batches.append([])
             batches[-1] += members

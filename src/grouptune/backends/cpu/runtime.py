@@ -24,6 +24,7 @@ HUGE_PAGE_BYTES = 2**27  # smaller tensors get no huge pages, since the half-use
 class CpuRuntime(Runtime):
     """Manages the processor's memory. With glibc, creating one stops freed memory from going back to the system."""
 
+    ample_activation_bytes = 700 * 2**20
     cached_micro_batches = 3  # on a processor, arithmetic is scarcer than memory
     reserves_gradients = True
 

@@ -32,6 +32,7 @@ class Runtime:
     """
 
     ample_token_budget = 1024  # past this, a larger micro-batch is no faster
+    ample_activation_bytes: int | None = None  # nor is it past this, since each token of a large model is more work
     cached_micro_batches = 0  # how many micro-batches of the sampler's activations to keep for the update
     reserves_gradients = False  # whether gradients keep their memory for the whole run, even while sampling
     page_size = 16  # of the KV cache, in nodes

@@ -87,7 +87,8 @@ class BackwardPass:
         stays = (self._is_on_policy and executor.scorer.reuses_sampling) or any(item.images for item in episodes)
         owners = [batch.sampled_by[index] for index in trained] if stays and batch.sampled_by else []
         group_ids = [batch.group_ids[index] for index in trained] if batch.group_ids else []
-        parts = executor.own_micro_batches(episodes, budget, owners, group_ids)
+        ample = None if self._balancing or batch.is_costly_to_split else executor.budget.ample
+        parts = executor.own_micro_batches(episodes, budget, owners, group_ids, ample)
         return [[trained[place] for place in part] for part in parts]
 
     def _own_share(self, loads: list[Tensor], budget: int) -> list[Record]:

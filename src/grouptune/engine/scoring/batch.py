@@ -31,6 +31,7 @@ class LossBatch(ABC):
 
     uses_dropout: ClassVar[bool] = False
     asks_for_reference: ClassVar[bool] = True  # each `MicroBatch` has the reference's scores, if there is a reference
+    is_costly_to_split: ClassVar[bool] = False  # several micro-batches need one more forward pass
     episodes: Sequence[Episode]
     # [episodes]: the weight of each of its loss tokens, fixed for the step so that micro-batches add up
     weights: Tensor

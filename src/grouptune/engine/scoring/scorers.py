@@ -79,8 +79,11 @@ class Scorer(ABC):
         self.policy = policy
 
     @abstractmethod
-    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-        """Cut episodes into lists of indices that each compute at most `budget` tokens, or hold one longer episode."""
+    def micro_batches(self, episodes: Sequence[Episode], budget: int, ample: int | None = None) -> list[list[int]]:
+        """Cut episodes into lists of indices that each compute at most `budget` tokens, or hold one longer episode.
+
+        A list may end early, at `ample` tokens, where that repeats little work.
+        """
 
     @abstractmethod
     def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
@@ -133,8 +136,8 @@ class TreeScorer(Scorer):
         super().__init__(model.policy)
         self._model = model
 
-    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
-        return cut_tree(episodes, budget)
+    def micro_batches(self, episodes: Sequence[Episode], budget: int, ample: int | None = None) -> list[list[int]]:
+        return cut_tree(episodes, budget, ample)
 
     def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:
         parts: list[list[int]] = []
@@ -190,7 +193,7 @@ class TreeScorer(Scorer):
 class PaddedScorer(Scorer):
     """A scorer for models that cannot share tokens: it runs the stock model on one padded row for each episode."""
 
-    def micro_batches(self, episodes: Sequence[Episode], budget: int) -> list[list[int]]:
+    def micro_batches(self, episodes: Sequence[Episode], budget: int, ample: int | None = None) -> list[list[int]]:
         return cut_padded(episodes, budget)
 
     def micro_batches_of_groups(self, groups: Sequence[Sequence[Episode]], budget: int) -> list[list[int]]:

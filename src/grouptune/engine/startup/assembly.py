@@ -20,7 +20,7 @@ from grouptune.engine.sampling.generate import Batching, GenerateSampler
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.engine.sampling.tree_sampler import TreeSampler
 from grouptune.engine.scoring.scorers import PaddedScorer, Scorer, TreeScorer
-from grouptune.engine.startup.memory import activation_bytes, can_merge, choose_token_budget, spare_memory
+from grouptune.engine.startup.memory import activation_bytes, ample_tokens, can_merge, choose_token_budget, spare_memory
 from grouptune.engine.startup.probe import probe
 from grouptune.engine.startup.timed_paths import timed_backend
 from grouptune.engine.startup.verification import safe_batching, verified_backend
@@ -101,7 +101,9 @@ def assemble(plan: EnginePlan, model: PreTrainedModel, shard: bool) -> Executor:
     tokens = plan.token_budget or choose_token_budget(
         model, backend, state, size, plan.longest_episode, reuses_sampling
     )
-    budget = Budget(min(workers.gather(tokens)), "micro-batches of {:,} tokens")
+    budget = Budget(
+        min(workers.gather(tokens)), "micro-batches of {:,} tokens", ample_tokens(backend, size, reuses_sampling)
+    )
     return Executor(*path(policy.on(backend), budget if reuses_sampling else None), weights, workers, budget)
 
 

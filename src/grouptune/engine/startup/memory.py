@@ -20,6 +20,7 @@ from grouptune.models.patches.merging import mergeable_layers
 from grouptune.models.policy import transformer_blocks
 
 MIN_TOKEN_BUDGET = 256
+MIN_AMPLE_TOKENS = 512  # with fewer, reading the weights takes a share of the time that shows
 STATE_SHARE = 0.7  # of a device's memory; the rest is for activations, keys and values
 MERGED_SHARE = 0.35  # of the spare memory
 MEASURED_TOKENS = 128
@@ -55,6 +56,13 @@ def choose_token_budget(
     ample = backend.runtime.ample_token_budget * (2 if cached else 1)
     # Long prompts need room for several answers beside them, or every answer would repeat its prompt.
     return max(MIN_TOKEN_BUDGET, min(fitting, max(ample, 2 * longest_episode)))
+
+
+def ample_tokens(backend: Backend, token_bytes: int, is_cached: bool) -> int | None:
+    """Return the number of tokens past which this model's micro-batches only take more memory, if that is known."""
+    if not token_bytes or not (most := backend.runtime.ample_activation_bytes):
+        return None
+    return max(MIN_AMPLE_TOKENS, most // token_bytes) * (2 if is_cached else 1)
 
 
 def activation_bytes(scorer: Scorer, is_checkpointed: bool) -> int:
