@@ -15,6 +15,7 @@ nav:
       - guide/rewards.md
       - guide/objectives.md
       - guide/environments.md
+      - guide/agents.md
       - guide/mixtures.md
       - guide/preferences.md
       - guide/distillation.md

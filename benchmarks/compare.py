@@ -80,6 +80,11 @@ def main() -> None:
         print(
             f"| `{name}` | grouptune ({stages}) | {ours.cells()} | {median(ours.limits):.0%} of the limit |", flush=True
         )
+        if other := WORKLOADS[name].same_work_as:
+            arguments[0] = other
+            own = measure("time_grouptune.py", arguments, TUNED_ALLOCATOR, machine)
+            ratio = f"`{name}` takes {ours.seconds / own.seconds:.2f} times as long"
+            print(f"| | grouptune, as `{other}` | {own.cells()} | {ratio} |", flush=True)
         theirs = measure("time_trl.py", arguments, {} if options.default_allocator else TUNED_ALLOCATOR, machine)
         gain = f"{theirs.seconds / ours.seconds:.1f}x faster, in {ours.peak_gb / theirs.peak_gb:.0%} of the memory"
         print(f"| | TRL | {theirs.cells()} | {gain} |", flush=True)

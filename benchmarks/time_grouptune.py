@@ -14,6 +14,7 @@ from workloads import (
     TEACHER,
     WORKLOADS,
     Agent,
+    http_agent,
     lengths,
     random_reward,
     rows,
@@ -43,6 +44,8 @@ def main() -> None:
         }
         if options.workload == "agent":
             recipe["environment"] = {"use": Agent, "max_turns": AGENT_TURNS}
+        if options.workload == "agent-http":
+            recipe["agent"] = {"use": http_agent}
         if workload.has_lora:
             recipe["adapter"] = {"rank": LORA_RANK}
         if workload.max_tokens:

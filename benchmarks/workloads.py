@@ -48,6 +48,7 @@ class Workload:
     method: str = "grpo"
     has_lora: bool = False
     max_length: int = 512  # of a row in SFT
+    same_work_as: str | None = None  # the workload that it is compared with, in grouptune and in TRL
 
     @property
     def episodes_per_step(self) -> int:
@@ -64,6 +65,7 @@ WORKLOADS = {
     "dpo": Workload(8, 0, 0.1, trl_micro_batch=1, generated_characters=1700, method="dpo"),
 }
 WORKLOADS["hybrid"] = replace(WORKLOADS["context"], model=HYBRID_MODEL, prompts_of="context")
+WORKLOADS["agent-http"] = replace(WORKLOADS["agent"], prompts_of="agent", same_work_as="agent")
 WORKLOADS["distill"] = replace(WORKLOADS["context"], beta=0.0, prompts_of="context", method="distill")
 WORKLOADS["lora"] = replace(
     WORKLOADS["long"], max_tokens=128, beta=0.04, model=TEACHER, prompts_of="long", has_lora=True
@@ -106,6 +108,19 @@ class Agent:
 
     def step(self, text: str) -> tuple[str, float, bool]:
         return " ".join(random.choices(FILLER.split(), k=OBSERVATION_WORDS)), random.random(), False
+
+
+def http_agent(row: dict[str, Any], base_url: str, api_key: str) -> float:
+    """The same episode as a plain loop on the `openai` client, which it makes anew each time."""
+    from openai import OpenAI
+
+    client, messages, reward = OpenAI(base_url=base_url, api_key=api_key), row["prompt"], 0.0
+    for _ in range(AGENT_TURNS):
+        answer = client.chat.completions.create(model="policy", messages=messages).choices[0].message.content or ""
+        observation, earned, _ = Agent().step(answer)
+        messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": observation}]
+        reward += earned
+    return reward
 
 
 def rows(name: str, steps: int) -> list[dict[str, Any]]:

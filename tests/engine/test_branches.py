@@ -65,7 +65,7 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.parametrize("budget", [1000, 45, 1])
+@pytest.mark.parametrize("budget", [1000, 30, 1])
 @pytest.mark.parametrize(("name", "family"), [*((name, "llama") for name in OBJECTIVES), ("sequence ratio", "bloom")])
 def test_any_budget_gives_the_loss_of_whole_episodes_on_the_stock_model(name, family, budget):
     model = tiny.make_model(family)

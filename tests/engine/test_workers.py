@@ -61,6 +61,14 @@ class Viewer:
     def step(self, text):
         return [drawn(len(text))["image"], "again"], len(text) % 3, False
 
+def solve(row, base_url, api_key):
+    from openai import OpenAI
+    client, said = OpenAI(base_url=base_url, api_key=api_key), row["text"]
+    for turn in range(3):  # each call is a branch, and for long rows they do not fit into one micro-batch
+        messages = [{"role": "user", "content": f"{turn} {row['text']} {len(said)}"}]
+        said = client.chat.completions.create(model="any", messages=messages).choices[0].message.content
+    return len(said) % 3
+
 class Game:
     def reset(self, seed, row):
         return f"task {seed}"
@@ -106,6 +114,7 @@ CASES = {
     "experts-lora-tied-groups": [*EXPERTS, "adapter.rank=2", "data.train=tied.jsonl", "run.prompts_per_step=2"],
     "experts-a-worker-with-no-group": [*EXPERTS, "run.prompts_per_step=1"],
     "observed-images": [*PHOTOS, "environment.use=code.py:Viewer", "environment.max_turns=2", "objective.passes=2"],
+    "agent": ["agent.use=code.py:solve", "data={train='rows.jsonl'}", "objective.beta=0.1", "objective.ratio=sequence"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
 }
 RESUMED = ("grpo", "grpo-lora", "observed-images")  # the last two stop between two updates on the same answers

@@ -9,9 +9,9 @@ from tiny_agents import agent_recipe
 
 import grouptune
 from grouptune.engine.engine import TokenEngine
-from grouptune.engine.sampling.completions import Completion
 from grouptune.models.loading.pretrained import load_plain_model
 from grouptune.models.loading.tool_template import with_tools
+from grouptune.server.dispatcher import LiveCompletion
 
 pytestmark = pytest.mark.slow
 
@@ -71,37 +71,38 @@ def solve(row, base_url, api_key):
     agent.prompt_templates["system_prompt"] = "Use the tools."  # its own is too long for a tiny model
     return str(agent.run(row["question"]))
 '''
+AGENTS = {"openai": PLAIN, "agents": AGENTS_SDK, "smolagents": SMOLAGENTS}
 
 
 def call_of(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, separators=(',', ':'))}\n</tool_call>"
+    """A call whose JSON has fewer spaces than the chat template would write."""
+    return (
+        f'<tool_call>\n{{"name": "{name}", "arguments": {json.dumps(arguments, separators=(",", ":"))}}}\n</tool_call>'
+    )
 
 
 def steer(monkeypatch, tokenizer, final):
     """Have the policy add 2 or 3 to 4, as its random key decides, and then report the tool's result."""
-    extend = Completion.extend
+    extend = LiveCompletion.extend
 
     def steered(completion, tokens, *rest):
         seen = tokenizer.decode(completion.request.prompt)
         text = call_of("add", a=2 + completion.request.key % 2, b=4)
         text = final(seen.rpartition("sum=")[2][0]) if "sum=" in seen else text
-        if "<tool_call>" in (opening := seen.rpartition("<|im_start|>assistant\n")[2]):  # a required call's
-            text = text[len(opening) :]
-        said = [*tokenizer.encode(text), 2]
+        opening = seen.rpartition("<|im_start|>assistant\n")[2]  # of a required call
+        said = [*tokenizer.encode(text.removeprefix(opening)), 2]
         extend(completion, said[len(completion.answer) :][: len(tokens)], *rest)
 
-    monkeypatch.setattr(Completion, "extend", steered)
+    monkeypatch.setattr(LiveCompletion, "extend", steered)
 
 
-@pytest.mark.parametrize(
-    ("package", "code"), [("openai", PLAIN), ("agents", AGENTS_SDK), ("smolagents", SMOLAGENTS)], ids=lambda v: v[:10]
-)
-def test_an_unchanged_agent_trains_toward_the_calls_that_pay(tmp_path, monkeypatch, package, code):
+@pytest.mark.parametrize("package", AGENTS)
+def test_an_unchanged_agent_trains_toward_the_calls_that_pay(tmp_path, monkeypatch, package):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     pytest.importorskip(package)
     tokenizer = tiny.make_tokenizer(with_tools(tiny.CHAT_TEMPLATE))
     model = tiny.save_model(tmp_path / "model", tokenizer=tokenizer, max_position_embeddings=4096)
-    (tmp_path / "my_agent.py").write_text(code)
+    (tmp_path / "my_agent.py").write_text(AGENTS[package])
     steer(monkeypatch, tokenizer, (lambda own: call_of("final_answer", answer=own)) if package == "smolagents" else str)
     updates = []
     monkeypatch.setattr(TokenEngine, "forward_backward", spying(updates))
@@ -114,7 +115,7 @@ def test_an_unchanged_agent_trains_toward_the_calls_that_pay(tmp_path, monkeypat
     assert 0 < log["reward"] < 1
     # smolagents sends its tool calls back as text of its own, so each of its calls is a branch.
     assert {len(episode.branches) for episode in batch.episodes} == {2 if package == "smolagents" else 1}
-    is_right = [' "a":2' in f" {tokenizer.decode(each.loss_tokens)}".replace("{", " ") for each in batch.episodes]
+    is_right = ['"a":2' in tokenizer.decode(each.loss_tokens) for each in batch.episodes]
     assert all(own >= 0 if right else own <= 0 for own, right in zip(batch.advantages, is_right, strict=True))
 
     def gain(folder):

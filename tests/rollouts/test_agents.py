@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from contextlib import nullcontext, suppress
 
+import PIL.Image
 import psutil
 import pytest
 import tiny
@@ -18,10 +19,11 @@ from tiny_agents import Stage, agent_recipe, ask, assert_same_gradients, rewriti
 from grouptune.core import interrupts
 from grouptune.core.episodes import Stop
 from grouptune.core.errors import InputError, Outage
-from grouptune.engine.sampling.completions import Completion, StopRules
+from grouptune.engine.sampling.completions import StopRules
 from grouptune.engine.sampling.runner import ModelRunner
 from grouptune.recipe.loading import load_recipe
 from grouptune.rollouts.agents.calls import RecordingSession
+from grouptune.server.dispatcher import LiveCompletion
 from grouptune.training.job import Job
 
 ONE_GROUP = ("run.prompts_per_step=1", "sampling.group_size=2")
@@ -151,7 +153,7 @@ def test_only_the_answers_that_an_agent_may_have_used_are_trained(tmp_path, mode
 
 
 def test_a_call_whose_client_has_left_is_not_trained(tmp_path, model_folder, monkeypatch):
-    extend = Completion.extend
+    extend = LiveCompletion.extend
 
     def stalling(completion, *args):
         give_up = time.monotonic() + 30
@@ -164,7 +166,7 @@ def test_a_call_whose_client_has_left_is_not_trained(tmp_path, model_folder, mon
             ask(base_url, api_key, [user("slow")], timeout=0.2, max_tokens=4)
         return len(ask(base_url, api_key, [user("quick")], max_tokens=3)[0]["content"])
 
-    monkeypatch.setattr(Completion, "extend", stalling)
+    monkeypatch.setattr(LiveCompletion, "extend", stalling)
     stage = Stage(agent_recipe(tmp_path, model_folder, solve), *ONE_GROUP)
     for episode in stage.collect().episodes:
         assert (episode.stop, len(episode.loss_positions), "slow" in stage.show(episode)) == (Stop.DONE, 3, False)
@@ -178,7 +180,8 @@ def test_each_episode_has_its_own_key_and_its_own_copy_of_the_row(tmp_path, mode
         row["notes"].append(ask(base_url, api_key, [user("Q")]))
         return len(row["notes"])
 
-    rows = {"train": [{"notes": ["one"]}]}
+    # Columns with these names would be malformed if grouptune read them.
+    rows = {"train": [{"notes": ["one"], "tools": ["search"], "messages": 5, "image": "none.png", "prompt": [1]}]}
     batch = Stage(agent_recipe(tmp_path, model_folder, solve, data=rows), *ONE_GROUP).collect()
     assert (batch.metrics["reward"], len(set(given))) == (2, 2)
     assert given[0][0].startswith("http://127.0.0.1:")
@@ -217,6 +220,16 @@ def test_an_agent_that_never_works_stops_the_run_with_the_cause(tmp_path, model_
         Stage(agent_recipe(tmp_path, model_folder, solve), *ONE_GROUP).collect()
 
 
+def test_a_refusal_that_the_agent_hides_is_named(tmp_path, model_folder):
+    def solve(row, base_url, api_key):
+        with suppress(urllib.error.HTTPError):
+            ask(base_url, api_key, [user("Q")], logit_bias={"5": 1})
+        return 0
+
+    with pytest.raises(Outage, match=r"its call was refused.*logit_bias"):
+        Stage(agent_recipe(tmp_path, model_folder, solve), *ONE_GROUP).collect()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("on_failure", ["worst", "unscored"])
 def test_an_agent_that_raises_or_hangs_costs_only_its_episode(tmp_path, model_folder, caplog, on_failure):
@@ -237,7 +250,7 @@ def test_an_agent_that_raises_or_hangs_costs_only_its_episode(tmp_path, model_fo
             await asyncio.gather(asyncio.to_thread(ask, base_url, api_key, [user("Q")]), return_exceptions=True)
         return -2
 
-    agent = {"use": solve, "timeout": 3, "max_turns": 2, "on_failure": on_failure}
+    agent = {"use": solve, "timeout": 4, "max_turns": 2, "on_failure": on_failure}
     batch = Stage(agent_recipe(tmp_path, model_folder, agent), ONE_GROUP[0], "sampling.group_size=6").collect()
     assert sorted(episode.stop for episode in batch.episodes) == ["done"] * 2 + ["error"] * 2 + ["timeout"] * 2
     assert (batch.metrics["environment/errors"], batch.metrics["reward"]) == (4, -2)
@@ -283,16 +296,18 @@ def test_a_command_gets_the_row_and_its_own_key_past_any_proxy(tmp_path, model_f
         monkeypatch.setenv(name, "example.org")
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_API_BASE"):
         monkeypatch.setenv(name, "the user's own")
+    rows = {"train": [{"question": "Where?", "map": PIL.Image.new("L", (2, 2))}]}
     with socket.socket() as proxy:  # bound and not listening, so it refuses all
         proxy.bind(("127.0.0.1", 0))
         monkeypatch.setattr(os, "environ", {**os.environ, "http_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}"})
         ending = """
 assert "the user's own" not in os.environ.values() and sys.argv[1:] == ["$HOME; a b"]
+assert row["map"].startswith("data:image/png;base64,")
 assert os.environ["no_proxy"] == "example.org,127.0.0.1"
 print("a log " * 500_000)
 print(json.dumps({"right": 1, "cost": -0.5}))
 """
-        metrics = command_stage(tmp_path, model_folder, ending).collect().metrics
+        metrics = command_stage(tmp_path, model_folder, ending, data=rows).collect().metrics
     assert (metrics["reward"], metrics["rewards/right/mean"]) == (0.5, 1)
 
 

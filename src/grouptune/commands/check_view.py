@@ -59,7 +59,8 @@ def _example(result: CheckResult, recipe: Recipe) -> str:
     if result.spelt_out:
         lines.append(f"Spelt out in ordinary tokens where the data or an answer has them: {' '.join(result.spelt_out)}")
     if result.unread_columns:
-        readers = " (rewards and environments can read them)" if recipe.rewards or recipe.environment else ""
+        has_readers = recipe.rewards or recipe.environment or recipe.agent
+        readers = " (rewards, environments and agents can read them)" if has_readers else ""
         lines.append(f"Columns that do not reach the model{readers}: {', '.join(map(repr, result.unread_columns))}")
     return "\n".join([*lines, *result.dropped_fields])
 

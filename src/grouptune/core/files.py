@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ import xxhash
 PARTIAL, REPLACED = ".partial", ".replaced"
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Return `value` as standard JSON, in which NaN and infinities become null."""
-    return json.dumps(_finite(value), indent=indent, default=str, allow_nan=False)
+def to_json(value: Any, indent: int | None = None, default: Callable[[Any], Any] = str) -> str:
+    """Return `value` as standard JSON, in which NaN and infinities become null. `default` converts other objects."""
+    return json.dumps(_finite(value), indent=indent, default=default, allow_nan=False)
 
 
 def _finite(value: Any) -> Any:

@@ -50,7 +50,7 @@ class Usage:
             data["completion"],
             data["chat_template_kwargs"],
             recipe["sampling"]["stop"],
-            (recipe.get("environment") or {}).get("response_template"),
+            (recipe.get("environment") or recipe.get("agent") or {}).get("response_template"),
         )
 
     @property

@@ -59,8 +59,8 @@ def meaning_of_score(log: RunLog, metric: str) -> Settings:
         value = os.path.basename(value) if own == "use" and isinstance(value, str) else value  # projects get copied
         if own in OPERATIONAL:
             continue
-        if table == "environment":
-            meaning[f"the environment: {own}"] = value
+        if table in ("environment", "agent") and own != "folder":
+            meaning[f"the {table}: {own}"] = value
         elif (is_total and table.startswith("rewards.")) or (is_part and own != "weight"):
             meaning[f"the {'reward weights' if own == 'weight' else 'rewards'}: {key}"] = value
     return meaning

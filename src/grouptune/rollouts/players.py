@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from grouptune.core.episodes import Answer, Episode, Prompt
+from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.schedule import Script
@@ -30,6 +31,11 @@ class Player(ABC):
     def writes_prompts(self) -> bool:
         """Whether it makes the prompts itself, so that the rows need not give any."""
         return False
+
+    def check_rows(self, examples: Examples) -> None:
+        """Raise InputError if a row is malformed. This is called only if the player writes the prompts."""
+        for row in examples.table.indices():
+            examples.check(row)
 
     def begin_batch(self) -> None:  # noqa: B027
         """Prepare for the next call of the sampler. Groups of earlier calls may still be open."""

@@ -16,6 +16,7 @@ from grouptune.usercode.threads import Call
 MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
 TIMED_REPLIES = 128  # the latest, from which the usual time of a reply is taken
 USUAL_MARGIN = 1.5  # a reply that takes this many times the usual is taken to be a slow one
+GATHERING = 0.03  # seconds after an agent's call for which an idle sampler waits for the next agent's
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Schedule:
         self._sleeping: dict[Script, float] = {}
         self._new: list[Completion] = []
         self._released: list[Completion] = []
-        self._last_call = 0.0
+        self._last_call = self._last_work = 0.0
         self._uncounted = set[Script]()
-        self._called_at: dict[Script, float] = {}
+        self._called_at: dict[Script, float] = {}  # of the scripts that wait for users' code
         self._reply_seconds = deque[float](maxlen=TIMED_REPLIES)  # the calls' own threads add to this
         self._is_ending = False
         self._fed_at: float | None = None  # if the sampler got new turns when it last asked
@@ -112,7 +113,10 @@ class Schedule:
             wake = min([*self._sleeping.values(), *(call.deadline for call in self._calling.values())], default=now)
             if self._sampling:
                 # Wait briefly for a quick reply, or its episode would fall one forward pass behind its group.
-                wake = min(wake, self._last_call + patience) if self._calling else now
+                # Agents share the GIL, so their calls come one by one. Decoding meanwhile would slow both down.
+                gathering = GATHERING * (len(self._new) == len(self._sampling))
+                due = max(self._last_call + patience, self._last_work + gathering)
+                wake = min(wake, due) if self._called_at else now
             elif self._is_ending:
                 latest = max(self._called_at.values(), default=-math.inf)
                 wake = min(wake, latest + max(patience, self._grace()))
@@ -139,7 +143,8 @@ class Schedule:
         now = time.monotonic()
         for script, call in list(self._calling.items()):
             if call.future.done() or now >= call.deadline:
-                del self._calling[script], self._called_at[script]
+                del self._calling[script]
+                self._called_at.pop(script, None)
                 error = call.future.exception() if call.future.done() else call.abandon()
                 self._resume(script, None if error else call.future.result(), error)
         for script in [script for script, until in self._sleeping.items() if now >= until]:
@@ -156,6 +161,7 @@ class Schedule:
                 self._sampling |= dict.fromkeys(wanted.new, wanted.on_end)
                 self._new += wanted.new
                 self._released += wanted.released
+                self._last_work = time.monotonic() if wanted.new else self._last_work
                 wanted = next(script)
         except StopIteration:
             self._uncounted.discard(script)
@@ -168,7 +174,8 @@ class Schedule:
             self._new.append(completion)
         elif isinstance(wanted, Call):
             self._calling[script] = wanted
-            self._called_at[script] = self._last_call = start = time.monotonic()
-            wanted.future.add_done_callback(lambda _: self._reply_seconds.append(time.monotonic() - start))
+            if wanted.deadline < math.inf:  # without one, the script waits for its own work to end
+                self._called_at[script] = self._last_call = start = time.monotonic()
+                wanted.future.add_done_callback(lambda _: self._reply_seconds.append(time.monotonic() - start))
         else:
             self._sleeping[script] = time.monotonic() + wanted

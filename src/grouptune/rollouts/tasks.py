@@ -214,8 +214,7 @@ class Task:
         """Check every row, and return the longest prompt's length. That is 0 if the player writes the prompts."""
         if not self.player.writes_prompts:
             return max((len(self._checked(examples.prompt(row)).tokens) for row in examples.table.indices()), default=0)
-        for row in examples.table.indices():
-            examples.check(row)
+        self.player.check_rows(examples)
         return 0
 
     def _checked(self, prompt: Prompt) -> Prompt:

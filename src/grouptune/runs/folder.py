@@ -33,7 +33,7 @@ FREE_KEYS = re.compile(
     r"""output_dir
     | run\.(?!prompts_per_step$).*
     | model\.(device|trust_remote_code) | sampling\.batch_size | images\.cache_gb
-    | environment\.(timeout|max_outage|threads|headers)
+    | environment\.(timeout|max_outage|threads|headers) | agent\.(timeout|max_outage)
     | rewards\.\d+\.(timeout|retries|concurrency|per_answer|memory_mb|base_url|api_key_env|sandbox|max_outage)
     | data\.(train|eval)  # the rows are compared instead, so the files may move""",
     re.VERBOSE,

@@ -115,8 +115,7 @@ def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
     def dispatcher_of(request: Request) -> Dispatcher:
         if find_dispatcher(""):
             require_local_program(request)
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if dispatcher := find_dispatcher(key.strip() if scheme.lower() == "bearer" else ""):
+        if dispatcher := find_dispatcher(_api_key(request)):
             return dispatcher
         message = "Incorrect API key provided. The key of a training episode ends with it."
         raise ApiError(message, None, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
@@ -134,6 +133,8 @@ def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
             error = ApiError(message, None, "unknown_url", error.status_code)
         elif not isinstance(error, ApiError):
             error = ApiError.internal(error)
+        if dispatcher := find_dispatcher(_api_key(request)):
+            dispatcher.last_error = str(error)
         return _json(error.body(), error.status)
 
     routes = [
@@ -157,6 +158,11 @@ async def _events(exchange: Exchange, news: asyncio.Event) -> AsyncIterator[byte
         timer = asyncio.get_running_loop().call_later(CHUNK_INTERVAL, news.set)
         await news.wait()
         timer.cancel()
+
+
+def _api_key(request: Request) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def _require_small(size: int) -> None:

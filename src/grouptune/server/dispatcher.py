@@ -101,6 +101,7 @@ class Dispatcher:
     def __init__(self, session: Session, kept_tokens: int | None = None) -> None:
         self.session, self._kept_tokens = session, kept_tokens
         self.news = Future[None]()  # done once there is a reason to call `take`, which replaces it
+        self.last_error = ""  # that a client with its key was sent, which the client may not show
         self._arrivals = deque[Exchange]()
         self._writing: dict[Completion, Exchange] = {}  # those that the sampler has not given back
         self._new: list[Completion] = []

@@ -198,10 +198,11 @@ def _check_best_metric(recipe: Recipe) -> None:
 
 def _check_task_metric(recipe: Recipe, metric: str) -> None:
     named = [f"eval_rewards/{name}/" for name in reward_names(recipe.rewards)]
-    usual = ["eval_loss"] * (not recipe.method_spec.needs_rewards) + ["eval_reward"] * bool(named or recipe.environment)
+    has_turns = bool(recipe.environment or recipe.agent)
+    usual = ["eval_loss"] * (not recipe.method_spec.needs_rewards) + ["eval_reward"] * bool(named or has_turns)
     usual += [f"{prefix}mean" for prefix in named]
     # The user's own code can log metrics of any name.
-    has_own_code = bool(recipe.environment) or any(".py:" in str(reward.use) for reward in recipe.rewards)
+    has_own_code = has_turns or any(".py:" in str(reward.use) for reward in recipe.rewards)
     if metric.startswith("eval_rewards/"):
         # A method without [[rewards]] may have rewards of its own, as DPO does.
         is_wrong = bool(named) and not has_own_code and not metric.startswith(tuple(named))

@@ -27,7 +27,7 @@ class CallReader:
         self.format = given or getattr(codec.tokenizer, "response_template", None) or self._detect(family)
         if isinstance(self.format, str) and self.format not in CALL_FORMATS:
             hint = suggestion(self.format, CALL_FORMATS)
-            raise InputError(f"environment.response_template: there is no format {self.format!r:.60}. {hint}")
+            raise InputError(f"response_template: there is no format {self.format!r:.60}. {hint}")
         try:
             codec.tokenizer.get_response_parser(self._template(self.format), prefix="")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -93,5 +93,5 @@ class CallReader:
         raise InputError(
             f"the chat template of {codec.tokenizer.name_or_path} writes tool calls in no known format. Set "
             f"environment.response_template to one of {', '.join(CALL_FORMATS)}, or to a template for transformers' "
-            "parse_response. In a script, set tokenizer.response_template."
+            "parse_response. [agent] has that key too. In a script, set tokenizer.response_template."
         )

@@ -52,7 +52,7 @@ def dead_case(log: RunLog, dead: Mapping[str, float]) -> str:
 
 
 def reward_errors(log: RunLog) -> Finding | None:
-    """Detect a reward function or an environment that raises, times out or gives no score."""
+    """Detect a reward function, an environment or an agent that raises, times out or gives no score."""
     failures = {
         f"{name} {verb}": counts
         for name in log.rewards
@@ -60,7 +60,7 @@ def reward_errors(log: RunLog) -> Finding | None:
         if (counts := log[f"rewards/{name}/{suffix}"]).values.any()
     }
     if (lost := log["environment/errors"]).values.any():
-        failures["The environment failed on"] = lost
+        failures["The environment or agent failed on"] = lost
     if not failures:
         return _function_without_scores(log)
     evidence = " ".join(
@@ -73,7 +73,8 @@ def reward_errors(log: RunLog) -> Finding | None:
     is_common = any(len(counts) >= 3 and counts.tail(0.5, 3).median >= 1 for counts in failures.values())
     steps = np.concatenate([counts.steps[counts.values != 0] for counts in failures.values()])
     span = int(steps.min()), int(steps.max())
-    return finding(log, "reward_errors", "warning" if is_common else "info", span, evidence, *failures.values())
+    case = "reward_errors/episodes" if len(failures) == 1 and lost.values.any() else "reward_errors"
+    return finding(log, case, "warning" if is_common else "info", span, evidence, *failures.values())
 
 
 def _function_without_scores(log: RunLog) -> Finding | None:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any
 
-from grouptune.core.episodes import Stop
+from grouptune.core.episodes import Chat, Image, Stop, map_images
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
 from grouptune.rollouts.agents.history import History
@@ -18,9 +19,10 @@ from grouptune.server.sessions import Session
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """An answer that reached the agent, with its call. Times count the episode's events."""
+    """An answer that reached the agent, with its call's messages and tools. Times count the episode's events."""
 
-    call: ChatCall
+    messages: Chat
+    tools: Sequence[Any]
     choice: Choice
     asked_at: int
     answered_at: int
@@ -38,20 +40,20 @@ class RecordingSession(Session):
         super().__init__(model, max_tokens=max_tokens)
         self._key, self._turn_tokens, self._max_turns = key, max_tokens, max_turns
         self._history, self._clock = History(model), count()
-        self._open: dict[int, tuple[ChatCall, int]] = {}  # by id, with the time at which each was asked
+        self._asked_at: dict[int, int] = {}  # by each call's id
         self._draws: dict[tuple[int, ...], int] = defaultdict(int)  # how many answers each prompt has been given
-        self.first_call: ChatCall | None = None
+        self._images: dict[Image, Image] = {}
         self.calls = 0  # those over the limit count as one
         self.turns: list[Turn] = []  # in the order of their answers
         self.limit: Stop | None = None  # which limit the latest call was refused for
 
     def prompt(self, call: ChatCall) -> tuple[int, ...]:
-        self.calls, self.first_call = min(self.calls, self._max_turns) + 1, self.first_call or call
+        self.calls = min(self.calls, self._max_turns) + 1
         self.limit = Stop.TURNS if self.calls > self._max_turns else None
         if self.limit:
             message = f"This episode has made its {self._max_turns} calls (agent.max_turns)."
             raise ApiError(message, None, "max_turns_exceeded")
-        self._open[id(call)] = call, next(self._clock)
+        self._asked_at[id(call)] = next(self._clock)
         return self._history.prompt(call)
 
     def request(self, call: ChatCall, prompt: tuple[int, ...], index: int) -> Request:
@@ -59,12 +61,14 @@ class RecordingSession(Session):
         # The draws follow from the prompt and not from the order of calls, which the agent's threads decide.
         key = random_key(self._key, hash(prompt), self._draws[prompt])
         self._draws[prompt] += 1
-        return replace(asked, max_tokens=min(asked.max_tokens, self._turn_tokens), key=key, how=None)
+        most, images = min(asked.max_tokens, self._turn_tokens), tuple(map(self._kept, asked.images))
+        return replace(asked, max_tokens=most, key=key, images=images, how=None)
 
     def answered(self, call: ChatCall, choices: Sequence[Choice]) -> None:
         self._history.record(call, choices)
-        (_, asked_at), now = self._open.pop(id(call)), next(self._clock)
-        self.turns += [Turn(call, choice, asked_at, now) for choice in choices]
+        asked_at, now = self._asked_at.pop(id(call)), next(self._clock)
+        messages = map_images(call.messages, lambda image: {"type": "image", "image": self._kept(image)})
+        self.turns += [Turn(messages, call.inputs.tools, choice, asked_at, now) for choice in choices]
 
     def refused(self, call: ChatCall, error: ApiError) -> None:
         if error.code == CONTEXT_LENGTH_EXCEEDED:
@@ -85,6 +89,10 @@ class RecordingSession(Session):
             used = self._used(rivals, final_text) if len(rivals) > 1 else rivals
             trained.update(used or (turn for turn in rivals if turn.answered_at > last_asked))
         return [turn for turn in self.turns if turn in trained]
+
+    def _kept(self, image: Image) -> Image:
+        """Return the episode's one copy of a picture, since every call sends those of its history again."""
+        return self._images.setdefault(image, image)
 
     def _used(self, rivals: Sequence[Turn], final_text: str) -> list[Turn]:
         """Return the answers to one prompt that a later call continues or quotes, or that the final text quotes."""

@@ -13,7 +13,8 @@ from typing import Any
 from grouptune.core.episodes import Answer, Conversation, Episode, Prompt, Stop
 from grouptune.data.chat.codec import Codec
 from grouptune.data.chat.messages import without_images
-from grouptune.rollouts.agents.calls import RecordingSession
+from grouptune.data.layouts.examples import Examples
+from grouptune.rollouts.agents.calls import RecordingSession, Turn
 from grouptune.rollouts.agents.programs import find_program
 from grouptune.rollouts.agents.rewards import AGENT_REWARD
 from grouptune.rollouts.agents.settings import AgentSettings
@@ -60,6 +61,9 @@ class AgentPlayer(Player):
     def writes_prompts(self) -> bool:
         return True
 
+    def check_rows(self, examples: Examples) -> None:
+        """Accept any rows, since their columns mean only what the agent takes them to mean."""
+
     def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
         return [AgentEpisode(self, spec) for spec in group]
 
@@ -88,6 +92,8 @@ class AgentEpisode:
             try:
                 with self._player.program.running(self._row, _server_url(), key) as result:
                     yield from self._serve(dispatcher, result)
+                if dispatcher.last_error and not self._session.turns:
+                    raise RuntimeError(f"its call was refused: {dispatcher.last_error}") from result.exception()
                 self._read(result.result())
             except Exception as error:  # it costs only this episode
                 self._error, self._stop = error, Stop.TIMEOUT if isinstance(error, TimeoutError) else Stop.ERROR
@@ -98,15 +104,15 @@ class AgentEpisode:
 
     def answer(self) -> Answer:
         """Return the finished episode. A failed one keeps its turns, so that training can discourage them."""
-        session, first = self._session, self._session.first_call
+        session = self._session
         turns = session.trained_turns(self._text or "")
-        stop = session.limit if session.limit and turns else self._stop
+        stop = session.limit if session.limit and turns and self._stop is not Stop.TIMEOUT else self._stop
         trained = [] if self._error and self._settings.on_failure == "unscored" else turns
         # In this order a turn follows those that it continues, whichever of the agent's threads was first.
         ordered = sorted(trained, key=lambda turn: (len(turn.prompt), turn.choice.episode.tokens))
         episode = Episode.joined((turn.choice.episode for turn in ordered), stop)
 
-        messages, jumps = transcript(first.messages if first else [], turns)
+        messages, jumps = transcript(turns)
         last = turns[-1].choice.message["content"] if turns else ""
         text = last if self._text is None else self._text
         if text.strip() != last.strip():  # a reward finds the final text in the last message
@@ -116,13 +122,13 @@ class AgentEpisode:
             len(turns),
             {len(messages) - 1: math.fsum(self._parts.values())} if self._parts else {},
             self._parts,
-            tuple(dict.fromkeys(name_of(tool) for turn in turns for tool in turn.call.inputs.tools)),
+            tuple(dict.fromkeys(name_of(tool) for turn in turns for tool in turn.tools)),
             tuple(use for turn in turns for use in tool_uses(turn)),
             self._error,
             None,
             jumps,
         )
-        return Answer(self._prompt(), episode, text, conversation)
+        return Answer(self._prompt(turns), episode, text, conversation)
 
     def _serve(self, dispatcher: Dispatcher, result: Future[Any]) -> Generator[Work | Call, Any, None]:
         """Pass the agent's calls to the sampler until it has a result. Its time runs only while it has none open."""
@@ -154,18 +160,19 @@ class AgentEpisode:
         else:
             self._parts = read_reward(result, AGENT_REWARD, self._player.reward_names) or {AGENT_REWARD: 0.0}
 
-    def _prompt(self) -> Prompt:
-        """Return the agent's first call as the episode's prompt."""
-        if not (call := self._session.first_call):
+    def _prompt(self, turns: Sequence[Turn]) -> Prompt:
+        """Return the first turn's call as the episode's prompt."""
+        if not turns:
             return Prompt(self._row, self._place, "", ())
+        first = turns[0]
         return Prompt(
             self._row,
             self._place,
-            without_images(call.messages),
-            next((turn.prompt for turn in self._session.turns if turn.call.messages == call.messages), ()),
-            images=call.images,
+            without_images(first.messages),
+            first.prompt,
+            images=first.choice.episode.images,
             reasoning_marks=self._player.model.codec.reasoning_marks,
-            tools=tuple(call.inputs.tools),
+            tools=tuple(first.tools),
         )
 
 

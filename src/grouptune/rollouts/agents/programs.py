@@ -1,6 +1,7 @@
 """Starts a user's agent for one episode, as a function or as a command, and ends it with the episode."""
 
 import asyncio
+import base64
 import inspect
 import json
 import os
@@ -13,9 +14,11 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from functools import partial
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any, Protocol, cast
+
+import PIL.Image
 
 from grouptune.core.episodes import Row
 from grouptune.core.errors import InputError
@@ -95,7 +98,7 @@ class _Command:
         # LangChain and LiteLLM prefer the older name of the address.
         variables |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": api_key}
         with tempfile.TemporaryFile() as line:  # unlike a pipe, it takes a large row that the program never reads
-            line.write(f"{to_json(row)}\n".encode())
+            line.write(f"{to_json(row, default=_as_text)}\n".encode())
             line.seek(0)
             process = subprocess.Popen(
                 self._command,
@@ -135,6 +138,14 @@ class _Command:
                 f"the command's last line must be its reward, as a JSON number or object, not {last_line!r:.80}. "
                 "To score what it prints, add a [[rewards]] table"
             ) from None
+
+
+def _as_text(cell: Any) -> str:
+    """Write a value that JSON has no type for: a picture as a `data:` URL, and bytes in base64."""
+    if isinstance(cell, PIL.Image.Image):
+        cell.convert("RGBA" if cell.has_transparency_data else "RGB").save(file := BytesIO(), "PNG")
+        return f"data:image/png;base64,{_as_text(file.getvalue())}"
+    return base64.b64encode(cell).decode() if isinstance(cell, bytes) else str(cell)
 
 
 def _tail(pipe: BufferedReader, size: int) -> bytes:
