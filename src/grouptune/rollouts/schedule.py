@@ -14,7 +14,8 @@ from grouptune.engine.sampling.completions import Completion, Request
 from grouptune.usercode.threads import Call
 
 MAX_SLEEP = 0.5  # seconds, after which an interrupt is noticed
-TIMED_REPLIES = 128  # the latest, from which the usual time of a reply is taken
+TIMED_REPLIES = 1000  # the latest, from which the usual time of a reply is taken
+USUAL_QUANTILE = 0.8  # not the median, because making, resetting and closing an environment are often instant
 USUAL_MARGIN = 1.5  # a reply that takes this many times the usual is taken to be a slow one
 GATHERING = 0.03  # seconds after an agent's call for which an idle sampler waits for the next agent's
 
@@ -136,7 +137,7 @@ class Schedule:
         pass. If replies are usually quicker than that, it is cheaper to let the quick episodes finish.
         """
         replies = sorted(self._reply_seconds)
-        usual = USUAL_MARGIN * replies[len(replies) * 3 // 4] if replies else math.inf  # resets are often quicker
+        usual = USUAL_MARGIN * replies[int(USUAL_QUANTILE * len(replies))] if replies else math.inf
         return usual if usual < self._longest_pass else 0.0
 
     def _advance(self) -> None:
