@@ -51,6 +51,7 @@ NO_GRADIENT = {
     "SFT, nearly all masked": lambda n: {"loss": 2.0 * (np.arange(n) == 7), "grad_norm": np.arange(n) == 7},
     "SFT, frozen": lambda n: {"loss": noisy(2, n), "grad_norm": 0},
     "SFT without a norm": lambda n: {"loss": np.zeros(n)},
+    "SFT, frozen after some steps": lambda n: {"loss": noisy(2, n), "grad_norm": np.arange(n) < n / 5},
     "GRPO": lambda n: {"reward": noisy(0.4, n), "reward_std": 0.4, "loss": 0, "grad_norm": 0},
 }
 
@@ -98,8 +99,9 @@ def test_groups_that_nearly_all_tie_are_the_only_problem(name, ties, rows, every
     assert "learning_rate" not in advice(log)
 
 
-def test_a_flat_reward_beside_many_ties_is_told_without_a_higher_rate():
-    log = rows_of({"reward": noisy(0.3, 150), "reward_std": 0.2, TIES: noisy(0.68, 150)})
+@pytest.mark.parametrize(("rows", "ties"), [(150, 0.68), (60, 0.76)])
+def test_a_flat_reward_beside_many_ties_is_told_without_a_higher_rate(rows, ties):
+    log = rows_of({"reward": noisy(0.3, rows), "reward_std": 0.2, TIES: noisy(ties, rows)})
     assert [found.code for found in problems(log)] == ["no_signal", "reward_flat"]
     assert "learning_rate" not in advice(log)
 
@@ -222,6 +224,8 @@ def test_a_gain_in_format_alone_does_not_excuse_the_cap():
         ([], 0, []),
         ([60], 90, [("spike", "info")]),
         ([60, 61, 90], 900, [("spike", "info")]),
+        ([60], -200, [("spike", "info")]),
+        (range(117, 120), 300, [("divergence", "error")]),
         (range(60, 70), 120, [("divergence", "warning")]),
         (range(60, 120), 120, [("divergence", "error")]),
         (range(60, 120), -300, [("divergence", "error")]),

@@ -130,7 +130,7 @@ def _level(log: RunLog, name: str, curve: Series) -> Level:
     with_top = partial(Level, name, role, curve, final)
     if (built_in := _built_in(log, name)) and built_in[1] is not None:
         return with_top(built_in[1], "", True)
-    spread = log[f"rewards/{name}/std"]
+    spread = log[f"rewards/{name}/std" if log.rewards else Metric.REWARD_SPREAD]
     has_spread = np.array_equal(spread.steps, curve.steps) and curve.values.min() >= 0 < best
     if has_spread and (prize := _binary_reward(curve, spread)):
         # Any other value may be partial credit, beside a full mark that was never earned.

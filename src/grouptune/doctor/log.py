@@ -37,7 +37,7 @@ class Metric(Enum):
     LOSS = ("loss",)  # not train_loss, which is the mean of a whole run
     GRADIENT_NORM = ("grad_norm",)
     LEARNING_RATE = ("learning_rate", "lr")
-    REWARD = ("reward", "objective/scores")
+    REWARD = ("reward", "objective/scores", "ppo/mean_scores")
     HELD_OUT_REWARD = ("eval_reward",)
     # Within groups before TRL 0.27 and over the batch since. Either way, 0 means that every group tied.
     REWARD_SPREAD = ("reward_std",)
@@ -75,6 +75,9 @@ class Series:
     def __neg__(self) -> Self:
         return self.with_values(-self.values)
 
+    def __abs__(self) -> Self:
+        return self.with_values(np.abs(self.values))
+
     def with_values(self, values: Values) -> Self:
         return type(self)(self.name, self.steps, values)
 
@@ -95,6 +98,11 @@ class Series:
     @property
     def is_held_out(self) -> bool:
         return self.name.startswith("eval_")
+
+    @property
+    def beginning(self) -> Self:
+        """The rows whose mean says where a noisy curve starts. They are few, since a curve is steepest there."""
+        return self.head(0.1)[:5]
 
     @property
     def ending(self) -> Self:

@@ -129,9 +129,10 @@ def training_gain(log: RunLog) -> str:
     """Describe a strong rise of the task's reward in training, or return "" if there is none."""
     for task in task_levels(log):
         curve, spread = task.curve, log[f"rewards/{task.name}/std"] or log[Metric.REWARD_SPREAD]
-        start = curve.head(0.1, 2).mean
+        start = curve.beginning.mean
         least = 0.5 * spread.mean if spread else 2 * robust_deviation(np.diff(curve.values, prepend=start))
-        if len(curve) >= MIN_ROWS and task.final - start > least and rises(curve, 0.001):
+        least *= 1 if len(curve) >= MIN_ROWS else 4
+        if len(curve) >= MIN_ROWS / 2 and task.final - start > least and rises(curve, 0.001):
             return f"{task.name} rose from {figure(start)} to {figure(task.final)}"
     return ""
 

@@ -12,7 +12,6 @@ from grouptune.doctor.levels import describe_levels, standing
 from grouptune.doctor.log import LARGEST_VALUE, Metric, RunLog, Series
 from grouptune.report.terminal import one_line
 
-MAX_FIRST_ROWS = 5  # that are averaged. A curve is steepest at its start
 MEAN = "mean of steps "
 KINDS = {"rl": "RL run", "unknown": "Run of unknown kind"}
 
@@ -104,7 +103,7 @@ def end_of(curve: Series, row: int) -> tuple[float, str]:
     """Return a curve's value at its first row (0) or last row (-1), with its steps. Noisy rows are averaged."""
     is_noisy = not curve.is_held_out and curve.name not in Metric.LEARNING_RATE.value
     usable = curve[np.abs(curve.values) < LARGEST_VALUE]
-    rows = usable.ending if row else usable.head(0.1)[:MAX_FIRST_ROWS]
+    rows = usable.ending if row else usable.beginning
     if not is_noisy or len(rows) < 2 or not abs(curve.values[row]) < LARGEST_VALUE:
         return float(curve.values[row]), f"step {curve.steps[row]:,}"
     return rows.mean, f"{MEAN}{rows.steps[0]:,}-{rows.steps[-1]:,}"

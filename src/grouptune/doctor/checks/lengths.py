@@ -2,7 +2,7 @@
 
 from grouptune.doctor.findings import Finding, Severity, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
-from grouptune.doctor.scores import training_gain
+from grouptune.doctor.scores import held_out_gain, training_gain
 from grouptune.doctor.statistics import MIN_ROWS, PATIENCE, change_point, level, rises, shift
 
 ONE_WORD = 6  # tokens; such a cap ends the answer on purpose, provided that the rewards can tell answers apart
@@ -74,7 +74,7 @@ def _is_mostly_truncated(truncated: Series) -> bool:
 
 def _is_by_design(log: RunLog, share: float) -> bool:
     """Return whether a cap that has ended this share of all answers is harmless, since the task is learned under it."""
-    return share >= 0.95 and bool(training_gain(log))
+    return share >= 0.95 and bool(training_gain(log) or held_out_gain(log))
 
 
 def _cut_off_at_first(log: RunLog, truncated: Series) -> Finding | None:

@@ -5,7 +5,7 @@ import numpy as np
 from grouptune.doctor.findings import Finding, Severity, figure, finding
 from grouptune.doctor.levels import UNEARNED, describe_levels, standing, task_levels
 from grouptune.doctor.log import Metric, RunLog, Series
-from grouptune.doctor.scores import held_out_progress
+from grouptune.doctor.scores import held_out_gain, held_out_progress
 from grouptune.doctor.statistics import AMPLE_STEPS, MIN_STEPS, PATIENCE, change_point, level, noise, rises
 
 NEARLY_ALL = 0.8  # of the groups
@@ -34,7 +34,9 @@ def _progress(log: RunLog, stretch: Series) -> str:
     """Say in a sentence that the task's score went on rising during a stretch, or return "" if it did not."""
     # A score that is next to nothing, or only recovering from a fall, is no sign of learning.
     tasks = [task for task in task_levels(log) if task.share >= UNEARNED]
-    if not tasks or _has_lost_its_start(log[Metric.REWARD]):
+    held_out = log[Metric.HELD_OUT_REWARD].values[-1:] if len(log.rewards) <= 1 else ()
+    is_earned = tasks or any(score >= UNEARNED * task.top for task in task_levels(log) for score in held_out)
+    if not is_earned or _has_lost_its_start(log[Metric.REWARD]):
         return ""
     rising = [task.name for task in tasks if rises(task.curve.between(*stretch.span), 0.01)]
     return held_out_progress(log, stretch.span[0]) or (f"{rising[0]} is still rising." if rising else "")
@@ -75,7 +77,8 @@ def _groups_tie(log: RunLog) -> Finding | None:
     if len(ties) < 3 or ties.duration < PATIENCE:
         return None
     # Binary rewards tie in half of the groups of many a healthy run, so a run that learns gets more room.
-    limit = NEARLY_ALL if rises(log[Metric.REWARD], 0.01) or ties.duration < AMPLE_STEPS else 0.6
+    without_a_gain = float(np.interp(ties.duration, [MIN_STEPS, AMPLE_STEPS], [NEARLY_ALL, 0.6]))
+    limit = NEARLY_ALL if rises(log[Metric.REWARD], 0.01) or held_out_gain(log) else without_a_gain
     from_the_start = min(ties.mean, ties.head(0.25).mean + 0.1) >= limit
     tied = ties if from_the_start else ties[change_point(ties.values) :]
     if len(tied) < 3 or tied.duration < PATIENCE or tied.mean < (limit if from_the_start else NEARLY_ALL):

@@ -22,7 +22,7 @@ LOSS_SCALE_STEPS = 20  # fp16 may overflow for this long while it searches for a
 FREQUENT_ROWS = 5  # and at least a tenth of all rows
 SUSTAINED_ROWS = 5
 FIRST_STEPS = 5  # a run that breaks within these had a rate that was far too high
-SEQUENCE_TOKENS = 50  # the length of a usual answer in PPO, whose KL is a sum over it
+HIGH_SUMMED_KL = 20  # PPO sums its KL over an answer, and usually aims at under 10
 RELAPSE_ERRORS = 5  # standard errors; the best and worst of many stretches differ by 3 or 4 through chance alone
 
 
@@ -107,7 +107,7 @@ def spike(log: RunLog) -> Finding | None:
     # Policy losses hover around 0, so their size means nothing. Norms and KL have long tails in any run.
     factors = {Metric.GRADIENT_NORM: 20, Metric.KL: 20, Metric.SEQUENCE_KL: 5}
     factors |= {} if log.kind == "rl" else {Metric.LOSS: 3}
-    spikes = [found for metric, factor in factors.items() if (found := _spikes(log[metric].positive, factor))]
+    spikes = [found for metric, factor in factors.items() if (found := _spikes(abs(log[metric]).positive, factor))]
     if not spikes:
         return None
     evidence = " ".join(
@@ -144,12 +144,12 @@ def _few_rows_rose(log: RunLog, loss: Series) -> Finding | None:
 
 
 def _held_out_loss_exploded(log: RunLog) -> Finding | None:
-    """Detect a held-out loss that has risen by half, and by more than memorising the training rows would explain."""
+    """Detect a held-out loss that has risen by a quarter, and by more than memorising would explain."""
     loss = log[Metric.LOSS].positive
     fit = loss.head(0.05).mean / loss.tail(0.1).mean if loss else 1
     for curve in (curve.positive for curve in log.held_out_losses):
         best = int(curve.values.argmin()) if curve else 0
-        bad = curve.trailing(curve.values >= 1.5 * curve.values.min(initial=np.inf))
+        bad = curve.trailing(curve.values >= 1.25 * curve.values.min(initial=np.inf))
         if len(bad) < 2 or is_negligible_rise(log, curve, best):
             continue
         then, now = training_loss_around(log, int(curve.steps[best]), bad.span[1])
@@ -273,7 +273,7 @@ def _forgot_to_stop(log: RunLog) -> Finding | None:
 
 def _kl_exploded(log: RunLog) -> Finding | None:
     kl = log[Metric.KL]
-    before, high = _jump(kl, factor=10, least=1)
+    before, high = _jump(kl, factor=10, least=1, rows=SUSTAINED_ROWS)
     if not high:
         return None
     # A policy that learns short answers moves far from the reference, and its reward shows why.
@@ -286,7 +286,7 @@ def _kl_exploded(log: RunLog) -> Finding | None:
 def _summed_kl_exploded(log: RunLog) -> Finding | None:
     """Detect a jump of PPO's KL. That is a sum of log-ratios, which a broken policy can also drive far below 0."""
     kl = log[Metric.SEQUENCE_KL]
-    before, high = _jump(kl.with_values(np.abs(kl.values)), factor=5, least=SEQUENCE_TOKENS)
+    before, high = _jump(abs(kl), factor=5, least=HIGH_SUMMED_KL, rows=3)
     if not high:
         return None
     start, end = (figure(kl.between(*rows.span).median) for rows in (before, high))
@@ -294,14 +294,15 @@ def _summed_kl_exploded(log: RunLog) -> Finding | None:
     return _diverged(log, high.span[1] < kl.span[1], high.span, evidence, kl)
 
 
-def _jump(curve: Series, factor: float, least: float) -> tuple[Series, Series]:
-    """Return the rows before and after a lasting jump by `factor` to at least `least`, or two empty series."""
-    if len(curve) > SUSTAINED_ROWS:
-        is_high = local_median(curve.values, SUSTAINED_ROWS) >= max(least, factor * curve.values[0])
+def _jump(curve: Series, factor: float, least: float, rows: int) -> tuple[Series, Series]:
+    """Return the rows before and after a jump by `factor` to at least `least` for `rows` rows, or two empty series."""
+    # The median is the usual level unless the jump came early.
+    for usual in (curve.median, 0) if len(curve) > SUSTAINED_ROWS else ():
+        is_high = local_median(curve.values, SUSTAINED_ROWS) >= max(least, factor * usual, factor * curve.values[0])
         is_high[0] = False
         onset = int(is_high.argmax())
         before, high = curve[onset // 2 : onset], curve[is_high]
-        if len(high) >= SUSTAINED_ROWS and high.median >= factor * before.median:
+        if len(high) >= rows and high.median >= factor * before.median:
             return before, high
     return Series(), Series()
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from grouptune.doctor.checks.stability import LOSS_SCALE_STEPS, SEQUENCE_TOKENS
+from grouptune.doctor.checks.stability import HIGH_SUMMED_KL, LOSS_SCALE_STEPS
 from grouptune.doctor.findings import Finding, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.statistics import MIN_ROWS, change_point, falls, rises, robust_deviation, shift
@@ -13,16 +13,18 @@ LOSS_ROUNDING = 1e-4  # the Trainer logs four decimals
 def no_gradient(log: RunLog) -> Finding | None:
     """Detect a gradient that is exactly 0 although there is something to learn."""
     norm, loss, rate = log[Metric.GRADIENT_NORM], log[Metric.LOSS], log[Metric.LEARNING_RATE]
+    is_zero = bool(norm) and (_is_mostly_zero(norm) or _is_mostly_zero(norm.tail(0.5, 5)))
     # The first steps of fp16 are skipped, and logged with a rate and a norm of 0.
     is_skipping = rate and not rate.values.any() and log.steps <= LOSS_SCALE_STEPS and not log.settings.is_trial
-    if is_skipping or (norm and not _is_mostly_zero(norm)) or _has_moved(log):
+    if is_skipping or (norm and not is_zero) or _has_moved(log):
         return None
     if log.kind == "rl":
         return _rewards_give_no_gradient(log, norm)
-    is_masked = len(loss) >= 2 and _is_mostly_zero(loss)
+    is_masked = len(loss) >= (1 if norm else 2) and _is_mostly_zero(loss)
     # Without a norm, only a loss that no batch changes gives it away.
-    is_level = len(loss) >= 2 and np.ptp(loss.values) <= LOSS_ROUNDING and (norm or loss.duration > LOSS_SCALE_STEPS)
-    if not (is_masked or len(norm) >= 5 or (is_level and log.kind == "preference")):
+    is_level = len(loss) >= 2 and bool(np.ptp(loss.values) <= LOSS_ROUNDING)
+    is_level &= bool(norm) or (log.kind == "preference" and loss.duration > LOSS_SCALE_STEPS)
+    if not (is_masked or is_level or len(norm) >= 5):
         return None
     evidence = _describe_zeros(norm) if norm else ""
     if is_masked or is_level:
@@ -170,7 +172,7 @@ def _rewards_give_no_gradient(log: RunLog, norm: Series) -> Finding | None:
 def _summed_kl_starts_high(log: RunLog) -> Finding | None:
     """Detect a wrong reference in PPO. Its KL sums the rounding of a whole answer, so it must be far from 0."""
     kl = log[Metric.SEQUENCE_KL]
-    if not kl or kl.span[0] > 1 or kl.values[0] < 0.5 * SEQUENCE_TOKENS:
+    if not kl or kl.span[0] > 1 or kl.values[0] < HIGH_SUMMED_KL:
         return None
     evidence = f"{kl.name} is {figure(kl.values[0])} before any update, and should be near 0."
     return finding(log, "reference_mismatch", "error", (kl.span[0], kl.span[0]), evidence, kl)
