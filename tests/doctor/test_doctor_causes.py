@@ -65,13 +65,20 @@ def test_a_gradient_of_zero_is_not_blamed_on_the_rate(case, rows, every):
     assert ("trainable" in found.cause, "masked" in found.cause, "rate" in found.advice) == (True, True, False)
 
 
+@pytest.mark.parametrize("losses", [[0], [0.6931, 0.6931]])
+def test_a_telling_loss_needs_few_rows_and_explains_an_empty_evaluation(losses):
+    [found] = problems(rows_of({"loss": np.array(losses), "grad_norm": 0}, 50) + held_out("loss", [math.nan], 1, 50))
+    assert found.code == "no_gradient"
+
+
 def test_a_dpo_loss_that_never_changes_shows_it_without_a_norm():
     [found] = problems(rows_of({"loss": np.full(8, 0.6931), "rewards/chosen": 0}, 10))
     assert found.code == "no_gradient"
 
 
 def test_answers_that_are_all_cut_off_and_masked_leave_no_gradient():
-    [found] = problems(rows_of({"reward": noisy(0.4, 40), TIES: 0.2, "grad_norm": 0, CUT: 1}))
+    rows = rows_of({"reward": noisy(0.4, 40), TIES: 0.2, "grad_norm": 0, CUT: 1})
+    [found] = problems([row | {"kl": math.nan} for row in rows])
     assert (found.code, found.advice.startswith("Raise max_completion_length")) == ("no_gradient", True)
 
 
@@ -125,6 +132,7 @@ def test_a_reward_at_any_constant_is_dead(name, score, rows, every):
         ("judge", 0.5, 0, True),
         ("judge", np.where(np.arange(120) == 50, -1.9, -2), 0.5 * (np.arange(120) == 50), True),
         ("judge", np.where(np.arange(120) == 50, 0.9, 1), 0.3 * (np.arange(120) == 50), False),  # nearly always right
+        ("judge", np.where(np.arange(120) == 0, -1.9, -2), 0.5 * (np.arange(120) == 0), True),
         ("judge", 0.5, 0.3, False),  # ranks within a group have a constant mean
         ("judge", np.maximum(-2, np.arange(120) / 10 - 12), 0, False),  # it takes off
         ("format", 0.5, 0, False),

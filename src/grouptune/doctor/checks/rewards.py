@@ -91,8 +91,7 @@ def _constant_score(log: RunLog, name: str, curve: Series) -> float | None:
     if curve.duration < PATIENCE:
         return None
     spread = log[f"rewards/{name}/std"] or (Series() if len(log.rewards) > 1 else log[Metric.REWARD_SPREAD])
-    # A function that began at another score has worked, and the policy has changed since.
-    score = 0.0 if curve.values.min() == 0 else float(curve.values[0])
+    score = 0.0 if curve.values.min() == 0 else curve.median
     distance = _distance(curve, score)
     resting = distance[distance.values == 0]
     # A level mean may hide scores that differ, as after normalising.
