@@ -67,8 +67,8 @@ def test_steps_take_new_seeds_without_end_and_none_that_is_held_out(recipe):
     assert texts(job, 1_000_001)[0] == "n 103000000"
     assert texts(job_of(recipe, "seed=1"), 1)[0] == texts(job_of(recipe, "data.seed=1"), 1)[0] == "n 200000000"
     draws = job.order.draws(2)
-    assert next(draws) == [3, 4, 5]
-    assert min(next(draws)) > 10**7
+    assert [row for _, row in next(draws)] == [3, 4, 5]
+    assert min(next(draws)).row > 10**7
     for overrides, first in (([], 0), (["seed=1"], 0), (["data.eval_split=validation"], 50_000_000)):
         held_out = job_of(recipe, *overrides).tables["data.eval"]
         assert [row["text"] for row in held_out] == [f"n {first + place}" for place in range(3)]

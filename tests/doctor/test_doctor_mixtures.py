@@ -42,6 +42,19 @@ def test_a_fault_of_one_task_is_found_and_named(fault):
     assert set(found[0].metrics) <= {key for row in state["log_history"] for key in row if "/labels/" in key}
 
 
+def test_a_task_with_one_prompt_a_step_is_judged_by_its_held_out_answers():
+    state = mixed(sums="healthy/rl", labels="no_signal")
+    for row in state["log_history"]:
+        row.pop("tasks/labels/frac_commonest_answer", None)
+    for last, is_found in ((0.4, False), (1.0, True)):
+        evaluations = [
+            {"step": step, "eval_tasks/labels/frac_commonest_answer": share} for step, share in ((0, 0.3), (200, last))
+        ]
+        found = problems({**state, "log_history": state["log_history"] + evaluations})
+        codes = {each.code for finding in found if finding.task == "labels" for each in (finding, *finding.effects)}
+        assert ("constant_answer" in codes) == is_found
+
+
 def test_advice_names_the_tasks_own_key():
     assert "tasks.labels.sampling.max_tokens" in problems(mixed(sums="healthy/rl", labels="truncation"))[0].advice
 

@@ -97,6 +97,11 @@ shuffle = false
 SFT = ["method=sft", "data.completion={text}"]
 PHOTOS = ["model.name=seeing", "data.train=photos.jsonl", "data.eval=photos.jsonl", "images.tower=trained"]
 EXPERTS = ["model.name=experts", "objective.router_aux_loss_coef=1.0"]
+TASKS = """tasks=[
+    { name = "seen", data = { train = "photos.jsonl", eval = "photos.jsonl" }, rewards = [{ use = "code.py:spread" }] },
+    { name = "played", weight = 2, data = { train = "rows.jsonl" }, environment = { use = "code.py:Game" } },
+]"""
+MIXTURE = [PHOTOS[0], "rewards=[]", "data={ prompt = 'Name it: {text}', eval_trained_rows = true }", TASKS]
 CASES = {
     "grpo": ["objective.beta=0.1"],
     "sft": [*SFT, "run.diagnostics=true"],
@@ -116,8 +121,14 @@ CASES = {
     "observed-images": [*PHOTOS, "environment.use=code.py:Viewer", "environment.max_turns=2", "objective.passes=2"],
     "agent": ["agent.use=code.py:solve", "data={train='rows.jsonl'}", "objective.beta=0.1", "objective.ratio=sequence"],
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
+    "mixture": [*MIXTURE, "environment.max_turns=2", "objective.passes=2", "run.prompts_per_step=5"],
 }
-RESUMED = ("grpo", "grpo-lora", "observed-images")  # the last two stop between two updates on the same answers
+RESUMED = (
+    "grpo",
+    "grpo-lora",
+    "observed-images",
+    "mixture",
+)  # all but the first stop between two updates on the same answers
 SHARDING = {"replicated": "run.shard=false", "sharded": "run.shard=true"}
 
 

@@ -128,6 +128,20 @@ def test_shared_keys_are_defaults_and_overrides_reach_every_task(mixture):
     assert load_recipe(mixture).by_task["two"].data.train == str(mixture.with_name("two.jsonl"))
 
 
+def test_a_default_skips_a_task_that_cannot_use_it(mixture):
+    more = """
+        [[tasks]]
+        name = "game"
+        environment = { use = "consulting" }
+        [[tasks]]
+        name = "tested"
+        data = { train = "one.jsonl", eval = "two.jsonl" }
+        rewards = [{ use = "math" }]
+    """
+    mixture.write_text(mixture.read_text() + more)
+    assert [task.data.hold_out for task in load_recipe(mixture).by_task.values()] == [2, 2, None, None]
+
+
 def test_tasks_are_decoded_together_and_scaled_apart(mixture, monkeypatch):
     stage, calls, generate = (
         Stage(mixture, "objective.scale_rewards=batch", "run.prompts_per_step=8"),

@@ -1,5 +1,6 @@
 """The keys of [[tasks]], and how a recipe's other tables and its overrides apply to the tasks."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -105,12 +106,16 @@ def task_tables(values: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def hand_down_data(values: dict[str, Any]) -> None:
-    """Move the keys of a mixture's [data] into each task that does not set them, so that each is checked whole."""
-    if (tasks := task_tables(values)) and isinstance(data := values.get("data"), dict):
-        shared = {key: data.pop(key) for key in list(data) if f"data.{key}" not in OWN_KEYS}
-        for task in tasks:
-            if shared and isinstance(own := task.get("data", {}), dict):
-                task["data"] = {key: dict(v) if isinstance(v, dict) else v for key, v in shared.items()} | own
+    """Move the keys of a mixture's [data] into each task's own data table, so that each of those is checked whole."""
+    if not (tasks := task_tables(values)) or not isinstance(data := values.get("data"), dict):
+        return
+    tables = [task["data"] for task in tasks if isinstance(task.get("data"), dict)]
+    for key in [key for key in data if f"data.{key}" not in OWN_KEYS]:
+        value, takers = data.pop(key), [own for own in tables if key != "hold_out" or "eval" not in own]
+        if not takers:
+            raise InputError(f"data.{key} stands outside [[tasks]], and no task's rows can use it")
+        for own in takers:
+            own.setdefault(key, copy.copy(value))  # an override may change one task's
 
 
 def chosen_places(values: Mapping[str, Any], name: Any) -> list[int]:
@@ -130,7 +135,7 @@ def override_targets(values: Mapping[str, Any], key: str, chosen: Sequence[int])
         return [key, *(f"tasks.{place}.{key}" for place in places)]
     if not tasks or table not in ("data", *OWN_KEYS):
         return [key]
-    places = [place for place in chosen if table == "data" or tasks[place].get(table) or len(chosen) == 1]
+    places = [place for place in chosen if tasks[place].get(table) or len(chosen) == 1]
     is_shared = table != "rewards" and rest and rest[0] not in ("train", "eval", "use", "command")
     if not places or not (is_shared or len(chosen) == 1):
         raise InputError(f"override {key!r}: say which task it is for, as in tasks.{tasks[0].get('name')}.{key}")

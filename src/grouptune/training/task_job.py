@@ -83,7 +83,7 @@ class TaskJob:
             reader(table, data, codec, recipe.images) if table else None
             for table in map(tables.get, ("data.train", "data.eval"))
         )
-        prompts = (self.train, self.held_out) if spec.samples else (None, self._questions())
+        prompts = (self.train, self.held_out) if spec.samples else (None, self._questions(name))
         sampled = None
         if any(prompts):
             sampled = Task(
@@ -171,11 +171,12 @@ class TaskJob:
         classes = self.tables["data.train"].classes(data.balance) if data.balance else None
         return RowOrder(rows, per_step, seed, data.shuffle, classes, data.drop_last)
 
-    def _questions(self) -> Examples | None:
+    def _questions(self, name: str) -> Examples | None:
         """Return the held-out rows as prompts to sample answers for, or None without such rows or rewards."""
         recipe, held_out = self.recipe, self.tables.get("data.eval")
         if recipe.rewards and not recipe.has_held_out:
-            log.warning("The recipe's rewards will score nothing, because there are no held-out rows.")
+            whose = f"The rewards of the task {name!r}" if name else "The recipe's rewards"
+            log.warning(f"{whose} will score nothing, because there are no held-out rows.")
         if not (recipe.rewards and held_out):
             return None
         data = recipe.data.changed(max_length=None, cut_prompts=False)  # a prompt is read whole

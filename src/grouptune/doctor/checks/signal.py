@@ -132,13 +132,23 @@ def entropy_collapse(log: RunLog) -> Finding | None:
 
 def constant_answer(log: RunLog) -> Finding | None:
     """Detect a policy that gives the same answer to nearly every prompt."""
-    share = log[Metric.COMMONEST_ANSWER]
+    if not (share := log[Metric.COMMONEST_ANSWER]):
+        return _constant_held_out_answer(log)
     # The prompts of one step may share their right answer by chance, but not those of a dozen steps in a row.
     same = share.trailing(share.values >= 0.75)
     if len(same) < 3 or same.duration < max(12, share.duration / 10) or same.mean < 0.9:
         return None
     evidence = f"{same.mean:.0%} of each step's answers are the same text, although the prompts differ."
     return finding(log, "constant_answer", "warning", same.span, evidence, share)
+
+
+def _constant_held_out_answer(log: RunLog) -> Finding | None:
+    """Detect the same from the last evaluation, for steps that have one prompt, as a small task of a mixture does."""
+    share, ties = log["eval_frac_commonest_answer"], log.ties[-12:]
+    if len(share) < 2 or share.values[-1] < 0.9 or len(ties) < 12 or ties.mean < 0.9 or standing(log) == "top":
+        return None
+    evidence = f"{share.values[-1]:.0%} of the held-out answers are the same text, although the prompts differ."
+    return finding(log, "constant_answer", "warning", ties.span, evidence, share)
 
 
 def _comes_with_learning(log: RunLog, stretch: Series) -> bool:

@@ -66,13 +66,10 @@ class Progress:
 
         saved = read_progress(folder)
         kept = read_pictures(saved.get("pictures", ()), codec)
-        batches, ledgers = (
-            list(map(batch, saved["batches"])),
-            {task: task_key(task, "ties") for task in method.setup.tasks},
-        )
-        ties = defaultdict(
-            TieLedger, {task: TieLedger.restore(saved[key]) for task, key in ledgers.items() if key in saved}
-        )
+        batches, ties = list(map(batch, saved["batches"])), defaultdict[str, TieLedger](TieLedger)
+        for task in method.setup.tasks:
+            if ledger := saved.get(task_key(task, "ties")):
+                ties[task] = TieLedger.restore(ledger)
         trades = {Place(*place): Place(*origin) for place, origin in saved.get("trades", ())}
         plain = {name: saved[name] for name in ("unlogged", "loss_sum", "owes_evaluation", "latest")}
         return cls(batches, ties=ties, trades=trades, **plain)
