@@ -122,4 +122,7 @@ def _estimate(result: CheckResult) -> str:
     if cost.evaluations:
         parts += f" and {cost.evaluations} evaluations of {cost.evaluation_seconds:.0f} s"
     memory = f"Memory: about {cost.memory / 1e9:.1f} GB ({cost.device})"
-    return f"Time: about {timedelta(seconds=round(cost.seconds))}, for {parts}\n{memory}"
+    disk = f"Disk: about {cost.disk.kept_bytes / 1e9:.1f} GB"
+    if cost.disk.most > cost.disk.kept:
+        disk += f", and {cost.disk.peak_bytes / 1e9:.1f} GB while a checkpoint is written"
+    return f"Time: about {timedelta(seconds=round(cost.seconds))}, for {parts}\n{memory}\n{disk}"

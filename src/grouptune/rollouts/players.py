@@ -8,6 +8,7 @@ from typing import Protocol
 from grouptune.core.episodes import Answer, Episode, Prompt
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
+from grouptune.engine.sampling.even_draws import WHOLE, Window
 from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.schedule import Script
 
@@ -69,16 +70,16 @@ class SingleTurns(Player):
 
     def plays(self, group: Sequence[EpisodeSpec]) -> Sequence[Play]:
         prompt = self.prompt(group)
-        return [_SingleTurn(prompt, self.request(prompt, spec.key), self.text_of) for spec in group]
+        return [_SingleTurn(prompt, self.request(prompt, spec.key, spec.window()), self.text_of) for spec in group]
 
     def prompt(self, group: Sequence[EpisodeSpec]) -> Prompt:
         """Return the prompt that all answers of a group share."""
         return self.checked(group[0].examples.prompt(group[0].row))
 
-    def request(self, prompt: Prompt, key: int) -> Request:
+    def request(self, prompt: Prompt, key: int, window: Window = WHOLE) -> Request:
         """Ask the sampler for one answer to a prompt, with the random draws of `key`."""
         room = min(self.max_tokens, self.context_length - len(prompt.tokens))
-        return Request(prompt.tokens, room, key, prompt.images, stop=self.stop)
+        return Request(prompt.tokens, room, key, prompt.images, window=window, stop=self.stop)
 
 
 class _SingleTurn:

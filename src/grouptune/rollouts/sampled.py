@@ -104,7 +104,13 @@ class Rollouts:
             task = self.tasks[name]
             assert task.train is not None
             groups[name] = iter(
-                task.groups(task.train, own, self.sampling.group_size, f"{key}/{name}" if name else key)
+                task.groups(
+                    task.train,
+                    own,
+                    self.sampling.group_size,
+                    f"{key}/{name}" if name else key,
+                    self.sampling.even_draws,
+                )
             )
         return [next(groups[row.task]) for row in rows]
 

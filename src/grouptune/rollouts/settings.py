@@ -12,6 +12,9 @@ class SamplingSettings(Section):
 
     group_size: Multiple = 8
     """The number of answers to each prompt. GRPO and RLOO need at least 2."""
+    even_draws: bool = False
+    """Spread a group's training answers evenly over the model's distribution, so that fewer repeat and fewer groups
+    tie. Each answer is still an exact sample."""
     max_tokens: Count = 256
     """The longest answer, or turn of a conversation. An answer also ends where the model's context does."""
     temperature: Positive = 1.0

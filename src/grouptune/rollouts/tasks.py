@@ -18,6 +18,7 @@ from grouptune.data.chat.codec import Codec
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.parallel.workers import Workers
 from grouptune.engine.sampling.draws import Distribution, random_key
+from grouptune.engine.sampling.even_draws import Seat
 from grouptune.engine.sampling.protocol import Sampler, sample
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.models.reward_model import RewardModel
@@ -147,7 +148,9 @@ class Task:
             return sys.maxsize
         return self.workers.count * max(1, self.sampling.batch_size // self.sampling.eval_group_size)
 
-    def groups(self, examples: Examples, rows: Sequence[int], size: int, key: int | str) -> list[GroupSpec]:
+    def groups(
+        self, examples: Examples, rows: Sequence[int], size: int, key: int | str, is_even: bool = False
+    ) -> list[GroupSpec]:
         """Give each row's group a seed for its environments, and each episode a key for its random draws."""
         groups, drawn = [], Counter[int]()  # a row that comes twice gets new answers
         for row in rows:
@@ -156,7 +159,10 @@ class Task:
             if key == HELD_OUT and self._eval_seed is not None:  # evaluation has its own, whatever the recipe's is
                 seed = self._eval_seed + row
             keys = (random_key(self._seed, key, row, answer) for answer in range(drawn[row], drawn[row] + size))
-            groups.append(GroupSpec(self, [EpisodeSpec(examples, row, seed, own) for own in keys]))
+            seats = (Seat(number, place, size) if is_even else None for place in range(size))
+            groups.append(
+                GroupSpec(self, [EpisodeSpec(examples, row, seed, *own) for own in zip(keys, seats, strict=True)])
+            )
             drawn[row] += size
         return groups
 

@@ -10,6 +10,8 @@ import random
 from functools import lru_cache
 from typing import NamedTuple
 
+from grouptune.engine.sampling.draws import random_key
+
 WINDOWS_PER_ANSWER = 8  # with more, the spacing is more even, and rounding changes a sample more often
 
 
@@ -26,6 +28,18 @@ class Window(NamedTuple):
 
 
 WHOLE = Window(-1.0, 2.0)  # wider than the distribution, so that rounding trims nothing from it
+
+
+class Seat(NamedTuple):
+    """Identifies an episode by its place in a group whose draws are spread evenly."""
+
+    group_key: int
+    place: int
+    size: int
+
+    def window(self, *turn: int) -> Window:
+        """Return the episode's window in one turn. Each turn deals the windows anew, so turns stay independent."""
+        return even_windows(random_key(self.group_key, *turn), self.size)[self.place]
 
 
 @lru_cache(1024)

@@ -10,6 +10,7 @@ from grouptune.core.episodes import Chat, Image, Stop, map_images
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
 from grouptune.rollouts.agents.history import History
+from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.server.answers import Choice
 from grouptune.server.calls import ChatCall
 from grouptune.server.chat_model import ChatModel
@@ -36,9 +37,9 @@ class Turn:
 class RecordingSession(Session):
     """Answers one episode's calls with the run's sampling settings, and keeps the answers that reach the agent."""
 
-    def __init__(self, model: ChatModel, key: int, max_tokens: int, max_turns: int) -> None:
+    def __init__(self, model: ChatModel, spec: EpisodeSpec, max_tokens: int, max_turns: int) -> None:
         super().__init__(model, max_tokens=max_tokens)
-        self._key, self._turn_tokens, self._max_turns = key, max_tokens, max_turns
+        self._spec, self._turn_tokens, self._max_turns = spec, max_tokens, max_turns
         self._history, self._clock = History(model), count()
         self._asked_at: dict[int, int] = {}  # by each call's id
         self._draws: dict[tuple[int, ...], int] = defaultdict(int)  # how many answers each prompt has been given
@@ -59,10 +60,11 @@ class RecordingSession(Session):
     def request(self, call: ChatCall, prompt: tuple[int, ...], index: int) -> Request:
         asked = super().request(call, prompt, index)
         # The draws follow from the prompt and not from the order of calls, which the agent's threads decide.
-        key = random_key(self._key, hash(prompt), self._draws[prompt])
+        turn = hash(prompt), self._draws[prompt]
+        key, window = random_key(self._spec.key, *turn), self._spec.window(*turn)
         self._draws[prompt] += 1
         most, images = min(asked.max_tokens, self._turn_tokens), tuple(map(self._kept, asked.images))
-        return replace(asked, max_tokens=most, key=key, images=images, how=None)
+        return replace(asked, max_tokens=most, key=key, window=window, images=images, how=None)
 
     def answered(self, call: ChatCall, choices: Sequence[Choice]) -> None:
         self._history.record(call, choices)

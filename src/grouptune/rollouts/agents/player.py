@@ -79,7 +79,7 @@ class AgentEpisode:
     def __init__(self, player: AgentPlayer, spec: EpisodeSpec) -> None:
         self._player, self._settings = player, player.settings
         self._row, self._place = spec.examples.row(spec.row), spec.examples.table.place(spec.row)
-        self._session = RecordingSession(player.model, spec.key, player.max_tokens, self._settings.max_turns)
+        self._session = RecordingSession(player.model, spec, player.max_tokens, self._settings.max_turns)
         self._parts: dict[str, float] = {}
         self._text: str | None = None
         self._stop = Stop.DONE

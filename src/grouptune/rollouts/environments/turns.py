@@ -17,6 +17,7 @@ from grouptune.data.chat.turn_separators import next_prompt
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
+from grouptune.engine.sampling.even_draws import WHOLE, Seat, Window
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment
@@ -71,6 +72,11 @@ class EpisodeSpec:
     row: int
     seed: int  # the same for a whole group
     key: int  # of this episode's random draws
+    seat: Seat | None = None  # with even draws
+
+    def window(self, *turn: int) -> Window:
+        """Return the window within which to draw a turn. No two turns of an episode may pass the same numbers."""
+        return self.seat.window(*turn) if self.seat else WHOLE
 
 
 class EpisodeRunner:
@@ -157,7 +163,8 @@ class EpisodeRunner:
         limit = min(filter(None, limits), default=None)
         while True:
             room = min(config.turn_tokens, limit - len(tokens)) if limit else config.turn_tokens
-            turn = yield Request(tokens, room, random_key(self._spec.key, len(self._turns)), images, stop=config.stop)
+            key, window = random_key(self._spec.key, len(self._turns)), self._spec.window(len(self._turns))
+            turn = yield Request(tokens, room, key, images, window=window, stop=config.stop)
             self._turns.append(turn)
             is_last = len(self._turns) == settings.max_turns
             message, problem = self._parse_turn(turn)
