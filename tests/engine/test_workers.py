@@ -123,12 +123,8 @@ CASES = {
     "environment": ["environment.use=code.py:Game", "environment.max_turns=2"],
     "mixture": [*MIXTURE, "environment.max_turns=2", "objective.passes=2", "run.prompts_per_step=5"],
 }
-RESUMED = (
-    "grpo",
-    "grpo-lora",
-    "observed-images",
-    "mixture",
-)  # all but the first stop between two updates on the same answers
+# All but the first stop between two updates on the same answers.
+RESUMED = ("grpo", "grpo-lora", "observed-images", "mixture")
 SHARDING = {"replicated": "run.shard=false", "sharded": "run.shard=true"}
 
 
