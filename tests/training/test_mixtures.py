@@ -236,7 +236,7 @@ def test_a_run_logs_each_task_resumes_exactly_and_serves_every_command(mixture, 
 
 @pytest.mark.slow
 def test_check_judges_each_task(mixture):
-    overrides = ("tasks.two.rewards.0.use=scores.py:flat", "tasks.two.weight=0.01")
+    overrides = ("tasks.two.rewards.0.use=scores.py:flat", "tasks.two.weight=0.01", "objective.minibatches=2")
     result = grouptune.check(mixture, *overrides)
     assert ("two", "dead_reward") in [(finding.task, finding.code) for finding in result.findings]
     assert "dead_reward" not in [finding.code for finding in result.tasks["one"].findings]

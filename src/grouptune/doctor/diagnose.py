@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from grouptune.core.tasks import task_key
 from grouptune.doctor.advice import reconcile
 from grouptune.doctor.checks import CHECKS
 from grouptune.doctor.findings import Finding
@@ -25,7 +26,9 @@ def diagnose(log: RunLog) -> Diagnosis:
     if tasks := {name: diagnose(own) for name, own in log.tasks.items()}:
         findings = of_mixture(log, {name: own.findings for name, own in tasks.items()})
         unjudged = {
-            f"{metric} in {name}": codes for name, own in tasks.items() for metric, codes in own.unjudged.items()
+            metric if all(metric in other.unjudged for other in tasks.values()) else task_key(name, metric): codes
+            for name, own in tasks.items()
+            for metric, codes in own.unjudged.items()
         }
         return Diagnosis(log, tuple(findings), unjudged, tasks)
     found = [finding for check in CHECKS if (finding := check(log))]

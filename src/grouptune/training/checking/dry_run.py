@@ -10,7 +10,7 @@ from typing import Any
 
 from grouptune.core.samples import SavedGroup
 from grouptune.core.state import Metrics, TrainerState, merge_rows
-from grouptune.core.tasks import SOLE_TASK, TaskRow, by_task, run_metrics, task_metrics
+from grouptune.core.tasks import SOLE_TASK, by_task, run_metrics, task_metrics
 from grouptune.data.chat.codec import Codec
 from grouptune.doctor.findings import Finding
 from grouptune.doctor.log import RunLog
@@ -84,7 +84,7 @@ def check_recipe(recipe: Recipe) -> CheckResult:
     metrics, sampled = merge_rows(state.log_history), by_task(zip(batches[0].tasks, batches[0].episodes, strict=True))
 
     def result_of(name: str, task: TaskJob) -> CheckResult:
-        trained = (episode.branches for episode in sampled[name] if episode.loss_positions)
+        trained = (episode.branches for episode in sampled.get(name, ()) if episode.loss_positions)
         example, codec = task.first_row_episodes() or next(trained, []), task.codec
         return CheckResult(
             findings=[finding for finding in findings if finding.task == name],
@@ -120,7 +120,8 @@ def _try_steps(job: Job, engine: TokenEngine) -> tuple[TrainerState, list[Batch]
         draws = job.draws(steps_taken)
         tried = next(draws)[:rows]
         if job.recipe.tasks and not taken:  # every task gets enough rows to be judged by, whatever its weight
-            tried = [TaskRow(task, row) for task, own in by_task(next(draws)).items() for row in own[:rows]]
+            spare = by_task((row.task, row) for row in next(draws)).values()
+            tried = [row for each in zip(*spare, strict=True) for row in each][: rows * len(spare)]
         draws = chain([tried], draws)
         updates = [
             take_step(job.recipe, method, engine, state, progress, draws, lambda _: None, 0.0)
