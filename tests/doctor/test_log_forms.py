@@ -183,6 +183,10 @@ def test_json_lines_forget_the_steps_that_a_restart_went_back_over(tmp_path, for
     assert (log.steps, log.planned_steps) == (300, 600)
 
 
+def test_the_history_in_the_last_line_of_ms_swift_is_not_taken_for_a_damaged_state(read):
+    assert read('{"loss": 1, "global_step/max_steps": "3/9"}\n{"log_history": []}').steps == 3
+
+
 def test_llamafactorys_accuracy_marks_a_preference_run(read):
     rows = [{"loss": 0.6931, "rewards/accuracies": 0.5, "step": step} for step in range(1, 99)]
     assert_same(log := read(forms.llamafactory(rows, 99)), rows, ["loss", "rewards/accuracies"])

@@ -111,9 +111,10 @@ def saturated(log: RunLog) -> Finding | None:
     if after.duration < (20 if exhausted else 2 * AMPLE_STEPS) or still_gains:
         return None
     evidence = (
-        f"The reward went from {figure(start)} to about {figure(after[: max(width, 10)].mean)} "
+        f"The reward went from {figure(reward.beginning.mean)} to about {figure(after[: max(width, 10)].mean)} "
         f"by step {reward.steps[learned]:,}. "
-        f"After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(final)}. {describe_levels(log)}"
+        f"After {after.span[1] - reward.steps[learned]:,} more steps it is {figure(reward.ending.mean)}. "
+        f"{describe_levels(log)}"
     )
     severity: Severity = "warning" if exhausted and after.duration >= AMPLE_STEPS else "info"
     case = {"top": "saturated", "unknown": "saturated/unknown"}.get(standing(log), "saturated/short")
@@ -241,8 +242,8 @@ def _task_was_traded(log: RunLog, total: Series) -> Finding | None:
         return None
     task, gamed = lost[0], log.rewards[proxy]
     evidence = (
-        f"{proxy} rose from {figure(gamed.head(0.1).mean)} to {figure(gamed.tail(0.15).mean)}, while {task.name} "
-        f"fell from {figure(task.curve.head(0.1).mean)} to {figure(task.final)}."
+        f"{proxy} rose from {figure(gamed.beginning.mean)} to {figure(gamed.ending.mean)}, while {task.name} "
+        f"fell from {figure(task.curve.beginning.mean)} to {figure(task.final)}."
     )
     return finding(log, "proxy_wins/gamed", "warning", total.span, evidence, gamed, task.curve)
 

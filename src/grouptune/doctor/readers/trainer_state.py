@@ -40,8 +40,9 @@ def parse(text: str) -> Runs:
     try:
         state = json.loads(text)
     except (ValueError, RecursionError) as error:
-        # The last of ms-swift's lines has a history too, but in the middle of the line and after the fault.
-        if HISTORY in text[: getattr(error, "pos", HEAD)] or re.search(rf"\n[ {{]*{HISTORY}", text[:HEAD]):
+        # The last of ms-swift's lines has a history too, but after a whole first value, or in the middle of a line.
+        is_state = getattr(error, "msg", "") != "Extra data" and re.search(rf"\n[ {{]*{HISTORY}", text[:HEAD])
+        if is_state or HISTORY in text[: getattr(error, "pos", HEAD)]:
             raise InputError(describe_fault(text)) from None
         return {}
     return {"": state} if isinstance(state, dict) and "log_history" in state else {}

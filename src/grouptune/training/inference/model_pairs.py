@@ -43,9 +43,8 @@ def find_pair(sources: Sequence[RecipeSource], recipe: RecipeSource | None, over
             break
     else:
         raise InputError("there are no held-out rows to compare on; set data.eval or data.hold_out")
-    of_model = [
-        each for each in overrides if override_key(each).startswith("model.")
-    ]  # the rest may not fit its recipe
+    # Other overrides may not fit the recipe of the run that is only scored.
+    of_model = [each for each in overrides if override_key(each).startswith("model.")]
     runs = [
         judge if own is judged_by else find_model(own, of_model, runnable=False) if _has_recipe(own) else None
         for own in sources
