@@ -33,6 +33,9 @@ class Timing:
     def cells(self) -> str:
         return f"{self.seconds:.1f} | {self.answer_length:.0f} | {self.peak_gb:.1f}"
 
+    def gain_over(self, other: "Timing") -> str:
+        return f"{other.seconds / self.seconds:.1f}x faster, in {self.peak_gb / other.peak_gb:.0%} of the memory"
+
 
 def measure(script: str, arguments: list[str], environment: dict[str, str], machine: Machine) -> Timing:
     command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
@@ -62,6 +65,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="including the first, which is not counted")
     parser.add_argument("--default-allocator", action="store_true", help="leave TRL's allocator as it is")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--int8", action="store_true", help="also time the workloads that have LoRA with int8 weights")
     options = parser.parse_args()
     if options.steps < 2 or set(options.workloads) - set(WORKLOADS):
         parser.error(f"give at least 2 steps, and workloads from {', '.join(WORKLOADS)}")
@@ -86,8 +90,10 @@ def main() -> None:
             ratio = f"`{name}` takes {ours.seconds / own.seconds:.2f} times as long"
             print(f"| | grouptune, as `{other}` | {own.cells()} | {ratio} |", flush=True)
         theirs = measure("time_trl.py", arguments, {} if options.default_allocator else TUNED_ALLOCATOR, machine)
-        gain = f"{theirs.seconds / ours.seconds:.1f}x faster, in {ours.peak_gb / theirs.peak_gb:.0%} of the memory"
-        print(f"| | TRL | {theirs.cells()} | {gain} |", flush=True)
+        print(f"| | TRL | {theirs.cells()} | {ours.gain_over(theirs)} |", flush=True)
+        if options.int8 and WORKLOADS[name].has_lora:
+            int8 = measure("time_grouptune.py", [*arguments, "--set=model.quantization=int8"], TUNED_ALLOCATOR, machine)
+            print(f"| | grouptune with int8 | {int8.cells()} | {int8.gain_over(theirs)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,27 @@ def test_start_up_leaves_out_a_wrong_kernel(recipe, monkeypatch, caplog, kernel,
     assert [line.partition(" is not")[0] for line in caplog.messages if "is not used" in line] == [FastPath.LINEAR]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5_text", []),
+        ("qwen2_moe", ["model.dtype=bfloat16"]),
+        ("bloom", []),
+        ("phi", ["run.activation_checkpointing=true", "adapter.dropout=0.1"]),
+    ],
+)
+def test_other_families_train_and_every_command_takes_the_run(project, caplog, family, settings):
+    tiny.save_model(project.parent / "wide", family, hidden_size=64, initializer_range=0.05)
+    assert grouptune.check(project, *INT8, *settings).estimate.memory > 0
+    history = grouptune.train(project, *INT8, *settings).log_history
+    assert "not used" not in caplog.text
+    assert history[1]["grad_norm"] > 0
+    run = project.parent / "run"
+    assert grouptune.evaluate(run)["eval_entropy"] == pytest.approx(history[-2]["eval_entropy"], rel=1e-3)
+    assert "prediction" in grouptune.generate(run, [{"text": "new"}])[0]
+
+
 def test_int8_is_refused_where_it_would_train_or_save_nothing(recipe):
     with pytest.raises(grouptune.InputError, match="needs an adapter"):
         grouptune.train(recipe, *INT8[:2])
