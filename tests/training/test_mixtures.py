@@ -14,6 +14,7 @@ from grouptune.core.errors import InputError
 from grouptune.data.order import EndlessOrder, MixedOrder, RowOrder
 from grouptune.engine.sampling.protocol import Sampler
 from grouptune.recipe.loading import load_recipe
+from grouptune.training.inference.saved_model import find_model
 
 REWARDS = """
 def small(completion_ids, **_):
@@ -140,6 +141,12 @@ def test_a_default_skips_a_task_that_cannot_use_it(mixture):
     """
     mixture.write_text(mixture.read_text() + more)
     assert [task.data.hold_out for task in load_recipe(mixture).by_task.values()] == [2, 2, None, None]
+
+
+def test_a_task_without_held_out_rows_can_be_chosen_from_a_run_that_keeps_its_best(mixture):
+    overrides = ["run.keep_best=eval_reward", "tasks.two.data={ train = 'two.jsonl', eval = 'one.jsonl' }"]
+    mixture.write_text(mixture.read_text().replace("data = { hold_out = 2 }", ""))
+    assert not find_model(mixture, [*overrides, "task=one"]).recipe.has_held_out
 
 
 def test_tasks_are_decoded_together_and_scaled_apart(mixture, monkeypatch):

@@ -14,6 +14,7 @@ from grouptune.models.lora.adapters import ADAPTER_CONFIG
 from grouptune.models.settings import ModelSettings
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
+from grouptune.recipe.task_settings import CHOICE
 from grouptune.runs.checkpoints import newest_model
 from grouptune.runs.folder import model_source
 from grouptune.runs.record import named_run
@@ -64,13 +65,15 @@ def find_model(source: RecipeSource, overrides: Sequence[str], *, runnable: bool
     checkpoint = None
     if holds_model(source) and (run := named_run(Path(os.path.realpath(str(source))).parent)):
         source, checkpoint = run, os.path.realpath(str(source))
-    recipe, keys = open_recipe(source, overrides, runnable=runnable), set(map(override_key, overrides))
+    keys = set(map(override_key, overrides))
+    unread = [("run.keep_best", None)] * (CHOICE in keys)  # it may be about another task's held-out rows
+    recipe = open_recipe(source, [*overrides, *unread], runnable=runnable)
     start, name, is_overridden = recipe.model, None, "model.name" in keys
     start_is_reference = recipe.method_spec.second_model == "preference.reference" and not recipe.preference.reference
     if is_overridden:
         if start_is_reference:  # the other model is still compared with the recipe's own
             others = [each for each in overrides if override_key(each) not in ("model.name", "model.revision")]
-            start = open_recipe(source, others, runnable=runnable).model
+            start = open_recipe(source, [*others, *unread], runnable=runnable).model
         if "model.revision" not in keys:  # the recipe's revision belongs to another model
             recipe = recipe.changed(model=recipe.model.changed(revision=None))
     else:
