@@ -36,7 +36,7 @@ def reconcile(found: Iterable[Finding], first_step: int = 1) -> list[Finding]:
 def ranked(roots: Iterable[Finding]) -> list[Finding]:
     """Return findings with the most severe first, each without the advice that those before it exclude."""
     told: list[Finding] = []
-    for root in sorted(roots, key=lambda root: -SEVERITIES.index(root.severity)):
+    for root in sorted(roots, key=lambda root: (-SEVERITIES.index(root.severity), RANKS[root.case])):
         helpful = {
             action: text for action, text in root.actions.items() if not any(excludes(other, action) for other in told)
         }

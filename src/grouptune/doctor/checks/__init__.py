@@ -9,6 +9,7 @@ from grouptune.doctor.checks import (
     environments,
     inputs,
     lengths,
+    overflows,
     preferences,
     progress,
     rewards,
@@ -19,7 +20,7 @@ from grouptune.doctor.checks import (
 from grouptune.doctor.findings import CODES, Finding
 from grouptune.doctor.log import RunLog
 
-MODULES = (environments, inputs, lengths, preferences, progress, rewards, signal, stability, updates)
+MODULES = (environments, inputs, lengths, overflows, preferences, progress, rewards, signal, stability, updates)
 CHECKS: list[Callable[[RunLog], Finding | None]] = [
     getattr(module, code) for module in MODULES for code in CODES if hasattr(module, code)
 ]

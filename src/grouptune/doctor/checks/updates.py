@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from grouptune.doctor.checks.stability import HIGH_SUMMED_KL, LOSS_SCALE_STEPS
+from grouptune.doctor.checks.overflows import LOSS_SCALE_STEPS
+from grouptune.doctor.checks.stability import HIGH_SUMMED_KL
 from grouptune.doctor.findings import Finding, figure, finding
 from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.statistics import MIN_ROWS, change_point, falls, rises, robust_deviation, shift
