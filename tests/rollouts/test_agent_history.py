@@ -2,10 +2,13 @@ import json
 from functools import partial
 
 import pytest
+from test_call_formats import ARGUMENTS, QUESTION, SCHEMAS, calling, codec_of, published
 from tiny_agents import FORGETFUL_TEMPLATE, user
 from tiny_serving import make_codec
 
 from grouptune.core.episodes import Episode, Stop
+from grouptune.data.chat.assistant_turns import TurnWriter
+from grouptune.data.chat.codec import TemplateInputs
 from grouptune.engine.sampling.completions import Request
 from grouptune.rollouts.agents.history import History
 from grouptune.rollouts.text import answer_text, stop_rules
@@ -22,8 +25,8 @@ NEXT = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 class Client:
     """Has answers recorded, each in a token for every character, which is not how the tokenizer would write it."""
 
-    def __init__(self, template=None):
-        self.codec = codec = make_codec(template)
+    def __init__(self, template=None, codec=None):
+        self.codec = codec = codec or make_codec(template)
         self.model = ChatModel(codec, "llama", partial(answer_text, codec, stop_rules(codec, [])))
         self.history = History(self.model)
 
@@ -36,7 +39,7 @@ class Client:
     def answer(self, messages, text, ending=Stop.TOKEN, **body):
         call = self.call(messages, **body)
         prompt = self.history.prompt(call) + (opening := self.model.call_opening(call))
-        tokens = prompt + self.spelt(text) + (2,) * (ending is Stop.TOKEN)
+        tokens = prompt + (text if isinstance(text, tuple) else self.spelt(text) + (2,) * (ending is Stop.TOKEN))
         episode = Episode(tokens, tuple(range(len(prompt), len(tokens))), ending)
         choice = AnswerReader(self.model, call, prompt, len(opening)).choice(episode, Request(prompt, 1, 0))
         self.history.record(call, [choice])
@@ -106,3 +109,20 @@ def test_dropped_reasoning_comes_back_only_in_the_place_where_it_was_written():
     assert message == assistant("4", reasoning_content="hm")
     assert client.rest(client.prompt([*example, assistant("4"), user("R")]), tokens) == NEXT.format("R")
     assert "hm" not in client.codec.show(client.prompt([user("Other"), assistant("4"), user("R")]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3_coder", "llama3_1", "mistral_medium_3_5", "glm4moe", "gemma4_v10", "gptoss"]
+)
+def test_a_tools_result_follows_the_recorded_call_as_the_chat_template_writes_it(name):
+    client = Client(codec=(codec := codec_of(published(name))))
+    first, body = calling(ARGUMENTS[1:]), {"tools": SCHEMAS}
+    exchange = TurnWriter(codec, TemplateInputs(SCHEMAS)).exchange(QUESTION, [first])
+    written = codec.encode_after(exchange.prompt, exchange.written.rstrip())
+    tokens, message = client.answer(QUESTION, written, **body)
+    chat = [*QUESTION, message, {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Seven"}]
+    ours, rendered = client.prompt(chat, **body), client.model.prompt(client.call(chat, **body))
+    assert ours[: len(tokens)] == tokens
+    assert "Seven" in (ending := codec.show(ours[len(tokens) - len(written) :]))
+    assert codec.show(rendered).endswith(ending)

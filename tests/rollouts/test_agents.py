@@ -88,6 +88,7 @@ def test_a_growing_history_is_one_branch_whose_tokens_are_computed_once(tmp_path
     assert len(computed) == len({context[:end] for context in contexts for end in range(1, len(context) + 1)})
 
 
+@pytest.mark.slow
 def test_the_order_in_which_an_agents_threads_call_does_not_change_the_episode(tmp_path, model_folder):
     order = ["a", "b", "c"]
 
@@ -131,6 +132,7 @@ def consulting_a_helper(say):
     return say("Q") + say("Is it safe?") + say("R")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan", [retrying, keeping_the_first, choosing_one_of_n, quoting_two_of_n, voting_in_secret, consulting_a_helper]
 )
@@ -152,6 +154,7 @@ def test_only_the_answers_that_an_agent_may_have_used_are_trained(tmp_path, mode
     assert [len(episode.loss_positions) for episode in batch.episodes] == [12 * len(expected[0])] * 2
 
 
+@pytest.mark.slow
 def test_a_call_whose_client_has_left_is_not_trained(tmp_path, model_folder, monkeypatch):
     extend = LiveCompletion.extend
 
@@ -189,12 +192,14 @@ def test_each_episode_has_its_own_key_and_its_own_copy_of_the_row(tmp_path, mode
         ask(*given[0], [user("Q")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("result", "rewards", "expected"),
     [
         (True, [], {"reward": 1, "rewards/agent/mean": 1}),
         ({"right": 1, "cost": -0.25}, [], {"reward": 0.75, "rewards/right/mean": 1, "rewards/cost/mean": -0.25}),
         ("forty-two", [{"use": length_reward}], {"reward": 9, "rewards/agent/mean": None}),
+        (2, [{"use": "length"}], {"rewards/agent/mean": 2}),
         ("6", [{"use": "match", "column": "answer"}], {"reward": 1}),
     ],
 )
@@ -203,10 +208,13 @@ def test_an_agent_returns_a_reward_its_parts_or_its_final_text(tmp_path, model_f
         await asyncio.to_thread(ask, base_url, api_key, [user(row["question"])])
         return result
 
-    metrics = Stage(agent_recipe(tmp_path, model_folder, solve, rewards=rewards), *ONE_GROUP).collect().metrics
-    assert {name: metrics.get(name) for name in expected} == expected
+    source = agent_recipe(tmp_path, model_folder, solve, rewards=rewards)
+    batch = Stage(source, *ONE_GROUP, "run.diagnostics=true").collect()
+    assert {name: batch.metrics.get(name) for name in expected} == expected
+    assert ("agent" in batch.samples[0].answers[0].rewards) != isinstance(result, str)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("calls", "result", "message"),
     [(1, None, "must give a reward"), (1, {"a": "b"}, "finite number"), (0, 1, "must call the address")],
@@ -220,6 +228,7 @@ def test_an_agent_that_never_works_stops_the_run_with_the_cause(tmp_path, model_
         Stage(agent_recipe(tmp_path, model_folder, solve), *ONE_GROUP).collect()
 
 
+@pytest.mark.slow
 def test_a_refusal_that_the_agent_hides_is_named(tmp_path, model_folder):
     def solve(row, base_url, api_key):
         with suppress(urllib.error.HTTPError):
@@ -259,6 +268,7 @@ def test_an_agent_that_raises_or_hangs_costs_only_its_episode(tmp_path, model_fo
     assert cancelled.wait(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "stop"), [("More.", Stop.TURNS), ("x " * 20_000, Stop.LENGTH)], ids=["turns", "context"]
 )
@@ -273,6 +283,7 @@ def test_an_agent_that_raises_at_a_limit_scores_worst_and_is_no_fault(tmp_path, 
     source = agent_recipe(tmp_path, model_folder, {"use": solve, "max_turns": 2}, data=rows)
     metrics = Stage(source, "sampling.group_size=2").collect().metrics
     assert (metrics[f"stops/{stop}"], metrics["environment/errors"], metrics["reward"]) == (0.5, 0, -1)
+    assert "used up agent.max_turns" in caplog.text
     assert "failed" not in caplog.text
 
 

@@ -19,7 +19,8 @@ NEED_NO_TREND = ("nonfinite", "no_gradient", "reference_mismatch", "sampler_mism
 def scores_by_reward(groups: Sequence[SavedGroup]) -> dict[str, list[float]]:
     """Return each reward function's scores for the answers of these groups, without the unscored ones."""
     rows = [answer.rewards for group in groups for answer in group.answers]
-    return {name: [row[name] for row in rows if not math.isnan(row[name])] for name in (rows[0] if rows else ())}
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row[name] for row in rows if not math.isnan(row.get(name, math.nan))] for name in names}
 
 
 def count_ties(groups: Sequence[SavedGroup]) -> int:

@@ -1,7 +1,7 @@
 """Sampled groups with their rewards, and the joining of rollouts that were sampled separately."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
@@ -40,6 +40,13 @@ class Rollout:
     scores: Scores
     previews: Sequence[SavedGroup]  # one for each row, without scores, since joining can change a failure's
     sampled_by: Sequence[int]  # the worker of each row
+    optional_reward: str | None = None  # the name of an agent's own, if other rewards can score its text
+
+    @cached_property
+    def unused_reward(self) -> str | None:
+        """The name of the optional reward if no episode has earned any, so that logs and samples leave it out."""
+        has_parts = any(answer.conversation and answer.conversation.parts for answer in self.answers)
+        return None if has_parts else self.optional_reward
 
     @property
     def totals(self) -> Tensor:
@@ -53,7 +60,7 @@ class Rollout:
         scores = zip(self.scores.totals.tolist(), self.scores.values.tolist(), strict=True)
         for place, (preview, rewards) in enumerate(zip(self.previews, self.scores.usable.split(size), strict=True)):
             saved = [
-                replace(answer, reward=total, rewards=dict(zip(answer.rewards, values, strict=True)))
+                replace(answer, reward=total, rewards=self._by_name(answer.rewards, values))
                 for answer, (total, values) in zip(preview.answers, scores, strict=False)
             ]
             episodes = [answer.episode for answer in self.answers[place * size : (place + 1) * size]]
@@ -61,6 +68,9 @@ class Rollout:
                 Group(episodes, rewards, replace(preview, answers=saved), self.sampled_by[place], totals[place])
             )
         return groups
+
+    def _by_name(self, names: Iterable[str], values: Sequence[float]) -> dict[str, float]:
+        return {name: value for name, value in zip(names, values, strict=True) if name != self.unused_reward}
 
     def without_pictures(self) -> "Rollout":
         """Return a copy without pixels, messages or users' objects, which can be sent to other workers."""
@@ -95,7 +105,7 @@ def joined(parts: Sequence[Rollout], places: Sequence[int] = ()) -> Rollout:
     previews, workers = zip(*(rows[index] for index in order), strict=True)
     shown = [*previews[:SHOWN_GROUPS], *(replace(preview, images=[]) for preview in previews[SHOWN_GROUPS:])]
     scores = Scores.joined([part.scores for part in parts], by_answer)
-    return Rollout([answers[index] for index in by_answer.tolist()], scores, shown, workers)
+    return Rollout([answers[index] for index in by_answer.tolist()], scores, shown, workers, parts[0].optional_reward)
 
 
 def _without_pictures(answer: Answer) -> Answer:

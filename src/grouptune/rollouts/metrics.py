@@ -118,8 +118,9 @@ def _reward_metrics(names: Sequence[str], rollout: Rollout, with_errors: bool) -
     metrics = {name: fmean(values) for name, values in scores.context.metrics.items()}
     metrics |= _summary("reward", totals, rollout, with_errors)
     for name, values, failed in zip(names, scores.values.T, scores.failed.T, strict=True):
-        metrics |= _summary(f"rewards/{name}/mean", values, rollout, with_errors)
-        metrics[f"rewards/{name}/errors"] = int(failed.sum())
+        if name != rollout.unused_reward:
+            metrics |= _summary(f"rewards/{name}/mean", values, rollout, with_errors)
+            metrics[f"rewards/{name}/errors"] = int(failed.sum())
     metrics["frac_unscored"] = totals.isnan().double().mean().item()
     return metrics
 

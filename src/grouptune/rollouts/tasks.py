@@ -119,6 +119,7 @@ class Task:
             self._add_own_reward(TOTAL_REWARD, EnvironmentReward(environment.on_failure))
         elif agent:
             self._add_own_reward(AGENT_REWARD, AgentReward(agent.on_failure))
+        self._optional_reward = AGENT_REWARD if agent and agent.output == "text" else None
         self.reward_weights = torch.tensor([each.weight for each in self.rewards.values()], dtype=torch.float64)
         self.player: Player = self._single_turns
         if environment:
@@ -179,16 +180,11 @@ class Task:
         scores = self._runner.score(answers, state)
         saved = saved_groups([group.row for group in groups], answers, self.rewards, scores.context.columns)
         previews = [replace(preview, task=self.name) for preview in saved]
-        return Rollout(answers, scores, previews, [self.workers.rank] * len(groups))
+        return Rollout(answers, scores, previews, [self.workers.rank] * len(groups), self._optional_reward)
 
     def metrics(self, rollout: Rollout, is_held_out: bool = False) -> Metrics:
         """Summarise a rollout's answers and rewards. Held-out ones also get standard errors and recall by label."""
-        metrics = rollout_metrics(rollout, self.rewards, self.has_turns, is_held_out)
-        has_parts = any(answer.conversation and answer.conversation.parts for answer in rollout.answers)
-        if isinstance(self.rewards.get(AGENT_REWARD), AgentReward) and self.reward_settings and not has_parts:
-            # The agent returns only text, so it has no reward that could be missing.
-            return {name: value for name, value in metrics.items() if not name.startswith(f"rewards/{AGENT_REWARD}/")}
-        return metrics
+        return rollout_metrics(rollout, self.rewards, self.has_turns, is_held_out)
 
     def distribution(self, temperature: float) -> Distribution:
         """Return the way in which tokens are drawn at a temperature."""

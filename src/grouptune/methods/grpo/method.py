@@ -119,7 +119,8 @@ class Grpo(Method[Examples]):
         metrics["frac_reward_zero_std"] = fmean(tied(rollout.totals).tolist())
         if self.setup.diagnostics:
             metrics["completion_length"] = metrics.get("completions/mean_length", 0.0)
-            metrics |= {f"rewards/{reward}": metrics[f"rewards/{reward}/mean"] for reward in task.rewards}
+            logged = [reward for reward in task.rewards if reward != rollout.unused_reward]
+            metrics |= {f"rewards/{reward}": metrics[f"rewards/{reward}/mean"] for reward in logged}
             metrics["group_reward_std"] = spread(rollout.totals).nanmean().item()
         return metrics
 

@@ -68,8 +68,14 @@ class AgentPlayer(Player):
         return [AgentEpisode(self, spec) for spec in group]
 
     def accept(self, groups: Sequence[Sequence[Answer]]) -> list[Answer] | None:
-        if not self._health.accepts([answer for group in groups for answer in group]):
+        answers = [answer for group in groups for answer in group]
+        if not self._health.accepts(answers):
             return None
+        if any(answer.has_failed and not answer.fault for answer in answers):
+            self._health.warn_once(
+                "The agent raised when it had used up agent.max_turns or the model's context. Such episodes are "
+                "counted in stops/max_turns and stops/length, and scored as agent.on_failure says."
+            )
         return [answer for group in groups for answer in with_shared_prompts(group)]
 
 
