@@ -65,6 +65,7 @@ def test_a_run_is_compared_with_its_start_on_the_draws_of_eval(folder, model_fol
         (["run", "--by", "hafl"], "Did you mean 'half'?"),
         (["run", "--html", "train.jsonl"], "is not a report"),
         ([model_folder, model_folder], "Add --recipe FILE"),
+        ([folder / "runn", "run"], "Did you mean 'run'?"),
         (["sft.toml"], "has no trained run"),
         (["run", f"model.name={model_folder}"], "as an argument"),
         (["run", "run", "run"], "takes two models"),

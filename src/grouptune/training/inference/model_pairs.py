@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 
-from grouptune.core.errors import InputError
+from grouptune.core.errors import InputError, suggestion
 from grouptune.recipe.loading import RecipeSource, override_key
 from grouptune.recipe.settings import Recipe
 from grouptune.runs.folder import model_source
-from grouptune.runs.record import named_run
+from grouptune.runs.record import is_run, named_run
 from grouptune.training.inference.saved_model import SavedModel, find_model, holds_model
 
 # How a model is asked is part of what was trained, so a run keeps its own values of these keys.
@@ -71,6 +71,9 @@ def _has_recipe(source: RecipeSource) -> bool:
         return True
     if holds_model(source):
         return bool(named_run(Path(os.path.realpath(source)).parent))
+    is_missing = not os.path.exists(source) and Path(source).parent.name  # a bare name may be on the Hub
+    if is_missing and (runs := [own.name for own in Path(source).parent.glob("*") if is_run(own)]):
+        raise InputError(f"there is no run {source}. {suggestion(Path(source).name, runs)}")
     return os.path.exists(source)
 
 
