@@ -59,6 +59,39 @@ def test_a_secret_is_not_stored_and_is_asked_for_again(project, environment, key
     assert open_recipe(run, [("environment", environment)]).environment.kwargs == recipe.environment.kwargs
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "secret"),
+    [
+        ("environment", {"use": "wss://me:hunter2@example.org/ws"}, "environment.use"),
+        ("environment", {"use": "game.py:Game", "kwargs": {"password": "hunter2"}}, "environment.kwargs.password"),
+        ("rewards", [{"use": "judge", "base_url": "https://me:hunter2@example.org"}], "rewards.0.base_url"),
+        ("data", {"train": "rows.py:make", "source_kwargs": {"token": "hunter2"}}, "data.source_kwargs.token"),
+    ],
+)
+def test_a_tasks_secret_is_not_stored_and_is_asked_for_again(tmp_path, key, value, secret):
+    task = {"data": {"train": "rows.jsonl"}, "rewards": [{"use": "math"}]}
+    tasks = [{"name": "open", **task}, {"name": "closed", **task, key: value}]
+    recipe, run = load_recipe({"output_dir": tmp_path, "model": {"name": "any"}, "tasks": tasks}), tmp_path
+    SavedRun.of(recipe.model_dump(), unset_values(recipe)).write()
+    assert "hunter2" not in (run / "recipe.json").read_text()
+    with pytest.raises(InputError, match=f"does not hold the secret in tasks.closed.{secret}. Give it again"):
+        open_recipe(run, ["task=closed"])
+    assert open_recipe(run, ["task=open"]).tasks == recipe.tasks[:1]
+    assert open_recipe(run, [(f"tasks.closed.{key}", value)]).tasks == recipe.tasks
+
+
+def test_a_chosen_task_keeps_its_own_stored_defaults(tmp_path):
+    tasks = [{"name": name, "data": {"train": "rows.jsonl"}} for name in ("first", "second")]
+    tasks[0]["data"]["shuffle"] = True
+    recipe = load_recipe({"method": "sft", "output_dir": tmp_path, "model": {"name": "any"}, "tasks": tasks})
+    saved = SavedRun.of(recipe.model_dump(), unset_values(recipe))
+    saved.recipe["tasks"][1]["data"]["shuffle"] = saved.defaults["tasks.1.data.shuffle"] = False  # as if it once was
+    saved.write()
+    (tmp_path / "final").mkdir()
+    assert [task.data.shuffle for task in open_recipe(tmp_path).tasks] == [True, False]
+    assert [task.data.shuffle for task in open_recipe(tmp_path, ["task=second"]).tasks] == [False]
+
+
 def test_a_prompt_reaches_the_samples_and_a_later_evaluation_unchanged(project):
     run = grouptune.train(project, f"data.prompt={LOOKS_SECRET}").model_dir.parent
     sampled = json.loads((run / "samples" / "eval-000002.jsonl").read_text().splitlines()[0])

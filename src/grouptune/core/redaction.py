@@ -6,7 +6,7 @@ import re
 import traceback
 from typing import Any
 
-from grouptune.core.tables import map_texts
+from grouptune.core.tables import map_texts, within_task
 
 HIDDEN = "***"
 SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -56,7 +56,8 @@ def without_secrets(recipe: dict[str, Any]) -> dict[str, Any]:
     All other keys, such as prompts and patterns, stay exactly as they are.
     """
 
-    def clean(key: str, text: str) -> str:
+    def clean(place: str, text: str) -> str:
+        key = within_task(place)
         if not PASSED_ON_KEYS.fullmatch(key):
             return redacted(text) if ADDRESS_KEYS.fullmatch(key) and "://" in text else text
         is_random_key = key.lower().endswith(("key", "token")) and RANDOM_TEXT.fullmatch(text)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -119,6 +119,17 @@ class SavedRun:
     def tasks(self) -> dict[str, dict[str, Any]]:
         """The stored recipe as each of its tasks sees it, by the task's name."""
         return stored_tasks(self.recipe)
+
+    def defaults_for(self, tasks: Sequence[Any]) -> dict[str, Any]:
+        """Return `defaults` for a recipe whose tasks have these names. Choosing one task changes its place."""
+        own = [task["name"] for task in self.recipe.get("tasks", ())]
+        prefixes = {f"tasks.{own.index(name)}.": f"tasks.{place}." for place, name in enumerate(tasks) if name in own}
+        prefixes[""] = ""  # of the keys outside the tasks
+        return {
+            prefixes[prefix] + within_task(key): value
+            for key, value in self.defaults.items()
+            if (prefix := key.removesuffix(within_task(key))) in prefixes
+        }
 
     def as_written(self) -> dict[str, Any]:
         """Return the recipe as a user would write it: with paths for the run's current location, and no defaults."""

@@ -19,6 +19,7 @@ from grouptune.recipe.loading import (
 )
 from grouptune.recipe.settings import Recipe
 from grouptune.recipe.sweeps import sweep_recipes
+from grouptune.recipe.task_settings import task_tables
 from grouptune.runs.folder import has_progress
 from grouptune.runs.lineage import replaced_models
 from grouptune.runs.record import RECIPE_FILE, SavedRun, named_run
@@ -49,7 +50,8 @@ def open_recipe(
     for key in begun.ignored:
         if values.pop(key, None):
             log.info(f"The recipe's {key} are left out, because this run has never used them.")
-    return build_recipe(values, source, folder, begun.defaults)
+    tasks = [task.get("name") for task in task_tables(values)]
+    return build_recipe(values, source, folder, begun.defaults_for(tasks))
 
 
 def open_sweep(source: RecipeSource, overrides: Sequence[str]) -> list[Recipe]:
