@@ -18,6 +18,7 @@ from grouptune.core.errors import InputError
 from grouptune.engine.engine import TokenEngine
 from grouptune.engine.sampling.completions import Request, StopRules
 from grouptune.rollouts.environments.protocol import Unavailable
+from grouptune.rollouts.playing import Playing
 from grouptune.rollouts.schedule import Schedule
 from grouptune.usercode.threads import Caller, TimeLimit
 
@@ -264,6 +265,15 @@ def test_an_agent_waits_out_an_update_longer_than_its_time_limit(tmp_path, model
     rows = trained_rows(tmp_path)
     assert (0 in rows[0], sorted(chain(*rows))) == (False, list(range(8)))
     assert logged(result, "stops/done") == [1] * 4
+
+
+@pytest.mark.parametrize("order", [range(1000), range(999, -1, -1)], ids=["forwards", "backwards"])
+def test_waiting_for_many_groups_looks_at_each_about_twice(order):
+    playing, finished, asked = Playing(most_open=1), set(), []
+    playing.has_finished = lambda group: asked.append(group) or group in finished
+    have_finished = playing.finishing(range(1000))
+    assert [finished.add(group) or have_finished() for group in order] == [False] * 999 + [True]
+    assert len(asked) <= 2000
 
 
 @pytest.mark.slow

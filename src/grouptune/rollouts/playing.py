@@ -55,16 +55,20 @@ class Playing:
         """Return whether a group has been started, and all its episodes have ended."""
         return group in self._groups and not self._groups[group].unfinished
 
-    def have_finished(self, groups: Iterable[GroupSpec]) -> bool:
-        return all(map(self.has_finished, groups))
+    def finishing(self, groups: Iterable[GroupSpec] | None = None) -> Callable[[], bool]:
+        """Return a function that tells whether these groups, or else all that have been started, have finished."""
+        left = list(self._groups if groups is None else groups)
+
+        def have_finished() -> bool:
+            while left and self.has_finished(left[-1]):  # it is asked once for each group, so it must not rescan them
+                left.pop()
+            return not left
+
+        return have_finished
 
     def is_lost(self, group: GroupSpec) -> bool:
         """Return whether every episode of a group has ended in a failure of its environment."""
         return self.has_finished(group) and all(answer.has_failed for answer in self._groups[group].answers)
-
-    def is_idle(self) -> bool:
-        """Return whether all groups have finished."""
-        return self.have_finished(self._groups)
 
     def take(self, group: GroupSpec) -> list[Answer]:
         """Return a finished group's answers, and forget the group."""

@@ -92,7 +92,7 @@ class Rollouts:
         groups, watch = task.groups(examples, rows, sampling.eval_group_size, key), Stopwatch(engine.backend)
         with self._sampling(engine) as sampler:
             if self._lookahead:  # open episodes would keep held-out ones from a server that has few connections
-                finish = partial(self._play_until, sampler, watch, sampling.temperature, self._playing.is_idle)
+                finish = partial(self._play_until, sampler, watch, sampling.temperature, self._playing.finishing())
                 self.workers.run_on_all(finish)
             rollout = self._on_all_workers(sampler, groups, state, watch, sampling.eval_temperature)[task.name]
         return self._rescored(engine, task.name, rollout, sampling.eval_temperature, False)
@@ -187,8 +187,9 @@ class Rollouts:
         while waiting := [group for group in groups if group.task.name not in answers]:  # again after an outage
             for group in waiting:
                 playing.start(group)
-            if not (are_finished := partial(playing.have_finished, waiting))():
-                self._play_until(sampler, watch, temperature, are_finished)
+            have_finished = playing.finishing(waiting)
+            if not have_finished():
+                self._play_until(sampler, watch, temperature, have_finished)
             for name, own in _groups_by_task(waiting).items():
                 with naming_task(name):
                     if accepted := self.tasks[name].player.accept([playing.take(group) for group in own]):
