@@ -12,9 +12,16 @@ import grouptune
 from grouptune.commands.check_view import describe_check
 from grouptune.core.errors import InputError
 from grouptune.data.order import EndlessOrder, MixedOrder, RowOrder
+from grouptune.data.sources.loading import load_source
+from grouptune.data.sources.row_hashes import hash_rows
 from grouptune.engine.sampling.protocol import Sampler
+from grouptune.export.usage import Usage
 from grouptune.recipe.loading import load_recipe
+from grouptune.runs.record import SavedRun
+from grouptune.training.inference.generation import Answerer
 from grouptune.training.inference.saved_model import find_model
+from grouptune.training.job import Job
+from grouptune.training.task_job import load_task_tables
 
 REWARDS = """
 def small(completion_ids, **_):
@@ -141,6 +148,33 @@ def test_a_default_skips_a_task_that_cannot_use_it(mixture):
     """
     mixture.write_text(mixture.read_text() + more)
     assert [task.data.hold_out for task in load_recipe(mixture).by_task.values()] == [2, 2, None, None]
+    overridden = load_recipe(mixture, ["data.hold_out=3"])
+    assert [task.data.hold_out for task in overridden.by_task.values()] == [3, 3, None, None]
+
+
+def test_the_datas_seed_alone_decides_the_order_of_the_rows(mixture):
+    def rows(seed):
+        order = Job(load_recipe(mixture, ["data.seed=7", f"seed={seed}"])).order
+        return [order.rows(step) for step in (1, 2)]
+
+    assert rows(0) == rows(1) == rows(2)
+
+
+def test_a_server_and_an_export_suit_the_task_with_tools_and_long_answers(mixture, model_folder):
+    agent = """
+        [[tasks]]
+        name = "support"
+        data = { train = "one.jsonl" }
+        agent = { use = "support.py:solve", response_template = "hermes" }
+        sampling = { max_tokens = 500 }
+    """
+    mixture.write_text(mixture.read_text() + agent)
+    overrides = [f"model.name={model_folder}", 'sampling.stop=["all"]', 'tasks.two.sampling.stop=["two"]']
+    served = Answerer(mixture, overrides, writes_prompts=False)
+    assert (served.sampling.max_tokens, served.sampling.stop) == (500, ["all"])
+    assert served.agent.response_template == "hermes"
+    run = SavedRun.of(load_recipe(mixture).model_dump(), {})
+    assert Usage.of(model_folder, run, True).call_format == "hermes"
 
 
 def test_a_task_without_held_out_rows_can_be_chosen_from_a_run_that_keeps_its_best(mixture):
@@ -198,6 +232,13 @@ def test_a_row_that_another_task_trains_on_is_not_held_out(mixture, caplog):
     job = Stage(mixture, *overrides, "tasks.one.data.prompt='{gold}'").job
     assert "among the training rows of the task 'one'" in caplog.text
     assert "tasks.two.data.eval" not in job.tables
+
+
+def test_a_task_whose_held_out_rows_were_all_trained_on_does_not_stop_an_evaluation(mixture):
+    recipes = load_recipe(mixture, ["tasks.two.data.eval=two.jsonl"]).by_task
+    trained = load_source(recipes["two"].data_request, "train")
+    earlier = {"run": hash_rows(trained, recipes["two"].data_request)}
+    assert list(load_task_tables(recipes, False, earlier)) == ["one"]
 
 
 def test_an_error_in_the_rows_names_the_task(mixture):

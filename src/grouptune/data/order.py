@@ -107,8 +107,8 @@ class TaskOrder:
 class MixedOrder(TaskOrder):
     """Deals the rows of every step out to several tasks, in proportion to their weights.
 
-    Each task goes through its own order, and starts it again when it runs out. After any number of rows, each task's
-    count is within a row or two of its share.
+    Each task goes through its own order, and starts it again when it runs out. However many rows have been dealt,
+    a task's count differs from its share by fewer rows than there are tasks.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ class Usage:
     stop: Sequence[str] = ()
     call_format: str | Mapping[str, Any] | None = None  # if the recipe sets one
     tools: Sequence[Any] = ()  # JSON schemas
-    # Of a mixture, by name. The fields above then hold only what all tasks have in common.
+    # Of a mixture, by name. The fields above then hold only what suits all tasks.
     tasks: Mapping[str, "Usage"] = field(default_factory=dict)
 
     @classmethod
@@ -39,6 +39,7 @@ class Usage:
         first, *others = map(vars, tasks.values())
         shared = {key: value for key, value in first.items() if all(other[key] == value for other in others)}
         shared["stop"] = [text for text in first["stop"] if all(text in other["stop"] for other in others)]
+        shared["call_format"] = next((own.call_format for own in tasks.values() if own.call_format), None)
         return replace(cls(**shared), tools=tools, tasks=tasks if others else {})
 
     @classmethod

@@ -109,9 +109,8 @@ def hand_down_data(values: dict[str, Any]) -> None:
     """Move the keys of a mixture's [data] into each task's own data table, so that each of those is checked whole."""
     if not (tasks := task_tables(values)) or not isinstance(data := values.get("data"), dict):
         return
-    tables = [task["data"] for task in tasks if isinstance(task.get("data"), dict)]
     for key in [key for key in data if f"data.{key}" not in OWN_KEYS]:
-        value, takers = data.pop(key), [own for own in tables if key != "hold_out" or "eval" not in own]
+        value, takers = data.pop(key), [task["data"] for task in tasks if _can_use(task, f"data.{key}")]
         if not takers:
             raise InputError(f"data.{key} stands outside [[tasks]], and no task's rows can use it")
         for own in takers:
@@ -135,11 +134,17 @@ def override_targets(values: Mapping[str, Any], key: str, chosen: Sequence[int])
         return [key, *(f"tasks.{place}.{key}" for place in places)]
     if not tasks or table not in ("data", *OWN_KEYS):
         return [key]
-    places = [place for place in chosen if tasks[place].get(table) or len(chosen) == 1]
+    places = [place for place in chosen if _can_use(tasks[place], key) or len(chosen) == 1]
     is_shared = table != "rewards" and rest and rest[0] not in ("train", "eval", "use", "command")
     if not places or not (is_shared or len(chosen) == 1):
         raise InputError(f"override {key!r}: say which task it is for, as in tasks.{tasks[0].get('name')}.{key}")
     return [f"tasks.{place}.{key}" for place in places]
+
+
+def _can_use(task: Mapping[str, Any], key: str) -> bool:
+    """Return whether a dotted key that is given for all tasks applies to this one."""
+    table = task.get(key.partition(".")[0])
+    return isinstance(table, dict) and not (key == "data.hold_out" and "eval" in table)
 
 
 def _place(values: Mapping[str, Any], name: str) -> int:

@@ -118,7 +118,7 @@ class Job:
 
     def _read_tasks(self, for_training: bool, rivals: Sequence[str]) -> dict[str, TaskJob]:
         recipe, info, importer, tasks = self.recipe, self._info, Importer(), {}
-        recipes = {name: own for name, own in recipe.by_task.items() if for_training or not name or own.has_held_out}
+        recipes = {name: own for name, own in recipe.by_task.items() if for_training or own.has_held_out}
         models = [*rivals, info.tokenizer.name_or_path] if recipe.has_held_out else []
         earlier = {run: rows for model in models for run, rows in earlier_trained_rows(model).items()}
         weights = {task.name: task.weight for task in recipe.tasks} or {SOLE_TASK: 1.0}
@@ -235,7 +235,8 @@ class Job:
         if all(task.setup.rows_recur for task in self.tasks.values()):
             draws = math.ceil(sum(map(len, rows.values())) / per_step)
         weights = {task.name: task.weight for task in self.recipe.tasks}
-        return MixedOrder(orders, weights, per_step, draws, self.recipe.seed)
+        seeds = (task.data.seed for task in self.recipe.tasks if task.data.seed is not None)
+        return MixedOrder(orders, weights, per_step, draws, next(seeds, self.recipe.seed))
 
     def steps_per_pass(self, task: TaskJob) -> int:
         """Return the number of optimizer steps in which a task's rows are all drawn once."""

@@ -37,7 +37,10 @@ Tables = dict[str, Table]  # under "data.train" and "data.eval"
 def load_task_tables(
     recipes: Mapping[str, Recipe], for_training: bool, earlier: Mapping[str, RowHashes]
 ) -> dict[str, Tables]:
-    """Return each task's checked rows. A held-out row is dropped if any task or any `earlier` run trains on it."""
+    """Return each task's checked rows. A held-out row is dropped if any task or any `earlier` run trains on it.
+
+    With `for_training` off, a task that is then left without held-out rows is dropped too.
+    """
     tables, trained = {}, {}
     for name, recipe in recipes.items():
         with naming_task(name):
@@ -53,7 +56,9 @@ def load_task_tables(
             others = {f"the task {task!r}": found for task, found in hashes.items() if found}
             if held_out := without_trained_rows(held_out, None, others, recipes[name].data_request):
                 own["data.eval"] = held_out
-    return tables
+    if not any(tables.values()):
+        raise InputError("there are no held-out rows that the model was not trained on, so there is nothing to score")
+    return {name: own for name, own in tables.items() if own}
 
 
 class TaskJob:

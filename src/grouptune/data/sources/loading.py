@@ -53,8 +53,7 @@ def load_tables(request: DataRequest, for_training: bool, earlier: Mapping[str, 
 
     train = _checked(train, request, data.train_rows) if train and for_training else None
     held_out = held_out and _checked(held_out, request, data.eval_rows)
-    if held_out and not (held_out := without_trained_rows(held_out, train, earlier, request)) and not for_training:
-        raise InputError("there are no held-out rows that the model was not trained on, so there is nothing to score")
+    held_out = held_out and without_trained_rows(held_out, train, earlier, request)
     return {key: table for key, table in (("data.train", train), ("data.eval", held_out)) if table}
 
 

@@ -211,11 +211,21 @@ def _task_to_answer(recipe: Recipe, writes_prompts: bool) -> Recipe:
     first, *others = recipe.by_task.values()
     if all(prompting(other) == prompting(first) for other in others):
         return first
-    if writes_prompts:
-        return recipe.only_task()
-    own, rest = first.data.chat_template_kwargs, [other.data.chat_template_kwargs for other in others]
+    return recipe.only_task() if writes_prompts else _for_all_tasks(recipe)
+
+
+def _for_all_tasks(recipe: Recipe) -> Recipe:
+    """Return a recipe without [[tasks]] by which a server can answer the clients of any of a mixture's tasks."""
+    tasks = recipe.by_task.values()
+    own, *rest = (task.data.chat_template_kwargs for task in tasks)
     shared = {name: value for name, value in own.items() if all(kwargs.get(name) == value for kwargs in rest)}
-    return recipe.changed(tasks=[], data=first.data.changed(chat_template_kwargs=shared))
+    longest = max(tasks, key=lambda task: task.sampling.max_tokens)
+    with_format = (task for task in tasks if (player := task.agent or task.environment) and player.response_template)
+    base = next(with_format, next(iter(tasks)))
+    return base.changed(
+        data=base.data.changed(chat_template_kwargs=shared),
+        sampling=longest.sampling.changed(stop=recipe.sampling.stop),
+    )
 
 
 def _find(source: RecipeSource, overrides: Sequence[str], wants_template: bool) -> SavedModel:
