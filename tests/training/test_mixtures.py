@@ -241,6 +241,14 @@ def test_a_task_whose_held_out_rows_were_all_trained_on_does_not_stop_an_evaluat
     assert list(load_task_tables(recipes, False, earlier)) == ["one"]
 
 
+def test_a_column_of_the_predictions_means_the_same_for_all_tasks(mixture, model_folder, tmp_path):
+    rows = tmp_path / "two.jsonl"
+    rows.write_text(rows.read_text().replace("{", '{"task": "its own", '))
+    grouptune.evaluate(mixture, f"model.name={model_folder}", predictions=tmp_path / "answers.jsonl")
+    records = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    assert {(record["task"], record["task_"]) for record in records} == {(None, "one"), ("its own", "two")}
+
+
 def test_an_error_in_the_rows_names_the_task(mixture):
     with pytest.raises(InputError, match=r"task 'two': .*two\.jsonl.*'one'"):
         Stage(mixture, "tasks.two.data.prompt='{one}'")

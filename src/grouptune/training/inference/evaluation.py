@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,11 +70,11 @@ def _warn_of_other_rows(job: Job) -> None:
             log.warning(f"{table.name}: these are not the held-out rows that the run had, so its log does not compare.")
 
 
-def _records(task: TaskJob, groups: Sequence[SavedGroup]) -> list[Record]:
+def _records(task: TaskJob, groups: Sequence[SavedGroup], taken: Collection[str]) -> list[Record]:
     """Return a record for each answer to one task's held-out rows."""
     recipe, table = task.recipe, task.tables["data.eval"]
     answered = with_chats_split(table, recipe.data) if not recipe.method_spec.samples else table
-    return [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]))]
+    return [record for group in groups for record in records(table, group, _gold(recipe, answered[group.row]), taken)]
 
 
 def _save(model: SavedModel, job: Job, groups: Sequence[SavedGroup], file: Path | None) -> None:
@@ -83,7 +83,8 @@ def _save(model: SavedModel, job: Job, groups: Sequence[SavedGroup], file: Path 
         log.info("There is no run folder to keep the predictions in. --predictions FILE saves them.")
         return
     tasks = by_task((group.task, group) for group in groups)
-    rows = [record for name, own in tasks.items() for record in _records(job.tasks[name], own)]
+    taken = {column for table in job.tables.values() for column in table.columns} - {"prompt"}
+    rows = [record for name, own in tasks.items() for record in _records(job.tasks[name], own, taken)]
     columns = dict.fromkeys(name for row in rows for name in row)
     try:
         if file is None:

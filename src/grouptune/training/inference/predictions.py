@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,11 @@ MARKS = ("prediction", "stop", "source")  # the columns that identify a file of 
 FORMULA = re.compile(r"(?![+-]?[\d.,]+\Z)\s*[=+\-@]|[\t\r]")  # how text starts that a spreadsheet would compute
 
 
-def records(table: Table, group: SavedGroup, gold: Any = None) -> Iterator[Record]:
-    """Yield a record for each answer to a row, with the row's cells, the answer and its scores."""
+def records(table: Table, group: SavedGroup, gold: Any = None, taken: Collection[str] = ()) -> Iterator[Record]:
+    """Yield a record for each answer to a row, with the row's cells, the answer and its scores.
+
+    `taken` names the columns of other rows in the same file, which what is added must leave free too.
+    """
     row = dict.fromkeys(table.columns) | dict(table[group.row])
     for answer in group.answers:
         record = {str(name): _plain(cell) for name, cell in row.items()}
@@ -35,7 +38,7 @@ def records(table: Table, group: SavedGroup, gold: Any = None) -> Iterator[Recor
         added |= {"transcript": redacted(answer.messages)} if answer.messages else {}
         added |= {} if "prompt" in row else {"prompt": group.prompt}
         for name, value in (added | {"source": os.path.basename(table.place(group.row))}).items():
-            while name in record:  # the row's own column stays
+            while name in record or name in taken:  # the row's own column stays
                 name += "_"
             record[name] = value
         yield record
