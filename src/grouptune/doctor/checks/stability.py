@@ -116,8 +116,9 @@ def _loss_jumped_at_the_start(log: RunLog) -> Finding | None:
             return None
     else:
         return None
+    shown = last if curve.is_held_out else loss.ending.mean  # as in the report's header
     evidence = (
-        f"{curve.name} starts at {figure(first)} and ends at {figure(last)}. "
+        f"{curve.name} starts at {figure(first)} and ends at {figure(shown)}. "
         f"The first updates took the training loss to {figure(soon)}."
     )
     return _diverged(log, last <= first, loss.span, evidence, curve)
@@ -161,7 +162,7 @@ def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Serie
         evidence = (
             f"{curve.name} went from {figure(curve[good].median)} around step {curve.steps[best + width // 2]:,} "
             f"to {figure(curve[bad].median)} around step {curve.steps[worst + width // 2]:,}, "
-            f"and ends at {figure(curve[-width:].median)}."
+            f"and ends at {figure(curve.ending.mean)}."
         )
         span = int(curve.steps[first]), int(curve.steps[last])
         return _diverged(log, len(recoveries) > 0, span, evidence, curve)
