@@ -35,7 +35,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 class Allowance:
     """Counts something that all requests share, and refuses one that would take more than is left."""
 
-    def __init__(self, total: int, unit: str) -> None:
+    def __init__(self, total: float, unit: str) -> None:
         self._total, self._left, self._unit = total, total, unit
 
     @contextmanager
@@ -53,9 +53,9 @@ class Allowance:
 class ChatCompletions:
     """Answers requests for chat completions. It is an ASGI application, so that it can tell when a client leaves."""
 
-    def __init__(self, dispatcher_of: Callable[[Request], Dispatcher], most_answers: int) -> None:
+    def __init__(self, dispatcher_of: Callable[[Request], Dispatcher], capacity: limits.Capacity) -> None:
         self._dispatcher_of = dispatcher_of
-        self._answers, self._bytes = Allowance(most_answers, "answers"), Allowance(limits.BYTES_IN_HAND, "bytes")
+        self._answers, self._bytes = Allowance(capacity.answers, "answers"), Allowance(capacity.body_bytes, "bytes")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, news, loop = Request(scope, receive), asyncio.Event(), asyncio.get_running_loop()
@@ -108,7 +108,7 @@ class ChatCompletions:
         return read_call(body, codec) if is_quick else await run_in_threadpool(read_call, body, codec)
 
 
-def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
+def make_app(find_dispatcher: FindDispatcher, capacity: limits.Capacity) -> Starlette:
     """Make the application. If `find_dispatcher` has one for the empty key, only local programs may use it."""
     started = int(time.time())
 
@@ -117,7 +117,7 @@ def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
             require_local_program(request)
         if dispatcher := find_dispatcher(_api_key(request)):
             return dispatcher
-        message = "Incorrect API key provided. The key of a training episode ends with it."
+        message = "Incorrect API key provided. Send it as a bearer token. In training, a key ends with its episode."
         raise ApiError(message, None, "invalid_api_key", HTTPStatus.UNAUTHORIZED)
 
     async def models(request: Request) -> Response:
@@ -138,7 +138,7 @@ def make_app(find_dispatcher: FindDispatcher, most_answers: int) -> Starlette:
         return _json(error.body(), error.status)
 
     routes = [
-        Route("/v1/chat/completions", ChatCompletions(dispatcher_of, most_answers), methods=["POST"]),
+        Route("/v1/chat/completions", ChatCompletions(dispatcher_of, capacity), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
     ]

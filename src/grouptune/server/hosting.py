@@ -1,6 +1,7 @@
 """Runs the HTTP server in a thread of its own, beside the sampler."""
 
 import socket
+import sys
 import threading
 from typing import Self
 
@@ -13,6 +14,7 @@ from grouptune.server.app import FindDispatcher, make_app
 LOOPBACK = "127.0.0.1"
 KEEP_ALIVE = 75  # seconds. Longer than clients keep an idle connection, so that none is closed under a new request
 CLOSING_TIME = 1  # seconds that open requests get when the server stops
+OPEN_FILES = 10_240  # the most that every macOS allows
 
 
 def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
@@ -37,13 +39,13 @@ class Server:
         self,
         find_dispatcher: FindDispatcher,
         listener: socket.socket | None = None,
-        most_answers: int = limits.OPEN_ANSWERS,
+        capacity: limits.Capacity = limits.UNBOUNDED,
     ) -> None:
         self._listener = listener or listen()
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         config = uvicorn.Config(
-            make_app(find_dispatcher, most_answers),
+            make_app(find_dispatcher, capacity),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -57,6 +59,7 @@ class Server:
 
     def start(self) -> Self:
         """Begin to serve. Outside a `with` block, the server lasts as long as the process."""
+        _allow_many_connections()
         self._thread.start()
         return self
 
@@ -67,3 +70,17 @@ class Server:
         self._server.should_exit = True
         self._thread.join(3 * CLOSING_TIME)
         self._listener.close()
+
+
+def _allow_many_connections() -> None:
+    """Raise the limit on open files, which is often 256 or 1,024.
+
+    An agent in this process takes two for each connection, and one that does not close its client keeps them for long.
+    """
+    if sys.platform != "win32":
+        import resource
+
+        present, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = OPEN_FILES if most == resource.RLIM_INFINITY else min(OPEN_FILES, most)
+        if present != resource.RLIM_INFINITY and present < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))

@@ -20,6 +20,7 @@ from grouptune.server.dispatcher import Dispatcher
 from grouptune.server.endless import answer_calls
 from grouptune.server.errors import ApiError
 from grouptune.server.hosting import Server, listen
+from grouptune.server.limits import SERVING
 from grouptune.server.sessions import Session
 from grouptune.training.context import running
 from grouptune.training.inference.generation import Answerer
@@ -53,7 +54,7 @@ def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str 
         with (
             interrupts.deferred(save=lambda: None),
             engine.sampling() as sampler,
-            Server(with_key(dispatcher, key), listener) as server,
+            Server(with_key(dispatcher, key), listener, SERVING) as server,
             ExitStack() as stopping,
         ):
             stopping.callback(dispatcher.close, STOPPING)
