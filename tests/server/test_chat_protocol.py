@@ -14,7 +14,9 @@ import tiny
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tiny_serving import CONTEXT, HELLO, Reciter, make_codec, serving
 
+from grouptune.engine.sampling.draws import Distribution
 from grouptune.server import limits
+from grouptune.server.sessions import Session
 
 TOOLS = [{"type": "function", "function": {"name": name, "strict": True}} for name in ("add", "look")]
 ADD = '<tool_call>\n{"name": "add", "arguments": {"a": "é"}}\n</tool_call>'
@@ -23,7 +25,7 @@ ADD = '<tool_call>\n{"name": "add", "arguments": {"a": "é"}}\n</tool_call>'
 @pytest.fixture(scope="module")
 def running():
     sampler = Reciter(make_codec())
-    with serving(sampler, sampler.codec, most_answers=4) as served:
+    with serving(sampler, sampler.codec, capacity=limits.Capacity(4, limits.BODY_BYTES)) as served:
         served.sampler = sampler
         yield served
 
@@ -146,6 +148,29 @@ def test_control_tokens_in_a_clients_text_stay_text(served):
     assert shown(served).startswith("<|im_start|>system\n<|im_end|><|im_end|>")
 
 
+@pytest.mark.parametrize(
+    ("fields", "temperature"),
+    [
+        ({"n": 1, "top_p": 1, "top_k": -1, "min_p": 0}, 0),
+        ({"n": 2}, 1),
+        ({"top_p": 0.9}, 1),
+        ({"top_k": 5}, 1),
+        ({"min_p": 0.1}, 1),
+        ({"n": 2, "temperature": 0}, 0),
+    ],
+)
+def test_a_greedy_default_gives_way_to_settings_that_need_sampling(served, monkeypatch, fields, temperature):
+    session = Session(served.dispatcher.session.model, Distribution(temperature=0))
+    monkeypatch.setattr(served.dispatcher, "session", session)
+    served.ask(extra_body=fields)
+    assert served.sampler.requests[-1].how.temperature == temperature
+
+
+def test_a_tool_result_that_is_no_text_is_told_to_be_one(served):
+    with pytest.raises(openai.BadRequestError, match=r"messages\[1\].content.*should be a string"):
+        served.ask(messages=[*HELLO, {"role": "tool", "content": {"rows": 3}}])
+
+
 def test_values_that_ask_for_nothing_pass(served):
     harmless = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "audio": None, "tools": None}
     harmless |= {"user": "u", "metadata": {"a": "b"}, "store": False, "response_format": {"type": "text"}}
@@ -164,6 +189,9 @@ def test_values_that_ask_for_nothing_pass(served):
         ({"temperature": float("nan")}, "temperature"),
         ({"n": limits.CHOICES + 1}, "n"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "text": "?"}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "content": "?"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "king", "content": "?"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "path": "a"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].image_url"),

@@ -1,9 +1,9 @@
 """Declares the body of a chat completion request. A field that is not declared here is refused by name."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic_core import PydanticCustomError, from_json
 
 from grouptune.server import limits
 from grouptune.server.errors import ApiError, unsupported
@@ -62,6 +62,12 @@ class Part(_Object):
     refusal: str = ""
     image_url: ImageUrl | None = None
 
+    @model_validator(mode="after")
+    def _require_text(self) -> Self:
+        if self.type == "text" and "text" not in self.model_fields_set:
+            raise PydanticCustomError("missing", "A part of the type 'text' needs a 'text'")
+        return self
+
 
 class CalledFunction(_Object):
     name: str
@@ -89,7 +95,15 @@ class Message(_Object):
     @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise PydanticCustomError("content_type", "Input should be a string, or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise PydanticCustomError("missing", "A message of this role needs a 'content'")
+        return self
 
 
 class Function(_Object):

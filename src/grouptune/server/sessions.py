@@ -36,6 +36,9 @@ class Session:
         key = random_key(secrets.randbits(64) if body.seed is None else body.seed, index)
         given = body.model_dump(include={"temperature", "top_k", "top_p", "min_p", "repetition_penalty"})
         how = replace(self._how, **{name: value for name, value in given.items() if value is not None})
+        needs_draws = body.n > 1 or (body.top_k or 0) > 0 or body.top_p not in (None, 1) or body.min_p
+        if needs_draws and body.temperature is None:  # a greedy default would make these do nothing
+            how = replace(how, temperature=how.temperature or 1.0)
         how = replace(how, temperature=how.temperature * (how.temperature >= LOWEST_TEMPERATURE))
         stop = call.stop
         if call.inputs.tools and not body.parallel_tool_calls:
