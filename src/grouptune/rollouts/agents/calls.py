@@ -1,5 +1,6 @@
 """Records the calls that an agent makes in one episode, and chooses the answers to train on."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from grouptune.server.calls import ChatCall
 from grouptune.server.chat_model import ChatModel
 from grouptune.server.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from grouptune.server.sessions import Session
+
+OUTSIDE_WORD = r"(?!(?<=\w)\w)"  # matches anywhere but between two characters of a word
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +82,11 @@ class RecordingSession(Session):
     def trained_turns(self, final_text: str) -> list[Turn]:
         """Return the turns without those that the agent retried or passed over.
 
-        The only answer to a prompt is always trained. Of several, those are trained that the agent shows it has used.
+        An answer without rivals is always trained. Of several, those are trained that the agent shows it has used.
         If it shows none, then all but those that it asked for again after it had them.
         """
-        by_prompt = defaultdict(list)
-        for turn in self.turns:
-            by_prompt[turn.prompt].append(turn)
         trained = set[Turn]()
-        for rivals in by_prompt.values():
+        for rivals in self._rivals():
             last_asked = max(turn.asked_at for turn in rivals)
             used = self._used(rivals, final_text) if len(rivals) > 1 else rivals
             trained.update(used or (turn for turn in rivals if turn.answered_at > last_asked))
@@ -96,20 +96,32 @@ class RecordingSession(Session):
         """Return the episode's one copy of a picture, since every call sends those of its history again."""
         return self._images.setdefault(image, image)
 
+    def _rivals(self) -> list[list[Turn]]:
+        """Group the answers to each prompt. A prompt that returns after a whole other call is no retry."""
+        by_prompt = defaultdict[tuple[int, ...], list[list[Turn]]](list)
+        for turn in self.turns:
+            groups = by_prompt[turn.prompt]
+            between = (other for other in self.turns if other.answered_at < turn.asked_at)
+            if not groups or any(other.asked_at > groups[-1][-1].answered_at for other in between):
+                groups.append([])
+            groups[-1].append(turn)
+        return [rivals for groups in by_prompt.values() for rivals in groups]
+
     def _used(self, rivals: Sequence[Turn], final_text: str) -> list[Turn]:
         """Return the answers to one prompt that a later call continues or quotes, or that the final text quotes."""
         show, prompt = self.model.codec.show, rivals[0].prompt
         later = [turn for turn in self.turns if turn.asked_at > rivals[0].answered_at and turn.prompt != prompt]
         own_text, texts = show(prompt), [show(own) for own in {turn.prompt for turn in later}]
-        distinct = {turn.choice.episode.tokens: turn for turn in rivals}  # of equal answers, the last
-        used = []
-        for turn in sorted(distinct.values(), key=lambda turn: -len(self._text(turn))):
-            text = self._text(turn)
-            is_quoted = text and (text in final_text or any(own.count(text) > own_text.count(text) for own in texts))
-            if is_quoted or any(other.choice.episode.continues(turn.choice.episode) for other in later):
-                used.append(turn)
+        distinct = {turn.choice.episode.tokens: turn for turn in rivals}.values()  # of equal answers, the last
+        used = [turn for turn in distinct if any(own.choice.episode.continues(turn.choice.episode) for own in later)]
+        by_text = {self._text(turn): turn for turn in (*rivals, *used)}  # a text is the quote of only one answer
+        for text in sorted(filter(None, by_text), key=len, reverse=True):
+            quote = re.compile(OUTSIDE_WORD + re.escape(text) + OUTSIDE_WORD, re.ASCII)  # Chinese has no spaces
+            before = len(quote.findall(own_text))
+            if quote.search(final_text) or any(len(quote.findall(own)) > before for own in texts):
+                used.append(by_text[text])
                 # A shorter answer must not be found inside this one.
-                own_text, final_text, *texts = (own.replace(text, "") for own in (own_text, final_text, *texts))
+                own_text, final_text, *texts = (quote.sub(" ", own) for own in (own_text, final_text, *texts))
         return used
 
     def _text(self, turn: Turn) -> str:
