@@ -11,6 +11,13 @@
 #define MOST_SUMS (4 * TILE_VECTORS)  // vectors that stay in registers
 #define LEAST_PEAK 1e-30f  // keeps a scale's inverse finite
 
+// Where a dot product takes several instructions, unrolling would reorder its additions and spill their terms.
+#if BYTE_OFFSET || defined(__ARM_FEATURE_DOTPROD)
+#define OVER_STEPS UNROLLED
+#else
+#define OVER_STEPS _Pragma("GCC unroll 1")
+#endif
+
 // SIDE values of LANES tokens in 8 bits, four to a word. Sums begin at `start`, which undoes BYTE_OFFSET.
 typedef struct { words steps[SIDE_STEPS], start; floats scale; } Rounded;
 
@@ -120,7 +127,7 @@ INLINE void byte_tile(bool is_backward, int vectors, const word *staged, const R
             UNROLLED for (int v = 0; v < vectors; v++) whole[r][v] = tokens[v].start;
         }
         __asm__("" : "+r"(tokens));  // or the compiler would load all of them before the loop, and spill them
-        UNROLLED for (long step = 0; step < SIDE_STEPS; step++)
+        OVER_STEPS for (long step = 0; step < SIDE_STEPS; step++)
             UNROLLED for (int r = 0; r < rows; r++) {
                 words weights = (words){0} + staged[r * row_stride + step * step_stride];
                 UNROLLED for (int v = 0; v < vectors; v++) whole[r][v] = add_byte_products(whole[r][v], weights, tokens[v].steps[step]);
