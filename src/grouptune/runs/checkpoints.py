@@ -158,7 +158,8 @@ def copy_model(source: Path, target: Path) -> None:
 
 
 def _not_of_model(folder: str, names: list[str]) -> set[str]:
-    inner = {name for name in names if os.path.isdir(os.path.join(folder, name))} - {"additional_chat_templates"}
+    inner = {name for name in names if os.path.isdir(os.path.join(folder, name))}
+    inner -= {"additional_chat_templates", *fnmatch.filter(names, "*tokenizer*")}  # a processor saves these
     return inner | shutil.ignore_patterns(PROGRESS_FILE, "optimizer*", "reference*", ".*", "*.html")(folder, names)
 
 
@@ -181,7 +182,17 @@ def prune(run: Path, newest: int, keep: int, spared: int | None) -> None:
     for step in [step for step in _checkpoint_steps(run) if step <= newest][:-keep]:
         if step != spared:
             remove_folder(checkpoint_path(run, step))
-    for leftover in run.glob(f"checkpoint-*{PARTIAL}"):  # of a run that was killed
+    remove_unfinished(run)
+
+
+def unfinished_checkpoints(run: Path) -> list[Path]:
+    """Return the folders that a run was writing or deleting when it was killed."""
+    return list(run.glob(f"checkpoint-*{PARTIAL}"))
+
+
+def remove_unfinished(run: Path) -> None:
+    """Delete what a killed run has left of a checkpoint. Only the holder of the run's lock may call this."""
+    for leftover in unfinished_checkpoints(run):
         shutil.rmtree(leftover)
 
 

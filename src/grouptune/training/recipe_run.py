@@ -19,6 +19,7 @@ from grouptune.runs.checkpoints import (
     final_model,
     keep_added_files,
     latest_checkpoint,
+    remove_unfinished,
 )
 from grouptune.runs.folder import RunFolder, has_progress, model_source
 from grouptune.runs.record import SavedRun
@@ -102,6 +103,7 @@ class RecipeRun:
             trackers = Trackers(job.recipe, callbacks, engine.model)
             loop = Loop(job, engine, host := RecipeHost(job, trackers), resume)
             self._recall_best(loop.state, host.best)
+            workers.on_rank_zero(lambda: remove_unfinished(folder.path))
             workers.on_rank_zero(lambda: require_room(folder.path, engine, job.recipe.run, loop.state))
             workers.on_rank_zero(lambda: self._record_start(is_resumed=loop.state.global_step > 0))
             with trackers.open():
