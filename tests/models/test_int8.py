@@ -3,17 +3,19 @@
 import copy
 import json
 import sys
+import weakref
 
 import psutil
 import pytest
 import tiny
+import tiny_vision
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import grouptune
 from grouptune.backends.cpu.library import Library
@@ -26,6 +28,7 @@ from grouptune.engine.sampling.protocol import sample
 from grouptune.models.loading.placing import place, place_in_int8
 from grouptune.models.loading.pretrained import load_network
 from grouptune.models.lora.adapters import add_adapter, unwrap_model
+from grouptune.models.weights import digest_of
 
 WIDE = {"hidden_size": 128, "intermediate_size": 200, "initializer_range": 0.05}
 INT8 = ["model.name=wide", "model.quantization=int8", "adapter.rank=4", "optimizer.learning_rate=3e-3"]
@@ -57,6 +60,19 @@ def test_a_weight_in_8_bits_acts_as_its_dequantised_values(monkeypatch):
     assert torch.equal(weight.T + 1, plain.T + 1)
     with pytest.raises(RuntimeError, match="cannot be changed"):
         weight.mul_(2)
+
+
+def test_hashing_the_weights_widens_one_at_a_time(monkeypatch):
+    def widen(weight):
+        assert all(earlier() is None for earlier in widened)
+        widened.append(weakref.ref((values := dequantised(weight)).untyped_storage()))
+        return values
+
+    weights = [Int8Weight.of(torch.randn(64, 64), torch.float32) for _ in range(3)]
+    widened, dequantised, expected = [], Int8Weight.dequantised, digest_of([each.dequantised() for each in weights])
+    monkeypatch.setattr(Int8Weight, "dequantised", widen)
+    assert digest_of(weights) == expected
+    assert len(widened) == 3
 
 
 def test_a_layer_can_be_copied_cast_and_moved():
@@ -144,6 +160,25 @@ def test_other_families_train_and_every_command_takes_the_run(project, caplog, f
     run = project.parent / "run"
     assert grouptune.evaluate(run)["eval_entropy"] == pytest.approx(history[-2]["eval_entropy"], rel=1e-3)
     assert "prediction" in grouptune.generate(run, [{"text": "new"}])[0]
+
+
+@pytest.mark.slow
+def test_a_vision_tower_in_8_bits_trains_its_adapter(tmp_path):
+    config = AutoConfig.from_pretrained(folder := tiny_vision.save_model(tmp_path / "wide", "smolvlm"))
+    for part in (config.text_config, config.vision_config):
+        part.hidden_size = part.intermediate_size = 64
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny_vision.photo(0, (16, 16)).save(photo := tmp_path / "photo.png")
+    chat = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": "A blur"}]
+    recipe = {"method": "sft", "data": {"train": [{"messages": chat, "image": str(photo)}]}, "run": {"steps": 2}}
+    settings = (
+        f"model.name={folder}",
+        f"output_dir={tmp_path / 'run'}",
+        "images.tower=trained",
+        "run.prompts_per_step=1",
+    )
+    adapter = load_file(grouptune.train(recipe, *INT8[1:], *settings).model_dir / "adapter_model.safetensors")
+    assert any(values.any() for name, values in adapter.items() if "vision_model" in name and "lora_B" in name)
 
 
 def test_int8_is_refused_where_it_would_train_or_save_nothing(recipe):

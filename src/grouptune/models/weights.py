@@ -189,7 +189,8 @@ class MasterWeights:
 
 def digest_of(parameters: Sequence[Tensor]) -> str:
     """Hash a sample of these weights. Call this before they are cast to a lower precision."""
-    return hashlib.sha256(_sample(parameters).cpu().numpy().tobytes() if parameters else b"").hexdigest()
+    samples = (_sample([each]) for each in parameters)  # one at a time, as reading an 8-bit weight widens all of it
+    return hashlib.sha256(b"".join(sample.cpu().numpy().tobytes() for sample in samples)).hexdigest()
 
 
 def _sample(tensors: Iterable[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from grouptune.backends.backend import Backend
+from grouptune.backends.reference.int8 import Int8Weight
 from grouptune.core.episodes import Image
 from grouptune.models.patches.install import Stage, patched, wrapping
 from grouptune.models.patches.layers import kernel_patches
@@ -133,7 +134,7 @@ class Tower:
                 graph = self._encode(image)
         else:  # the parameter tells it which device's random state to restore
             graph = checkpoint(lambda _: self._encode(image), self._parameters[0], use_reentrant=False)
-        weights = {parameter.untyped_storage().data_ptr() for parameter in self._parameters}
+        weights = {each.untyped_storage().data_ptr() for each in self._parameters if not isinstance(each, Int8Weight)}
         held = sum(size for address, size in saved.items() if address not in weights)
         return _Output(graph.detach().float().requires_grad_(), graph, held)
 
