@@ -66,6 +66,10 @@ def test_a_secret_is_not_stored_and_is_asked_for_again(project, environment, key
         ("environment", {"use": "game.py:Game", "kwargs": {"password": "hunter2"}}, "environment.kwargs.password"),
         ("rewards", [{"use": "judge", "base_url": "https://me:hunter2@example.org"}], "rewards.0.base_url"),
         ("data", {"train": "rows.py:make", "source_kwargs": {"token": "hunter2"}}, "data.source_kwargs.token"),
+        ("agent", {"command": ["node", "a.js", "--api-key", "hunter2"]}, "agent.command.3"),
+        ("agent", {"command": ["node", "a.js", "--password=hunter2", "--max-tokens", "9"]}, "agent.command.2"),
+        ("agent", {"command": ["env", "SEARCH_API_KEY=hunter2", "node", "a.js"]}, "agent.command.1"),
+        ("agent", {"command": ["node", "a.js", "postgres://me:hunter2@db/x"]}, "agent.command.2"),
     ],
 )
 def test_a_tasks_secret_is_not_stored_and_is_asked_for_again(tmp_path, key, value, secret):

@@ -6,7 +6,7 @@ import re
 import traceback
 from typing import Any
 
-from grouptune.core.tables import map_texts, within_task
+from grouptune.core.tables import map_texts, texts_in, within_task
 
 HIDDEN = "***"
 SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -29,6 +29,7 @@ RANDOM_TEXT = re.compile(r"(?=.*\d)[\w.~+/=:-]{20,}", re.ASCII)
 # The recipe's keys that may hold a credential: addresses, and tables that are passed on to other code.
 ADDRESS_KEYS = re.compile(r"environment\.use|rewards\.\d+\.base_url|data\.(train|eval)(\.\d+)?")
 PASSED_ON_KEYS = re.compile(r"(environment\.(kwargs|headers)|rewards\.\d+\.options|data\.source_kwargs)\..*")
+ARGUMENT_KEYS = re.compile(r"agent\.command\.\d+")
 
 
 def redacted(value: Any) -> Any:
@@ -58,14 +59,31 @@ def without_secrets(recipe: dict[str, Any]) -> dict[str, Any]:
 
     def clean(place: str, text: str) -> str:
         key = within_task(place)
-        if not PASSED_ON_KEYS.fullmatch(key):
-            return redacted(text) if ADDRESS_KEYS.fullmatch(key) and "://" in text else text
-        is_random_key = key.lower().endswith(("key", "token")) and RANDOM_TEXT.fullmatch(text)
-        is_secret = is_random_key or re.search(f"{SECRET_NAME}$", key, re.IGNORECASE)
-        return HIDDEN if is_secret and "${" not in text else redacted(text)  # "${NAME}" only names a variable
+        if ARGUMENT_KEYS.fullmatch(key):
+            command, _, number = place.rpartition(".")
+            return _argument_without_secret(texts.get(f"{command}.{int(number) - 1}", ""), text)
+        if PASSED_ON_KEYS.fullmatch(key):
+            return _value_without_secret(key, text)
+        return redacted(text) if ADDRESS_KEYS.fullmatch(key) and "://" in text else text
 
+    texts = dict(texts_in(recipe))
     cleaned: dict[str, Any] = map_texts(clean, recipe)
     return cleaned
+
+
+def _value_without_secret(name: str, text: str) -> str:
+    """Return "***" if `name` says that `text` is a credential, and otherwise the text with any secret in it hidden."""
+    is_random_key = name.lower().endswith(("key", "token")) and RANDOM_TEXT.fullmatch(text)
+    is_secret = is_random_key or re.search(f"{SECRET_NAME}$", name, re.IGNORECASE)
+    return HIDDEN if is_secret and "${" not in text else redacted(text)  # "${NAME}" only names a variable
+
+
+def _argument_without_secret(previous: str, argument: str) -> str:
+    """Hide the credential in a command's argument, given as `--name value`, `--name=value` or `NAME=value`."""
+    if named := re.fullmatch(r"(-*([\w-]+)=)(.+)", argument, re.DOTALL):
+        return named[1] + _value_without_secret(named[2], named[3])
+    is_value = re.fullmatch(r"-+[\w-]+", previous) and not argument.startswith("--")
+    return _value_without_secret(previous.lstrip("-") if is_value else "", argument)
 
 
 def warn_redacted(log: logging.Logger, text: str, error: BaseException | None = None) -> None:

@@ -111,6 +111,11 @@ class Answerer:
         row = self._training_row or {"image": self.recipe.images.model_fields_set}
         return next((name for name in row if str(name).lower() in IMAGE_COLUMNS and row[name]), None)
 
+    @property
+    def may_have_seen_images(self) -> bool:
+        """Whether the run had pictures in its rows, or could have had some from a later turn or another task."""
+        return bool(self.image_column or self.agent or self.environment or self._task_name != SOLE_TASK)
+
     @cached_property
     def _training_row(self) -> Row | None:
         """Return a row in the form that the run trained on, if one can be had without running the user's code."""
