@@ -37,7 +37,7 @@ def serve(source: str, overrides: Sequence[str], host: str, port: int, key: str 
     with closing(listen(host, port)) as listener:  # first, so that a port in use is refused before the model loads
         saved = Answerer(source, overrides, writes_prompts=False)
         files, info = Source.of(saved.model.name, {"revision": saved.model.revision}), saved.info
-        if files.base() and not saved.may_have_seen_images:  # an adapter that was trained on text may load without its tower
+        if files.base() and not saved.may_have_seen_images:  # one trained on text may load without its tower
             info = replace(info, processor=None)
         codec, sampling = codec_for(info, saved.data.chat_template_kwargs, saved.images.grid), saved.sampling
         rules = stop_rules(codec, [*sampling.stop, *files.stop_texts()])
