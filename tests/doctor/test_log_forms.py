@@ -211,6 +211,22 @@ def test_verls_console_is_read_in_trls_names(read, wrap):
     assert (log.kind, log.planned_steps, log["timing_s/step"].mean) == ("rl", 900, 8)
 
 
+def test_a_restart_that_first_evaluates_its_checkpoint_still_forgets_the_later_steps(read):
+    rows = [{"reward": 0.3, "step": step} for step in range(1, 61)]
+    rows.insert(50, {"eval_reward": 0.25, "step": 50})
+    abandoned = [{"reward": step % 2, "step": step} for step in range(51, 99)]
+    assert_same(read(forms.verl(rows[:50] + abandoned + rows[50:])), rows, ["reward", "eval_reward"])
+
+
+def test_the_console_of_verls_sft_trainer_is_read(read):
+    names = {"loss": "train/loss", "grad_norm": "train/grad_norm", "eval_loss": "val/loss"}
+    lines = (
+        " - ".join([f"step:{row['step']}", *(f"{names[name]}:{row[name]}" for name in names if name in row)])
+        for row in sft_rows()
+    )
+    assert_same(read("\n".join(lines)), sft_rows(), names)
+
+
 def test_a_rate_that_verl_rounded_to_zero_is_not_a_frozen_run(read):
     rows = [{"reward": step / 99, "learning_rate": 1e-6, "step": step} for step in range(1, 80)]
     log = read(forms.verl(rows, "{:.3f}").replace("timing_s/step:8", "critic/advantages/max:0.000"))
@@ -224,6 +240,12 @@ def test_a_wandb_export_gives_a_log_for_each_run(tmp_path):
         assert log.path == f"{file}/{name}"
         assert_same(log, rows)
     assert len(json_lines(run("doctor", file, "--json", "--html", tmp_path / "report.html").stdout)) == 2
+
+
+def test_runs_that_share_a_name_in_wandb_stay_apart(tmp_path):
+    runs = {"first": sft_rows(eval_every=999), "second": sft_rows(5, 200, eval_every=999)}
+    (file := tmp_path / "export.csv").write_text(forms.wandb_csv(runs).replace("second", "first"))
+    assert sorted((log.steps, len(log["loss"])) for log in read_logs(file)) == [(200, 40), (400, 40)]
 
 
 def test_a_folder_of_wandb_exports_joins_the_charts_of_a_run(tmp_path):
@@ -260,6 +282,14 @@ def test_event_files_are_read_alone_or_by_folder(tmp_path):
     file.write_bytes(file.read_bytes()[:-3])
     for log, expected in zip([*read_logs(tmp_path), read_log(file)], [rows, other, other], strict=True):
         assert_same(log, expected)
+
+
+def test_a_new_run_that_logs_less_often_does_not_resume_the_one_before_it(tmp_path):
+    runs = sft_rows(5, 200), sft_rows()
+    for day, rows in enumerate(runs, 1):
+        forms.write_events(tmp_path / f"runs/Jan0{day}_09-00-00_host", rows, day)
+    for log, rows in zip(read_logs(tmp_path), runs, strict=True):
+        assert_same(log, rows)
 
 
 def test_events_are_read_without_torch_and_a_missing_package_is_named(tmp_path, monkeypatch):

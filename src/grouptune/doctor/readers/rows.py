@@ -1,5 +1,6 @@
 """What the readers share: the form of their result, the Trainer's names for metrics, and the rule for restarts."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,9 @@ VERL_NAMES = {
     "response_length/mean": "completions/mean_length",
     "response_length/max": "completions/max_length",
     "response_length/clip_ratio": "completions/clipped_ratio",
+    "train/loss": "loss",  # these three are from its SFT trainer
+    "train/grad_norm": "grad_norm",
+    "val/loss": "eval_loss",
 }
 
 
@@ -34,13 +38,17 @@ def is_training(row: Row) -> bool:
 
 def state_of(rows: Iterable[Row], planned_steps: Any = 0) -> State:
     """Return the state that the Trainer would have saved: a restart discards the rows of the steps that it repeats."""
-    kept: list[Row] = []
+    marked, reached = [], 0
     for row in rows:
-        if kept and row["step"] < kept[-1]["step"] and is_training(row):
-            while kept and kept[-1]["step"] >= row["step"]:
-                kept.pop()
-        kept.append(row)
-    return {"log_history": kept, "max_steps": planned_steps}
+        marked.append((row, is_training(row) and row["step"] < reached))
+        # Only training goes back. A restart may first evaluate its checkpoint, as verl does.
+        reached = row["step"] if is_training(row) else max(reached, row["step"])
+    kept, repeated_from = [], math.inf
+    for row, is_restart in reversed(marked):
+        if row["step"] < repeated_from:
+            kept.append(row)
+            repeated_from = row["step"] if is_restart else repeated_from
+    return {"log_history": kept[::-1], "max_steps": planned_steps}
 
 
 def without_tracker_prefix(name: str) -> str:

@@ -46,7 +46,7 @@ def parse_folder(folder: Path) -> Runs:
     latest: dict[Path, list[Row]] = {}  # the Trainer's latest run in each parent folder
     for own, rows in by_folder.items():
         earlier = latest.get(own.parent) if TRAINER_FOLDER.fullmatch(own.name) else None
-        if earlier and _first_step(rows) > _first_step(earlier):
+        if earlier and _continues(rows, earlier):
             earlier += rows
         elif rows:
             runs[own] = latest[own.parent] = rows
@@ -58,8 +58,10 @@ def parse(stream: IO[bytes]) -> Runs:
     return {"": state_of(_rows(stream))}
 
 
-def _first_step(rows: list[Row]) -> float:
-    return next((row["step"] for row in rows if is_training(row)), float("inf"))
+def _continues(rows: list[Row], earlier: list[Row]) -> bool:
+    """Return whether rows only evaluate an earlier run, or train on from a step that no new run would log first."""
+    steps, before = ([row["step"] for row in own if is_training(row)] for own in (rows, earlier))
+    return bool(before) and (not steps or (steps[0] > before[0] and steps[1:2] != [2 * steps[0]]))
 
 
 def _rows(stream: IO[bytes]) -> list[Row]:

@@ -9,13 +9,13 @@ STEP = re.compile(r"step:(?<![A-Za-z_/]step:)(\d{1,15}) - ")  # not timing_s/ste
 VALUE = re.compile(rf"\s*+([^\r\n]+?):{NUMBER}", re.IGNORECASE)
 BROKEN_AT_A_DASH = re.compile(r"(?: \\)? ?\r?\n *- | - ?\r?\n *")
 PLANNED = re.compile(r"Total training steps: (\d+)|Training Progress:[^/\r\n]{0,400}/(\d+)")
-SECTIONS = ("actor/", "critic/", "val/", "val-core/")
+SECTIONS = ("actor/", "critic/", "train/loss", "val/", "val-core/")
 # Older versions print three decimals, and so every learning rate as this.
 ROUNDED_AWAY = re.compile(r"(?:actor|critic)/lr:0\.000(?!\d)")
 
 
 def parse(text: str) -> Runs:
-    """Return the run whose rows name verl's actor, critic or validation."""
+    """Return the run whose rows name verl's actor, critic, SFT loss or validation."""
     if not any(section in text for section in SECTIONS):
         return {}
     _, *parts = STEP.split(ROUNDED_AWAY.sub("", _unwrapped(text)))

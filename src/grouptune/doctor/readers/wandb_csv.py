@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice, product
 
@@ -36,13 +36,23 @@ def parse(text: str) -> Runs:
     lines = io.StringIO(text, newline="")
     for (above, line), delimiter in product(enumerate(islice(lines, LINES_ABOVE_THE_HEADER)), ",;\t|"):
         try:
-            columns = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+            columns = _columns(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         except csv.Error:
             continue
         if _is_header(columns):
             lines.seek(0)
             return _runs(columns, _records(islice(lines, above + 1, None), delimiter, above + 1, columns))
     return {}
+
+
+def _columns(header: list[str]) -> list[Column]:
+    """Return the run and the metric of each column. Runs that share a name repeat its columns, and get numbers."""
+    columns, seen = [], Counter[str]()
+    for cell in header:
+        run, metric = _column(cell)
+        seen[cell] += 1
+        columns.append((f"{run} ({seen[cell]})" if run and seen[cell] > 1 else run, metric))
+    return columns
 
 
 def _column(cell: str) -> Column:
