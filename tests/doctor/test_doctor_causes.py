@@ -71,9 +71,15 @@ def test_a_telling_loss_needs_few_rows_and_explains_an_empty_evaluation(losses):
     assert found.code == "no_gradient"
 
 
-def test_a_dpo_loss_that_never_changes_shows_it_without_a_norm():
-    [found] = problems(rows_of({"loss": np.full(8, 0.6931), "rewards/chosen": 0}, 10))
+@pytest.mark.parametrize("others", [{}, {"rewards/chosen": 0}, {"learning_rate": 1e-6}])
+def test_a_dpo_loss_that_never_changes_shows_it_without_a_norm(others):
+    [found] = problems(rows_of({"loss": np.full(40, 0.6931)} | others, 10))
     assert found.code == "no_gradient"
+
+
+@pytest.mark.parametrize(("losses", "codes"), [([2, 2.02, 1.99], ["no_gradient"]), ([2, 1.6, 1.5], [])])
+def test_three_rows_of_many_steps_show_a_gradient_of_zero(losses, codes):
+    assert [found.code for found in problems(rows_of({"loss": np.array(losses), "grad_norm": 0}, 500))] == codes
 
 
 def test_answers_that_are_all_cut_off_and_masked_leave_no_gradient():
@@ -161,6 +167,20 @@ def test_nan_from_step_one_is_blamed_on_the_set_up(name, others, value, rows):
     [found] = diagnosis(log).findings
     assert (found.code, found.severity, "set-up" in found.cause) == ("nonfinite", "error", True)
     assert ("checkpoint" in found.advice, "learning_rate" in found.advice) == (False, False)
+
+
+@pytest.mark.parametrize("rows", [6, 60])
+def test_a_first_gradient_that_is_nan_is_the_cause_of_the_nan_that_follows(rows):
+    log = [
+        {"step": step, "reward": 0.4 + step % 3 / 9, "grad_norm": math.nan, "kl": math.nan if step > 1 else 0.0}
+        for step in range(1, rows + 1)
+    ]
+    assert [found.case for found in problems(log)] == ["nonfinite/from_the_start"]
+
+
+def test_steps_that_fp16_skipped_at_first_do_not_blame_a_later_overflow_on_the_set_up():
+    log = [{"step": n, "loss": 1 + 1 / n, "grad_norm": 1.0 if 3 < n < 40 else math.nan} for n in range(1, 100)]
+    assert [(found.case, found.steps) for found in problems(log)] == [("nonfinite", (40, 99))]
 
 
 @pytest.mark.parametrize(("first", "every", "goes_back"), [(3, 1, False), (1, 50, False), (40, 10, True)])

@@ -45,6 +45,7 @@ def _nonfinite(log: RunLog, curve: Series) -> Finding:
     is_fatal = len(ending) >= min(2, len(curve))
     if curve.name in Metric.GRADIENT_NORM.value:
         is_fatal &= _has_lost_its_gradient(log, curve, ending)
+        is_from_the_start &= not is_finite.any()  # fp16 overflows in the first steps of a healthy run too
     if curve.name in Metric.REWARD.value:
         lasting = survived = "nonfinite/unscored"
     else:
@@ -66,5 +67,7 @@ def _has_lost_its_gradient(log: RunLog, norm: Series, ending: Series) -> bool:
     loss = log[Metric.LOSS]
     if log.kind != "rl" and not loss.tail(0, 2).values.any():  # the Trainer logs a NaN loss as 0
         return True
+    if any(own and not np.isfinite(own.values[-2:]).any() for own in map(log.as_logged, (Metric.LOSS, Metric.KL))):
+        return True  # it has ruined the weights
     is_measured = np.isfinite(norm.values).any() or (log.kind != "rl" and len(loss) >= 2 * MIN_ROWS and not falls(loss))
     return bool(is_measured) and ending.duration >= LOSS_SCALE_STEPS

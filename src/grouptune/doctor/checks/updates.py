@@ -24,8 +24,12 @@ def no_gradient(log: RunLog) -> Finding | None:
     is_masked = len(loss) >= (1 if norm else 2) and _is_mostly_zero(loss)
     # Without a norm, only a loss that no batch changes gives it away.
     is_level = len(loss) >= 2 and bool(np.ptp(loss.values) <= LOSS_ROUNDING)
-    is_level &= bool(norm) or (log.kind == "preference" and loss.duration > LOSS_SCALE_STEPS)
-    if not (is_masked or is_level or len(norm) >= 5):
+    is_level &= bool(norm) or (loss.duration > LOSS_SCALE_STEPS and (not rate or bool(rate.values.any())))
+    # A few rows will do if each stands for many steps, in which the loss has not fallen.
+    is_long = (
+        len(norm) >= 3 and norm.duration > LOSS_SCALE_STEPS and bool(loss) and loss.values[-1] > 0.95 * loss.values[0]
+    )
+    if not (is_masked or is_level or is_long or len(norm) >= 5):
         return None
     evidence = _describe_zeros(norm) if norm else ""
     if is_masked or is_level:
