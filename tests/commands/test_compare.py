@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import weakref
 
 import pytest
@@ -130,6 +131,8 @@ def test_runs_on_preferences_and_teachers_get_the_scores_of_eval(tmp_path, model
     )
     if method == "dpo":
         assert (sides(result, metric)[0], sides(result, "loss")[0]) == pytest.approx((0.5, math.log(2)))
+        spelt_otherwise = os.path.relpath(model_folder)
+        assert sides(grouptune.compare(spelt_otherwise, tmp_path / "run"), metric)[0] == 0.5
 
 
 @pytest.mark.slow

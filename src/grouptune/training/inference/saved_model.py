@@ -36,7 +36,7 @@ class SavedModel:
     def is_reference(self) -> bool:
         """Whether this is the very model that its recipe's preference loss compares it with."""
         reference = self.recipe.preference.reference
-        return isinstance(reference, str) and model_source(reference) == self.name
+        return isinstance(reference, str) and os.path.realpath(model_source(reference)) == os.path.realpath(self.name)
 
     def info(self) -> ModelInfo:
         """Load the model's tokenizer and config, without its weights."""
