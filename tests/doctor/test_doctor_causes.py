@@ -178,6 +178,12 @@ def test_a_first_gradient_that_is_nan_is_the_cause_of_the_nan_that_follows(rows)
     assert [found.case for found in problems(log)] == ["nonfinite/from_the_start"]
 
 
+@pytest.mark.parametrize("others", [{}, {"reward_std": 0.3 * (np.arange(40) < 2)}])
+def test_a_reward_that_the_first_updates_ruined_is_not_taken_for_one_that_cannot_fire(others):
+    [found] = problems(rows_of({"reward": np.array([0.5, 0.45] + [0] * 38)} | others))
+    assert (found.case, list(found.actions)) == ("divergence/at_once", ["lower_rate", "restart_run"])
+
+
 def test_steps_that_fp16_skipped_at_first_do_not_blame_a_later_overflow_on_the_set_up():
     log = [{"step": n, "loss": 1 + 1 / n, "grad_norm": 1.0 if 3 < n < 40 else math.nan} for n in range(1, 100)]
     assert [(found.case, found.steps) for found in problems(log)] == [("nonfinite", (40, 99))]

@@ -9,6 +9,7 @@ from grouptune.doctor.log import Metric, RunLog, Series
 from grouptune.doctor.scores import held_out_fall, is_negligible_rise, training_loss_around
 from grouptune.doctor.statistics import (
     MIN_ROWS,
+    MIN_STEPS,
     change_point,
     local_median,
     noise,
@@ -172,14 +173,14 @@ def _relapse(log: RunLog, curve: Series, cost: Series, is_large: Callable[[Serie
 def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
     """Detect a reward that collapses in the first updates.
 
-    A few good rows may be luck, so the entropy or the held-out reward must show the damage too.
+    A few good rows may be luck, so the entropy, the held-out reward or a long wait must show the damage too.
     """
     reward, spread, entropy = log[Metric.REWARD], log[Metric.REWARD_SPREAD], log.entropy
-    if len(reward) < 8 or not spread or reward.span[0] > 2:
+    if len(reward) < 8 or reward.span[0] > 2:
         return None
     cut = min(FIRST_STEPS, change_point(reward.values[: 2 * MIN_ROWS]))
     start, rest = reward[:cut].mean, reward[cut + 1 :]
-    bar = max(0.5 * spread[:cut].mean, 3 * noise(rest.values) / cut**0.5)
+    bar = max(0.5 * (spread[:cut].mean if spread else abs(start)), 3 * noise(rest.values) / cut**0.5)
     if len(rest) < 4 or start - max(rest.mean, rest.tail(0.25).mean) <= bar:
         return None
     evidence = f"The first updates took the reward from {figure(start)} to {figure(rest.mean)}"
@@ -189,6 +190,8 @@ def _collapsed_in_first_steps(log: RunLog) -> Finding | None:
         evidence += f", and the entropy went from {figure(first)} to {figure(soon if has_exploded else lowest)}."
     elif fall := held_out_fall(log):
         evidence += f". {fall}"
+    elif cut > 1 and len(rest) >= MIN_STEPS and rest.values.max() < reward[:cut].values.min() - bar:
+        evidence += ", and no later step came near its start."
     else:
         return None
     return _diverged(log, False, reward[cut:].span, evidence, reward)
