@@ -133,6 +133,10 @@ def test_runs_on_preferences_and_teachers_get_the_scores_of_eval(tmp_path, model
         assert (sides(result, metric)[0], sides(result, "loss")[0]) == pytest.approx((0.5, math.log(2)))
         spelt_otherwise = os.path.relpath(model_folder)
         assert sides(grouptune.compare(spelt_otherwise, tmp_path / "run"), metric)[0] == 0.5
+        later = {"output_dir": tmp_path / "later", "model": {"name": tmp_path / "run", "dtype": "float32"}}
+        grouptune.train(recipe | later | {"run": {"steps": 1, "prompts_per_step": 3}})
+        result = grouptune.compare(tmp_path / "run", tmp_path / "later")
+        assert (sides(result, metric)[0], "differs in preference.reference" in result["notes"][0]) == (0.5, True)
 
 
 @pytest.mark.slow

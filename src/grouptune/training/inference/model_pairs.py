@@ -17,7 +17,7 @@ from grouptune.training.inference.saved_model import SavedModel, find_model, hol
 ASKING = ("data.prompt", "data.chat_template_kwargs", "images.processor", "sampling.max_tokens", "sampling.stop")
 # These say what is measured, which must be the same for both.
 MEASURING = ("method", "data.eval", "data.hold_out", "data.eval_rows", "data.completion", "sampling.eval_temperature")
-SCORERS = ("rewards", "environment", "agent", "tasks")
+SCORERS = ("rewards", "environment", "agent", "tasks", "preference.reference", "distillation.teacher")
 
 
 @dataclass(frozen=True)
