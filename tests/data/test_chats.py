@@ -145,7 +145,7 @@ def test_check_marks_a_sampled_answer(project, monkeypatch):
     script(monkeypatch, "x")
     shown = check(project).stdout
     assert "<|im_start|>assistant\n    | ⟦x<|im_end|>⟧" in shown
-    assert "(rewards and environments can read them): 'label'" in shown
+    assert "(rewards, environments and agents can read them): 'label'" in shown
 
 
 def test_a_tag_between_the_answer_and_the_end_of_its_turn_neither_stops_sampling_nor_reaches_rewards(

@@ -14,6 +14,7 @@ from transformers.utils import get_json_schema
 import grouptune.trl
 from grouptune.core.episodes import Episode, Stop
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.data.chat.codec import Codec
 from grouptune.data.chat.turn_separators import turn_separator_ids
 from grouptune.data.layouts.supervised import SupervisedExamples
@@ -166,7 +167,7 @@ def test_a_prompt_shows_the_tools_of_its_row(tmp_path, tool_model, method, write
     episode, tokenizer = run.collect().episodes[0], run.job.codec.tokenizer
     expected = tokenizer.apply_chat_template(QUESTION, tools=[add], add_generation_prompt=True, return_dict=False)
     assert list(episode.tokens[: episode.loss_positions[0]]) == expected
-    assert run.job.unread_columns() == []
+    assert run.job.tasks[SOLE_TASK].train.unread_columns() == []
 
 
 def test_a_rows_tools_join_those_that_can_be_called(tmp_path, tool_model):
@@ -183,7 +184,9 @@ def test_a_tools_column_that_cannot_be_shown_is_refused(tmp_path, tool_model, mo
     ):
         with pytest.raises(InputError, match=f"the column 'tools', because .*{reason}"):
             rows_with_tools(tmp_path, model, tools, prompt)
-    assert rows_with_tools(tmp_path, tool_model, "hammer, saw", QUESTION).job.unread_columns() == ["tools"]
+    assert rows_with_tools(tmp_path, tool_model, "hammer, saw", QUESTION).job.tasks[
+        SOLE_TASK
+    ].train.unread_columns() == ["tools"]
 
 
 def test_a_script_leaves_a_tools_column_out_as_trl_does_and_says_so(tmp_path, tool_model, caplog):
