@@ -146,7 +146,7 @@ class Counts:
             seen["launches"] += 1
             with _disable_current_modes():
                 if kernel.fn.__name__ == "race":  # the host reads these
-                    for result, value in zip(arguments[10:13], (arguments[9][:, 0] * 1000 % 256, 0, 0), strict=True):
+                    for result, value in zip(arguments[11:14], (arguments[9][:, 0] * 1000 % 256, 0, 0), strict=True):
                         result[:] = value
 
         class Launches(TorchDispatchMode):

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from grouptune.core.errors import InputError, TrainingError
+from grouptune.core.tasks import SOLE_TASK
 from grouptune.data.chat.codec import Codec
 from grouptune.recipe.loading import load_recipe
 from grouptune.training.job import Job, model_info
@@ -63,7 +64,7 @@ def test_a_long_prompt_for_an_environment_is_refused_before_any_episode(tmp_path
 @pytest.mark.usefixtures("frugal")
 def test_cut_prompts_keeps_the_same_end(model_folder):
     job = job_of(model_folder, "grpo", [{"prompt": LONG}, {"prompt": MEDIUM}], max_length=64, cut_prompts=True)
-    long, medium = map(job._examples[0].prompt, (0, 1))
+    long, medium = map(job.tasks[SOLE_TASK].train.prompt, (0, 1))
     assert long.tokens == medium.tokens
     assert len(long.tokens) == 64
 
@@ -88,7 +89,7 @@ SHAPES = {
 def test_a_long_row_is_cut_or_dropped_like_a_shorter_one(model_folder, shape):
     method, row = SHAPES[shape]
     job = job_of(model_folder, method, [row(LONG[:1_000_000]), row(MEDIUM), row("short")], max_length=100)
-    long, medium = (job._examples[0].episodes(index, 100) for index in (0, 1))
+    long, medium = (job.tasks[SOLE_TASK].train.episodes(index, 100) for index in (0, 1))
     assert long == medium
     assert list(job.method.rows[""]) == ([0, 1, 2] if long else [2])
 
