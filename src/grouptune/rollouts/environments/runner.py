@@ -18,6 +18,7 @@ class EnvironmentRunner(EpisodeConfig, Player):
         return bool(self.settings.use)
 
     def begin_batch(self) -> None:
+        self.health.begin_batch()
         if isinstance(self.make, Pool):  # by now, the rewards have read the environments that were accepted
             self.make.free(answer.conversation.environment for answer in self._accepted if answer.conversation)
         self._accepted = []
