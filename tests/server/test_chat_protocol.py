@@ -168,7 +168,7 @@ def test_a_greedy_default_gives_way_to_settings_that_need_sampling(served, monke
 
 def test_a_tool_result_that_is_no_text_is_told_to_be_one(served):
     with pytest.raises(openai.BadRequestError, match=r"messages\[1\].content.*should be a string"):
-        served.ask(messages=[*HELLO, {"role": "tool", "content": {"rows": 3}}])
+        served.ask(extra_body={"messages": [*HELLO, {"role": "tool", "content": {"rows": 3}}]})  # sent as it is
 
 
 def test_values_that_ask_for_nothing_pass(served):
