@@ -126,6 +126,7 @@ def test_a_recurrent_state_stops_with_its_answer_in_the_middle_of_a_burst(captur
     assert [replay is not None for replay in captures] == [True]
 
 
+@pytest.mark.slow
 def test_conversations_pause_and_stop_as_the_references_do(captures):
     rules = StopRules(frozenset(range(11, 50)), ["7"], lambda ids: "".join(str(token % 10) for token in ids))
     found, expected = (

@@ -142,6 +142,7 @@ def test_chat_goes_on_after_a_message_that_is_too_long(trained):
     assert result.stdout
 
 
+@pytest.mark.slow
 def test_a_run_on_chats_remembers_until_it_is_cleared(tmp_path, model_folder, monkeypatch):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ab"}]
     (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))

@@ -277,6 +277,7 @@ def test_a_bad_processor_option_is_refused(photo_project, option):
 
 
 @pytest.mark.parametrize("method", ["grpo", "sft"])
+@pytest.mark.slow
 def test_evaluation_holds_few_pictures_and_scores_them_all(photo_project, method, monkeypatch):
     rows = [{"image": tiny_vision.photo(seed), "bbox": GOOD["bbox"]} for seed in range(30)]
     datasets.Dataset.from_list(rows).to_parquet(photo_project.parent / "many.parquet")

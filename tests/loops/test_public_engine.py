@@ -193,6 +193,7 @@ def test_images_reach_the_model_and_train_its_tower(tmp_path):
     assert not tower.equal(before)
 
 
+@pytest.mark.slow
 def test_a_loaded_vision_model_is_adapted_and_frozen_as_a_named_one_is(tmp_path):
     def trained(model, **keys):
         return {name: weight.requires_grad for name, weight in Engine(model, **keys).model.named_parameters()}

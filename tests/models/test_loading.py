@@ -128,6 +128,7 @@ def hub_kernel_calls(monkeypatch):
         yield calls
 
 
+@pytest.mark.slow
 def test_no_kernel_from_the_hub_runs_in_a_model_that_is_named_or_comes_loaded(project, hub_kernel_calls, caplog):
     folder, judge = tiny.save_model(project.with_name("start")), tiny.save_model(project.with_name("judge"))
     AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)

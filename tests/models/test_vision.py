@@ -130,6 +130,7 @@ def test_a_trained_tower_and_its_reference_run_once_for_each_image_in_a_step(pho
         assert result.log_history[0]["kl"] < 1e-9 < result.log_history[1]["kl"]
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_runs_once_for_each_image_over_epochs_and_stages(photo_project, tower_calls):
     grouptune.train(photo_project.with_stem("sft"))
     result = grouptune.train(
@@ -211,6 +212,7 @@ def test_another_tile_size_changes_the_number_of_image_tokens(photo_project):
     assert scores["eval_loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_between_two_updates_on_the_same_images(photo_project):
     options = ["objective.passes=2", "images.tower=trained"]
     whole = grouptune.train(photo_project, *options, "output_dir=whole")
@@ -251,6 +253,7 @@ def test_qwen_trains_with_torchvision_and_names_the_extra_without(photo_project,
     assert json.loads((photo_project.parent / "exported" / "preprocessor_config.json").read_text()) == published
 
 
+@pytest.mark.slow
 def test_the_tower_setting_holds_for_an_adapter_that_is_trained_further(photo_project):
     def tower(result):
         return [values for name, values in load_peft_weights(str(result.model_dir)).items() if "vision" in name]

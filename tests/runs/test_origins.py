@@ -247,6 +247,7 @@ def test_of_large_weights_only_a_sample_is_read(tmp_path, monkeypatch):
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name it: comment 1"}]
 
 
+@pytest.mark.slow
 def test_held_out_rows_that_an_earlier_stage_trained_on_are_counted(project, caplog):
     def warnings(*overrides, model="sft"):
         caplog.clear()
