@@ -117,7 +117,7 @@ def _reward_lines(groups: Sequence[SavedGroup]) -> list[str]:
 def _estimate(result: CheckResult) -> str:
     cost = result.estimate
     parts = f"{cost.steps:,} steps of {cost.step_seconds:.1f} s"
-    if result.samples:
+    if cost.later_step_seconds != cost.first_step_seconds:
         parts += f" ({cost.first_step_seconds:.1f} s at first, {cost.later_step_seconds:.1f} s with surer answers)"
     if cost.evaluations:
         parts += f" and {cost.evaluations} evaluations of {cost.evaluation_seconds:.0f} s"

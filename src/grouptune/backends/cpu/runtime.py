@@ -27,6 +27,7 @@ class CpuRuntime(Runtime):
     ample_activation_bytes = 700 * 2**20
     cached_micro_batches = 3  # on a processor, arithmetic is scarcer than memory
     reserves_gradients = True
+    trial_operations = 1e13  # about a minute on two cores
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))

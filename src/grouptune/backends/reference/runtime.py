@@ -1,6 +1,7 @@
 """Manages a device's memory and the copies to and from it, in plain PyTorch."""
 
 import errno
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class Runtime:
     ample_activation_bytes: int | None = None  # nor is it past this, since each token of a large model is more work
     cached_micro_batches = 0  # how many micro-batches of the sampler's activations to keep for the update
     reserves_gradients = False  # whether gradients keep their memory for the whole run, even while sampling
+    trial_operations = math.inf  # the most arithmetic that `check` plans for a step, before it has timed one
     page_size = 16  # of the KV cache, in nodes
 
     def __init__(self, device: torch.device) -> None:

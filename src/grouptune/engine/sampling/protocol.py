@@ -48,6 +48,10 @@ class Sampler(ABC):
         """Tell the sampler that the weights changed, so that new episodes record `version`."""
         self._weights_version = version
 
+    def cache_bytes(self, tokens: int) -> int:
+        """Return the memory that the sampler's caches take for this many distinct tokens, or 0 if it is not known."""
+        return 0
+
     def release_memory(self) -> None:  # noqa: B027
         """Free any memory that the sampler keeps between calls. The next call builds its contents again."""
 

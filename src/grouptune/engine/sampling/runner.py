@@ -70,6 +70,10 @@ class ModelRunner:
             self._steps.caches_moved()
             self._cache.free()
 
+    def cache_bytes(self, tokens: int) -> int:
+        """Return the memory that the keys, values and activations of this many tokens take, within their limits."""
+        return min(tokens, self.most_nodes) * self._cache.by_node.peak_row_bytes + self._activations.bytes_for(tokens)
+
     def release_memory(self) -> None:
         """Free the cache, the captured steps and all copies of weights. The next call builds them again."""
         self._steps.discard()

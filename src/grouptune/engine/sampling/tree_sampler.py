@@ -22,5 +22,8 @@ class TreeSampler(Sampler):
             raise
         self._runner.finish()
 
+    def cache_bytes(self, tokens: int) -> int:
+        return self._runner.cache_bytes(tokens)
+
     def release_memory(self) -> None:
         self._runner.release_memory()

@@ -65,6 +65,10 @@ class ActivationCache:
         finally:
             self.is_recording, self._used, self._rows = False, 0, {}
 
+    def bytes_for(self, tokens: int) -> int:
+        """Return the memory that the cache takes once this many tokens have been sampled in a step."""
+        return sum(outputs[:tokens].nbytes for outputs in self._outputs.values())
+
     def release_memory(self) -> None:
         """Free the stored activations, and store no more until the next training step."""
         self.is_recording, self._outputs, self._rows = False, {}, {}

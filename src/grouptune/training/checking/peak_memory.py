@@ -24,11 +24,11 @@ class _Rehearsal(LossBatch):
         return {"loss": 0 * part.scores.logprobs}
 
 
-def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, steps: int) -> int:
+def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, steps: int, sampler_scale: float) -> int:
     """Return a run's peak memory in bytes, given trial batches that the engine has already trained on.
 
     A real step has `scale` times the episodes of a trial batch. If the trial was too small to show the peak, the engine
-    also runs a synthetic batch of the right size.
+    also runs a synthetic batch of the right size. The sampler will hold `sampler_scale` times the trial's tokens.
     """
     scorer, budget = engine.executor.scorer, engine.executor.budget.size
     lengths = [len(branch.context) for batch in trial for branch in _scored_branches(batch.episodes)]
@@ -49,7 +49,8 @@ def peak_memory(engine: TokenEngine, trial: Sequence[LossBatch], scale: float, s
         with engine.one_step():
             engine.forward_backward(_Rehearsal(episodes=episodes, weights=torch.ones(len(episodes))))
         engine.step(learning_rate=0.0)
-    return engine.backend.runtime.peak_memory()
+    sampled, cache_bytes = max(computed(batch.episodes) for batch in trial), engine.executor.sampler.cache_bytes
+    return engine.backend.runtime.peak_memory() + cache_bytes(round(sampled * sampler_scale)) - cache_bytes(sampled)
 
 
 def _scored_branches(episodes: Sequence[Episode]) -> list[Episode]:
