@@ -71,6 +71,9 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self._children)
 
+    def __contains__(self, node: int) -> bool:
+        return node in self._edges
+
     @property
     def rows_in_use(self) -> int:
         """The number of KV cache rows on the pages that are in use."""

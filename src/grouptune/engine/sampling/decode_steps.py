@@ -56,7 +56,7 @@ class DecodeSteps:
         self.outlive_caches = bool(self._backend.capture and self._backend.capture.outlives_caches)
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and by whether activations are kept
         self._longest_path = FIRST_LONGEST_PATH
-        self._too_many = math.inf  # the fewest rows whose capture failed, as it may for experts
+        self.too_many = math.inf  # the fewest rows whose capture failed, as it may for experts
         self._weights: list[object] = []  # where the steps read each weight
 
     def discard(self) -> None:
@@ -89,13 +89,13 @@ class DecodeSteps:
     def get(self, sequences: int, padding: Run, forward: Forward) -> DecodeStep | None:
         """Return a captured step with room for this many sequences, or None if `forward` cannot be captured."""
         capture = self._backend.capture
-        if not capture or not (rows := capture.padded_rows(sequences)) or rows >= self._too_many:
+        if not capture or not (rows := capture.padded_rows(sequences)) or rows >= self.too_many:
             return None
         if (key := (rows, self._model.activations.is_recording)) not in self._steps:
             if step := self._capture(capture, [padding] * rows, forward):
                 self._steps[key] = step
             else:
-                self._too_many = rows
+                self.too_many = rows
         return self._steps.get(key)
 
     def _capture(self, capture: Capture, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:

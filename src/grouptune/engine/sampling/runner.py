@@ -10,6 +10,7 @@ from torch import Tensor
 from grouptune.core.episodes import Image
 from grouptune.engine.sampling.bursts import Burst
 from grouptune.engine.sampling.decode_steps import DecodeRow, DecodeStep, DecodeSteps, pass_inputs
+from grouptune.engine.sampling.drafts import MOST_ROWS
 from grouptune.engine.sampling.kv_cache import FIRST_SLOTS, CacheWriter, KvCache
 from grouptune.engine.sampling.state_slots import StateSlots
 from grouptune.models.mixers.protocol import MixerPlan
@@ -91,6 +92,16 @@ class ModelRunner:
         capture = self._backend.capture
         return capture is not None and capture.bursts and self._step(sequences) is not None
 
+    def takes_drafts(self, runs: Sequence[Run]) -> bool:
+        """Tell whether these runs make a captured decode step that is read by the host, and that has few rows."""
+        capture, is_step = self._backend.capture, all(run.is_step for run in runs)
+        is_small = 0 < len(runs) < MOST_ROWS < self._steps.too_many
+        return capture is not None and not capture.bursts and is_step and is_small
+
+    def padded_rows(self, rows: int) -> int:
+        """Return the number of rows that a decode step computes, with its padding, if it is given this many."""
+        return (self._backend.capture and self._backend.capture.padded_rows(rows)) or rows
+
     def compute(self, runs: Sequence[Run], tokens: Sequence[int], images: Sequence[Image]) -> None:
         """Run one forward pass over the new nodes of `runs`, whose ids are `tokens`, and cache the results."""
         self._make_room(runs)
@@ -147,6 +158,10 @@ class ModelRunner:
     def remember(self, tokens: Sequence[int], path: NDArray[np.int64]) -> None:
         """Record where a finished sequence's activations are kept, so that the update can reuse them."""
         self._activations.remember(tokens, self._activation_rows[path])
+
+    def discard(self, nodes: Sequence[int]) -> None:
+        """Free the stored activations of computed nodes that belong to no answer."""
+        self._activations.give_back(self._activation_rows[list(nodes)])
 
     def _measure(self) -> None:
         """Run the model on padding, which shows the size of a cache row and which projections can be merged."""

@@ -6,8 +6,9 @@ computes only the tokens that are new.
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from grouptune.backends.budget import Budget
 from grouptune.core.episodes import Image, Stop
 from grouptune.engine.sampling.bursts import Burst, Drawer
 from grouptune.engine.sampling.completions import Completion
+from grouptune.engine.sampling.drafts import Drafter
 from grouptune.engine.sampling.protocol import LONGEST_PATIENCE, Feed
 from grouptune.engine.sampling.runner import ModelRunner
 from grouptune.engine.sampling.state_slots import PROMPT_STATES, StateSlots
@@ -69,6 +71,12 @@ class _Sequence:
         if completion.stop:
             self._length = self._settled
 
+    def steps_beyond(self, nodes: Sequence[int]) -> list[Run]:
+        """Return a run of one step for each node of a draft that follows the path. The path itself stays as it is."""
+        self._nodes[self._length : self._length + len(nodes)] = nodes
+        depths = range(self._length, self._length + len(nodes))
+        return [Run(self._nodes[: depth + 1], depth, self._positions) for depth in depths]
+
     def _grow(self, nodes: Sequence[int] | NDArray[np.int64], new: int) -> Run:
         self._nodes[self._length : self._length + len(nodes)] = nodes
         self._length += len(nodes)
@@ -90,6 +98,7 @@ class Scheduler:
         self._waiting = deque[Completion]()
         self._released: list[Completion] = []
         self._ended = deque[Completion]()  # finished, and not yet given back to the feed
+        self._drafter = Drafter()
         self._has_turns = False  # whether new completions have come in place of finished ones, as in conversations
         self._clear()
 
@@ -121,6 +130,7 @@ class Scheduler:
         self._held: dict[Completion, _Sequence] = {}  # those that have ended, and that a next turn may continue
         self._last_prompt: tuple[tuple[int, ...], NDArray[np.int64]] | None = None  # held until the next is admitted
         self._in_flight: tuple[Burst, dict[_Sequence, Run]] | None = None  # queued on the device, and not yet read
+        self._drafts: list[list[int]] = []  # the nodes of each draft, which is held until the next tokens are drawn
         self._runs: list[Run] = []  # with the next two, the input of the coming forward pass
         self._tokens: list[int] = []
         self._images: list[Image] = []
@@ -175,7 +185,23 @@ class Scheduler:
                 self._compute()
         if len(self._running) > before:  # neighbours are decoded together, and should have much in common
             self._running.sort(key=lambda sequence: sequence.completion.request.prompt)
+        self._draft()
         self._compute()
+
+    def _draft(self) -> None:
+        """Add guessed tokens to the coming pass, if that is a decode step with room for them."""
+        if self._states or not self._runner.takes_drafts(self._runs):  # a recurrent state cannot be taken back
+            return
+        sequences = {sequence.tip: sequence for sequence in self._running}.values()
+        running, chosen = ([each.completion for each in own] for own in (self._running, sequences))
+        drafts = self._drafter.propose(running, chosen, len(self._runs), self._runner.padded_rows)
+        for sequence, tokens in zip(sequences, drafts, strict=True):
+            if tokens:
+                self._tree.hold(sequence.tip)
+                nodes, new = self._tree.extend(sequence.tip, tokens)
+                self._drafts.append(nodes)
+                self._runs += sequence.steps_beyond(nodes)[len(nodes) - new :]
+                self._tokens += tokens[len(nodes) - new :]
 
     def _prefill(self, sequence: _Sequence, tokens: tuple[int, ...]) -> None:
         """Give a new sequence its path in the tree, and queue the nodes on it that are not yet computed."""
@@ -242,13 +268,31 @@ class Scheduler:
         return self._runner.can_burst(len(self._running))
 
     def _decode_token(self) -> None:
-        """Draw one token for each running sequence, and queue its node. Identical sequences share that node."""
-        self._start_burst(self._running, 1, None).read()
+        """Draw tokens for each running sequence until one leaves the drafts, and queue that token's node."""
+        drafted = dict.fromkeys(chain(*self._drafts))
+        rows = {node: row for row, node in enumerate(dict.fromkeys(each.tip for each in self._running) | drafted)}
+        logits, drawing = self._runner.logits(list(rows)), self._running
+        while drawing:
+            needed, places = np.unique([rows[sequence.tip] for sequence in drawing], return_inverse=True)
+            own, completions = logits[needed] if drafted else logits, [sequence.completion for sequence in drawing]
+            Burst(self._drawer, completions, 1, own, places.tolist()).read()
+            drawing = [sequence for sequence in drawing if drafted and self._follow_draft(sequence, drafted)]
+        while self._drafts:  # before the next nodes are made, which then take the wrong guesses' places
+            self._tree.release(self._drafts.pop()[-1])
+        self._runner.discard([node for node in drafted if node not in self._tree])
         self._retire()
         for sequence in self._running:
             token = sequence.completion.answer[-1:]
             run = sequence.append(*self._tree.extend(sequence.tip, token))
             self._queue(self._states.step(run) if self._states else run, token)
+
+    def _follow_draft(self, sequence: _Sequence, drafted: Container[int]) -> bool:
+        """Move a sequence on to the drafted node of its latest token, and tell whether there was one."""
+        token = sequence.completion.answer[-1:]
+        if sequence.completion.stop or not any(node in drafted for node in self._tree.match(sequence.tip, token)):
+            return False
+        sequence.append(*self._tree.extend(sequence.tip, token))
+        return True
 
     def _decode_burst(self) -> None:
         """Queue the next few decode steps, and only then read the tokens of the last ones, to keep the device busy."""

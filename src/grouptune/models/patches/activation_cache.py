@@ -47,6 +47,7 @@ class ActivationCache:
         self._outputs: dict[nn.Linear, Tensor] = {}  # [capacity + 1, width] each. The last row takes what does not fit
         self._capacity = self._used = self.weights_version = 0
         self._rows: dict[tuple[int, ...], NDArray[np.int64]] = {}  # of each finished sequence
+        self._free: list[int] = []  # rows that were given back
         self._owes_check = self.is_recording = False
 
     @property
@@ -63,7 +64,7 @@ class ActivationCache:
         try:
             yield
         finally:
-            self.is_recording, self._used, self._rows = False, 0, {}
+            self.is_recording, self._used, self._rows, self._free = False, 0, {}, []
 
     def bytes_for(self, tokens: int) -> int:
         """Return the memory that the cache takes once this many tokens have been sampled in a step."""
@@ -75,10 +76,16 @@ class ActivationCache:
 
     def take_rows(self, tokens: int, padded: int) -> NDArray[np.int64]:
         """Reserve a cache row for each token of the next sampling pass. Padding and overflow share a spare row."""
-        rows = np.full(padded, self._capacity)
-        rows[:tokens] = np.arange(self._used, self._used + tokens).clip(max=self._capacity)
-        self._used += tokens if self.is_recording else 0
+        rows, reused, self._free = np.full(padded, self._capacity), self._free[:tokens], self._free[tokens:]
+        fresh = np.arange(self._used, self._used + tokens - len(reused))
+        rows[: len(reused)], rows[len(reused) : tokens] = reused, fresh.clip(max=self._capacity)
+        self._used += len(fresh) if self.is_recording else 0
         return rows
+
+    def give_back(self, rows: NDArray[np.int64]) -> None:
+        """Let later tokens have these cache rows, whose own tokens no episode holds."""
+        if self.is_recording:
+            self._free += rows[rows < self._capacity].tolist()
 
     @contextmanager
     def recording(self, rows: Tensor) -> Iterator[list[Patch]]:
