@@ -34,7 +34,15 @@ typedef uint32_t word __attribute__((aligned(2), may_alias));  // one fp32 value
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats select_lanes(words mask, floats yes, floats no) { return (floats)((mask & (words)yes) | (~mask & (words)no)); }
-INLINE floats maximum(floats a, floats b) { return select_lanes((words)(a > b), a, b); }
+
+// Gives `b` where either is NaN.
+INLINE floats maximum(floats a, floats b) {
+#if defined(__AVX2__) && LANES == 8  // without mask registers, selecting takes four instructions
+    return (floats)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+    return select_lanes((words)(a > b), a, b);
+#endif
+}
 
 INLINE void prefetch_bytes(const void *from, long bytes) {
     for (long byte = 0; byte < bytes; byte += CACHE_LINE) __builtin_prefetch((const char *)from + byte, 0, 2);
@@ -142,16 +150,19 @@ INLINE words add_byte_products(words sums, words a, words b) {
 #endif
 }
 
-// The shuffle patterns that interleave the low halves, and the high halves, of two vectors.
+// The shuffle patterns that interleave two vectors. A quad is four lanes, and AVX2 is slow to move single lanes out of theirs.
+// So the first pair interleaves lanes within each quad, and the second interleaves whole quads.
+#define QUAD(first) first, first + 1, first + 2, first + 3
+#define PAIRS(first) first, first + LANES, first + 1, first + 1 + LANES
 #if LANES == 4
-#define LOW_HALVES 0, 4, 1, 5
-#define HIGH_HALVES 2, 6, 3, 7
+#define BY_LANES(half) PAIRS(2 * half)
+#define BY_QUADS(half) QUAD(4 * half)
 #elif LANES == 8
-#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
-#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define BY_LANES(half) PAIRS(2 * half), PAIRS(2 * half + 4)
+#define BY_QUADS(half) QUAD(4 * half), QUAD(4 * half + 8)
 #else
-#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define BY_LANES(half) PAIRS(2 * half), PAIRS(2 * half + 4), PAIRS(2 * half + 8), PAIRS(2 * half + 12)
+#define BY_QUADS(half) QUAD(8 * half), QUAD(8 * half + 16), QUAD(8 * half + 4), QUAD(8 * half + 20)
 #endif
 #ifdef __clang__
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
@@ -160,13 +171,22 @@ INLINE words add_byte_products(words sums, words a, words b) {
 #endif
 #define LOG_LANES __builtin_ctz(LANES)
 
-// log2(LANES) perfect shuffles transpose a square.
+typedef struct { floats low, high; } Interleaved;
+
+// One of the LOG_LANES rounds of a transposition or a reduction. The first two stay within quads.
+INLINE Interleaved interleave(int round, floats a, floats b) {
+    if (round < 2) return (Interleaved){SHUFFLE(a, b, BY_LANES(0)), SHUFFLE(a, b, BY_LANES(1))};
+    return (Interleaved){SHUFFLE(a, b, BY_QUADS(0)), SHUFFLE(a, b, BY_QUADS(1))};
+}
+
+// Transposes each square of 4 x 4 lanes, and then the square of those squares.
 INLINE void transpose(words rows[LANES]) {
     UNROLLED for (int round = 0; round < LOG_LANES; round++) {
         words next[LANES];
         UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            next[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW_HALVES);
-            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
+            int step = round < 2 ? 1 : 4, gap = round < 2 ? 2 : LANES / 2, from = i + i / gap * gap, to = i + i / step * step;
+            Interleaved both = interleave(round, (floats)rows[from], (floats)rows[from + gap]);
+            next[to] = (words)both.low, next[to + step] = (words)both.high;
         }
         UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
     }
@@ -174,21 +194,22 @@ INLINE void transpose(words rows[LANES]) {
 
 // Lane i of the result is the sum of rows[i], which is overwritten.
 INLINE floats row_sums(floats rows[LANES]) {
-    UNROLLED for (int round = 1; round <= LOG_LANES; round++)
-        UNROLLED for (int i = 0; i < LANES >> round; i++) {
-            floats a = rows[i], b = rows[i + (LANES >> round)];
-            rows[i] = SHUFFLE(a, b, LOW_HALVES) + SHUFFLE(a, b, HIGH_HALVES);
+    UNROLLED for (int round = 0; round < LOG_LANES; round++)
+        UNROLLED for (int i = 0; i < LANES / 2 >> round; i++) {
+            int gap = round < 2 ? 2 - round : LANES / 2 >> round, from = i + i / gap * gap;
+            Interleaved both = interleave(round, rows[from], rows[from + gap]);
+            rows[i] = both.low + both.high;
         }
     return rows[0];
 }
 
 INLINE float lane_sum(floats v) {
-    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = SHUFFLE(v, v, LOW_HALVES) + SHUFFLE(v, v, HIGH_HALVES);
+    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = interleave(round, v, v).low + interleave(round, v, v).high;
     return v[0];
 }
 
 INLINE float lane_max(floats v) {
-    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = maximum(SHUFFLE(v, v, LOW_HALVES), SHUFFLE(v, v, HIGH_HALVES));
+    UNROLLED for (int round = 0; round < LOG_LANES; round++) v = maximum(interleave(round, v, v).low, interleave(round, v, v).high);
     return v[0];
 }
 
