@@ -46,7 +46,8 @@ def test_answers_that_repeat_themselves_take_fewer_passes():
 
     (found, passes), (expected, plain_passes) = counted(generate, True), counted(generate, False)
     assert found == expected
-    assert len(plain_passes) == 40 and len(passes) <= 30
+    assert len(plain_passes) == 40
+    assert len(passes) <= 30
 
 
 prompts = st.lists(st.sampled_from([5, 6, 7]), min_size=1, max_size=7).map(tuple)
