@@ -86,11 +86,12 @@ static void blocked_product(void *job, Thread *thread) {
 
 // Twelve rows of the weight times `vectors` of a panel, while the rows after them arrive from memory.
 static __attribute__((noinline)) void streaming_tiles(long vectors, Left left, const word *panel, long steps, float *sums, long stride, Prefetch ahead) {
-    if (vectors == 1) return tile(2 * TILE_ROWS, 1, true, left, panel, steps, sums, stride, false, ahead);
+    // Twelve rows a power of two apart would overfill a set of the L1 cache, which has 8 ways on most AVX2 processors.
+    if (vectors == 1 && LANES != 8) return tile(2 * TILE_ROWS, 1, true, left, panel, steps, sums, stride, false, ahead);
     ahead.stride /= 2;
     for (int half = 0; half < 2; half++) {
 #define CASE(n) case n: tile(TILE_ROWS, MIN(n, TILE_VECTORS), true, left, panel, steps, sums, stride, false, ahead); break;
-        switch (vectors) { CASE(2) CASE(3) CASE(4) }
+        switch (vectors) { CASE(1) CASE(2) CASE(3) CASE(4) }
 #undef CASE
         left.data += TILE_ROWS * left.row_stride, sums += TILE_ROWS * stride, ahead.data += steps * ahead.stride;
     }
