@@ -50,6 +50,7 @@ def bursting_backend(most_rows=8, runtime=None):
 class _BurstingCapture:
     needs = ()
     bursts = outlives_caches = True
+    break_even = 0
 
     def __init__(self, backend, most_rows):
         self._backend, self.most_rows, self.replays = backend, most_rows, 0

@@ -149,7 +149,9 @@ def test_patches_wrap_in_the_order_of_their_stages_and_all_come_off():
         ("qwen2_moe", False),
     ],
 )
-def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, family, is_repeatable, dtype):
+def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, monkeypatch, family, is_repeatable, dtype):
+    monkeypatch.setattr(captured_step.CpuCapture, "break_even", 0)
+
     def run(backend):
         model = tiny.make_model(family.replace("lora", "llama"))
         if family == "lora":
@@ -183,6 +185,26 @@ def test_a_captured_step_gives_the_same_bits_and_sees_new_weights(captures, fami
         assert sampled == pytest.approx(stock, abs=1e-4 if dtype == torch.float32 else 0.2)
     else:
         assert [first, second] == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rare_batch_size_runs_uncaptured_with_the_same_bits(captures, monkeypatch, dtype):
+    def run():
+        engine = tiny.engine(tiny.make_model(), kernel_backend(dtype))
+        with engine.one_step(1):
+            episodes = sample(engine.sampler, requests, Distribution(), NEVER, 24)
+            engine.scorer.score(episodes).logprobs.sum().backward()
+        return episodes, torch.cat([gradient.flatten() for gradient in engine.weights.gradients().values()])
+
+    lengths = [4] * 8 + [7] * 8 + [40] * 8  # a few steps of 24 rows and of 16, and then many of 8
+    requests = [Request((7, 8, 9 + key), length, key) for key, length in enumerate(lengths)]
+    episodes, gradients = run()
+    assert captures["captured"] == 2  # the first size, and the common one
+    monkeypatch.setattr(captured_step.CpuCapture, "break_even", 0)
+    eager_episodes, eager_gradients = run()
+    assert captures["captured"] > 2 + 2
+    assert episodes == eager_episodes
+    assert torch.equal(gradients, eager_gradients)
 
 
 def test_steps_are_captured_again_when_the_cache_grows_or_a_weight_moves(captures, monkeypatch):

@@ -62,6 +62,7 @@ class Capture(Protocol):
     needs: Sequence[FastPath]  # the fast paths that must be on for it to work
     bursts: bool  # several tokens are decoded and drawn before the host reads any
     outlives_caches: bool  # a recorded step stays valid when a cache is resized or freed, or a weight's storage moves
+    break_even: int  # recording a step costs as much time as this many replays save
 
     def padded_rows(self, rows: int) -> int | None:
         """Return the batch size to which a decode step is padded for capture, or None if it has too many rows."""

@@ -32,6 +32,7 @@ class CpuCapture:
 
     needs: Sequence[FastPath] = FastPath.CAPTURE, FastPath.ATTENTION
     bursts = outlives_caches = False
+    break_even = 10
 
     def __init__(self, library: Library) -> None:
         self._library = library
@@ -69,6 +70,9 @@ class _Pool:
         weakref.finalize(loan, self._free[size].append, buffer)
         return _view_like(torch.from_numpy(loan), like)
 
+    def owns(self, storage: torch.UntypedStorage) -> bool:
+        return storage.data_ptr() in self._buffers
+
     def lasting(self, tensor: Tensor) -> Tensor:
         """Return a view of the tensor's memory that a replay can hold without keeping the pool from reusing it."""
         buffer = self._buffers.get(tensor.untyped_storage().data_ptr())
@@ -87,7 +91,7 @@ class _Recorder(TorchDispatchMode):
         self.is_repeatable = True
         self._pool = _Pool()
         self._steps: list[Callable[[], object]] = []
-        self._kernel_tensors: list[Tensor] = []  # kept alive, because the recorded calls hold their addresses
+        self._storages: list[torch.UntypedStorage] = []  # kept alive, because the recorded calls hold their addresses
 
     def replay(self) -> None:
         for step in self._steps:
@@ -95,7 +99,8 @@ class _Recorder(TorchDispatchMode):
 
     def note_kernel(self, call: Callable[[], object], arguments: Sequence[Argument]) -> None:
         self._steps.append(call)
-        self._kernel_tensors += [self._pool.lasting(each) for each in arguments if isinstance(each, Tensor)]
+        storages = (each.untyped_storage() for each in arguments if isinstance(each, Tensor))
+        self._storages += [storage for storage in storages if not self._pool.owns(storage)]
 
     def __torch_dispatch__(
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -91,6 +91,7 @@ class CudaCapture:
 
     needs: Sequence[FastPath] = (FastPath.CAPTURE,)
     bursts = outlives_caches = True
+    break_even = 0
 
     def __init__(self, runtime: CudaRuntime, card: Card) -> None:
         self._runtime, self._card, self._notices = runtime, card, set[str]()

@@ -1,8 +1,9 @@
 """Captures the model's decode step once for each batch size, so that it can be replayed with other inputs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
@@ -36,7 +37,7 @@ def pass_inputs(
 
 @dataclass(frozen=True)
 class DecodeStep:
-    """Holds one captured decode step. To run it, fill `inputs`, call `plan` with the runs, and call `replay`."""
+    """Holds one decode step of a fixed size. To run it, fill `inputs`, call `plan` with the runs, and call `replay`."""
 
     inputs: Tensor
     plans: list[MixerDecodePlan]
@@ -57,6 +58,8 @@ class DecodeSteps:
         self._steps: dict[tuple[int, bool], DecodeStep] = {}  # by rows, and by whether activations are kept
         self._longest_path = FIRST_LONGEST_PATH
         self.too_many = math.inf  # the fewest rows whose capture failed, as it may for experts
+        self._uses = Counter[int]()  # by rows
+        self._has_captured = False
         self._weights: list[object] = []  # where the steps read each weight
 
     def discard(self) -> None:
@@ -87,24 +90,30 @@ class DecodeSteps:
             self.caches_moved()
 
     def get(self, sequences: int, padding: Run, forward: Forward) -> DecodeStep | None:
-        """Return a captured step with room for this many sequences, or None if `forward` cannot be captured."""
+        """Return a step with room for this many sequences, or None if `forward` cannot be captured.
+
+        Once one capture has shown that it can, a size runs uncaptured, with the same results, until it proves common.
+        """
         capture = self._backend.capture
         if not capture or not (rows := capture.padded_rows(sequences)) or rows >= self.too_many:
             return None
+        self._uses[rows] += 1
         if (key := (rows, self._model.activations.is_recording)) not in self._steps:
-            if step := self._capture(capture, [padding] * rows, forward):
-                self._steps[key] = step
+            step = self._uncaptured(capture, [padding] * rows, forward)
+            if self._has_captured and self._uses[rows] <= capture.break_even:
+                return step
+            step.replay()  # what is allocated, compiled or found out at first use must not be in the capture
+            if replay := capture.record(step.replay):
+                self._steps[key], self._has_captured = replace(step, replay=replay), True
             else:
                 self.too_many = rows
         return self._steps.get(key)
 
-    def _capture(self, capture: Capture, padding: Sequence[Run], forward: Forward) -> DecodeStep | None:
-        """Capture a decode step on padding only, since capturing runs it several times and would spoil real states."""
+    def _uncaptured(self, capture: Capture, padding: Sequence[Run], forward: Forward) -> DecodeStep:
+        """Return a step whose inputs are all padding, since capturing runs it several times and would spoil states."""
         plans = [mixer.plan_decoding(len(padding), self._longest_path) for mixer in self._model.mixers]
         for plan in plans:
             plan.update(padding)
         unkept = self._model.activations.take_rows(0, len(padding))
         inputs = self._backend.runtime.upload(pass_inputs(padding, [0] * len(padding), unkept))
-        step = partial(forward, inputs, plans)
-        step()  # what is allocated, compiled or found out at first use must not be in the capture
-        return DecodeStep(inputs, plans, replay) if (replay := capture.record(step)) else None
+        return DecodeStep(inputs, plans, partial(forward, inputs, plans))
