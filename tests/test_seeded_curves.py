@@ -9,7 +9,8 @@ import tiny_agents
 import grouptune
 
 RECORDED = Path(__file__).with_name("seeded_curves.json")
-SETTINGS = ["run.steps=4", "optimizer.adam_epsilon=1e-3"]  # a tiny epsilon would let rounding choose a weight's step
+# A tiny epsilon would let rounding choose a weight's step.
+SETTINGS = ["run.steps=4", "optimizer.adam_epsilon=1e-3", "sampling.even_draws=false"]
 KL = "objective.beta=0.1"
 
 

@@ -31,7 +31,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("kind", RECIPES)
 def test_a_group_begins_at_evenly_spaced_points_of_the_stock_distribution(tmp_path, model_folder, kind):
-    stage = Stage(RECIPES[kind](tmp_path, model_folder), "sampling.even_draws=true")
+    stage = Stage(RECIPES[kind](tmp_path, model_folder))
     episodes = stage.collect().episodes
     for group in (episodes[:4], episodes[4:]):
         prompt = torch.tensor([group[0].tokens[: group[0].loss_positions[0]]], device=tiny.DEVICE)
@@ -44,7 +44,7 @@ def test_a_group_begins_at_evenly_spaced_points_of_the_stock_distribution(tmp_pa
 def test_a_resumed_run_with_even_draws_ends_with_the_same_weights(tmp_path, model_folder):
     def weights(name, *stops):
         for steps in stops:
-            options = "sampling.even_draws=true", "optimizer.schedule=constant", f"run.steps={steps}"
+            options = "optimizer.schedule=constant", f"run.steps={steps}"
             final = grouptune.train(single_turns(tmp_path / name, model_folder), *options).model_dir
         return (final / "model.safetensors").read_bytes()
 

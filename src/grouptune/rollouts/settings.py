@@ -12,7 +12,7 @@ class SamplingSettings(Section):
 
     group_size: Multiple = 8
     """The number of answers to each prompt. GRPO and RLOO need at least 2."""
-    even_draws: bool = False
+    even_draws: bool = True
     """Spread a group's training answers evenly over the model's distribution, so that fewer repeat and fewer groups
     tie. Each answer is still an exact sample."""
     max_tokens: Count = 256

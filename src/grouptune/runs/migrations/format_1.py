@@ -21,6 +21,7 @@ ADDED_KEYS = {
     "data.layout": "literal",
     "data.keep_summary_rows": True,
     "data.eval_trained_rows": True,
+    "sampling.even_draws": False,
     "objective.sampler_correction": "none",
     "distillation.stop_at_teacher_end": False,
     "adapter.strict": False,

@@ -120,6 +120,7 @@ class GRPOConfig(Config):
 
     num_generations: int = 8
     num_generations_eval: int | None = None
+    even_draws: bool = False  # TRL has no such option, and its draws are independent
     generation_batch_size: int | None = None
     steps_per_generation: int | None = None
     max_completion_length: int | None = 512

@@ -191,6 +191,7 @@ def _generation_batch(args: Config) -> tuple[int, int]:
 def _sampling(args: Config, context_length: int | None) -> dict[str, Any]:
     sampling: dict[str, Any] = {
         "group_size": args.num_generations,
+        "even_draws": args.even_draws,
         "eval_group_size": args.num_generations_eval or args.num_generations,
         "max_tokens": args.max_completion_length or context_length,
         "temperature": args.temperature,
