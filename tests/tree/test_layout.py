@@ -78,6 +78,12 @@ def test_a_micro_batch_ends_at_an_ample_size_unless_that_repeats_a_long_prefix()
         assert cut_tree(episodes, 200, ample=50) == expected
 
 
+def test_rows_with_one_short_prompt_are_cut_at_an_ample_size_too():
+    for prompt, expected in ((1, [[0, 1], [2, 3]]), (30, [[0, 1, 2, 3]])):
+        episodes = [tiny.episode([3] * prompt, [row] * 20) for row in range(4, 8)]
+        assert cut_tree(episodes, 200, ample=50) == expected
+
+
 def test_a_group_is_split_only_when_it_cannot_fit():
     episodes = [tiny.episode([row] * 20, [answer] * 6) for row in (4, 5) for answer in range(4)]  # 40 nodes a group
     assert cut_tree(episodes, 80) == [list(range(8))]

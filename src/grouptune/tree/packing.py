@@ -73,8 +73,10 @@ def cut_tree(episodes: Sequence[Episode], budget: int, ample: int | None = None)
 
     batches: list[list[int]] = []
     tree = PrefixTree()
-    for group in groups.values():
-        is_small = count_nodes(episodes[index].context for index in group) <= budget
+    for prompt, group in groups.items():
+        # Rows that are trained whole all have the same prompt, of one token, and gain nothing from staying together.
+        room = min(ample, budget) if ample and len(prompt) <= REPEATED_SHARE * ample else budget
+        is_small = count_nodes(episodes[index].context for index in group) <= room
         for members in [group] if is_small else [[index] for index in group]:
             contexts, before = [episodes[index].context for index in members], len(tree)
             after = len(tree.add_all(contexts))
