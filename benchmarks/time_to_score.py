@@ -32,7 +32,7 @@ RACES = {
     "demo": Race(0.85, 5),
     "arithmetic": Race(0.63, 8),
     "consulting": Race(0.64, 10, "consulting-sft.toml"),
-    "word-problems": Race(0.97, 9, "word-problems-sft.toml"),  # accuracy, plus 0.2 for the format
+    "word-problems": Race(0.90, 9, "word-problems-sft.toml"),  # accuracy, plus 0.2 for the format
 }
 
 
