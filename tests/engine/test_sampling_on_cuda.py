@@ -170,6 +170,7 @@ def test_a_step_is_traced_again_only_if_it_cannot_follow_weights_that_move(monke
     model, backend, captures, earlier = tiny.make_model(), bursting_backend() if follows else tiny.backend(), [], []
     engine, capture = tiny.engine(model, backend), type(backend.capture).record
     monkeypatch.setattr(type(backend.capture), "record", lambda *given: captures.append(step) or capture(*given))
+    monkeypatch.setattr(type(backend.capture), "break_even", 0)
     for step in range(3):
         for parameter in model.parameters():
             earlier.append(parameter.data)

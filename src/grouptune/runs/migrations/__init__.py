@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from grouptune.core.errors import InputError
 from grouptune.runs.migrations import format_1
+from grouptune.runs.migrations.added_keys import with_added_keys
 
 FORMAT_VERSION = 2
 
@@ -26,4 +27,4 @@ def upgraded(kind: Kind, content: dict[str, Any], folder: Path) -> dict[str, Any
         raise InputError(f"{folder} has format version {version}, which needs a newer grouptune")
     for older in range(version, FORMAT_VERSION):
         content = UPGRADES[older][kind](content, folder)
-    return content
+    return with_added_keys(content) if kind == "record" else content

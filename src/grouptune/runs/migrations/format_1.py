@@ -10,35 +10,12 @@ from grouptune.core.files import checksum
 from grouptune.core.redaction import HIDDEN, without_secrets
 from grouptune.core.state import TrainerState
 from grouptune.core.tables import dotted_keys, texts_in
+from grouptune.runs.migrations.added_keys import ADDED_KEYS
 
 Json = dict[str, Any]
 
 # Format 1 hid whatever looked like a secret, under any key.
 HIDDEN_TEXT = re.compile(r"://\*\*\*@|[?&][\w-]+=\*\*\*|^(?:Bearer )?\*\*\*$")
-
-# Keys added after format 1 whose defaults change results, with the values that keep an old run's behaviour.
-ADDED_KEYS = {
-    "data.layout": "literal",
-    "data.keep_summary_rows": True,
-    "data.eval_trained_rows": True,
-    "sampling.even_draws": False,
-    "objective.sampler_correction": "none",
-    "distillation.stop_at_teacher_end": False,
-    "adapter.strict": False,
-    "environment.on_failure": "unscored",
-    "environment.trl_tools": True,
-    "rewards.*.on_failure": "unscored",
-}
-
-
-def _added_keys(recipe: Json) -> Json:
-    """Return the added keys of the tables that a recipe has, with each reward's under its own number."""
-    keys = {key: value for key, value in ADDED_KEYS.items() if isinstance(recipe[key.partition(".")[0]], dict)}
-    for place, reward in enumerate(recipe["rewards"]):
-        keys[f"rewards.{place}.on_failure"] = ADDED_KEYS["rewards.*.on_failure"]
-        if reward["use"] == "detection":
-            keys[f"rewards.{place}.labels"] = False
-    return keys
 
 
 def upgrade_record(record: Json, run: Path) -> Json:
@@ -62,7 +39,7 @@ def upgrade_record(record: Json, run: Path) -> Json:
         for (key, old), (_, new) in zip(texts_in(recipe), texts_in(safe), strict=True)
         if old != new or (HIDDEN_TEXT.search(old) and (old != HIDDEN or key.startswith("environment")))
     ]
-    added = {"recipe": safe, "defaults": defaults | _added_keys(recipe), "hidden": hidden, "ignored": ignored}
+    added = {"recipe": safe, "defaults": defaults, "hidden": hidden, "ignored": ignored}
     return {"origins": {}, "plain_prompts": False} | record | added
 
 
