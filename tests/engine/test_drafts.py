@@ -112,3 +112,10 @@ def test_a_draft_may_come_from_another_answer_but_only_to_the_same_prompt():
 def test_a_draft_stops_at_an_image_and_before_the_last_token():
     assert draft_of(answering((1, 2, 3, 4, -77, -77, 5), [1, 2, 3])) == [4]
     assert draft_of(answering((1, 2, 3, 4, 5, 6), [1, 2, 3], max_tokens=5)) == [4]
+
+
+@pytest.mark.parametrize(("rows", "drafted"), [(9, True), (16, False)])
+def test_a_few_guesses_fill_the_padding_but_never_make_a_pass_larger(rows, drafted):
+    completion = answering(tuple(range(20)), list(range(12)))
+    [draft] = Drafter().propose([completion], [completion], rows, lambda size: size + -size % 8)
+    assert bool(draft) == drafted

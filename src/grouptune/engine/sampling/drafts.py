@@ -9,10 +9,11 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from grouptune.engine.sampling.completions import Completion
 
-PASS_ROWS = 16  # on a processor, reading the weights for a pass takes about as long as computing this many rows
+PASS_ROWS = 10  # on a processor, reading the weights for a pass takes about as long as computing this many rows
 MOST_ROWS = 64
 LONGEST_DRAFT = 8
 LEAST_CHANCE = 0.2  # even a row that would be padding has its attention to pay for
@@ -49,11 +50,13 @@ class Drafter:
         The pass has `rows` real tokens, and `padded` gives the size to which a pass is padded in any case.
         """
         self._follow(running)
-        chances = [(-chance, place) for place, each in enumerate(chosen) for chance in self._guess(each)]
-        # A right guess saves a token's share of a pass, and any guess costs a row.
-        worthwhile = sum(-chance > rows / (rows + PASS_ROWS) for chance, _ in chances)
+        guesses = [(chance, place) for place, each in enumerate(chosen) for chance in self._guess(each)]
+        guesses.sort(key=lambda guess: -guess[0])
+        expected = list(accumulate((chance for chance, _ in guesses[: MOST_ROWS - rows]), initial=rows))
+        # As many guesses are made as give the most tokens for the time that the pass takes.
+        count = max(range(len(expected)), key=lambda count: expected[count] / (PASS_ROWS + padded(rows + count)))
         drafts: list[list[int]] = [[] for _ in chosen]
-        for _, place in sorted(chances)[: padded(min(rows + worthwhile, MOST_ROWS)) - rows]:
+        for _, place in guesses[:count]:
             drafts[place].append(ord(self._texts[chosen[place]].guess[len(drafts[place])]))
         return drafts
 
