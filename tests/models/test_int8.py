@@ -200,3 +200,10 @@ def test_loading_lets_go_of_the_files_pages_as_it_goes(tmp_path, placed):
     held = sum(each.rss for each in psutil.Process().memory_maps() if each.path.startswith(folder))
     assert 0 < held < (tmp_path / "model.safetensors").stat().st_size / 2
     assert torch.equal(mapped, model.model.norm.weight.cpu())
+
+
+@pytest.mark.parametrize(("dtype", "is_copied"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_weight_is_copied_off_its_file_but_not_again_after_a_cast(tmp_path, dtype, is_copied):
+    model = load_network(tiny.save_model(tmp_path), None, dtype=dtype)
+    loaded = model.model.norm.weight.data
+    assert (place(model, torch.device("cpu")).model.norm.weight.data_ptr() != loaded.data_ptr()) == is_copied

@@ -17,7 +17,9 @@ def place(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     files = MappedFiles()
     for parameter in model.parameters():
         # Weights mapped from a file lie at any alignment, which changes the rounding of matrix products.
-        mapped, parameter.data = parameter.data, parameter.data.to(device, copy=True)
+        storage = (mapped := parameter.data).untyped_storage()
+        is_own = storage.resizable() and storage.nbytes() == mapped.nbytes  # as after a cast while loading
+        parameter.data = mapped.to(device, copy=not is_own)
         files.release(mapped)
     return model.to(device)
 
