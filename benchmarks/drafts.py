@@ -16,7 +16,7 @@ COPYING = "Copy this text word for word:\n\n"
 def sample(prompts: list[str], answers: int, temperature: float, has_drafts: bool) -> tuple[float, list[str]]:
     """Sample for one prompt at a time, and return the answer tokens a second with the answers."""
     engine, seconds, episodes = grouptune.Engine(MODEL), 0.0, []
-    with nullcontext() if has_drafts else mock.patch.object(ModelRunner, "takes_drafts", lambda *_: False):
+    with nullcontext() if has_drafts else mock.patch.object(ModelRunner, "takes_drafts", return_value=False):
         for call, prompt in enumerate(prompts):
             start, chat = time.perf_counter(), [{"role": "user", "content": prompt}]
             [group] = engine.sample([chat], answers, max_tokens=MAX_TOKENS, temperature=temperature)

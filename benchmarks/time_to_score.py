@@ -66,7 +66,7 @@ def run(name: str, seeds: list[int], overrides: list[str], folder: Path) -> floa
             recipe = make_recipe(run) if name == "demo" else folder / f"{name}.toml"
             own = [f"seed={seed}", f"output_dir={run}", f"run.eval_every={race.eval_every}", "run.save_every=10000"]
             with contextlib.redirect_stdout(sys.stderr):
-                points = curve(grouptune.train(recipe, *own, "run.baselines=false", *overrides).log_history)
+                points = curve(grouptune.train(recipe, *own, *overrides).log_history)
         times.append(seconds_to(race.target, points))
         finals.append(points[-1][1])
         print(f"{name}, seed {seed}: {json.dumps([[round(value, 3) for value in point] for point in points])}")
