@@ -1,7 +1,7 @@
 """Times how long the shipped recipes take to reach a held-out score. docs/reference/benchmarks.md has the method.
 
 Other arguments are overrides for every recipe, such as sampling.even_draws=false. To time another version of
-grouptune, put its source on PYTHONPATH.
+grouptune, put its source on PYTHONPATH. With the same --folder, both versions begin from the same warm starts.
 """
 
 import argparse
@@ -25,14 +25,14 @@ sys.path.append(str(ROOT / "examples"))
 class Race:
     target: float  # about four fifths of the way from the starting score to the final one
     eval_every: int
-    warm_start: str | None = None  # trained once for all seeds, and not timed
+    has_warm_start: bool = False  # which is trained once for all seeds, and not timed
 
 
 RACES = {
     "demo": Race(0.85, 5),
     "arithmetic": Race(0.63, 8),
-    "consulting": Race(0.64, 10, "consulting-sft.toml"),
-    "word-problems": Race(0.90, 9, "word-problems-sft.toml"),  # accuracy, plus 0.2 for the format
+    "consulting": Race(0.64, 10, has_warm_start=True),
+    "word-problems": Race(0.90, 9, has_warm_start=True),  # accuracy, plus 0.2 for the format
 }
 
 
@@ -59,8 +59,10 @@ def run(name: str, seeds: list[int], overrides: list[str], folder: Path) -> floa
     race, times, finals = RACES[name], [], []
     if name != "demo":
         shutil.copytree(STARTERS / name, folder, dirs_exist_ok=True)
-    if race.warm_start:
-        grouptune.train(folder / race.warm_start)
+    if race.has_warm_start:
+        if not (weights := folder / "runs" / f"{name}-sft" / "final").exists():
+            grouptune.train(folder / f"{name}-sft.toml")
+        overrides = [f"model.name={weights}", *overrides]
     for seed in seeds:
         with tempfile.TemporaryDirectory(dir=folder) as run:
             recipe = make_recipe(run) if name == "demo" else folder / f"{name}.toml"
