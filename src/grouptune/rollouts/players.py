@@ -8,9 +8,23 @@ from typing import Protocol
 from grouptune.core.episodes import Answer, Episode, Prompt
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
-from grouptune.engine.sampling.even_draws import WHOLE, Window
-from grouptune.rollouts.environments.turns import EpisodeSpec
+from grouptune.engine.sampling.even_draws import WHOLE, Seat, Window
 from grouptune.rollouts.schedule import Script
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """Identifies one episode to play by its row, its environment's seed and the key of its random draws."""
+
+    examples: Examples
+    row: int
+    seed: int  # the same for a whole group
+    key: int  # of this episode's random draws
+    seat: Seat | None = None  # with even draws
+
+    def window(self, *turn: int) -> Window:
+        """Return the window within which to draw a turn. No two turns of an episode may pass the same numbers."""
+        return self.seat.window(*turn) if self.seat else WHOLE
 
 
 class Play(Protocol):

@@ -32,10 +32,9 @@ from grouptune.rollouts.environments.pool import Pool
 from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED, TOTAL_REWARD, EnvironmentReward
 from grouptune.rollouts.environments.runner import EnvironmentRunner
 from grouptune.rollouts.environments.settings import EnvironmentSettings
-from grouptune.rollouts.environments.turns import EpisodeSpec
 from grouptune.rollouts.groups import Rollout
 from grouptune.rollouts.metrics import rollout_metrics
-from grouptune.rollouts.players import Player, SingleTurns
+from grouptune.rollouts.players import EpisodeSpec, Player, SingleTurns
 from grouptune.rollouts.previews import saved_groups
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.rollouts.text import answer_text, stop_rules

@@ -11,7 +11,7 @@ from grouptune.core.episodes import Chat, Image, Stop, map_images
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
 from grouptune.rollouts.agents.history import History
-from grouptune.rollouts.environments.turns import EpisodeSpec
+from grouptune.rollouts.players import EpisodeSpec
 from grouptune.server.answers import Choice
 from grouptune.server.calls import ChatCall
 from grouptune.server.chat_model import ChatModel

@@ -23,8 +23,7 @@ from grouptune.rollouts.environments.content import replace_surrogates
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.protocol import read_reward
 from grouptune.rollouts.environments.tools import name_of
-from grouptune.rollouts.environments.turns import EpisodeSpec
-from grouptune.rollouts.players import Play, Player, with_shared_prompts
+from grouptune.rollouts.players import EpisodeSpec, Play, Player, with_shared_prompts
 from grouptune.rollouts.schedule import Script, Work
 from grouptune.server.chat_model import ChatModel
 from grouptune.server.dispatcher import Dispatcher

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from grouptune.core.episodes import Answer
 from grouptune.rollouts.environments.pool import Pool
-from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner, EpisodeSpec
-from grouptune.rollouts.players import Play, Player, with_shared_prompts
+from grouptune.rollouts.environments.turns import EpisodeConfig, EpisodeRunner
+from grouptune.rollouts.players import EpisodeSpec, Play, Player, with_shared_prompts
 
 
 class EnvironmentRunner(EpisodeConfig, Player):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from grouptune.data.chat.turn_separators import next_prompt
 from grouptune.data.layouts.examples import Examples
 from grouptune.engine.sampling.completions import Request
 from grouptune.engine.sampling.draws import random_key
-from grouptune.engine.sampling.even_draws import WHOLE, Seat, Window
 from grouptune.models.loading.pretrained import ModelInfo
 from grouptune.rollouts.environments.health import Health
 from grouptune.rollouts.environments.pool import PooledEnvironment
@@ -30,6 +28,7 @@ from grouptune.rollouts.environments.protocol import (
 from grouptune.rollouts.environments.registry import environment_factory, find_tools
 from grouptune.rollouts.environments.settings import EnvironmentSettings
 from grouptune.rollouts.environments.tools import Toolbox, name_of, reply, tools_of
+from grouptune.rollouts.players import EpisodeSpec
 from grouptune.rollouts.schedule import Script
 from grouptune.rollouts.settings import SamplingSettings
 from grouptune.usercode.calling import Importer
@@ -62,21 +61,6 @@ class EpisodeConfig:
             self.reader()  # refuses a model whose calls cannot be read, before its weights are loaded
         self.health = Health("environment", settings.max_outage, tolerate_first_failure)
         self.make = environment_factory(settings, importer, self.health.warn_once)
-
-
-@dataclass(frozen=True)
-class EpisodeSpec:
-    """Identifies one episode to play by its row, its environment's seed and the key of its random draws."""
-
-    examples: Examples
-    row: int
-    seed: int  # the same for a whole group
-    key: int  # of this episode's random draws
-    seat: Seat | None = None  # with even draws
-
-    def window(self, *turn: int) -> Window:
-        """Return the window within which to draw a turn. No two turns of an episode may pass the same numbers."""
-        return self.seat.window(*turn) if self.seat else WHOLE
 
 
 class EpisodeRunner:
