@@ -133,8 +133,9 @@ def test_a_recipe_is_refused_before_loading_with_settings_that_fit(project, larg
     limit_memory(monkeypatch, 16e9)
     with pytest.raises(InputError, match=r"KL reference and optimizer need 152\.3 GB") as refusal:  # 20 bytes each
         command(project, f"model.name={large}", "model.dtype=bfloat16", "objective.beta=0.1")
-    [remedy] = str(refusal.value).splitlines()[1:]
-    assert re.fullmatch(r'  an \[adapter\] table, for LoRA and model.quantization = "4bit" \(6\.\d GB\)', remedy)
+    int8, qlora = str(refusal.value).splitlines()[1:]
+    assert re.fullmatch(r'  an \[adapter\] table, for LoRA and model.quantization = "int8" \(9\.\d GB\)', int8)
+    assert re.fullmatch(r'  an \[adapter\] table, for LoRA and model.quantization = "4bit" \(6\.\d GB\)', qlora)
 
 
 def test_a_script_is_refused_in_its_own_words_and_the_advice_is_accepted(large, monkeypatch):

@@ -23,7 +23,8 @@ RECIPE_WORDING = {
     "moments": 'optimizer.name = "adamw_8bit"',
     "adapter": "an [adapter] table, for LoRA",
     "dtype": 'model.dtype = "bfloat16"',
-    "bits": 'model.quantization = "4bit"',
+    "int8": 'model.quantization = "int8"',
+    "4bit": 'model.quantization = "4bit"',
     "shards": "run.shard = true under torchrun, on {} such devices",
     "whole": "run.shard = false",
 }
@@ -32,7 +33,7 @@ RECIPE_WORDING = {
 def require_fit(plan: StatePlan, backend: Backend, wording: Mapping[str, str] = RECIPE_WORDING) -> None:
     """Raise InputError if the training state alone exceeds the device's memory. No weights are read.
 
-    `plan.shards` is the number of workers over which the run may shard. `wording` says how to ask for each remedy.
+    `plan.shards` is the number of workers over which the run may shard. `wording` has the remedies to offer.
     """
     if (weights := _counts_if_known(plan)) is None:
         return
@@ -71,7 +72,8 @@ def _remedies(plan: StatePlan, weights: WeightCounts, room: float, wording: Mapp
         "moments": {"optimizer": OptimizerSettings(name="adamw_8bit")} if plan.optimizer.name == "adamw" else {},
         "adapter": {} if weights.has_adapter else {"adapter": lora_config(AdapterSettings())},
         "dtype": {"dtype": torch.bfloat16},
-        "bits": {} if weights.quantised_bytes else {"bits": 4},
+        "int8": {} if weights.quantised_bytes else {"bits": 8},
+        "4bit": {} if weights.quantised_bytes else {"bits": 4},
         "shards": {},
     }
 
@@ -80,8 +82,9 @@ def _remedies(plan: StatePlan, weights: WeightCounts, room: float, wording: Mapp
 
     counted = cache(lambda names: _counts_if_known(changed(names)))
     found: list[set[str]] = []
-    for names in (chosen for size in range(len(changes)) for chosen in combinations(changes, size + 1)):
-        own, counts = changed(names), counted(frozenset(names) & {"adapter", "bits"})
+    offered = [name for name in changes if name in wording]
+    for names in (chosen for size in range(len(offered)) for chosen in combinations(offered, size + 1)):
+        own, counts = changed(names), counted(frozenset(names) & {"adapter", "int8", "4bit"})
         if not counts or (counts.quantised_bytes and not counts.has_adapter) or any(few <= {*names} for few in found):
             continue
         for shards in [count for count in SHARD_COUNTS if count >= plan.shards] if "shards" in names else [plan.shards]:

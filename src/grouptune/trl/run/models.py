@@ -31,7 +31,7 @@ WORDING = {
     "moments": 'optim="adamw_8bit"',
     "adapter": 'peft_config=LoraConfig(r=16, target_modules="all-linear")',
     "dtype": "bf16=True",
-    "bits": "quantization_config=BitsAndBytesConfig(load_in_4bit=True)",
+    "4bit": "quantization_config=BitsAndBytesConfig(load_in_4bit=True)",
     "shards": "fsdp=True under torchrun or accelerate, on {} such devices",
     "whole": "no FSDP",
 }
