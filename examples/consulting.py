@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import grouptune
-from grouptune.rollouts.environments.baselines import expert_policy, fixed_policy, play, random_policy
+from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
 
 ROOT = Path(__file__).resolve().parent.parent
 RUNS = ROOT / "runs"

@@ -7,6 +7,8 @@ from pathlib import Path
 import typer
 
 import grouptune
+import grouptune.envs.baselines
+import grouptune.envs.protocol
 import grouptune.trl
 import grouptune.trl.rewards
 from grouptune.commands import app
@@ -38,7 +40,8 @@ def _python(module):
 
 def present():
     """The options of the two configs are TRL's, and test_trl_options.py pins them."""
-    lines = [line for module in (grouptune, grouptune.trl, grouptune.trl.rewards) for line in _python(module)]
+    modules = (grouptune, grouptune.trl, grouptune.trl.rewards, grouptune.envs.baselines, grouptune.envs.protocol)
+    lines = [line for module in modules for line in _python(module)]
     lines += [f"grouptune.train().{field.name}" for field in dataclasses.fields(Result)]
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for parameter in command.params for flag in parameter.opts if flag.startswith("-"))

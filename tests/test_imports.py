@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import interface
 import pytest
 
 import grouptune
@@ -38,6 +39,14 @@ def test_a_package_imports_only_what_it_may(package):
         name for name in names if name.startswith("grouptune.") and not (package == "recipe" and "settings." in name)
     ]
     assert [name for name in own if name.split(".")[1] not in below(package)] == []
+
+
+def test_the_code_that_users_copy_imports_only_public_names():
+    """`init` writes a starter into a user's folder, where it must keep working with every later release."""
+    files = [*(SOURCE / "recipe" / "starters").rglob("*.py"), *(Path(__file__).parents[1] / "examples").rglob("*.py")]
+    own = {name for file in files for name in imported(file) if name.startswith("grouptune.")}
+    assert "grouptune.envs.baselines.play" in own
+    assert own - set(interface.PINNED.read_text().splitlines()) == set()
 
 
 def test_the_table_keeps_recipes_out_of_the_engine_and_the_methods():

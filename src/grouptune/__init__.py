@@ -1,6 +1,6 @@
 """Post-train Hugging Face models with SFT, preferences, distillation and GRPO, computing each distinct token once.
 
-The names in `__all__` are the public interface. All modules below this one are private.
+The public interface is the names in `__all__`, here and in `grouptune.trl` and `grouptune.envs`. The rest is private.
 """
 
 from importlib import import_module

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from grouptune.rollouts.environments.baselines import expert_policy, fixed_policy, play, random_policy
+from grouptune.envs.baselines import expert_policy, fixed_policy, play, random_policy
 from grouptune.rollouts.environments.consulting import ACTIONS, Consulting, scenario
 
 

@@ -1,7 +1,7 @@
 """Episodes of the consulting environment in which each action is a random legal one."""
 
-from grouptune.rollouts.environments.baselines import play, random_policy
-from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED
+from grouptune.envs.baselines import play, random_policy
+from grouptune.envs.protocol import FIRST_TRAINING_SEED
 
 
 def conversations(episodes: int = 128) -> list[dict[str, object]]:

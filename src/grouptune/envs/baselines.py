@@ -10,6 +10,8 @@ from grouptune.core.episodes import Chat
 from grouptune.rollouts.environments.consulting import MAX_ACTIONS, PROBLEMS, SOURCES, Consulting, scenario
 from grouptune.rollouts.environments.protocol import FIRST_TRAINING_SEED
 
+__all__ = ["expert_policy", "fixed_policy", "play", "random_policy"]
+
 SEARCH_SCENARIOS = 300
 
 
